@@ -1,0 +1,125 @@
+//! What the kernel programs and the agent agree on: ring-buffer events and map values.
+//!
+//! Every event is a [`Header`] and then `len` bytes, whose meaning depends on its [`kind`].
+
+#![no_std]
+
+use bytemuck::{Pod, Zeroable};
+
+/// The values of [`Header::kind`].
+pub mod kind {
+    /// An IP packet that an interface of the node received.
+    pub const INGRESS: u16 = 1;
+    /// An IP packet that an interface of the node is about to send.
+    pub const EGRESS: u16 = 2;
+    /// An IP packet that arrived on the pod's own side of its veth.
+    pub const INSIDE: u16 = 3;
+    /// A [`Dropped`](super::Dropped), then the start of the IP packet that the kernel freed.
+    pub const DROP: u16 = 4;
+    /// A [`SocketCall`](super::SocketCall).
+    pub const SOCKET: u16 = 5;
+}
+
+/// The start of every event.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct Header {
+    /// `CLOCK_MONOTONIC`, in nanoseconds.
+    pub time: u64,
+    /// The packet buffer's address. It survives NAT, but is recycled within milliseconds.
+    pub skb: u64,
+    /// The interface's index for `INGRESS` and `EGRESS`; else the network namespace's inode.
+    pub place: u32,
+    /// How many bytes follow. The record itself may be longer.
+    pub len: u16,
+    /// One of [`kind`].
+    pub kind: u16,
+}
+
+/// Why and where the kernel freed a packet.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct Dropped {
+    /// The address of the code that freed it.
+    pub location: u64,
+    /// A value of the running kernel's `enum skb_drop_reason`; zero if it has none.
+    pub reason: u32,
+    /// Non-zero if conntrack had attached an entry to the packet.
+    pub tracked: u32,
+}
+
+/// A process sending to, or connecting to, a DNS port.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct SocketCall {
+    /// The process's name, NUL-padded.
+    pub process: [u8; 16],
+    /// The destination; IPv4 is mapped into IPv6.
+    pub address: [u8; 16],
+    /// The destination port.
+    pub port: u16,
+    /// The socket's own port; zero if it has none yet.
+    pub local_port: u16,
+    /// Non-zero if the call failed because the destination has no route.
+    pub unroutable: u16,
+    /// The IP protocol number.
+    pub protocol: u16,
+}
+
+/// Where the running kernel keeps the fields that the programs read, as byte offsets.
+///
+/// The agent fills this in from BTF, which lets one object run on every kernel and architecture.
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct Layout {
+    pub skb_dev: u32,
+    pub skb_sk: u32,
+    pub skb_head: u32,
+    pub skb_tail: u32,
+    pub skb_protocol: u32,
+    pub skb_network_header: u32,
+    /// Zero on a kernel built without conntrack.
+    pub skb_nfct: u32,
+    pub dev_net: u32,
+    pub net_inode: u32,
+    pub sock_net: u32,
+    pub sock_family: u32,
+    pub sock_local_port: u32,
+    pub sock_port: u32,
+    pub sock_address: u32,
+    pub sock_address6: u32,
+    pub task_leader: u32,
+    pub task_name: u32,
+    /// Where `pt_regs` holds a function's first and second arguments, and its result.
+    pub regs_first: u32,
+    pub regs_second: u32,
+    pub regs_result: u32,
+    /// How many arguments the drop tracepoint has: a third is the reason, a fourth the socket.
+    pub drop_arguments: u32,
+}
+
+/// One bit for each port.
+pub type PortSet = [u8; 8192];
+
+/// The entries of the `PORTS` map.
+pub mod ports {
+    /// Ports that carry DNS.
+    pub const DNS: u32 = 0;
+    /// Outer ports of the node's VXLAN and Geneve devices.
+    pub const OVERLAY: u32 = 1;
+}
+
+/// One CPU's count of events that it could not deliver.
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct Loss {
+    /// Events lost since the programs were loaded.
+    pub count: u64,
+    /// The value of the `EPOCH` map when `since` was set. The agent raises it after each report.
+    pub epoch: u64,
+    /// When the first event of that epoch was lost.
+    pub since: u64,
+}
+
+/// The ring buffer's size: about a third of a second of 30,000 queries a second.
+pub const RING_BYTES: u32 = 8 << 20;

@@ -1,0 +1,61 @@
+//! TC programs that stand in for a CNI's in the lab. They are not part of whydns.
+
+#![no_std]
+#![no_main]
+#![expect(unsafe_code, reason = "BPF helpers are unsafe to call")]
+
+use aya_ebpf::{
+    Global,
+    bindings::{TC_ACT_OK, TC_ACT_SHOT},
+    helpers::generated::bpf_redirect_peer,
+    macros::classifier,
+    programs::TcContext,
+};
+
+/// The pod's address, with IPv4 in the first four bytes.
+#[unsafe(no_mangle)]
+static POD_ADDRESS: Global<[u32; 4]> = Global::new([0; 4]);
+
+/// The index of the node's end of the pod's veth.
+#[unsafe(no_mangle)]
+static POD_INTERFACE: Global<u32> = Global::new(0);
+
+#[unsafe(no_mangle)]
+static POD_MAC: Global<[u8; 6]> = Global::new([0; 6]);
+
+/// The IP protocol of a packet that is addressed to the pod.
+#[inline(always)]
+fn protocol_to_pod(context: &TcContext) -> Option<u8> {
+    let [a, b, c, d] = POD_ADDRESS.load();
+    let is = |at, word| context.load::<u32>(at).ok() == Some(word);
+    match u16::from_be(context.load(12).ok()?) {
+        0x0800 if is(30, a) => context.load(23).ok(),
+        0x86dd if is(38, a) && is(42, b) && is(46, c) && is(50, d) => context.load(20).ok(),
+        _ => None,
+    }
+}
+
+/// Drops UDP to the pod and ends the chain for the rest, as a network policy agent does.
+#[classifier]
+fn cni_deny(context: TcContext) -> i32 {
+    if protocol_to_pod(&context) == Some(17) { TC_ACT_SHOT } else { TC_ACT_OK }
+}
+
+/// Delivers straight into the pod, past the node's end of its veth, as Cilium and Calico do.
+#[classifier]
+fn cni_deliver(context: TcContext) -> i32 {
+    if protocol_to_pod(&context).is_none() || context.store(0, &POD_MAC.load(), 0).is_err() {
+        return TC_ACT_OK;
+    }
+    // SAFETY: the helper checks the interface index.
+    unsafe { bpf_redirect_peer(POD_INTERFACE.load(), 0) as i32 }
+}
+
+#[unsafe(link_section = "license")]
+#[unsafe(no_mangle)]
+static LICENSE: [u8; 13] = *b"Dual MIT/GPL\0";
+
+#[panic_handler]
+fn panic(_: &core::panic::PanicInfo) -> ! {
+    loop {}
+}

@@ -1,0 +1,88 @@
+//! The packet-drop tracepoint. It fires for every namespace; the agent keeps its node's own.
+
+use aya_ebpf::{
+    helpers::generated::bpf_probe_read_kernel, macros::raw_tracepoint,
+    programs::RawTracePointContext,
+};
+use whydns_common::{Dropped, kind};
+
+use crate::{
+    filter::{self, Class, Packet, word},
+    kernel::{self, layout, read},
+    ring::{self, Source},
+    tc::{IPV4, IPV6},
+};
+
+/// Enough for the headers and the longest question.
+const KEPT: usize = 400;
+
+/// The linear part of a freed packet.
+struct Linear {
+    head: u64,
+    tail: u32,
+}
+
+impl Packet for Linear {
+    #[inline(always)]
+    fn bytes<const N: usize>(&self, at: u32) -> Option<[u8; N]> {
+        if at + N as u32 > self.tail { None } else { read(self.head, at) }
+    }
+}
+
+#[raw_tracepoint(tracepoint = "kfree_skb")]
+fn whydns_drop(context: RawTracePointContext) -> i32 {
+    observe(&context);
+    0
+}
+
+#[inline(always)]
+fn observe(context: &RawTracePointContext) -> Option<()> {
+    let skb: u64 = context.arg(0);
+    if !matches!(u16::from_be(read(skb, layout!(skb_protocol))?), IPV4 | IPV6) {
+        return None;
+    }
+    let packet =
+        Linear { head: read(skb, layout!(skb_head))?, tail: read(skb, layout!(skb_tail))? };
+    let mut start = u32::from(read::<u16>(skb, layout!(skb_network_header))?);
+    if let Class::Overlay(at) = filter::classify(&packet, start)? {
+        start = inner_packet(&packet, at)?;
+        let Class::Dns = filter::classify(&packet, start)? else { return None };
+    }
+
+    // The verifier sees these as constants, and removes reads of arguments that do not exist.
+    let arguments = layout!(drop_arguments);
+    let receiver: u64 = if arguments > 3 { context.arg(3) } else { 0 };
+    // A packet dropped on its way out of a socket, or into one, may have no device.
+    let namespace = kernel::socket_namespace(receiver)
+        .or_else(|| kernel::device_namespace(skb))
+        .or_else(|| kernel::socket_namespace(read(skb, layout!(skb_sk))?))?;
+    let conntrack = layout!(skb_nfct);
+    let dropped = Dropped {
+        location: context.arg(1),
+        reason: if arguments > 2 { context.arg::<u64>(2) as u32 } else { 0 },
+        tracked: u32::from(conntrack != 0 && read::<u64>(skb, conntrack)? != 0),
+    };
+
+    let len = (packet.tail.wrapping_sub(start) as usize).min(KEPT);
+    let source = Source { kind: kind::DROP, place: namespace, skb };
+    ring::send::<{ size_of::<Dropped>() + KEPT }>(source, size_of::<Dropped>() + len, |room| {
+        let from = packet.head.wrapping_add(start.into()) as *const _;
+        // SAFETY: `room` is aligned and holds a `Dropped` and `KEPT` bytes; the helper checks `from`.
+        ring::bounded::<KEPT>(len).is_some_and(|len| unsafe {
+            room.cast::<Dropped>().write(dropped);
+            bpf_probe_read_kernel(room.add(size_of::<Dropped>()).cast(), len, from) == 0
+        })
+    });
+    None
+}
+
+/// Where the IP packet starts, inside the VXLAN or Geneve header at `at`.
+#[inline(always)]
+fn inner_packet(packet: &Linear, at: u32) -> Option<u32> {
+    const GENEVE_ETHERNET: u16 = 0x6558;
+    let [first, _, high, low] = packet.bytes(at)?;
+    let options = if word(high, low) == GENEVE_ETHERNET { u32::from(first & 0x3f) * 4 } else { 0 };
+    let frame = at + 8 + options;
+    let [high, low] = packet.bytes(frame + 12)?;
+    matches!(word(high, low), IPV4 | IPV6).then_some(frame + 14)
+}

@@ -1,0 +1,151 @@
+//! Decides from its headers whether a packet has to do with DNS.
+
+use aya_ebpf::{macros::map, maps::Array};
+use whydns_common::{PortSet, ports};
+
+pub const ICMP: u8 = 1;
+pub const TCP: u8 = 6;
+pub const UDP: u8 = 17;
+const ICMPV6: u8 = 58;
+
+/// IPv6 extension headers that are followed; a packet with more is not captured.
+const MAX_EXTENSIONS: usize = 6;
+const FRAGMENT_SLOTS: u32 = 1024;
+
+#[map]
+static PORTS: Array<PortSet> = Array::with_max_entries(2, 0);
+
+/// Tags of recent fragmented datagrams that were not DNS. A later fragment has no ports, so
+/// without this all fragmented UDP would reach the ring.
+#[map]
+static NOT_DNS: Array<u32> = Array::with_max_entries(FRAGMENT_SLOTS, 0);
+
+/// A packet that can be read at an offset.
+pub trait Packet {
+    fn bytes<const N: usize>(&self, at: u32) -> Option<[u8; N]>;
+}
+
+pub enum Class {
+    Dns,
+    /// VXLAN or Geneve, whose header is at this offset.
+    Overlay(u32),
+}
+
+struct Ip {
+    protocol: u8,
+    payload: u32,
+    end: u32,
+    /// Non-zero for a fragment: a digest of its source and identification.
+    datagram: u32,
+    later_fragment: bool,
+}
+
+#[inline(always)]
+pub fn in_set(set: u32, port: u16) -> bool {
+    PORTS.get(set).is_some_and(|bits| bits[usize::from(port >> 3)] >> (port & 7) & 1 != 0)
+}
+
+#[inline(always)]
+pub fn is_dns(source: u16, destination: u16) -> bool {
+    in_set(ports::DNS, source) || in_set(ports::DNS, destination)
+}
+
+/// Classifies the IP packet at `at`; `None` means that it is of no interest.
+#[inline(always)]
+pub fn classify(packet: &impl Packet, at: u32) -> Option<Class> {
+    let ip = ip(packet, at)?;
+    match ip.protocol {
+        UDP => udp(packet, &ip),
+        TCP if !ip.later_fragment => {
+            const FIN_SYN_RST: u8 = 0x07;
+            let tcp: [u8; 14] = packet.bytes(ip.payload)?;
+            let bare_ack =
+                tcp[13] & FIN_SYN_RST == 0 && ip.payload + u32::from(tcp[12] >> 4) * 4 == ip.end;
+            (!bare_ack && is_dns(word(tcp[0], tcp[1]), word(tcp[2], tcp[3]))).then_some(Class::Dns)
+        }
+        ICMP | ICMPV6 if !ip.later_fragment => {
+            let [kind] = packet.bytes(ip.payload)?;
+            // Destination unreachable and time exceeded.
+            if !(kind == 3 || kind == if ip.protocol == ICMP { 11 } else { 1 }) {
+                return None;
+            }
+            let quoted = ip.payload + 8;
+            let [first] = packet.bytes(quoted)?;
+            let header = if first >> 4 == 4 { u32::from(first & 0xf) * 4 } else { 40 };
+            let [high, low] = packet.bytes(quoted + header + 2)?;
+            in_set(ports::DNS, word(high, low)).then_some(Class::Dns)
+        }
+        _ => None,
+    }
+}
+
+#[inline(always)]
+fn udp(packet: &impl Packet, ip: &Ip) -> Option<Class> {
+    let slot = (ip.datagram >> 1) % FRAGMENT_SLOTS;
+    if ip.later_fragment {
+        return (*NOT_DNS.get(slot)? != ip.datagram).then_some(Class::Dns);
+    }
+    let udp: [u8; 4] = packet.bytes(ip.payload)?;
+    let destination = word(udp[2], udp[3]);
+    let dns = is_dns(word(udp[0], udp[1]), destination);
+    if ip.datagram != 0 {
+        // SAFETY: the pointer is to a map value. A race only lets some fragments through.
+        unsafe { *NOT_DNS.get_ptr_mut(slot)? = if dns { 0 } else { ip.datagram } };
+    }
+    if dns {
+        Some(Class::Dns)
+    } else {
+        in_set(ports::OVERLAY, destination).then_some(Class::Overlay(ip.payload + 8))
+    }
+}
+
+#[inline(always)]
+fn ip(packet: &impl Packet, at: u32) -> Option<Ip> {
+    let header: [u8; 24] = packet.bytes(at)?;
+    let digest = |id: u32, source: usize| {
+        let [a, b, c, d] = [0, 1, 2, 3].map(|i| header[source + i]);
+        (id ^ u32::from_be_bytes([a, b, c, d]).rotate_left(16)) << 1 | 1
+    };
+    if header[0] >> 4 == 4 {
+        let fragment = word(header[6], header[7]) & 0x3fff;
+        return Some(Ip {
+            protocol: header[9],
+            payload: at + u32::from(header[0] & 0xf) * 4,
+            end: at + u32::from(word(header[2], header[3])),
+            datagram: if fragment == 0 { 0 } else { digest(word(header[4], header[5]).into(), 12) },
+            later_fragment: fragment & 0x1fff != 0,
+        });
+    }
+    if header[0] >> 4 != 6 {
+        return None;
+    }
+    let mut ip = Ip {
+        protocol: header[6],
+        payload: at + 40,
+        end: at + 40 + u32::from(word(header[4], header[5])),
+        datagram: 0,
+        later_fragment: false,
+    };
+    for _ in 0..MAX_EXTENSIONS {
+        // Hop-by-hop, routing and destination options; then the fragment header.
+        if !matches!(ip.protocol, 0 | 43 | 60) {
+            break;
+        }
+        let [next, len] = packet.bytes(ip.payload)?;
+        ip.protocol = next;
+        ip.payload += (u32::from(len) + 1) * 8;
+    }
+    if ip.protocol == 44 {
+        let [next, _, high, low, a, b, c, d] = packet.bytes(ip.payload)?;
+        ip.protocol = next;
+        ip.payload += 8;
+        ip.datagram = digest(u32::from_be_bytes([a, b, c, d]), 20);
+        ip.later_fragment = word(high, low) >> 3 != 0;
+    }
+    Some(ip)
+}
+
+#[inline(always)]
+pub fn word(high: u8, low: u8) -> u16 {
+    u16::from_be_bytes([high, low])
+}

@@ -1,0 +1,79 @@
+//! The ring buffer to the agent, and the count of what did not fit in it.
+
+use aya_ebpf::{
+    helpers::generated::{
+        bpf_ktime_get_ns, bpf_ringbuf_discard, bpf_ringbuf_reserve, bpf_ringbuf_submit,
+    },
+    macros::map,
+    maps::{Array, PerCpuArray, RingBuf},
+};
+use whydns_common::{Header, Loss, RING_BYTES};
+
+#[map]
+static EVENTS: RingBuf = RingBuf::with_byte_size(RING_BYTES, 0);
+
+#[map]
+static LOST: PerCpuArray<Loss> = PerCpuArray::with_max_entries(1, 0);
+
+#[map]
+static EPOCH: Array<u64> = Array::with_max_entries(1, 0);
+
+/// Where an event comes from.
+#[derive(Clone, Copy)]
+pub struct Source {
+    pub kind: u16,
+    pub place: u32,
+    pub skb: u64,
+}
+
+/// Sends one event of `len` bytes, in a record with space for `ROOM`.
+///
+/// `fill` gets a pointer to `ROOM` writable bytes, aligned to 8. If it returns false, or the ring
+/// is full, the event is counted as lost.
+#[inline(always)]
+pub fn send<const ROOM: usize>(source: Source, len: usize, fill: impl FnOnce(*mut u8) -> bool) {
+    // SAFETY: the helpers take the map's own address and a record that they handed out. The record
+    // is aligned to 8 and holds a header and `ROOM` bytes; it is released exactly once.
+    unsafe {
+        let time = bpf_ktime_get_ns();
+        let ring = (&raw const EVENTS).cast_mut().cast();
+        let record = bpf_ringbuf_reserve(ring, (size_of::<Header>() + ROOM) as u64, 0);
+        if record.is_null() {
+            return count_loss(time);
+        }
+        let header = record.cast::<Header>();
+        let Source { kind, place, skb } = source;
+        header.write(Header { time, skb, place, len: len as u16, kind });
+        if fill(header.add(1).cast()) {
+            // The kernel wakes the agent only for the first event after it has caught up.
+            bpf_ringbuf_submit(record, 0);
+        } else {
+            bpf_ringbuf_discard(record, 0);
+            count_loss(time);
+        }
+    }
+}
+
+/// `len`, if it is within `1..=MAX`, in a form whose bounds every verifier can follow.
+#[inline(always)]
+pub fn bounded<const MAX: usize>(len: usize) -> Option<u32> {
+    // Older verifiers learn nothing from `!= 0`, so test `len - 1` and add the one back afterwards.
+    // The volatile read keeps the compiler from folding the two steps together.
+    let below = len.wrapping_sub(1);
+    // SAFETY: reads a local.
+    let below = unsafe { core::ptr::read_volatile(&raw const below) };
+    (below < MAX).then(|| below as u32 + 1)
+}
+
+#[inline(always)]
+fn count_loss(now: u64) {
+    let (Some(loss), Some(&epoch)) = (LOST.get_ptr_mut(0), EPOCH.get(0)) else { return };
+    // SAFETY: the slot is this CPU's own. An interrupt can at worst make it miss one increment,
+    // and the count still moves.
+    let loss = unsafe { &mut *loss };
+    if loss.epoch != epoch || loss.count == 0 {
+        loss.epoch = epoch;
+        loss.since = now;
+    }
+    loss.count += 1;
+}
