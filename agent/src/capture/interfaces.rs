@@ -1,0 +1,384 @@
+//! Keeps a hook on every interface that matters, and the facts about them up to date.
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use anyhow::Result;
+use aya::programs::TcAttachType;
+use foldhash::HashMap;
+use wildmatch::WildMatch;
+
+use super::{
+    hooks::{self, Hook, Hooks, Owner},
+    netlink::Netlink,
+    now,
+    pods::{self, PodSide},
+    programs::Programs,
+    topology::{Role, Topology},
+};
+use crate::{
+    correlate::Point,
+    facts::{Facts, PodId, Uplink, UplinkId},
+    node::namespaces,
+    options::{CaptureOptions, Feature},
+    time::Time,
+    wire::printable,
+};
+
+/// How long a new pod may take to get its first process.
+pub const SETTLING: Duration = Duration::from_secs(2);
+/// Pod interfaces whose hooks are checked in one round, besides every other interface's.
+const PODS_PER_AUDIT: usize = 4;
+
+/// Turns the numbers in events into points.
+pub struct Places {
+    node: u32,
+    /// The points of an interface's ingress and egress.
+    interfaces: HashMap<u32, (Point, Point)>,
+    namespaces: HashMap<u32, PodId>,
+}
+
+impl Places {
+    pub fn interface(&self, index: u32) -> Option<(Point, Point)> {
+        self.interfaces.get(&index).copied()
+    }
+
+    /// The pod with this namespace, or `Some(None)` for the node's own.
+    pub fn namespace(&self, inode: u32) -> Option<Option<PodId>> {
+        if inode == self.node { Some(None) } else { self.namespaces.get(&inode).copied().map(Some) }
+    }
+}
+
+pub struct Watched {
+    pub role: Role,
+    pub name: Arc<str>,
+    pub pod: Option<PodSide>,
+    /// Why a hook is missing.
+    pub error: Option<String>,
+    /// Each hook that it should have: the direction, the program, and the hook once attached.
+    hooks: Vec<(TcAttachType, &'static str, Option<Hook>)>,
+    strangers: bool,
+    audited: Time,
+}
+
+impl Watched {
+    pub fn is_attached(&self) -> bool {
+        self.hooks.iter().all(|(.., hook)| hook.is_some())
+    }
+
+    fn is_waiting(&self) -> bool {
+        !self.is_attached() && self.error.is_none()
+    }
+}
+
+pub struct Interfaces {
+    pub topology: Topology,
+    pub places: Places,
+    pub watched: BTreeMap<u32, Watched>,
+    pub programs: Programs,
+    pub netlink: Netlink,
+    owner: Owner,
+    globs: [Vec<WildMatch>; 2],
+    tcx: bool,
+    next_pod: u32,
+    audit_from: u32,
+    overlay_ports: Vec<u16>,
+    /// Hooks that had to be attached again, since this was last reset.
+    pub displaced: u64,
+}
+
+impl Interfaces {
+    pub fn new(programs: Programs, options: &CaptureOptions) -> Result<Self> {
+        Ok(Self {
+            topology: Topology::default(),
+            places: Places {
+                node: namespaces::own()?,
+                interfaces: HashMap::default(),
+                namespaces: HashMap::default(),
+            },
+            watched: BTreeMap::new(),
+            programs,
+            netlink: Netlink::new()?,
+            owner: Owner::new()?,
+            globs: options
+                .globs()
+                .map(|globs| globs.iter().map(|glob| WildMatch::new(glob)).collect()),
+            tcx: hooks::kernel_has_tcx() && !options.disabled().contains(&Feature::Tcx),
+            next_pod: 0,
+            audit_from: 0,
+            overlay_ports: Vec::new(),
+            displaced: 0,
+        })
+    }
+
+    /// The names of the interfaces that are watched: pods', then uplinks, then loopback.
+    pub fn names(&self) -> Vec<Arc<str>> {
+        let mut attached: Vec<_> = self.watched.values().filter(|it| it.is_attached()).collect();
+        attached.sort_by_key(|it| it.role);
+        attached.into_iter().map(|it| it.name.clone()).collect()
+    }
+
+    /// How many interfaces there are of each role, attached or not.
+    pub fn counts(&self) -> Vec<(&'static str, &'static str, u64)> {
+        let count = |role, attached| {
+            self.watched
+                .values()
+                .filter(|it| it.role == role && it.is_attached() == attached)
+                .count() as u64
+        };
+        let states = |role: Role| {
+            [
+                (role.into(), "attached", count(role, true)),
+                (role.into(), "unattached", count(role, false)),
+            ]
+        };
+        [Role::Pod, Role::Uplink, Role::Loopback].into_iter().flat_map(states).collect()
+    }
+
+    pub fn pods(&self) -> impl Iterator<Item = &PodSide> {
+        self.watched.values().filter_map(|it| it.pod.as_ref())
+    }
+
+    /// Whether a hook is being held back for a pod that is starting.
+    pub fn is_waiting(&self) -> bool {
+        self.watched.values().any(Watched::is_waiting)
+    }
+
+    /// Treats the pods that are here as long started, and attaches to any that was held back.
+    pub fn settle(&mut self, facts: &mut Facts) {
+        self.watched
+            .values_mut()
+            .filter_map(|it| it.pod.as_mut())
+            .for_each(|pod| pod.appeared = Time(0));
+        self.attach_waiting(facts);
+    }
+
+    fn attach_waiting(&mut self, facts: &mut Facts) {
+        let waiting: Vec<_> = self
+            .watched
+            .iter()
+            .filter(|(_, it)| it.is_waiting())
+            .map(|(&index, _)| index)
+            .collect();
+        waiting.into_iter().for_each(|index| self.audit_one(index, facts));
+        self.cover_pods(facts);
+    }
+
+    /// Acts on what has changed in the topology.
+    pub fn reconcile(&mut self, facts: &mut Facts) -> Result<()> {
+        let changed = std::mem::take(&mut self.topology.changed);
+        let pods_before = self.next_pod;
+        for &index in &changed {
+            let role = self.topology.role(index, &self.globs[0], &self.globs[1]);
+            let peer = self.topology.links.get(&index).and_then(|link| link.peer);
+            let same = |it: &Watched| {
+                Some(it.role) == role && it.pod.as_ref().is_none_or(|pod| pod.peer == peer)
+            };
+            if !self.watched.get(&index).is_some_and(same) {
+                self.forget(index, facts);
+            }
+            role.inspect(|&role| self.watch(index, role, facts));
+        }
+        if !changed.is_empty() {
+            facts.node.addresses = self.topology.addresses.keys().map(|&(_, ip)| ip).collect();
+            let ports: Vec<_> = self.topology.links.values().filter_map(|link| link.port).collect();
+            if ports != self.overlay_ports {
+                self.programs.set_ports(whydns_common::ports::OVERLAY, ports.iter().copied())?;
+                self.overlay_ports = ports;
+            }
+        }
+        for index in std::mem::take(&mut self.topology.filters_changed) {
+            self.audit_one(index, facts);
+        }
+        if self.next_pod != pods_before {
+            self.locate_pods(facts);
+        }
+        self.cover_pods(facts);
+        Ok(())
+    }
+
+    fn watch(&mut self, index: u32, role: Role, facts: &mut Facts) {
+        let Some(link) = self.topology.links.get(&index) else { return };
+        let name: Arc<str> = printable(&link.name).into();
+        let new = !self.watched.contains_key(&index);
+        let watched = self.watched.entry(index).or_insert_with(|| {
+            let [ingress, egress] = if link.has_ethernet_header() {
+                ["whydns_in", "whydns_out"]
+            } else {
+                ["whydns_in_l3", "whydns_out_l3"]
+            };
+            let mut hooks =
+                vec![(TcAttachType::Ingress, ingress, None), (TcAttachType::Egress, egress, None)];
+            // Loopback receives all that it sends.
+            hooks.truncate(if role == Role::Loopback { 1 } else { 2 });
+            let pod = (role == Role::Pod).then(|| {
+                self.next_pod += 1;
+                PodSide {
+                    id: PodId(self.next_pod),
+                    appeared: now(),
+                    peer: link.peer,
+                    namespace: None,
+                    hook: None,
+                }
+            });
+            Watched {
+                role,
+                name: name.clone(),
+                pod,
+                error: None,
+                hooks,
+                strangers: false,
+                audited: now(),
+            }
+        });
+        watched.name = name.clone();
+        let points = match (&watched.pod, role) {
+            (Some(pod), _) => {
+                facts.pods.entry(pod.id).or_default().interface = name;
+                (Point::FromPod(pod.id), Point::ToPod(pod.id))
+            }
+            (None, Role::Loopback) => (Point::Loopback, Point::Loopback),
+            (None, _) => {
+                facts.uplinks.insert(UplinkId(index), Uplink { name, outer: link.outer() });
+                (Point::In(UplinkId(index)), Point::Out(UplinkId(index)))
+            }
+        };
+        self.places.interfaces.insert(index, points);
+        if new {
+            self.audit_one(index, facts);
+        }
+    }
+
+    fn forget(&mut self, index: u32, facts: &mut Facts) {
+        let Some(mut watched) = self.watched.remove(&index) else { return };
+        self.places.interfaces.remove(&index);
+        facts.uplinks.remove(&UplinkId(index));
+        if let Some(pod) = &watched.pod {
+            self.places.namespaces.retain(|_, id| *id != pod.id);
+            facts.pods.entry(pod.id).and_modify(|pod| pod.gone = Some(now()));
+        }
+        if self.topology.links.contains_key(&index) {
+            self.detach(index, &mut watched);
+        }
+    }
+
+    fn detach(&mut self, index: u32, watched: &mut Watched) {
+        watched.pod.iter_mut().for_each(|pod| pod.leave(&self.owner));
+        if watched.hooks.iter().any(|(.., hook)| matches!(hook, Some(Hook::Filter))) {
+            let vacated = Hooks { netlink: &mut self.netlink, owner: &self.owner }.vacate(index);
+            vacated
+                .unwrap_or_else(|error| tracing::debug!("cannot leave {}: {error}", watched.name));
+        }
+    }
+
+    /// Checks the hooks of every uplink and of a few pods.
+    pub fn audit(&mut self, facts: &mut Facts) {
+        let is_settled_pod = |it: &Watched| it.role == Role::Pod && it.is_attached();
+        let pods =
+            self.watched.range(self.audit_from..).chain(self.watched.range(..self.audit_from));
+        let mut due: Vec<_> = pods
+            .filter(|(_, it)| is_settled_pod(it))
+            .map(|(&index, _)| index)
+            .take(PODS_PER_AUDIT)
+            .collect();
+        self.audit_from = due.last().map_or(0, |last| last + 1);
+        due.extend(
+            self.watched.iter().filter(|(_, it)| !is_settled_pod(it)).map(|(&index, _)| index),
+        );
+        for index in due {
+            self.audit_one(index, facts);
+        }
+        self.cover_pods(facts);
+    }
+
+    /// Attaches whichever of an interface's hooks is missing or no longer first.
+    fn audit_one(&mut self, index: u32, facts: &mut Facts) {
+        let Some(watched) = self.watched.get_mut(&index) else { return };
+        // A chained CNI plugin such as `bandwidth` fails if it finds a qdisc of ours in its place.
+        // The CNI has finished once the pod has a process.
+        let starting = |pod: &PodSide| now() < pod.appeared + SETTLING && !pod.has_process();
+        if !self.tcx && watched.pod.as_ref().is_some_and(starting) && !watched.is_attached() {
+            return;
+        }
+        let mut hooks = Hooks { netlink: &mut self.netlink, owner: &self.owner };
+        let (mut strangers, mut error, mut gap) = (false, None, false);
+        for (direction, name, hook) in &mut watched.hooks {
+            let mut ensure = || -> Result<()> {
+                let program = self.programs.classifier(name)?;
+                let standing = hooks.standing(program.info()?.id(), index, *direction, self.tcx)?;
+                strangers |= standing.strangers;
+                if hook.is_none() || !standing.first {
+                    gap |= hook.is_some();
+                    if let Some(Hook::Filter) = hook.take() {
+                        hooks.detach(index, *direction)?;
+                    }
+                    *hook = Some(hooks.attach(program, index, *direction, self.tcx)?);
+                }
+                Ok(())
+            };
+            error = ensure().err().map(|error| error.root_cause().to_string()).or(error);
+        }
+        // A link that has just gone is no news; netlink is about to say so.
+        if error.is_some() && nix::net::if_::if_indextoname(index).is_err() {
+            return;
+        }
+        if gap {
+            tracing::warn!("another program displaced whydns on {}; attached again", watched.name);
+            self.displaced += 1;
+        }
+        if gap || (watched.role == Role::Uplink && (error.is_some() || watched.error.is_some())) {
+            // While the hook is still missing, the gap lasts at least until the next audit.
+            facts.losses.add(
+                watched.audited,
+                now() + if error.is_some() { SETTLING } else { Duration::ZERO },
+            );
+        }
+        (watched.strangers, watched.error, watched.audited) = (strangers, error, now());
+    }
+
+    /// Looks for the pods' namespaces and processes.
+    pub fn locate_pods(&mut self, facts: &mut Facts) {
+        pods::locate(&mut self.netlink, self.watched.values_mut().filter_map(|it| it.pod.as_mut()));
+        for pod in self.watched.values().filter_map(|it| it.pod.as_ref()) {
+            if let (Some(namespace), Some(known)) = (&pod.namespace, facts.pods.get_mut(&pod.id)) {
+                self.places.namespaces.entry(namespace.inode).or_insert(pod.id);
+                known.entered = true;
+                known.uid = known.uid.take().or_else(|| crate::node::pod::uid(namespace));
+            }
+        }
+        self.attach_waiting(facts);
+    }
+
+    /// Goes inside the pods if other TC programs could deliver to them past our hooks.
+    pub fn cover_pods(&mut self, facts: &mut Facts) {
+        facts.node.shares_tc = self.watched.values().any(|it| it.strangers);
+        for watched in self.watched.values_mut() {
+            let exposed = facts.node.shares_tc || watched.error.is_some();
+            let Some(pod) = &mut watched.pod else { continue };
+            let Some(known) = facts.pods.get_mut(&pod.id) else { continue };
+            // Kata's runtime needs the pod's ingress qdisc for itself, and has it by the first query.
+            if exposed
+                && pod.hook.is_none()
+                && self.programs.can_enter_pods
+                && (self.tcx || known.inspected.is_some())
+            {
+                let entered = pod.enter(&mut self.programs, &self.owner, self.tcx);
+                entered.unwrap_or_else(|error| {
+                    tracing::debug!("cannot enter the pod on {}: {error:#}", watched.name)
+                });
+            }
+            known.hidden_until = if exposed && pod.hook.is_none() {
+                Time::NEVER
+            } else {
+                known.hidden_until.min(now())
+            };
+        }
+    }
+}
+
+impl Drop for Interfaces {
+    fn drop(&mut self) {
+        for (index, mut watched) in std::mem::take(&mut self.watched) {
+            self.detach(index, &mut watched);
+        }
+    }
+}

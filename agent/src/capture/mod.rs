@@ -1,0 +1,23 @@
+//! Live capture: loads the kernel programs, keeps them attached as interfaces come and go, drains
+//! the ring into the engine, and counts what was lost.
+//!
+//! [`Capture::start`] runs all of that on a thread of its own, and gives a [`Control`] to reach it.
+
+mod blind;
+mod control;
+mod drops;
+mod hooks;
+mod interfaces;
+mod kernel;
+mod leftovers;
+mod netlink;
+mod pods;
+mod privileges;
+mod programs;
+mod ring;
+mod run;
+mod topology;
+
+pub use control::Control;
+pub use leftovers::remove_leftovers;
+pub use run::{Capture, now};

@@ -1,0 +1,136 @@
+//! A small synchronous rtnetlink client.
+
+use std::{
+    io,
+    os::fd::{AsFd, BorrowedFd},
+};
+
+use netlink_packet_core::{NLM_F_ACK, NLM_F_DUMP, NLM_F_REQUEST, NetlinkMessage, NetlinkPayload};
+use netlink_packet_route::RouteNetlinkMessage as Message;
+use netlink_sys::{Socket, protocols::NETLINK_ROUTE};
+use nix::{
+    libc,
+    sys::socket::{setsockopt, sockopt},
+};
+
+/// More than the kernel puts in one datagram.
+const DATAGRAM: usize = 64 << 10;
+
+pub struct Netlink {
+    socket: Socket,
+    buffer: Vec<u8>,
+    sequence: u32,
+}
+
+impl Netlink {
+    /// A socket for requests, in this thread's network namespace.
+    pub fn new() -> io::Result<Self> {
+        let mut socket = Socket::new(NETLINK_ROUTE)?;
+        socket.bind_auto()?;
+        Ok(Self { socket, buffer: Vec::with_capacity(DATAGRAM), sequence: 0 })
+    }
+
+    /// A socket that is told of changes to links, addresses, routes and TC.
+    pub fn watcher() -> io::Result<Self> {
+        let this = Self::new()?;
+        for group in [
+            libc::RTNLGRP_LINK,
+            libc::RTNLGRP_IPV4_IFADDR,
+            libc::RTNLGRP_IPV6_IFADDR,
+            libc::RTNLGRP_IPV4_ROUTE,
+            libc::RTNLGRP_IPV6_ROUTE,
+            libc::RTNLGRP_TC,
+        ] {
+            this.socket.add_membership(group)?;
+        }
+        // Only an optimisation: an overrun leads to a resync.
+        let _ = setsockopt(&this.socket, sockopt::RcvBufForce, &(1 << 20));
+        this.socket.set_non_blocking(true)?;
+        Ok(this)
+    }
+
+    /// The changes that are waiting, or `None` if the kernel had to drop some.
+    pub fn changes(&mut self) -> io::Result<Option<Vec<Message>>> {
+        let (mut changes, mut complete) = (Vec::new(), true);
+        // Bounded, so that a storm of route changes cannot starve the ring.
+        for _ in 0..4096 {
+            match self.receive() {
+                Ok(messages) => {
+                    changes.extend(messages.into_iter().filter_map(
+                        |message| match message.payload {
+                            NetlinkPayload::InnerMessage(change) => Some(change),
+                            _ => None,
+                        },
+                    ))
+                }
+                Err(error) if error.raw_os_error() == Some(libc::ENOBUFS) => complete = false,
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => break,
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(complete.then_some(changes))
+    }
+
+    pub fn dump(&mut self, message: Message) -> io::Result<Vec<Message>> {
+        self.exchange(message, NLM_F_DUMP)
+    }
+
+    pub fn request(&mut self, message: Message) -> io::Result<Vec<Message>> {
+        self.exchange(message, NLM_F_ACK)
+    }
+
+    fn exchange(&mut self, message: Message, flags: u16) -> io::Result<Vec<Message>> {
+        self.sequence = self.sequence.wrapping_add(1);
+        let mut request = NetlinkMessage::from(message);
+        (request.header.flags, request.header.sequence_number) =
+            (NLM_F_REQUEST | flags, self.sequence);
+        request.finalize();
+        let mut bytes = vec![0; request.buffer_len()];
+        request.serialize(&mut bytes);
+        self.socket.send(&bytes, 0)?;
+
+        let mut answers = Vec::new();
+        loop {
+            for answer in self.receive()? {
+                match answer.payload {
+                    _ if answer.header.sequence_number != self.sequence => {}
+                    NetlinkPayload::InnerMessage(answer) => answers.push(answer),
+                    NetlinkPayload::Error(error) if error.code.is_some() => {
+                        return Err(error.to_io());
+                    }
+                    NetlinkPayload::Error(_) | NetlinkPayload::Done(_) => return Ok(answers),
+                    _ => {}
+                }
+            }
+        }
+    }
+
+    fn receive(&mut self) -> io::Result<Vec<NetlinkMessage<Message>>> {
+        self.buffer.clear();
+        while let Err(error) = self.socket.recv(&mut self.buffer, 0) {
+            if error.kind() != io::ErrorKind::Interrupted {
+                return Err(error);
+            }
+        }
+        let (mut messages, mut rest) = (Vec::new(), &self.buffer[..]);
+        while let Some(&len) = rest.first_chunk()
+            && let len @ 16.. = u32::from_ne_bytes(len) as usize
+            && let Some(bytes) = rest.get(..len)
+        {
+            match NetlinkMessage::deserialize(bytes) {
+                Ok(message) => messages.push(message),
+                Err(error) => {
+                    tracing::warn!("skipped a netlink message that cannot be read: {error}")
+                }
+            }
+            rest = rest.get(len.next_multiple_of(4)..).unwrap_or_default();
+        }
+        Ok(messages)
+    }
+}
+
+impl AsFd for Netlink {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
+    }
+}

@@ -1,0 +1,149 @@
+//! Reads events from the ring buffer, and the count of those that did not fit.
+
+use std::os::fd::{AsFd, BorrowedFd};
+
+use anyhow::Result;
+use aya::maps::{Array, Map, MapData, PerCpuArray, RingBuf};
+use bytemuck::{AnyBitPattern, pod_read_unaligned};
+use whydns_common::{Dropped, Header, Loss, SocketCall, kind};
+
+use super::{drops::Causes, interfaces::Places};
+use crate::{
+    correlate::{DropCause, KernelDrop, Point, Sighting, SocketUse},
+    time::Time,
+    wire::packet::{Endpoint, Transport},
+};
+
+pub enum Event<'a> {
+    Packet(Sighting<'a>),
+    Socket(SocketUse),
+}
+
+pub struct Ring {
+    events: RingBuf<MapData>,
+    lost: PerCpuArray<MapData, [u64; 3]>,
+    epochs: Array<MapData, u64>,
+    causes: Causes,
+    epoch: u64,
+    counted: Vec<u64>,
+}
+
+/// What a pass over the ring found.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Drained {
+    pub events: usize,
+    /// The time of the last event, if more are waiting behind it.
+    pub unfinished: Option<Time>,
+    /// Whether there was a drop that the node's counters or settings may explain.
+    pub firewall_drop: bool,
+    pub routing_drop: bool,
+}
+
+impl Ring {
+    pub fn new(events: Map, lost: Map, epochs: Map, causes: Causes) -> Result<Self> {
+        Ok(Self {
+            events: events.try_into()?,
+            lost: lost.try_into()?,
+            epochs: epochs.try_into()?,
+            causes,
+            epoch: 0,
+            counted: Vec::new(),
+        })
+    }
+
+    /// Hands up to `limit` events to `each`, leaving out those from other nodes' namespaces.
+    pub fn drain(
+        &mut self,
+        limit: usize,
+        places: &Places,
+        mut each: impl FnMut(Event<'_>),
+    ) -> Drained {
+        let mut drained = Drained::default();
+        while let Some(record) = self.events.next() {
+            let Some((header, rest)) = split::<Header>(&record) else { continue };
+            if let Some(event) = rest
+                .get(..header.len.into())
+                .and_then(|body| decode(&header, body, places, &self.causes))
+            {
+                if let Event::Packet(Sighting { point: Point::Dropped(drop), .. }) = &event {
+                    drained.firewall_drop |= drop.cause == DropCause::Netfilter;
+                    drained.routing_drop |= drop.cause == DropCause::Routing;
+                }
+                each(event);
+            }
+            drained.events += 1;
+            if drained.events == limit {
+                drained.unfinished = Some(Time(header.time));
+                break;
+            }
+        }
+        drained
+    }
+
+    /// How many events have been lost since this was last asked, and when the first was.
+    pub fn take_loss(&mut self) -> Result<Option<(u64, Time)>> {
+        let per_cpu = self.lost.get(&0, 0)?;
+        self.counted.resize(per_cpu.len(), 0);
+        let mut total = None;
+        for (&words, counted) in per_cpu.iter().zip(&mut self.counted) {
+            let loss: Loss = bytemuck::cast(words);
+            if let more @ 1.. = loss.count.wrapping_sub(std::mem::replace(counted, loss.count)) {
+                let (count, since) = total.unwrap_or((0, Time::NEVER));
+                total = Some((count + more, since.min(Time(loss.since))));
+            }
+        }
+        if total.is_some() {
+            self.epoch += 1;
+            self.epochs.set(0, self.epoch, 0)?;
+        }
+        Ok(total)
+    }
+}
+
+impl AsFd for Ring {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.events.as_fd()
+    }
+}
+
+fn split<T: AnyBitPattern>(bytes: &[u8]) -> Option<(T, &[u8])> {
+    let (head, rest) = bytes.split_at_checked(size_of::<T>())?;
+    Some((pod_read_unaligned(head), rest))
+}
+
+fn decode<'a>(
+    header: &Header,
+    body: &'a [u8],
+    places: &Places,
+    causes: &Causes,
+) -> Option<Event<'a>> {
+    let time = Time(header.time);
+    let (point, packet) = match header.kind {
+        kind::INGRESS => (places.interface(header.place)?.0, body),
+        kind::EGRESS => (places.interface(header.place)?.1, body),
+        kind::INSIDE => (Point::InPod(places.namespace(header.place)??), body),
+        kind::DROP => {
+            let pod = places.namespace(header.place)?;
+            let (dropped, packet) = split::<Dropped>(body)?;
+            let (cause, name) = causes.of(&dropped)?;
+            (Point::Dropped(KernelDrop { pod, cause, name, tracked: dropped.tracked != 0 }), packet)
+        }
+        kind::SOCKET => {
+            let (call, _) = split::<SocketCall>(body)?;
+            return Some(Event::Socket(SocketUse {
+                time,
+                pod: places.namespace(header.place)?,
+                process: call.process,
+                transport: if call.protocol == 6 { Transport::Tcp } else { Transport::Udp },
+                local_port: call.local_port,
+                to: Endpoint {
+                    ip: std::net::Ipv6Addr::from(call.address).to_canonical(),
+                    port: call.port,
+                },
+                unroutable: call.unroutable != 0,
+            }));
+        }
+        _ => return None,
+    };
+    Some(Event::Packet(Sighting { time, point, skb: header.skb, packet }))
+}

@@ -1,0 +1,344 @@
+//! The capture thread's loop.
+
+use std::{os::fd::AsFd, sync::Arc, time::Duration};
+
+use anyhow::{Context, Result};
+use jiff::Timestamp;
+use nix::{
+    errno::Errno,
+    poll::{PollFd, PollFlags, PollTimeout, poll},
+    time::{ClockId, clock_gettime},
+};
+use tokio::sync::oneshot;
+
+use super::{
+    blind,
+    control::{self, Inbox, Running},
+    interfaces::{Interfaces, SETTLING},
+    netlink::Netlink,
+    programs::Programs,
+    remove_leftovers,
+    ring::{Drained, Event, Ring},
+};
+use crate::{
+    correlate::LINGER,
+    engine::Engine,
+    facts::{Contact, Facts, Node, PodId},
+    node::{counters::Counters, pod, resolv, sysctl},
+    options::CaptureOptions,
+    report::{hub::Hub, metrics::LossStage, subscriber::Subscriber},
+    time::{Calendar, Time},
+    wire::printable,
+};
+
+/// While events flow, the ring is left to fill for this long between passes.
+const BATCH: Duration = Duration::from_millis(10);
+/// How often time advances while records are due but no events come.
+const WAITING: Duration = Duration::from_millis(20);
+/// Events in one pass, so that a flood leaves time for everything else.
+const PASS: usize = 8192;
+/// How far an event's timestamp can precede its appearance in the ring.
+const SLACK: Duration = Duration::from_millis(2);
+const CHORES: Duration = Duration::from_secs(1);
+/// The least time between two looks at `/proc` for the same purpose.
+const BRISK: Duration = Duration::from_millis(40);
+
+/// The clock that the kernel programs stamp events with.
+pub fn now() -> Time {
+    Time(0) + clock_gettime(ClockId::CLOCK_MONOTONIC).map(Duration::from).unwrap_or_default()
+}
+
+/// Lets something happen at most so often, without forgetting that it was wanted.
+#[derive(Default)]
+struct Throttle {
+    wanted: bool,
+    next: Time,
+}
+
+impl Throttle {
+    fn fire(&mut self, want: bool, now: Time, period: Duration) -> bool {
+        self.wanted |= want;
+        let fire = self.wanted && now >= self.next;
+        if fire {
+            *self = Self { wanted: false, next: now + period };
+        }
+        fire
+    }
+}
+
+pub struct Capture {
+    pub engine: Engine,
+    pub hub: Hub,
+    pub(super) interfaces: Interfaces,
+    ring: Ring,
+    watcher: Netlink,
+    counters: Counters,
+    started: Time,
+    last_loss: Option<Time>,
+    chores: Throttle,
+    searches: Throttle,
+    conntrack: Throttle,
+    sysctls: Throttle,
+    stopping: bool,
+}
+
+impl Capture {
+    /// Attaches everything, runs `prepare`, and then captures until stopped.
+    pub fn start(options: &CaptureOptions, prepare: impl FnOnce(&mut Self)) -> Result<Running> {
+        let mut capture = Self::new(options)?;
+        prepare(&mut capture);
+        let ((control, inbox), (end, ended)) = (control::channel()?, oneshot::channel());
+        std::thread::Builder::new().name("capture".into()).spawn(move || {
+            let result = capture.run(&inbox);
+            capture.engine.stop(now(), &mut capture.hub);
+            let finished = capture.hub.finish();
+            drop(capture);
+            let _ = end.send(result.and(finished));
+        })?;
+        Ok(Running { control, ended })
+    }
+
+    fn new(options: &CaptureOptions) -> Result<Self> {
+        let (mut programs, ring) = Programs::load(&options.disabled())?;
+        if let removed @ 1.. = remove_leftovers()? {
+            tracing::info!("removed {removed} TC filters that an earlier whydns left behind");
+        }
+        let settings = options.settings();
+        programs.set_ports(whydns_common::ports::DNS, settings.ports.iter().copied())?;
+        let name = match &options.node_name {
+            Some(name) => name.as_str().into(),
+            None => printable(&nix::unistd::gethostname()?.to_string_lossy()).into(),
+        };
+        let node = Node { name: Some(name), sees_drops: programs.sees_drops, ..Node::default() };
+        let mut facts = Facts { settings, node, ..Facts::default() };
+        if options.node_name.is_some() {
+            facts.cluster.contact = Contact::Starting;
+        }
+
+        // Subscribed before the first dump, so that nothing falls between the two.
+        let watcher = Netlink::watcher().context("cannot watch interfaces over netlink")?;
+        let mut interfaces = Interfaces::new(programs, options)?;
+        interfaces
+            .topology
+            .resync(&mut interfaces.netlink)
+            .context("cannot list interfaces over netlink")?;
+        interfaces.reconcile(&mut facts)?;
+        interfaces.settle(&mut facts);
+        let mut capture = Self {
+            engine: Engine::new(facts),
+            hub: Hub::default(),
+            interfaces,
+            ring,
+            watcher,
+            counters: Counters::default(),
+            started: now(),
+            last_loss: None,
+            chores: Throttle::default(),
+            searches: Throttle::default(),
+            conntrack: Throttle::default(),
+            sysctls: Throttle::default(),
+            stopping: false,
+        };
+        // What came before every hook was in place is half a story.
+        capture.ring.drain(
+            whydns_common::RING_BYTES as usize / 64,
+            &capture.interfaces.places,
+            |_| {},
+        );
+        capture.ring.take_loss()?;
+        capture.read_sysctls();
+        capture.do_chores();
+        Ok(capture)
+    }
+
+    /// Ends capture after this pass.
+    pub fn stop(&mut self) {
+        self.stopping = true;
+    }
+
+    pub fn subscribe(&mut self, subscriber: Subscriber) {
+        self.refresh_blind_spots();
+        self.hub.subscribe(subscriber, self.interfaces.names(), &mut self.engine);
+    }
+
+    /// Reads every fact afresh, instead of when a query calls for it.
+    pub fn refresh(&mut self) {
+        self.interfaces.locate_pods(&mut self.engine.facts);
+        self.engine.facts.name_pods();
+        self.inspect(|_| true);
+        self.read_sysctls();
+        self.refresh_blind_spots();
+    }
+
+    pub fn has_bridged_pods(&self) -> bool {
+        let mut pods = self.interfaces.watched.iter().filter(|(_, it)| it.pod.is_some());
+        pods.any(|(index, _)| {
+            self.interfaces.topology.links.get(index).is_some_and(|link| link.controller.is_some())
+        })
+    }
+
+    /// How many interfaces there are of each role and state.
+    pub fn interface_counts(&self) -> Vec<(&'static str, &'static str, u64)> {
+        self.interfaces.counts()
+    }
+
+    fn run(&mut self, inbox: &Inbox) -> Result<()> {
+        let mut links_changed = true;
+        while !self.stopping {
+            let drained = self.pass(links_changed)?;
+            let starting = self.pods_are_starting();
+            let wait = match drained {
+                Drained { unfinished: Some(_), .. } => Duration::ZERO,
+                Drained { events: 1.., .. } => BATCH,
+                _ if self.engine.is_busy() || starting => WAITING,
+                _ => self.chores.next.since(now()) + Duration::from_millis(1),
+            };
+            let mut fds = [self.watcher.as_fd(), inbox.as_fd(), self.ring.as_fd()]
+                .map(|fd| PollFd::new(fd, PollFlags::POLLIN));
+            // The ring wakes us only from idleness; under load that would be once for each packet.
+            let watched = if drained.events > 0 { 2 } else { 3 };
+            match poll(&mut fds[..watched], PollTimeout::try_from(wait).unwrap_or(PollTimeout::MAX))
+            {
+                Ok(_) | Err(Errno::EINTR) => {}
+                Err(error) => return Err(error).context("cannot wait for events"),
+            }
+            let [links, jobs, _] = fds.map(|fd| fd.any().unwrap_or(true));
+            links_changed = links;
+            if jobs {
+                inbox.run(self);
+            }
+        }
+        let until = now();
+        while self.pass(false)?.unfinished.is_some_and(|reached| reached < until) {}
+        Ok(())
+    }
+
+    /// Takes in what has happened, and advances time as far as the ring has been drained.
+    fn pass(&mut self, links_changed: bool) -> Result<Drained> {
+        let began = now();
+        let (engine, started) = (&mut self.engine, self.started);
+        let drained = self.ring.drain(PASS, &self.interfaces.places, |event| match event {
+            Event::Packet(seen) if seen.time >= started => engine.observe(&seen),
+            Event::Socket(used) if used.time >= started => engine.socket_used(&used),
+            _ => {}
+        });
+        // The ring can only have overflowed if it held something.
+        if drained.events > 0
+            && let Some((count, since)) = self.ring.take_loss()?
+        {
+            self.engine.facts.losses.add(since, now());
+            self.count_loss(LossStage::Ring, count);
+        }
+        // After the drain, so that a pod's last packets are still known to be its own.
+        if links_changed {
+            self.follow_links()?;
+        }
+        self.gather_facts(drained, began);
+        if self.chores.fire(true, began, CHORES) {
+            self.do_chores();
+        }
+        self.engine.advance(drained.unfinished.unwrap_or(began).before(SLACK), &mut self.hub);
+        let (shed, displaced) =
+            (self.engine.take_shed(), std::mem::take(&mut self.interfaces.displaced));
+        self.count_loss(LossStage::Table, shed);
+        self.count_loss(LossStage::Hook, displaced);
+        self.hub.flush(began);
+        Ok(drained)
+    }
+
+    fn count_loss(&mut self, stage: LossStage, count: u64) {
+        if count > 0 {
+            self.hub.events_lost(stage, count);
+            self.last_loss = Some(now());
+        }
+    }
+
+    fn follow_links(&mut self) -> Result<()> {
+        let Interfaces { topology, netlink, .. } = &mut self.interfaces;
+        match self.watcher.changes().context("cannot follow interfaces over netlink")? {
+            Some(changes) => changes.iter().for_each(|change| topology.apply(change)),
+            None => {
+                tracing::info!("netlink dropped changes; reading all interfaces again");
+                topology.resync(netlink)?;
+            }
+        }
+        self.interfaces.reconcile(&mut self.engine.facts)?;
+        self.engine.facts.name_pods();
+        Ok(())
+    }
+
+    fn pods_are_starting(&self) -> bool {
+        let (facts, now) = (&self.engine.facts, now());
+        let unknown = |id: PodId| facts.pods.get(&id).is_some_and(|pod| !pod.entered);
+        self.interfaces.pods().any(|pod| now < pod.appeared + SETTLING && unknown(pod.id))
+            || self.interfaces.is_waiting()
+    }
+
+    /// Reads what the verdicts of the queries just seen may depend on.
+    fn gather_facts(&mut self, drained: Drained, now: Time) {
+        let wanted = self.engine.take_pods_to_inspect();
+        let urgent = !wanted.is_empty()
+            && self.interfaces.pods().any(|pod| wanted.contains(&pod.id) && !pod.has_process());
+        if urgent
+            || (now >= self.searches.next
+                && self.searches.fire(self.pods_are_starting(), now, BRISK))
+        {
+            self.interfaces.locate_pods(&mut self.engine.facts);
+            self.engine.facts.name_pods();
+        }
+        if !wanted.is_empty() {
+            self.inspect(|id| wanted.contains(&id));
+            self.interfaces.cover_pods(&mut self.engine.facts);
+        }
+        if self.conntrack.fire(drained.firewall_drop, now, BRISK) {
+            self.counters.sample_conntrack(self::now, &mut self.engine.facts);
+        }
+        if self.sysctls.fire(drained.routing_drop, now, BRISK * 2) {
+            self.read_sysctls();
+        }
+    }
+
+    /// Looks inside the pods that are `wanted`.
+    fn inspect(&mut self, wanted: impl Fn(PodId) -> bool) {
+        let Facts { pods, settings, node, .. } = &mut self.engine.facts;
+        node.nameservers = resolv::of_node();
+        for side in self.interfaces.pods().filter(|pod| wanted(pod.id)) {
+            // A pod that is exiting keeps what was last known of it.
+            if let Some(pod) = pods.get_mut(&side.id)
+                && let Some(mut inside) = side
+                    .namespace
+                    .as_ref()
+                    .and_then(|namespace| pod::inspect(namespace, &settings.ports))
+            {
+                inside.nameservers =
+                    inside.nameservers.or(pod.inside.take().and_then(|old| old.nameservers));
+                pod.inside = Some(inside);
+            }
+        }
+    }
+
+    fn read_sysctls(&mut self) {
+        let names: Vec<Arc<str>> = self.interfaces.names();
+        self.engine.facts.node.sysctls = sysctl::read(names.iter().map(|name| &**name));
+    }
+
+    fn do_chores(&mut self) {
+        let (facts, time) = (&mut self.engine.facts, now());
+        facts.calendar = Calendar { offset: Timestamp::now().as_nanosecond() - i128::from(time.0) };
+        facts.node.nameservers = resolv::of_node();
+        // A pod is remembered for as long as a record or a late reply can still name it.
+        let patience = facts.settings.timeout + LINGER;
+        facts.pods.retain(|_, pod| pod.gone.is_none_or(|gone| time < gone + patience));
+        self.interfaces.audit(facts);
+        self.counters.sample_conntrack(now, facts);
+        self.counters.sample_allowances(time, facts);
+        self.interfaces.programs.flush_log();
+        self.refresh_blind_spots();
+        self.hub.tidy(time, &mut self.engine);
+    }
+
+    fn refresh_blind_spots(&mut self) {
+        let spots = blind::spots(&self.interfaces, &self.engine.facts, self.last_loss, now());
+        self.engine.set_blind_spots(spots, now(), &mut self.hub);
+    }
+}

@@ -1,0 +1,235 @@
+//! The node's links, addresses and gateways as netlink reports them, and the role of each link.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    io,
+    net::IpAddr,
+};
+
+use netlink_packet_route::{
+    AddressFamily, RouteNetlinkMessage as Message,
+    address::{AddressAttribute, AddressMessage, AddressScope},
+    link::{
+        InfoData, InfoGeneve, InfoKind, InfoVxlan, LinkAttribute, LinkInfo, LinkLayerType,
+        LinkMessage,
+    },
+    route::{RouteAttribute, RouteMessage, RouteType},
+};
+use wildmatch::WildMatch;
+
+use super::netlink::Netlink;
+
+#[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd, strum::IntoStaticStr)]
+#[strum(serialize_all = "lowercase")]
+pub enum Role {
+    Pod,
+    Uplink,
+    Loopback,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Link {
+    pub name: String,
+    pub kind: Option<InfoKind>,
+    pub layer: LinkLayerType,
+    /// For a veth into another namespace: that namespace's ID, and the peer's index there.
+    pub peer: Option<(i32, u32)>,
+    /// A tunnel's outer UDP port.
+    pub port: Option<u16>,
+    /// The bridge or bond that it is a port of.
+    pub controller: Option<u32>,
+}
+
+impl Link {
+    fn from(message: &LinkMessage) -> Self {
+        let mut link = Self { layer: message.header.link_layer_type, ..Self::default() };
+        let (mut namespace, mut peer) = (None, None);
+        for attribute in &message.attributes {
+            match attribute {
+                LinkAttribute::IfName(name) => link.name.clone_from(name),
+                LinkAttribute::LinkNetNsId(id) => namespace = Some(*id),
+                LinkAttribute::Link(index) => peer = Some(*index),
+                LinkAttribute::Controller(index) => link.controller = Some(*index),
+                LinkAttribute::LinkInfo(infos) => infos.iter().for_each(|info| link.take(info)),
+                _ => {}
+            }
+        }
+        // The kernel leaves the peer's index out when it equals the link's own.
+        Self { peer: namespace.map(|id| (id, peer.unwrap_or(message.header.index))), ..link }
+    }
+
+    fn take(&mut self, info: &LinkInfo) {
+        match info {
+            LinkInfo::Kind(kind) => self.kind = Some(kind.clone()),
+            LinkInfo::Data(InfoData::Vxlan(data)) => {
+                self.port = data
+                    .iter()
+                    .find_map(|it| if let InfoVxlan::Port(port) = it { Some(*port) } else { None });
+            }
+            LinkInfo::Data(InfoData::Geneve(data)) => {
+                self.port = data.iter().find_map(|it| {
+                    if let InfoGeneve::Port(port) = it { Some(*port) } else { None }
+                });
+            }
+            _ => {}
+        }
+    }
+
+    pub fn has_ethernet_header(&self) -> bool {
+        matches!(self.layer, LinkLayerType::Ether | LinkLayerType::Loopback)
+    }
+
+    /// What a firewall between nodes sees of traffic in this tunnel.
+    pub fn outer(&self) -> Option<String> {
+        Some(match (self.kind.as_ref()?, self.port) {
+            (kind, Some(port)) => format!("UDP {port} ({kind})"),
+            (InfoKind::IpIp, _) => "IP protocol 4 (IP in IP)".into(),
+            (InfoKind::Wireguard, _) => "WireGuard's UDP port (see `wg show`)".into(),
+            (InfoKind::GreTun | InfoKind::GreTap | InfoKind::GreTun6 | InfoKind::GreTap6, _) => {
+                "IP protocol 47 (GRE)".into()
+            }
+            _ => return None,
+        })
+    }
+}
+
+#[derive(Default)]
+pub struct Topology {
+    pub links: BTreeMap<u32, Link>,
+    /// Each address, and whether it puts its link on a subnet.
+    pub addresses: BTreeMap<(u32, IpAddr), bool>,
+    /// Links that have led to a gateway. One that loses its routes is still an uplink.
+    gateways: BTreeSet<u32>,
+    /// Links that have changed since this was last emptied.
+    pub changed: BTreeSet<u32>,
+    /// Links whose TC filters have.
+    pub filters_changed: BTreeSet<u32>,
+}
+
+impl Topology {
+    /// Reads everything afresh.
+    pub fn resync(&mut self, netlink: &mut Netlink) -> io::Result<()> {
+        self.changed.extend(std::mem::take(&mut self.links).into_keys());
+        self.addresses.clear();
+        for request in [
+            Message::GetLink(LinkMessage::default()),
+            Message::GetAddress(AddressMessage::default()),
+            Message::GetRoute(RouteMessage::default()),
+        ] {
+            netlink.dump(request)?.iter().for_each(|message| self.apply(message));
+        }
+        self.gateways.retain(|index| self.links.contains_key(index));
+        self.filters_changed.extend(self.links.keys());
+        Ok(())
+    }
+
+    pub fn apply(&mut self, message: &Message) {
+        match message {
+            // These are about a bridge's ports, not the links themselves.
+            Message::NewLink(link) | Message::DelLink(link)
+                if link.header.interface_family == AddressFamily::Bridge => {}
+            Message::NewLink(message) => {
+                self.links.insert(message.header.index, Link::from(message));
+                self.changed.insert(message.header.index);
+            }
+            Message::DelLink(message) => {
+                let index = message.header.index;
+                self.links.remove(&index);
+                self.gateways.remove(&index);
+                self.addresses.retain(|(link, _), _| *link != index);
+                self.changed.insert(index);
+            }
+            Message::NewAddress(address) | Message::DelAddress(address) => {
+                let Some(ip) = local_address(address) else { return };
+                let (index, header) = (address.header.index, &address.header);
+                let subnet = header.scope == AddressScope::Universe
+                    && header.prefix_len < if ip.is_ipv4() { 32 } else { 128 };
+                match message {
+                    Message::NewAddress(_) => self.addresses.insert((index, ip), subnet),
+                    _ => self.addresses.remove(&(index, ip)),
+                };
+                self.changed.insert(index);
+            }
+            Message::NewRoute(route) => {
+                let new: Vec<_> = gateway_links(route)
+                    .into_iter()
+                    .filter(|&index| self.gateways.insert(index))
+                    .collect();
+                self.changed.extend(new);
+            }
+            Message::NewTrafficFilter(tc)
+            | Message::DelTrafficFilter(tc)
+            | Message::DelQueueDiscipline(tc) => {
+                self.filters_changed.insert(tc.header.index.cast_unsigned());
+            }
+            _ => {}
+        }
+    }
+
+    /// What `index` faces, if it is worth watching. Globs, where given, replace detection.
+    pub fn role(&self, index: u32, pods: &[WildMatch], uplinks: &[WildMatch]) -> Option<Role> {
+        let link = self.links.get(&index)?;
+        let named = |globs: &[WildMatch]| globs.iter().any(|glob| glob.matches(&link.name));
+        let on_subnet = || {
+            let mut own = self
+                .addresses
+                .range((index, IpAddr::from([0; 4]))..)
+                .take_while(|((link, _), _)| *link == index);
+            own.any(|(_, &subnet)| subnet)
+        };
+        let detected = match &link.kind {
+            _ if link.layer == LinkLayerType::Loopback => return Some(Role::Loopback),
+            _ if named(uplinks) => return Some(Role::Uplink),
+            _ if named(pods) => return Some(Role::Pod),
+            Some(InfoKind::Veth | InfoKind::Netkit) => {
+                link.peer?;
+                // A node that is itself a container has a veth for an uplink.
+                if self.gateways.contains(&index) || on_subnet() { Role::Uplink } else { Role::Pod }
+            }
+            // What passes these is seen on their ports, or goes nowhere.
+            Some(
+                InfoKind::Bridge
+                | InfoKind::Dummy
+                | InfoKind::Ifb
+                | InfoKind::Nlmon
+                | InfoKind::Vrf
+                | InfoKind::Other(_),
+            ) => return None,
+            _ if matches!(link.layer, LinkLayerType::Infiniband | LinkLayerType::Can) => {
+                return None;
+            }
+            _ => Role::Uplink,
+        };
+        Some(detected)
+            .filter(|&role| if role == Role::Pod { pods.is_empty() } else { uplinks.is_empty() })
+    }
+}
+
+fn local_address(message: &AddressMessage) -> Option<IpAddr> {
+    // On a point-to-point link `Address` is the peer's, and `Local` comes with it.
+    let local = message
+        .attributes
+        .iter()
+        .find_map(|it| if let AddressAttribute::Local(ip) = it { Some(*ip) } else { None });
+    local.or(message
+        .attributes
+        .iter()
+        .find_map(|it| if let AddressAttribute::Address(ip) = it { Some(*ip) } else { None }))
+}
+
+/// The links by which a route, in any table, reaches a network beyond them.
+fn gateway_links(route: &RouteMessage) -> Vec<u32> {
+    let prefix = route.header.destination_prefix_length;
+    let host_route =
+        prefix == if route.header.address_family == AddressFamily::Inet { 32 } else { 128 };
+    let via = route
+        .attributes
+        .iter()
+        .any(|it| matches!(it, RouteAttribute::Gateway(_) | RouteAttribute::Via(_)));
+    let links = route.attributes.iter().flat_map(|attribute| match attribute {
+        RouteAttribute::Oif(index) if prefix == 0 || via => vec![*index],
+        RouteAttribute::MultiPath(hops) => hops.iter().map(|hop| hop.interface_index).collect(),
+        _ => Vec::new(),
+    });
+    links.filter(|_| route.header.kind == RouteType::Unicast && !host_route).collect()
+}

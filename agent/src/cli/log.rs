@@ -1,0 +1,75 @@
+//! Logs to standard error from a thread of its own, so that a stalled reader cannot stall capture.
+
+use std::{
+    io::{self, Write},
+    sync::mpsc::{self, SyncSender},
+    time::Duration,
+};
+
+use anyhow::{Context, Result};
+use tracing::level_filters::LevelFilter;
+use tracing_subscriber::{filter::Targets, layer::SubscriberExt, util::SubscriberInitExt};
+
+/// Lines that may wait; more are dropped.
+const BACKLOG: usize = 1024;
+
+enum Entry {
+    Line(Vec<u8>),
+    Flush(mpsc::Sender<()>),
+}
+
+#[derive(Clone)]
+pub struct Log(SyncSender<Entry>);
+
+/// Starts logging at the level in `WHYDNS_LOG`.
+pub fn start() -> Result<Log> {
+    let level = match std::env::var("WHYDNS_LOG") {
+        Ok(level) => level
+            .trim()
+            .parse()
+            .ok()
+            .context("WHYDNS_LOG must be error, warn, info, debug or trace")?,
+        Err(_) => LevelFilter::INFO,
+    };
+    let (sender, entries) = mpsc::sync_channel(BACKLOG);
+    std::thread::Builder::new().name("log".into()).spawn(move || {
+        for entry in entries {
+            match entry {
+                Entry::Line(line) => _ = io::stderr().write_all(&line),
+                Entry::Flush(done) => _ = done.send(()),
+            }
+        }
+    })?;
+    // Libraries log the errors that they also return, and we explain those ourselves.
+    let others = if level > LevelFilter::INFO { level } else { LevelFilter::OFF };
+    let targets = Targets::new().with_default(others).with_target("whydns", level);
+    let log = Log(sender);
+    let writer = log.clone();
+    tracing_subscriber::registry()
+        .with(
+            tracing_subscriber::fmt::layer().with_target(false).with_writer(move || writer.clone()),
+        )
+        .with(targets)
+        .init();
+    Ok(log)
+}
+
+impl Log {
+    /// Waits a moment for the lines that are still to be written.
+    pub fn finish(self) {
+        let (done, flushed) = mpsc::channel();
+        let _ = self.0.try_send(Entry::Flush(done));
+        let _ = flushed.recv_timeout(Duration::from_secs(1));
+    }
+}
+
+impl Write for Log {
+    fn write(&mut self, line: &[u8]) -> io::Result<usize> {
+        let _ = self.0.try_send(Entry::Line(line.to_vec()));
+        Ok(line.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}

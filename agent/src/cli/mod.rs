@@ -1,0 +1,139 @@
+//! The command line.
+
+#![forbid(unsafe_code)]
+
+#[cfg(target_os = "linux")]
+mod agent;
+mod check;
+#[cfg(target_os = "linux")]
+mod local;
+mod log;
+mod read;
+mod trace;
+
+use std::{io, process::ExitCode};
+
+use anyhow::Result;
+use clap::{CommandFactory, Parser, Subcommand};
+
+use crate::report::output::is_closed_pipe;
+
+/// Finds out why DNS fails in a Kubernetes pod
+#[derive(Parser)]
+#[command(name = "whydns", version, args_override_self = true, max_term_width = 100)]
+#[command(
+    after_help = "Exit status: 0 success or healthy, 1 a fault was found, 2 an error, 3 no fault but not all was seen"
+)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Print queries and findings as they happen, or from a capture file
+    Trace(trace::Trace),
+    /// Audit a node's DNS set-up, and what whydns can see there
+    Check(check::Check),
+    /// Capture for ever and serve metrics
+    #[cfg(target_os = "linux")]
+    Agent(agent::Agent),
+    /// Remove the TC filters that a killed whydns left on this node
+    #[cfg(target_os = "linux")]
+    Cleanup,
+    /// Print a shell's completion script
+    Completions { shell: clap_complete::Shell },
+    /// Write the manual pages into a folder
+    #[command(hide = true)]
+    Man { folder: std::path::PathBuf },
+}
+
+/// How a command that did its job ends.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+enum Exit {
+    Success = 0,
+    Fault = 1,
+    Unknown = 3,
+}
+
+impl Exit {
+    fn of(healthy: Option<bool>) -> Self {
+        healthy.map_or(Self::Unknown, |healthy| if healthy { Self::Success } else { Self::Fault })
+    }
+}
+
+/// Runs the command that this process was given.
+pub fn main() -> ExitCode {
+    let command = Cli::parse().command;
+    let result = log::start().and_then(|log| {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        let result = runtime.block_on(run(command));
+        // A thread may still be blocked on standard input.
+        runtime.shutdown_background();
+        log.finish();
+        result
+    });
+    match result {
+        Ok(exit) => ExitCode::from(exit as u8),
+        Err(error) if is_closed_pipe(&error) => ExitCode::SUCCESS,
+        Err(error) => {
+            let message = format!("{error:#}");
+            let lines: Vec<_> = message.lines().map(crate::wire::printable).collect();
+            eprintln!("whydns: {}", lines.join("\n"));
+            ExitCode::from(2)
+        }
+    }
+}
+
+async fn run(command: Command) -> Result<Exit> {
+    match command {
+        Command::Trace(trace) => trace.run().await?,
+        Command::Check(check) => return check.run().await,
+        #[cfg(target_os = "linux")]
+        Command::Agent(agent) => agent.run().await?,
+        #[cfg(target_os = "linux")]
+        Command::Cleanup => {
+            let removed = crate::capture::remove_leftovers()?;
+            println!("Removed {}", crate::diagnose::count(removed, "leftover TC filter"));
+        }
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "whydns", &mut script);
+            io::Write::write_all(&mut io::stdout(), &script)?;
+        }
+        Command::Man { folder } => clap_mangen::generate_to(Cli::command(), folder)?,
+    }
+    Ok(Exit::Success)
+}
+
+/// Takes over SIGINT, SIGTERM and SIGHUP now, and completes when one comes.
+fn interruption() -> Result<impl Future<Output = ()>> {
+    #[cfg(unix)]
+    {
+        use tokio::signal::unix::{SignalKind, signal};
+        let (mut interrupt, mut terminate, mut hang_up) = (
+            signal(SignalKind::interrupt())?,
+            signal(SignalKind::terminate())?,
+            signal(SignalKind::hangup())?,
+        );
+        Ok(async move {
+            tokio::select! {
+                _ = interrupt.recv() => {}
+                _ = terminate.recv() => {}
+                _ = hang_up.recv() => {}
+            }
+        })
+    }
+    #[cfg(not(unix))]
+    Ok(async { _ = tokio::signal::ctrl_c().await })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_command_line_is_consistent() {
+        Cli::command().debug_assert();
+    }
+}

@@ -1,0 +1,77 @@
+//! `whydns trace`: its flags, and the choice of where its records come from.
+
+use std::{path::PathBuf, time::Duration};
+
+use anyhow::{Result, ensure};
+
+use crate::{
+    options::{CaptureOptions, duration},
+    report::{
+        filter::{Filter, Selection},
+        output::{Format, Output},
+    },
+};
+
+#[derive(clap::Args)]
+pub struct Trace {
+    /// Read a pcap or pcapng file, gzipped or not, instead of capturing; - is standard input
+    #[arg(short, long, value_name = "FILE")]
+    pub read: Option<PathBuf>,
+
+    /// Stop after this long, such as 30s
+    #[arg(long, value_parser = duration)]
+    pub duration: Option<Duration>,
+
+    /// Also write the selected queries' packets to a pcapng file
+    #[arg(long, value_name = "FILE")]
+    pub pcap: Option<PathBuf>,
+
+    /// Aligned text, or one JSON object a line
+    #[arg(short, long, value_enum, default_value_t, ignore_case = true)]
+    pub output: Format,
+
+    #[command(flatten)]
+    pub selection: Selection,
+
+    #[command(flatten)]
+    pub capture: CaptureOptions,
+}
+
+impl Trace {
+    pub async fn run(self) -> Result<()> {
+        if let Some(path) = self.read.clone() {
+            ensure!(
+                !self.selection.needs_kubernetes(),
+                "a capture file has no pod names: drop --namespace, --pod and --selector"
+            );
+            return super::read::trace(self, path).await;
+        }
+        ensure!(
+            !self.selection.needs_kubernetes() || self.capture.node_name.is_some(),
+            "--namespace, --pod and --selector need pod names: pass --node-name"
+        );
+        #[cfg(target_os = "linux")]
+        return super::local::trace(&self).await;
+        #[cfg(not(target_os = "linux"))]
+        anyhow::bail!("capturing needs Linux: use --node or --read");
+    }
+
+    pub fn filter(&self) -> Result<Filter> {
+        Filter::new(self.selection.clone()).map_err(anyhow::Error::msg)
+    }
+
+    pub fn output(&self) -> Result<Output> {
+        Output::new(self.output, self.pcap.as_deref())
+    }
+
+    /// Completes when `--duration` has passed from now.
+    pub fn time_is_up(&self) -> impl Future<Output = ()> + use<> {
+        let sleep = self.duration.map(tokio::time::sleep);
+        async {
+            match sleep {
+                Some(sleep) => sleep.await,
+                None => std::future::pending().await,
+            }
+        }
+    }
+}

@@ -1,0 +1,56 @@
+//! Shares a table among clients, so that one noisy pod cannot crowd out the rest.
+
+use std::collections::hash_map::Entry;
+
+use foldhash::HashMap;
+
+use super::journey::Origin;
+
+pub struct Quota {
+    free: usize,
+    held: HashMap<Origin, usize>,
+}
+
+impl Quota {
+    pub fn new(capacity: usize) -> Self {
+        Self { free: capacity, held: HashMap::default() }
+    }
+
+    /// Takes a place, unless `origin` already holds seven times what is left. One client can so
+    /// fill seven eighths of an empty table, and the next still finds room.
+    pub fn take(&mut self, origin: Origin) -> bool {
+        if self.free == 0 {
+            return false;
+        }
+        let held = self.held.entry(origin).or_default();
+        let granted = *held < 7 * self.free;
+        if granted {
+            *held += 1;
+            self.free -= 1;
+        }
+        granted
+    }
+
+    pub fn give_back(&mut self, origin: Origin) {
+        if let Entry::Occupied(mut held) = self.held.entry(origin) {
+            self.free += 1;
+            *held.get_mut() -= 1;
+            if *held.get() == 0 {
+                held.remove();
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::facts::PodId;
+
+    #[test]
+    fn a_greedy_client_leaves_room_for_its_neighbours() {
+        let mut quota = Quota::new(800);
+        let mut fill = |pod| (0..1000).filter(|_| quota.take(Origin::Pod(PodId(pod)))).count();
+        assert_eq!([fill(1), fill(2), fill(3)], [700, 88, 11]);
+    }
+}

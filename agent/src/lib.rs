@@ -1,0 +1,33 @@
+//! whydns follows each DNS query through a Kubernetes node and says where it ended, and why.
+//!
+//! ```text
+//! ebpf ──ring buffer──▶ capture ──▶ wire ──▶ correlate ──▶ diagnose ──▶ report
+//!                          ▲                                  ▲
+//!                        replay                     facts (node, cluster)
+//! ```
+//!
+//! Start with `engine::Engine`, which is fed sightings and time and does no I/O, and
+//! `capture::Capture`, which feeds it from the kernel. The modules are not a public API; the
+//! commands are.
+
+mod audit;
+#[cfg(target_os = "linux")]
+mod capture;
+mod cli;
+mod correlate;
+mod diagnose;
+mod engine;
+mod facts;
+#[cfg(target_os = "linux")]
+mod node;
+mod options;
+mod replay;
+mod report;
+#[cfg(target_os = "linux")]
+mod serve;
+mod time;
+mod wire;
+
+pub use cli::main;
+
+const VERSION: &str = env!("CARGO_PKG_VERSION");

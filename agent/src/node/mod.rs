@@ -1,0 +1,8 @@
+//! Reads facts about the node and its pods from `/proc` and the kernel.
+
+pub mod counters;
+pub mod ethtool;
+pub mod namespaces;
+pub mod pod;
+pub mod resolv;
+pub mod sysctl;

@@ -1,0 +1,89 @@
+//! Finds network namespaces, and visits them. None is ever held open, since that would keep a
+//! deleted pod's interfaces alive.
+
+use std::{
+    collections::BTreeMap,
+    fs::{self, File},
+    io,
+    os::unix::fs::MetadataExt,
+    path::PathBuf,
+};
+
+use nix::sched::{CloneFlags, setns};
+
+/// Processes remembered for each namespace.
+const MAX_PROCESSES: usize = 8;
+
+#[derive(Clone, Debug, Default)]
+pub struct Namespace {
+    pub inode: u32,
+    /// Its oldest processes.
+    pids: Vec<u32>,
+    /// Where a runtime has mounted it.
+    mount: Option<PathBuf>,
+}
+
+fn of_process(pid: u32) -> PathBuf {
+    format!("/proc/{pid}/ns/net").into()
+}
+
+fn inode(path: &std::path::Path) -> Option<u32> {
+    fs::metadata(path).ok()?.ino().try_into().ok()
+}
+
+/// The inode of this process's own namespace, which is the node's.
+pub fn own() -> io::Result<u32> {
+    Ok(fs::metadata("/proc/self/ns/net")?.ino() as u32)
+}
+
+/// Every namespace that has a visible process or is mounted in a usual place.
+pub fn scan() -> BTreeMap<u32, Namespace> {
+    let entries = |folder| fs::read_dir(folder).into_iter().flatten().flatten();
+    let mut all = BTreeMap::new();
+    for pid in entries("/proc").filter_map(|entry| entry.file_name().to_str()?.parse().ok()) {
+        if let Some(inode) = inode(&of_process(pid)) {
+            let pids =
+                &mut all.entry(inode).or_insert(Namespace { inode, ..Namespace::default() }).pids;
+            pids.extend((pids.len() < MAX_PROCESSES).then_some(pid));
+        }
+    }
+    for path in
+        ["/run/netns", "/run/docker/netns"].into_iter().flat_map(entries).map(|entry| entry.path())
+    {
+        if let Some(inode) = inode(&path) {
+            all.entry(inode).or_insert(Namespace { inode, ..Namespace::default() }).mount =
+                Some(path);
+        }
+    }
+    all
+}
+
+impl Namespace {
+    /// Those of its processes that are still in it.
+    pub fn processes(&self) -> impl Iterator<Item = u32> {
+        self.pids.iter().copied().filter(|&pid| inode(&of_process(pid)) == Some(self.inode))
+    }
+
+    pub fn open(&self) -> io::Result<File> {
+        let paths = self.mount.clone().into_iter().chain(self.pids.iter().copied().map(of_process));
+        let mut files = paths.filter_map(|path| File::open(path).ok());
+        let ours = |file: &File| {
+            file.metadata().is_ok_and(|metadata| metadata.ino() == u64::from(self.inode))
+        };
+        files
+            .find(ours)
+            .ok_or_else(|| io::Error::new(io::ErrorKind::NotFound, "its processes have gone"))
+    }
+
+    /// Runs `work` on a thread that is inside the namespace, and ends with it.
+    pub fn visit<T: Send>(&self, work: impl FnOnce() -> T + Send) -> io::Result<T> {
+        let file = self.open()?;
+        std::thread::scope(|scope| {
+            let visitor = std::thread::Builder::new().spawn_scoped(scope, || {
+                setns(&file, CloneFlags::CLONE_NEWNET)?;
+                Ok(work())
+            })?;
+            visitor.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+        })
+    }
+}

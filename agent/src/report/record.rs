@@ -1,0 +1,213 @@
+//! The records of `trace -o json`. Scripts rely on these names: add fields, and change none.
+
+use std::{borrow::Cow, collections::BTreeMap, net::IpAddr, sync::Arc};
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    correlate::{Direction, Journey, Reply},
+    diagnose::{
+        Asker, BackendRef, BlindSpot, Client, Finding, Judged, Leg, Reason, Verdict, microseconds,
+    },
+    facts::Facts,
+    time::Time,
+    wire::{
+        dns::{Answer, Message, Rcode, Status},
+        packet::Transport,
+        printable,
+    },
+};
+
+pub const SCHEMA: u32 = 1;
+
+#[derive(Clone, Debug, Deserialize, Serialize)]
+#[serde(tag = "type", rename_all = "snake_case")]
+pub enum Record {
+    Ready(Ready),
+    Query(Query),
+    LateReply(LateReply),
+    Finding(Finding),
+    Gap(Gap),
+    Summary(Summary),
+}
+
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct Ready {
+    pub schema: u32,
+    pub node: Option<Arc<str>>,
+    pub interfaces: Vec<Arc<str>>,
+    pub blind_spots: Vec<BlindSpot>,
+}
+
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct QueryClient {
+    pub ip: IpAddr,
+    pub port: u16,
+    pub interface: Option<Arc<str>>,
+    pub namespace: Option<Arc<str>>,
+    pub pod: Option<Arc<str>>,
+    pub workload: Option<Arc<str>>,
+    pub process: Option<String>,
+}
+
+impl QueryClient {
+    fn of(journey: &Journey, facts: &Facts) -> Self {
+        let from = journey.asked.from;
+        let Client { ip, interface, namespace, pod, workload } =
+            Client::new(from.ip, Asker::of(journey).pod(), facts);
+        let process = journey.process.map(|name| {
+            let name = name.split(|&byte| byte == 0).next().unwrap_or_default();
+            printable(&String::from_utf8_lossy(name)).into_owned()
+        });
+        Self { ip, port: from.port, interface, namespace, pod, workload, process }
+    }
+
+    /// The best name that it has.
+    pub fn label(&self) -> String {
+        let Self { ip, interface, namespace, pod, .. } = self.clone();
+        Client { ip, interface, namespace, pod, workload: None }.to_string()
+    }
+}
+
+/// What a query record and a late reply both say of the query.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct Asked {
+    #[serde(serialize_with = "microseconds")]
+    pub time: Timestamp,
+    pub node: Option<Arc<str>>,
+    pub leg: Leg,
+    pub transport: Transport,
+    pub client: QueryClient,
+    pub id: Option<u16>,
+    pub name: Option<String>,
+    pub qtype: Option<Cow<'static, str>>,
+    pub attempts: u32,
+    pub nameserver: IpAddr,
+    pub backend: Option<BackendRef>,
+    pub rcode: Option<Cow<'static, str>>,
+    pub latency_us: Option<u64>,
+}
+
+impl Asked {
+    fn of(journey: &Journey, reply: Option<(Time, Status)>, facts: &Facts) -> Self {
+        let question = journey.question.as_ref();
+        Self {
+            time: facts.calendar.date(journey.sent),
+            node: facts.node.name.clone(),
+            leg: Leg::of(journey, facts),
+            transport: journey.transport,
+            client: QueryClient::of(journey, facts),
+            id: journey.id,
+            name: question.map(|question| question.name.text()),
+            qtype: question.map(|question| question.qtype.mnemonic()),
+            attempts: journey.attempts,
+            nameserver: journey.asked.to.ip,
+            backend: journey.backend(facts).map(|backend| BackendRef::new(backend, facts)),
+            rcode: reply.and_then(|(_, status)| status.rcode).map(Rcode::mnemonic),
+            latency_us: reply.map(|(time, _)| time.since(journey.sent).as_micros() as u64),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct Query {
+    #[serde(flatten)]
+    pub asked: Asked,
+    pub answers: Vec<Answer>,
+    pub truncated: bool,
+    pub verdict: Verdict,
+    pub reason: Option<Reason>,
+    pub direction: Option<Direction>,
+    pub drop_reason: Option<Cow<'static, str>>,
+    /// Carried from capture to the pcapng writer, and never printed.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub packets: Vec<Packet>,
+}
+
+impl Query {
+    pub fn of(judged: &Judged<'_>, with_packets: bool, facts: &Facts) -> Self {
+        let (journey, outcome) = (judged.journey, judged.outcome);
+        let reply = journey.reply.as_ref();
+        let packets = journey.packets.iter().filter(|_| with_packets).map(|kept| Packet {
+            time: facts.calendar.date(kept.time),
+            own: kept.part.is_some(),
+            base64: data_encoding::BASE64.encode(&kept.bytes),
+        });
+        Self {
+            asked: Asked::of(journey, reply.map(|reply| (reply.last_seen, reply.status)), facts),
+            answers: reply.and_then(Reply::message).map(Message::answers).unwrap_or_default(),
+            truncated: reply.is_some_and(|reply| reply.status.truncated),
+            verdict: outcome.verdict,
+            reason: outcome.reason,
+            direction: outcome.direction,
+            drop_reason: outcome.drop_reason.map(Into::into),
+            packets: packets.collect(),
+        }
+    }
+
+    /// The verdict, and the reason if there is one.
+    pub fn title(&self) -> String {
+        match self.reason {
+            Some(reason) => format!("{}/{reason}", self.verdict),
+            None => self.verdict.to_string(),
+        }
+    }
+}
+
+/// An IP packet.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct Packet {
+    pub time: Timestamp,
+    /// Whether it is the query's own, rather than another part of its TCP connection.
+    pub own: bool,
+    pub base64: String,
+}
+
+/// A reply that came after its query's record. Its `time` is the query's.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct LateReply {
+    #[serde(flatten)]
+    pub asked: Asked,
+}
+
+impl LateReply {
+    pub fn of(journey: &Journey, time: Time, status: Status, facts: &Facts) -> Self {
+        Self { asked: Asked::of(journey, Some((time, status)), facts) }
+    }
+}
+
+/// Records are missing from this trace, although whydns may have seen their queries.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct Gap {
+    pub reason: GapReason,
+    pub records_lost: Option<u64>,
+    pub message: String,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum GapReason {
+    SlowReader,
+    Reconnected,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+pub struct Summary {
+    /// The selected clients' queries, including those that `--failures` left out.
+    pub queries: u64,
+    pub verdicts: BTreeMap<Verdict, u64>,
+    pub events_lost: u64,
+    pub records_lost: u64,
+}
+
+impl Summary {
+    pub fn add(&mut self, other: &Self) {
+        self.queries += other.queries;
+        self.events_lost += other.events_lost;
+        self.records_lost += other.records_lost;
+        for (verdict, count) in &other.verdicts {
+            *self.verdicts.entry(*verdict).or_default() += count;
+        }
+    }
+}

@@ -1,0 +1,100 @@
+//! A small HTTP/1 server with limits on connections, request size and waiting.
+
+use std::{
+    convert::Infallible,
+    io,
+    net::{Ipv4Addr, Ipv6Addr, SocketAddr},
+    sync::Arc,
+    time::Duration,
+};
+
+use anyhow::{Result, anyhow};
+use bytes::Bytes;
+use http_body_util::{BodyExt, Full, combinators::UnsyncBoxBody};
+use hyper::{
+    Method, StatusCode, body::Incoming, header::CONTENT_TYPE, server::conn::http1,
+    service::service_fn,
+};
+use hyper_util::rt::{TokioIo, TokioTimer};
+use tokio::{net::TcpListener, sync::Semaphore};
+
+/// More connections are closed at once.
+const MAX_CONNECTIONS: usize = 64;
+/// For the request line and headers. No request has a body.
+const MAX_REQUEST: usize = 16 << 10;
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
+
+pub type Request = hyper::Request<Incoming>;
+pub type Response = hyper::Response<UnsyncBoxBody<Bytes, Infallible>>;
+
+/// Binds `address`, which the operator chose with `flag`.
+pub fn listen(address: SocketAddr, flag: &str) -> Result<TcpListener> {
+    let bound = std::net::TcpListener::bind(address).or_else(|error| {
+        // "Every address" should work on a node without IPv6 too.
+        if address.ip() == Ipv6Addr::UNSPECIFIED && error.kind() != io::ErrorKind::AddrInUse {
+            std::net::TcpListener::bind((Ipv4Addr::UNSPECIFIED, address.port()))
+        } else {
+            Err(error)
+        }
+    });
+    let listener = bound.map_err(|error| match error.kind() {
+        io::ErrorKind::AddrInUse => anyhow!(
+            "port {} is in use, perhaps by another whydns agent; choose another with {flag}",
+            address.port()
+        ),
+        _ => anyhow!("cannot listen on {address} ({flag}): {error}"),
+    })?;
+    listener.set_nonblocking(true)?;
+    Ok(TcpListener::from_std(listener)?)
+}
+
+/// Answers GET requests with `handle`, for ever.
+pub async fn serve<F>(listener: TcpListener, handle: impl Fn(Request) -> F + Clone + Send + 'static)
+where
+    F: Future<Output = Response> + Send + 'static,
+{
+    let places = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+    loop {
+        let Ok((stream, _)) = listener.accept().await else {
+            // Out of descriptors, most likely; do not spin.
+            tokio::time::sleep(Duration::from_millis(100)).await;
+            continue;
+        };
+        let Ok(place) = places.clone().try_acquire_owned() else { continue };
+        let _ = stream.set_nodelay(true);
+        let handle = handle.clone();
+        let service = service_fn(move |request: Request| {
+            let response =
+                matches!(*request.method(), Method::GET | Method::HEAD).then(|| handle(request));
+            async move {
+                Ok::<_, Infallible>(match response {
+                    Some(response) => response.await,
+                    None => text(StatusCode::METHOD_NOT_ALLOWED, "the agent is read-only"),
+                })
+            }
+        });
+        tokio::spawn(async move {
+            let mut server = http1::Builder::new();
+            server
+                .timer(TokioTimer::new())
+                .header_read_timeout(REQUEST_TIMEOUT)
+                .max_buf_size(MAX_REQUEST)
+                .keep_alive(false);
+            let _ = server.serve_connection(TokioIo::new(stream), service).await;
+            drop(place);
+        });
+    }
+}
+
+pub fn respond(status: StatusCode, content_type: &'static str, body: impl Into<Bytes>) -> Response {
+    let mut response = Response::new(Full::new(body.into()).boxed_unsync());
+    *response.status_mut() = status;
+    response
+        .headers_mut()
+        .insert(CONTENT_TYPE, hyper::header::HeaderValue::from_static(content_type));
+    response
+}
+
+pub fn text(status: StatusCode, message: impl std::fmt::Display) -> Response {
+    respond(status, "text/plain; charset=utf-8", format!("{message}\n"))
+}
