@@ -1,0 +1,135 @@
+//! Builds the kernel programs on stable Rust, and keeps the checked-in object honest.
+
+use std::{
+    env, fs,
+    os::unix::fs::symlink,
+    path::{Path, PathBuf},
+    process::Command,
+};
+
+use anyhow::{Context, Result, ensure};
+use sha2::{Digest, Sha256};
+
+use crate::{
+    process::{Run, cargo, command, find},
+    root, target, tools,
+};
+
+const LINKER_VERSION: &str = "0.13.0";
+const OBJECT: &str = "agent/bpf/whydns.o";
+const STAMP: &str = "agent/bpf/sources.sha256";
+
+/// Builds the programs, and updates the checked-in object and its record of the sources.
+pub fn build() -> Result<()> {
+    bpf_cargo("build")?.run()?;
+    for (path, content) in
+        [(OBJECT, fs::read(built("whydns-bpf"))?), (STAMP, sources_hash()?.into_bytes())]
+    {
+        // An untouched file spares the agent a rebuild.
+        if fs::read(root().join(path)).ok().as_ref() != Some(&content) {
+            eprintln!("Updated {path}");
+            fs::write(root().join(path), content)?;
+        }
+    }
+    Ok(())
+}
+
+/// Fails if the sources have changed since the checked-in object was built.
+pub fn check_current() -> Result<()> {
+    let recorded = fs::read_to_string(root().join(STAMP)).unwrap_or_default();
+    ensure!(
+        recorded == sources_hash()?,
+        "{OBJECT} is older than its sources: run `cargo xtask ebpf` and commit the result"
+    );
+    Ok(())
+}
+
+pub fn clippy() -> Result<()> {
+    bpf_cargo("clippy")?.args(["--", "--deny", "warnings"]).run()
+}
+
+/// Where a build leaves the object of this name.
+pub fn built(name: &str) -> PathBuf {
+    target().join("bpfel-unknown-none/ebpf").join(name)
+}
+
+fn sources_hash() -> Result<String> {
+    let mut paths = vec![root().join("ebpf/Cargo.toml"), root().join("common/Cargo.toml")];
+    for folder in ["ebpf/src", "common/src"] {
+        paths.extend(fs::read_dir(root().join(folder))?.flatten().map(|entry| entry.path()));
+    }
+    paths.sort();
+    let mut hash = Sha256::new();
+    for path in paths {
+        hash.update(path.strip_prefix(root())?.as_os_str().as_encoded_bytes());
+        hash.update(fs::read(&path)?);
+    }
+    Ok(format!("{:x}\n", hash.finalize()))
+}
+
+fn bpf_cargo(verb: &str) -> Result<Command> {
+    let sysroot = PathBuf::from(command("rustc --print sysroot").read()?.trim());
+    let arguments = "--locked --package whydns-ebpf --features bpf --profile ebpf --target bpfel-unknown-none -Z build-std=core";
+    let mut cargo = cargo(&format!("{verb} {arguments}"));
+    let path = [linker(&sysroot)?.into_os_string(), env::var_os("PATH").unwrap_or_default()]
+        .join(":".as_ref());
+    // The first lets stable Rust build `core` for the BPF target; the linker uses Rust's own LLVM.
+    cargo.env("RUSTC_BOOTSTRAP", "1").env("PATH", path).env("LD_LIBRARY_PATH", sysroot.join("lib"));
+    if let Some(library) = library_sources(&sysroot)? {
+        // cargo's only way to take them from outside the toolchain, which is not ours to change.
+        cargo.env("__CARGO_TESTS_ONLY_SRC_ROOT", library);
+    }
+    Ok(cargo)
+}
+
+/// A field of `rustc -vV`.
+fn rustc(field: &str) -> Result<String> {
+    let text = command("rustc -vV").read()?;
+    let value = text.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(": "));
+    Ok(value.with_context(|| format!("rustc does not give its {field}"))?.to_owned())
+}
+
+/// The standard library's sources, if they had to come from elsewhere than the toolchain.
+fn library_sources(sysroot: &Path) -> Result<Option<PathBuf>> {
+    const LIBRARY: &str = "lib/rustlib/src/rust/library";
+    let release = rustc("release")?;
+    let name = format!("rust-src-{release}");
+    if sysroot.join(LIBRARY).exists() {
+        return Ok(None);
+    }
+    if !tools::cache().join(&name).exists() && find("rustup").is_some() {
+        eprintln!("Installing with rustup: rust-src");
+        if command("rustup component add rust-src").read().is_ok() {
+            return Ok(None);
+        }
+    }
+    Ok(Some(tools::conda(&name, &[&format!("rust-src={release}")])?.join(LIBRARY)))
+}
+
+/// The folder with a `bpf-linker` that was built against this toolchain's LLVM.
+fn linker(sysroot: &Path) -> Result<PathBuf> {
+    let prefix = tools::cache().join(format!("bpf-linker-{LINKER_VERSION}-{}", rustc("release")?));
+    if !prefix.join("bin/bpf-linker").exists() {
+        eprintln!(
+            "Installing bpf-linker {LINKER_VERSION} into {}, which takes two minutes",
+            prefix.display()
+        );
+        let llvm = tempfile::tempdir()?;
+        let mut libraries = fs::read_dir(sysroot.join("lib"))?.flatten();
+        let library =
+            libraries.find(|it| it.file_name().to_string_lossy().starts_with("libLLVM.so."));
+        let library = library
+            .context("this Rust toolchain has no LLVM library of its own; use one from rustup")?;
+        fs::create_dir(llvm.path().join("lib"))?;
+        for name in [library.file_name(), "libLLVM.so".into()] {
+            symlink(library.path(), llvm.path().join("lib").join(name))?;
+        }
+        let version = rustc("LLVM version")?;
+        let major = version.split('.').next().unwrap_or_default();
+        let install = format!(
+            "install bpf-linker@{LINKER_VERSION} --locked --no-default-features --features llvm-{major} --root"
+        );
+        cargo(&install).arg(&prefix).env("LLVM_PREFIX", llvm.path()).read()?;
+    }
+    Ok(prefix.join("bin"))
+}

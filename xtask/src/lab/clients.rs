@@ -1,0 +1,106 @@
+//! What clients experience: through glibc, through dig, or on plain sockets.
+
+use std::{
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, TcpStream, UdpSocket},
+    time::{Duration, Instant},
+};
+
+use hickory_proto::{
+    op::{Message, MessageType, OpCode, Query},
+    rr::{Name, RecordType},
+};
+
+use super::{host::Host, patience, servers::DB, slowness};
+
+pub fn timeout() -> Duration {
+    Duration::from_secs(1) * slowness()
+}
+
+/// A resolv.conf that gives up after one attempt, with `more` lines at its end.
+pub fn resolv_conf(nameservers: &[IpAddr], more: &str) -> String {
+    let lines: String = nameservers.iter().map(|ip| format!("nameserver {ip}\n")).collect();
+    format!("{lines}options timeout:{} attempts:1\n{more}\n", timeout().as_secs())
+}
+
+/// A query for the address of `name`.
+pub fn query(id: u16, name: &str) -> Vec<u8> {
+    let mut message = Message::new(id, MessageType::Query, OpCode::Query);
+    message.add_query(Query::query(Name::from_ascii(format!("{name}.")).unwrap(), RecordType::A));
+    message.to_vec().unwrap()
+}
+
+impl Host {
+    pub fn use_nameservers(&self, nameservers: &[IpAddr]) {
+        self.set_resolv_conf(&resolv_conf(nameservers, ""));
+    }
+
+    /// Looks `name` up with glibc, which sends A and AAAA together, and says whether it was found.
+    pub fn resolves(&self, name: &str) -> bool {
+        self.attempt(&format!("getent --no-addrconfig --service dns ahosts {name}"))
+            .status
+            .success()
+    }
+
+    /// What one try of dig prints.
+    pub fn dig(&self, arguments: &str) -> String {
+        let output =
+            self.attempt(&format!("dig +tries=1 +time={} {arguments}", timeout().as_secs()));
+        String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned()
+    }
+
+    /// A UDP socket that can reach `server`, and waits one timeout for each read.
+    pub fn socket(&self, server: IpAddr) -> UdpSocket {
+        self.within(|| bind(server, 0))
+    }
+
+    /// Sends `count` queries to `server`, each a flow of its own, and counts the replies.
+    pub fn ask(&self, server: IpAddr, count: u16) -> usize {
+        answered(&self.send(server, count))
+    }
+
+    /// The first half of [`Self::ask`].
+    pub fn send(&self, server: IpAddr, count: u16) -> Vec<UdpSocket> {
+        let send = |id| {
+            let socket = bind(server, 0);
+            // A firewall on this host makes the call itself fail, which shows as no reply.
+            let _ = socket.connect((server, 53)).and_then(|()| socket.send(&query(id, DB)));
+            socket
+        };
+        self.within(|| (0..count).map(send).collect())
+    }
+
+    pub fn connect(&self, server: IpAddr) -> std::io::Result<TcpStream> {
+        let stream = self.within(|| TcpStream::connect_timeout(&(server, 53).into(), timeout()))?;
+        stream.set_read_timeout(Some(patience()))?;
+        stream.set_nodelay(true)?;
+        Ok(stream)
+    }
+}
+
+/// A UDP socket of `server`'s family on `port`, in this thread's namespace.
+pub fn bind(server: IpAddr, port: u16) -> UdpSocket {
+    let any: IpAddr =
+        if server.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+    let socket = UdpSocket::bind((any, port)).expect("cannot make a socket");
+    socket.set_read_timeout(Some(timeout())).unwrap();
+    socket
+}
+
+/// How many of the sockets get a reply within one timeout from now.
+pub fn answered(sockets: &[UdpSocket]) -> usize {
+    let deadline = Instant::now() + timeout();
+    let replied = |socket: &&UdpSocket| {
+        socket
+            .set_read_timeout(Some(
+                deadline.saturating_duration_since(Instant::now()).max(Duration::from_micros(1)),
+            ))
+            .unwrap();
+        socket.recv(&mut [0; 512]).is_ok()
+    };
+    sockets.iter().filter(replied).count()
+}
+
+/// Sends a query on `socket`, and says whether a reply came.
+pub fn exchange(socket: &UdpSocket, server: IpAddr, id: u16) -> bool {
+    socket.send_to(&query(id, DB), (server, 53)).is_ok() && socket.recv(&mut [0; 512]).is_ok()
+}

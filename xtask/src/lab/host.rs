@@ -1,0 +1,163 @@
+//! One of the lab's machines or pods: a process that holds a network namespace, a host name and a
+//! resolv.conf of its own.
+
+use std::{
+    ffi::CString,
+    fs::{self, File},
+    os::unix::{ffi::OsStrExt, process::CommandExt},
+    path::PathBuf,
+    process::{Child, Command, Output, Stdio},
+    sync::Mutex,
+};
+
+use nix::{
+    mount::{MsFlags, mount},
+    sched::{CloneFlags, setns, unshare},
+};
+
+use super::sandbox;
+use crate::process::{Run, command};
+
+pub struct Host {
+    pub name: String,
+    pub pid: u32,
+    resolv_conf: PathBuf,
+    /// The holder, then whatever was started in the background.
+    processes: Mutex<Vec<Child>>,
+}
+
+impl Host {
+    #[expect(unsafe_code, reason = "namespaces are made between fork and exec")]
+    pub fn new(name: &str) -> Self {
+        let resolv_conf = sandbox::file(&format!("{name}.resolv.conf"), "");
+        let (source, hostname) =
+            (CString::new(resolv_conf.as_os_str().as_bytes()).unwrap(), name.to_owned());
+        let mut holder = command("sleep infinity");
+        // SAFETY: the closure only makes system calls, on strings that exist already.
+        unsafe {
+            holder.pre_exec(move || {
+                unshare(
+                    CloneFlags::CLONE_NEWNET | CloneFlags::CLONE_NEWNS | CloneFlags::CLONE_NEWUTS,
+                )?;
+                mount(
+                    Some(&*source),
+                    c"/etc/resolv.conf",
+                    None::<&str>,
+                    MsFlags::MS_BIND,
+                    None::<&str>,
+                )?;
+                Ok(nix::unistd::sethostname(&hostname)?)
+            });
+        }
+        let holder = holder.spawn().expect("cannot make a namespace");
+        let host = Self {
+            name: name.into(),
+            pid: holder.id(),
+            resolv_conf,
+            processes: Mutex::new(vec![holder]),
+        };
+        // A namespace inherits some of these from the machine, and addresses should work at once.
+        for setting in
+            ["ipv4/conf/*/rp_filter", "ipv6/conf/*/accept_dad", "ipv6/conf/*/disable_ipv6"]
+        {
+            for scope in ["all", "default"] {
+                host.sysctl(&format!("net/{}", setting.replace('*', scope)), 0);
+            }
+        }
+        host
+    }
+
+    fn namespace(&self, kind: &str) -> File {
+        File::open(format!("/proc/{}/ns/{kind}", self.pid)).expect("the host has gone")
+    }
+
+    /// A command that will run on this host.
+    #[expect(unsafe_code, reason = "namespaces are entered between fork and exec")]
+    pub fn command(&self, line: &str) -> Command {
+        let (mut command, namespaces) =
+            (command(line), ["net", "uts", "mnt"].map(|kind| self.namespace(kind)));
+        // SAFETY: the closure only makes system calls, on descriptors that are open already.
+        unsafe {
+            command.pre_exec(move || {
+                Ok(namespaces.iter().try_for_each(|file| setns(file, CloneFlags::empty()))?)
+            })
+        };
+        command
+    }
+
+    /// Runs a command that must succeed, and returns its output.
+    #[track_caller]
+    pub fn run(&self, line: &str) -> String {
+        self.command(line).read().unwrap_or_else(|error| panic!("on {}: {error:#}", self.name))
+    }
+
+    /// Runs a command that may fail.
+    pub fn attempt(&self, line: &str) -> Output {
+        self.command(line)
+            .stdin(Stdio::null())
+            .output()
+            .unwrap_or_else(|error| panic!("cannot start `{line}`: {error}"))
+    }
+
+    /// Runs `ip` commands, separated by semicolons.
+    #[track_caller]
+    pub fn ip(&self, commands: &str) {
+        let batch =
+            sandbox::file(&format!("{}.batch", self.name), commands.replace(';', "\n") + "\n");
+        self.run(&format!("ip -batch {}", batch.display()));
+    }
+
+    #[track_caller]
+    pub fn nft(&self, commands: &str) {
+        self.command("nft")
+            .arg(commands)
+            .read()
+            .unwrap_or_else(|error| panic!("on {}: {error:#}", self.name));
+    }
+
+    /// Sets a sysctl of this namespace, given as its path below `/proc/sys`.
+    pub fn sysctl(&self, path: &str, value: i64) {
+        let written = self.within(|| fs::write(format!("/proc/sys/{path}"), value.to_string()));
+        written.unwrap_or_else(|error| panic!("cannot set {path}: {error}"));
+    }
+
+    /// Starts a program that runs until the host goes or [`Self::stop_programs`] is called.
+    pub fn start(&self, line: &str) {
+        let child = self.command(line).stdin(Stdio::null()).stdout(Stdio::null()).spawn();
+        self.processes
+            .lock()
+            .unwrap()
+            .push(child.unwrap_or_else(|error| panic!("cannot start `{line}`: {error}")));
+    }
+
+    pub fn stop_programs(&self) {
+        self.processes.lock().unwrap().drain(1..).for_each(kill);
+    }
+
+    /// Runs `work` on a thread in this host's network namespace. Sockets made there stay in it.
+    pub fn within<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {
+        let namespace = self.namespace("net");
+        std::thread::scope(|scope| {
+            let worker = scope.spawn(|| {
+                setns(&namespace, CloneFlags::CLONE_NEWNET).expect("cannot enter the namespace");
+                work()
+            });
+            worker.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+        })
+    }
+
+    pub fn set_resolv_conf(&self, text: &str) {
+        fs::write(&self.resolv_conf, text).expect("cannot write resolv.conf");
+    }
+}
+
+fn kill(mut child: Child) {
+    let _ = child.kill();
+    let _ = child.wait();
+}
+
+impl Drop for Host {
+    fn drop(&mut self) {
+        self.processes.get_mut().into_iter().flat_map(|all| all.drain(..)).for_each(kill);
+    }
+}

@@ -1,0 +1,132 @@
+//! The lab: two nodes with routed pods, joined by a router that plays the VPC.
+//!
+//! ```text
+//!  pod ── node-a ── router (security groups, VPC resolver) ── node-b ── CoreDNS
+//! ```
+//!
+//! Each scenario gets a [`Lab`] of its own in a [`sandbox`], so scenarios run side by side and
+//! nothing outlives them. The helpers panic, as test code does.
+
+pub mod clients;
+pub mod cni;
+pub mod host;
+pub mod network;
+pub mod runner;
+pub mod sandbox;
+pub mod servers;
+pub mod whydns;
+
+use std::{
+    net::IpAddr,
+    time::{Duration, Instant},
+};
+
+use self::{
+    host::Host,
+    network::{Family, Node, Pod},
+    whydns::Trace,
+};
+
+pub struct Lab {
+    /// The family that clients use.
+    pub family: Family,
+    pub router: Host,
+    /// The node under test, and a client on it.
+    pub node: Node,
+    pub pod: Pod,
+    /// The other node, and the CoreDNS on it that the Service points at.
+    pub far: Node,
+    pub dns: Pod,
+    /// The DNS Service's address.
+    pub service: IpAddr,
+    pub vpc_resolver: IpAddr,
+}
+
+impl Lab {
+    /// A healthy lab with these families, of which clients use the first.
+    pub fn new(families: &'static [Family]) -> Self {
+        let family = families[0];
+        let router = network::router(families);
+        let (node, far) =
+            (Node::new(&router, "node-a", 1, families), Node::new(&router, "node-b", 2, families));
+        let (pod, dns) = (node.pod(), far.coredns());
+        for node in [&node, &far] {
+            node.route_service(&[&dns]);
+        }
+        Self {
+            family,
+            router,
+            node,
+            pod,
+            far,
+            dns,
+            service: family.service(),
+            vpc_resolver: family.vpc_resolver(),
+        }
+    }
+
+    /// Starts `whydns trace` on the node under test, with a one-second timeout.
+    pub fn trace(&self) -> Trace {
+        self.trace_with("")
+    }
+
+    pub fn trace_with(&self, flags: &str) -> Trace {
+        self.trace_on(&self.node, flags)
+    }
+
+    pub fn trace_on(&self, node: &Node, flags: &str) -> Trace {
+        let timeout = self.timeout().as_millis();
+        Trace::start(
+            node,
+            &format!("trace --cluster-dns {} --query-timeout {timeout}ms {flags}", self.service),
+        )
+    }
+
+    /// The timeout of traces and of the lab's own clients.
+    pub fn timeout(&self) -> Duration {
+        clients::timeout()
+    }
+
+    /// Adds a security group rule: new flows that match are dropped in silence.
+    pub fn deny(&self, matching: &str) {
+        self.router.nft(&format!("add rule inet filter groups ct state new {matching} drop"));
+    }
+
+    /// Denies DNS to `backend`.
+    pub fn block(&self, backend: &Pod) {
+        self.deny(&format!("{} daddr {} th dport 53", self.family.nft(), backend.ip));
+    }
+
+    pub fn allow_all(&self) {
+        self.router.nft("flush chain inet filter groups");
+    }
+}
+
+/// How much slower than a real machine this one is taken to be.
+pub fn slowness() -> u32 {
+    if std::env::var_os("LAB_IN_VM").is_some() { 5 } else { 1 }
+}
+
+/// How long anything is waited for before the scenario fails.
+pub fn patience() -> Duration {
+    Duration::from_secs(40) * slowness()
+}
+
+/// Waits until `attempt` gives a value.
+#[track_caller]
+pub fn wait_for<T>(what: &str, mut attempt: impl FnMut() -> Option<T>) -> T {
+    let deadline = Instant::now() + patience();
+    loop {
+        if let Some(value) = attempt() {
+            return value;
+        }
+        assert!(Instant::now() < deadline, "gave up waiting for {what}");
+        std::thread::sleep(Duration::from_millis(25));
+    }
+}
+
+/// Waits until `condition` holds.
+#[track_caller]
+pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
+    wait_for(what, || condition().then_some(()));
+}

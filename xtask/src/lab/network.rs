@@ -1,0 +1,262 @@
+//! Wires hosts together as a VPC, its nodes and their pods.
+
+use std::{
+    net::IpAddr,
+    ops::Deref,
+    sync::atomic::{AtomicU8, Ordering},
+};
+
+use super::{clients, host::Host, servers};
+
+/// Every pod's gateway, at the node's end of its veth.
+const GATEWAY_MAC: &str = "02:00:00:00:00:01";
+
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub enum Family {
+    V4,
+    V6,
+}
+
+impl Family {
+    /// `v4` or `v6`.
+    pub fn pick<T>(self, v4: T, v6: T) -> T {
+        if self == Self::V4 { v4 } else { v6 }
+    }
+
+    /// Address `host` of the VPC's subnet `net`. Node n has pods in subnet n and its uplink in 100 + n.
+    pub fn ip(self, net: u8, host: u8) -> IpAddr {
+        self.pick(format!("10.0.{net}.{host}"), format!("fd00:0:0:{net}::{host}")).parse().unwrap()
+    }
+
+    pub fn subnet(self, net: u8) -> String {
+        self.on_subnet(net, 0)
+    }
+
+    /// The address with its subnet's prefix length.
+    pub fn on_subnet(self, net: u8, host: u8) -> String {
+        format!("{}/{}", self.ip(net, host), self.pick(24, 64))
+    }
+
+    pub fn default_route(self) -> &'static str {
+        self.pick("0.0.0.0/0", "::/0")
+    }
+
+    pub fn service(self) -> IpAddr {
+        self.pick("172.20.0.10", "fd00:20::a").parse().unwrap()
+    }
+
+    pub fn vpc_resolver(self) -> IpAddr {
+        self.ip(0, 2)
+    }
+
+    /// nftables' name for the family.
+    pub fn nft(self) -> &'static str {
+        self.pick("ip", "ip6")
+    }
+}
+
+/// Gives a router or a node forwarding, and empty chains for scenarios to add rules to.
+fn make_gateway(host: &Host) {
+    host.sysctl("net/ipv4/ip_forward", 1);
+    host.sysctl("net/ipv6/conf/all/forwarding", 1);
+    host.ip("link set lo up");
+    host.nft(
+        "table inet filter {
+            chain early { type filter hook prerouting priority -500; }
+            chain input { type filter hook input priority 0; }
+            chain forward { type filter hook forward priority 0; }
+            chain output { type filter hook output priority 0; }
+        }",
+    );
+}
+
+/// The VPC: it has no route out, a resolver, and the chains `acls` and `groups` for filters.
+pub fn router(families: &[Family]) -> Host {
+    let router = Host::new("vpc");
+    make_gateway(&router);
+    router.nft(
+        "add chain inet filter acls { type filter hook forward priority 5; }
+         add chain inet filter groups { type filter hook forward priority 10; }",
+    );
+    for family in families {
+        router.ip(&format!(
+            "addr add {} dev lo; route add blackhole {}",
+            family.vpc_resolver(),
+            family.default_route()
+        ));
+    }
+    // Tracking has to be on before any rule needs it, or earlier flows would look new.
+    router.nft("add rule inet filter input ct state invalid counter");
+    servers::vpc_resolver(&router, families[0].vpc_resolver());
+    router
+}
+
+pub struct Node {
+    host: Host,
+    pub ip: IpAddr,
+    pub number: u8,
+    families: &'static [Family],
+    next_pod: AtomicU8,
+}
+
+pub struct Pod {
+    host: Host,
+    pub ip: IpAddr,
+    /// The two parts of its address, which are the same in both families.
+    pub node: u8,
+    pub number: u8,
+    /// The node's end of its veth.
+    pub interface: String,
+}
+
+impl Deref for Node {
+    type Target = Host;
+
+    fn deref(&self) -> &Host {
+        &self.host
+    }
+}
+
+impl Deref for Pod {
+    type Target = Host;
+
+    fn deref(&self) -> &Host {
+        &self.host
+    }
+}
+
+impl Node {
+    pub fn new(router: &Host, name: &str, number: u8, families: &'static [Family]) -> Self {
+        let (host, family) = (Host::new(name), families[0]);
+        make_gateway(&host);
+        host.set_resolv_conf(&clients::resolv_conf(&[family.vpc_resolver()], ""));
+        let node = Self {
+            host,
+            ip: family.ip(100 + number, 10),
+            number,
+            families,
+            next_pod: AtomicU8::new(4),
+        };
+        node.add_uplink(router, "eth0", 100 + number, "main");
+        for family in families {
+            router.ip(&format!(
+                "route add {} via {}",
+                family.subnet(number),
+                family.ip(100 + number, 10)
+            ));
+        }
+        node
+    }
+
+    /// Joins the node to the router on subnet `net`, with a default route in `table`.
+    pub fn add_uplink(&self, router: &Host, name: &str, net: u8, table: &str) {
+        router.ip(&format!("link add net{net} up type veth peer name {name} netns {}", self.pid));
+        self.ip(&format!("link set {name} up"));
+        for family in self.families {
+            router.ip(&format!("addr add {} dev net{net}", family.on_subnet(net, 1)));
+            let (address, gateway) = (family.on_subnet(net, 10), family.ip(net, 1));
+            self.ip(&format!(
+                "addr add {address} dev {name}; route add default via {gateway} table {table}"
+            ));
+        }
+    }
+
+    /// A pod with a veth and no address yet.
+    fn bare_pod(&self) -> Pod {
+        let number = self.next_pod.fetch_add(1, Ordering::Relaxed);
+        let (host, interface) = (
+            Host::new(&format!("pod-{}-{number}", self.number)),
+            format!("eni{}{number:02x}", self.number),
+        );
+        host.set_resolv_conf(&clients::resolv_conf(&[self.families[0].service()], ""));
+        self.ip(&format!(
+            "link add {interface} address {GATEWAY_MAC} up type veth peer name eth0 netns {}",
+            host.pid
+        ));
+        host.ip("link set lo up; link set eth0 up");
+        Pod {
+            host,
+            ip: self.families[0].ip(self.number, number),
+            node: self.number,
+            number,
+            interface,
+        }
+    }
+
+    /// A pod with a route of its own, as the AWS VPC CNI makes them.
+    pub fn pod(&self) -> Pod {
+        let pod = self.bare_pod();
+        for family in self.families {
+            let (ip, gateway) = (family.ip(self.number, pod.number), family.ip(self.number, 1));
+            pod.ip(&format!(
+                "addr add {ip} dev eth0; neigh add {gateway} lladdr {GATEWAY_MAC} dev eth0; \
+                 route add {gateway} dev eth0; route add default via {gateway} dev eth0"
+            ));
+            self.ip(&format!("route add {ip} dev {}", pod.interface));
+        }
+        pod
+    }
+
+    /// A pod on the node's bridge, as flannel makes them.
+    pub fn bridged_pod(&self) -> Pod {
+        let (pod, family) = (self.bare_pod(), self.families[0]);
+        if !self.attempt("ip link show cni0").status.success() {
+            // With no ageing the bridge floods every frame, which is its hardest case.
+            let address = family.on_subnet(self.number, 1);
+            self.ip(&format!("link add cni0 address 02:00:00:00:00:02 up type bridge ageing_time 0; addr add {address} dev cni0"));
+        }
+        self.ip(&format!("link set {} master cni0", pod.interface));
+        let (address, gateway) =
+            (family.on_subnet(self.number, pod.number), family.ip(self.number, 1));
+        pod.ip(&format!("addr add {address} dev eth0; route add default via {gateway}"));
+        pod
+    }
+
+    /// A routed pod that runs CoreDNS.
+    pub fn coredns(&self) -> Pod {
+        let pod = self.pod();
+        servers::coredns(&pod, pod.ip, 53, self.families[0].vpc_resolver());
+        pod
+    }
+
+    /// Translates the DNS Service to `backends` in turn, as kube-proxy would.
+    pub fn route_service(&self, backends: &[&Pod]) {
+        self.route_service_to(backends, 53);
+    }
+
+    pub fn route_service_to(&self, backends: &[&Pod], port: u16) {
+        let mut rules = String::new();
+        for &family in self.families.iter().filter(|_| !backends.is_empty()) {
+            let address = |pod: &Pod| family.ip(pod.node, pod.number);
+            let turns: Vec<_> = backends
+                .iter()
+                .enumerate()
+                .map(|(turn, pod)| format!("{turn} : {} . {port}", address(pod)))
+                .collect();
+            rules += &format!(
+                "{nft} daddr {} meta l4proto {{ tcp, udp }} th dport 53 dnat {nft} addr . port to numgen inc mod {} map {{ {} }}\n",
+                family.service(),
+                backends.len(),
+                turns.join(", "),
+                nft = family.nft(),
+            );
+        }
+        self.nft(&format!(
+            "table inet proxy {{}}; delete table inet proxy; table inet proxy {{
+                chain services {{\n{rules} }}
+                chain prerouting {{ type nat hook prerouting priority -100; jump services; }}
+                chain output {{ type nat hook output priority -100; jump services; }}
+                chain postrouting {{ type nat hook postrouting priority 100; }}
+            }}"
+        ));
+    }
+
+    /// Adds a rule to one of the chains `early`, `input`, `forward` and `output`.
+    pub fn firewall(&self, chain: &str, rule: &str) {
+        self.nft(&format!("add rule inet filter {chain} {rule}"));
+    }
+
+    pub fn open_firewall(&self) {
+        self.nft("flush table inet filter");
+    }
+}

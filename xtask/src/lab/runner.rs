@@ -1,0 +1,187 @@
+//! Runs scenarios side by side, each in a sandbox of its own.
+
+use std::{
+    env,
+    io::Read,
+    path::Path,
+    process::{Command, Stdio},
+    sync::Mutex,
+    thread,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result, bail, ensure};
+use wildmatch::WildMatch;
+
+use super::{Lab, sandbox, slowness};
+use crate::{
+    ebpf,
+    process::{Run, as_root, variable},
+    root,
+    scenarios::{self, Case, Needs},
+    tools,
+};
+
+/// Scenarios mostly wait for timeouts, so more run at once than there are cores.
+const PER_CORE: usize = 3;
+const TIME_LIMIT: Duration = Duration::from_secs(180);
+/// The exit status by which a scenario says that it could not run.
+const SKIPPED: i32 = 77;
+
+#[derive(clap::Args)]
+pub struct Selection {
+    /// Also run the long scenarios
+    #[arg(long)]
+    pub full: bool,
+    /// Run only the scenarios whose names start with one of these, such as b7 or 'c*/v6'
+    pub patterns: Vec<String>,
+}
+
+impl Selection {
+    pub fn arguments(&self) -> Vec<String> {
+        self.full.then(|| "--full".into()).into_iter().chain(self.patterns.clone()).collect()
+    }
+
+    /// Whether `name` is asked for, given whether it runs `by_default` and `in_full`.
+    pub fn includes(&self, name: &str, by_default: bool, in_full: bool) -> bool {
+        match &self.patterns[..] {
+            [] => by_default || (self.full && in_full),
+            patterns => {
+                in_full
+                    && patterns.iter().any(|pattern| {
+                        WildMatch::new(&format!("{}*", pattern.to_lowercase())).matches(name)
+                    })
+            }
+        }
+    }
+}
+
+/// xtask as root, knowing where the lab's programs are.
+pub fn xtask_as_root(whydns: &Path) -> Result<Command> {
+    let mut command = as_root();
+    let captures = env::var_os("WHYDNS_CAPTURES")
+        .map_or_else(|| root().join("../shared/captures"), Into::into);
+    command.args([
+        variable("PATH", tools::path()),
+        variable("LAB_WHYDNS", whydns),
+        variable("LAB_CAPTURES", captures),
+    ]);
+    command
+        .args([variable("LAB_CNI", ebpf::built("lab-cni")), variable("RUST_BACKTRACE", "0")])
+        .arg(env::current_exe()?);
+    command.tied();
+    Ok(command)
+}
+
+pub fn start(whydns: &Path, selection: &Selection) -> Result<()> {
+    tools::for_scenarios()?;
+    xtask_as_root(whydns)?
+        .arg("run-scenarios")
+        .args(selection.arguments())
+        .run()
+        .ok()
+        .context("the lab failed")
+}
+
+/// Runs the selected scenarios. It needs root.
+pub fn run(selection: &Selection) -> Result<()> {
+    let in_vm = slowness() > 1;
+    let wanted = |case: &Case| {
+        let (by_default, in_full) = match case.needs {
+            Needs::Vm => (in_vm, in_vm),
+            Needs::Long => (false, !in_vm),
+            Needs::Tools | Needs::Quiet => (!in_vm, !in_vm),
+            Needs::Nothing => (!in_vm, true),
+            Needs::BothKernels => (true, true),
+        };
+        selection.includes(&case.name, by_default, in_full)
+    };
+    let (alone, together): (Vec<_>, Vec<_>) = scenarios::all()
+        .into_iter()
+        .filter(wanted)
+        .partition(|case| matches!(case.needs, Needs::Quiet | Needs::Long | Needs::Vm));
+    ensure!(alone.len() + together.len() > 0, "no scenario has such a name");
+
+    let tally = Mutex::new([0; 3]);
+    let cores = thread::available_parallelism().map_or(1, usize::from);
+    for (cases, width) in [(together, if in_vm { cores } else { cores * PER_CORE }), (alone, 1)] {
+        let queue = Mutex::new(cases.into_iter());
+        let next = || queue.lock().unwrap().next();
+        thread::scope(|scope| {
+            for _ in 0..width {
+                scope.spawn(|| {
+                    while let Some(case) = next() {
+                        let outcome = supervise(&case.name);
+                        tally.lock().unwrap()[outcome as usize] += 1;
+                    }
+                });
+            }
+        });
+    }
+    let [passed, failed, skipped] = tally.into_inner()?;
+    println!(
+        "{}: {passed} passed, {failed} failed, {skipped} skipped",
+        if in_vm { "vm" } else { "lab" }
+    );
+    ensure!(failed == 0, "a scenario failed");
+    Ok(())
+}
+
+#[derive(Clone, Copy)]
+enum Outcome {
+    Passed,
+    Failed,
+    Skipped,
+}
+
+fn supervise(name: &str) -> Outcome {
+    let started = Instant::now();
+    let attempt = || -> Result<_> {
+        let (mut reader, writer) = std::io::pipe()?;
+        let mut child = sandbox::xtask()?
+            .args(["run-scenario", name])
+            .stdin(Stdio::null())
+            .stdout(writer.try_clone()?)
+            .stderr(writer)
+            .spawn()?;
+        let mut output = Vec::new();
+        reader.read_to_end(&mut output)?;
+        Ok((child.wait()?.code(), String::from_utf8_lossy(&output).into_owned()))
+    };
+    let (status, output) = attempt().unwrap_or_else(|error| (None, format!("{error:#}\n")));
+    let (outcome, word) = match status {
+        Some(0) => (Outcome::Passed, "ok"),
+        Some(SKIPPED) => (Outcome::Skipped, "SKIPPED"),
+        _ => (Outcome::Failed, "FAILED"),
+    };
+    let shown = output.lines().filter(|line| status != Some(0) || line.starts_with("measured:"));
+    let shown: String = shown.map(|line| format!("        {line}\n")).collect();
+    print!("{word:7} {name} ({:.1} s)\n{shown}", started.elapsed().as_secs_f64());
+    outcome
+}
+
+/// Runs one scenario, as the first process of its sandbox.
+pub fn run_one(name: &str) -> Result<()> {
+    let Some(case) = scenarios::all().into_iter().find(|case| case.name == name) else {
+        bail!("no scenario is called {name}")
+    };
+    sandbox::enter()?;
+    limit_time(TIME_LIMIT * slowness());
+    (case.run)(&Lab::new(case.families));
+    Ok(())
+}
+
+/// Ends this sandbox if it is still here after `limit`.
+pub fn limit_time(limit: Duration) {
+    thread::spawn(move || {
+        thread::sleep(limit);
+        eprintln!("still running after {limit:?}");
+        std::process::exit(1);
+    });
+}
+
+/// Ends a scenario that cannot run here. It does not count as passed.
+pub fn skip(why: &str) -> ! {
+    eprintln!("{why}");
+    std::process::exit(SKIPPED)
+}

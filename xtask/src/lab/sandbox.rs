@@ -1,0 +1,55 @@
+//! Runs part of xtask in new namespaces that have no link to the machine's network.
+//!
+//! That part is the first process of a PID namespace, so when it ends, for whatever reason, the
+//! kernel ends all that it started and frees every namespace and mount.
+
+use std::{env, fs, path::PathBuf, process::Command};
+
+use anyhow::{Result, ensure};
+use nix::mount::{MsFlags, mount};
+
+use crate::process::{Run, command};
+
+/// The sandbox's own folder, in memory.
+pub const SCRATCH: &str = "/run/lab";
+
+/// xtask, to be run in a new sandbox. It needs root.
+pub fn xtask() -> Result<Command> {
+    let mut unshare =
+        command("unshare --net --mount --uts --ipc --pid --fork --kill-child --mount-proc");
+    unshare.arg(env::current_exe()?).tied();
+    // Nothing inside may be sent to a proxy, or take its settings from the caller.
+    let foreign = |name: &str| {
+        name.to_lowercase().ends_with("_proxy")
+            || name.starts_with("WHYDNS_")
+            || name == "KUBECONFIG"
+    };
+    for (name, _) in env::vars().filter(|(name, _)| foreign(name)) {
+        unshare.env_remove(name);
+    }
+    Ok(unshare)
+}
+
+/// Prepares the inside of a new sandbox.
+pub fn enter() -> Result<()> {
+    ensure!(std::process::id() == 1, "this step runs only inside the lab's own namespaces");
+    let resolv_conf = fs::canonicalize("/etc/resolv.conf")?;
+    mount(Some("tmpfs"), "/run", Some("tmpfs"), MsFlags::empty(), None::<&str>)?;
+    fs::create_dir(SCRATCH)?;
+    // With systemd it is a link into the /run that has just been covered.
+    if let (true, Some(folder)) = (resolv_conf.starts_with("/run"), resolv_conf.parent()) {
+        fs::create_dir_all(folder)?;
+        fs::write(&resolv_conf, "")?;
+    }
+    let own = file("sandbox.resolv.conf", "nameserver 127.0.0.1\n");
+    mount(Some(&own), "/etc/resolv.conf", None::<&str>, MsFlags::MS_BIND, None::<&str>)?;
+    Ok(())
+}
+
+/// Writes a file in the sandbox's folder.
+pub fn file(name: &str, content: impl AsRef<[u8]>) -> PathBuf {
+    let path = PathBuf::from(SCRATCH).join(name);
+    fs::write(&path, content)
+        .unwrap_or_else(|error| panic!("cannot write {}: {error}", path.display()));
+    path
+}

@@ -1,0 +1,125 @@
+//! The lab's resolvers: real CoreDNS, and small stand-ins that misbehave to order.
+
+use std::{
+    io::{Read, Write},
+    net::{IpAddr, SocketAddr, TcpListener, TcpStream, UdpSocket},
+    thread,
+    time::Duration,
+};
+
+use super::{clients, host::Host, sandbox, wait_until};
+
+/// A name in the cluster, with the address [`DB_ADDRESS`] and no IPv6 address.
+pub const DB: &str = "db.shop.svc.cluster.local";
+pub const DB_ADDRESS: &str = "172.20.5.5";
+/// A name whose TXT records need three fragments, or TCP.
+pub const BIG: &str = "big.shop.svc.cluster.local";
+/// A name that only the VPC resolver knows.
+pub const EXTERNAL: &str = "www.example.com";
+
+fn zone(name: &str, origin: &str, records: &str) -> String {
+    let text = format!(
+        "$ORIGIN {origin}\n$TTL 30\n@ SOA ns.invalid. admin.invalid. 1 60 60 60 30\n{records}"
+    );
+    format!("file {} {origin}", sandbox::file(name, text).display())
+}
+
+fn start(host: &Host, address: SocketAddr, plugins: &str) {
+    let corefile = format!(".:{} {{\n{plugins}\n}}\n", address.port());
+    let corefile = sandbox::file(&format!("{}.corefile", host.name), corefile);
+    host.start(&format!("coredns -quiet -conf {}", corefile.display()));
+    wait_until("CoreDNS to answer", || {
+        let socket = host.socket(address.ip());
+        socket.connect(address).and_then(|()| socket.send(&clients::query(1, DB))).is_ok()
+            && socket.recv(&mut [0; 512]).is_ok()
+    });
+}
+
+/// Starts cluster DNS on every address of `host`, and waits until it answers on `ip`.
+pub fn coredns(host: &Host, ip: IpAddr, port: u16, upstream: IpAddr) {
+    cluster_dns(host, SocketAddr::new(ip, port), upstream, "");
+}
+
+/// Starts a resolver on one address of a node, as a node-local cache or systemd's stub is.
+pub fn coredns_bound(host: &Host, ip: IpAddr, upstream: IpAddr) {
+    cluster_dns(host, SocketAddr::new(ip, 53), upstream, &format!("bind {ip}"));
+}
+
+fn cluster_dns(host: &Host, address: SocketAddr, upstream: IpAddr, more: &str) {
+    let big: String = (0..14)
+        .map(|n| format!("big.shop.svc TXT \"{}\"\n", format!("{n:02}").repeat(120)))
+        .collect();
+    let records = format!(
+        "db.shop.svc A {DB_ADDRESS}\n*.load.svc A {DB_ADDRESS}\n{big}\
+         odd.shop.svc TYPE65280 \\# 2 abcd\n\
+         signed.shop.svc DNSKEY 256 3 13 AAECAwQFBgcICQ==\n\
+         signed.shop.svc RRSIG DNSKEY 13 5 30 20400101000000 20200101000000 1 cluster.local. AAECAwQFBgcICQ==\n"
+    );
+    let zone = zone(&format!("{}.zone", host.name), "cluster.local.", &records);
+    start(host, address, &format!("{more}\n{zone}\nforward . {upstream}"));
+}
+
+/// Starts the VPC's resolver, which knows nothing of the cluster.
+pub fn vpc_resolver(router: &Host, ip: IpAddr) {
+    let zone = zone("vpc.zone", ".", &format!("{EXTERNAL}. A 192.0.2.80\nnode-a. A 10.0.101.10\n"));
+    start(router, SocketAddr::new(ip, 53), &format!("bind {ip}\n{zone}"));
+}
+
+/// An empty NOERROR reply to `query`, which must have no EDNS record.
+pub fn reply_to(query: &[u8]) -> Vec<u8> {
+    let mut reply = query.to_vec();
+    reply[2] |= 0x80;
+    reply
+}
+
+impl Host {
+    /// Binds UDP port 53, without reading from it.
+    pub fn listen(&self, ip: IpAddr) -> UdpSocket {
+        self.within(|| UdpSocket::bind((ip, 53))).expect("cannot bind port 53")
+    }
+
+    /// Serves UDP: `answer` gives each query's reply and its delay, or nothing.
+    pub fn serve(
+        &self,
+        ip: IpAddr,
+        mut answer: impl FnMut(&[u8]) -> Option<(Duration, Vec<u8>)> + Send + 'static,
+    ) {
+        let socket = self.listen(ip);
+        thread::spawn(move || {
+            let mut query = [0; 512];
+            while let Ok((len, client)) = socket.recv_from(&mut query) {
+                if let Some((delay, reply)) = answer(&query[..len]) {
+                    let socket = socket.try_clone().unwrap();
+                    thread::spawn(move || {
+                        thread::sleep(delay);
+                        socket.send_to(&reply, client)
+                    });
+                }
+            }
+        });
+    }
+
+    /// Serves TCP: `answer` gives each query's reply.
+    pub fn serve_tcp(&self, ip: IpAddr, answer: fn(&[u8]) -> Vec<u8>) {
+        let listener = self.within(|| TcpListener::bind((ip, 53))).expect("cannot bind port 53");
+        thread::spawn(move || {
+            for mut stream in listener.incoming().flatten() {
+                while let Some(query) = read_message(&mut stream)
+                    && stream.write_all(&framed(&answer(&query))).is_ok()
+                {}
+            }
+        });
+    }
+}
+
+/// `message` behind its length, as TCP carries it.
+pub fn framed(message: &[u8]) -> Vec<u8> {
+    [&u16::try_from(message.len()).unwrap().to_be_bytes(), message].concat()
+}
+
+pub fn read_message(stream: &mut TcpStream) -> Option<Vec<u8>> {
+    let mut len = [0; 2];
+    stream.read_exact(&mut len).ok()?;
+    let mut message = vec![0; u16::from_be_bytes(len).into()];
+    stream.read_exact(&mut message).ok().map(|()| message)
+}

@@ -1,0 +1,243 @@
+//! Runs the real binary, and waits for what it should say.
+
+use std::{
+    io::{BufRead, BufReader},
+    process::{Child, Command, ExitStatus, Stdio},
+    sync::{Arc, Condvar, Mutex},
+    time::Instant,
+};
+
+use nix::{
+    sys::signal::{Signal, kill},
+    unistd::Pid,
+};
+use serde_json::{Value, json};
+
+use super::{host::Host, patience, wait_for};
+
+/// The binary under test, quoted for a command line.
+pub fn binary() -> String {
+    shlex::try_quote(&std::env::var("LAB_WHYDNS").expect("LAB_WHYDNS is not set"))
+        .unwrap()
+        .into_owned()
+}
+
+/// Whether `value` has everything in `pattern`. A string that starts with `~` asks only for its
+/// rest to be contained, and a list asks for each item to match something.
+pub fn fits(value: &Value, pattern: &Value) -> bool {
+    match (value, pattern) {
+        (Value::Object(value), Value::Object(pattern)) => pattern
+            .iter()
+            .all(|(key, pattern)| value.get(key).is_some_and(|value| fits(value, pattern))),
+        (Value::Array(values), Value::Array(patterns)) if !patterns.is_empty() => {
+            patterns.iter().all(|pattern| values.iter().any(|value| fits(value, pattern)))
+        }
+        (Value::String(value), Value::String(pattern))
+            if let Some(part) = pattern.strip_prefix('~') =>
+        {
+            value.contains(part)
+        }
+        _ => value == pattern,
+    }
+}
+
+#[track_caller]
+pub fn assert_fits(value: &Value, pattern: Value) {
+    assert!(fits(value, &pattern), "expected {pattern}\n  in {value}");
+}
+
+/// A process whose output is gathered line by line.
+pub struct Process {
+    child: Child,
+    output: Arc<(Mutex<Lines>, Condvar)>,
+}
+
+#[derive(Default)]
+struct Lines {
+    /// Each with when it came; one that is not JSON is a string.
+    all: Vec<(Instant, Value)>,
+    ended: bool,
+}
+
+impl Process {
+    pub fn spawn(command: &mut Command) -> Self {
+        let (reader, writer) = std::io::pipe().unwrap();
+        let child = command
+            .stdin(Stdio::null())
+            .stdout(writer.try_clone().unwrap())
+            .stderr(writer)
+            .spawn()
+            .expect("cannot start");
+        // The command keeps its ends of the pipe, which would hide the end of the output.
+        command.stdout(Stdio::null()).stderr(Stdio::null());
+        let output = Arc::new((Mutex::new(Lines::default()), Condvar::new()));
+        let shared = output.clone();
+        std::thread::spawn(move || {
+            for line in BufReader::new(reader).lines().map_while(Result::ok) {
+                let value = serde_json::from_str(&line).unwrap_or(Value::String(line));
+                shared.0.lock().unwrap().all.push((Instant::now(), value));
+                shared.1.notify_all();
+            }
+            shared.0.lock().unwrap().ended = true;
+            shared.1.notify_all();
+        });
+        Self { child, output }
+    }
+
+    /// The lines so far that fit `pattern`.
+    pub fn seen(&self, pattern: &Value) -> Vec<Value> {
+        let lines = self.output.0.lock().unwrap();
+        lines.all.iter().map(|(_, line)| line).filter(|line| fits(line, pattern)).cloned().collect()
+    }
+
+    /// Waits for the `count`th line that fits `pattern`, and returns when it came and what it is.
+    #[track_caller]
+    pub fn nth(&self, count: usize, pattern: &Value) -> (Instant, Value) {
+        let (deadline, mut lines) = (Instant::now() + patience(), self.output.0.lock().unwrap());
+        let (mut checked, mut found) = (0, 0);
+        loop {
+            for line in &lines.all[checked..] {
+                found += usize::from(fits(&line.1, pattern));
+                if found == count {
+                    return line.clone();
+                }
+            }
+            checked = lines.all.len();
+            let Some(left) =
+                deadline.checked_duration_since(Instant::now()).filter(|_| !lines.ended)
+            else {
+                drop(lines);
+                panic!("expected {count} of {pattern}, and got {found}");
+            };
+            lines = self.output.1.wait_timeout(lines, left).unwrap().0;
+        }
+    }
+
+    #[track_caller]
+    pub fn expect(&self, pattern: Value) -> Value {
+        self.nth(1, &pattern).1
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.child.id()
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        kill(Pid::from_raw(self.pid().cast_signed()), signal).expect("cannot signal");
+    }
+
+    /// Waits for the process and its output to end.
+    #[track_caller]
+    pub fn wait(&mut self) -> ExitStatus {
+        wait_for("the process to end", || {
+            self.child.try_wait().unwrap().filter(|_| self.output.0.lock().unwrap().ended)
+        })
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+        if let (true, Ok(lines)) = (std::thread::panicking(), self.output.0.lock()) {
+            // Everything unusual, and the last few of the rest.
+            let routine = |line: &Value| line["verdict"] == "ok";
+            let recent = lines.all.len().saturating_sub(6);
+            let shown: Vec<_> = lines
+                .all
+                .iter()
+                .enumerate()
+                .filter(|(at, (_, line))| *at >= recent || !routine(line))
+                .collect();
+            for (_, (_, line)) in &shown[shown.len().saturating_sub(25)..] {
+                eprintln!("  | {line}");
+            }
+        }
+    }
+}
+
+/// `whydns trace -o json`.
+pub struct Trace(pub Process);
+
+fn typed(kind: &str, mut pattern: Value) -> Value {
+    pattern["type"] = kind.into();
+    pattern
+}
+
+impl Trace {
+    /// Starts it, and waits until capture is live.
+    #[track_caller]
+    pub fn start(host: &Host, arguments: &str) -> Self {
+        Self::of(&mut host.command(&format!("{} {arguments} -o json", binary())))
+    }
+
+    #[track_caller]
+    pub fn of(command: &mut Command) -> Self {
+        let trace = Self(Process::spawn(command));
+        trace.ready();
+        trace
+    }
+
+    #[track_caller]
+    pub fn ready(&self) -> Value {
+        self.0.expect(json!({"type": "ready", "schema": 1}))
+    }
+
+    #[track_caller]
+    pub fn query(&self, pattern: Value) -> Value {
+        self.queries(1, pattern)
+    }
+
+    /// Waits for `count` queries that fit, and returns the last.
+    #[track_caller]
+    pub fn queries(&self, count: usize, pattern: Value) -> Value {
+        self.0.nth(count, &typed("query", pattern)).1
+    }
+
+    /// Waits for a finding to open.
+    #[track_caller]
+    pub fn finding(&self, mut pattern: Value) -> Value {
+        pattern["state"] = "open".into();
+        self.0.expect(typed("finding", pattern))
+    }
+
+    /// Keeps `traffic` going until `finding` resolves.
+    #[track_caller]
+    pub fn resolves(&self, finding: &Value, mut traffic: impl FnMut()) {
+        let resolved = json!({"type": "finding", "state": "resolved", "id": finding["id"]});
+        wait_for("the finding to resolve", || {
+            traffic();
+            self.0.seen(&resolved).pop()
+        });
+    }
+
+    /// Stops it, and checks that these were the only kinds of fault that it ever found.
+    /// Returns the query records.
+    #[track_caller]
+    pub fn found_only(mut self, kinds: &[&str]) -> Vec<Value> {
+        self.0.signal(Signal::SIGINT);
+        assert_eq!(self.0.wait().code(), Some(0));
+        for finding in self.0.seen(&json!({"type": "finding"})) {
+            let kind = finding["kind"].as_str().unwrap();
+            assert!(
+                kinds.contains(&kind) || ["blind_spot", "search_path"].contains(&kind),
+                "false alarm: {finding}"
+            );
+        }
+        let summary = self.0.expect(json!({"type": "summary"}));
+        assert_fits(&summary, json!({"events_lost": 0, "records_lost": 0}));
+        self.0.seen(&json!({"type": "query"}))
+    }
+
+    /// Checks that there were exactly `count` queries, all `ok`, and no fault.
+    #[track_caller]
+    pub fn healthy(self, count: usize) -> Vec<Value> {
+        self.queries(count, json!({}));
+        let queries = self.found_only(&[]);
+        queries
+            .iter()
+            .for_each(|query| assert_fits(query, json!({"verdict": "ok", "reason": null})));
+        assert_eq!(queries.len(), count, "{queries:#?}");
+        queries
+    }
+}

@@ -1,0 +1,100 @@
+//! Builds, tests, demonstrates and packages whydns. None of this ships in the binary.
+
+mod demo;
+mod ebpf;
+mod lab;
+mod process;
+mod scenarios;
+mod test;
+mod tools;
+mod vm;
+
+use std::{
+    path::{Path, PathBuf},
+    process::ExitCode,
+};
+
+use anyhow::Result;
+use clap::Parser;
+
+use crate::{
+    lab::runner::{self, Selection},
+    process::{Run, cargo},
+};
+
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Task {
+    /// Break DNS in a lab, and watch whydns name each cause
+    Demo(demo::Demo),
+    /// Run formatting, lints, unit tests, the lab, the VM and the cluster
+    Test {
+        /// Also run the long scenarios
+        #[arg(long)]
+        full: bool,
+    },
+    /// Run the lab's scenarios on this kernel
+    Lab(Selection),
+    /// Run the lab's scenarios on Debian's 6.1 kernel, under QEMU
+    Vm(Selection),
+    /// Rebuild the checked-in eBPF object
+    Ebpf,
+    #[command(flatten)]
+    Inner(Inner),
+}
+
+/// Steps that xtask starts itself for: as root, in new namespaces, or as the VM's first process.
+#[derive(clap::Subcommand)]
+enum Inner {
+    #[command(hide = true)]
+    RunScenarios(Selection),
+    #[command(hide = true)]
+    RunScenario { name: String },
+    #[command(hide = true)]
+    RunDemo(demo::Demo),
+    #[command(hide = true)]
+    VmInit(Selection),
+}
+
+/// The top of the checkout.
+fn root() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("xtask is inside the workspace")
+}
+
+fn target() -> PathBuf {
+    std::env::var_os("CARGO_TARGET_DIR")
+        .map_or_else(|| root().join("target"), |folder| root().join(folder))
+}
+
+/// Builds the release binary, on a fresh build of the kernel programs.
+fn build() -> Result<PathBuf> {
+    ebpf::build()?;
+    build_agent()
+}
+
+/// Builds the release binary with the checked-in kernel programs, which needs only stable Rust.
+fn build_agent() -> Result<PathBuf> {
+    cargo("build --release --locked --package whydns").run()?;
+    Ok(target().join("release/whydns"))
+}
+
+fn main() -> ExitCode {
+    let result = match Task::parse() {
+        Task::Demo(demo) => demo.start(),
+        Task::Test { full } => test::run(full),
+        Task::Lab(selection) => build().and_then(|whydns| runner::start(&whydns, &selection)),
+        Task::Vm(selection) => build().and_then(|whydns| vm::run(&whydns, &selection)),
+        Task::Ebpf => ebpf::build(),
+        Task::Inner(Inner::RunScenarios(selection)) => runner::run(&selection),
+        Task::Inner(Inner::RunScenario { name }) => runner::run_one(&name),
+        Task::Inner(Inner::RunDemo(demo)) => demo.run(),
+        Task::Inner(Inner::VmInit(selection)) => vm::init(&selection),
+    };
+    match result {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("xtask: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}

@@ -1,0 +1,261 @@
+//! The commands as an operator meets them: text, errors, signals, and `check`.
+
+use std::{os::unix::process::CommandExt, process::Output};
+
+use aya::programs::{SchedClassifier, TcAttachType};
+use nix::{libc, sys::signal::Signal};
+use serde_json::{Value, json};
+
+use super::scenarios;
+use crate::lab::{
+    Lab, sandbox,
+    servers::{DB, DB_ADDRESS, EXTERNAL},
+    whydns::{Process, assert_fits, binary},
+};
+
+scenarios! {
+    cli_text_and_colour: V4, Nothing;
+    cli_filters_and_endings: V4, Tools;
+    cli_errors: V4, Tools;
+    cli_signals_detach_everything: V4, BothKernels;
+    cli_leftovers_of_a_crash: V4, BothKernels;
+    cli_stall_causes_no_false_verdict: V4, Quiet;
+    check_audits_the_node: EACH, Tools;
+}
+
+fn cli_text_and_colour(lab: &Lab) {
+    for (environment, coloured) in [
+        (vec![], false),
+        (vec!["CLICOLOR_FORCE"], true),
+        (vec!["CLICOLOR_FORCE", "NO_COLOR"], false),
+    ] {
+        let mut command = lab.node.command(&format!("{} trace", binary()));
+        let mut trace = Process::spawn(
+            command.env_remove("NO_COLOR").envs(environment.iter().map(|name| (name, "1"))),
+        );
+        trace.expect(json!("~Tracing DNS on node-a"));
+        assert!(
+            lab.pod.dig(DB).contains(DB_ADDRESS)
+                && lab.pod.dig(r"'a\027[2J\010b.cluster.local'").contains("NXDOMAIN")
+        );
+        let lines = ["~RESULT", "~NOERROR", r"~a\027[2j\010b.cluster.local."]
+            .map(|line| trace.expect(json!(line)).as_str().unwrap().to_owned());
+        assert_eq!(lines[1].contains('\x1b'), coloured);
+        if !coloured {
+            assert_eq!(lines[0].find("NAME"), lines[1].find(DB));
+            assert_eq!(lines[0].find("RESULT"), lines[1].find("NOERROR"));
+        }
+        trace.signal(Signal::SIGTERM);
+        assert!(trace.wait().success());
+        trace.expect(json!("~2 queries: 2 ok"));
+    }
+}
+
+fn cli_filters_and_endings(lab: &Lab) {
+    let (named, failures) =
+        (lab.trace_with("--name '*.Example.COM'"), lab.trace_with("--failures"));
+    let mut head =
+        Process::spawn(&mut lab.node.command(&format!(
+            "bash -c \"set -o pipefail; {} trace -o json | head -n 1\"",
+            binary()
+        )));
+    assert!(head.wait().success(), "a closed pipe is a normal end");
+    let timed = lab.node.run(&format!("{} trace --duration 200ms -o json", binary()));
+    assert!(
+        timed.starts_with(r#"{"type":"ready""#)
+            && timed.lines().last().unwrap().starts_with(r#"{"type":"summary""#),
+        "{timed}"
+    );
+
+    assert!(lab.pod.resolves(DB) && lab.pod.resolves(EXTERNAL));
+    lab.node.firewall("forward", "udp dport 53 drop");
+    assert_eq!(lab.pod.ask(lab.service, 1), 0);
+    named.finding(json!({"kind": "dropped_on_node"}));
+    assert_eq!(named.found_only(&["dropped_on_node"]).len(), 2);
+    failures.query(json!({"verdict": "dropped_on_node"}));
+    assert_eq!(failures.found_only(&["dropped_on_node"]).len(), 1);
+}
+
+#[track_caller]
+pub fn assert_refused(output: &Output, message: &str) {
+    let errors = String::from_utf8_lossy(&output.stderr);
+    assert!(
+        output.status.code() == Some(2) && output.stdout.is_empty() && errors.contains(message),
+        "{output:?}"
+    );
+    assert!(
+        errors.starts_with("error:") || errors.lines().count() == 1,
+        "not one message: {errors}"
+    );
+}
+
+fn cli_errors(lab: &Lab) {
+    let whydns = |arguments: &str| lab.node.attempt(&format!("{} {arguments}", binary()));
+    assert_refused(&whydns("trace --cluster-dns kube-dns"), "\"kube-dns\" is not an IP address");
+    assert_refused(&whydns("trace --no-such-flag"), "--no-such-flag");
+    assert_refused(&whydns("trace --pcap /no/such/folder"), "cannot create /no/such/folder");
+    let _taken = lab.node.within(|| std::net::TcpListener::bind("0.0.0.0:9653")).unwrap();
+    assert_refused(&whydns("agent"), "port 9653 is in use");
+
+    // The binary's own folder may be closed to others.
+    let copy = format!("{}/whydns", sandbox::SCRATCH);
+    std::fs::copy(std::env::var("LAB_WHYDNS").unwrap(), &copy).unwrap();
+    for command in ["trace", "check", "agent --metrics-addr :9000"] {
+        assert_refused(
+            &lab.node.attempt(&format!("setpriv --reuid 65534 {copy} {command}")),
+            "needs root",
+        );
+    }
+    let mut old = lab.node.command(&format!("{} trace", binary()));
+    refuse_bpf(&mut old);
+    assert_refused(&old.output().unwrap(), "this kernel is too old");
+}
+
+/// Makes bpf(2) answer as a kernel from before the ring buffer does when asked for one.
+#[expect(unsafe_code, reason = "a seccomp filter is set between fork and exec")]
+fn refuse_bpf(command: &mut std::process::Command) {
+    let step = |code: u32, skip, k| libc::sock_filter { code: code as u16, jt: 0, jf: skip, k };
+    let mut filter = [
+        step(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0),
+        step(libc::BPF_JMP | libc::BPF_JEQ, 1, libc::SYS_bpf as u32),
+        step(libc::BPF_RET, 0, libc::SECCOMP_RET_ERRNO | libc::EINVAL as u32),
+        step(libc::BPF_RET, 0, libc::SECCOMP_RET_ALLOW),
+    ];
+    // SAFETY: the closure makes one system call, with a pointer to the filter that it owns.
+    unsafe {
+        command.pre_exec(move || {
+            let program = libc::sock_fprog { len: 4, filter: filter.as_mut_ptr() };
+            Ok(nix::errno::Errno::result(libc::prctl(
+                libc::PR_SET_SECCOMP,
+                libc::SECCOMP_MODE_FILTER,
+                &raw const program,
+            ))
+            .map(drop)?)
+        });
+    }
+}
+
+/// How many programs are on the uplink and the pod's veth, and how many clsact qdiscs.
+fn attached(lab: &Lab) -> (usize, usize) {
+    let mut programs = 0;
+    for interface in ["eth0", &lab.pod.interface] {
+        for (direction, word) in
+            [(TcAttachType::Ingress, "ingress"), (TcAttachType::Egress, "egress")]
+        {
+            programs += lab.node.within(|| {
+                SchedClassifier::query_tcx(interface, direction).map_or(0, |(_, all)| all.len())
+            });
+            programs += lab
+                .node
+                .run(&format!("tc filter show dev {interface} {word}"))
+                .matches(" handle ")
+                .count();
+        }
+    }
+    (programs, lab.node.run("tc qdisc show").matches("clsact").count())
+}
+
+fn cli_signals_detach_everything(lab: &Lab) {
+    for (signal, flags) in [(Signal::SIGINT, ""), (Signal::SIGTERM, "--disable tcx")] {
+        for (command, ready) in [("trace", "~Tracing DNS"), ("agent", "~is capturing")] {
+            let mut whydns =
+                Process::spawn(&mut lab.node.command(&format!("{} {command} {flags}", binary())));
+            whydns.expect(json!(ready));
+            assert_eq!((attached(lab).0, lab.pod.ask(lab.service, 1)), (4, 1));
+            whydns.signal(signal);
+            assert_eq!((whydns.wait().code(), attached(lab)), (Some(0), (0, 0)));
+        }
+    }
+}
+
+fn cli_leftovers_of_a_crash(lab: &Lab) {
+    let crash = || {
+        let mut trace = lab.trace_with("--disable tcx");
+        trace.0.signal(Signal::SIGKILL);
+        trace.0.wait();
+        assert_eq!(lab.pod.ask(lab.service, 1), 1);
+    };
+    crash();
+    assert_eq!(attached(lab).0, 4);
+    let survivor = lab.trace_with("--disable tcx");
+    assert_eq!(attached(lab).0, 4);
+    crash();
+    assert!(lab.node.run(&format!("{} cleanup", binary())).contains("Removed 5 "));
+    assert_eq!((attached(lab).0, lab.pod.ask(lab.service, 1)), (4, 1));
+    survivor.healthy(2);
+    assert_eq!(attached(lab), (0, 0));
+}
+
+fn cli_stall_causes_no_false_verdict(lab: &Lab) {
+    let mut trace = lab.trace_with("--failures");
+    let names = sandbox::file("names", format!("{DB} A\n"));
+    trace.0.signal(Signal::SIGSTOP);
+    // More than the ring holds, and for longer than the timeout.
+    let report = lab.pod.run(&format!(
+        "dnsperf -s {} -d {} -n 30000 -Q 20000 -q 20",
+        lab.service,
+        names.display()
+    ));
+    assert!(report.contains("Queries completed:    30000"), "{report}");
+    trace.0.signal(Signal::SIGCONT);
+    trace.finding(json!({"kind": "blind_spot", "reason": "capture_loss"}));
+    trace.0.signal(Signal::SIGINT);
+    trace.0.wait();
+    let summary = trace.0.expect(json!({"type": "summary"}));
+    assert!(
+        summary["events_lost"].as_u64() > Some(0)
+            && summary["verdicts"]["ok"].as_u64() > Some(10_000),
+        "{summary}"
+    );
+    assert!(
+        summary["verdicts"]
+            .as_object()
+            .unwrap()
+            .keys()
+            .all(|verdict| verdict == "ok" || verdict == "unanswered"),
+        "{summary}"
+    );
+}
+
+fn check_audits_the_node(lab: &Lab) {
+    let check = |flags: &str, status: i32| {
+        let output = lab.node.attempt(&format!(
+            "{} check --cluster-dns {} -o json {flags}",
+            binary(),
+            lab.service
+        ));
+        assert_eq!(output.status.code(), Some(status), "{output:?}");
+        serde_json::from_slice::<Value>(&output.stdout).unwrap()
+    };
+    let healthy = check("", 0);
+    let checks = ["pod_nameservers", "forwarding", "conntrack", "node_resolver"]
+        .map(|name| json!({"name": name, "status": "ok"}));
+    assert_fits(&healthy, json!({"healthy": true, "findings": [], "checks": checks}));
+    // The real ethtool reader, against the real tool.
+    let statistics = lab.node.run("ethtool -S eth0");
+    let counters = healthy["uplink_counters"]["eth0"].as_object().unwrap();
+    assert_eq!(counters.len(), statistics.lines().count() - 1);
+    assert!(
+        statistics.contains(&format!("peer_ifindex: {}\n", counters["peer_ifindex"])),
+        "{statistics}"
+    );
+
+    assert_fits(
+        &check("--disable btf", 3),
+        json!({"healthy": null, "blind_spots": [{"code": "no_drop_tracing"}]}),
+    );
+
+    lab.pod.set_resolv_conf(&format!(
+        "# written by hand\r\n  NameServer\t{} # the VPC's\r\n",
+        lab.vpc_resolver
+    ));
+    lab.node.sysctl(lab.family.pick("net/ipv4/ip_forward", "net/ipv6/conf/all/forwarding"), 0);
+    assert_fits(
+        &check("", 1),
+        json!({
+            "healthy": false,
+            "checks": [{"name": "forwarding", "status": "fault"}],
+            "findings": [{"kind": "wrong_nameserver", "reason": "node_resolver_fallback", "affected": [{"interface": lab.pod.interface}]}],
+        }),
+    );
+}

@@ -1,0 +1,283 @@
+//! Healthy traffic in all its variety: the right record for every query, and no alarm.
+
+use std::{
+    io::Write,
+    net::UdpSocket,
+    os::fd::AsRawFd,
+    sync::atomic::{AtomicBool, AtomicU64, Ordering},
+    time::Duration,
+};
+
+use nix::libc;
+use serde_json::json;
+
+use super::scenarios;
+use crate::lab::{
+    Lab,
+    clients::{bind, exchange, query, resolv_conf},
+    network::Family,
+    servers::{self, BIG, DB, DB_ADDRESS, EXTERNAL, framed, read_message, reply_to},
+    wait_until,
+    whydns::assert_fits,
+};
+
+scenarios! {
+    c1_ordinary_variety: EACH, Nothing;
+    c1_stub_resolver_on_the_node: EACH, Nothing;
+    c2_parallel_and_identical_queries: EACH, Nothing;
+    c2_retransmission: EACH, Nothing;
+    c3_source_nat: EACH, BothKernels;
+    c4_truncation_then_tcp: EACH, Nothing;
+    c4_tcp_segments_in_any_shape: EACH, Nothing;
+    c5_fragmented_replies: EACH, Nothing;
+    c5_extension_headers: V6, Nothing;
+    c5_dual_stack: DUAL, Nothing;
+    c6_resolvers_and_the_node: EACH, Nothing;
+    c10_musl_asks_every_nameserver: EACH, Nothing;
+    c14_other_traffic_being_dropped: EACH, Nothing;
+}
+
+fn c1_ordinary_variety(lab: &Lab) {
+    lab.pod.set_resolv_conf(&resolv_conf(
+        &[lab.service],
+        "search web.svc.cluster.local svc.cluster.local\noptions ndots:5",
+    ));
+    let trace = lab.trace();
+    assert!(lab.pod.resolves("db.shop"));
+    for arguments in [
+        "+cookie +nsid Db.ShOp.SVC.cluster.local",
+        "+dnssec signed.shop.svc.cluster.local DNSKEY",
+        "odd.shop.svc.cluster.local TYPE65280",
+    ] {
+        assert!(lab.pod.dig(arguments).contains("status: NOERROR"), "{arguments}");
+    }
+    trace.queries(2, json!({"name": "db.shop.web.svc.cluster.local.", "rcode": "NXDOMAIN"}));
+    trace.query(
+        json!({"name": format!("{DB}."), "qtype": "AAAA", "rcode": "NOERROR", "answers": []}),
+    );
+    let answer = json!({"type": "A", "ttl": 30, "data": DB_ADDRESS});
+    let record =
+        trace.queries(2, json!({"name": format!("{DB}."), "qtype": "A", "answers": [answer]}));
+    assert_fits(
+        &record,
+        json!({
+            "node": "node-a", "leg": "client", "transport": "udp", "attempts": 1, "truncated": false, "direction": null, "drop_reason": null,
+            "client": {"ip": lab.pod.ip, "interface": lab.pod.interface, "namespace": null, "pod": null, "workload": null},
+            "nameserver": lab.service, "backend": {"ip": lab.dns.ip, "port": 53, "pod": null, "node": null},
+        }),
+    );
+    let age =
+        jiff::Timestamp::now().duration_since(record["time"].as_str().unwrap().parse().unwrap());
+    assert!(
+        record["latency_us"].as_u64() > Some(0) && (0..600).contains(&age.as_secs()),
+        "{record}"
+    );
+    trace.query(json!({"qtype": "DNSKEY", "answers": [{"type": "DNSKEY"}, {"type": "RRSIG"}]}));
+    trace.query(json!({"qtype": "TYPE65280", "answers": [{"data": "\\# 2 ABCD"}]}));
+    trace.healthy(7);
+}
+
+fn c1_stub_resolver_on_the_node(lab: &Lab) {
+    let stub = lab.family.pick("127.0.0.53", "::1").parse().unwrap();
+    servers::coredns_bound(&lab.node, stub, lab.vpc_resolver);
+    lab.node.use_nameservers(&[stub]);
+    let trace = lab.trace();
+    assert!(
+        lab.node.resolves(EXTERNAL) && lab.node.dig(&format!("+tcp {DB}")).contains(DB_ADDRESS)
+    );
+    trace.queries(3, json!({"leg": "node", "nameserver": stub, "attempts": 1}));
+    trace.queries(2, json!({"leg": "node", "nameserver": lab.vpc_resolver}));
+    trace.healthy(5);
+}
+
+/// Two pods send the same bytes from the same port at the same moment, many times over.
+fn twins(lab: &Lab) {
+    let (twin, trace) = (lab.node.pod(), lab.trace());
+    std::thread::scope(|scope| {
+        for pod in [&lab.pod, &twin] {
+            let socket = pod.within(|| bind(lab.service, 40000));
+            scope
+                .spawn(move || (0..200).for_each(|id| assert!(exchange(&socket, lab.service, id))));
+        }
+    });
+    for pod in [&lab.pod, &twin] {
+        trace.queries(200, json!({"client": {"ip": pod.ip, "port": 40000, "interface": pod.interface}, "backend": {"ip": lab.dns.ip}, "attempts": 1}));
+    }
+    assert!(lab.pod.resolves(DB) && lab.pod.dig(&format!("+tcp {DB}")).contains(DB_ADDRESS));
+    trace.queries(
+        403,
+        json!({"leg": "client", "nameserver": lab.service, "backend": {"ip": lab.dns.ip}}),
+    );
+    trace.healthy(403);
+}
+
+fn c2_parallel_and_identical_queries(lab: &Lab) {
+    twins(lab);
+}
+
+fn c2_retransmission(lab: &Lab) {
+    lab.router.nft("add rule inet filter acls udp dport 53 numgen inc mod 2 == 0 drop");
+    let (trace, socket) = (lab.trace_with("--query-timeout 30s"), lab.pod.socket(lab.service));
+    assert!(!exchange(&socket, lab.service, 7) && exchange(&socket, lab.service, 7));
+    assert_fits(&trace.healthy(1)[0], json!({"attempts": 2, "id": 7}));
+}
+
+fn c3_source_nat(lab: &Lab) {
+    lab.node.nft("add rule inet proxy postrouting oifname eth0 masquerade fully-random");
+    let far = lab.trace_on(&lab.far, "");
+    twins(lab);
+    far.queries(403, json!({"leg": "server", "client": {"ip": lab.node.ip}}));
+}
+
+fn c4_truncation_then_tcp(lab: &Lab) {
+    let trace = lab.trace();
+    assert!(lab.pod.dig(&format!("{BIG} TXT")).contains("ANSWER: 14"));
+    // A connection that is opened, left idle past the timeout and closed has asked nothing.
+    let idle = lab.pod.connect(lab.service).unwrap();
+    idle.set_read_timeout(Some(lab.timeout() * 3 / 2)).unwrap();
+    assert!(idle.peek(&mut [0]).unwrap_or(0) == 0);
+    drop(idle);
+    trace.query(json!({"transport": "udp", "truncated": true}));
+    assert_eq!(
+        trace.query(json!({"transport": "tcp", "truncated": false}))["answers"]
+            .as_array()
+            .unwrap()
+            .len(),
+        14
+    );
+    trace.healthy(2);
+}
+
+fn c4_tcp_segments_in_any_shape(lab: &Lab) {
+    let server = lab.far.pod();
+    server.serve_tcp(server.ip, |query| {
+        let mut reply = reply_to(query);
+        if query[1] % 10 == 0 {
+            // One NULL record that makes the message as long as it can be.
+            let len = 65535 - reply.len() - 12;
+            reply[7] = 1;
+            reply.extend([0xc0, 12, 0, 10, 0, 1, 0, 0, 0, 1, (len >> 8) as u8, len as u8]);
+            reply.resize(65535, 0xab);
+        }
+        reply
+    });
+    lab.node.route_service(&[&server]);
+    // Real segments, some of which are lost, so that the rest come out of order and are sent again.
+    lab.far.ip("link set eth0 gso_max_segs 1");
+    server.ip("link set eth0 gso_max_segs 1");
+    let (trace, mut stream) =
+        (lab.trace_with("--query-timeout 30s"), lab.pod.connect(lab.service).unwrap());
+    lab.router.nft("add rule inet filter acls meta l4proto tcp meta length > 80 numgen inc mod 23 == 3 counter drop");
+    let bytes: Vec<_> = (0..30).flat_map(|id| framed(&query(id, DB))).collect();
+    let (split, coalesced) = bytes.split_at(bytes.len() / 3 + 5);
+    for piece in split.chunks(1).take(3).chain(split[3..].chunks(29)).chain([coalesced]) {
+        stream.write_all(piece).unwrap();
+    }
+    let sizes: Vec<_> = (0..30).map(|_| read_message(&mut stream).unwrap().len()).collect();
+    assert_eq!(sizes.iter().filter(|&&size| size == 65535).count(), 3);
+    assert!(!lab.router.run("nft list chain inet filter acls").contains("packets 0 "));
+    let mut ids: Vec<_> =
+        trace.healthy(30).iter().map(|query| query["id"].as_u64().unwrap()).collect();
+    ids.sort();
+    assert_eq!(ids, Vec::from_iter(0..30));
+}
+
+fn c5_fragmented_replies(lab: &Lab) {
+    let trace = lab.trace();
+    assert!(lab.pod.dig(&format!("+bufsize=4096 {BIG} TXT")).contains("ANSWER: 14"));
+    let record = &trace.healthy(1)[0];
+    assert_fits(record, json!({"transport": "udp", "truncated": false}));
+    assert_eq!(record["answers"].as_array().unwrap().len(), 14);
+}
+
+fn c5_extension_headers(lab: &Lab) {
+    let (trace, socket) = (lab.trace(), lab.pod.socket(lab.service));
+    add_destination_options(&socket);
+    lab.router.nft("add rule inet filter acls udp dport 53 exthdr dst missing drop");
+    assert!(exchange(&socket, lab.service, 1));
+    assert_fits(&trace.healthy(1)[0], json!({"backend": {"ip": lab.dns.ip}}));
+}
+
+#[expect(unsafe_code, reason = "no library wraps this socket option")]
+fn add_destination_options(socket: &UdpSocket) {
+    let padding_only = [0_u8, 0, 1, 4, 0, 0, 0, 0];
+    // SAFETY: the pointer and the length describe the array, which the call only reads.
+    let result = unsafe {
+        libc::setsockopt(
+            socket.as_raw_fd(),
+            libc::IPPROTO_IPV6,
+            libc::IPV6_DSTOPTS,
+            padding_only.as_ptr().cast(),
+            8,
+        )
+    };
+    assert_eq!(result, 0);
+}
+
+fn c5_dual_stack(lab: &Lab) {
+    let services = [Family::V4.service(), Family::V6.service()];
+    lab.pod.use_nameservers(&services);
+    let trace = lab.trace_with(&format!("--cluster-dns {}", services[1]));
+    // Each veth leaves checksums to offload, so the hooks see them unfinished.
+    for service in services {
+        assert_eq!(lab.pod.ask(service, 2), 2);
+        trace
+            .queries(2, json!({"nameserver": service, "client": {"interface": lab.pod.interface}}));
+    }
+    trace.healthy(4);
+}
+
+fn c6_resolvers_and_the_node(lab: &Lab) {
+    let near = lab.node.coredns();
+    near.use_nameservers(&[lab.vpc_resolver]);
+    lab.node.route_service(&[&near]);
+    let trace = lab.trace();
+    // The resolver's own probe comes before it has answered anyone.
+    assert!(near.dig(". NS").contains("NOERROR") && lab.pod.dig(EXTERNAL).contains("192.0.2.80"));
+    assert!(
+        lab.node.dig(EXTERNAL).contains("192.0.2.80")
+            && lab.node.dig(&format!("@{} {DB}", lab.service)).contains(DB_ADDRESS)
+    );
+    trace.queries(
+        2,
+        json!({"leg": "upstream", "client": {"ip": near.ip}, "nameserver": lab.vpc_resolver}),
+    );
+    trace.query(json!({"leg": "client", "backend": {"ip": near.ip}}));
+    trace.queries(2, json!({"leg": "node"}));
+    trace.healthy(5);
+}
+
+fn c10_musl_asks_every_nameserver(lab: &Lab) {
+    let slower = lab.far.pod();
+    slower.serve(slower.ip, |query| Some((Duration::from_millis(300), reply_to(query))));
+    lab.pod.set_resolv_conf(&format!("nameserver {}\nnameserver {}\n", lab.service, slower.ip));
+    let trace = lab.trace_with(&format!("--allow-nameserver {} --query-timeout 20s", slower.ip));
+    lab.pod.run(&format!("musl-resolve {DB}"));
+    for nameserver in [lab.service, slower.ip] {
+        trace.queries(2, json!({"nameserver": nameserver}));
+    }
+    trace.healthy(4);
+}
+
+fn c14_other_traffic_being_dropped(lab: &Lab) {
+    lab.node.firewall("forward", "udp dport 9999 drop");
+    let (trace, done, sent) =
+        (lab.trace_with("--query-timeout 20s"), AtomicBool::new(false), AtomicU64::new(0));
+    let (noise, target) = (lab.pod.socket(lab.dns.ip), (lab.dns.ip, 9999));
+    std::thread::scope(|scope| {
+        // The same bytes as the queries, in the same recycled buffers, and fragments as well.
+        scope.spawn(|| {
+            for id in (0..2_000_000_u32).take_while(|_| !done.load(Ordering::Relaxed)) {
+                let mut packet = query(id as u16 % 300, DB);
+                packet.resize(if id % 16 == 0 { 4000 } else { packet.len() }, 0);
+                sent.fetch_add(noise.send_to(&packet, target).is_ok().into(), Ordering::Relaxed);
+            }
+        });
+        wait_until("the flood", || sent.load(Ordering::Relaxed) > 1000);
+        let socket = lab.pod.socket(lab.service);
+        let answered = (0..300).filter(|&id| exchange(&socket, lab.service, id)).count();
+        done.store(true, Ordering::Relaxed);
+        assert_eq!(answered, 300);
+    });
+    trace.healthy(300);
+}

@@ -1,0 +1,173 @@
+//! The incidents that whydns exists for.
+
+use std::time::{Duration, Instant};
+
+use serde_json::{Value, json};
+
+use super::{containing, scenarios};
+use crate::lab::{
+    Lab,
+    servers::{DB, EXTERNAL},
+    whydns::{Trace, assert_fits, binary},
+};
+
+scenarios! {
+    a1_wrong_cluster_dns: EACH, Nothing;
+    a2_node_resolver_fallback: EACH, Nothing;
+    a3_one_backend_blocked: EACH, BothKernels;
+    a4_every_backend_blocked: EACH, Nothing;
+    a5_the_nodes_own_lookups: EACH, Nothing;
+    a6_firewall_on_the_node: EACH, BothKernels;
+    deadlines: V4, Long;
+}
+
+fn a1_wrong_cluster_dns(lab: &Lab) {
+    let wrong = lab.family.ip(250, 10);
+    lab.pod.use_nameservers(&[wrong]);
+    let trace = lab.trace();
+    assert!(!lab.pod.resolves(DB));
+    let client = json!({"ip": lab.pod.ip, "interface": lab.pod.interface});
+    trace.queries(2, json!({"verdict": "wrong_nameserver", "reason": "not_cluster_dns", "nameserver": wrong, "leg": "client", "client": client}));
+    let finding = trace.finding(json!({
+        "kind": "wrong_nameserver", "reason": "not_cluster_dns", "confidence": "observed",
+        "message": format!("{} asked {wrong}, but cluster DNS is {}", lab.pod.ip, lab.service), "next_step": "~kubelet's clusterDNS",
+    }));
+    lab.pod.use_nameservers(&[lab.service]);
+    trace.resolves(&finding, || assert!(lab.pod.resolves(DB)));
+    trace.found_only(&["wrong_nameserver"]);
+}
+
+fn a2_node_resolver_fallback(lab: &Lab) {
+    lab.pod.use_nameservers(&[lab.vpc_resolver]);
+    let trace = lab.trace();
+    assert!(lab.pod.resolves(EXTERNAL) && !lab.pod.resolves(DB) && lab.node.resolves(EXTERNAL));
+    trace.query(json!({"verdict": "wrong_nameserver", "reason": "node_resolver_fallback", "rcode": "NXDOMAIN"}));
+    trace.queries(2, json!({"leg": "node", "verdict": "ok", "nameserver": lab.vpc_resolver}));
+    trace.finding(json!({
+        "reason": "node_resolver_fallback", "confidence": "suspected", "message": "~dnsPolicy: Default", "next_step": "~recreate the pods",
+    }));
+    trace.found_only(&["wrong_nameserver"]);
+}
+
+fn a3_one_backend_blocked(lab: &Lab) {
+    let near = lab.node.coredns();
+    lab.node.route_service(&[&lab.dns, &near]);
+    lab.block(&lab.dns);
+    let (trace, far) = (lab.trace(), lab.trace_on(&lab.far, ""));
+    assert_eq!(lab.pod.ask(lab.service, 8), 4);
+    let backend = json!({"ip": lab.dns.ip, "port": 53});
+    trace.queries(4, json!({"verdict": "lost_in_network", "reason": "no_reply", "nameserver": lab.service, "backend": backend, "rcode": null}));
+    trace.queries(4, json!({"verdict": "ok", "leg": "client", "backend": {"ip": near.ip}}));
+    let finding = trace.finding(json!({
+        "kind": "path_blocked", "confidence": "suspected", "scope": "node", "backend": backend, "transport": "udp",
+        "message": containing(format!("{} answers normally. A security group or network ACL is the likely cause", near.ip)),
+        "next_step": containing(format!("allow UDP and TCP 53 from {}", lab.pod.ip)),
+    }));
+    // One kernel runs the whole lab, but the other node must know nothing of this.
+    assert_eq!(far.found_only(&[]), [] as [Value; 0]);
+    lab.allow_all();
+    trace.resolves(&finding, || assert_eq!(lab.pod.ask(lab.service, 2), 2));
+    assert_eq!(trace.0.seen(&json!({"kind": "path_blocked", "state": "open"})).len(), 1);
+    trace.found_only(&["path_blocked"]);
+}
+
+fn a4_every_backend_blocked(lab: &Lab) {
+    let second = lab.far.coredns();
+    lab.node.route_service(&[&lab.dns, &second]);
+    lab.deny("th dport 53");
+    let trace = lab.trace();
+    assert_eq!(lab.pod.ask(lab.service, 6) + lab.node.pod().ask(lab.service, 2), 0);
+    for backend in [&lab.dns, &second] {
+        let finding = trace.finding(json!({"kind": "path_blocked", "backend": {"ip": backend.ip}}));
+        assert!(!finding["message"].to_string().contains("normally"), "{finding}");
+    }
+    trace.queries(8, json!({"verdict": "lost_in_network"}));
+    trace.found_only(&["path_blocked"]);
+}
+
+fn a5_the_nodes_own_lookups(lab: &Lab) {
+    let hostname = |expected: i32| {
+        let output = lab.node.attempt(&format!("{} check -o json", binary()));
+        assert_eq!(output.status.code(), Some(expected), "{output:?}");
+        let audit: Value = serde_json::from_slice(&output.stdout).unwrap();
+        audit["checks"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .find(|item| item["name"] == "hostname")
+            .unwrap()
+            .clone()
+    };
+    assert_fits(
+        &hostname(0),
+        json!({"status": "ok", "message": "~node-a resolves to 10.0.101.10"}),
+    );
+
+    let trace =
+        Trace::start(&lab.node, &format!("trace --query-timeout {}s", lab.timeout().as_secs()));
+    assert_fits(&trace.ready(), json!({"blind_spots": [{"code": "cluster_dns_unknown"}]}));
+    assert!(lab.node.resolves(EXTERNAL));
+    trace.queries(
+        2,
+        json!({"leg": "node", "verdict": "ok", "client": {"ip": lab.node.ip, "interface": null}}),
+    );
+    lab.router.nft("add rule inet filter input th dport 53 drop");
+    assert!(!lab.node.resolves(EXTERNAL));
+    trace.queries(2, json!({"leg": "node", "verdict": "lost_in_network"}));
+    trace.found_only(&["lost_in_network"]);
+    assert_fits(&hostname(1), json!({"status": "fault", "message": "~gives no answer"}));
+
+    lab.router.nft("flush chain inet filter input");
+    let unknown = lab.far.attempt(&format!("{} check", binary()));
+    assert!(
+        String::from_utf8_lossy(&unknown.stdout).contains("node-b does not resolve"),
+        "{unknown:?}"
+    );
+}
+
+fn a6_firewall_on_the_node(lab: &Lab) {
+    lab.node.firewall("forward", "th dport 53 drop");
+    // With so long a timeout, only the drop itself can bring the records.
+    let trace = lab.trace_with("--query-timeout 60s");
+    assert_eq!(lab.pod.ask(lab.service, 2), 0);
+    assert!(lab.pod.connect(lab.service).is_err());
+    let dropped = json!({"verdict": "dropped_on_node", "reason": "netfilter", "direction": "query", "drop_reason": "NETFILTER_DROP"});
+    trace.queries(3, dropped);
+    trace.query(json!({"transport": "tcp", "name": null, "backend": {"ip": lab.dns.ip}}));
+    let finding = trace.finding(
+        json!({"kind": "dropped_on_node", "reason": "netfilter", "next_step": "~nft list ruleset"}),
+    );
+    assert_eq!(trace.found_only(&["dropped_on_node"]).len(), 3, "{finding}");
+}
+
+/// Measures the interface's deadlines from outside, with the default timeout.
+fn deadlines(lab: &Lab) {
+    let trace = Trace::start(&lab.node, &format!("trace --cluster-dns {}", lab.service));
+    let measure = |what: &str, since: Instant, pattern: Value, limit: u64| {
+        let took = trace.0.nth(1, &pattern).0.duration_since(since);
+        println!("measured: {what} after {} ms", took.as_millis());
+        assert!(took < Duration::from_millis(limit));
+    };
+    let (stray, wrong) = (lab.node.pod(), lab.family.ip(250, 10));
+    stray.use_nameservers(&[wrong]);
+    let (sent, _sockets) = (Instant::now(), stray.send(wrong, 1));
+    measure("wrong_nameserver opened", sent, json!({"kind": "wrong_nameserver"}), 250);
+
+    lab.node.firewall("forward", "udp dport 53 drop");
+    let (sent, _sockets) = (Instant::now(), lab.pod.send(lab.service, 1));
+    measure("dropped_on_node opened", sent, json!({"kind": "dropped_on_node"}), 250);
+    lab.node.open_firewall();
+    let (fixed, finding) = (Instant::now(), trace.finding(json!({"kind": "dropped_on_node"})));
+    trace.resolves(&finding, || assert_eq!(lab.pod.ask(lab.service, 1), 1));
+    measure(
+        "dropped_on_node resolved",
+        fixed,
+        json!({"kind": "dropped_on_node", "state": "resolved"}),
+        10_000,
+    );
+
+    lab.block(&lab.dns);
+    let (timed_out, _sockets) =
+        (Instant::now() + Duration::from_secs(5), lab.pod.send(lab.service, 3));
+    measure("path_blocked opened", timed_out, json!({"kind": "path_blocked"}), 1000);
+}

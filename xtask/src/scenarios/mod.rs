@@ -1,0 +1,82 @@
+//! The end-to-end tests. Each sets something up, sends real traffic, and checks both what the
+//! client experienced and what whydns said.
+
+mod captures;
+mod commands;
+mod drops;
+mod healthy;
+mod incidents;
+mod metrics;
+mod paths;
+mod resolvers;
+mod topologies;
+
+use crate::lab::{Lab, network::Family};
+
+/// Where a scenario runs.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub enum Needs {
+    /// On this kernel; in the VM too under `--full`.
+    Nothing,
+    /// On this kernel and in the VM, always.
+    BothKernels,
+    /// Programs that the VM lacks.
+    Tools,
+    /// The same, and the machine to itself.
+    Quiet,
+    /// The same, and only under `--full`.
+    Long,
+    /// kprobes, or a machine-wide setting.
+    Vm,
+}
+
+/// The labs that a scenario runs in, each given by its families.
+type Labs = &'static [&'static [Family]];
+const V4: Labs = &[&[Family::V4]];
+const V6: Labs = &[&[Family::V6]];
+const EACH: Labs = &[&[Family::V4], &[Family::V6]];
+const DUAL: Labs = &[&[Family::V4, Family::V6]];
+
+type Scenario = (&'static str, fn(&Lab), Labs, Needs);
+
+/// Lists a module's scenarios: each function, with its labs and its needs.
+macro_rules! scenarios {
+    ($($function:ident: $labs:ident, $needs:ident;)*) => {
+        pub const ALL: &[super::Scenario] = &[$((stringify!($function), $function, super::$labs, super::Needs::$needs)),*];
+    };
+}
+use scenarios;
+
+/// One scenario in one lab.
+pub struct Case {
+    pub name: String,
+    pub run: fn(&Lab),
+    pub families: &'static [Family],
+    pub needs: Needs,
+}
+
+pub fn all() -> Vec<Case> {
+    let modules = [
+        incidents::ALL,
+        drops::ALL,
+        paths::ALL,
+        resolvers::ALL,
+        healthy::ALL,
+        topologies::ALL,
+        commands::ALL,
+        captures::ALL,
+        metrics::ALL,
+    ];
+    let cases = |&(name, run, labs, needs): &Scenario| {
+        labs.iter().map(move |&families| {
+            let suffix = if families.len() > 1 { "dual" } else { families[0].pick("v4", "v6") };
+            Case { name: format!("{name}/{suffix}"), run, families, needs }
+        })
+    };
+    modules.into_iter().flatten().flat_map(cases).collect()
+}
+
+/// A pattern for a string that contains `part`.
+pub fn containing(part: impl std::fmt::Display) -> String {
+    format!("~{part}")
+}

@@ -1,0 +1,186 @@
+//! Queries that leave the node and do not come back.
+
+use std::{net::UdpSocket, time::Duration};
+
+use serde_json::json;
+
+use super::{containing, drops::later_fragments, scenarios, topologies};
+use crate::lab::{
+    Lab,
+    clients::{answered, exchange},
+    network::Pod,
+    servers::{BIG, DB},
+    whydns::assert_fits,
+};
+
+scenarios! {
+    b4_service_not_programmed: EACH, Nothing;
+    b9_tcp_blocked: EACH, Nothing;
+    b10_only_new_flows_fail: EACH, Nothing;
+    b11_random_loss: EACH, Nothing;
+    b14_fragment_lost_in_the_network: EACH, Nothing;
+    b16_vpc_resolver_limit: V4, Nothing;
+    b17_overlay_port_blocked: EACH, Nothing;
+    b20_return_path_blocked: EACH, Nothing;
+    b21_one_pod_blocked: EACH, Nothing;
+    b21_one_uplink_blocked: EACH, Nothing;
+    path_rejected_by_a_router: EACH, Nothing;
+}
+
+fn b4_service_not_programmed(lab: &Lab) {
+    lab.node.route_service(&[]);
+    let trace = lab.trace();
+    assert_eq!(lab.pod.ask(lab.service, 4), 0);
+    trace.queries(4, json!({"verdict": "service_not_programmed", "reason": "untranslated", "backend": {"ip": lab.service}}));
+    trace.finding(json!({"kind": "service_not_programmed", "next_step": "~kube-proxy"}));
+    trace.found_only(&["service_not_programmed"]);
+}
+
+fn b9_tcp_blocked(lab: &Lab) {
+    lab.deny("tcp dport 53");
+    let trace = lab.trace();
+    std::thread::scope(|scope| {
+        for _ in 0..3 {
+            scope.spawn(|| assert!(lab.pod.dig(&format!("{BIG} TXT")).contains("timed out")));
+        }
+    });
+    trace.queries(3, json!({"transport": "udp", "verdict": "ok", "truncated": true}));
+    trace.queries(3, json!({"transport": "tcp", "verdict": "lost_in_network", "name": null}));
+    trace.finding(
+        json!({"kind": "path_blocked", "transport": "tcp", "message": "~it answers over UDP"}),
+    );
+    trace.found_only(&["path_blocked"]);
+}
+
+fn b10_only_new_flows_fail(lab: &Lab) {
+    let (trace, old) = (lab.trace(), lab.pod.socket(lab.service));
+    assert!(exchange(&old, lab.service, 1));
+    lab.block(&lab.dns);
+    let new = lab.pod.send(lab.service, 3);
+    assert!(exchange(&old, lab.service, 2));
+    assert_eq!(answered(&new), 0);
+    trace.finding(json!({"kind": "path_blocked"}));
+    assert!(exchange(&old, lab.service, 3));
+    trace.query(json!({"id": 3, "verdict": "ok"}));
+    assert!(trace.0.seen(&json!({"state": "resolved"})).is_empty());
+    trace.found_only(&["path_blocked"]);
+}
+
+/// Sends one query from each pod in turn, at a steady pace, and returns each pod's sockets.
+fn steadily<const N: usize>(lab: &Lab, pods: [&Pod; N], rounds: usize) -> [Vec<UdpSocket>; N] {
+    let mut sockets = [(); N].map(|()| Vec::new());
+    for _ in 0..rounds {
+        pods.iter()
+            .zip(&mut sockets)
+            .for_each(|(pod, sockets)| sockets.extend(pod.send(lab.service, 1)));
+        std::thread::sleep(Duration::from_millis(10));
+    }
+    sockets
+}
+
+fn b11_random_loss(lab: &Lab) {
+    lab.router.nft("add rule inet filter acls udp dport 53 numgen random mod 10 < 3 drop");
+    let (other, trace) = (lab.node.pod(), lab.trace());
+    let sockets = steadily(lab, [&lab.pod, &other], 250);
+    let lost = 500 - sockets.iter().map(|sockets| answered(sockets)).sum::<usize>();
+    assert!((90..210).contains(&lost), "{lost} of 500 were lost");
+    trace.queries(500, json!({}));
+    let finding =
+        trace.finding(json!({"kind": "lost_in_network", "message": "~% of those sent there"}));
+    assert!((0.15..0.45).contains(&finding["loss_rate"].as_f64().unwrap()), "{finding}");
+    let queries = trace.found_only(&["lost_in_network"]);
+    assert_eq!(queries.iter().filter(|query| query["verdict"] == "lost_in_network").count(), lost);
+}
+
+fn b14_fragment_lost_in_the_network(lab: &Lab) {
+    lab.router.nft(&format!("add rule inet filter early {} drop", later_fragments(lab)));
+    // A router that tracks connections would hold the first fragment back too.
+    lab.router.nft("flush chain inet filter input");
+    let trace = lab.trace();
+    for _ in 0..3 {
+        assert!(lab.pod.dig(&format!("+bufsize=4096 {BIG} TXT")).contains("timed out"));
+    }
+    trace.queries(3, json!({"verdict": "lost_in_network", "rcode": null}));
+    trace.finding(
+        json!({"kind": "lost_in_network", "message": "~only part of the fragmented reply"}),
+    );
+    trace.found_only(&["lost_in_network"]);
+}
+
+/// The lab has no ENA device, so `allowance_exceeded` itself is tested on supplied counters.
+fn b16_vpc_resolver_limit(lab: &Lab) {
+    lab.router.nft(
+        "add rule inet filter input udp dport 53 limit rate over 1/hour burst 10 packets drop",
+    );
+    let (resolver, trace) = (lab.node.coredns(), lab.trace());
+    assert_eq!(resolver.ask(lab.vpc_resolver, 40), 10);
+    trace.queries(30, json!({"leg": "upstream", "verdict": "lost_in_network"}));
+    let finding = trace
+        .finding(json!({"kind": "lost_in_network", "next_step": "~linklocal_allowance_exceeded"}));
+    assert_fits(
+        &finding,
+        json!({"next_step": containing(format!("Top talkers: {} (40 queries)", resolver.ip))}),
+    );
+    assert!(!finding.to_string().contains("security group"));
+    trace.found_only(&["lost_in_network"]);
+}
+
+fn b17_overlay_port_blocked(lab: &Lab) {
+    topologies::overlay(lab);
+    let trace = lab.trace();
+    assert!(lab.pod.resolves(DB));
+    trace.queries(2, json!({"verdict": "ok", "backend": {"ip": lab.dns.ip}}));
+    lab.deny("udp dport 8472");
+    assert_eq!(lab.pod.ask(lab.service, 3), 0);
+    let finding = trace.finding(json!({"kind": "path_blocked", "next_step": "~UDP 8472"}));
+    assert!(!finding["next_step"].to_string().contains(" 53"), "{finding}");
+    trace.found_only(&["path_blocked"]);
+}
+
+fn b20_return_path_blocked(lab: &Lab) {
+    lab.router.nft("add rule inet filter acls udp sport 53 drop");
+    let (trace, far) = (lab.trace(), lab.trace_on(&lab.far, ""));
+    assert_eq!(lab.pod.ask(lab.service, 3), 0);
+    trace.finding(
+        json!({"kind": "path_blocked", "next_step": "~network ACLs let the replies back"}),
+    );
+    trace.found_only(&["path_blocked"]);
+    for query in far.healthy(3) {
+        assert_fits(&query, json!({"leg": "server", "client": {"ip": lab.pod.ip}}));
+    }
+}
+
+fn b21_one_pod_blocked(lab: &Lab) {
+    let neighbour = lab.node.pod();
+    lab.deny(&format!("{} saddr {}", lab.family.nft(), lab.pod.ip));
+    let trace = lab.trace();
+    let [own, neighbours] = steadily(lab, [&lab.pod, &neighbour], 20);
+    assert_eq!((answered(&own), answered(&neighbours)), (0, 20));
+    let finding = json!({"kind": "path_blocked", "scope": "pod", "clients": 1, "message": containing(format!("from {} was", lab.pod.ip))});
+    let finding = trace.finding(finding);
+    trace.queries(40, json!({}));
+    lab.allow_all();
+    trace.resolves(&finding, || assert_eq!(lab.pod.ask(lab.service, 1), 1));
+    trace.found_only(&["path_blocked"]);
+}
+
+fn b21_one_uplink_blocked(lab: &Lab) {
+    let second = topologies::pod_on_second_uplink(lab);
+    lab.deny("iifname net111");
+    let trace = lab.trace();
+    let [first, blocked] = steadily(lab, [&lab.pod, &second], 5);
+    assert_eq!((answered(&first), answered(&blocked)), (5, 0));
+    trace.finding(json!({"kind": "path_blocked", "scope": "uplink", "message": "~by eth1", "affected": [{"ip": second.ip}], "clients": 1}));
+    trace.found_only(&["path_blocked"]);
+}
+
+fn path_rejected_by_a_router(lab: &Lab) {
+    lab.router.nft("add rule inet filter acls udp dport 53 reject with icmpx admin-prohibited");
+    let trace = lab.trace();
+    assert_eq!(lab.pod.ask(lab.service, 1), 0);
+    assert_fits(
+        &trace.query(json!({})),
+        json!({"verdict": "lost_in_network", "reason": "icmp_unreachable"}),
+    );
+    trace.finding(json!({"kind": "lost_in_network", "reason": "icmp_unreachable"}));
+}

@@ -1,0 +1,219 @@
+//! Resolvers that are absent, overloaded, slow or wrong, and pods that cannot reach one at all.
+
+use std::time::Duration;
+
+use serde_json::json;
+
+use super::{containing, scenarios};
+use crate::lab::{
+    Lab,
+    clients::resolv_conf,
+    network::Family,
+    servers::{self, DB, EXTERNAL, reply_to},
+    wait_until,
+    whydns::assert_fits,
+};
+
+scenarios! {
+    b7_nothing_listens_on_a_far_backend: EACH, Nothing;
+    b7_nothing_listens_on_this_node: EACH, BothKernels;
+    b8_silent_resolver: EACH, Nothing;
+    b8_overloaded_resolver: EACH, BothKernels;
+    b12_slow_resolver: EACH, Nothing;
+    b13_reply_from_the_wrong_address: EACH, Nothing;
+    b15_silent_upstream: EACH, Nothing;
+    b18_loopback_nameserver: EACH, Nothing;
+    b18_wrong_family: V6, Vm;
+    b19_search_path: EACH, Nothing;
+    process_names: EACH, Vm;
+    reply_malformed_or_refused: EACH, Nothing;
+}
+
+fn b7_nothing_listens_on_a_far_backend(lab: &Lab) {
+    lab.dns.stop_programs();
+    let trace = lab.trace();
+    assert_eq!(lab.pod.ask(lab.service, 20), 0);
+    assert_eq!(
+        lab.pod.connect(lab.service).unwrap_err().kind(),
+        std::io::ErrorKind::ConnectionRefused
+    );
+    for transport in ["udp", "tcp"] {
+        trace.query(json!({"transport": transport, "verdict": "resolver_unavailable", "reason": "not_listening"}));
+    }
+    trace.queries(21, json!({}));
+    // The kernel's rate limit has swallowed the other errors.
+    trace.queries(3, json!({"verdict": "lost_in_network"}));
+    trace.finding(json!({"kind": "resolver_unavailable", "reason": "not_listening", "backend": {"ip": lab.dns.ip}}));
+    trace.found_only(&["resolver_unavailable"]);
+}
+
+fn b7_nothing_listens_on_this_node(lab: &Lab) {
+    let (empty, cache) =
+        (lab.node.pod(), lab.family.pick("169.254.20.10", "fd00:21::a").parse().unwrap());
+    lab.node.route_service(&[&empty]);
+    lab.node.ip(&format!("addr add {cache} dev lo"));
+    lab.pod.use_nameservers(&[cache, lab.service]);
+    let trace = lab.trace();
+    for (nameserver, backend) in [(lab.service, empty.ip), (cache, cache)] {
+        assert_eq!(lab.pod.ask(nameserver, 20), 0);
+        assert!(lab.pod.connect(nameserver).is_err());
+        trace.queries(21, json!({"verdict": "resolver_unavailable", "reason": "not_listening", "backend": {"ip": backend}}));
+    }
+    assert_eq!(trace.found_only(&["resolver_unavailable"]).len(), 42);
+}
+
+fn b8_silent_resolver(lab: &Lab) {
+    let silent = lab.node.pod();
+    silent.serve(silent.ip, |_| None);
+    lab.node.route_service(&[&silent]);
+    let trace = lab.trace();
+    assert_eq!(lab.pod.ask(lab.service, 3) + lab.far.pod().ask(silent.ip, 1), 0);
+    trace.queries(
+        3,
+        json!({"leg": "client", "verdict": "resolver_unavailable", "reason": "silent"}),
+    );
+    trace.query(json!({"leg": "server", "verdict": "resolver_unavailable", "reason": "silent"}));
+    trace.finding(json!({"reason": "silent", "backend": {"ip": silent.ip}}));
+    trace.found_only(&["resolver_unavailable"]);
+}
+
+fn b8_overloaded_resolver(lab: &Lab) {
+    let stuck = lab.node.pod();
+    let socket = stuck.listen(stuck.ip);
+    socket2::SockRef::from(&socket).set_recv_buffer_size(1).unwrap();
+    lab.node.route_service(&[&stuck]);
+    let trace = lab.trace();
+    assert_eq!(lab.pod.ask(lab.service, 30), 0);
+    trace.queries(30, json!({"verdict": "resolver_unavailable"}));
+    socket.set_nonblocking(true).unwrap();
+    let queued = std::iter::from_fn(|| socket.recv(&mut [0; 512]).ok()).count();
+    trace.queries(30 - queued, json!({"reason": "overloaded", "drop_reason": "SOCKET_RCVBUFF"}));
+    trace.queries(queued, json!({"reason": "silent"}));
+    trace.finding(json!({"reason": "overloaded"}));
+}
+
+fn b12_slow_resolver(lab: &Lab) {
+    let (slow, delay) = (lab.far.pod(), lab.timeout() * 3 / 2);
+    slow.serve(slow.ip, move |query| Some((delay, reply_to(query))));
+    lab.node.route_service(&[&slow]);
+    let trace = lab.trace();
+    assert_eq!(lab.pod.ask(lab.service, 4), 0);
+    trace.0.nth(4, &json!({"type": "late_reply", "rcode": "NOERROR", "name": format!("{DB}.")}));
+    trace.finding(json!({"kind": "slow_resolver", "backend": {"ip": slow.ip}}));
+    let blocks = |state| trace.0.seen(&json!({"kind": "path_blocked", "state": state})).len();
+    wait_until("the late replies to disprove the block", || blocks("open") == blocks("resolved"));
+    assert!(blocks("open") <= 1);
+    trace.found_only(&["slow_resolver", "path_blocked"]);
+}
+
+fn b13_reply_from_the_wrong_address(lab: &Lab) {
+    let (client, resolver) = (lab.node.bridged_pod(), lab.node.bridged_pod());
+    servers::coredns(&resolver, resolver.ip, 53, lab.vpc_resolver);
+    lab.node.route_service(&[&resolver]);
+    let sysctl = lab.family.pick("bridge-nf-call-iptables", "bridge-nf-call-ip6tables");
+    lab.node.sysctl(&format!("net/bridge/{sysctl}"), 0);
+    let trace = lab.trace();
+    assert!(!client.resolves(DB));
+    trace.queries(
+        2,
+        json!({"verdict": "bad_reply", "reason": "wrong_source", "backend": {"ip": resolver.ip}}),
+    );
+    trace.finding(json!({"reason": "wrong_source", "next_step": containing(sysctl)}));
+    trace.found_only(&["bad_reply"]);
+}
+
+fn b15_silent_upstream(lab: &Lab) {
+    lab.router.nft("add rule inet filter input th dport 53 drop");
+    let (trace, far) = (lab.trace_with("--query-timeout 20s"), lab.trace_on(&lab.far, ""));
+    assert!(lab.pod.dig(&format!("+time=20 {EXTERNAL}")).contains("SERVFAIL"));
+    trace.query(json!({"verdict": "error_answer", "reason": "servfail", "rcode": "SERVFAIL"}));
+    trace.finding(json!({"kind": "error_answer", "next_step": "~upstream leg"}));
+    far.query(json!({"leg": "upstream", "verdict": "lost_in_network", "name": format!("{EXTERNAL}."), "nameserver": lab.vpc_resolver}));
+    trace.found_only(&["error_answer"]);
+}
+
+fn b18_loopback_nameserver(lab: &Lab) {
+    let stub = lab.family.pick("127.0.0.53", "::1").parse().unwrap();
+    let sidecar = lab.node.pod();
+    sidecar.serve(stub, |query| Some((Duration::ZERO, reply_to(query))));
+    [&lab.pod, &sidecar].iter().for_each(|pod| pod.use_nameservers(&[stub]));
+    let trace = lab.trace();
+    assert_eq!(sidecar.ask(stub, 1), 1);
+    assert!(!lab.pod.resolves(DB));
+    trace.query(json!({"verdict": "wrong_nameserver", "reason": "loopback", "name": format!("{DB}."), "nameserver": stub}));
+    trace.finding(
+        json!({"reason": "loopback", "clients": 1, "message": containing(&lab.pod.interface)}),
+    );
+    for query in trace.found_only(&["wrong_nameserver"]) {
+        assert_fits(&query, json!({"client": {"interface": lab.pod.interface}}));
+    }
+}
+
+fn b18_wrong_family(lab: &Lab) {
+    let nameserver = Family::V4.service();
+    lab.pod.use_nameservers(&[nameserver]);
+    let trace = lab.trace();
+    // Asking an unreachable server of one's own choice is no fault of the node's.
+    assert_eq!(lab.pod.ask(Family::V4.ip(9, 9), 1), 0);
+    assert!(
+        !lab.pod.resolves(DB) && !lab.pod.attempt(&format!("musl-resolve {DB}")).status.success()
+    );
+    for process in ["getent", "musl-resolve"] {
+        trace.query(json!({"verdict": "wrong_nameserver", "reason": "wrong_family", "name": null, "client": {"process": process}}));
+    }
+    trace.finding(json!({"reason": "wrong_family", "next_step": "~IPv6 address"}));
+    for query in trace.found_only(&["wrong_nameserver"]) {
+        assert_fits(&query, json!({"nameserver": nameserver}));
+    }
+}
+
+fn b19_search_path(lab: &Lab) {
+    let search = "search shop.svc.cluster.local svc.cluster.local cluster.local ec2.internal\noptions ndots:5";
+    lab.pod.set_resolv_conf(&resolv_conf(&[lab.service], search));
+    let trace = lab.trace();
+    (0..5).for_each(|_| assert!(lab.pod.resolves(EXTERNAL)));
+    let finding = trace.finding(json!({"kind": "search_path", "message": "~send 5 times the queries", "next_step": "~ndots"}));
+    assert_fits(&finding, json!({"message": containing(&lab.pod.interface)}));
+    trace.healthy(50);
+}
+
+fn process_names(lab: &Lab) {
+    let trace = lab.trace();
+    assert_fits(&trace.ready(), json!({"blind_spots": []}));
+    assert!(
+        lab.pod.resolves(DB)
+            && lab.pod.dig(&format!("+tcp {DB}")).contains("NOERROR")
+            && lab.node.dig(EXTERNAL).contains("NOERROR")
+    );
+    trace.queries(2, json!({"client": {"process": "getent"}}));
+    trace.query(json!({"transport": "tcp", "client": {"process": "dig"}}));
+    trace.query(json!({"leg": "node", "client": {"process": "dig"}}));
+    trace.healthy(4);
+
+    let without = lab.trace_with("--disable kprobes");
+    assert_fits(&without.ready(), json!({"blind_spots": [{"code": "no_kprobes"}]}));
+    assert!(lab.pod.resolves(DB));
+    assert_fits(&without.healthy(2)[0], json!({"client": {"process": null}}));
+}
+
+fn reply_malformed_or_refused(lab: &Lab) {
+    let broken = lab.far.pod();
+    broken.serve(broken.ip, |query| {
+        let mut reply = reply_to(query);
+        // By the query's ID: an answer that is promised and missing, or a refusal.
+        if reply[1] == 0 {
+            reply[7] = 1
+        } else {
+            reply[3] = 5
+        }
+        Some((Duration::ZERO, reply))
+    });
+    lab.node.route_service(&[&broken]);
+    let trace = lab.trace();
+    assert_eq!(lab.pod.ask(lab.service, 2), 2);
+    trace.query(json!({"id": 0, "verdict": "bad_reply", "reason": "malformed"}));
+    trace.query(
+        json!({"id": 1, "verdict": "error_answer", "reason": "refused", "rcode": "REFUSED"}),
+    );
+    trace.finding(json!({"kind": "bad_reply", "reason": "malformed"}));
+}

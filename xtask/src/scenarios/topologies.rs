@@ -1,0 +1,188 @@
+//! Healthy nodes that are wired in other ways.
+
+use serde_json::json;
+
+use super::scenarios;
+use crate::lab::{
+    Lab, cni,
+    network::Pod,
+    servers::{self, DB, DB_ADDRESS, EXTERNAL},
+    wait_until,
+    whydns::assert_fits,
+};
+
+scenarios! {
+    c8_node_local_cache: EACH, Nothing;
+    c9_socket_load_balancing_and_other_ports: EACH, Nothing;
+    c11_redirect_peer: EACH, BothKernels;
+    c11_redirect_peer_out_of_sight: V4, Nothing;
+    c12_pods_on_a_bridge: EACH, Nothing;
+    c12_other_tables_and_uplinks: EACH, Nothing;
+    pods_come_and_go: EACH, BothKernels;
+}
+
+/// Carries pod traffic between the nodes in VXLAN, as flannel does.
+pub fn overlay(lab: &Lab) {
+    for (node, other) in [(&lab.node, &lab.far), (&lab.far, &lab.node)] {
+        let (family, mac) = (lab.family, |number| format!("02:00:00:00:01:{number:02}"));
+        let gateway = family.ip(200, other.number);
+        node.ip(&format!(
+            "link add flannel.1 address {} up type vxlan id 1 dstport 8472 local {} remote {}; addr add {} dev flannel.1; \
+             neigh add {gateway} lladdr {} dev flannel.1; route add {} via {gateway}",
+            mac(node.number),
+            node.ip,
+            other.ip,
+            family.on_subnet(200, node.number),
+            mac(other.number),
+            family.subnet(other.number),
+        ));
+    }
+}
+
+/// A pod whose traffic leaves by `eth1`, as on a secondary ENI.
+pub fn pod_on_second_uplink(lab: &Lab) -> Pod {
+    let (pod, flag) = (lab.node.pod(), lab.family.pick("-4", "-6"));
+    lab.node.add_uplink(&lab.router, "eth1", 111, "2");
+    lab.node.run(&format!("ip {flag} rule add from {} table 2", pod.ip));
+    lab.router.ip(&format!("route add {} via {}", pod.ip, lab.family.ip(111, 10)));
+    pod
+}
+
+fn c8_node_local_cache(lab: &Lab) {
+    let link_local = lab.family.pick("169.254.20.10", "fd00:21::a").parse().unwrap();
+    lab.node.nft(
+        "table inet cache {
+            chain prerouting { type filter hook prerouting priority raw; fib daddr type local th dport 53 notrack; }
+            chain output { type filter hook output priority raw; th sport 53 notrack; }
+        }",
+    );
+    for cache in [link_local, lab.service] {
+        lab.node.ip(&format!("addr add {cache} dev lo"));
+        servers::coredns_bound(&lab.node, cache, lab.vpc_resolver);
+        lab.pod.use_nameservers(&[cache]);
+        let trace = lab.trace();
+        assert!(
+            lab.pod.dig(EXTERNAL).contains("192.0.2.80")
+                && lab.pod.dig(&format!("+tcp {DB}")).contains(DB_ADDRESS)
+        );
+        trace.queries(2, json!({"leg": "client", "nameserver": cache, "backend": {"ip": cache}}));
+        trace.query(json!({"leg": "node", "nameserver": lab.vpc_resolver}));
+        trace.healthy(3);
+        lab.node.stop_programs();
+    }
+}
+
+fn c9_socket_load_balancing_and_other_ports(lab: &Lab) {
+    let high = lab.far.pod();
+    servers::coredns(&high, high.ip, 5353, lab.vpc_resolver);
+    lab.node.route_service_to(&[&high], 5353);
+    let trace = lab.trace_with("--dns-port 53,5353");
+    // With socket load balancing, the packet that leaves the pod already names the backend.
+    for arguments in
+        [format!("@{} -p 5353", high.ip), format!("@{}", lab.dns.ip), String::new(), "+tcp".into()]
+    {
+        assert!(lab.pod.dig(&format!("{arguments} {DB}")).contains(DB_ADDRESS));
+    }
+    trace.queries(2, json!({"nameserver": lab.service, "backend": {"ip": high.ip, "port": 5353}}));
+    trace.query(json!({"nameserver": high.ip}));
+    trace.healthy(4);
+}
+
+/// How many replies went the ordinary way, through the node's stack.
+fn forwarded_replies(lab: &Lab) -> u64 {
+    let rule = lab.node.run("nft list chain inet filter forward");
+    rule.split("packets ").nth(1).unwrap().split(' ').next().unwrap().parse().unwrap()
+}
+
+fn c11_redirect_peer(lab: &Lab) {
+    let _cni = cni::deliver_directly(&lab.node, &lab.pod);
+    lab.node.firewall("forward", "th sport 53 counter");
+    // Only a sighting inside the pod can end a query before this timeout.
+    let trace = lab.trace_with("--query-timeout 60s");
+    for _ in 0..3 {
+        assert!(lab.pod.dig(&format!("@{} {DB}", lab.dns.ip)).contains(DB_ADDRESS));
+    }
+    assert!(lab.pod.dig(&format!("+tcp @{} {DB}", lab.dns.ip)).contains(DB_ADDRESS));
+    assert_eq!(forwarded_replies(lab), 0);
+    trace.healthy(4);
+
+    // And real loss is still named.
+    let trace = lab.trace();
+    assert_eq!(lab.pod.ask(lab.dns.ip, 1), 1);
+    trace.query(json!({"verdict": "ok"}));
+    lab.block(&lab.dns);
+    assert_eq!(lab.pod.ask(lab.dns.ip, 3), 0);
+    trace.finding(json!({"kind": "path_blocked"}));
+    trace.found_only(&["path_blocked"]);
+    assert!(!lab.pod.run("tc qdisc show").contains("clsact"));
+}
+
+fn c11_redirect_peer_out_of_sight(lab: &Lab) {
+    let _cni = cni::deliver_directly(&lab.node, &lab.pod);
+    let trace = lab.trace_with("--disable pod-side");
+    assert_fits(&trace.ready(), json!({"blind_spots": [{"code": "pod_side_hidden"}]}));
+    assert_eq!(lab.pod.ask(lab.dns.ip, 3), 3);
+    trace.queries(3, json!({"verdict": "ok"}));
+    lab.block(&lab.dns);
+    assert_eq!(lab.pod.ask(lab.dns.ip, 3), 0);
+    trace.queries(3, json!({"verdict": "unanswered", "reason": "no_visibility"}));
+    trace.found_only(&[]);
+}
+
+fn c12_pods_on_a_bridge(lab: &Lab) {
+    let [client, resolver, _bystander] = [(); 3].map(|()| lab.node.bridged_pod());
+    servers::coredns(&resolver, resolver.ip, 53, lab.vpc_resolver);
+    lab.node.sysctl(
+        lab.family
+            .pick("net/bridge/bridge-nf-call-iptables", "net/bridge/bridge-nf-call-ip6tables"),
+        1,
+    );
+    lab.node.route_service(&[&resolver, &lab.dns]);
+    let trace = lab.trace();
+    assert_eq!(
+        client.ask(lab.service, 4) + client.ask(resolver.ip, 1) + lab.node.ask(resolver.ip, 1),
+        6
+    );
+    assert!(client.dig(&format!("+tcp {DB}")).contains(DB_ADDRESS));
+    trace.queries(4, json!({"client": {"interface": client.interface}, "backend": {"ip": resolver.ip}, "attempts": 1}));
+    trace.queries(2, json!({"backend": {"ip": lab.dns.ip}}));
+    trace.healthy(7);
+}
+
+fn c12_other_tables_and_uplinks(lab: &Lab) {
+    let trace = lab.trace();
+    // The uplink appears while whydns runs, and the pod's own route is only in a third table.
+    let (pod, flag) = (pod_on_second_uplink(lab), lab.family.pick("-4", "-6"));
+    lab.node.ip(&format!(
+        "route del {ip}; route add {ip} dev {} table 3",
+        pod.interface,
+        ip = pod.ip
+    ));
+    lab.node.run(&format!("ip {flag} rule add to {} table 3", pod.ip));
+    assert_eq!(pod.ask(lab.service, 2) + lab.pod.ask(lab.service, 2), 4);
+    trace.queries(2, json!({"leg": "client", "client": {"interface": pod.interface}, "backend": {"ip": lab.dns.ip}}));
+    trace.healthy(4);
+    assert_fits(&lab.trace().ready(), json!({"interfaces": ["eth0", "eth1", pod.interface]}));
+}
+
+fn pods_come_and_go(lab: &Lab) {
+    let trace = lab.trace();
+    for _ in 0..3 {
+        let pod = lab.node.pod();
+        assert!(pod.resolves(DB));
+        trace.queries(2, json!({"client": {"interface": pod.interface}}));
+        let interface = pod.interface.clone();
+        drop(pod);
+        // The veth would stay for as long as whydns held the pod's namespace open.
+        wait_until("the veth to go", || {
+            !lab.node.attempt(&format!("ip link show {interface}")).status.success()
+        });
+    }
+    // A pod that exits while it waits is no evidence against the network.
+    lab.block(&lab.dns);
+    let pod = lab.node.pod();
+    drop(pod.send(lab.service, 3));
+    lab.node.ip(&format!("link del {}", pod.interface));
+    trace.queries(3, json!({"verdict": "unanswered", "reason": "stopped"}));
+    assert_eq!(trace.found_only(&[]).len(), 9);
+}

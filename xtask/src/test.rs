@@ -1,0 +1,37 @@
+//! `cargo xtask test`: every check, the quickest first.
+
+use std::time::Instant;
+
+use anyhow::{Context, Result};
+
+use crate::{
+    ebpf,
+    lab::runner::{self, Selection},
+    process::{Run, cargo, command},
+    root, tools, vm,
+};
+
+pub fn run(full: bool) -> Result<()> {
+    let started = Instant::now();
+    let step = |name: &str, work: &dyn Fn() -> Result<()>| {
+        eprintln!("\n== {name} (at {} s)", started.elapsed().as_secs());
+        work().with_context(|| format!("step \"{name}\" failed"))
+    };
+    step("formatting", &|| cargo("fmt --all --check").run())?;
+    step("scripts", &|| {
+        tools::apt(&[("shellcheck", "shellcheck")])?;
+        command("shellcheck .ci/run").current_dir(root()).run()
+    })?;
+    step("the checked-in eBPF object", &ebpf::check_current)?;
+    step("types", &|| cargo("check --locked --workspace --all-targets").run())?;
+    step("lints", &|| cargo("clippy --locked --workspace --all-targets -- --deny warnings").run())?;
+    step("lints of the kernel programs", &ebpf::clippy)?;
+    step("unit and property tests", &|| cargo("test --locked").run())?;
+
+    eprintln!("\n== release build (at {} s)", started.elapsed().as_secs());
+    let (whydns, selection) = (crate::build()?, Selection { full, patterns: Vec::new() });
+    step("lab", &|| runner::start(&whydns, &selection))?;
+    step("VM", &|| vm::run(&whydns, &selection))?;
+    eprintln!("\nEverything passed in {} s.", started.elapsed().as_secs());
+    Ok(())
+}

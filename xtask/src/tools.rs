@@ -1,0 +1,175 @@
+//! Installs what the machine lacks, and says so.
+//!
+//! System programs come from Debian's packages. The rest goes into a cache folder of our own.
+
+use std::{
+    env,
+    ffi::OsString,
+    fs,
+    os::unix::fs::PermissionsExt,
+    path::PathBuf,
+    sync::atomic::{AtomicBool, Ordering},
+};
+
+use anyhow::{Context, Result};
+
+use crate::process::{Run, as_root, command, find};
+
+/// Programs, each with the Debian package that has it.
+pub type Packages<'a> = &'a [(&'a str, &'a str)];
+
+/// What any use of the lab needs.
+const LAB: Packages = &[
+    ("ip", "iproute2"),
+    ("nft", "nftables"),
+    ("dig", "bind9-dnsutils"),
+    ("unshare", "util-linux"),
+    ("sysctl", "procps"),
+];
+
+/// What the scenarios need besides.
+const SCENARIOS: Packages = &[
+    ("dnsperf", "dnsperf"),
+    ("tshark", "tshark"),
+    ("editcap", "wireshark-common"),
+    ("tcpdump", "tcpdump"),
+    ("ethtool", "ethtool"),
+    ("conntrack", "conntrack"),
+    ("curl", "curl"),
+    ("musl-gcc", "musl-tools"),
+];
+
+/// The folders of the cache that hold programs.
+const ON_PATH: [&str; 4] = ["coredns", "prometheus", "kubernetes", "local"];
+
+pub fn cache() -> PathBuf {
+    let home = || env::home_dir().unwrap_or_else(env::temp_dir).join(".cache");
+    env::var_os("XDG_CACHE_HOME").map_or_else(home, PathBuf::from).join("whydns")
+}
+
+/// The search path, with the system's folders and then ours after the user's own.
+pub fn path() -> OsString {
+    let mut folders: Vec<_> = env::split_paths(&env::var_os("PATH").unwrap_or_default()).collect();
+    folders.extend(["/usr/sbin", "/sbin"].map(PathBuf::from));
+    folders.extend(ON_PATH.map(|name| cache().join(name).join("bin")));
+    env::join_paths(folders).unwrap_or_default()
+}
+
+pub fn for_demo() -> Result<()> {
+    apt(LAB)?;
+    conda("coredns", &["coredns=1.8.4"]).map(drop)
+}
+
+pub fn for_scenarios() -> Result<()> {
+    apt(&[LAB, SCENARIOS].concat())?;
+    for_demo()?;
+    conda("prometheus", &["prometheus"])?;
+    musl_client()
+}
+
+pub fn apt(wanted: Packages) -> Result<()> {
+    let mut missing: Vec<_> = wanted
+        .iter()
+        .filter(|(program, _)| find(program).is_none())
+        .map(|&(_, package)| package)
+        .collect();
+    missing.dedup();
+    if missing.is_empty() {
+        return Ok(());
+    }
+    let names = missing.join(" ");
+    find("apt-get").with_context(|| {
+        format!("install these, as Debian names them, and run this again: {names}")
+    })?;
+    eprintln!("Installing with apt-get: {names}");
+    apt_update();
+    let mut install = as_root();
+    install.args([
+        "DEBIAN_FRONTEND=noninteractive",
+        "apt-get",
+        "install",
+        "--yes",
+        "--no-install-recommends",
+    ]);
+    install.args(missing).read().map(drop)
+}
+
+pub fn apt_update() {
+    static DONE: AtomicBool = AtomicBool::new(false);
+    if !DONE.swap(true, Ordering::Relaxed) {
+        // One unreachable source fails the whole update; if it mattered, the install will say so.
+        let _ = as_root().args(["apt-get", "update"]).read();
+    }
+}
+
+/// Installs conda-forge packages into the cache's folder `name`, and returns that.
+pub fn conda(name: &str, packages: &[&str]) -> Result<PathBuf> {
+    let prefix = cache().join(name);
+    let (stamp, wanted) = (prefix.join("packages.txt"), packages.join(" "));
+    if fs::read_to_string(&stamp).ok().as_ref() != Some(&wanted) {
+        eprintln!("Installing from conda-forge into {}: {wanted}", prefix.display());
+        let _ = fs::remove_dir_all(&prefix);
+        let mut create = std::process::Command::new(conda_client()?);
+        create.args([
+            "create",
+            "--yes",
+            "--override-channels",
+            "--channel",
+            "conda-forge",
+            "--prefix",
+        ]);
+        create.arg(&prefix).args(packages).read()?;
+        fs::write(stamp, wanted)?;
+    }
+    Ok(prefix)
+}
+
+fn conda_client() -> Result<PathBuf> {
+    if let Some(client) = ["micromamba", "mamba", "conda"].into_iter().find_map(find) {
+        return Ok(client);
+    }
+    apt(&[("curl", "curl")])?;
+    let (client, platform) =
+        (local("micromamba")?, if cfg!(target_arch = "aarch64") { "aarch64" } else { "64" });
+    eprintln!("Installing micromamba, from its makers' releases, as {}", client.display());
+    let release = format!(
+        "https://github.com/mamba-org/micromamba-releases/releases/download/2.3.3-0/micromamba-linux-{platform}"
+    );
+    let partial = client.with_extension("partial");
+    let downloaded = command("curl --fail --silent --show-error --location --output")
+        .arg(&partial)
+        .arg(release)
+        .run();
+    downloaded.context(
+        "cannot download micromamba; put micromamba, mamba or conda on the path and run this again",
+    )?;
+    fs::set_permissions(&partial, fs::Permissions::from_mode(0o755))?;
+    fs::rename(partial, &client)?;
+    Ok(client)
+}
+
+/// The place for a program that no package brings.
+fn local(program: &str) -> Result<PathBuf> {
+    let folder = cache().join("local/bin");
+    fs::create_dir_all(&folder)?;
+    Ok(folder.join(program))
+}
+
+/// Builds `musl-resolve NAME`, which looks a name up as Alpine's programs do.
+fn musl_client() -> Result<()> {
+    const SOURCE: &str = "#include <netdb.h>\n\
+        int main(int count, char **words) {\n\
+            struct addrinfo *found;\n\
+            return count != 2 || getaddrinfo(words[1], 0, 0, &found) != 0;\n\
+        }\n";
+    let program = local("musl-resolve")?;
+    if !program.exists() {
+        let source = tempfile::Builder::new().suffix(".c").tempfile()?;
+        fs::write(&source, SOURCE)?;
+        command("musl-gcc -static -Wall -Wextra -Werror -o")
+            .arg(program)
+            .arg(source.path())
+            .run()?;
+    }
+    Ok(())
+}

@@ -1,0 +1,191 @@
+//! Boots Debian's 6.1 kernel under QEMU and runs scenarios in it: for kprobes, for clsact, and for
+//! settings that are machine-wide. The VM has no network device and no disk.
+
+use std::{
+    collections::BTreeSet,
+    env, fs,
+    io::{BufRead, BufReader},
+    os::unix::fs::symlink,
+    path::{Path, PathBuf},
+    process::Stdio,
+};
+
+use anyhow::{Context, Result, ensure};
+use nix::{
+    mount::{MsFlags, mount},
+    sys::reboot::{RebootMode, reboot},
+};
+
+use crate::{
+    ebpf,
+    lab::runner::{self, Selection},
+    process::{Run, command, find},
+    tools,
+};
+
+const KERNEL: &str = "6.1";
+const PROGRAMS: [&str; 11] = [
+    "ip",
+    "tc",
+    "nft",
+    "dig",
+    "getent",
+    "unshare",
+    "sleep",
+    "coredns",
+    "musl-resolve",
+    "conntrack",
+    "busybox",
+];
+/// The parts of the kernel's modules that the lab can need.
+const MODULES: [&str; 6] =
+    ["net", "lib", "crypto", "drivers/net/veth.ko", "drivers/net/vxlan", "drivers/net/dummy.ko"];
+const PASSED: &str = "The VM's scenarios passed.";
+/// In seconds; each scenario has a limit of its own, so this is for a kernel that hangs.
+const TIME_LIMIT: u32 = 3600;
+
+pub fn run(whydns: &Path, selection: &Selection) -> Result<()> {
+    ensure!(
+        cfg!(target_arch = "x86_64"),
+        "the VM runs this machine's programs, so it needs an x86-64 machine"
+    );
+    tools::for_scenarios()?;
+    tools::apt(&[
+        ("qemu-system-x86_64", "qemu-system-x86"),
+        ("busybox", "busybox-static"),
+        ("depmod", "kmod"),
+        ("cpio", "cpio"),
+    ])?;
+    let (kernel, release) = kernel()?;
+    let folder = tempfile::tempdir_in(crate::target())?;
+    let initramfs = initramfs(folder.path(), whydns, &kernel, &release)?;
+
+    eprintln!("Booting Linux {release}");
+    let mut qemu = command(&format!(
+        "timeout --foreground {TIME_LIMIT} qemu-system-x86_64 -accel tcg -smp 2 -m 3G -nic none -nographic -no-reboot"
+    ));
+    let environment = "PATH=/bin LAB_IN_VM=1 LAB_WHYDNS=/bin/whydns LAB_CNI=/bin/lab-cni";
+    let arguments = selection.arguments().join(" ");
+    let line = format!(
+        "console=ttyS0 loglevel=1 panic=-1 mitigations=off rdinit=/bin/xtask {environment} -- vm-init {arguments}"
+    );
+    qemu.arg("-kernel")
+        .arg(kernel.join(format!("boot/vmlinuz-{release}")))
+        .arg("-initrd")
+        .arg(initramfs)
+        .args(["-append", &line]);
+    let mut qemu = qemu.stdin(Stdio::null()).stdout(Stdio::piped()).tied().spawn()?;
+    let mut passed = false;
+    for line in BufReader::new(qemu.stdout.take().context("QEMU has no output")?).split(b'\n') {
+        let line = String::from_utf8_lossy(&line?).trim_end().to_owned();
+        passed |= line == PASSED;
+        // The firmware resets the terminal.
+        if !line.contains('\x1b') && !line.is_empty() {
+            println!("{line}");
+        }
+    }
+    qemu.wait()?;
+    ensure!(passed, "the VM's scenarios failed");
+    Ok(())
+}
+
+/// The folder with the unpacked kernel package, and the kernel's release.
+fn kernel() -> Result<(PathBuf, String)> {
+    let folder = tools::cache().join(format!("linux-{KERNEL}"));
+    if !folder.exists() {
+        tools::apt_update();
+        let names = command(&format!("apt-cache pkgnames linux-image-{KERNEL}.")).read()?;
+        let numbers = |name: &&str| {
+            name.split(['.', '-']).filter_map(|part| part.parse::<u32>().ok()).collect::<Vec<_>>()
+        };
+        let package = names
+            .lines()
+            .filter(|name| name.ends_with("-cloud-amd64-unsigned"))
+            .max_by_key(numbers);
+        let package = package.with_context(|| {
+            format!("apt has no Linux {KERNEL} cloud kernel; Debian 12's sources do")
+        })?;
+        eprintln!("Unpacking {package} into {}", folder.display());
+        let download = tempfile::tempdir_in(tools::cache())?;
+        command("apt-get download").arg(package).current_dir(&download).read()?;
+        let archive = fs::read_dir(&download)?.next().context("apt downloaded nothing")??.path();
+        command("dpkg-deb --extract").arg(archive).arg(download.path().join("root")).run()?;
+        fs::rename(download.path().join("root"), &folder)?;
+    }
+    let release = fs::read_dir(folder.join("lib/modules"))?
+        .next()
+        .context("the kernel package has no modules")??
+        .file_name();
+    Ok((folder, release.to_string_lossy().into_owned()))
+}
+
+/// Copies `program` to `destination` below `root`, with the shared libraries that it needs.
+pub fn install(program: &Path, root: &Path, destination: &str) -> Result<()> {
+    // ldd fails on a static program, which needs nothing.
+    let needs = command("ldd").arg(program).read().unwrap_or_default();
+    let libraries: BTreeSet<_> =
+        needs.split_whitespace().filter(|word| word.starts_with('/')).collect();
+    for (from, to) in libraries
+        .into_iter()
+        .map(|library| (Path::new(library), library))
+        .chain([(program, destination)])
+    {
+        let to = root.join(to.trim_start_matches('/'));
+        fs::create_dir_all(to.parent().context("no folder")?)?;
+        fs::copy(from, to).with_context(|| format!("cannot copy {}", from.display()))?;
+    }
+    Ok(())
+}
+
+fn initramfs(folder: &Path, whydns: &Path, kernel: &Path, release: &str) -> Result<PathBuf> {
+    let root = folder.join("root");
+    let modules = Path::new("lib/modules").join(release).join("kernel");
+    for name in ["proc", "sys", "dev", "run", "tmp", "etc", "sbin"]
+        .map(Path::new)
+        .into_iter()
+        .chain([&*modules])
+    {
+        fs::create_dir_all(root.join(name))?;
+    }
+    for program in PROGRAMS {
+        install(
+            &find(program).with_context(|| format!("no {program}"))?,
+            &root,
+            &format!("bin/{program}"),
+        )?;
+    }
+    install(whydns, &root, "bin/whydns")?;
+    install(&env::current_exe()?, &root, "bin/xtask")?;
+    fs::copy(ebpf::built("lab-cni"), root.join("bin/lab-cni"))?;
+    // The kernel runs this to load a module when something first needs it.
+    symlink("/bin/busybox", root.join("sbin/modprobe"))?;
+    fs::write(root.join("etc/resolv.conf"), "")?;
+    command("cp --recursive --parents")
+        .args(MODULES)
+        .arg(root.join(&modules))
+        .current_dir(kernel.join(&modules))
+        .run()?;
+    command("depmod --basedir").arg(&root).arg(release).env("PATH", tools::path()).read()?;
+    command("sh -c 'find . | cpio --create --format=newc --owner=0:0 --quiet > ../initramfs'")
+        .current_dir(&root)
+        .run()?;
+    Ok(folder.join("initramfs"))
+}
+
+/// The VM's first process.
+pub fn init(selection: &Selection) -> Result<()> {
+    ensure!(
+        std::process::id() == 1 && env::var_os("LAB_IN_VM").is_some(),
+        "this step runs only inside the VM"
+    );
+    for (kind, place) in [("proc", "/proc"), ("sysfs", "/sys"), ("devtmpfs", "/dev")] {
+        mount(Some(kind), place, Some(kind), MsFlags::empty(), None::<&str>)?;
+    }
+    command("/sbin/modprobe -a br_netfilter nf_conntrack").run()?;
+    println!();
+    match runner::run(selection) {
+        Ok(()) => println!("{PASSED}"),
+        Err(error) => println!("{error:#}"),
+    }
+    match reboot(RebootMode::RB_AUTOBOOT)? {}
+}
