@@ -23,28 +23,28 @@ static POD_INTERFACE: Global<u32> = Global::new(0);
 #[unsafe(no_mangle)]
 static POD_MAC: Global<[u8; 6]> = Global::new([0; 6]);
 
-/// The IP protocol of a packet that is addressed to the pod.
+/// The IP protocol of a packet that is addressed to the pod, or else zero.
 #[inline(always)]
-fn protocol_to_pod(context: &TcContext) -> Option<u8> {
+fn protocol_to_pod(context: &TcContext) -> u8 {
     let [a, b, c, d] = POD_ADDRESS.load();
-    let is = |at, word| context.load::<u32>(at).ok() == Some(word);
-    match u16::from_be(context.load(12).ok()?) {
-        0x0800 if is(30, a) => context.load(23).ok(),
-        0x86dd if is(38, a) && is(42, b) && is(46, c) && is(50, d) => context.load(20).ok(),
-        _ => None,
+    let is = |at, word| context.load::<u32>(at).unwrap_or(!0) == word;
+    match u16::from_be(context.load(12).unwrap_or(0)) {
+        0x0800 if is(30, a) => context.load(23).unwrap_or(0),
+        0x86dd if is(38, a) && is(42, b) && is(46, c) && is(50, d) => context.load(20).unwrap_or(0),
+        _ => 0,
     }
 }
 
 /// Drops UDP to the pod and ends the chain for the rest, as a network policy agent does.
 #[classifier]
 fn cni_deny(context: TcContext) -> i32 {
-    if protocol_to_pod(&context) == Some(17) { TC_ACT_SHOT } else { TC_ACT_OK }
+    if protocol_to_pod(&context) == 17 { TC_ACT_SHOT } else { TC_ACT_OK }
 }
 
 /// Delivers straight into the pod, past the node's end of its veth, as Cilium and Calico do.
 #[classifier]
 fn cni_deliver(context: TcContext) -> i32 {
-    if protocol_to_pod(&context).is_none() || context.store(0, &POD_MAC.load(), 0).is_err() {
+    if protocol_to_pod(&context) == 0 || context.store(0, &POD_MAC.load(), 0).is_err() {
         return TC_ACT_OK;
     }
     // SAFETY: the helper checks the interface index.

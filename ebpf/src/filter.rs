@@ -3,6 +3,8 @@
 use aya_ebpf::{macros::map, maps::Array};
 use whydns_common::{PortSet, ports};
 
+use crate::kernel;
+
 pub const ICMP: u8 = 1;
 pub const TCP: u8 = 6;
 pub const UDP: u8 = 17;
@@ -42,7 +44,9 @@ struct Ip {
 
 #[inline(always)]
 pub fn in_set(set: u32, port: u16) -> bool {
-    PORTS.get(set).is_some_and(|bits| bits[usize::from(port >> 3)] >> (port & 7) & 1 != 0)
+    // Older verifiers forget a number's width when its bytes are swapped, so the mask must stay.
+    let byte = (kernel::opaque(usize::from(port)) >> 3) % size_of::<PortSet>();
+    PORTS.get(set).is_some_and(|bits| bits[byte] >> (port & 7) & 1 != 0)
 }
 
 #[inline(always)]

@@ -24,6 +24,14 @@ pub fn read<T>(base: u64, offset: u32) -> Option<T> {
     unsafe { bpf_probe_read_kernel(base.wrapping_add(u64::from(offset)) as *const T) }.ok()
 }
 
+/// `value`, of which the compiler may then assume nothing, so that it keeps a check that the
+/// verifier needs to see.
+#[inline(always)]
+pub fn opaque(value: usize) -> usize {
+    // SAFETY: reads a local.
+    unsafe { core::ptr::read_volatile(&raw const value) }
+}
+
 /// `pointer` as a plain number, which unlike a pointer the verifier lets us add offsets to.
 #[inline(always)]
 pub fn address<T>(pointer: *const T) -> Option<u64> {

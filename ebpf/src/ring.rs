@@ -58,10 +58,7 @@ pub fn send<const ROOM: usize>(source: Source, len: usize, fill: impl FnOnce(*mu
 #[inline(always)]
 pub fn bounded<const MAX: usize>(len: usize) -> Option<u32> {
     // Older verifiers learn nothing from `!= 0`, so test `len - 1` and add the one back afterwards.
-    // The volatile read keeps the compiler from folding the two steps together.
-    let below = len.wrapping_sub(1);
-    // SAFETY: reads a local.
-    let below = unsafe { core::ptr::read_volatile(&raw const below) };
+    let below = crate::kernel::opaque(len.wrapping_sub(1));
     (below < MAX).then(|| below as u32 + 1)
 }
 

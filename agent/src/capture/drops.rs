@@ -80,7 +80,7 @@ fn by_name(name: &str) -> Option<DropCause> {
 
 fn by_function(name: &str) -> Option<DropCause> {
     Some(match name {
-        "nf_hook_slow" => DropCause::Netfilter,
+        "nf_hook_slow" | "nft_do_chain" => DropCause::Netfilter,
         "ip_error" | "ip_rcv_finish_core" | "ip_rcv_finish" | "dst_discard" | "dst_discard_out"
         | "ip6_pkt_drop" | "ip6_forward" => DropCause::Routing,
         "arp_error_report" | "ndisc_error_report" | "neigh_invalidate" | "__neigh_event_send" => {

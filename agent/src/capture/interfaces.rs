@@ -13,7 +13,7 @@ use super::{
     now,
     pods::{self, PodSide},
     programs::Programs,
-    topology::{Role, Topology},
+    topology::{Link, Role, Topology},
 };
 use crate::{
     correlate::Point,
@@ -61,6 +61,38 @@ pub struct Watched {
 }
 
 impl Watched {
+    fn new(link: &Link, role: Role) -> Self {
+        let [ingress, egress] = if link.has_ethernet_header() {
+            ["whydns_in", "whydns_out"]
+        } else {
+            ["whydns_in_l3", "whydns_out_l3"]
+        };
+        let mut hooks =
+            vec![(TcAttachType::Ingress, ingress, None), (TcAttachType::Egress, egress, None)];
+        // Loopback receives all that it sends.
+        hooks.truncate(if role == Role::Loopback { 1 } else { 2 });
+        Self {
+            role,
+            name: Arc::default(),
+            pod: None,
+            error: None,
+            hooks,
+            strangers: false,
+            audited: now(),
+        }
+    }
+
+    /// Ends its present role.
+    fn retire(&mut self, index: u32, places: &mut Places, owner: &Owner, facts: &mut Facts) {
+        places.interfaces.remove(&index);
+        facts.uplinks.remove(&UplinkId(index));
+        if let Some(mut pod) = self.pod.take() {
+            pod.leave(owner);
+            places.namespaces.retain(|_, id| *id != pod.id);
+            facts.pods.entry(pod.id).and_modify(|pod| pod.gone = Some(now()));
+        }
+    }
+
     pub fn is_attached(&self) -> bool {
         self.hooks.iter().all(|(.., hook)| hook.is_some())
     }
@@ -169,14 +201,10 @@ impl Interfaces {
         let pods_before = self.next_pod;
         for &index in &changed {
             let role = self.topology.role(index, &self.globs[0], &self.globs[1]);
-            let peer = self.topology.links.get(&index).and_then(|link| link.peer);
-            let same = |it: &Watched| {
-                Some(it.role) == role && it.pod.as_ref().is_none_or(|pod| pod.peer == peer)
-            };
-            if !self.watched.get(&index).is_some_and(same) {
-                self.forget(index, facts);
+            match role {
+                Some(role) => self.watch(index, role, facts),
+                None => self.forget(index, facts),
             }
-            role.inspect(|&role| self.watch(index, role, facts));
         }
         if !changed.is_empty() {
             facts.node.addresses = self.topology.addresses.keys().map(|&(_, ip)| ip).collect();
@@ -199,18 +227,15 @@ impl Interfaces {
     fn watch(&mut self, index: u32, role: Role, facts: &mut Facts) {
         let Some(link) = self.topology.links.get(&index) else { return };
         let name: Arc<str> = printable(&link.name).into();
-        let new = !self.watched.contains_key(&index);
-        let watched = self.watched.entry(index).or_insert_with(|| {
-            let [ingress, egress] = if link.has_ethernet_header() {
-                ["whydns_in", "whydns_out"]
-            } else {
-                ["whydns_in_l3", "whydns_out_l3"]
-            };
-            let mut hooks =
-                vec![(TcAttachType::Ingress, ingress, None), (TcAttachType::Egress, egress, None)];
-            // Loopback receives all that it sends.
-            hooks.truncate(if role == Role::Loopback { 1 } else { 2 });
-            let pod = (role == Role::Pod).then(|| {
+        let same = |it: &Watched| {
+            it.role == role && it.pod.as_ref().is_none_or(|pod| pod.peer == link.peer)
+        };
+        let new = !self.watched.get(&index).is_some_and(same);
+        let watched = self.watched.entry(index).or_insert_with(|| Watched::new(link, role));
+        // A veth looks like a pod's until it gets a route. It keeps its hooks through the change.
+        if new {
+            watched.retire(index, &mut self.places, &self.owner, facts);
+            watched.pod = (role == Role::Pod).then(|| {
                 self.next_pod += 1;
                 PodSide {
                     id: PodId(self.next_pod),
@@ -220,17 +245,8 @@ impl Interfaces {
                     hook: None,
                 }
             });
-            Watched {
-                role,
-                name: name.clone(),
-                pod,
-                error: None,
-                hooks,
-                strangers: false,
-                audited: now(),
-            }
-        });
-        watched.name = name.clone();
+        }
+        (watched.role, watched.name) = (role, name.clone());
         let points = match (&watched.pod, role) {
             (Some(pod), _) => {
                 facts.pods.entry(pod.id).or_default().interface = name;
@@ -250,12 +266,7 @@ impl Interfaces {
 
     fn forget(&mut self, index: u32, facts: &mut Facts) {
         let Some(mut watched) = self.watched.remove(&index) else { return };
-        self.places.interfaces.remove(&index);
-        facts.uplinks.remove(&UplinkId(index));
-        if let Some(pod) = &watched.pod {
-            self.places.namespaces.retain(|_, id| *id != pod.id);
-            facts.pods.entry(pod.id).and_modify(|pod| pod.gone = Some(now()));
-        }
+        watched.retire(index, &mut self.places, &self.owner, facts);
         if self.topology.links.contains_key(&index) {
             self.detach(index, &mut watched);
         }

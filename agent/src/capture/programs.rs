@@ -80,6 +80,7 @@ impl Programs {
         let with_btf = || kernel.as_ref().map(|_| ()).map_err(|error| anyhow!("BTF: {error}"));
         let drops = with_btf().and_then(|()| trace_drops(&mut ebpf));
         if let Err(error) = &drops {
+            tracing::debug!("no drop tracing: {error:#}");
             let message = format!(
                 "the kernel's packet drops cannot be traced ({}), so a drop on this node has no cause",
                 error.root_cause()

@@ -210,8 +210,9 @@ impl Journey {
 
     /// Where the query went after Service translation, if it got that far.
     pub fn backend(&self, facts: &Facts) -> Option<Endpoint> {
+        // No hook sees a query go on to a process of the node's own.
         let arrived =
-            self.reply.is_some() || (self.dropped.is_none() && facts.is_local(self.asked.to.ip));
+            facts.is_local(self.asked.to.ip) && (self.reply.is_some() || self.dropped.is_none());
         self.forwarded.map(|route| route.to).or(arrived.then_some(self.asked.to))
     }
 

@@ -15,7 +15,7 @@ use crate::{
 
 /// How long kube-proxy may take to stop using an endpoint.
 const ENDPOINT_GRACE: Duration = Duration::from_secs(5);
-/// How long after a reply's last sighting the kernel may still drop it.
+/// How far apart two sightings of one packet can be, such as its last hook and its drop.
 const DROP_LAG: Duration = Duration::from_millis(1);
 
 #[derive(
@@ -300,7 +300,11 @@ fn by_reply(journey: &Journey, reply: &Reply, now: Time, facts: &Facts) -> Outco
 fn lost_sight_of(journey: &Journey, reply: &Reply, now: Time, facts: &Facts) -> bool {
     let until = if reply.stage == Stage::OnNode { now } else { reply.last_seen + DROP_LAG };
     // Without the query's entry there is no telling which sighting should be the reply's last.
-    let from = if journey.first_point.is_entry() { reply.first_seen } else { journey.sent };
+    let from = if journey.first_point.is_entry() {
+        reply.first_seen
+    } else {
+        journey.sent.before(DROP_LAG)
+    };
     facts.losses.overlap(from, until)
 }
 

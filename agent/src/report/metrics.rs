@@ -260,7 +260,7 @@ impl Collector for Scrape {
             Histogram,
         )?;
         for (&leg, Latency { counts, sum }) in &counts.latency {
-            let buckets: Vec<_> = BUCKETS.into_iter().chain([f64::MAX]).zip(*counts).collect();
+            let buckets: Vec<_> = BUCKETS.into_iter().chain([f64::INFINITY]).zip(*counts).collect();
             let labels = [("leg", <&str>::from(leg))];
             durations.encode_family(&labels)?.encode_histogram::<NoLabelSet>(
                 *sum,

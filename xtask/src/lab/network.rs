@@ -6,7 +6,9 @@ use std::{
     sync::atomic::{AtomicU8, Ordering},
 };
 
-use super::{clients, host::Host, servers};
+use aya::programs::{SchedClassifier, TcAttachType};
+
+use super::{clients, host::Host, servers, wait_until};
 
 /// Every pod's gateway, at the node's end of its veth.
 const GATEWAY_MAC: &str = "02:00:00:00:00:01";
@@ -159,6 +161,29 @@ impl Node {
                 "addr add {address} dev {name}; route add default via {gateway} table {table}"
             ));
         }
+        self.await_coverage(name);
+    }
+
+    /// How many TC programs one direction of `interface` has, by tcx and by clsact.
+    pub fn programs(&self, interface: &str, direction: TcAttachType) -> usize {
+        let tcx = self.within(|| {
+            SchedClassifier::query_tcx(interface, direction).map_or(0, |(_, all)| all.len())
+        });
+        let word = if direction == TcAttachType::Ingress { "ingress" } else { "egress" };
+        tcx + self
+            .run(&format!("tc filter show dev {interface} {word}"))
+            .matches(" handle ")
+            .count()
+    }
+
+    /// Waits until every whydns on the node watches a new interface. A real pod takes far longer to
+    /// start than whydns to attach, but the lab's are ready at once.
+    fn await_coverage(&self, interface: &str) {
+        if let running @ 1.. = self.programs("lo", TcAttachType::Ingress) {
+            wait_until("whydns to attach", || {
+                self.programs(interface, TcAttachType::Egress) >= running
+            });
+        }
     }
 
     /// A pod with a veth and no address yet.
@@ -174,6 +199,7 @@ impl Node {
             host.pid
         ));
         host.ip("link set lo up; link set eth0 up");
+        self.await_coverage(&interface);
         Pod {
             host,
             ip: self.families[0].ip(self.number, number),

@@ -72,12 +72,13 @@ fn read_public_captures(lab: &Lab) {
         );
 
         let text = |value: &Value| value.as_str().unwrap().to_owned();
+        // tshark does not escape a dot within a label.
         let mut ours: Vec<_> = records
             .iter()
             .map(|it| {
                 (
                     it["id"].as_u64().unwrap() as u32,
-                    text(&it["name"]),
+                    text(&it["name"]).replace("\\.", "."),
                     text(&it["qtype"]),
                     text(&it["rcode"]),
                 )
@@ -112,7 +113,7 @@ fn read_public_captures(lab: &Lab) {
 fn record(lab: &Lab, captures: &[(&str, &str)]) {
     let start = |(name, flags): &(&str, &str)| {
         let line = format!(
-            "tcpdump -Z root -n --immediate-mode -U -l --print {flags} -w {SCRATCH}/{name} port 53"
+            "tcpdump -Z root -n --immediate-mode -s 9000 -B 16384 -U -l --print {flags} -w {SCRATCH}/{name} port 53"
         );
         let tcpdump = Process::spawn(&mut lab.node.command(&line));
         tcpdump.expect(json!("~listening on"));
@@ -131,7 +132,7 @@ fn record(lab: &Lab, captures: &[(&str, &str)]) {
 
 fn read_tcpdump_any(lab: &Lab) {
     lab.node.nft("add rule inet proxy postrouting oifname eth0 masquerade fully-random");
-    let snapped = format!("-i any -s {}", lab.family.pick(110, 130));
+    let snapped = format!("-i any -s {}", lab.family.pick(125, 145));
     let captures =
         [("sll2", "-i any -y LINUX_SLL2"), ("sll", "-i any -y LINUX_SLL"), ("snapped", &snapped)];
     // Other captures make the kernel copy and free packets, which must not look like drops.

@@ -2,7 +2,7 @@
 
 use std::{os::unix::process::CommandExt, process::Output};
 
-use aya::programs::{SchedClassifier, TcAttachType};
+use aya::programs::TcAttachType;
 use nix::{libc, sys::signal::Signal};
 use serde_json::{Value, json};
 
@@ -137,21 +137,11 @@ fn refuse_bpf(command: &mut std::process::Command) {
 
 /// How many programs are on the uplink and the pod's veth, and how many clsact qdiscs.
 fn attached(lab: &Lab) -> (usize, usize) {
-    let mut programs = 0;
-    for interface in ["eth0", &lab.pod.interface] {
-        for (direction, word) in
-            [(TcAttachType::Ingress, "ingress"), (TcAttachType::Egress, "egress")]
-        {
-            programs += lab.node.within(|| {
-                SchedClassifier::query_tcx(interface, direction).map_or(0, |(_, all)| all.len())
-            });
-            programs += lab
-                .node
-                .run(&format!("tc filter show dev {interface} {word}"))
-                .matches(" handle ")
-                .count();
-        }
-    }
+    let both = |interface| {
+        [TcAttachType::Ingress, TcAttachType::Egress]
+            .map(|direction| lab.node.programs(interface, direction))
+    };
+    let programs = [both("eth0"), both(&lab.pod.interface)].as_flattened().iter().sum();
     (programs, lab.node.run("tc qdisc show").matches("clsact").count())
 }
 

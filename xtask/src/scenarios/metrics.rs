@@ -47,7 +47,7 @@ fn metrics_agree_with_dnsperf(lab: &Lab) {
     let backend = lab.dns.ip;
     for (expression, value) in [
         (r#"whydns_queries_total{leg="client",verdict="ok"}"#.to_owned(), "10000"),
-        (r#"sum(whydns_queries_total)"#.into(), "10001"),
+        (r#"sum(whydns_queries_total{leg="client"})"#.into(), "10001"),
         (r#"whydns_replies_total{leg="client",qtype="A",rcode="NOERROR"}"#.into(), "10000"),
         (r#"whydns_query_duration_seconds_bucket{leg="client",le="+Inf"}"#.into(), "10000"),
         (

@@ -53,7 +53,7 @@ fn c8_node_local_cache(lab: &Lab) {
     lab.node.nft(
         "table inet cache {
             chain prerouting { type filter hook prerouting priority raw; fib daddr type local th dport 53 notrack; }
-            chain output { type filter hook output priority raw; th sport 53 notrack; }
+            chain output { type filter hook output priority raw; th sport 53 notrack; oif lo notrack; }
         }",
     );
     for cache in [link_local, lab.service] {

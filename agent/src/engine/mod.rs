@@ -4,6 +4,13 @@
 
 #![forbid(unsafe_code)]
 
+#[cfg(test)]
+mod rig;
+#[cfg(test)]
+mod simulation;
+#[cfg(test)]
+mod tests;
+
 use std::{collections::VecDeque, time::Duration};
 
 use crate::{

@@ -1,0 +1,317 @@
+//! Rules that need a clock, counters or packets that no lab can supply on demand.
+
+use std::time::Duration;
+
+use super::rig::*;
+use crate::{
+    correlate::{Detail, DropCause, Point},
+    facts::{Backend, Contact, Counter, PodId, ServiceView},
+    time::Time,
+    wire::{
+        build::{self, endpoint},
+        packet::Route,
+    },
+};
+
+const NOTHING: [&str; 0] = [];
+
+#[test]
+fn a_drop_and_a_wrong_nameserver_open_within_250_ms() {
+    let mut rig = Rig::new();
+    let sent = rig.enter(1, SERVICE, BACKEND);
+    rig.see(dropped(DropCause::Netfilter, true), &sent.packet(sent.forwarded));
+    rig.ask_of(2, "10.9.9.9:53", "10.9.9.9:53");
+    rig.wait(ms(200));
+    assert_eq!(rig.news(), ["+wrong_nameserver/not_cluster_dns", "+dropped_on_node/netfilter"]);
+    rig.wait(ms(5000));
+    assert_eq!(rig.engine.findings.open().map(|it| it.finding.queries).collect::<Vec<_>>(), [1, 1]);
+    rig.wait(Duration::from_secs(294));
+    assert_eq!(rig.news(), NOTHING);
+    rig.wait(ms(1000));
+    assert_eq!(rig.news(), ["-wrong_nameserver/not_cluster_dns", "-dropped_on_node/netfilter"]);
+}
+
+#[test]
+fn a_block_opens_with_the_third_timeout_and_leaves_no_echo_when_fixed() {
+    let mut rig = Rig::new();
+    for step in 0..100 {
+        rig.ask(step % 3);
+        rig.wait(ms(100));
+        // The third query was sent at 0.2 s, and this step ends at 5.2 s.
+        assert_eq!(
+            rig.news().join(""),
+            if step == 51 { "+path_blocked" } else { "" },
+            "step {step}"
+        );
+    }
+    // Only one of the pods asks again, while the others' last queries are still timing out.
+    for _ in 0..200 {
+        let sent = rig.ask(0);
+        rig.answer(&sent);
+        rig.wait(ms(100));
+    }
+    assert_eq!(rig.news(), ["-path_blocked"]);
+}
+
+#[test]
+fn two_flows_or_one_flow_many_times_are_no_block() {
+    let mut rig = Rig::new();
+    let mut sent = rig.ask(1);
+    rig.ask(2);
+    for id in 100..120 {
+        sent.message = build::query(id, "db.shop", 1);
+        rig.see(Point::FromPod(sent.pod), &sent.packet(sent.asked));
+        rig.see(OUT, &sent.packet(sent.forwarded));
+    }
+    rig.wait(ms(8000));
+    assert_eq!(rig.news(), ["+lost_in_network/no_reply"]);
+}
+
+#[test]
+fn random_loss_is_never_a_block_at_any_pace() {
+    for seed in 0..60 {
+        let (mut rig, mut random) = (Rig::new(), fastrand::Rng::with_seed(seed));
+        let (pods, pause) = ([1, 2, 12][seed as usize % 3], [2, 20, 200, 500][seed as usize % 4]);
+        for _ in 0..600 {
+            let sent = rig.ask(random.u32(..pods));
+            if random.u8(..10) >= 3 {
+                rig.answer(&sent);
+            }
+            rig.wait(ms(pause));
+        }
+        rig.wait(ms(7000));
+        let news = rig.news();
+        assert!(
+            !news.is_empty() && news.iter().all(|it| it.ends_with("lost_in_network/no_reply")),
+            "seed {seed}: {news:?}"
+        );
+    }
+}
+
+#[test]
+fn a_resolver_that_stays_slow_is_not_blocked_again() {
+    let (mut rig, mut waiting) = (Rig::new(), std::collections::VecDeque::new());
+    for _ in 0..300 {
+        waiting.push_back(rig.ask(1));
+        if waiting.len() > 60 {
+            rig.answer(&waiting.pop_front().unwrap());
+        }
+        rig.wait(ms(100));
+    }
+    assert_eq!(rig.heard.late, 240);
+    assert_eq!(rig.news(), ["+path_blocked", "-path_blocked", "+slow_resolver"]);
+}
+
+#[test]
+fn conntrack_is_blamed_only_with_its_counters_as_evidence() {
+    for (rose, tracked, paired, expected) in [
+        (None, false, true, "netfilter"),
+        (Some(Counter::ConntrackFull), false, false, "conntrack_full"),
+        (Some(Counter::ConntrackFull), true, false, "netfilter"),
+        (Some(Counter::ConntrackRace), true, true, "conntrack_race"),
+        (Some(Counter::ConntrackRace), true, false, "netfilter"),
+    ] {
+        let mut rig = Rig::new();
+        let (before, sent) = (rig.now, rig.enter(1, SERVICE, BACKEND));
+        if paired {
+            rig.see(
+                Point::FromPod(sent.pod),
+                &build::udp(sent.asked, 7, &build::query(999, "db.shop", 28)),
+            );
+        }
+        rig.see(dropped(DropCause::Netfilter, tracked), &sent.packet(sent.forwarded));
+        rose.inspect(|&counter| {
+            rig.engine.facts.node.rises.entry(counter).or_default().add(before, rig.now)
+        });
+        rig.wait(ms(200));
+        assert_eq!(rig.verdicts(), [format!("dropped_on_node/{expected}")]);
+    }
+}
+
+#[test]
+fn a_rising_allowance_explains_loss_and_no_security_group_is_blamed() {
+    for (counter, server) in
+        [(Counter::LinkLocalAllowance, VPC_RESOLVER), (Counter::ConntrackAllowance, BACKEND)]
+    {
+        let mut rig = Rig::new();
+        rig.engine.facts.pods.values_mut().for_each(|pod| pod.answers = true);
+        rig.engine.facts.node.rises.entry(counter).or_default().add(rig.now, rig.now + ms(1000));
+        (0..12).for_each(|n| _ = rig.ask_of(if n < 9 { 7 } else { 3 }, server, server));
+        rig.wait(ms(7000));
+        let message = rig.heard.findings[0].message.clone();
+        assert_eq!(rig.news(), ["+allowance_exceeded", "+lost_in_network/no_reply"]);
+        assert!(
+            message.contains(&counter.to_string())
+                && message.ends_with("10.0.1.7 (9 queries) and 10.0.1.3 (3 queries)"),
+            "{message}"
+        );
+    }
+}
+
+#[test]
+fn endpoints_are_judged_as_they_were_when_the_query_was_sent() {
+    let mut rig = Rig::new();
+    let set = |rig: &mut Rig, backends: &[&str]| {
+        let backends = backends
+            .iter()
+            .map(|it| (endpoint(it).ip, Backend { serving: true, ..Backend::default() }))
+            .collect();
+        let view = ServiceView {
+            addresses: vec![endpoint(SERVICE).ip],
+            backends,
+            ..ServiceView::default()
+        };
+        rig.engine.facts.cluster.set_service(rig.now, Some(view));
+        rig.wait(ms(10));
+    };
+    set(&mut rig, &[BACKEND]);
+    set(&mut rig, &[]);
+    rig.ask(1);
+    set(&mut rig, &["10.0.2.5:53"]);
+    rig.ask(1);
+    rig.wait(ms(6000));
+    rig.ask(1);
+    rig.wait(ms(6000));
+    rig.engine.facts.cluster.contact = Contact::Lost(rig.now);
+    rig.ask(1);
+    rig.wait(ms(6000));
+    let lost = "lost_in_network/no_reply";
+    assert_eq!(
+        rig.verdicts(),
+        ["resolver_unavailable/no_endpoints", lost, "stale_backend/endpoint_gone", lost]
+    );
+}
+
+#[test]
+fn a_retransmission_counts_only_within_nine_tenths_of_the_timeout() {
+    let mut rig = Rig::new();
+    let sent = rig.ask(1);
+    for pause in [2500, 2100] {
+        rig.wait(ms(pause));
+        rig.see(Point::FromPod(sent.pod), &sent.packet(sent.asked));
+        rig.see(OUT, &sent.packet(sent.forwarded));
+    }
+    rig.wait(ms(450));
+    assert_eq!(rig.heard.queries.iter().map(|it| it.asked.attempts).collect::<Vec<_>>(), [2]);
+    rig.answer(&sent);
+    rig.wait(ms(100));
+    assert_eq!(
+        (rig.verdicts(), rig.heard.late),
+        (vec!["lost_in_network/no_reply".into(), "ok".into()], 0)
+    );
+}
+
+#[test]
+fn an_icmp_error_that_quotes_only_eight_bytes_finds_its_query() {
+    let mut rig = Rig::new();
+    let sent = rig.ask(1);
+    rig.see(IN, &build::icmp(back(sent.forwarded), 3, &sent.packet(sent.forwarded), 28));
+    rig.wait(ms(200));
+    assert_eq!(rig.verdicts(), ["resolver_unavailable/not_listening"]);
+}
+
+#[test]
+fn a_drop_without_its_payload_counts_only_if_it_is_the_same_packet() {
+    for (mark, expected) in [(9, "dropped_on_node/tc"), (10, "ok")] {
+        let mut rig = Rig::new();
+        let sent = rig.ask(1);
+        rig.answer(&sent);
+        let headers = &build::udp(back(sent.asked), mark, &build::reply(&sent.message, 0))[..28];
+        rig.see(dropped(DropCause::Tc, true), headers);
+        rig.wait(ms(200));
+        assert_eq!(rig.verdicts(), [expected]);
+    }
+}
+
+#[test]
+fn a_pod_can_neither_ask_nor_answer_in_anothers_name() {
+    let (mut rig, forger) = (Rig::new(), Point::FromPod(PodId(2)));
+    let sent = rig.ask(1);
+    rig.see(forger, &sent.packet(sent.asked));
+    rig.see(forger, &sent.reply(sent.forwarded));
+    rig.wait(ms(5100));
+    let records: Vec<_> = rig
+        .heard
+        .queries
+        .iter()
+        .map(|it| (it.asked.client.interface.as_deref().unwrap(), it.asked.attempts))
+        .collect();
+    assert_eq!(records, [("eni1", 1), ("eni2", 1)]);
+    assert_eq!(rig.verdicts()[0], "lost_in_network/no_reply");
+}
+
+#[test]
+fn a_flood_is_shed_and_leaves_room_for_its_neighbour() {
+    let mut rig = Rig::new();
+    for n in 0..100_000_u32 {
+        let nameserver = format!("{}:53", std::net::Ipv4Addr::from_bits(0x0b00_0000 + n));
+        rig.ask_of(1, &nameserver, &nameserver);
+    }
+    let sent = rig.ask(2);
+    rig.answer(&sent);
+    rig.wait(ms(6000));
+    let (shed, verdicts) = (rig.engine.take_shed() as usize, rig.verdicts());
+    assert_eq!((verdicts[0].as_str(), verdicts.len() + shed), ("ok", 100_001));
+    assert!(shed > 0 && rig.engine.findings.open().count() == 17);
+}
+
+#[test]
+fn damaged_packets_at_any_point_cause_no_panic() {
+    let (mut rig, mut random) = (Rig::new(), fastrand::Rng::with_seed(3));
+    rig.engine.set_detail(Detail::Packets);
+    let message = build::query(1, "db.shop", 1);
+    let reply = build::reply(&message, 0);
+    let mut seeds = Vec::new();
+    for (from, to) in [("10.0.1.1:999", SERVICE), ("[fd00::1]:999", "[fd00::a]:53")] {
+        let route = Route { from: endpoint(from), to: endpoint(to) };
+        seeds.extend([
+            build::udp(route, 1, &message),
+            build::udp(back(route), 2, &reply),
+            build::tcp(route, "S", 0, 0, &[]),
+        ]);
+        seeds.extend([
+            build::tcp(back(route), "SA", 0, 1, &[]),
+            build::tcp(route, "A", 1, 1, &build::framed(&message)),
+        ]);
+        seeds.extend([
+            build::tcp(back(route), "AF", 1, 28, &build::framed(&reply)),
+            build::tcp(back(route), "R", 1, 0, &[]),
+        ]);
+    }
+    seeds.extend(build::fragments(&seeds[1], 16));
+    seeds.push(build::icmp(Route { from: endpoint(SERVICE), to: client(1, 0) }, 3, &seeds[0], 99));
+    let pod = PodId(1);
+    let points = [
+        Point::FromPod(pod),
+        Point::ToPod(pod),
+        Point::InPod(pod),
+        IN,
+        OUT,
+        Point::Loopback,
+        Point::File,
+        dropped(DropCause::Tc, true),
+    ];
+    let mut records = 0;
+    for _ in 0..300_000 {
+        let mut packet = random.choice(&seeds).unwrap().clone();
+        for _ in 0..random.u8(..4) {
+            let at = random.usize(..packet.len());
+            packet[at] =
+                if random.bool() { random.u8(..) } else { packet[at] ^ 1 << random.u8(..8) };
+        }
+        packet.truncate(random.usize(..packet.len() * 6));
+        rig.see(*random.choice(&points).unwrap(), &packet);
+        rig.wait(ms(random.u64(..3)));
+        for query in rig.heard.queries.drain(..) {
+            assert!(
+                serde_json::to_string(&query)
+                    .unwrap()
+                    .bytes()
+                    .all(|byte| matches!(byte, b' '..=b'~'))
+            );
+            records += 1;
+        }
+    }
+    rig.engine.stop(Time::NEVER, &mut rig.heard);
+    assert!(records > 10_000);
+}
