@@ -10,10 +10,12 @@
 //! `capture::Capture`, which feeds it from the kernel. The modules are not a public API; the
 //! commands are.
 
+mod api;
 mod audit;
 #[cfg(target_os = "linux")]
 mod capture;
 mod cli;
+mod cluster;
 mod correlate;
 mod diagnose;
 mod engine;
@@ -21,6 +23,7 @@ mod facts;
 #[cfg(target_os = "linux")]
 mod node;
 mod options;
+mod remote;
 mod replay;
 mod report;
 #[cfg(target_os = "linux")]

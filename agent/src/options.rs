@@ -3,10 +3,11 @@
 use std::{net::IpAddr, time::Duration};
 
 use clap::ValueEnum;
+use hyper::Uri;
 use ipnet::IpNet;
 use jiff::SignedDuration;
 
-use crate::{facts::Settings, report::filter::lower_case};
+use crate::facts::Settings;
 
 /// Something that whydns can work without.
 #[derive(Clone, Copy, Debug, Eq, PartialEq, ValueEnum)]
@@ -22,8 +23,20 @@ pub enum Feature {
 #[command(next_help_heading = "Capture")]
 pub struct CaptureOptions {
     /// This node's name; turns on Kubernetes
-    #[arg(long, env = "WHYDNS_NODE_NAME", value_name = "NAME", value_parser = lower_case)]
+    #[arg(long, env = "WHYDNS_NODE_NAME", value_name = "NAME", value_parser = object_name)]
     pub node_name: Option<String>,
+
+    /// The API server's URL, for a node whose Service rules are broken [default: in-cluster]
+    #[arg(long, env = "WHYDNS_API_SERVER", value_name = "URL", value_parser = url)]
+    api_server: Option<Uri>,
+
+    /// The DNS Service [default: the one in kube-system with the label k8s-app=kube-dns]
+    #[arg(long, env = "WHYDNS_DNS_SERVICE", value_name = "NAMESPACE/NAME", value_parser = qualified)]
+    dns_service: Option<(String, String)>,
+
+    /// The node label that names its group [default: EKS's, eksctl's, Karpenter's, GKE's or AKS's]
+    #[arg(long, env = "WHYDNS_GROUP_BY", value_name = "LABEL", value_parser = |text: &str| word(text.trim()))]
+    group_by: Option<String>,
 
     /// The Service addresses that pods should ask [default: the DNS Service's]
     #[arg(long, env = "WHYDNS_CLUSTER_DNS", value_name = "IP,...", value_parser = list(address))]
@@ -79,6 +92,18 @@ impl CaptureOptions {
         }
     }
 
+    pub fn api_server(&self) -> Option<&Uri> {
+        self.api_server.as_ref()
+    }
+
+    pub fn dns_service(&self) -> Option<(&str, &str)> {
+        self.dns_service.as_ref().map(|(namespace, name)| (namespace.as_str(), name.as_str()))
+    }
+
+    pub fn group_by(&self) -> Option<&str> {
+        self.group_by.as_deref()
+    }
+
     /// The DNS ports, if they were given.
     pub fn ports(&self) -> Option<Vec<u16>> {
         Some(joined(&self.dns_port)).filter(|ports| !ports.is_empty())
@@ -131,6 +156,35 @@ fn port(text: &str) -> Result<u16, String> {
 fn feature(text: &str) -> Result<Feature, String> {
     Feature::from_str(&text.replace('_', "-"), true)
         .map_err(|_| format!("{text:?} is none of btf, drop-reasons, kprobes, tcx and pod-side"))
+}
+
+fn url(text: &str) -> Result<Uri, String> {
+    let text = text.trim();
+    let url = if text.contains("://") { text.parse::<Uri>() } else { format!("https://{text}").parse() };
+    // The agent's token goes with every request.
+    url.ok().filter(|url| url.scheme_str() == Some("https")).ok_or("expected an HTTPS URL, such as https://10.0.0.3:6443".into())
+}
+
+/// The name of a Kubernetes object. What it refuses could change the meaning of a URL or a selector.
+pub fn object_name(text: &str) -> Result<String, String> {
+    let name = lower_case(text)?;
+    let valid = name.starts_with(|c: char| c.is_ascii_alphanumeric()) && name.chars().all(|c| c.is_ascii_alphanumeric() || "-.".contains(c));
+    if valid { Ok(name) } else { Err("a Kubernetes name has only letters, digits, dashes and dots".into()) }
+}
+
+/// `NAMESPACE/NAME`.
+pub fn qualified(text: &str) -> Result<(String, String), String> {
+    let (namespace, name) = text.split_once('/').ok_or("expected NAMESPACE/NAME")?;
+    Ok((object_name(namespace)?, object_name(name)?))
+}
+
+/// Names in Kubernetes and in DNS are lower case, however they are typed.
+pub fn lower_case(text: &str) -> Result<String, String> {
+    match text.trim() {
+        "" => Err("it is empty".into()),
+        text if text.len() > 1024 => Err("it is longer than 1024 bytes".into()),
+        text => Ok(text.to_ascii_lowercase()),
+    }
 }
 
 pub fn duration(text: &str) -> Result<Duration, String> {

@@ -14,6 +14,7 @@ use nix::{
 };
 
 use crate::{
+    cluster::runner::Job,
     lab::{
         Lab,
         network::{Family, Pod},
@@ -32,16 +33,19 @@ pub struct Demo {
     /// Leave a shell on the lab's node instead, to try things in
     #[arg(long)]
     shell: bool,
+    /// Use a real Kubernetes of two nodes, with whydns installed from its chart
+    #[arg(long)]
+    cluster: bool,
 }
 
 impl Demo {
     pub fn start(&self) -> Result<()> {
+        let whydns = crate::build_agent()?;
+        if self.cluster {
+            return Job { demo: true, shell: self.shell, selection: Default::default() }.start(&whydns);
+        }
         tools::for_demo()?;
-        self.start_with(&crate::build_agent()?)
-    }
-
-    pub fn start_with(&self, whydns: &std::path::Path) -> Result<()> {
-        xtask_as_root(whydns)?
+        xtask_as_root(&whydns)?
             .arg("run-demo")
             .args(self.shell.then_some("--shell"))
             .run()

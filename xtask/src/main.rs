@@ -1,8 +1,10 @@
 //! Builds, tests, demonstrates and packages whydns. None of this ships in the binary.
 
+mod cluster;
 mod demo;
 mod ebpf;
 mod lab;
+mod package;
 mod process;
 mod scenarios;
 mod test;
@@ -18,6 +20,7 @@ use anyhow::Result;
 use clap::Parser;
 
 use crate::{
+    cluster::runner::Job,
     lab::runner::{self, Selection},
     process::{Run, cargo},
 };
@@ -37,6 +40,14 @@ enum Task {
     Lab(Selection),
     /// Run the lab's scenarios on Debian's 6.1 kernel, under QEMU
     Vm(Selection),
+    /// Run the steps on a real Kubernetes of two nodes
+    Cluster(Selection),
+    /// Build target/dist/whydns-image.tar, tagged whydns:dev
+    Image,
+    /// Build the release archive in target/dist
+    Dist,
+    /// Generate deploy/whydns.yaml from the chart
+    Manifest,
     /// Rebuild the checked-in eBPF object
     Ebpf,
     #[command(flatten)]
@@ -52,6 +63,8 @@ enum Inner {
     RunScenario { name: String },
     #[command(hide = true)]
     RunDemo(demo::Demo),
+    #[command(hide = true)]
+    RunCluster(Job),
     #[command(hide = true)]
     VmInit(Selection),
 }
@@ -84,6 +97,11 @@ fn main() -> ExitCode {
         Task::Test { full } => test::run(full),
         Task::Lab(selection) => build().and_then(|whydns| runner::start(&whydns, &selection)),
         Task::Vm(selection) => build().and_then(|whydns| vm::run(&whydns, &selection)),
+        Task::Cluster(selection) => build().and_then(|whydns| Job::test(&selection).start(&whydns)),
+        Task::Image => build_agent().and_then(|whydns| package::image(&whydns)).map(drop),
+        Task::Dist => build_agent().and_then(|whydns| package::dist(&whydns)).map(drop),
+        Task::Manifest => package::write_manifest(),
+        Task::Inner(Inner::RunCluster(job)) => job.run(),
         Task::Ebpf => ebpf::build(),
         Task::Inner(Inner::RunScenarios(selection)) => runner::run(&selection),
         Task::Inner(Inner::RunScenario { name }) => runner::run_one(&name),

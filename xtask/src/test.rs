@@ -5,7 +5,8 @@ use std::time::Instant;
 use anyhow::{Context, Result};
 
 use crate::{
-    ebpf,
+    cluster::runner::Job,
+    ebpf, package,
     lab::runner::{self, Selection},
     process::{Run, cargo, command},
     root, tools, vm,
@@ -22,6 +23,7 @@ pub fn run(full: bool) -> Result<()> {
         tools::apt(&[("shellcheck", "shellcheck")])?;
         command("shellcheck .ci/run").current_dir(root()).run()
     })?;
+    step("the chart and its manifest", &package::check_chart)?;
     step("the checked-in eBPF object", &ebpf::check_current)?;
     step("types", &|| cargo("check --locked --workspace --all-targets").run())?;
     step("lints", &|| cargo("clippy --locked --workspace --all-targets -- --deny warnings").run())?;
@@ -30,8 +32,10 @@ pub fn run(full: bool) -> Result<()> {
 
     eprintln!("\n== release build (at {} s)", started.elapsed().as_secs());
     let (whydns, selection) = (crate::build()?, Selection { full, patterns: Vec::new() });
+    step("the release archive", &|| package::check_dist(&package::dist(&whydns)?))?;
     step("lab", &|| runner::start(&whydns, &selection))?;
     step("VM", &|| vm::run(&whydns, &selection))?;
+    step("cluster", &|| Job::test(&selection).start(&whydns))?;
     eprintln!("\nEverything passed in {} s.", started.elapsed().as_secs());
     Ok(())
 }

@@ -40,7 +40,7 @@ const SCENARIOS: Packages = &[
 ];
 
 /// The folders of the cache that hold programs.
-const ON_PATH: [&str; 4] = ["coredns", "prometheus", "kubernetes", "local"];
+const ON_PATH: [&str; 5] = ["coredns", "prometheus", "helm", "kubernetes", "local"];
 
 pub fn cache() -> PathBuf {
     let home = || env::home_dir().unwrap_or_else(env::temp_dir).join(".cache");
@@ -65,6 +65,18 @@ pub fn for_scenarios() -> Result<()> {
     for_demo()?;
     conda("prometheus", &["prometheus"])?;
     musl_client()
+}
+
+pub fn for_chart() -> Result<()> {
+    conda("helm", &["kubernetes-helm=4.2.0"]).map(drop)
+}
+
+pub fn for_cluster() -> Result<()> {
+    for_scenarios()?;
+    for_chart()?;
+    apt(&[("containerd", "containerd"), ("runc", "runc"), ("iptables", "iptables"), ("busybox", "busybox-static"), ("openssl", "openssl")])?;
+    let kubernetes = ["kubernetes-server=1.34.3", "kubernetes-node=1.34.3", "kubernetes-client=1.34.3", "etcd", "cni-plugins"];
+    conda("kubernetes", &kubernetes).map(drop)
 }
 
 pub fn apt(wanted: Packages) -> Result<()> {

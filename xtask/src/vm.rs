@@ -2,7 +2,6 @@
 //! settings that are machine-wide. The VM has no network device and no disk.
 
 use std::{
-    collections::BTreeSet,
     env, fs,
     io::{BufRead, BufReader},
     os::unix::fs::symlink,
@@ -13,12 +12,14 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use nix::{
     mount::{MsFlags, mount},
+    sched::{CloneFlags, setns},
     sys::reboot::{RebootMode, reboot},
 };
 
 use crate::{
     ebpf,
     lab::runner::{self, Selection},
+    package::install,
     process::{Run, command, find},
     tools,
 };
@@ -40,6 +41,8 @@ const PROGRAMS: [&str; 11] = [
 /// The parts of the kernel's modules that the lab can need.
 const MODULES: [&str; 6] =
     ["net", "lib", "crypto", "drivers/net/veth.ko", "drivers/net/vxlan", "drivers/net/dummy.ko"];
+/// The VM's first network namespace, the only one from which machine-wide settings can be changed.
+const NETWORK: &str = "/first-network";
 const PASSED: &str = "The VM's scenarios passed.";
 /// In seconds; each scenario has a limit of its own, so this is for a kernel that hangs.
 const TIME_LIMIT: u32 = 3600;
@@ -119,24 +122,6 @@ fn kernel() -> Result<(PathBuf, String)> {
     Ok((folder, release.to_string_lossy().into_owned()))
 }
 
-/// Copies `program` to `destination` below `root`, with the shared libraries that it needs.
-pub fn install(program: &Path, root: &Path, destination: &str) -> Result<()> {
-    // ldd fails on a static program, which needs nothing.
-    let needs = command("ldd").arg(program).read().unwrap_or_default();
-    let libraries: BTreeSet<_> =
-        needs.split_whitespace().filter(|word| word.starts_with('/')).collect();
-    for (from, to) in libraries
-        .into_iter()
-        .map(|library| (Path::new(library), library))
-        .chain([(program, destination)])
-    {
-        let to = root.join(to.trim_start_matches('/'));
-        fs::create_dir_all(to.parent().context("no folder")?)?;
-        fs::copy(from, to).with_context(|| format!("cannot copy {}", from.display()))?;
-    }
-    Ok(())
-}
-
 fn initramfs(folder: &Path, whydns: &Path, kernel: &Path, release: &str) -> Result<PathBuf> {
     let root = folder.join("root");
     let modules = Path::new("lib/modules").join(release).join("kernel");
@@ -172,6 +157,15 @@ fn initramfs(folder: &Path, whydns: &Path, kernel: &Path, release: &str) -> Resu
     Ok(folder.join("initramfs"))
 }
 
+/// Changes a machine-wide setting, which works only inside the VM.
+pub fn set_machine_wide(path: &str, value: &str) {
+    let write = || -> Result<()> {
+        setns(fs::File::open(NETWORK)?, CloneFlags::CLONE_NEWNET)?;
+        Ok(fs::write(path, value)?)
+    };
+    std::thread::scope(|scope| scope.spawn(write).join()).unwrap().expect("cannot change the VM's setting");
+}
+
 /// The VM's first process.
 pub fn init(selection: &Selection) -> Result<()> {
     ensure!(
@@ -182,6 +176,8 @@ pub fn init(selection: &Selection) -> Result<()> {
         mount(Some(kind), place, Some(kind), MsFlags::empty(), None::<&str>)?;
     }
     command("/sbin/modprobe -a br_netfilter nf_conntrack").run()?;
+    fs::write(NETWORK, "")?;
+    mount(Some("/proc/1/ns/net"), NETWORK, None::<&str>, MsFlags::MS_BIND, None::<&str>)?;
     println!();
     match runner::run(selection) {
         Ok(()) => println!("{PASSED}"),

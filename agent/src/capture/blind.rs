@@ -27,8 +27,11 @@ pub fn spots(
     if facts.cluster_dns().is_empty() && facts.cluster.contact != Contact::Starting {
         add(
             BlindCode::ClusterDnsUnknown,
+            if facts.cluster.contact == Contact::Live {
+            "no DNS Service was found (--dns-service names it), so no nameserver is judged"
+        } else {
             "the cluster's DNS address is not known (--cluster-dns), so no nameserver is judged"
-                .into(),
+        }.into(),
         );
     }
     if let Contact::Lost(since) = facts.cluster.contact {

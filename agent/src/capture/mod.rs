@@ -18,6 +18,6 @@ mod ring;
 mod run;
 mod topology;
 
-pub use control::Control;
+pub use control::{Control, Running};
 pub use leftovers::remove_leftovers;
 pub use run::{Capture, now};

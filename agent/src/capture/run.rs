@@ -21,6 +21,7 @@ use super::{
     ring::{Drained, Event, Ring},
 };
 use crate::{
+    cluster::View,
     correlate::LINGER,
     engine::Engine,
     facts::{Contact, Facts, Node, PodId},
@@ -42,6 +43,8 @@ const SLACK: Duration = Duration::from_millis(2);
 const CHORES: Duration = Duration::from_secs(1);
 /// The least time between two looks at `/proc` for the same purpose.
 const BRISK: Duration = Duration::from_millis(40);
+
+const MAX_PORTS: usize = 16;
 
 /// The clock that the kernel programs stamp events with.
 pub fn now() -> Time {
@@ -79,6 +82,8 @@ pub struct Capture {
     searches: Throttle,
     conntrack: Throttle,
     sysctls: Throttle,
+    /// Whether the DNS Service's target ports are captured too.
+    follows_ports: bool,
     stopping: bool,
 }
 
@@ -137,6 +142,7 @@ impl Capture {
             searches: Throttle::default(),
             conntrack: Throttle::default(),
             sysctls: Throttle::default(),
+            follows_ports: options.ports().is_none(),
             stopping: false,
         };
         // What came before every hook was in place is half a story.
@@ -149,6 +155,32 @@ impl Capture {
         capture.read_sysctls();
         capture.do_chores();
         Ok(capture)
+    }
+
+    /// Takes in what the API server has said.
+    pub fn learn(&mut self, view: View) {
+        let (facts, time) = (&mut self.engine.facts, now());
+        let before = facts.cluster.contact;
+        facts.cluster.contact = match (before, &view.trouble) {
+            (_, None) => Contact::Live,
+            (Contact::Lost(since), _) => Contact::Lost(since),
+            _ => Contact::Lost(time),
+        };
+        (facts.cluster.trouble, facts.cluster.pods, facts.node.group) = (view.trouble.unwrap_or_default(), view.pods, view.group);
+        // A former target port stays, since old flows may still use it.
+        let targets = view.service.iter().flat_map(|service| &service.ports).filter(|_| self.follows_ports);
+        for &port in targets {
+            if !facts.is_dns_port(port) && facts.settings.ports.len() < MAX_PORTS {
+                facts.settings.ports.push(port);
+                let set = self.interfaces.programs.set_ports(whydns_common::ports::DNS, facts.settings.ports.iter().copied());
+                set.unwrap_or_else(|error| tracing::warn!("cannot capture port {port}: {error}"));
+            }
+        }
+        facts.cluster.set_service(time, view.service);
+        facts.name_pods();
+        if facts.cluster.contact != before {
+            self.refresh_blind_spots();
+        }
     }
 
     /// Ends capture after this pass.

@@ -1,15 +1,16 @@
 //! `whydns agent`.
 
-use std::net::{Ipv6Addr, SocketAddr};
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use anyhow::Result;
 
 use crate::{
-    capture::Capture,
+    capture::now,
+    cluster::events,
     diagnose::{Change, Finding, State},
-    options::CaptureOptions,
+    options::{CaptureOptions, qualified},
     report::metrics::Metrics,
-    serve::{http, probes},
+    serve::{auth::Gate, http, probes, readers::Readers},
 };
 
 #[derive(clap::Args)]
@@ -17,6 +18,14 @@ pub struct Agent {
     /// Where to serve /metrics, /healthz and /readyz
     #[arg(long, env = "WHYDNS_METRICS_ADDR", value_name = "ADDR:PORT", default_value = "[::]:9653", value_parser = socket_address)]
     metrics_addr: SocketAddr,
+
+    /// Serve `trace --node` to whoever can get a token for this ServiceAccount [default: nobody]
+    #[arg(long, env = "WHYDNS_READER", value_name = "NAMESPACE/NAME", value_parser = qualified, requires = "node_name")]
+    reader: Option<(String, String)>,
+
+    /// The loopback port that they are served on
+    #[arg(long, env = "WHYDNS_API_PORT", value_name = "PORT", default_value_t = 9654)]
+    api_port: u16,
 
     #[command(flatten)]
     capture: CaptureOptions,
@@ -37,7 +46,8 @@ impl Agent {
     pub async fn run(self) -> Result<()> {
         let interrupted = super::interruption()?;
         let listener = http::listen(self.metrics_addr, "--metrics-addr")?;
-        let running = Capture::start(&self.capture, |capture| {
+        let for_readers = self.reader.as_ref().map(|_| http::listen((Ipv4Addr::LOCALHOST, self.api_port).into(), "--api-port")).transpose()?;
+        let (running, client) = super::node::start(&self.capture, |capture, client| {
             capture.hub.metrics = Some(Metrics::default());
             capture.engine.findings.blind_findings().for_each(log);
             capture.hub.listeners.push(Box::new(|update, change, _| {
@@ -45,17 +55,25 @@ impl Agent {
                     log(&update.finding);
                 }
             }));
-        })?;
-        tracing::info!(
-            "whydns {} is capturing; metrics are on {}",
-            crate::VERSION,
-            listener.local_addr()?
-        );
+            capture.hub.listeners.extend(client.map(|client| events::listener(client.clone(), now)));
+        })
+        .await?;
+        tracing::info!("whydns {} is capturing; metrics are on {}", crate::VERSION, listener.local_addr()?);
         let control = running.control.clone();
-        tokio::spawn(http::serve(listener, move |request| {
-            probes::handle(request, control.clone())
-        }));
-        running.during(async { Ok(interrupted.await) }).await
+        tokio::spawn(http::serve(listener, move |request| probes::handle(request, control.clone())));
+        let readers = (self.reader.zip(client).zip(for_readers)).map(|(((namespace, account), client), listener)| {
+            Readers::serve(listener, running.control.clone(), Gate::new(client, &namespace, &account))
+        });
+
+        let until_interrupted = async {
+            interrupted.await;
+            Ok(())
+        };
+        running.during(until_interrupted).await?;
+        if let Some(readers) = readers {
+            readers.see_off().await;
+        }
+        Ok(())
     }
 }
 

@@ -2,20 +2,29 @@
 
 use std::io::{self, Write};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
 use super::Exit;
 use crate::{
+    api,
     audit::Audit,
-    options::CaptureOptions,
+    options::{CaptureOptions, object_name},
+    remote::{Cluster, ClusterOptions},
     report::{output::Format, text::Paint},
 };
 
 #[derive(clap::Args)]
 pub struct Check {
+    /// Ask the agent on this node, instead of looking here
+    #[arg(long, value_name = "NAME", value_parser = object_name, conflicts_with = "CaptureOptions")]
+    node: Option<String>,
+
     /// Text, or one JSON object
     #[arg(short, long, value_enum, default_value_t, ignore_case = true)]
     output: Format,
+
+    #[command(flatten)]
+    cluster: ClusterOptions,
 
     #[command(flatten)]
     capture: CaptureOptions,
@@ -23,7 +32,17 @@ pub struct Check {
 
 impl Check {
     pub async fn run(self) -> Result<Exit> {
-        let audit = self.here().await?;
+        let audit = match &self.node {
+            Some(node) => {
+                let cluster = Cluster::new(&self.cluster).await?;
+                let agent = cluster.agent_on(node).await?;
+                agent.get(&cluster, &cluster.token(&agent).await?, api::CHECK).await?
+            }
+            None => {
+                ensure!(!self.cluster.is_given(), "--kubeconfig, --context and --agent-namespace go with --node; --node-name reads KUBECONFIG");
+                self.here().await?
+            }
+        };
         let mut out = io::stdout().lock();
         match self.output {
             Format::Text => audit.print(&mut out, Paint::for_stdout())?,
@@ -35,11 +54,13 @@ impl Check {
     #[cfg(target_os = "linux")]
     async fn here(&self) -> Result<Audit> {
         let interrupted = super::interruption()?;
-        let running = crate::capture::Capture::start(&self.capture, |_| {})?;
+        let (running, _) = super::node::start(&self.capture, |_, _| {}).await?;
         let control = running.control.clone();
         let audit = async {
             tokio::select! {
-                audit = crate::audit::audit(&control) => audit,
+                audit = async {
+super::node::first_contact(&control).await?;
+crate::audit::audit(&control).await } => audit,
                 () = interrupted => anyhow::bail!("interrupted"),
             }
         };

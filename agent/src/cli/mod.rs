@@ -5,17 +5,22 @@
 #[cfg(target_os = "linux")]
 mod agent;
 mod check;
+mod ending;
 #[cfg(target_os = "linux")]
 mod local;
 mod log;
+#[cfg(target_os = "linux")]
+mod node;
 mod read;
+mod stream;
 mod trace;
 
-use std::{io, process::ExitCode};
+use std::{io, path::Path, process::ExitCode};
 
 use anyhow::Result;
-use clap::{CommandFactory, Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
+use self::ending::{interruption, stdout_closed, unless_interrupted};
 use crate::report::output::is_closed_pipe;
 
 /// Finds out why DNS fails in a Kubernetes pod
@@ -64,7 +69,9 @@ impl Exit {
 
 /// Runs the command that this process was given.
 pub fn main() -> ExitCode {
-    let command = Cli::parse().command;
+    let as_plugin = std::env::args_os().next().is_some_and(|name| Path::new(&name).file_stem() == Some("kubectl-whydns".as_ref()));
+    let matches = Cli::command().bin_name(if as_plugin { "kubectl whydns" } else { "whydns" }).get_matches();
+    let command = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit()).command;
     let result = log::start().and_then(|log| {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let result = runtime.block_on(run(command));
@@ -104,28 +111,6 @@ async fn run(command: Command) -> Result<Exit> {
         Command::Man { folder } => clap_mangen::generate_to(Cli::command(), folder)?,
     }
     Ok(Exit::Success)
-}
-
-/// Takes over SIGINT, SIGTERM and SIGHUP now, and completes when one comes.
-fn interruption() -> Result<impl Future<Output = ()>> {
-    #[cfg(unix)]
-    {
-        use tokio::signal::unix::{SignalKind, signal};
-        let (mut interrupt, mut terminate, mut hang_up) = (
-            signal(SignalKind::interrupt())?,
-            signal(SignalKind::terminate())?,
-            signal(SignalKind::hangup())?,
-        );
-        Ok(async move {
-            tokio::select! {
-                _ = interrupt.recv() => {}
-                _ = terminate.recv() => {}
-                _ = hang_up.recv() => {}
-            }
-        })
-    }
-    #[cfg(not(unix))]
-    Ok(async { _ = tokio::signal::ctrl_c().await })
 }
 
 #[cfg(test)]

@@ -5,7 +5,8 @@ use std::{path::PathBuf, time::Duration};
 use anyhow::{Result, ensure};
 
 use crate::{
-    options::{CaptureOptions, duration},
+    options::{CaptureOptions, duration, object_name},
+    remote::ClusterOptions,
     report::{
         filter::{Filter, Selection},
         output::{Format, Output},
@@ -14,6 +15,10 @@ use crate::{
 
 #[derive(clap::Args)]
 pub struct Trace {
+    /// Stream from the agent on this node, instead of capturing here
+    #[arg(long, value_name = "NAME", value_parser = object_name, conflicts_with_all = ["read", "CaptureOptions"])]
+    pub node: Option<String>,
+
     /// Read a pcap or pcapng file, gzipped or not, instead of capturing; - is standard input
     #[arg(short, long, value_name = "FILE")]
     pub read: Option<PathBuf>,
@@ -34,6 +39,9 @@ pub struct Trace {
     pub selection: Selection,
 
     #[command(flatten)]
+    pub cluster: ClusterOptions,
+
+    #[command(flatten)]
     pub capture: CaptureOptions,
 }
 
@@ -46,10 +54,15 @@ impl Trace {
             );
             return super::read::trace(self, path).await;
         }
+        let named_here = self.capture.node_name.is_some();
+        if self.node.is_some() || (self.selection.pod.is_some() && !named_here) {
+            return super::stream::trace(&self).await;
+        }
         ensure!(
-            !self.selection.needs_kubernetes() || self.capture.node_name.is_some(),
-            "--namespace, --pod and --selector need pod names: pass --node-name"
+            !self.selection.needs_kubernetes() || named_here,
+            "--namespace and --selector need a node: add --node or --pod, or on the node itself --node-name"
         );
+        ensure!(!self.cluster.is_given(), "--kubeconfig, --context and --agent-namespace go with --node or --pod; --node-name reads KUBECONFIG");
         #[cfg(target_os = "linux")]
         return super::local::trace(&self).await;
         #[cfg(not(target_os = "linux"))]

@@ -8,7 +8,7 @@ mod cluster;
 
 use std::{collections::BTreeMap, net::IpAddr, sync::Arc, time::Duration};
 
-pub use cluster::{Backend, Cluster, Contact, DnsService, PodIdentity, ServiceView};
+pub use cluster::{Backend, Cluster, Contact, PodIdentity, ServiceView};
 use foldhash::{HashMap, HashSet};
 use ipnet::IpNet;
 

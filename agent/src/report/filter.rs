@@ -5,17 +5,17 @@ use std::{collections::BTreeMap, str::FromStr};
 use serde::{Deserialize, Serialize};
 use wildmatch::WildMatch;
 
-use crate::{diagnose::Asker, facts::Facts, wire::dns::Question};
+use crate::{diagnose::Asker, facts::Facts, options::{lower_case, object_name}, wire::dns::Question};
 
 /// A selection as it is typed, and as it is sent to an agent.
 #[derive(Clone, Debug, Default, Deserialize, Serialize, clap::Args)]
 #[command(next_help_heading = "Filters")]
 pub struct Selection {
     /// Only pods in this namespace
-    #[arg(short, long, value_parser = lower_case)]
+    #[arg(short, long, value_parser = object_name)]
     pub namespace: Option<String>,
     /// Only this pod
-    #[arg(long, value_parser = lower_case)]
+    #[arg(long, value_parser = object_name)]
     pub pod: Option<String>,
     /// Only pods with these labels, such as app=api,tier!=db
     #[arg(short = 'l', long, value_parser = |text: &str| text.parse::<Selector>().map(|_| text.to_owned()))]
@@ -26,15 +26,6 @@ pub struct Selection {
     /// Only queries whose verdict is not ok
     #[arg(long)]
     pub failures: bool,
-}
-
-/// Names in Kubernetes and in DNS are lower case, however they are typed.
-pub fn lower_case(text: &str) -> Result<String, String> {
-    match text.trim() {
-        "" => Err("it is empty".into()),
-        text if text.len() > 1024 => Err("it is longer than 1024 bytes".into()),
-        text => Ok(text.to_ascii_lowercase()),
-    }
 }
 
 impl Selection {

@@ -2,6 +2,7 @@
 //! resolv.conf of its own.
 
 use std::{
+    collections::BTreeMap,
     ffi::CString,
     fs::{self, File},
     os::unix::{ffi::OsStrExt, process::CommandExt},
@@ -13,6 +14,8 @@ use std::{
 use nix::{
     mount::{MsFlags, mount},
     sched::{CloneFlags, setns, unshare},
+    sys::signal::Signal,
+    unistd::Pid,
 };
 
 use super::sandbox;
@@ -24,6 +27,10 @@ pub struct Host {
     resolv_conf: PathBuf,
     /// The holder, then whatever was started in the background.
     processes: Mutex<Vec<Child>>,
+    /// Programs that can be stopped by name, and that log to a file.
+    daemons: Mutex<BTreeMap<String, Child>>,
+    /// The namespaces that its commands enter.
+    entered: &'static [&'static str],
 }
 
 impl Host {
@@ -50,12 +57,9 @@ impl Host {
             });
         }
         let holder = holder.spawn().expect("cannot make a namespace");
-        let host = Self {
-            name: name.into(),
-            pid: holder.id(),
-            resolv_conf,
-            processes: Mutex::new(vec![holder]),
-        };
+        let mut host = Self::of_process(name, holder.id());
+        (host.resolv_conf, host.entered) = (resolv_conf, &["net", "uts", "mnt"]);
+        host.processes = Mutex::new(vec![holder]);
         // A namespace inherits some of these from the machine, and addresses should work at once.
         for setting in
             ["ipv4/conf/*/rp_filter", "ipv6/conf/*/accept_dad", "ipv6/conf/*/disable_ipv6"]
@@ -67,6 +71,12 @@ impl Host {
         host
     }
 
+    /// The network of a process that something else started, used with this machine's programs.
+    pub fn of_process(name: &str, pid: u32) -> Self {
+        let (processes, daemons) = Default::default();
+        Self { name: name.into(), pid, resolv_conf: PathBuf::new(), processes, daemons, entered: &["net"] }
+    }
+
     fn namespace(&self, kind: &str) -> File {
         File::open(format!("/proc/{}/ns/{kind}", self.pid)).expect("the host has gone")
     }
@@ -74,8 +84,8 @@ impl Host {
     /// A command that will run on this host.
     #[expect(unsafe_code, reason = "namespaces are entered between fork and exec")]
     pub fn command(&self, line: &str) -> Command {
-        let (mut command, namespaces) =
-            (command(line), ["net", "uts", "mnt"].map(|kind| self.namespace(kind)));
+        let mut command = command(line);
+let namespaces: Vec<_> = self.entered.iter().map(|kind| self.namespace(kind)).collect();
         // SAFETY: the closure only makes system calls, on descriptors that are open already.
         unsafe {
             command.pre_exec(move || {
@@ -132,6 +142,28 @@ impl Host {
 
     pub fn stop_programs(&self) {
         self.processes.lock().unwrap().drain(1..).for_each(kill);
+    }
+
+    /// Starts the daemon `name`, in place of any that has that name.
+    pub fn daemon(&self, name: &str, line: &str) {
+        self.stop_daemon(name);
+        let log = File::create(sandbox::file(&format!("{}.{name}.log", self.name), "")).unwrap();
+        let child = self.command(line).stdin(Stdio::null()).stdout(log.try_clone().unwrap()).stderr(log).spawn();
+        self.daemons.lock().unwrap().insert(name.into(), child.unwrap_or_else(|error| panic!("cannot start `{line}`: {error}")));
+    }
+
+    /// Kills the daemon, and says whether there was one.
+    pub fn stop_daemon(&self, name: &str) -> bool {
+        self.daemons.lock().unwrap().remove(name).map(kill).is_some()
+    }
+
+    pub fn runs_daemon(&self, name: &str) -> bool {
+        self.daemons.lock().unwrap().contains_key(name)
+    }
+
+    pub fn signal_daemon(&self, name: &str, signal: Signal) {
+        let pid = Pid::from_raw(self.daemons.lock().unwrap()[name].id().cast_signed());
+        nix::sys::signal::kill(pid, signal).expect("cannot signal");
     }
 
     /// Runs `work` on a thread in this host's network namespace. Sockets made there stay in it.

@@ -28,7 +28,7 @@ const TIME_LIMIT: Duration = Duration::from_secs(180);
 /// The exit status by which a scenario says that it could not run.
 const SKIPPED: i32 = 77;
 
-#[derive(clap::Args)]
+#[derive(Clone, Default, clap::Args)]
 pub struct Selection {
     /// Also run the long scenarios
     #[arg(long)]
@@ -59,6 +59,7 @@ impl Selection {
 /// xtask as root, knowing where the lab's programs are.
 pub fn xtask_as_root(whydns: &Path) -> Result<Command> {
     let mut command = as_root();
+    command.arg(variable("LAB_IMAGE", crate::target().join("dist/whydns-image.tar")));
     let captures = env::var_os("WHYDNS_CAPTURES")
         .map_or_else(|| root().join("../shared/captures"), Into::into);
     command.args([

@@ -2,7 +2,7 @@
 
 use std::{
     io::{BufRead, BufReader},
-    process::{Child, Command, ExitStatus, Stdio},
+    process::{Child, Command, ExitStatus, Output, Stdio},
     sync::{Arc, Condvar, Mutex},
     time::Instant,
 };
@@ -44,6 +44,20 @@ pub fn fits(value: &Value, pattern: &Value) -> bool {
 #[track_caller]
 pub fn assert_fits(value: &Value, pattern: Value) {
     assert!(fits(value, &pattern), "expected {pattern}\n  in {value}");
+}
+
+/// Checks for exit status 2, with one message that contains `message`.
+#[track_caller]
+pub fn assert_refused(output: &Output, message: &str) {
+    let errors = String::from_utf8_lossy(&output.stderr);
+    assert!(
+        output.status.code() == Some(2) && output.stdout.is_empty() && errors.contains(message),
+        "{output:?}"
+    );
+    assert!(
+        errors.starts_with("error:") || errors.lines().count() == 1,
+        "not one message: {errors}"
+    );
 }
 
 /// A process whose output is gathered line by line.

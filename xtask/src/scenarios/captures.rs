@@ -5,13 +5,13 @@ use std::{fs, path::PathBuf};
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
-use super::{commands::assert_refused, scenarios};
+use super::scenarios;
 use crate::lab::{
     Lab,
     runner::skip,
     sandbox::{self, SCRATCH},
     servers::{BIG, DB},
-    whydns::{Process, assert_fits, binary},
+    whydns::{Process, assert_fits, assert_refused, binary},
 };
 
 scenarios! {

@@ -1,6 +1,6 @@
 //! The commands as an operator meets them: text, errors, signals, and `check`.
 
-use std::{os::unix::process::CommandExt, process::Output};
+use std::os::unix::process::CommandExt;
 
 use aya::programs::TcAttachType;
 use nix::{libc, sys::signal::Signal};
@@ -10,7 +10,7 @@ use super::scenarios;
 use crate::lab::{
     Lab, sandbox,
     servers::{DB, DB_ADDRESS, EXTERNAL},
-    whydns::{Process, assert_fits, binary},
+    whydns::{Process, assert_fits, assert_refused, binary},
 };
 
 scenarios! {
@@ -74,19 +74,6 @@ fn cli_filters_and_endings(lab: &Lab) {
     assert_eq!(named.found_only(&["dropped_on_node"]).len(), 2);
     failures.query(json!({"verdict": "dropped_on_node"}));
     assert_eq!(failures.found_only(&["dropped_on_node"]).len(), 1);
-}
-
-#[track_caller]
-pub fn assert_refused(output: &Output, message: &str) {
-    let errors = String::from_utf8_lossy(&output.stderr);
-    assert!(
-        output.status.code() == Some(2) && output.stdout.is_empty() && errors.contains(message),
-        "{output:?}"
-    );
-    assert!(
-        errors.starts_with("error:") || errors.lines().count() == 1,
-        "not one message: {errors}"
-    );
 }
 
 fn cli_errors(lab: &Lab) {

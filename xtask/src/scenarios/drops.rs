@@ -108,11 +108,11 @@ fn b3_conntrack_full(lab: &Lab) {
         .map(|_| (lab.pod.connect(lab.node.ip).unwrap(), listener.accept().unwrap()))
         .collect();
     let (trace, before) = (lab.trace(), std::fs::read_to_string(LIMIT).unwrap());
-    std::fs::write(LIMIT, (held.len() / 2).to_string()).unwrap();
+    crate::vm::set_machine_wide(LIMIT, &(held.len() / 2).to_string());
     let finding = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
         expect_drop(lab, trace, "conntrack_full", "query")
     }));
-    std::fs::write(LIMIT, before).unwrap();
+    crate::vm::set_machine_wide(LIMIT, &before);
     assert_fits(&finding.unwrap(), json!({"next_step": "~net.netfilter.nf_conntrack_max"}));
 }
 

@@ -1,0 +1,38 @@
+//! Starts capture on this node, with Kubernetes if that is turned on.
+
+use anyhow::Result;
+use kube::Client;
+
+use crate::{
+    capture::{Capture, Control, Running},
+    cluster::{self, View},
+    facts::Contact,
+    options::CaptureOptions,
+};
+
+/// Capture does not wait for the API server. The client is returned if there are credentials.
+pub async fn start(options: &CaptureOptions, prepare: impl FnOnce(&mut Capture, Option<&Client>)) -> Result<(Running, Option<Client>)> {
+    let Some(node) = options.node_name.clone() else {
+        return Ok((Capture::start(options, |capture| prepare(capture, None))?, None));
+    };
+    let client = cluster::client(options).await;
+    let running = Capture::start(options, |capture| {
+        if let Err(error) = &client {
+            capture.learn(View { trouble: Some(format!("{error:#}")), ..View::default() });
+        }
+        prepare(capture, client.as_ref().ok());
+    })?;
+    if let Ok(client) = &client {
+        let (client, options, control) = (client.clone(), options.clone(), running.control.clone());
+        tokio::spawn(async move { cluster::follow(client, &node, &options, |view| control.ask(|capture| capture.learn(view))).await });
+    }
+    Ok((running, client.ok()))
+}
+
+/// Waits until the API server has answered, or has plainly failed to.
+pub async fn first_contact(control: &Control) -> Result<()> {
+    while control.ask(|capture| capture.engine.facts.cluster.contact).await? == Contact::Starting {
+        tokio::time::sleep(std::time::Duration::from_millis(20)).await;
+    }
+    Ok(())
+}

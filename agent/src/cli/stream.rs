@@ -1,0 +1,57 @@
+//! `whydns trace --node`.
+
+use anyhow::Result;
+use tokio::sync::mpsc;
+
+use super::trace::Trace;
+use crate::{
+    api::TraceRequest,
+    remote::{Cluster, trace::RemoteTrace},
+    report::record::Record,
+};
+
+pub async fn trace(trace: &Trace) -> Result<()> {
+    let mut interrupted = std::pin::pin!(super::interruption()?);
+    let cluster = Cluster::new(&trace.cluster).await?;
+    let start = async {
+        let mut selection = trace.selection.clone();
+        let node = match (&trace.node, &selection.pod) {
+            (Some(node), _) => node.clone(),
+            (None, pod) => {
+                let namespace = selection.namespace.get_or_insert_with(|| cluster.client.default_namespace().into());
+                let (_, node) = cluster.scheduled_pod(namespace, pod.as_deref().unwrap_or_default()).await?;
+                node
+            }
+        };
+        RemoteTrace::start(&cluster, node, TraceRequest { selection, packets: trace.pcap.is_some(), resume: None }).await
+    };
+    let mut remote = tokio::select! {
+        remote = start => remote?,
+        () = &mut interrupted => return Ok(()),
+    };
+
+    // A short queue: a reader that stalls should hold up the agent's stream, where loss is counted.
+    let ((batches, mut queue), mut output) = (mpsc::channel::<Vec<Record>>(4), trace.output()?);
+    let printer = tokio::task::spawn_blocking(move || {
+        while !output.has_failed()
+            && let Some(batch) = queue.blocking_recv()
+        {
+            batch.into_iter().for_each(|record| output.write(record));
+            output.flush();
+        }
+        drop(queue);
+        output.finish()
+    });
+    tokio::select! {
+        () = remote.run(&batches) => {}
+        () = &mut interrupted => {}
+        () = trace.time_is_up() => {}
+        () = super::stdout_closed() => {}
+    }
+    super::unless_interrupted(async move {
+        let _ = batches.send(remote.finish()).await;
+        drop(batches);
+        printer.await?
+    })
+    .await
+}

@@ -1,0 +1,47 @@
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  {{- include "whydns.metadata" (list . "" .Release.Namespace) | nindent 2 }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  {{- include "whydns.metadata" (list . "" "") | nindent 2 }}
+rules:
+  # Each agent watches only its own node and pods, which RBAC cannot express.
+  - apiGroups: [""]
+    resources: [nodes, pods]
+    verbs: [list, watch]
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [create]
+  - apiGroups: [authentication.k8s.io]
+    resources: [tokenreviews]
+    verbs: [create]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  {{- include "whydns.metadata" (list . "" (include "whydns.dnsNamespace" .)) | nindent 2 }}
+rules:
+  - apiGroups: [""]
+    resources: [services]
+    verbs: [list, watch]
+  - apiGroups: [discovery.k8s.io]
+    resources: [endpointslices]
+    verbs: [list, watch]
+{{- range $kind, $namespace := dict "ClusterRole" "" "Role" (include "whydns.dnsNamespace" .) }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: {{ $kind }}Binding
+metadata:
+  {{- include "whydns.metadata" (list $ "" $namespace) | nindent 2 }}
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: {{ $kind }}
+  name: {{ $.Release.Name | quote }}
+subjects:
+  - kind: ServiceAccount
+    name: {{ $.Release.Name | quote }}
+    namespace: {{ $.Release.Namespace | quote }}
+{{- end }}

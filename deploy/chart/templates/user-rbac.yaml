@@ -1,0 +1,47 @@
+# It has no permissions. Agents serve whoever can get a token for it.
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  {{- include "whydns.metadata" (list . "-reader" .Release.Namespace) | nindent 2 }}
+automountServiceAccountToken: false
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  {{- include "whydns.metadata" (list . "-user" .Release.Namespace) | nindent 2 }}
+rules:
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [list]
+  - apiGroups: [""]
+    resources: [pods/portforward]
+    verbs: [get, create]
+  - apiGroups: [""]
+    resources: [serviceaccounts/token]
+    resourceNames: [{{ printf "%s-reader" .Release.Name | quote }}]
+    verbs: [create]
+---
+# To find agents, and the node of a pod.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  {{- include "whydns.metadata" (list . "-user" "") | nindent 2 }}
+rules:
+  - apiGroups: [""]
+    resources: [nodes, pods]
+    verbs: [get, list]
+{{- if .Values.users }}
+{{- range $kind, $namespace := dict "ClusterRole" "" "Role" .Release.Namespace }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: {{ $kind }}Binding
+metadata:
+  {{- include "whydns.metadata" (list $ "-user" $namespace) | nindent 2 }}
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: {{ $kind }}
+  name: {{ printf "%s-user" $.Release.Name | quote }}
+subjects:
+  {{- toYaml $.Values.users | nindent 2 }}
+{{- end }}
+{{- end }}

@@ -1,0 +1,219 @@
+# Generated from deploy/chart by `cargo xtask manifest`.
+apiVersion: v1
+kind: Namespace
+metadata:
+  name: whydns
+  labels:
+    pod-security.kubernetes.io/enforce: privileged
+---
+# Source: whydns/templates/agent-rbac.yaml
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: "whydns"
+  namespace: "whydns"
+  labels:
+    app.kubernetes.io/name: whydns
+    app.kubernetes.io/instance: "whydns"
+---
+# Source: whydns/templates/user-rbac.yaml
+# It has no permissions. Agents serve whoever can get a token for it.
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: "whydns-reader"
+  namespace: "whydns"
+  labels:
+    app.kubernetes.io/name: whydns
+    app.kubernetes.io/instance: "whydns"
+automountServiceAccountToken: false
+---
+# Source: whydns/templates/agent-rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: "whydns"
+  labels:
+    app.kubernetes.io/name: whydns
+    app.kubernetes.io/instance: "whydns"
+rules:
+  # Each agent watches only its own node and pods, which RBAC cannot express.
+  - apiGroups: [""]
+    resources: [nodes, pods]
+    verbs: [list, watch]
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [create]
+  - apiGroups: [authentication.k8s.io]
+    resources: [tokenreviews]
+    verbs: [create]
+---
+# Source: whydns/templates/user-rbac.yaml
+# To find agents, and the node of a pod.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: "whydns-user"
+  labels:
+    app.kubernetes.io/name: whydns
+    app.kubernetes.io/instance: "whydns"
+rules:
+  - apiGroups: [""]
+    resources: [nodes, pods]
+    verbs: [get, list]
+
+---
+# Source: whydns/templates/agent-rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: "whydns"
+  labels:
+    app.kubernetes.io/name: whydns
+    app.kubernetes.io/instance: "whydns"
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: "whydns"
+subjects:
+  - kind: ServiceAccount
+    name: "whydns"
+    namespace: "whydns"
+---
+# Source: whydns/templates/agent-rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: "whydns"
+  namespace: "kube-system"
+  labels:
+    app.kubernetes.io/name: whydns
+    app.kubernetes.io/instance: "whydns"
+rules:
+  - apiGroups: [""]
+    resources: [services]
+    verbs: [list, watch]
+  - apiGroups: [discovery.k8s.io]
+    resources: [endpointslices]
+    verbs: [list, watch]
+---
+# Source: whydns/templates/user-rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: "whydns-user"
+  namespace: "whydns"
+  labels:
+    app.kubernetes.io/name: whydns
+    app.kubernetes.io/instance: "whydns"
+rules:
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [list]
+  - apiGroups: [""]
+    resources: [pods/portforward]
+    verbs: [get, create]
+  - apiGroups: [""]
+    resources: [serviceaccounts/token]
+    resourceNames: ["whydns-reader"]
+    verbs: [create]
+---
+# Source: whydns/templates/agent-rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: "whydns"
+  namespace: "kube-system"
+  labels:
+    app.kubernetes.io/name: whydns
+    app.kubernetes.io/instance: "whydns"
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: Role
+  name: "whydns"
+subjects:
+  - kind: ServiceAccount
+    name: "whydns"
+    namespace: "whydns"
+
+---
+# Source: whydns/templates/daemonset.yaml
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: "whydns"
+  namespace: "whydns"
+  labels:
+    app.kubernetes.io/name: whydns
+    app.kubernetes.io/instance: "whydns"
+spec:
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: whydns
+      app.kubernetes.io/instance: "whydns"
+  updateStrategy:
+    rollingUpdate:
+      maxUnavailable: 10%
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: whydns
+        app.kubernetes.io/instance: "whydns"
+      annotations:
+        whydns/reader: "whydns-reader"
+        whydns/api-port: "9654"
+    spec:
+      serviceAccountName: "whydns"
+      # The node is the agent's own network namespace; its pods are found through their processes.
+      hostNetwork: true
+      hostPID: true
+      # The node's resolver, so that the agent never depends on cluster DNS.
+      dnsPolicy: Default
+      enableServiceLinks: false
+      tolerations:
+      - operator: Exists
+      nodeSelector:
+        kubernetes.io/os: linux
+      containers:
+        - name: agent
+          image: "whydns:dev"
+          imagePullPolicy: IfNotPresent
+          args:
+            - agent
+            - --metrics-addr=:9653
+            - --api-port=9654
+            - --reader=whydns/whydns-reader
+          env:
+            - name: WHYDNS_NODE_NAME
+              valueFrom:
+                fieldRef:
+                  fieldPath: spec.nodeName
+          ports:
+            - name: metrics
+              containerPort: 9653
+          startupProbe:
+            httpGet:
+              path: /healthz
+              port: metrics
+            periodSeconds: 1
+            failureThreshold: 60
+          livenessProbe:
+            httpGet:
+              path: /healthz
+              port: metrics
+            periodSeconds: 30
+            timeoutSeconds: 5
+          readinessProbe:
+            httpGet:
+              path: /readyz
+              port: metrics
+            timeoutSeconds: 5
+          securityContext:
+            privileged: true
+            readOnlyRootFilesystem: true
+          resources:
+            limits:
+              memory: 160Mi
+            requests:
+              cpu: 10m
+              memory: 48Mi

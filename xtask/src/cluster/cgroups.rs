@@ -1,0 +1,40 @@
+//! The kubelets' cgroups: the one thing that a cluster makes outside its sandbox.
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+};
+
+const TOP: &str = "/sys/fs/cgroup";
+
+/// The one hierarchy of cgroup v2, or each of v1's.
+fn hierarchies() -> Vec<PathBuf> {
+    if Path::new(TOP).join("cgroup.controllers").exists() {
+        return vec![TOP.into()];
+    }
+    let folders = fs::read_dir(TOP).into_iter().flatten().flatten().filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
+    folders.map(|entry| entry.path()).collect()
+}
+
+/// Makes the cgroup `name`, which has no slash, in every hierarchy.
+pub fn create(name: &str) {
+    for hierarchy in hierarchies() {
+        let folder = hierarchy.join(name);
+        fs::create_dir_all(&folder).unwrap_or_else(|error| panic!("cannot make {}: {error}", folder.display()));
+        // A new v1 cpuset has no CPUs.
+        for file in ["cpuset.cpus", "cpuset.mems"] {
+            let _ = fs::read(hierarchy.join(file)).and_then(|value| fs::write(folder.join(file), value));
+        }
+    }
+}
+
+/// Removes the cgroups whose names start with `prefix`, and says whether none is left.
+pub fn remove(prefix: &str) -> bool {
+    fn remove_tree(folder: &Path) -> bool {
+        let children = fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
+        children.filter(|path| path.is_dir()).for_each(|child| _ = remove_tree(&child));
+        fs::remove_dir(folder).is_ok()
+    }
+    let all = hierarchies().into_iter().flat_map(|hierarchy| fs::read_dir(hierarchy).into_iter().flatten().flatten());
+    all.filter(|entry| entry.file_name().to_string_lossy().starts_with(prefix)).filter(|entry| !remove_tree(&entry.path())).count() == 0
+}

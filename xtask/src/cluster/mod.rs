@@ -1,0 +1,147 @@
+//! A real Kubernetes on the lab's two nodes: etcd and the control plane on the router, and a
+//! kubelet, containerd and kube-proxy on each node, with whydns installed from its chart and image.
+
+mod cgroups;
+pub mod demo;
+mod node;
+mod plane;
+pub mod runner;
+mod steps;
+mod workloads;
+
+use std::{
+    io::Write,
+    net::IpAddr,
+    path::PathBuf,
+    process::{Command, Stdio},
+};
+
+use serde_json::{Value, json};
+
+use self::node::Machine;
+use crate::{
+    lab::{
+        host::Host,
+        network::{self, Family},
+        sandbox::SCRATCH,
+        wait_for, wait_until,
+        whydns::{Trace, binary},
+    },
+    process::Run,
+};
+
+const FAMILY: Family = Family::V4;
+
+pub struct Cluster {
+    /// It also plays the operator's laptop.
+    pub router: Host,
+    /// Clients run on `near`, in the node group `spot`; CoreDNS on `far`, in `system`.
+    pub near: Machine,
+    pub far: Machine,
+    pub service: IpAddr,
+}
+
+fn path(name: &str) -> PathBuf {
+    PathBuf::from(SCRATCH).join(name)
+}
+
+impl Cluster {
+    pub fn start() -> Self {
+        let router = network::router(&[FAMILY]);
+        plane::start(&router);
+        let images = workloads::images();
+        let near = Machine::start(&router, "node-a", 1, "karpenter.sh/nodepool=spot", &images);
+        let far = Machine::start(&router, "node-b", 2, "eks.amazonaws.com/nodegroup=system", &images);
+        let cluster = Self { router, near, far, service: FAMILY.service() };
+        workloads::install_all(&cluster);
+        cluster
+    }
+
+    /// A command on the laptop, with the administrator's kubeconfig.
+    pub fn command(&self, line: &str) -> Command {
+        let mut command = self.router.command(line);
+        command.env("KUBECONFIG", plane::kubeconfig("admin")).env("HOME", SCRATCH);
+        command
+    }
+
+    #[track_caller]
+    pub fn kubectl(&self, arguments: &str) -> String {
+        self.command(&format!("kubectl {arguments}")).read().unwrap_or_else(|error| panic!("{error:#}"))
+    }
+
+    /// The objects that `kubectl get` lists.
+    pub fn list(&self, arguments: &str) -> Vec<Value> {
+        let mut list: Value = serde_json::from_str(&self.kubectl(&format!("get {arguments} -o json"))).unwrap();
+        serde_json::from_value(list["items"].take()).unwrap()
+    }
+
+    #[track_caller]
+    pub fn apply(&self, objects: impl IntoIterator<Item = Value>) {
+        let list = json!({"apiVersion": "v1", "kind": "List", "items": Vec::from_iter(objects)});
+        let mut kubectl = self.command("kubectl apply --validate=false -f -").stdin(Stdio::piped()).stdout(Stdio::null()).spawn().unwrap();
+        kubectl.stdin.take().unwrap().write_all(list.to_string().as_bytes()).unwrap();
+        assert!(kubectl.wait().unwrap().success(), "cannot apply {list}");
+    }
+
+    /// Waits until exactly `count` pods fit the selection, all of them ready, and returns them.
+    #[track_caller]
+    pub fn ready_pods(&self, selection: &str, count: usize) -> Vec<Value> {
+        let ready = |pod: &Value| pod["status"]["containerStatuses"][0]["ready"] == true && pod["metadata"]["deletionTimestamp"].is_null();
+        wait_for(&format!("{count} ready pods of {selection}"), || {
+            std::thread::sleep(std::time::Duration::from_millis(200));
+            Some(self.list(&format!("pods {selection}"))).filter(|pods| pods.len() == count && pods.iter().all(ready))
+        })
+    }
+
+    /// Installs or upgrades the chart, and waits for both agents.
+    pub fn install_whydns(&self, flags: &str) {
+        let users = "--set users[0].kind=User,users[0].name=on-call";
+        let mut helm = self.command(&format!("helm upgrade --install --namespace whydns --create-namespace {users} {flags} whydns"));
+        helm.arg(crate::root().join("deploy/chart")).read().unwrap_or_else(|error| panic!("{error:#}"));
+        self.restart_agents();
+    }
+
+    /// Replaces the agents with new ones, which have no findings.
+    pub fn restart_agents(&self) {
+        self.kubectl("-n whydns delete pods -l app.kubernetes.io/name=whydns");
+        self.ready_pods("-n whydns", 2);
+    }
+
+    /// `whydns`, run by an operator who has only the chart's user roles.
+    pub fn whydns(&self, arguments: &str) -> Command {
+        let mut command = self.command(&format!("{} {arguments}", binary()));
+        command.env("KUBECONFIG", plane::kubeconfig("on-call"));
+        command
+    }
+
+    #[track_caller]
+    pub fn trace(&self, arguments: &str) -> Trace {
+        Trace::of(&mut self.whydns(&format!("trace {arguments} -o json")))
+    }
+
+    /// Sets how many CoreDNS pods each node has, and waits until `near` sends queries to them.
+    pub fn scale_dns(&self, near: usize, far: usize) -> Vec<Value> {
+        for (name, replicas) in [("coredns-near", near), ("coredns", far)] {
+            self.kubectl(&format!("-n kube-system scale deployment {name} --replicas {replicas}"));
+        }
+        let pods = self.ready_pods("-n kube-system -l k8s-app=kube-dns", near + far);
+        self.await_rules(&pods);
+        pods
+    }
+
+    pub fn await_rules(&self, backends: &[Value]) {
+        wait_until("kube-proxy to write its rules", || {
+            let rules = self.near.proxy_rules();
+            rules.contains(&self.service.to_string()) && backends.iter().all(|pod| rules.contains(pod["status"]["podIP"].as_str().unwrap()))
+        });
+    }
+
+    /// Closes port 53 between the nodes, as a security group would.
+    pub fn block(&self) {
+        self.router.nft("add rule inet filter groups ct state new th dport 53 drop");
+    }
+
+    pub fn unblock(&self) {
+        self.router.nft("flush chain inet filter groups; flush chain inet filter acls");
+    }
+}

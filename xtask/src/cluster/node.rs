@@ -1,0 +1,127 @@
+//! One of the lab's nodes, with containerd, a kubelet and kube-proxy.
+
+use std::{fs, ops::Deref, path::PathBuf, sync::Mutex};
+
+use serde_json::json;
+
+use super::{FAMILY, cgroups, path, plane};
+use crate::{
+    lab::{host::Host, network::Node, sandbox, wait_until},
+    process::find,
+};
+
+/// Machine-wide settings that the kubelet would write. It is shown files that have them already.
+const KERNEL_DEFAULTS: [(&str, u32); 6] = [
+    ("vm/overcommit_memory", 1),
+    ("vm/panic_on_oom", 0),
+    ("kernel/panic", 10),
+    ("kernel/panic_on_oops", 1),
+    ("kernel/keys/root_maxkeys", 1_000_000),
+    ("kernel/keys/root_maxbytes", 25_000_000),
+];
+
+pub struct Machine {
+    node: Node,
+    labels: String,
+    proxy_mode: Mutex<&'static str>,
+}
+
+impl Deref for Machine {
+    type Target = Node;
+
+    fn deref(&self) -> &Node {
+        &self.node
+    }
+}
+
+impl Machine {
+    pub fn start(router: &Host, name: &str, number: u8, labels: &str, images: &[PathBuf]) -> Self {
+        let this = Self { node: Node::new(router, name, number, &[FAMILY]), labels: labels.into(), proxy_mode: Mutex::new("iptables") };
+        for folder in ["/var/lib", "/var/log"] {
+            this.run(&format!("mount -t tmpfs tmpfs {folder}"));
+        }
+        for (setting, value) in KERNEL_DEFAULTS {
+            let file = sandbox::file(&setting.replace('/', "."), format!("{value}\n"));
+            this.run(&format!("mount --bind {} /proc/sys/{setting}", file.display()));
+        }
+        this.run("mount --make-rshared /");
+        cgroups::create(&this.cgroup());
+        this.start_containerd(images);
+        this.start_kubelet(&[FAMILY.service().to_string()]);
+        this.start_proxy("iptables");
+        this
+    }
+
+    fn cgroup(&self) -> String {
+        format!("{}{}", std::env::var("LAB_CGROUP").unwrap(), self.name)
+    }
+
+    fn file(&self, name: &str) -> PathBuf {
+        path(&format!("{}.{name}", self.name))
+    }
+
+    fn start_containerd(&self, images: &[PathBuf]) {
+        let (socket, networks) = (self.file("sock"), self.file("cni"));
+        let network = json!({"cniVersion": "0.4.0", "name": "lab", "plugins": [{
+            "type": "ptp", "ipam": {"type": "host-local", "subnet": FAMILY.subnet(self.number), "routes": [{"dst": "0.0.0.0/0"}]},
+        }]});
+        fs::create_dir(&networks).unwrap();
+        fs::write(networks.join("lab.conflist"), network.to_string()).unwrap();
+        let plugins = find("cnitool").expect("no CNI plugins").parent().unwrap().join("../lib/cni");
+        let config = format!(
+            "version = 2\nstate = {:?}\ndisabled_plugins = ['io.containerd.internal.v1.opt']\n[grpc]\naddress = {socket:?}\n\
+             [plugins.'io.containerd.grpc.v1.cri']\nsandbox_image = 'pause:dev'\nrestrict_oom_score_adj = true\ndisable_apparmor = true\n\
+             [plugins.'io.containerd.grpc.v1.cri'.cni]\nbin_dir = {plugins:?}\nconf_dir = {networks:?}\n",
+            self.file("state"),
+        );
+        fs::write(self.file("toml"), config).unwrap();
+        self.daemon("containerd", &format!("containerd --config {}", self.file("toml").display()));
+        wait_until("containerd", || socket.exists());
+        for image in images {
+            self.run(&format!("ctr --address {} --namespace k8s.io images import '{}'", socket.display(), image.display()));
+        }
+    }
+
+    /// Starts or restarts the kubelet with this `clusterDNS`.
+    pub fn start_kubelet(&self, cluster_dns: &[String]) {
+        let config = json!({
+            "apiVersion": "kubelet.config.k8s.io/v1beta1", "kind": "KubeletConfiguration",
+            "clusterDNS": cluster_dns, "clusterDomain": "cluster.local", "resolvConf": "/etc/resolv.conf",
+            "containerRuntimeEndpoint": format!("unix://{}", self.file("sock").display()),
+            "authentication": {"anonymous": {"enabled": true}, "webhook": {"enabled": false}}, "authorization": {"mode": "AlwaysAllow"},
+            "cgroupDriver": "cgroupfs", "cgroupRoot": format!("/{}", self.cgroup()), "failCgroupV1": false, "failSwapOn": false,
+            "enforceNodeAllocatable": [], "protectKernelDefaults": true, "oomScoreAdj": 0, "maxOpenFiles": 20000,
+            "evictionHard": {"memory.available": "0%", "nodefs.available": "0%", "imagefs.available": "0%", "nodefs.inodesFree": "0%"},
+            "imageGCHighThresholdPercent": 100, "volumePluginDir": self.file("volumes"),
+        });
+        fs::write(self.file("kubelet"), config.to_string()).unwrap();
+        let (config, admin) = (self.file("kubelet"), plane::kubeconfig("admin"));
+        let flags = format!("--config {} --kubeconfig {} --node-ip {} --node-labels {}", config.display(), admin.display(), self.ip, self.labels);
+        self.daemon("kubelet", &format!("kubelet {flags}"));
+    }
+
+    /// Starts or restarts kube-proxy in this mode, on a node without its rules.
+    pub fn start_proxy(&self, mode: &'static str) {
+        self.stop_proxy();
+        *self.proxy_mode.lock().unwrap() = mode;
+        // Zeros keep it from writing machine-wide settings.
+        let hands_off = "--conntrack-max-per-core 0 --conntrack-tcp-timeout-established 0 --conntrack-tcp-timeout-close-wait 0 --oom-score-adj 0";
+        self.daemon("proxy", &format!("kube-proxy --kubeconfig {} --proxy-mode {mode} {hands_off}", plane::kubeconfig("admin").display()));
+    }
+
+    /// Stops kube-proxy and removes its rules.
+    pub fn stop_proxy(&self) {
+        if self.stop_daemon("proxy") {
+            self.attempt("kube-proxy --cleanup");
+        }
+    }
+
+    pub fn proxy_mode(&self) -> &'static str {
+        *self.proxy_mode.lock().unwrap()
+    }
+
+    pub fn proxy_rules(&self) -> String {
+        let listing = if self.proxy_mode() == "iptables" { "iptables-save" } else { "nft list table ip kube-proxy" };
+        String::from_utf8_lossy(&self.attempt(listing).stdout).into_owned()
+    }
+}

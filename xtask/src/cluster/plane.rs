@@ -1,0 +1,66 @@
+//! The control plane.
+
+use std::path::PathBuf;
+
+use serde_json::json;
+
+use super::path;
+use crate::lab::{host::Host, sandbox, wait_until};
+
+pub const SERVER: &str = "https://10.0.0.3:6443";
+/// Each user, with its groups. A token is its user's name: the cluster has no way in from outside.
+const USERS: [(&str, &str); 3] = [("admin", "system:masters"), ("on-call", "staff"), ("stranger", "staff")];
+
+/// A kubeconfig whose token is `user`.
+pub fn kubeconfig(user: &str) -> PathBuf {
+    let config = json!({
+        "apiVersion": "v1", "kind": "Config", "current-context": "lab",
+        "clusters": [{"name": "lab", "cluster": {"server": SERVER, "certificate-authority": path("pki/ca.crt")}}],
+        "users": [{"name": "lab", "user": {"token": user}}],
+        "contexts": [{"name": "lab", "context": {"cluster": "lab", "user": "lab"}}],
+    });
+    let name = format!("{user}.kubeconfig");
+    if path(&name).exists() { path(&name) } else { sandbox::file(&name, config.to_string()) }
+}
+
+pub fn start(router: &Host) {
+    let (pki, admin) = (path("pki"), kubeconfig("admin"));
+    let (pki, admin) = (pki.display(), admin.display());
+    std::fs::create_dir(path("pki")).unwrap();
+    sandbox::file("tokens.csv", USERS.map(|(user, group)| format!("{user},{user},{user},{group}\n")).concat());
+    router.ip("addr add 10.0.0.3 dev lo");
+    let request = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2";
+    router.run(&format!("{request} -subj /CN=lab -keyout {pki}/ca.key -out {pki}/ca.crt"));
+    router.run(&format!(
+        "{request} -subj /CN=apiserver -keyout {pki}/server.key -out {pki}/server.crt -CA {pki}/ca.crt -CAkey {pki}/ca.key \
+         -addext basicConstraints=CA:false -addext subjectAltName=IP:10.0.0.3,IP:172.20.0.1"
+    ));
+    router.daemon("etcd", &format!("etcd --data-dir {}", path("etcd").display()));
+    start_api_server(router);
+    let common = format!("--kubeconfig {admin} --leader-elect=false --secure-port=0");
+    router.daemon(
+        "controllers",
+        &format!("kube-controller-manager {common} --root-ca-file {pki}/ca.crt --node-monitor-grace-period 10m --flex-volume-plugin-dir {}", path("flex").display()),
+    );
+    router.daemon("scheduler", &format!("kube-scheduler {common}"));
+}
+
+pub fn start_api_server(router: &Host) {
+    let (pki, tokens) = (path("pki"), path("tokens.csv"));
+    let (pki, tokens) = (pki.display(), tokens.display());
+    router.daemon(
+        "apiserver",
+        &format!(
+            "kube-apiserver --etcd-servers http://127.0.0.1:2379 --advertise-address 10.0.0.3 --bind-address 10.0.0.3 \
+             --service-cluster-ip-range 172.20.0.0/16 --tls-cert-file {pki}/server.crt --tls-private-key-file {pki}/server.key \
+             --token-auth-file {tokens} --authorization-mode RBAC --allow-privileged --kubelet-preferred-address-types InternalIP \
+             --service-account-issuer https://kubernetes.default.svc --service-account-key-file {pki}/server.crt \
+             --service-account-signing-key-file {pki}/server.key"
+        ),
+    );
+    let probe = format!("curl --silent --fail --cacert {pki}/ca.crt {SERVER}/readyz");
+    wait_until("the API server", || {
+        std::thread::sleep(std::time::Duration::from_millis(200));
+        router.attempt(&probe).status.success()
+    });
+}

@@ -1,0 +1,125 @@
+//! Starts the cluster in a sandbox, runs its steps in order, and cleans up after it.
+
+use std::{
+    fs,
+    panic::{AssertUnwindSafe, catch_unwind},
+    path::Path,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result, ensure};
+use nix::sys::{
+    prctl,
+    signal::{SigSet, Signal},
+};
+
+use super::{Cluster, cgroups, demo, steps};
+use crate::{
+    lab::{
+        runner::{Selection, limit_time, xtask_as_root},
+        sandbox::{self, SCRATCH},
+    },
+    package,
+    process::Run,
+    tools,
+};
+
+const TIME_LIMIT: Duration = Duration::from_secs(30 * 60);
+
+#[derive(clap::Args)]
+pub struct Job {
+    #[arg(long)]
+    pub demo: bool,
+    #[arg(long)]
+    pub shell: bool,
+    #[command(flatten)]
+    pub selection: Selection,
+}
+
+impl Job {
+    pub fn test(selection: &Selection) -> Self {
+        Self { demo: false, shell: false, selection: selection.clone() }
+    }
+
+    fn arguments(&self) -> Vec<String> {
+        let flags = [Some("run-cluster"), self.demo.then_some("--demo"), self.shell.then_some("--shell")];
+        flags.into_iter().flatten().map(String::from).chain(self.selection.arguments()).collect()
+    }
+
+    pub fn start(&self, whydns: &Path) -> Result<()> {
+        tools::for_cluster()?;
+        package::image(whydns)?;
+        xtask_as_root(whydns)?.args(self.arguments()).run().ok().context("the cluster run failed")
+    }
+
+    /// Runs as root, first outside the sandbox and then inside it.
+    pub fn run(&self) -> Result<()> {
+        if std::process::id() != 1 {
+            return self.keep();
+        }
+        SigSet::all().thread_unblock()?;
+        sandbox::enter()?;
+        if !self.shell {
+            limit_time(TIME_LIMIT);
+        }
+        let started = Instant::now();
+        eprintln!("Starting Kubernetes on two nodes");
+        let cluster = catch_unwind(|| {
+            let cluster = Cluster::start();
+            cluster.install_whydns("");
+            cluster
+        });
+        let cluster = cluster.inspect_err(|_| show_logs()).ok().context("the cluster did not start")?;
+        eprintln!("The cluster and whydns are up after {} s", started.elapsed().as_secs());
+        match (self.demo, self.shell) {
+            (_, true) => demo::shell(&cluster),
+            (true, _) => demo::tour(&cluster),
+            _ => run_steps(&cluster, &self.selection),
+        }
+    }
+
+    /// Outlives the sandbox, however that ends, to remove the kubelets' cgroups.
+    fn keep(&self) -> Result<()> {
+        let signals = SigSet::from_iter([Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP, Signal::SIGQUIT, Signal::SIGCHLD]);
+        signals.thread_block()?;
+        prctl::set_pdeathsig(Signal::SIGTERM)?;
+        let prefix = format!("whydns-lab-{}-", std::process::id());
+        let mut child = sandbox::xtask()?.args(self.arguments()).env("LAB_CGROUP", &prefix).spawn()?;
+        while signals.wait()? == Signal::SIGCHLD && child.try_wait()?.is_none() {}
+        child.kill()?;
+        let status = child.wait()?;
+        // A cgroup can be removed only when its last process has gone.
+        let removed = (0..100).any(|_| {
+            std::thread::sleep(Duration::from_millis(100));
+            cgroups::remove(&prefix)
+        });
+        ensure!(removed, "cannot remove the cgroups {prefix}*");
+        ensure!(status.success(), "it ended with {status}");
+        Ok(())
+    }
+}
+
+fn run_steps(cluster: &Cluster, selection: &Selection) -> Result<()> {
+    let (mut passed, mut failed) = (0, 0);
+    for step in steps::all().into_iter().filter(|step| selection.includes(&step.name, step.by_default, true)) {
+        let started = Instant::now();
+        let outcome = catch_unwind(AssertUnwindSafe(|| step.run(cluster)));
+        println!("{:7} {} ({:.1} s)", if outcome.is_ok() { "ok" } else { "FAILED" }, step.name, started.elapsed().as_secs_f64());
+        *if outcome.is_ok() { &mut passed } else { &mut failed } += 1;
+    }
+    println!("cluster: {passed} passed, {failed} failed");
+    ensure!(passed + failed > 0, "no step has such a name");
+    ensure!(failed == 0, "a step failed");
+    Ok(())
+}
+
+/// Prints the errors at the end of each daemon's log, which goes with the sandbox.
+fn show_logs() {
+    for log in fs::read_dir(SCRATCH).into_iter().flatten().flatten().map(|entry| entry.path()) {
+        if log.extension().is_some_and(|extension| extension == "log") {
+            let text = fs::read_to_string(&log).unwrap_or_default();
+            let errors: Vec<_> = text.lines().filter(|line| line.starts_with('E') || line.contains("rror")).collect();
+            errors[errors.len().saturating_sub(4)..].iter().for_each(|line| eprintln!("{}: {line}", log.display()));
+        }
+    }
+}

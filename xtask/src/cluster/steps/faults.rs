@@ -1,0 +1,149 @@
+//! Faults on a real cluster, each named through `trace --node` with no flag and with pod names.
+
+use serde_json::{Value, json};
+
+use super::steps;
+use crate::{
+    cluster::{Cluster, FAMILY, plane, workloads::NAME},
+    lab::{
+        clients::{answered, exchange},
+        wait_for, wait_until,
+        whydns::{assert_fits, fits},
+    },
+    scenarios::containing,
+};
+
+steps! {
+    a1_a2_misconfigured_kubelet: BothInFull;
+    a3_one_backend_blocked: Both;
+    a4_tainted_node_without_dns: BothInFull;
+    a6_firewall_on_the_node: Both;
+    b4_no_service_rules: Both;
+    b5_stale_conntrack_entry: Both;
+    b6_no_endpoints: Both;
+}
+
+fn from(pod: &str) -> Value {
+    json!({"namespace": "shop", "pod": pod, "workload": pod})
+}
+
+fn a1_a2_misconfigured_kubelet(cluster: &Cluster) {
+    let clients = [("typo", "10.100.0.10"), ("joined", "169.254.20.10,172.20.0.10")].map(|(name, setting)| {
+        cluster.near.start_kubelet(&[setting.into()]);
+        cluster.client(name)
+    });
+    // Pods keep their resolv.conf when the kubelet is put right.
+    cluster.near.start_kubelet(&[cluster.service.to_string()]);
+    let fixed = cluster.client("fixed");
+    let audit = cluster.whydns("check --node node-a -o json").output().unwrap();
+    let expected = json!({"findings": [{"reason": "not_cluster_dns"}, {"reason": "node_resolver_fallback"}]});
+    assert!(audit.status.code() == Some(1) && fits(&serde_json::from_slice(&audit.stdout).unwrap(), &expected), "{audit:?}");
+
+    let trace = cluster.trace("--node node-a");
+    assert!(!cluster.resolves(&clients[0], NAME) && !cluster.resolves(&clients[1], NAME));
+    assert!(cluster.resolves(&clients[1], "www.example.com") && cluster.resolves(&fixed, NAME));
+    trace.finding(json!({"reason": "not_cluster_dns", "message": "shop/typo asked 10.100.0.10, but cluster DNS is 172.20.0.10"}));
+    trace.finding(json!({"reason": "node_resolver_fallback", "confidence": "observed", "affected": [from("joined")]}));
+    trace.query(json!({"verdict": "wrong_nameserver", "client": from("typo")}));
+    trace.query(json!({"verdict": "ok", "client": from("fixed")}));
+    trace.found_only(&["wrong_nameserver"]);
+    for object in ["-n shop pod typo", "node node-a"] {
+        wait_until("the Event", || cluster.kubectl(&format!("describe {object}")).contains("DNSWrongNameserver"));
+    }
+}
+
+fn a3_one_backend_blocked(cluster: &Cluster) {
+    let (api, backends) = (cluster.client("api"), cluster.scale_dns(1, 1));
+    let on = |node: &str| backends.iter().find(|pod| pod["spec"]["nodeName"] == node).unwrap()["metadata"]["name"].as_str().unwrap();
+    let trace = cluster.trace("--node node-a");
+    cluster.block();
+    let answered = api.ask(cluster.service, 60);
+    assert!((8..=52).contains(&answered), "{answered} of 60 were answered");
+    let far = json!({"pod": on("node-b"), "node": "node-b"});
+    trace.queries(60 - answered, json!({"verdict": "lost_in_network", "client": from("api"), "backend": far}));
+    trace.queries(answered, json!({"verdict": "ok", "backend": {"pod": on("node-a"), "node": "node-a"}}));
+    let finding = trace.finding(json!({"kind": "path_blocked", "backend": far, "message": containing(on("node-a")), "next_step": "~network ACLs of node-b"}));
+    cluster.unblock();
+    trace.resolves(&finding, || assert_eq!(api.ask(cluster.service, 2), 2));
+    trace.found_only(&["path_blocked"]);
+}
+
+fn a4_tainted_node_without_dns(cluster: &Cluster) {
+    cluster.kubectl("taint node node-a dedicated=batch:NoExecute");
+    cluster.restart_agents();
+    let (job, trace) = (cluster.client("job"), cluster.trace("--node node-a"));
+    cluster.block();
+    let answered = job.ask(cluster.service, 60);
+    cluster.kubectl("taint node node-a dedicated-");
+    assert_eq!(answered, 0);
+    for backend in cluster.list("pods -n kube-system -l k8s-app=kube-dns") {
+        trace.finding(json!({"kind": "path_blocked", "backend": {"pod": backend["metadata"]["name"]}, "affected": [from("job")]}));
+    }
+    trace.found_only(&["path_blocked"]);
+}
+
+fn a6_firewall_on_the_node(cluster: &Cluster) {
+    let (api, trace) = (cluster.client("api"), cluster.trace("-n shop --pod api"));
+    cluster.near.firewall("forward", "udp dport 53 drop");
+    assert!(!cluster.resolves(&api, NAME));
+    trace.queries(2, json!({"verdict": "dropped_on_node", "reason": "netfilter", "direction": "query", "client": from("api")}));
+    let finding = trace.finding(json!({"kind": "dropped_on_node", "message": "~from shop/api"}));
+    assert!(!finding.to_string().contains("endpoints"), "{finding}");
+    trace.found_only(&["dropped_on_node"]);
+}
+
+fn b4_no_service_rules(cluster: &Cluster) {
+    let api = cluster.client("api");
+    cluster.near.stop_proxy();
+    // An agent that starts now cannot reach the API server by its Service either.
+    cluster.install_whydns(&format!("--set apiServer={}", plane::SERVER));
+    let trace = cluster.trace("--node node-a");
+    assert_eq!(api.ask(cluster.service, 4), 0);
+    trace.queries(4, json!({"verdict": "service_not_programmed", "client": from("api")}));
+    trace.finding(json!({"kind": "service_not_programmed", "affected": [from("api")]}));
+    trace.found_only(&["service_not_programmed"]);
+    cluster.near.start_proxy(cluster.near.proxy_mode());
+    cluster.scale_dns(0, 2);
+    cluster.install_whydns("--reset-values");
+}
+
+fn b5_stale_conntrack_entry(cluster: &Cluster) {
+    let (api, trace) = (cluster.client("api"), cluster.trace("--node node-a"));
+    let socket = api.socket(cluster.service);
+    assert!(exchange(&socket, cluster.service, 1));
+    let first = trace.query(json!({"id": 1, "client": from("api")}));
+    let [pod, old, client] = [&first["backend"]["pod"], &first["backend"]["ip"], &first["client"]["ip"]].map(|it| it.as_str().unwrap());
+    cluster.kubectl(&format!("-n kube-system delete pod {pod}"));
+    cluster.scale_dns(0, 2);
+    // Today's kube-proxy clears the entry. This puts back what those with the bug left.
+    cluster.near.signal_daemon("proxy", nix::sys::signal::Signal::SIGSTOP);
+    let (port, service) = (socket.local_addr().unwrap().port(), cluster.service);
+    cluster.near.attempt(&format!("conntrack -D -p udp --sport {port}"));
+    cluster.near.run(&format!("conntrack -I -p udp -s {client} -d {service} --sport {port} --dport 53 --dst-nat {old}:53 -t 120"));
+    let mut id = 1;
+    let finding = wait_for("the grace for a departed endpoint to pass", || {
+        id += 1;
+        assert!(!exchange(&socket, service, id));
+        trace.0.seen(&json!({"type": "finding", "kind": "stale_backend"})).pop()
+    });
+    assert_fits(&finding, json!({"reason": "endpoint_gone", "backend": {"pod": pod, "ip": old}, "affected": [from("api")]}));
+    cluster.near.run(finding["next_step"].as_str().unwrap().split('`').nth(1).unwrap());
+    assert!(exchange(&socket, service, 999), "the suggested command did not help");
+    cluster.near.stop_proxy();
+}
+
+fn b6_no_endpoints(cluster: &Cluster) {
+    let api = cluster.client("api");
+    cluster.scale_dns(0, 0);
+    wait_until("kube-proxy to reject the Service", || {
+        let rules = cluster.near.proxy_rules();
+        rules.contains("kube-dns:dns has no endpoints") || rules.contains(&format!("{} . udp . 53 comment", FAMILY.service()))
+    });
+    let trace = cluster.trace("--node node-a");
+    // Only the first few draw an ICMP error.
+    let sockets = api.send(cluster.service, 30);
+    assert_eq!(answered(&sockets), 0);
+    trace.queries(30, json!({"verdict": "resolver_unavailable", "reason": "no_endpoints", "client": from("api")}));
+    trace.finding(json!({"reason": "no_endpoints", "message": "~kube-system/kube-dns"}));
+    trace.found_only(&["resolver_unavailable"]);
+}

@@ -1,0 +1,130 @@
+//! A healthy cluster raises no alarm, and every query has the right pod's name.
+
+use std::{
+    sync::atomic::{AtomicBool, Ordering},
+    time::Duration,
+};
+
+use serde_json::json;
+
+use super::{metrics, steps};
+use crate::{
+    cluster::{
+        Cluster, FAMILY,
+        workloads::{NAME, pod},
+    },
+    lab::{
+        servers::{self, EXTERNAL},
+        wait_until,
+        whydns::assert_fits,
+    },
+};
+
+steps! {
+    c7_dns_policies: Iptables;
+    c8_c9_caches_and_other_ports: Iptables;
+    c13_rollout_and_churn: BothInFull;
+}
+
+fn c7_dns_policies(cluster: &Cluster) {
+    let resolver = FAMILY.vpc_resolver();
+    let chosen = json!({"nameservers": [resolver]});
+    let [default, none, extra, plain, host] = [
+        ("default", json!({"dnsPolicy": "Default"})),
+        ("none", json!({"dnsPolicy": "None", "dnsConfig": chosen})),
+        ("extra", json!({"dnsConfig": chosen})),
+        ("plain", json!({})),
+        ("host", json!({"hostNetwork": true})),
+    ]
+    .map(|(name, spec)| cluster.client_with(name, spec));
+    let (trace, far) = (cluster.trace("--node node-a"), cluster.trace("--node node-b"));
+    assert_fits(&trace.ready(), json!({"node": "node-a"}));
+    let external = format!("{EXTERNAL}.");
+    assert!([&default, &none, &host, &plain].iter().all(|pod| cluster.resolves(pod, &external)));
+    assert_eq!(extra.ask(resolver, 1) + plain.ask(resolver, 1), 2);
+    for pod in ["default", "none", "extra", "plain"] {
+        trace.query(json!({"leg": "client", "nameserver": resolver, "client": {"namespace": "shop", "pod": pod}}));
+    }
+    trace.queries(2, json!({"leg": "node", "name": external, "client": {"pod": null}}));
+    assert!(trace.found_only(&[]).iter().all(|query| query["verdict"] == "ok"));
+    far.query(json!({"leg": "upstream", "name": external, "client": {"namespace": "kube-system", "workload": "coredns"}}));
+    far.query(json!({"leg": "server", "name": external, "backend": {"node": "node-b"}}));
+    far.found_only(&[]);
+    let metrics = metrics(&cluster.near);
+    assert!(metrics.contains(r#"namespace="shop",verdict="ok""#) && metrics.contains(r#"whydns_node_info{node="node-a",group="spot"} 1"#), "{metrics}");
+}
+
+fn c8_c9_caches_and_other_ports(cluster: &Cluster) {
+    let cache = "169.254.20.10".parse().unwrap();
+    cluster.near.ip(&format!("addr add {cache} dev lo"));
+    servers::coredns_bound(&cluster.near, cache, cluster.service);
+    cluster.near.start_kubelet(&[cache.to_string()]);
+    let cached = cluster.client("cached");
+    cluster.near.start_kubelet(&[cluster.service.to_string()]);
+    let (api, trace) = (cluster.client("api"), cluster.trace("--node node-a"));
+    assert!(cluster.resolves(&cached, &format!("{EXTERNAL}.")));
+    trace.queries(2, json!({"nameserver": cache, "client": {"pod": "cached"}, "verdict": "ok"}));
+    cluster.near.stop_programs();
+    cluster.near.ip(&format!("addr del {cache}/32 dev lo"));
+
+    // With socket load balancing, a pod seems to ask a backend itself.
+    let backend = cluster.list("pods -n kube-system -l k8s-app=kube-dns").remove(0);
+    assert_eq!(api.ask(backend["status"]["podIP"].as_str().unwrap().parse().unwrap(), 1), 1);
+    trace.query(json!({"nameserver": backend["status"]["podIP"], "backend": {"pod": backend["metadata"]["name"]}, "verdict": "ok"}));
+
+    let retarget = |port: u16| {
+        let patch = json!({"spec": {"ports": [{"name": "dns", "port": 53, "protocol": "UDP", "targetPort": port}, {"name": "dns-tcp", "port": 53}]}});
+        cluster.kubectl(&format!("-n kube-system patch service kube-dns --type merge -p '{patch}'"));
+    };
+    retarget(5353);
+    wait_until("kube-proxy to use the new port", || cluster.near.proxy_rules().contains(":5353"));
+    let answered = api.ask(cluster.service, 2);
+    retarget(53);
+    assert_eq!(answered, 2);
+    trace.queries(2, json!({"backend": {"port": 5353, "node": "node-b"}, "verdict": "ok"}));
+    trace.found_only(&[]);
+    wait_until("kube-proxy to use the old port", || !cluster.near.proxy_rules().contains(":5353"));
+}
+
+fn c13_rollout_and_churn(cluster: &Cluster) {
+    let (steady, done) = (cluster.client("steady"), AtomicBool::new(false));
+    let (trace, far) = (cluster.trace("--node node-a"), cluster.trace("--node node-b --failures"));
+    let sent = std::thread::scope(|scope| {
+        let traffic = scope.spawn(|| {
+            let rounds = (0..20_000).take_while(|_| !done.load(Ordering::Relaxed));
+            rounds.inspect(|_| std::thread::sleep(Duration::from_millis(20))).map(|_| assert_eq!(steady.ask(cluster.service, 1), 1)).count()
+        });
+        let churn = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
+            cluster.kubectl("-n kube-system rollout restart deployment coredns");
+            // The resolvers' own agent starts in mid-flow.
+            cluster.kubectl("-n whydns delete pods --field-selector spec.nodeName=node-b");
+            for round in 0..3 {
+                // Each asks the moment it starts, and is killed while it is still asking.
+                let names = [0, 1, 2].map(|n| format!("job-{round}-{n}"));
+                let script = |name| format!("getent hosts {name}.first.cluster.local.; while getent hosts {NAME} >/dev/null; do sleep 0.05; done");
+                cluster.apply(names.iter().map(|name| pod(name, &script(name), json!({}))));
+                for name in &names {
+                    let first = trace.query(json!({"name": format!("{name}.first.cluster.local.")}));
+                    assert_fits(&first, json!({"verdict": "ok", "client": {"pod": name}}));
+                }
+                cluster.kubectl(&format!("-n shop delete pods {}", names.join(" ")));
+                wait_until("their addresses to be free", || cluster.near.run("ls /var/lib/cni/networks/lab").matches("10.0.").count() == 1);
+                // The allocator then starts over, so that the next pods get the same addresses.
+                cluster.near.run("rm /var/lib/cni/networks/lab/last_reserved_ip.0");
+            }
+            cluster.kubectl("-n kube-system rollout status deployment coredns --timeout 60s");
+            cluster.ready_pods("-n kube-system -l k8s-app=kube-dns", 2);
+        }));
+        done.store(true, Ordering::Relaxed);
+        churn.unwrap();
+        traffic.join().unwrap()
+    });
+    trace.queries(sent, json!({"client": {"pod": "steady"}, "verdict": "ok"}));
+    let address = |name: &str| trace.query(json!({"client": {"pod": name}}))["client"]["ip"].clone();
+    let [second, third] = [1, 2].map(|round| [0, 1, 2].map(|n| address(&format!("job-{round}-{n}"))));
+    assert!(second.iter().any(|address| third.contains(address)), "no address was reused");
+    let queries = trace.found_only(&[]);
+    assert_eq!(queries.iter().filter(|query| query["client"]["pod"] == "steady").count(), sent);
+    far.found_only(&[]);
+    println!("        measured: {} queries through a rollout and 9 short-lived pods, with no finding", queries.len());
+}

@@ -1,0 +1,74 @@
+//! The tests on the cluster. They share it, so each starts by putting right what the last one broke.
+
+mod access;
+mod faults;
+mod healthy;
+mod operations;
+
+use super::Cluster;
+use crate::lab::host::Host;
+
+/// In which of kube-proxy's modes a step runs.
+#[derive(Clone, Copy, PartialEq)]
+enum Modes {
+    Iptables,
+    Both,
+    /// In nftables mode only under `--full`.
+    BothInFull,
+}
+
+type Entry = (&'static str, fn(&Cluster), Modes);
+
+macro_rules! steps {
+    ($($function:ident: $modes:ident;)*) => {
+        pub const ALL: &[super::Entry] = &[$((stringify!($function), $function, super::Modes::$modes)),*];
+    };
+}
+use steps;
+
+pub struct Step {
+    pub name: String,
+    pub by_default: bool,
+    function: fn(&Cluster),
+    mode: &'static str,
+}
+
+pub fn all() -> Vec<Step> {
+    let in_mode = |mode: &'static str, entries: Vec<Entry>| {
+        let wanted = entries.into_iter().filter(move |(.., modes)| mode == "iptables" || *modes != Modes::Iptables);
+        wanted.map(move |(name, function, modes)| Step { name: format!("{name}/{mode}"), by_default: mode == "iptables" || modes == Modes::Both, function, mode })
+    };
+    let shared = [healthy::ALL, faults::ALL].concat();
+    let last = [access::ALL, operations::ALL].concat();
+    in_mode("iptables", shared.clone()).chain(in_mode("nftables", shared)).chain(in_mode("iptables", last)).collect()
+}
+
+impl Step {
+    pub fn run(&self, cluster: &Cluster) {
+        cluster.unblock();
+        cluster.near.open_firewall();
+        for node in [&cluster.near, &cluster.far] {
+            if node.proxy_mode() != self.mode || !node.runs_daemon("proxy") {
+                node.start_proxy(self.mode);
+            }
+        }
+        cluster.kubectl("-n shop delete pods --all --wait=false");
+        cluster.scale_dns(0, 2);
+        cluster.ready_pods("-n shop", 0);
+        if [&cluster.near, &cluster.far].iter().any(|node| has_fault(node)) {
+            cluster.restart_agents();
+        }
+        (self.function)(cluster);
+    }
+}
+
+/// What the agent on `node` serves to Prometheus.
+fn metrics(node: &Host) -> String {
+    String::from_utf8_lossy(&node.attempt("curl --silent 127.0.0.1:9653/metrics").stdout).into_owned()
+}
+
+/// Whether the agent on `node` has seen anything fail, or is out of touch.
+fn has_fault(node: &Host) -> bool {
+    let text = metrics(node);
+    text.contains("api_unreachable") || text.lines().any(|line| line.starts_with("whydns_queries_total") && !line.contains("verdict=\"ok\""))
+}

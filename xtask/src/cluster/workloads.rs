@@ -1,0 +1,122 @@
+//! What runs on the cluster: CoreDNS, and client pods.
+
+use std::{
+    fs,
+    ops::Deref,
+    os::unix::fs::symlink,
+    path::PathBuf,
+    sync::atomic::{AtomicU32, Ordering},
+};
+
+use serde_json::{Value, json};
+
+use super::{Cluster, FAMILY, path};
+use crate::{
+    lab::{host::Host, wait_for, wait_until},
+    package::{install, write_image},
+    process::find,
+};
+
+/// A name that every cluster has.
+pub const NAME: &str = "kubernetes.default.svc.cluster.local.";
+
+/// The images for every node: the sandbox's, the lab's tools, and the whydns that is shipped.
+pub fn images() -> Vec<PathBuf> {
+    let (files, pause, tools) = (path("image"), path("pause.tar"), path("tools.tar"));
+    let add = |program: &str| install(&find(program).unwrap_or_else(|| panic!("no {program}")), &files, &format!("bin/{program}")).unwrap();
+    add("busybox");
+    ["sh", "sleep", "wget", "nc", "cat", "printf"].iter().for_each(|applet| symlink("busybox", files.join("bin").join(applet)).unwrap());
+    write_image(&files, "pause:dev", &["sleep", "1d"], &[], &pause).unwrap();
+    ["getent", "coredns"].into_iter().for_each(add);
+    write_image(&files, "tools:dev", &[], &["sh"], &tools).unwrap();
+    vec![pause, tools, std::env::var("LAB_IMAGE").unwrap().into()]
+}
+
+fn object(version: &str, kind: &str, namespace: &str, name: &str, mut rest: Value) -> Value {
+    (rest["apiVersion"], rest["kind"]) = (version.into(), kind.into());
+    (rest["metadata"]["name"], rest["metadata"]["namespace"]) = (name.into(), namespace.into());
+    rest
+}
+
+fn coredns(name: &str, node: &str, replicas: u32) -> Value {
+    let labels = json!({"k8s-app": "kube-dns", "deployment": name});
+    let container = json!({
+        "name": "coredns", "image": "tools:dev", "command": ["coredns", "-conf", "/etc/coredns/Corefile"],
+        "volumeMounts": [{"name": "config", "mountPath": "/etc/coredns"}],
+        "readinessProbe": {"httpGet": {"path": "/ready", "port": 8181}, "periodSeconds": 1},
+    });
+    let pod = json!({
+        "nodeSelector": {"kubernetes.io/hostname": node}, "dnsPolicy": "Default", "serviceAccountName": "coredns",
+        "containers": [container], "volumes": [{"name": "config", "configMap": {"name": "coredns"}}],
+    });
+    let spec = json!({"replicas": replicas, "selector": {"matchLabels": labels}, "template": {"metadata": {"labels": labels}, "spec": pod}});
+    object("apps/v1", "Deployment", "kube-system", name, json!({"spec": spec}))
+}
+
+pub fn install_all(cluster: &Cluster) {
+    const RBAC: &str = "rbac.authorization.k8s.io";
+    let corefile = ".:53 {\nhealth {\nlameduck 5s\n}\nready\nkubernetes cluster.local\nforward . /etc/resolv.conf\nloop\n}\n\
+                    .:5353 {\nforward . 127.0.0.1\n}\n";
+    let ports = json!([{"name": "dns", "port": 53, "protocol": "UDP"}, {"name": "dns-tcp", "port": 53, "protocol": "TCP"}]);
+    let labels = json!({"k8s-app": "kube-dns"});
+    let rules = json!([{"apiGroups": ["", "discovery.k8s.io"], "resources": ["*"], "verbs": ["list", "watch"]}]);
+    let subjects = json!([{"kind": "ServiceAccount", "name": "coredns", "namespace": "kube-system"}]);
+    let binding = json!({"roleRef": {"apiGroup": RBAC, "kind": "ClusterRole", "name": "coredns"}, "subjects": subjects});
+    let service = json!({"metadata": {"labels": labels}, "spec": {"clusterIP": FAMILY.service(), "selector": labels, "ports": ports}});
+    cluster.apply([
+        object("v1", "Namespace", "", "shop", json!({})),
+        object("v1", "ServiceAccount", "kube-system", "coredns", json!({})),
+        object(&format!("{RBAC}/v1"), "ClusterRole", "", "coredns", json!({"rules": rules})),
+        object(&format!("{RBAC}/v1"), "ClusterRoleBinding", "", "coredns", binding),
+        object("v1", "ConfigMap", "kube-system", "coredns", json!({"data": {"Corefile": corefile}})),
+        object("v1", "Service", "kube-system", "kube-dns", service),
+        coredns("coredns", "node-b", 2),
+        coredns("coredns-near", "node-a", 0),
+    ]);
+    wait_until("the nodes to register", || cluster.list("nodes").len() == 2);
+    cluster.scale_dns(0, 2);
+}
+
+/// A pod in the namespace `shop` on `node-a`, with `spec` laid over its defaults.
+pub fn pod(name: &str, script: &str, spec: Value) -> Value {
+    let container = json!({"name": "main", "image": "tools:dev", "command": ["sh", "-c", script]});
+    let mut all = json!({"nodeName": "node-a", "terminationGracePeriodSeconds": 0, "tolerations": [{"operator": "Exists"}], "containers": [container]});
+    all.as_object_mut().unwrap().extend(spec.as_object().unwrap().clone());
+    object("v1", "Pod", "shop", name, json!({"metadata": {"labels": {"app": name}}, "spec": all}))
+}
+
+/// A running pod, whose network the lab's own clients can use.
+pub struct Client(Host);
+
+impl Deref for Client {
+    type Target = Host;
+
+    fn deref(&self) -> &Host {
+        &self.0
+    }
+}
+
+impl Cluster {
+    pub fn client(&self, name: &str) -> Client {
+        self.client_with(name, json!({}))
+    }
+
+    pub fn client_with(&self, name: &str, spec: Value) -> Client {
+        static STARTED: AtomicU32 = AtomicU32::new(0);
+        // The length of its sleep tells its process from the others.
+        let seconds = 100_000 + STARTED.fetch_add(1, Ordering::Relaxed);
+        self.apply([pod(name, &format!("exec sleep {seconds}"), spec)]);
+        self.ready_pods(&format!("-n shop -l app={name}"), 1);
+        let is_it = |pid: &u32| fs::read(format!("/proc/{pid}/cmdline")).is_ok_and(|line| line == format!("sleep\0{seconds}\0").as_bytes());
+        let pids = || fs::read_dir("/proc").unwrap().flatten().filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+        Client(Host::of_process(name, wait_for("the pod's process", || pids().find(is_it))))
+    }
+
+    /// Looks `name` up with glibc inside the pod, and so by its real resolv.conf.
+    pub fn resolves(&self, client: &Client, name: &str) -> bool {
+        let mut getent = self.command(&format!("kubectl -n shop exec {} -- sh -c", client.name));
+        let output = getent.arg(format!("RES_OPTIONS='timeout:1 attempts:1' getent --no-addrconfig ahosts {name}; echo status=$?")).output().unwrap();
+        assert!(output.status.success(), "{output:?}");
+        String::from_utf8_lossy(&output.stdout).contains("status=0")
+    }
+}
