@@ -42,10 +42,15 @@ pub struct TraceRequest {
 
 /// `route` with `parameters` as its query.
 pub fn url(route: &str, parameters: &impl Serialize) -> String {
-    format!("{route}?{}", BASE64URL_NOPAD.encode(&serde_json::to_vec(parameters).unwrap_or_default()))
+    format!(
+        "{route}?{}",
+        BASE64URL_NOPAD.encode(&serde_json::to_vec(parameters).unwrap_or_default())
+    )
 }
 
 pub fn parameters<T: DeserializeOwned>(query: Option<&str>) -> Result<T> {
-    let json = BASE64URL_NOPAD.decode(query.unwrap_or_default().as_bytes()).context("the query is not base64")?;
+    let json = BASE64URL_NOPAD
+        .decode(query.unwrap_or_default().as_bytes())
+        .context("the query is not base64")?;
     serde_json::from_slice(&json).context("the query is not understood")
 }

@@ -160,16 +160,24 @@ fn feature(text: &str) -> Result<Feature, String> {
 
 fn url(text: &str) -> Result<Uri, String> {
     let text = text.trim();
-    let url = if text.contains("://") { text.parse::<Uri>() } else { format!("https://{text}").parse() };
+    let url =
+        if text.contains("://") { text.parse::<Uri>() } else { format!("https://{text}").parse() };
     // The agent's token goes with every request.
-    url.ok().filter(|url| url.scheme_str() == Some("https")).ok_or("expected an HTTPS URL, such as https://10.0.0.3:6443".into())
+    url.ok()
+        .filter(|url| url.scheme_str() == Some("https"))
+        .ok_or("expected an HTTPS URL, such as https://10.0.0.3:6443".into())
 }
 
 /// The name of a Kubernetes object. What it refuses could change the meaning of a URL or a selector.
 pub fn object_name(text: &str) -> Result<String, String> {
     let name = lower_case(text)?;
-    let valid = name.starts_with(|c: char| c.is_ascii_alphanumeric()) && name.chars().all(|c| c.is_ascii_alphanumeric() || "-.".contains(c));
-    if valid { Ok(name) } else { Err("a Kubernetes name has only letters, digits, dashes and dots".into()) }
+    let valid = name.starts_with(|c: char| c.is_ascii_alphanumeric())
+        && name.chars().all(|c| c.is_ascii_alphanumeric() || "-.".contains(c));
+    if valid {
+        Ok(name)
+    } else {
+        Err("a Kubernetes name has only letters, digits, dashes and dots".into())
+    }
 }
 
 /// `NAMESPACE/NAME`.

@@ -42,7 +42,8 @@ impl Demo {
     pub fn start(&self) -> Result<()> {
         let whydns = crate::build_agent()?;
         if self.cluster {
-            return Job { demo: true, shell: self.shell, selection: Default::default() }.start(&whydns);
+            return Job { demo: true, shell: self.shell, selection: Default::default() }
+                .start(&whydns);
         }
         tools::for_demo()?;
         xtask_as_root(&whydns)?

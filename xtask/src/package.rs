@@ -30,7 +30,8 @@ fn dist_folder() -> Result<PathBuf> {
 pub fn install(program: &Path, root: &Path, destination: &str) -> Result<()> {
     // ldd fails on a static program, which needs nothing.
     let needs = command("ldd").arg(program).read().unwrap_or_default();
-    let libraries: BTreeSet<_> = needs.split_whitespace().filter(|word| word.starts_with('/')).collect();
+    let libraries: BTreeSet<_> =
+        needs.split_whitespace().filter(|word| word.starts_with('/')).collect();
     libraries.into_iter().try_for_each(|library| copy(Path::new(library), root, library))?;
     copy(program, root, destination)
 }
@@ -51,7 +52,13 @@ fn tar(folder: &Path, prefix: &str) -> Result<Vec<u8>> {
 }
 
 /// Writes the files in `folder` as an image of one layer, in the format of `docker save`.
-pub fn write_image(folder: &Path, tag: &str, entrypoint: &[&str], default: &[&str], path: &Path) -> Result<()> {
+pub fn write_image(
+    folder: &Path,
+    tag: &str,
+    entrypoint: &[&str],
+    default: &[&str],
+    path: &Path,
+) -> Result<()> {
     let layer = tar(folder, ".")?;
     let config = json!({
         "os": "linux",
@@ -61,9 +68,14 @@ pub fn write_image(folder: &Path, tag: &str, entrypoint: &[&str], default: &[&st
     });
     let config = config.to_string();
     let config_name = format!("{:x}.json", Sha256::digest(&config));
-    let manifest = json!([{"Config": config_name, "RepoTags": [tag], "Layers": ["layer.tar"]}]).to_string();
+    let manifest =
+        json!([{"Config": config_name, "RepoTags": [tag], "Layers": ["layer.tar"]}]).to_string();
     let mut image = tar::Builder::new(File::create(path)?);
-    for (name, bytes) in [("manifest.json", manifest.as_bytes()), (&config_name, config.as_bytes()), ("layer.tar", &layer)] {
+    for (name, bytes) in [
+        ("manifest.json", manifest.as_bytes()),
+        (&config_name, config.as_bytes()),
+        ("layer.tar", &layer),
+    ] {
         let mut header = tar::Header::new_ustar();
         header.set_size(bytes.len() as u64);
         header.set_mode(0o644);
@@ -79,7 +91,10 @@ pub fn image(whydns: &Path) -> Result<PathBuf> {
     for licence in LICENCES {
         copy(&root().join(licence), files.path(), &format!("usr/share/doc/whydns/{licence}"))?;
     }
-    for notice in ["/usr/share/doc/libc6/copyright", "/usr/share/doc/libgcc-s1/copyright"].into_iter().filter(|it| Path::new(it).exists()) {
+    for notice in ["/usr/share/doc/libc6/copyright", "/usr/share/doc/libgcc-s1/copyright"]
+        .into_iter()
+        .filter(|it| Path::new(it).exists())
+    {
         copy(Path::new(notice), files.path(), notice)?;
     }
     write_image(files.path(), "whydns:dev", &["/usr/bin/whydns"], &["agent"], &path)?;
@@ -88,7 +103,12 @@ pub fn image(whydns: &Path) -> Result<PathBuf> {
 
 /// Builds the release archive: the binary, its name as a kubectl plugin, completions and manual.
 pub fn dist(whydns: &Path) -> Result<PathBuf> {
-    let name = format!("whydns-{}-{}-{}", env!("CARGO_PKG_VERSION"), std::env::consts::OS, std::env::consts::ARCH);
+    let name = format!(
+        "whydns-{}-{}-{}",
+        env!("CARGO_PKG_VERSION"),
+        std::env::consts::OS,
+        std::env::consts::ARCH
+    );
     let (files, path) = (tempfile::tempdir()?, dist_folder()?.join(format!("{name}.tar.gz")));
     let folder = files.path();
     copy(whydns, folder, "bin/whydns")?;
@@ -96,7 +116,11 @@ pub fn dist(whydns: &Path) -> Result<PathBuf> {
     for document in LICENCES.into_iter().chain(["README.md"]) {
         copy(&root().join(document), folder, &format!("share/doc/whydns/{document}"))?;
     }
-    let places = [("bash", "bash-completion/completions/whydns"), ("zsh", "zsh/site-functions/_whydns"), ("fish", "fish/vendor_completions.d/whydns.fish")];
+    let places = [
+        ("bash", "bash-completion/completions/whydns"),
+        ("zsh", "zsh/site-functions/_whydns"),
+        ("fish", "fish/vendor_completions.d/whydns.fish"),
+    ];
     for (shell, place) in places {
         let script = folder.join("share").join(place);
         fs::create_dir_all(script.parent().context("no folder")?)?;
@@ -112,18 +136,33 @@ pub fn dist(whydns: &Path) -> Result<PathBuf> {
 }
 
 fn report(path: PathBuf) -> Result<PathBuf> {
-    eprintln!("Wrote {} ({:.1} MiB)", path.display(), fs::metadata(&path)?.len() as f64 / f64::from(1 << 20));
+    eprintln!(
+        "Wrote {} ({:.1} MiB)",
+        path.display(),
+        fs::metadata(&path)?.len() as f64 / f64::from(1 << 20)
+    );
     Ok(path)
 }
 
 /// Unpacks the archive, and checks that what is in it works.
 pub fn check_dist(archive: &Path) -> Result<()> {
     let unpacked = tempfile::tempdir()?;
-    command("tar --extract --strip-components=1 --file").arg(archive).current_dir(&unpacked).run()?;
-    let help = std::process::Command::new(unpacked.path().join("bin/kubectl-whydns")).arg("--help").read()?;
+    command("tar --extract --strip-components=1 --file")
+        .arg(archive)
+        .current_dir(&unpacked)
+        .run()?;
+    let help = std::process::Command::new(unpacked.path().join("bin/kubectl-whydns"))
+        .arg("--help")
+        .read()?;
     ensure!(help.contains("Usage: kubectl whydns"), "the plugin does not know its name:\n{help}");
-    for (file, text) in [("man/man1/whydns-trace.1", r"\-\-failures"), ("bash-completion/completions/whydns", "--cluster-dns")] {
-        ensure!(fs::read_to_string(unpacked.path().join("share").join(file))?.contains(text), "{file} lacks {text}");
+    for (file, text) in [
+        ("man/man1/whydns-trace.1", r"\-\-failures"),
+        ("bash-completion/completions/whydns", "--cluster-dns"),
+    ] {
+        ensure!(
+            fs::read_to_string(unpacked.path().join("share").join(file))?.contains(text),
+            "{file} lacks {text}"
+        );
     }
     Ok(())
 }
@@ -146,9 +185,17 @@ pub fn write_manifest() -> Result<()> {
 }
 
 pub fn check_chart() -> Result<()> {
-    ensure!(fs::read_to_string(root().join(MANIFEST))? == render_manifest()?, "{MANIFEST} differs from the chart: run `cargo xtask manifest`");
+    ensure!(
+        fs::read_to_string(root().join(MANIFEST))? == render_manifest()?,
+        "{MANIFEST} differs from the chart: run `cargo xtask manifest`"
+    );
     helm("lint --strict --set podMonitor.enabled=true --set users[0].kind=Group,users[0].name=on-call").run()?;
-    let monitor = helm("template --set podMonitor.enabled=true --show-only templates/podmonitor.yaml whydns").read()?;
-    ensure!(monitor.contains("honorLabels: true"), "the PodMonitor would overwrite the namespace label");
+    let monitor =
+        helm("template --set podMonitor.enabled=true --show-only templates/podmonitor.yaml whydns")
+            .read()?;
+    ensure!(
+        monitor.contains("honorLabels: true"),
+        "the PodMonitor would overwrite the namespace label"
+    );
     Ok(())
 }

@@ -6,8 +6,9 @@ use anyhow::{Context, Result};
 
 use crate::{
     cluster::runner::Job,
-    ebpf, package,
+    ebpf,
     lab::runner::{self, Selection},
+    package,
     process::{Run, cargo, command},
     root, tools, vm,
 };

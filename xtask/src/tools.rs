@@ -74,8 +74,20 @@ pub fn for_chart() -> Result<()> {
 pub fn for_cluster() -> Result<()> {
     for_scenarios()?;
     for_chart()?;
-    apt(&[("containerd", "containerd"), ("runc", "runc"), ("iptables", "iptables"), ("busybox", "busybox-static"), ("openssl", "openssl")])?;
-    let kubernetes = ["kubernetes-server=1.34.3", "kubernetes-node=1.34.3", "kubernetes-client=1.34.3", "etcd", "cni-plugins"];
+    apt(&[
+        ("containerd", "containerd"),
+        ("runc", "runc"),
+        ("iptables", "iptables"),
+        ("busybox", "busybox-static"),
+        ("openssl", "openssl"),
+    ])?;
+    let kubernetes = [
+        "kubernetes-server=1.34.3",
+        "kubernetes-node=1.34.3",
+        "kubernetes-client=1.34.3",
+        "etcd",
+        "cni-plugins",
+    ];
     conda("kubernetes", &kubernetes).map(drop)
 }
 

@@ -163,7 +163,9 @@ pub fn set_machine_wide(path: &str, value: &str) {
         setns(fs::File::open(NETWORK)?, CloneFlags::CLONE_NEWNET)?;
         Ok(fs::write(path, value)?)
     };
-    std::thread::scope(|scope| scope.spawn(write).join()).unwrap().expect("cannot change the VM's setting");
+    std::thread::scope(|scope| scope.spawn(write).join())
+        .unwrap()
+        .expect("cannot change the VM's setting");
 }
 
 /// The VM's first process.

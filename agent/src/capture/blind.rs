@@ -28,10 +28,11 @@ pub fn spots(
         add(
             BlindCode::ClusterDnsUnknown,
             if facts.cluster.contact == Contact::Live {
-            "no DNS Service was found (--dns-service names it), so no nameserver is judged"
-        } else {
-            "the cluster's DNS address is not known (--cluster-dns), so no nameserver is judged"
-        }.into(),
+                "no DNS Service was found (--dns-service names it), so no nameserver is judged"
+            } else {
+                "the cluster's DNS address is not known (--cluster-dns), so no nameserver is judged"
+            }
+            .into(),
         );
     }
     if let Contact::Lost(since) = facts.cluster.contact {

@@ -166,13 +166,18 @@ impl Capture {
             (Contact::Lost(since), _) => Contact::Lost(since),
             _ => Contact::Lost(time),
         };
-        (facts.cluster.trouble, facts.cluster.pods, facts.node.group) = (view.trouble.unwrap_or_default(), view.pods, view.group);
+        (facts.cluster.trouble, facts.cluster.pods, facts.node.group) =
+            (view.trouble.unwrap_or_default(), view.pods, view.group);
         // A former target port stays, since old flows may still use it.
-        let targets = view.service.iter().flat_map(|service| &service.ports).filter(|_| self.follows_ports);
+        let targets =
+            view.service.iter().flat_map(|service| &service.ports).filter(|_| self.follows_ports);
         for &port in targets {
             if !facts.is_dns_port(port) && facts.settings.ports.len() < MAX_PORTS {
                 facts.settings.ports.push(port);
-                let set = self.interfaces.programs.set_ports(whydns_common::ports::DNS, facts.settings.ports.iter().copied());
+                let set = self
+                    .interfaces
+                    .programs
+                    .set_ports(whydns_common::ports::DNS, facts.settings.ports.iter().copied());
                 set.unwrap_or_else(|error| tracing::warn!("cannot capture port {port}: {error}"));
             }
         }

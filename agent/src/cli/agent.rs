@@ -46,7 +46,11 @@ impl Agent {
     pub async fn run(self) -> Result<()> {
         let interrupted = super::interruption()?;
         let listener = http::listen(self.metrics_addr, "--metrics-addr")?;
-        let for_readers = self.reader.as_ref().map(|_| http::listen((Ipv4Addr::LOCALHOST, self.api_port).into(), "--api-port")).transpose()?;
+        let for_readers = self
+            .reader
+            .as_ref()
+            .map(|_| http::listen((Ipv4Addr::LOCALHOST, self.api_port).into(), "--api-port"))
+            .transpose()?;
         let (running, client) = super::node::start(&self.capture, |capture, client| {
             capture.hub.metrics = Some(Metrics::default());
             capture.engine.findings.blind_findings().for_each(log);
@@ -55,15 +59,30 @@ impl Agent {
                     log(&update.finding);
                 }
             }));
-            capture.hub.listeners.extend(client.map(|client| events::listener(client.clone(), now)));
+            capture
+                .hub
+                .listeners
+                .extend(client.map(|client| events::listener(client.clone(), now)));
         })
         .await?;
-        tracing::info!("whydns {} is capturing; metrics are on {}", crate::VERSION, listener.local_addr()?);
+        tracing::info!(
+            "whydns {} is capturing; metrics are on {}",
+            crate::VERSION,
+            listener.local_addr()?
+        );
         let control = running.control.clone();
-        tokio::spawn(http::serve(listener, move |request| probes::handle(request, control.clone())));
-        let readers = (self.reader.zip(client).zip(for_readers)).map(|(((namespace, account), client), listener)| {
-            Readers::serve(listener, running.control.clone(), Gate::new(client, &namespace, &account))
-        });
+        tokio::spawn(http::serve(listener, move |request| {
+            probes::handle(request, control.clone())
+        }));
+        let readers = (self.reader.zip(client).zip(for_readers)).map(
+            |(((namespace, account), client), listener)| {
+                Readers::serve(
+                    listener,
+                    running.control.clone(),
+                    Gate::new(client, &namespace, &account),
+                )
+            },
+        );
 
         let until_interrupted = async {
             interrupted.await;

@@ -39,7 +39,10 @@ impl Check {
                 agent.get(&cluster, &cluster.token(&agent).await?, api::CHECK).await?
             }
             None => {
-                ensure!(!self.cluster.is_given(), "--kubeconfig, --context and --agent-namespace go with --node; --node-name reads KUBECONFIG");
+                ensure!(
+                    !self.cluster.is_given(),
+                    "--kubeconfig, --context and --agent-namespace go with --node; --node-name reads KUBECONFIG"
+                );
                 self.here().await?
             }
         };
@@ -58,11 +61,11 @@ impl Check {
         let control = running.control.clone();
         let audit = async {
             tokio::select! {
-                audit = async {
-super::node::first_contact(&control).await?;
-crate::audit::audit(&control).await } => audit,
-                () = interrupted => anyhow::bail!("interrupted"),
-            }
+                            audit = async {
+            super::node::first_contact(&control).await?;
+            crate::audit::audit(&control).await } => audit,
+                            () = interrupted => anyhow::bail!("interrupted"),
+                        }
         };
         running.during(audit).await
     }

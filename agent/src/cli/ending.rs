@@ -41,7 +41,9 @@ pub async fn stdout_closed() {
 
         use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
         let stdout = std::io::stdout();
-        while poll(&mut [PollFd::new(stdout.as_fd(), PollFlags::empty())], PollTimeout::ZERO) != Ok(1) {
+        while poll(&mut [PollFd::new(stdout.as_fd(), PollFlags::empty())], PollTimeout::ZERO)
+            != Ok(1)
+        {
             tokio::time::sleep(std::time::Duration::from_millis(250)).await;
         }
     }

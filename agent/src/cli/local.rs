@@ -6,11 +6,9 @@ use anyhow::{Context, Result};
 use tokio::{runtime::Handle, sync::oneshot};
 
 use super::trace::Trace;
-use crate::{
-    report::{
-        backlog::Backlog,
-        subscriber::{Destination, Subscriber},
-    },
+use crate::report::{
+    backlog::Backlog,
+    subscriber::{Destination, Subscriber},
 };
 
 /// About 30,000 records.
@@ -21,7 +19,8 @@ pub async fn trace(trace: &Trace) -> Result<()> {
     let backlog = Arc::new(Backlog::new(BACKLOG, 0));
     let subscriber =
         Subscriber::new(trace.filter()?, trace.pcap.is_some(), Destination::Local(backlog.clone()));
-    let (running, _) = super::node::start(&trace.capture, |capture, _| capture.subscribe(subscriber)).await?;
+    let (running, _) =
+        super::node::start(&trace.capture, |capture, _| capture.subscribe(subscriber)).await?;
 
     let (reader_left, left) = oneshot::channel::<()>();
     let mut printer = None;

@@ -69,8 +69,11 @@ impl Exit {
 
 /// Runs the command that this process was given.
 pub fn main() -> ExitCode {
-    let as_plugin = std::env::args_os().next().is_some_and(|name| Path::new(&name).file_stem() == Some("kubectl-whydns".as_ref()));
-    let matches = Cli::command().bin_name(if as_plugin { "kubectl whydns" } else { "whydns" }).get_matches();
+    let as_plugin = std::env::args_os()
+        .next()
+        .is_some_and(|name| Path::new(&name).file_stem() == Some("kubectl-whydns".as_ref()));
+    let matches =
+        Cli::command().bin_name(if as_plugin { "kubectl whydns" } else { "whydns" }).get_matches();
     let command = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit()).command;
     let result = log::start().and_then(|log| {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;

@@ -11,7 +11,10 @@ use crate::{
 };
 
 /// Capture does not wait for the API server. The client is returned if there are credentials.
-pub async fn start(options: &CaptureOptions, prepare: impl FnOnce(&mut Capture, Option<&Client>)) -> Result<(Running, Option<Client>)> {
+pub async fn start(
+    options: &CaptureOptions,
+    prepare: impl FnOnce(&mut Capture, Option<&Client>),
+) -> Result<(Running, Option<Client>)> {
     let Some(node) = options.node_name.clone() else {
         return Ok((Capture::start(options, |capture| prepare(capture, None))?, None));
     };
@@ -24,7 +27,12 @@ pub async fn start(options: &CaptureOptions, prepare: impl FnOnce(&mut Capture, 
     })?;
     if let Ok(client) = &client {
         let (client, options, control) = (client.clone(), options.clone(), running.control.clone());
-        tokio::spawn(async move { cluster::follow(client, &node, &options, |view| control.ask(|capture| capture.learn(view))).await });
+        tokio::spawn(async move {
+            cluster::follow(client, &node, &options, |view| {
+                control.ask(|capture| capture.learn(view))
+            })
+            .await
+        });
     }
     Ok((running, client.ok()))
 }

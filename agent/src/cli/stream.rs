@@ -18,12 +18,20 @@ pub async fn trace(trace: &Trace) -> Result<()> {
         let node = match (&trace.node, &selection.pod) {
             (Some(node), _) => node.clone(),
             (None, pod) => {
-                let namespace = selection.namespace.get_or_insert_with(|| cluster.client.default_namespace().into());
-                let (_, node) = cluster.scheduled_pod(namespace, pod.as_deref().unwrap_or_default()).await?;
+                let namespace = selection
+                    .namespace
+                    .get_or_insert_with(|| cluster.client.default_namespace().into());
+                let (_, node) =
+                    cluster.scheduled_pod(namespace, pod.as_deref().unwrap_or_default()).await?;
                 node
             }
         };
-        RemoteTrace::start(&cluster, node, TraceRequest { selection, packets: trace.pcap.is_some(), resume: None }).await
+        RemoteTrace::start(
+            &cluster,
+            node,
+            TraceRequest { selection, packets: trace.pcap.is_some(), resume: None },
+        )
+        .await
     };
     let mut remote = tokio::select! {
         remote = start => remote?,

@@ -31,9 +31,15 @@ pub fn listener(client: Client, clock: fn() -> Time) -> Listener {
     let (sender, mut queue) = mpsc::channel::<Event>(BURST as usize);
     tokio::spawn(async move {
         while let Some(event) = queue.recv().await {
-            let api = Api::<Event>::namespaced(client.clone(), event.metadata.namespace.as_deref().unwrap_or_default());
+            let api = Api::<Event>::namespaced(
+                client.clone(),
+                event.metadata.namespace.as_deref().unwrap_or_default(),
+            );
             if let Err(error) = api.create(&PostParams::default(), &event).await {
-                tracing::warn!("an Event was not posted: {}", super::trouble::explain(&error, "create events"));
+                tracing::warn!(
+                    "an Event was not posted: {}",
+                    super::trouble::explain(&error, "create events")
+                );
             }
         }
     });
@@ -59,10 +65,18 @@ fn objects(Update { finding, askers }: &Update, facts: &Facts) -> Vec<ObjectRefe
     if finding.state != State::Open || finding.kind == Kind::BlindSpot {
         return Vec::new();
     }
-    let pods = askers.iter().filter_map(|asker| facts.pods.get(&asker.pod()?).filter(|pod| pod.gone.is_none())?.identity.as_ref());
-    let pods = pods.take(PODS_PER_FINDING).map(|pod| reference("Pod", Some(&pod.namespace), &pod.name, &pod.uid));
+    let pods = askers.iter().filter_map(|asker| {
+        facts.pods.get(&asker.pod()?).filter(|pod| pod.gone.is_none())?.identity.as_ref()
+    });
+    let pods = pods
+        .take(PODS_PER_FINDING)
+        .map(|pod| reference("Pod", Some(&pod.namespace), &pod.name, &pod.uid));
     // `kubectl describe node` looks for the name in place of the UID, as the kubelet writes it.
-    let node = finding.node.as_deref().filter(|_| finding.kind.is_fault()).map(|node| reference("Node", None, node, node));
+    let node = finding
+        .node
+        .as_deref()
+        .filter(|_| finding.kind.is_fault())
+        .map(|node| reference("Node", None, node, node));
     node.into_iter().chain(pods).collect()
 }
 
@@ -79,7 +93,10 @@ fn event(finding: &Finding, object: ObjectReference) -> Event {
         },
         involved_object: object,
         type_: Some(if finding.kind.is_fault() { "Warning" } else { "Normal" }.into()),
-        reason: Some(format!("DNS{}", finding.kind.to_string().split('_').map(word).collect::<String>())),
+        reason: Some(format!(
+            "DNS{}",
+            finding.kind.to_string().split('_').map(word).collect::<String>()
+        )),
         message: Some(message),
         count: Some(1),
         first_timestamp: Some(ApiTime(finding.time)),
@@ -121,8 +138,12 @@ mod tests {
         let mut limit = Limit::default();
         let mut allowed = |pods: std::ops::Range<u32>, seconds| {
             let now = Time(0) + Duration::from_secs(seconds);
-            pods.filter(|pod| limit.allows((Some(pod.to_string()), "path_blocked".into()), now)).count()
+            pods.filter(|pod| limit.allows((Some(pod.to_string()), "path_blocked".into()), now))
+                .count()
         };
-        assert_eq!([allowed(0..100, 0), allowed(0..100, 24), allowed(0..1, 299), allowed(0..1, 300)], [25, 2, 0, 1]);
+        assert_eq!(
+            [allowed(0..100, 0), allowed(0..100, 24), allowed(0..1, 299), allowed(0..1, 300)],
+            [25, 2, 0, 1]
+        );
     }
 }

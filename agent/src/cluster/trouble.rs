@@ -6,7 +6,9 @@ use kube::{Error, client::UpgradeConnectionError};
 pub fn status(error: &Error) -> Option<u16> {
     match error {
         Error::Api(status) => Some(status.code),
-        Error::UpgradeConnection(UpgradeConnectionError::ProtocolSwitch(code)) => Some(code.as_u16()),
+        Error::UpgradeConnection(UpgradeConnectionError::ProtocolSwitch(code)) => {
+            Some(code.as_u16())
+        }
         _ => None,
     }
 }

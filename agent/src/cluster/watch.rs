@@ -51,21 +51,53 @@ impl<T> Store<T> {
 }
 
 /// Calls `publish` with the view: once there is one or plainly will not be, and then on each change.
-pub async fn follow<F: Future>(client: Client, node: &str, options: &CaptureOptions, mut publish: impl FnMut(View) -> F) {
+pub async fn follow<F: Future>(
+    client: Client,
+    node: &str,
+    options: &CaptureOptions,
+    mut publish: impl FnMut(View) -> F,
+) {
     let config = || watcher::Config::default().any_semantic().timeout(WATCH_SECONDS);
     let (namespace, of_services, of_slices) = match options.dns_service() {
-        Some((namespace, name)) => {
-            (namespace, config().fields(&format!("metadata.name={name}")), config().labels(&format!("kubernetes.io/service-name={name}")))
-        }
+        Some((namespace, name)) => (
+            namespace,
+            config().fields(&format!("metadata.name={name}")),
+            config().labels(&format!("kubernetes.io/service-name={name}")),
+        ),
         // EndpointSlices have their Service's labels.
-        None => ("kube-system", config().labels("k8s-app in (kube-dns,coredns)"), config().labels("k8s-app in (kube-dns,coredns)")),
+        None => (
+            "kube-system",
+            config().labels("k8s-app in (kube-dns,coredns)"),
+            config().labels("k8s-app in (kube-dns,coredns)"),
+        ),
     };
-    let reduce_pod = |pod: Pod| objects::identity(&pod).map(|(uid, identity)| (uid, Arc::new(identity)));
-    let mut pods = spawn(Api::all(client.clone()), config().fields(&format!("spec.nodeName={node}")), "list and watch pods", reduce_pod);
+    let reduce_pod =
+        |pod: Pod| objects::identity(&pod).map(|(uid, identity)| (uid, Arc::new(identity)));
+    let mut pods = spawn(
+        Api::all(client.clone()),
+        config().fields(&format!("spec.nodeName={node}")),
+        "list and watch pods",
+        reduce_pod,
+    );
     let reduce_node = |node: PartialObjectMeta<Node>| node.metadata.labels;
-    let mut nodes = spawn(Api::all(client.clone()), config().fields(&format!("metadata.name={node}")), "list and watch nodes", reduce_node);
-    let mut services = spawn(Api::<Service>::namespaced(client.clone(), namespace), of_services, "list and watch services", Some);
-    let mut slices = spawn(Api::<EndpointSlice>::namespaced(client, namespace), of_slices, "list and watch endpointslices", Some);
+    let mut nodes = spawn(
+        Api::all(client.clone()),
+        config().fields(&format!("metadata.name={node}")),
+        "list and watch nodes",
+        reduce_node,
+    );
+    let mut services = spawn(
+        Api::<Service>::namespaced(client.clone(), namespace),
+        of_services,
+        "list and watch services",
+        Some,
+    );
+    let mut slices = spawn(
+        Api::<EndpointSlice>::namespaced(client, namespace),
+        of_slices,
+        "list and watch endpointslices",
+        Some,
+    );
 
     let mut patience = pin!(tokio::time::sleep(FIRST_ANSWER));
     let mut overdue = false;
@@ -78,10 +110,18 @@ pub async fn follow<F: Future>(client: Client, node: &str, options: &CaptureOpti
             () = &mut patience, if !overdue => overdue = true,
         }
         let view = {
-            let (pods, nodes, services, slices) = (pods.borrow(), nodes.borrow(), services.borrow(), slices.borrow());
+            let (pods, nodes, services, slices) =
+                (pods.borrow(), nodes.borrow(), services.borrow(), slices.borrow());
             // Half a view would judge pods without their dnsPolicy, or a Service without its endpoints.
-            let whole = pods.objects.is_some() && nodes.objects.is_some() && services.objects.is_some() && slices.objects.is_some();
-            let mut trouble = [&pods.trouble, &nodes.trouble, &services.trouble, &slices.trouble].into_iter().flatten().next().cloned();
+            let whole = pods.objects.is_some()
+                && nodes.objects.is_some()
+                && services.objects.is_some()
+                && slices.objects.is_some();
+            let mut trouble = [&pods.trouble, &nodes.trouble, &services.trouble, &slices.trouble]
+                .into_iter()
+                .flatten()
+                .next()
+                .cloned();
             if !whole && trouble.is_none() {
                 if !overdue {
                     continue;
@@ -89,20 +129,29 @@ pub async fn follow<F: Future>(client: Client, node: &str, options: &CaptureOpti
                 trouble = Some("the API server has not answered".into());
             }
             if whole && nodes.values().next().is_none() {
-                trouble.get_or_insert(format!("the cluster has no node called {node}: check --node-name"));
+                trouble.get_or_insert(format!(
+                    "the cluster has no node called {node}: check --node-name"
+                ));
             }
             View {
                 trouble,
                 pods: pods.values().cloned().collect(),
                 service: objects::dns_service(services.values(), slices.values()).filter(|_| whole),
-                group: nodes.values().find_map(|labels| objects::group_of(labels, options.group_by())),
+                group: nodes
+                    .values()
+                    .find_map(|labels| objects::group_of(labels, options.group_by())),
             }
         };
         publish(view).await;
     }
 }
 
-fn spawn<K, T>(api: Api<K>, config: watcher::Config, act: &'static str, reduce: fn(K) -> Option<T>) -> Receiver<Store<T>>
+fn spawn<K, T>(
+    api: Api<K>,
+    config: watcher::Config,
+    act: &'static str,
+    reduce: fn(K) -> Option<T>,
+) -> Receiver<Store<T>>
 where
     K: Resource + Clone + Debug + DeserializeOwned + Send + 'static,
     T: Send + Sync + 'static,
@@ -130,11 +179,18 @@ where
 }
 
 /// Keeps `store` current until the watch fails, and returns why unless that is routine.
-async fn watch<K, T>(api: Api<K>, config: watcher::Config, act: &str, reduce: fn(K) -> Option<T>, store: &Sender<Store<T>>) -> Option<String>
+async fn watch<K, T>(
+    api: Api<K>,
+    config: watcher::Config,
+    act: &str,
+    reduce: fn(K) -> Option<T>,
+    store: &Sender<Store<T>>,
+) -> Option<String>
 where
     K: Resource + Clone + Debug + DeserializeOwned + Send + 'static,
 {
-    let key = |object: &K| format!("{}/{}", object.namespace().unwrap_or_default(), object.name_any());
+    let key =
+        |object: &K| format!("{}/{}", object.namespace().unwrap_or_default(), object.name_any());
     let (mut events, mut listed) = (pin!(watcher::watcher(api, config)), BTreeMap::new());
     loop {
         let (name, value) = match events.next().await? {
@@ -145,12 +201,17 @@ where
                 continue;
             }
             Ok(Event::InitDone) => {
-                store.send_replace(Store { objects: Some(std::mem::take(&mut listed)), trouble: None });
+                store.send_replace(Store {
+                    objects: Some(std::mem::take(&mut listed)),
+                    trouble: None,
+                });
                 continue;
             }
             Ok(Event::Apply(object)) => (key(&object), reduce(object)),
             Ok(Event::Delete(object)) => (key(&object), None),
-            Err(watcher::Error::InitialListFailed(error) | watcher::Error::WatchStartFailed(error)) => {
+            Err(
+                watcher::Error::InitialListFailed(error) | watcher::Error::WatchStartFailed(error),
+            ) => {
                 return Some(trouble::explain(&error, act));
             }
             // An expired version or a cut connection; the next list will tell if it is worse.

@@ -183,8 +183,13 @@ pub fn judge<'a>(
         Outcome::OK
     } else if let Some(reason) = misdirection(journey, facts) {
         Outcome::new(Verdict::WrongNameserver, reason)
+    } else if is_probe(journey, facts) {
+        return None;
     } else if journey.unroutable {
-        unroutable(journey, facts)?
+        Outcome {
+            direction: Some(Direction::Query),
+            ..Outcome::new(Verdict::DroppedOnNode, Reason::Routing)
+        }
     } else {
         (by_service(journey, ending, backend, facts).or_else(|| by_drop(journey, facts)))
             .or_else(|| journey.reply.as_ref().map(|reply| by_reply(journey, reply, now, facts)))
@@ -193,16 +198,19 @@ pub fn judge<'a>(
     Some(Judged { journey, leg, backend, outcome })
 }
 
-/// Programs probe for routes by connecting, so a failure counts only if it was to a nameserver.
-fn unroutable(journey: &Journey, facts: &Facts) -> Option<Outcome> {
+/// Whether an attempt that never left its pod or process was only feeling its way. Programs test
+/// for a route by connecting, and CoreDNS asks its own loopback before it listens. Such a failure
+/// counts only if the address is a configured nameserver.
+fn is_probe(journey: &Journey, facts: &Facts) -> bool {
+    let to = journey.asked.to.ip;
     let configured = match journey.origin {
-        Origin::Pod(pod) => facts.pods.get(&pod)?.inside.as_ref()?.nameservers.as_ref()?,
-        _ => &facts.node.nameservers,
+        Origin::Pod(pod) if journey.unroutable || to.is_loopback() => {
+            facts.pods.get(&pod).and_then(|pod| pod.inside.as_ref()?.nameservers.as_ref())
+        }
+        _ if journey.unroutable => Some(&facts.node.nameservers),
+        _ => return false,
     };
-    let dropped = Outcome::new(Verdict::DroppedOnNode, Reason::Routing);
-    configured
-        .contains(&journey.asked.to.ip)
-        .then_some(Outcome { direction: Some(Direction::Query), ..dropped })
+    configured.is_none_or(|nameservers| !nameservers.contains(&to))
 }
 
 /// What the DNS Service's endpoints say of an unanswered query.

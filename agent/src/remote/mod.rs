@@ -67,30 +67,56 @@ pub async fn ask<T>(act: &str, request: impl Future<Output = kube::Result<T>>) -
 
 impl Cluster {
     pub async fn new(options: &ClusterOptions) -> Result<Self> {
-        let choice = KubeConfigOptions { context: options.context.as_deref().map(|name| name.trim().into()), ..KubeConfigOptions::default() };
+        let choice = KubeConfigOptions {
+            context: options.context.as_deref().map(|name| name.trim().into()),
+            ..KubeConfigOptions::default()
+        };
         let loaded = match &options.kubeconfig {
-            Some(path) => async { Config::from_custom_kubeconfig(Kubeconfig::read_from(path)?, &choice).await }.await,
+            Some(path) => {
+                async {
+                    Config::from_custom_kubeconfig(Kubeconfig::read_from(path)?, &choice).await
+                }
+                .await
+            }
             None => Config::from_kubeconfig(&choice).await,
         };
-        let in_a_pod = || Config::incluster().ok().filter(|_| options.kubeconfig.is_none() && options.context.is_none());
-        let mut config = loaded.or_else(|error| in_a_pod().ok_or(anyhow!("cannot use the kubeconfig: {error}")))?;
+        let in_a_pod = || {
+            Config::incluster()
+                .ok()
+                .filter(|_| options.kubeconfig.is_none() && options.context.is_none())
+        };
+        let mut config = loaded
+            .or_else(|error| in_a_pod().ok_or(anyhow!("cannot use the kubeconfig: {error}")))?;
         config.connect_timeout = Some(PATIENCE / 2);
-        let client = Client::try_from(config).map_err(|error| anyhow!("cannot use the kubeconfig: {error}"))?;
+        let client = Client::try_from(config)
+            .map_err(|error| anyhow!("cannot use the kubeconfig: {error}"))?;
         Ok(Self { client, agent_namespace: options.agent_namespace.clone() })
     }
 
     /// The agents' pods, on one node or on all.
     pub async fn agents(&self, node: Option<&str>) -> Result<Vec<Agent>> {
         let (pods, act) = match &self.agent_namespace {
-            Some(namespace) => (Api::<Pod>::namespaced(self.client.clone(), namespace), format!("list pods in {namespace}")),
-            None => (Api::all(self.client.clone()), "list pods in all namespaces (--agent-namespace needs only one)".into()),
+            Some(namespace) => (
+                Api::<Pod>::namespaced(self.client.clone(), namespace),
+                format!("list pods in {namespace}"),
+            ),
+            None => (
+                Api::all(self.client.clone()),
+                "list pods in all namespaces (--agent-namespace needs only one)".into(),
+            ),
         };
         let mut selection = ListParams::default().labels(api::LABEL);
         selection.field_selector = node.map(|node| format!("spec.nodeName={node}"));
-        let agents: Vec<_> = ask(&act, pods.list(&selection)).await?.iter().filter_map(Agent::of).collect();
+        let agents: Vec<_> =
+            ask(&act, pods.list(&selection)).await?.iter().filter_map(Agent::of).collect();
         // Anyone can put the label on a pod of their own, so we must not pick for the operator.
-        let namespaces: std::collections::BTreeSet<_> = agents.iter().map(|agent| &agent.namespace).collect();
-        ensure!(namespaces.len() <= 1, "there are whydns agents in {}: choose with --agent-namespace", listed(namespaces));
+        let namespaces: std::collections::BTreeSet<_> =
+            agents.iter().map(|agent| &agent.namespace).collect();
+        ensure!(
+            namespaces.len() <= 1,
+            "there are whydns agents in {}: choose with --agent-namespace",
+            listed(namespaces)
+        );
         Ok(agents)
     }
 
@@ -101,14 +127,29 @@ impl Cluster {
         agents.sort_by_key(|agent| agent.trouble.is_none());
         match agents.pop() {
             Some(Agent { trouble: Some(trouble), namespace, name, .. }) => {
-                bail!("the whydns agent on {node} is not running ({trouble}): see `kubectl -n {} describe pod {}`", quoted(&namespace), quoted(&name))
+                bail!(
+                    "the whydns agent on {node} is not running ({trouble}): see `kubectl -n {} describe pod {}`",
+                    quoted(&namespace),
+                    quoted(&name)
+                )
             }
             Some(agent) => Ok(agent),
             None => {
-                let nodes = ask("list nodes", Api::<Node>::all(self.client.clone()).list_metadata(&ListParams::default())).await?;
+                let nodes = ask(
+                    "list nodes",
+                    Api::<Node>::all(self.client.clone()).list_metadata(&ListParams::default()),
+                )
+                .await?;
                 let mut names: Vec<_> = nodes.iter().map(ResourceExt::name_any).collect();
-                ensure!(!names.iter().any(|name| name == node), "{node} has no whydns agent: install the chart, or check that its DaemonSet selects this node");
-                names.sort_by_key(|name| std::cmp::Reverse(name.bytes().zip(node.bytes()).take_while(|(a, b)| a == b).count()));
+                ensure!(
+                    !names.iter().any(|name| name == node),
+                    "{node} has no whydns agent: install the chart, or check that its DaemonSet selects this node"
+                );
+                names.sort_by_key(|name| {
+                    std::cmp::Reverse(
+                        name.bytes().zip(node.bytes()).take_while(|(a, b)| a == b).count(),
+                    )
+                });
                 bail!("the cluster has no node called {node}; it has {}", listed(names))
             }
         }
@@ -120,18 +161,33 @@ impl Cluster {
         let pod = ask(&format!("get pods in {namespace}"), pods.get_opt(name)).await?;
         let pod = pod.with_context(|| format!("there is no pod {namespace}/{name}"))?;
         let spec = pod.spec.as_ref().context("the pod has no spec")?;
-        let node = spec.node_name.clone().with_context(|| format!("{namespace}/{name} is not on a node yet"))?;
-        ensure!(spec.host_network != Some(true), "{namespace}/{name} uses hostNetwork, so its queries are its node's own: use `whydns trace --node {}`", quoted(&node));
+        let node = spec
+            .node_name
+            .clone()
+            .with_context(|| format!("{namespace}/{name} is not on a node yet"))?;
+        ensure!(
+            spec.host_network != Some(true),
+            "{namespace}/{name} uses hostNetwork, so its queries are its node's own: use `whydns trace --node {}`",
+            quoted(&node)
+        );
         Ok((pod, node))
     }
 
     /// A token that `agent` and its fellows accept.
     pub async fn token(&self, agent: &Agent) -> Result<String> {
         let accounts = Api::<ServiceAccount>::namespaced(self.client.clone(), &agent.namespace);
-        let spec = TokenRequestSpec { audiences: vec![api::AUDIENCE.into()], expiration_seconds: Some(TOKEN_LIFE), bound_object_ref: None };
-        let (request, parameters) = (TokenRequest { spec, ..TokenRequest::default() }, PostParams::default());
-        let act = format!("create a token for the ServiceAccount {}/{}", agent.namespace, agent.reader);
-        let granted: TokenRequest = ask(&act, accounts.create_subresource("token", &agent.reader, &parameters, &request)).await?;
+        let spec = TokenRequestSpec {
+            audiences: vec![api::AUDIENCE.into()],
+            expiration_seconds: Some(TOKEN_LIFE),
+            bound_object_ref: None,
+        };
+        let (request, parameters) =
+            (TokenRequest { spec, ..TokenRequest::default() }, PostParams::default());
+        let act =
+            format!("create a token for the ServiceAccount {}/{}", agent.namespace, agent.reader);
+        let granted: TokenRequest =
+            ask(&act, accounts.create_subresource("token", &agent.reader, &parameters, &request))
+                .await?;
         Ok(granted.status.context("the API server gave no token")?.token)
     }
 }

@@ -38,8 +38,19 @@ pub struct RemoteTrace<'a> {
 impl<'a> RemoteTrace<'a> {
     /// Connects. This is the only failure that is reported; later ones are retried.
     pub async fn start(cluster: &'a Cluster, node: String, request: TraceRequest) -> Result<Self> {
-        let (earlier, current, last_heard) = (Summary::default(), Summary::default(), Timestamp::now());
-        let mut this = Self { cluster, node, request, connection: None, earlier, current, last_heard, is_ready: false, gap: None };
+        let (earlier, current, last_heard) =
+            (Summary::default(), Summary::default(), Timestamp::now());
+        let mut this = Self {
+            cluster,
+            node,
+            request,
+            connection: None,
+            earlier,
+            current,
+            last_heard,
+            is_ready: false,
+            gap: None,
+        };
         this.connect().await?;
         Ok(this)
     }
@@ -47,8 +58,13 @@ impl<'a> RemoteTrace<'a> {
     async fn connect(&mut self) -> Result<()> {
         let agent = self.cluster.agent_on(&self.node).await?;
         let token = self.cluster.token(&agent).await?;
-        let (response, tunnel) = agent.open(self.cluster, &token, &api::url(api::TRACE, &self.request)).await?;
-        let session = response.headers().get(api::SESSION_HEADER).and_then(|id| id.to_str().ok()).context("the agent named no session")?;
+        let (response, tunnel) =
+            agent.open(self.cluster, &token, &api::url(api::TRACE, &self.request)).await?;
+        let session = response
+            .headers()
+            .get(api::SESSION_HEADER)
+            .and_then(|id| id.to_str().ok())
+            .context("the agent named no session")?;
         if self.request.resume.as_ref().is_none_or(|(known, _)| known != session) {
             if self.request.resume.replace((session.to_owned(), 0)).is_some() {
                 self.gap = Some(self.gap_until_now("restarted, or was out of reach for too long"));
@@ -61,7 +77,8 @@ impl<'a> RemoteTrace<'a> {
 
     fn gap_until_now(&self, why: &str) -> Record {
         let [from, to] = [self.last_heard, Timestamp::now()].map(|time| time.strftime("%T"));
-        let message = format!("no records from {from} to {to} UTC: the agent on {} {why}", self.node);
+        let message =
+            format!("no records from {from} to {to} UTC: the agent on {} {why}", self.node);
         Record::Gap(Gap { reason: GapReason::Reconnected, records_lost: None, message })
     }
 
@@ -92,13 +109,19 @@ impl<'a> RemoteTrace<'a> {
         // Room is reserved first, so that a record is counted only if it will be printed.
         while let Ok(room) = out.reserve().await {
             let (body, _) = self.connection.as_mut().context("not connected")?;
-            let frame = tokio::time::timeout(HEARTBEAT * 5, body.frame()).await.context("it has gone silent")?;
+            let frame = tokio::time::timeout(HEARTBEAT * 5, body.frame())
+                .await
+                .context("it has gone silent")?;
             let frame = frame.context("it has stopped")?.ok().context("the connection broke")?;
             pending.extend(frame.data_ref().into_iter().flatten());
             ensure!(pending.len() < MAX_LINE, "it sent a record that is too long");
             let whole = pending.iter().rposition(|&byte| byte == b'\n').map_or(0, |last| last + 1);
             let mut batch = Vec::from_iter(self.gap.take());
-            batch.extend(pending[..whole].split_inclusive(|&byte| byte == b'\n').filter_map(|line| self.take(line)));
+            batch.extend(
+                pending[..whole]
+                    .split_inclusive(|&byte| byte == b'\n')
+                    .filter_map(|line| self.take(line)),
+            );
             pending.drain(..whole);
             self.last_heard = Timestamp::now();
             room.send(batch);
@@ -115,7 +138,9 @@ impl<'a> RemoteTrace<'a> {
             Ok(record) => return Some(record),
             Err(_) => {
                 if self.earlier.records_lost == 0 {
-                    tracing::warn!("the agent sends records that this version does not understand; upgrade this command");
+                    tracing::warn!(
+                        "the agent sends records that this version does not understand; upgrade this command"
+                    );
                 }
                 self.earlier.records_lost += 1;
             }
@@ -125,7 +150,10 @@ impl<'a> RemoteTrace<'a> {
 
     /// The records that end the trace.
     pub fn finish(mut self) -> Vec<Record> {
-        let gap = self.gap.take().or(self.connection.is_none().then(|| self.gap_until_now("is out of reach")));
+        let gap = self
+            .gap
+            .take()
+            .or(self.connection.is_none().then(|| self.gap_until_now("is out of reach")));
         self.earlier.add(&self.current);
         gap.into_iter().chain([Record::Summary(self.earlier)]).collect()
     }

@@ -5,7 +5,12 @@ use std::{collections::BTreeMap, str::FromStr};
 use serde::{Deserialize, Serialize};
 use wildmatch::WildMatch;
 
-use crate::{diagnose::Asker, facts::Facts, options::{lower_case, object_name}, wire::dns::Question};
+use crate::{
+    diagnose::Asker,
+    facts::Facts,
+    options::{lower_case, object_name},
+    wire::dns::Question,
+};
 
 /// A selection as it is typed, and as it is sent to an agent.
 #[derive(Clone, Debug, Default, Deserialize, Serialize, clap::Args)]

@@ -22,25 +22,44 @@ pub struct Gate {
 
 impl Gate {
     pub fn new(client: Client, namespace: &str, account: &str) -> Self {
-        Self { reviews: Mutex::new(Api::all(client)), reader: format!("system:serviceaccount:{namespace}:{account}") }
+        Self {
+            reviews: Mutex::new(Api::all(client)),
+            reader: format!("system:serviceaccount:{namespace}:{account}"),
+        }
     }
 
     /// The response that turns `request` away, unless it may come in.
     pub async fn refusal(&self, request: &Request) -> Option<Response> {
-        let token = request.headers().get(AUTHORIZATION).and_then(|value| value.to_str().ok()?.strip_prefix("Bearer "));
+        let token = request
+            .headers()
+            .get(AUTHORIZATION)
+            .and_then(|value| value.to_str().ok()?.strip_prefix("Bearer "));
         let Some(token) = token.filter(|token| !token.is_empty()) else {
-            return Some(text(StatusCode::UNAUTHORIZED, "a token is needed; use the whydns command"));
+            return Some(text(
+                StatusCode::UNAUTHORIZED,
+                "a token is needed; use the whydns command",
+            ));
         };
         let verdict = tokio::time::timeout(PATIENCE, self.review(token)).await;
-        verdict.unwrap_or_else(|_| Some(text(StatusCode::SERVICE_UNAVAILABLE, "the agent cannot have the token checked: the API server does not answer it")))
+        verdict.unwrap_or_else(|_| {
+            Some(text(
+                StatusCode::SERVICE_UNAVAILABLE,
+                "the agent cannot have the token checked: the API server does not answer it",
+            ))
+        })
     }
 
     async fn review(&self, token: &str) -> Option<Response> {
-        let spec = TokenReviewSpec { audiences: Some(vec![AUDIENCE.into()]), token: Some(token.into()) };
+        let spec =
+            TokenReviewSpec { audiences: Some(vec![AUDIENCE.into()]), token: Some(token.into()) };
         let reviews = self.reviews.lock().await;
-        let refusal = match reviews.create(&PostParams::default(), &TokenReview { spec, ..TokenReview::default() }).await {
+        let refusal = match reviews
+            .create(&PostParams::default(), &TokenReview { spec, ..TokenReview::default() })
+            .await
+        {
             Ok(TokenReview { status: Some(status), .. })
-                if status.authenticated == Some(true) && status.audiences.iter().flatten().any(|audience| audience == AUDIENCE) =>
+                if status.authenticated == Some(true)
+                    && status.audiences.iter().flatten().any(|audience| audience == AUDIENCE) =>
             {
                 if status.user.and_then(|user| user.username).as_ref() == Some(&self.reader) {
                     return None;
@@ -50,7 +69,10 @@ impl Gate {
             Ok(_) => text(StatusCode::UNAUTHORIZED, "Kubernetes does not vouch for this token"),
             Err(error) => {
                 let why = trouble::explain(&error, "create tokenreviews");
-                text(StatusCode::SERVICE_UNAVAILABLE, format!("the agent cannot have the token checked: {why}"))
+                text(
+                    StatusCode::SERVICE_UNAVAILABLE,
+                    format!("the agent cannot have the token checked: {why}"),
+                )
             }
         };
         tokio::time::sleep(PENALTY).await;

@@ -36,7 +36,9 @@ impl Readers {
         let (server, sweeper) = (this.clone(), this.clone());
         tokio::spawn(http::serve(listener, move |request| server.clone().handle(request)));
         tokio::spawn(async move {
-            while let Ok(contact) = sweeper.control.ask(|capture| capture.engine.facts.cluster.contact).await {
+            while let Ok(contact) =
+                sweeper.control.ask(|capture| capture.engine.facts.cluster.contact).await
+            {
                 sweeper.sessions.sweep(contact != Contact::Live);
                 tokio::time::sleep(Duration::from_secs(5)).await;
             }
@@ -56,10 +58,17 @@ impl Readers {
     async fn handle(self: Arc<Self>, request: Request) -> Response {
         let mut response = match self.gate.refusal(&request).await {
             Some(refusal) => refusal,
-            None => self.route(&request).await.unwrap_or_else(|error| text(StatusCode::BAD_REQUEST, format!("{error:#}"))),
+            None => self
+                .route(&request)
+                .await
+                .unwrap_or_else(|error| text(StatusCode::BAD_REQUEST, format!("{error:#}"))),
         };
-        response.headers_mut().insert(api::PROTOCOL_HEADER, HeaderValue::from_static(api::PROTOCOL));
-        response.headers_mut().insert(api::VERSION_HEADER, HeaderValue::from_static(crate::VERSION));
+        response
+            .headers_mut()
+            .insert(api::PROTOCOL_HEADER, HeaderValue::from_static(api::PROTOCOL));
+        response
+            .headers_mut()
+            .insert(api::VERSION_HEADER, HeaderValue::from_static(crate::VERSION));
         response
     }
 
@@ -81,16 +90,22 @@ impl Readers {
         }
         let filter = Filter::new(request.selection).map_err(anyhow::Error::msg)?;
         let Some(reader) = self.sessions.open() else {
-            return Ok(text(StatusCode::TOO_MANY_REQUESTS, format!("{MAX_SESSIONS} traces are running already, which is the limit")));
+            return Ok(text(
+                StatusCode::TOO_MANY_REQUESTS,
+                format!("{MAX_SESSIONS} traces are running already, which is the limit"),
+            ));
         };
-        let subscriber = Subscriber::new(filter, request.packets, Destination::Remote(reader.backlog.clone()));
+        let subscriber =
+            Subscriber::new(filter, request.packets, Destination::Remote(reader.backlog.clone()));
         self.control.ask(|capture| capture.subscribe(subscriber)).await?;
         stream_from(reader, 0)
     }
 }
 
 fn stream_from(reader: Reader, offset: u64) -> Result<Response> {
-    let response = hyper::Response::builder().header(api::SESSION_HEADER, &reader.id).header("content-type", "application/x-ndjson");
+    let response = hyper::Response::builder()
+        .header(api::SESSION_HEADER, &reader.id)
+        .header("content-type", "application/x-ndjson");
     let lines = stream::unfold((reader, offset), async |(reader, offset)| {
         let lines = reader.backlog.read(offset).await?;
         let next = offset + lines.len() as u64;

@@ -58,7 +58,10 @@ impl Sessions {
     }
 
     pub fn resume(&self, id: &str, offset: u64) -> Option<Reader> {
-        self.all().iter().find(|session| session.id == id && session.backlog.holds(offset)).map(Session::reader)
+        self.all()
+            .iter()
+            .find(|session| session.id == id && session.backlog.holds(offset))
+            .map(Session::reader)
     }
 
     /// A new session, unless every place is being read.
@@ -69,7 +72,13 @@ impl Sessions {
             all.remove(abandoned);
         }
         let (id, now) = (format!("{:016x}", RandomState::new().hash_one(())), Instant::now());
-        all.push(Session { id, backlog: Arc::new(Backlog::new(BACKLOG, REPLAY)), readers: Arc::default(), last_read: now, last_excused: now });
+        all.push(Session {
+            id,
+            backlog: Arc::new(Backlog::new(BACKLOG, REPLAY)),
+            readers: Arc::default(),
+            last_read: now,
+            last_excused: now,
+        });
         all.last().map(Session::reader)
     }
 

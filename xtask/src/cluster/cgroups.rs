@@ -12,7 +12,11 @@ fn hierarchies() -> Vec<PathBuf> {
     if Path::new(TOP).join("cgroup.controllers").exists() {
         return vec![TOP.into()];
     }
-    let folders = fs::read_dir(TOP).into_iter().flatten().flatten().filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
+    let folders = fs::read_dir(TOP)
+        .into_iter()
+        .flatten()
+        .flatten()
+        .filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
     folders.map(|entry| entry.path()).collect()
 }
 
@@ -20,10 +24,12 @@ fn hierarchies() -> Vec<PathBuf> {
 pub fn create(name: &str) {
     for hierarchy in hierarchies() {
         let folder = hierarchy.join(name);
-        fs::create_dir_all(&folder).unwrap_or_else(|error| panic!("cannot make {}: {error}", folder.display()));
+        fs::create_dir_all(&folder)
+            .unwrap_or_else(|error| panic!("cannot make {}: {error}", folder.display()));
         // A new v1 cpuset has no CPUs.
         for file in ["cpuset.cpus", "cpuset.mems"] {
-            let _ = fs::read(hierarchy.join(file)).and_then(|value| fs::write(folder.join(file), value));
+            let _ = fs::read(hierarchy.join(file))
+                .and_then(|value| fs::write(folder.join(file), value));
         }
     }
 }
@@ -31,10 +37,16 @@ pub fn create(name: &str) {
 /// Removes the cgroups whose names start with `prefix`, and says whether none is left.
 pub fn remove(prefix: &str) -> bool {
     fn remove_tree(folder: &Path) -> bool {
-        let children = fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
+        let children =
+            fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
         children.filter(|path| path.is_dir()).for_each(|child| _ = remove_tree(&child));
         fs::remove_dir(folder).is_ok()
     }
-    let all = hierarchies().into_iter().flat_map(|hierarchy| fs::read_dir(hierarchy).into_iter().flatten().flatten());
-    all.filter(|entry| entry.file_name().to_string_lossy().starts_with(prefix)).filter(|entry| !remove_tree(&entry.path())).count() == 0
+    let all = hierarchies()
+        .into_iter()
+        .flat_map(|hierarchy| fs::read_dir(hierarchy).into_iter().flatten().flatten());
+    all.filter(|entry| entry.file_name().to_string_lossy().starts_with(prefix))
+        .filter(|entry| !remove_tree(&entry.path()))
+        .count()
+        == 0
 }

@@ -51,7 +51,8 @@ impl Cluster {
         plane::start(&router);
         let images = workloads::images();
         let near = Machine::start(&router, "node-a", 1, "karpenter.sh/nodepool=spot", &images);
-        let far = Machine::start(&router, "node-b", 2, "eks.amazonaws.com/nodegroup=system", &images);
+        let far =
+            Machine::start(&router, "node-b", 2, "eks.amazonaws.com/nodegroup=system", &images);
         let cluster = Self { router, near, far, service: FAMILY.service() };
         workloads::install_all(&cluster);
         cluster
@@ -66,19 +67,27 @@ impl Cluster {
 
     #[track_caller]
     pub fn kubectl(&self, arguments: &str) -> String {
-        self.command(&format!("kubectl {arguments}")).read().unwrap_or_else(|error| panic!("{error:#}"))
+        self.command(&format!("kubectl {arguments}"))
+            .read()
+            .unwrap_or_else(|error| panic!("{error:#}"))
     }
 
     /// The objects that `kubectl get` lists.
     pub fn list(&self, arguments: &str) -> Vec<Value> {
-        let mut list: Value = serde_json::from_str(&self.kubectl(&format!("get {arguments} -o json"))).unwrap();
+        let mut list: Value =
+            serde_json::from_str(&self.kubectl(&format!("get {arguments} -o json"))).unwrap();
         serde_json::from_value(list["items"].take()).unwrap()
     }
 
     #[track_caller]
     pub fn apply(&self, objects: impl IntoIterator<Item = Value>) {
         let list = json!({"apiVersion": "v1", "kind": "List", "items": Vec::from_iter(objects)});
-        let mut kubectl = self.command("kubectl apply --validate=false -f -").stdin(Stdio::piped()).stdout(Stdio::null()).spawn().unwrap();
+        let mut kubectl = self
+            .command("kubectl apply --validate=false -f -")
+            .stdin(Stdio::piped())
+            .stdout(Stdio::null())
+            .spawn()
+            .unwrap();
         kubectl.stdin.take().unwrap().write_all(list.to_string().as_bytes()).unwrap();
         assert!(kubectl.wait().unwrap().success(), "cannot apply {list}");
     }
@@ -86,18 +95,26 @@ impl Cluster {
     /// Waits until exactly `count` pods fit the selection, all of them ready, and returns them.
     #[track_caller]
     pub fn ready_pods(&self, selection: &str, count: usize) -> Vec<Value> {
-        let ready = |pod: &Value| pod["status"]["containerStatuses"][0]["ready"] == true && pod["metadata"]["deletionTimestamp"].is_null();
+        let ready = |pod: &Value| {
+            pod["status"]["containerStatuses"][0]["ready"] == true
+                && pod["metadata"]["deletionTimestamp"].is_null()
+        };
         wait_for(&format!("{count} ready pods of {selection}"), || {
             std::thread::sleep(std::time::Duration::from_millis(200));
-            Some(self.list(&format!("pods {selection}"))).filter(|pods| pods.len() == count && pods.iter().all(ready))
+            Some(self.list(&format!("pods {selection}")))
+                .filter(|pods| pods.len() == count && pods.iter().all(ready))
         })
     }
 
     /// Installs or upgrades the chart, and waits for both agents.
     pub fn install_whydns(&self, flags: &str) {
         let users = "--set users[0].kind=User,users[0].name=on-call";
-        let mut helm = self.command(&format!("helm upgrade --install --namespace whydns --create-namespace {users} {flags} whydns"));
-        helm.arg(crate::root().join("deploy/chart")).read().unwrap_or_else(|error| panic!("{error:#}"));
+        let mut helm = self.command(&format!(
+            "helm upgrade --install --namespace whydns --create-namespace {users} {flags} whydns"
+        ));
+        helm.arg(crate::root().join("deploy/chart"))
+            .read()
+            .unwrap_or_else(|error| panic!("{error:#}"));
         self.restart_agents();
     }
 
@@ -132,7 +149,10 @@ impl Cluster {
     pub fn await_rules(&self, backends: &[Value]) {
         wait_until("kube-proxy to write its rules", || {
             let rules = self.near.proxy_rules();
-            rules.contains(&self.service.to_string()) && backends.iter().all(|pod| rules.contains(pod["status"]["podIP"].as_str().unwrap()))
+            rules.contains(&self.service.to_string())
+                && backends
+                    .iter()
+                    .all(|pod| rules.contains(pod["status"]["podIP"].as_str().unwrap()))
         });
     }
 

@@ -36,7 +36,11 @@ impl Deref for Machine {
 
 impl Machine {
     pub fn start(router: &Host, name: &str, number: u8, labels: &str, images: &[PathBuf]) -> Self {
-        let this = Self { node: Node::new(router, name, number, &[FAMILY]), labels: labels.into(), proxy_mode: Mutex::new("iptables") };
+        let this = Self {
+            node: Node::new(router, name, number, &[FAMILY]),
+            labels: labels.into(),
+            proxy_mode: Mutex::new("iptables"),
+        };
         for folder in ["/var/lib", "/var/log"] {
             this.run(&format!("mount -t tmpfs tmpfs {folder}"));
         }
@@ -78,7 +82,11 @@ impl Machine {
         self.daemon("containerd", &format!("containerd --config {}", self.file("toml").display()));
         wait_until("containerd", || socket.exists());
         for image in images {
-            self.run(&format!("ctr --address {} --namespace k8s.io images import '{}'", socket.display(), image.display()));
+            self.run(&format!(
+                "ctr --address {} --namespace k8s.io images import '{}'",
+                socket.display(),
+                image.display()
+            ));
         }
     }
 
@@ -96,7 +104,13 @@ impl Machine {
         });
         fs::write(self.file("kubelet"), config.to_string()).unwrap();
         let (config, admin) = (self.file("kubelet"), plane::kubeconfig("admin"));
-        let flags = format!("--config {} --kubeconfig {} --node-ip {} --node-labels {}", config.display(), admin.display(), self.ip, self.labels);
+        let flags = format!(
+            "--config {} --kubeconfig {} --node-ip {} --node-labels {}",
+            config.display(),
+            admin.display(),
+            self.ip,
+            self.labels
+        );
         self.daemon("kubelet", &format!("kubelet {flags}"));
     }
 
@@ -106,7 +120,13 @@ impl Machine {
         *self.proxy_mode.lock().unwrap() = mode;
         // Zeros keep it from writing machine-wide settings.
         let hands_off = "--conntrack-max-per-core 0 --conntrack-tcp-timeout-established 0 --conntrack-tcp-timeout-close-wait 0 --oom-score-adj 0";
-        self.daemon("proxy", &format!("kube-proxy --kubeconfig {} --proxy-mode {mode} {hands_off}", plane::kubeconfig("admin").display()));
+        self.daemon(
+            "proxy",
+            &format!(
+                "kube-proxy --kubeconfig {} --proxy-mode {mode} {hands_off}",
+                plane::kubeconfig("admin").display()
+            ),
+        );
     }
 
     /// Stops kube-proxy and removes its rules.
@@ -121,7 +141,11 @@ impl Machine {
     }
 
     pub fn proxy_rules(&self) -> String {
-        let listing = if self.proxy_mode() == "iptables" { "iptables-save" } else { "nft list table ip kube-proxy" };
+        let listing = if self.proxy_mode() == "iptables" {
+            "iptables-save"
+        } else {
+            "nft list table ip kube-proxy"
+        };
         String::from_utf8_lossy(&self.attempt(listing).stdout).into_owned()
     }
 }

@@ -9,7 +9,8 @@ use crate::lab::{host::Host, sandbox, wait_until};
 
 pub const SERVER: &str = "https://10.0.0.3:6443";
 /// Each user, with its groups. A token is its user's name: the cluster has no way in from outside.
-const USERS: [(&str, &str); 3] = [("admin", "system:masters"), ("on-call", "staff"), ("stranger", "staff")];
+const USERS: [(&str, &str); 3] =
+    [("admin", "system:masters"), ("on-call", "staff"), ("stranger", "staff")];
 
 /// A kubeconfig whose token is `user`.
 pub fn kubeconfig(user: &str) -> PathBuf {
@@ -27,7 +28,10 @@ pub fn start(router: &Host) {
     let (pki, admin) = (path("pki"), kubeconfig("admin"));
     let (pki, admin) = (pki.display(), admin.display());
     std::fs::create_dir(path("pki")).unwrap();
-    sandbox::file("tokens.csv", USERS.map(|(user, group)| format!("{user},{user},{user},{group}\n")).concat());
+    sandbox::file(
+        "tokens.csv",
+        USERS.map(|(user, group)| format!("{user},{user},{user},{group}\n")).concat(),
+    );
     router.ip("addr add 10.0.0.3 dev lo");
     let request = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2";
     router.run(&format!("{request} -subj /CN=lab -keyout {pki}/ca.key -out {pki}/ca.crt"));

@@ -42,7 +42,8 @@ impl Job {
     }
 
     fn arguments(&self) -> Vec<String> {
-        let flags = [Some("run-cluster"), self.demo.then_some("--demo"), self.shell.then_some("--shell")];
+        let flags =
+            [Some("run-cluster"), self.demo.then_some("--demo"), self.shell.then_some("--shell")];
         flags.into_iter().flatten().map(String::from).chain(self.selection.arguments()).collect()
     }
 
@@ -69,7 +70,8 @@ impl Job {
             cluster.install_whydns("");
             cluster
         });
-        let cluster = cluster.inspect_err(|_| show_logs()).ok().context("the cluster did not start")?;
+        let cluster =
+            cluster.inspect_err(|_| show_logs()).ok().context("the cluster did not start")?;
         eprintln!("The cluster and whydns are up after {} s", started.elapsed().as_secs());
         match (self.demo, self.shell) {
             (_, true) => demo::shell(&cluster),
@@ -80,11 +82,18 @@ impl Job {
 
     /// Outlives the sandbox, however that ends, to remove the kubelets' cgroups.
     fn keep(&self) -> Result<()> {
-        let signals = SigSet::from_iter([Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP, Signal::SIGQUIT, Signal::SIGCHLD]);
+        let signals = SigSet::from_iter([
+            Signal::SIGINT,
+            Signal::SIGTERM,
+            Signal::SIGHUP,
+            Signal::SIGQUIT,
+            Signal::SIGCHLD,
+        ]);
         signals.thread_block()?;
         prctl::set_pdeathsig(Signal::SIGTERM)?;
         let prefix = format!("whydns-lab-{}-", std::process::id());
-        let mut child = sandbox::xtask()?.args(self.arguments()).env("LAB_CGROUP", &prefix).spawn()?;
+        let mut child =
+            sandbox::xtask()?.args(self.arguments()).env("LAB_CGROUP", &prefix).spawn()?;
         while signals.wait()? == Signal::SIGCHLD && child.try_wait()?.is_none() {}
         child.kill()?;
         let status = child.wait()?;
@@ -101,10 +110,18 @@ impl Job {
 
 fn run_steps(cluster: &Cluster, selection: &Selection) -> Result<()> {
     let (mut passed, mut failed) = (0, 0);
-    for step in steps::all().into_iter().filter(|step| selection.includes(&step.name, step.by_default, true)) {
+    for step in steps::all()
+        .into_iter()
+        .filter(|step| selection.includes(&step.name, step.by_default, true))
+    {
         let started = Instant::now();
         let outcome = catch_unwind(AssertUnwindSafe(|| step.run(cluster)));
-        println!("{:7} {} ({:.1} s)", if outcome.is_ok() { "ok" } else { "FAILED" }, step.name, started.elapsed().as_secs_f64());
+        println!(
+            "{:7} {} ({:.1} s)",
+            if outcome.is_ok() { "ok" } else { "FAILED" },
+            step.name,
+            started.elapsed().as_secs_f64()
+        );
         *if outcome.is_ok() { &mut passed } else { &mut failed } += 1;
     }
     println!("cluster: {passed} passed, {failed} failed");
@@ -118,8 +135,13 @@ fn show_logs() {
     for log in fs::read_dir(SCRATCH).into_iter().flatten().flatten().map(|entry| entry.path()) {
         if log.extension().is_some_and(|extension| extension == "log") {
             let text = fs::read_to_string(&log).unwrap_or_default();
-            let errors: Vec<_> = text.lines().filter(|line| line.starts_with('E') || line.contains("rror")).collect();
-            errors[errors.len().saturating_sub(4)..].iter().for_each(|line| eprintln!("{}: {line}", log.display()));
+            let errors: Vec<_> = text
+                .lines()
+                .filter(|line| line.starts_with('E') || line.contains("rror"))
+                .collect();
+            errors[errors.len().saturating_sub(4)..]
+                .iter()
+                .for_each(|line| eprintln!("{}: {line}", log.display()));
         }
     }
 }

@@ -23,9 +23,18 @@ pub const NAME: &str = "kubernetes.default.svc.cluster.local.";
 /// The images for every node: the sandbox's, the lab's tools, and the whydns that is shipped.
 pub fn images() -> Vec<PathBuf> {
     let (files, pause, tools) = (path("image"), path("pause.tar"), path("tools.tar"));
-    let add = |program: &str| install(&find(program).unwrap_or_else(|| panic!("no {program}")), &files, &format!("bin/{program}")).unwrap();
+    let add = |program: &str| {
+        install(
+            &find(program).unwrap_or_else(|| panic!("no {program}")),
+            &files,
+            &format!("bin/{program}"),
+        )
+        .unwrap()
+    };
     add("busybox");
-    ["sh", "sleep", "wget", "nc", "cat", "printf"].iter().for_each(|applet| symlink("busybox", files.join("bin").join(applet)).unwrap());
+    ["sh", "sleep", "wget", "nc", "cat", "printf"]
+        .iter()
+        .for_each(|applet| symlink("busybox", files.join("bin").join(applet)).unwrap());
     write_image(&files, "pause:dev", &["sleep", "1d"], &[], &pause).unwrap();
     ["getent", "coredns"].into_iter().for_each(add);
     write_image(&files, "tools:dev", &[], &["sh"], &tools).unwrap();
@@ -60,7 +69,8 @@ pub fn install_all(cluster: &Cluster) {
     let ports = json!([{"name": "dns", "port": 53, "protocol": "UDP"}, {"name": "dns-tcp", "port": 53, "protocol": "TCP"}]);
     let labels = json!({"k8s-app": "kube-dns"});
     let rules = json!([{"apiGroups": ["", "discovery.k8s.io"], "resources": ["*"], "verbs": ["list", "watch"]}]);
-    let subjects = json!([{"kind": "ServiceAccount", "name": "coredns", "namespace": "kube-system"}]);
+    let subjects =
+        json!([{"kind": "ServiceAccount", "name": "coredns", "namespace": "kube-system"}]);
     let binding = json!({"roleRef": {"apiGroup": RBAC, "kind": "ClusterRole", "name": "coredns"}, "subjects": subjects});
     let service = json!({"metadata": {"labels": labels}, "spec": {"clusterIP": FAMILY.service(), "selector": labels, "ports": ports}});
     cluster.apply([
@@ -68,7 +78,13 @@ pub fn install_all(cluster: &Cluster) {
         object("v1", "ServiceAccount", "kube-system", "coredns", json!({})),
         object(&format!("{RBAC}/v1"), "ClusterRole", "", "coredns", json!({"rules": rules})),
         object(&format!("{RBAC}/v1"), "ClusterRoleBinding", "", "coredns", binding),
-        object("v1", "ConfigMap", "kube-system", "coredns", json!({"data": {"Corefile": corefile}})),
+        object(
+            "v1",
+            "ConfigMap",
+            "kube-system",
+            "coredns",
+            json!({"data": {"Corefile": corefile}}),
+        ),
         object("v1", "Service", "kube-system", "kube-dns", service),
         coredns("coredns", "node-b", 2),
         coredns("coredns-near", "node-a", 0),
@@ -107,8 +123,16 @@ impl Cluster {
         let seconds = 100_000 + STARTED.fetch_add(1, Ordering::Relaxed);
         self.apply([pod(name, &format!("exec sleep {seconds}"), spec)]);
         self.ready_pods(&format!("-n shop -l app={name}"), 1);
-        let is_it = |pid: &u32| fs::read(format!("/proc/{pid}/cmdline")).is_ok_and(|line| line == format!("sleep\0{seconds}\0").as_bytes());
-        let pids = || fs::read_dir("/proc").unwrap().flatten().filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+        let is_it = |pid: &u32| {
+            fs::read(format!("/proc/{pid}/cmdline"))
+                .is_ok_and(|line| line == format!("sleep\0{seconds}\0").as_bytes())
+        };
+        let pids = || {
+            fs::read_dir("/proc")
+                .unwrap()
+                .flatten()
+                .filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+        };
         Client(Host::of_process(name, wait_for("the pod's process", || pids().find(is_it))))
     }
 

@@ -74,7 +74,14 @@ impl Host {
     /// The network of a process that something else started, used with this machine's programs.
     pub fn of_process(name: &str, pid: u32) -> Self {
         let (processes, daemons) = Default::default();
-        Self { name: name.into(), pid, resolv_conf: PathBuf::new(), processes, daemons, entered: &["net"] }
+        Self {
+            name: name.into(),
+            pid,
+            resolv_conf: PathBuf::new(),
+            processes,
+            daemons,
+            entered: &["net"],
+        }
     }
 
     fn namespace(&self, kind: &str) -> File {
@@ -85,7 +92,7 @@ impl Host {
     #[expect(unsafe_code, reason = "namespaces are entered between fork and exec")]
     pub fn command(&self, line: &str) -> Command {
         let mut command = command(line);
-let namespaces: Vec<_> = self.entered.iter().map(|kind| self.namespace(kind)).collect();
+        let namespaces: Vec<_> = self.entered.iter().map(|kind| self.namespace(kind)).collect();
         // SAFETY: the closure only makes system calls, on descriptors that are open already.
         unsafe {
             command.pre_exec(move || {
@@ -148,8 +155,16 @@ let namespaces: Vec<_> = self.entered.iter().map(|kind| self.namespace(kind)).co
     pub fn daemon(&self, name: &str, line: &str) {
         self.stop_daemon(name);
         let log = File::create(sandbox::file(&format!("{}.{name}.log", self.name), "")).unwrap();
-        let child = self.command(line).stdin(Stdio::null()).stdout(log.try_clone().unwrap()).stderr(log).spawn();
-        self.daemons.lock().unwrap().insert(name.into(), child.unwrap_or_else(|error| panic!("cannot start `{line}`: {error}")));
+        let child = self
+            .command(line)
+            .stdin(Stdio::null())
+            .stdout(log.try_clone().unwrap())
+            .stderr(log)
+            .spawn();
+        self.daemons.lock().unwrap().insert(
+            name.into(),
+            child.unwrap_or_else(|error| panic!("cannot start `{line}`: {error}")),
+        );
     }
 
     /// Kills the daemon, and says whether there was one.

@@ -28,6 +28,13 @@ fn start(host: &Host, address: SocketAddr, plugins: &str) {
     let corefile = format!(".:{} {{\n{plugins}\n}}\n", address.port());
     let corefile = sandbox::file(&format!("{}.corefile", host.name), corefile);
     host.start(&format!("coredns -quiet -conf {}", corefile.display()));
+    // A query that came too soon would be a real fault for a whydns that is running already.
+    wait_until("CoreDNS to listen", || {
+        let sockets = ["udp", "udp6"].map(|table| {
+            std::fs::read_to_string(format!("/proc/{}/net/{table}", host.pid)).unwrap()
+        });
+        sockets.concat().contains(&format!(":{:04X} 0000", address.port()))
+    });
     wait_until("CoreDNS to answer", || {
         let socket = host.socket(address.ip());
         socket.connect(address).and_then(|()| socket.send(&clients::query(1, DB))).is_ok()

@@ -138,7 +138,9 @@ fn b18_loopback_nameserver(lab: &Lab) {
     sidecar.serve(stub, |query| Some((Duration::ZERO, reply_to(query))));
     [&lab.pod, &sidecar].iter().for_each(|pod| pod.use_nameservers(&[stub]));
     let trace = lab.trace();
-    assert_eq!(sidecar.ask(stub, 1), 1);
+    // CoreDNS's loop check does this when it starts, before it listens.
+    let starting = lab.node.pod();
+    assert_eq!((sidecar.ask(stub, 1), starting.ask(stub, 1)), (1, 0));
     assert!(!lab.pod.resolves(DB));
     trace.query(json!({"verdict": "wrong_nameserver", "reason": "loopback", "name": format!("{DB}."), "nameserver": stub}));
     trace.finding(

@@ -21,13 +21,21 @@ steps! {
 }
 
 fn privacy(cluster: &Cluster) {
-    let (api, host) = (cluster.client("api"), cluster.client_with("host", json!({"hostNetwork": true})));
+    let (api, host) =
+        (cluster.client("api"), cluster.client_with("host", json!({"hostNetwork": true})));
     let trace = cluster.trace("--node node-a");
     cluster.near.firewall("forward", "udp dport 53 drop");
     assert!(!cluster.resolves(&api, "secret.example.com."));
     trace.finding(json!({"kind": "dropped_on_node"}));
-    let public = [metrics(&cluster.near), cluster.kubectl("-n whydns logs -l app.kubernetes.io/name=whydns --tail -1"), cluster.kubectl("get events -A")];
-    assert!(public[1].contains("dropped_on_node") && public.iter().all(|text| !text.contains("secret.example")));
+    let public = [
+        metrics(&cluster.near),
+        cluster.kubectl("-n whydns logs -l app.kubernetes.io/name=whydns --tail -1"),
+        cluster.kubectl("get events -A"),
+    ];
+    assert!(
+        public[1].contains("dropped_on_node")
+            && public.iter().all(|text| !text.contains("secret.example"))
+    );
 
     let refused = api.within(|| std::net::TcpStream::connect((cluster.near.ip, 9654))).unwrap_err();
     assert_eq!(refused.kind(), std::io::ErrorKind::ConnectionRefused);
@@ -38,9 +46,18 @@ fn privacy(cluster: &Cluster) {
         stream.read_exact(&mut head).unwrap();
         String::from_utf8_lossy(&head[9..]).into_owned()
     };
-    let with = |method: &str, token: &str| status(9654, format!("{method} /v1/check HTTP/1.1\r\nAuthorization: Bearer {}\r\n\r\n", token.trim()));
+    let with = |method: &str, token: &str| {
+        status(
+            9654,
+            format!(
+                "{method} /v1/check HTTP/1.1\r\nAuthorization: Bearer {}\r\n\r\n",
+                token.trim()
+            ),
+        )
+    };
     let token = |arguments: &str| cluster.kubectl(&format!("create token {arguments}"));
-    let own = cluster.kubectl("-n shop exec host -- cat /var/run/secrets/kubernetes.io/serviceaccount/token");
+    let own = cluster
+        .kubectl("-n shop exec host -- cat /var/run/secrets/kubernetes.io/serviceaccount/token");
     let reader = token("-n whydns whydns-reader --audience whydns");
     for (method, token, expected) in [
         ("GET", "", "401"),
@@ -59,17 +76,26 @@ fn privacy(cluster: &Cluster) {
 }
 
 fn mistakes_have_their_own_messages(cluster: &Cluster) {
-    let refused = |arguments: &str, message: &str| assert_refused(&cluster.whydns(arguments).output().unwrap(), message);
+    let refused = |arguments: &str, message: &str| {
+        assert_refused(&cluster.whydns(arguments).output().unwrap(), message)
+    };
     refused("trace --node node-z", "no node called node-z; it has node-a and node-b");
     refused("trace -n shop --pod nobody", "there is no pod shop/nobody");
     refused("trace --node node-a --context elsewhere", "elsewhere");
     let stranger = format!("--kubeconfig {}", plane::kubeconfig("stranger").display());
     refused(&format!("trace --node node-a {stranger}"), "no permission to list pods");
-    for (rule, message) in [("--verb list --resource pods", "create a token"), ("--verb create --resource serviceaccounts/token", "port-forward")] {
+    for (rule, message) in [
+        ("--verb list --resource pods", "create a token"),
+        ("--verb create --resource serviceaccounts/token", "port-forward"),
+    ] {
         let name = message.replace(' ', "-");
         cluster.kubectl(&format!("-n whydns create role {name} {rule}"));
-        cluster.kubectl(&format!("-n whydns create rolebinding {name} --role {name} --user stranger"));
-        refused(&format!("trace --node node-a --agent-namespace whydns {stranger}"), &format!("no permission to {message}"));
+        cluster
+            .kubectl(&format!("-n whydns create rolebinding {name} --role {name} --user stranger"));
+        refused(
+            &format!("trace --node node-a --agent-namespace whydns {stranger}"),
+            &format!("no permission to {message}"),
+        );
     }
 
     cluster.apply([json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": "windows"}})]);
@@ -78,21 +104,35 @@ fn mistakes_have_their_own_messages(cluster: &Cluster) {
 
     // An agent from the future.
     let answer = r"HTTP/1.1 200 OK\r\nwhydns-protocol: 2\r\nwhydns-version: 9.0.0\r\ncontent-length: 0\r\n\r\n";
-    let mut future = pod("future", &format!("nc -ll -p 9654 -e sh -c 'read line; printf \"{answer}\"; sleep 1'"), json!({}));
+    let mut future = pod(
+        "future",
+        &format!("nc -ll -p 9654 -e sh -c 'read line; printf \"{answer}\"; sleep 1'"),
+        json!({}),
+    );
     future["metadata"]["labels"]["app.kubernetes.io/name"] = "whydns".into();
-    future["metadata"]["annotations"] = json!({"whydns/reader": "default", "whydns/api-port": "9654"});
+    future["metadata"]["annotations"] =
+        json!({"whydns/reader": "default", "whydns/api-port": "9654"});
     cluster.apply([future]);
     cluster.ready_pods("-n shop", 1);
     refused("trace --node node-a", "agents in shop and whydns");
     let admin = plane::kubeconfig("admin");
-    refused(&format!("trace --node node-a --agent-namespace shop --kubeconfig {}", admin.display()), "is version 9.0.0");
+    refused(
+        &format!("trace --node node-a --agent-namespace shop --kubeconfig {}", admin.display()),
+        "is version 9.0.0",
+    );
 }
 
 fn check_explains_credentials(cluster: &Cluster) {
-    for (user, message) in [("unknown", "401 Unauthorized"), ("stranger", "403 Forbidden"), ("admin", "the API server answers")] {
-        let mut check = cluster.near.command(&format!("{} check --node-name node-a -o json", binary()));
+    for (user, message) in [
+        ("unknown", "401 Unauthorized"),
+        ("stranger", "403 Forbidden"),
+        ("admin", "the API server answers"),
+    ] {
+        let mut check =
+            cluster.near.command(&format!("{} check --node-name node-a -o json", binary()));
         let output = check.env("KUBECONFIG", plane::kubeconfig(user)).output().unwrap();
-        let audit: serde_json::Value = serde_json::from_slice(&output.stdout).unwrap_or_else(|_| panic!("{output:?}"));
+        let audit: serde_json::Value =
+            serde_json::from_slice(&output.stdout).unwrap_or_else(|_| panic!("{output:?}"));
         let said = audit["checks"][0]["message"].as_str().unwrap();
         assert!(said.contains(message) && (user == "admin" || said.contains("not DNS")), "{audit}");
     }
@@ -101,14 +141,36 @@ fn check_explains_credentials(cluster: &Cluster) {
 fn kubectl_plugin_filters_and_pcap(cluster: &Cluster) {
     let (api, web) = (cluster.client("api"), cluster.client("web"));
     std::fs::create_dir_all(path("plugins")).unwrap();
-    std::os::unix::fs::symlink(std::env::var("LAB_WHYDNS").unwrap(), path("plugins/kubectl-whydns")).unwrap();
+    std::os::unix::fs::symlink(
+        std::env::var("LAB_WHYDNS").unwrap(),
+        path("plugins/kubectl-whydns"),
+    )
+    .unwrap();
     let pcap = path("remote.pcapng");
-    let mut plugin = cluster.command(&format!("kubectl whydns trace -n shop --pod api -o json --pcap {}", pcap.display()));
-    let by_pod = Trace::of(plugin.env("PATH", format!("{}:{}", path("plugins").display(), std::env::var("PATH").unwrap())));
+    let mut plugin = cluster.command(&format!(
+        "kubectl whydns trace -n shop --pod api -o json --pcap {}",
+        pcap.display()
+    ));
+    let by_pod =
+        Trace::of(plugin.env(
+            "PATH",
+            format!("{}:{}", path("plugins").display(), std::env::var("PATH").unwrap()),
+        ));
     let by_label = cluster.trace("--node Node-A -l 'app in (web)'");
-    assert!(cluster.resolves(&web, NAME) && cluster.resolves(&api, NAME) && cluster.resolves(&web, NAME));
-    by_label.healthy(4).iter().for_each(|query| assert_fits(query, json!({"client": {"pod": "web"}})));
-    by_pod.healthy(2).iter().for_each(|query| assert_fits(query, json!({"client": {"pod": "api"}})));
-    let comments = cluster.router.run(&format!("tshark -n -r {} -T fields -e frame.comment", pcap.display()));
+    assert!(
+        cluster.resolves(&web, NAME)
+            && cluster.resolves(&api, NAME)
+            && cluster.resolves(&web, NAME)
+    );
+    by_label
+        .healthy(4)
+        .iter()
+        .for_each(|query| assert_fits(query, json!({"client": {"pod": "web"}})));
+    by_pod
+        .healthy(2)
+        .iter()
+        .for_each(|query| assert_fits(query, json!({"client": {"pod": "api"}})));
+    let comments =
+        cluster.router.run(&format!("tshark -n -r {} -T fields -e frame.comment", pcap.display()));
     assert_eq!(comments, "pod=shop/api verdict=ok\n".repeat(4));
 }

@@ -28,16 +28,23 @@ fn from(pod: &str) -> Value {
 }
 
 fn a1_a2_misconfigured_kubelet(cluster: &Cluster) {
-    let clients = [("typo", "10.100.0.10"), ("joined", "169.254.20.10,172.20.0.10")].map(|(name, setting)| {
-        cluster.near.start_kubelet(&[setting.into()]);
-        cluster.client(name)
-    });
+    let clients = [("typo", "10.100.0.10"), ("joined", "169.254.20.10,172.20.0.10")].map(
+        |(name, setting)| {
+            cluster.near.start_kubelet(&[setting.into()]);
+            cluster.client(name)
+        },
+    );
     // Pods keep their resolv.conf when the kubelet is put right.
     cluster.near.start_kubelet(&[cluster.service.to_string()]);
     let fixed = cluster.client("fixed");
     let audit = cluster.whydns("check --node node-a -o json").output().unwrap();
-    let expected = json!({"findings": [{"reason": "not_cluster_dns"}, {"reason": "node_resolver_fallback"}]});
-    assert!(audit.status.code() == Some(1) && fits(&serde_json::from_slice(&audit.stdout).unwrap(), &expected), "{audit:?}");
+    let expected =
+        json!({"findings": [{"reason": "not_cluster_dns"}, {"reason": "node_resolver_fallback"}]});
+    assert!(
+        audit.status.code() == Some(1)
+            && fits(&serde_json::from_slice(&audit.stdout).unwrap(), &expected),
+        "{audit:?}"
+    );
 
     let trace = cluster.trace("--node node-a");
     assert!(!cluster.resolves(&clients[0], NAME) && !cluster.resolves(&clients[1], NAME));
@@ -48,20 +55,32 @@ fn a1_a2_misconfigured_kubelet(cluster: &Cluster) {
     trace.query(json!({"verdict": "ok", "client": from("fixed")}));
     trace.found_only(&["wrong_nameserver"]);
     for object in ["-n shop pod typo", "node node-a"] {
-        wait_until("the Event", || cluster.kubectl(&format!("describe {object}")).contains("DNSWrongNameserver"));
+        wait_until("the Event", || {
+            cluster.kubectl(&format!("describe {object}")).contains("DNSWrongNameserver")
+        });
     }
 }
 
 fn a3_one_backend_blocked(cluster: &Cluster) {
     let (api, backends) = (cluster.client("api"), cluster.scale_dns(1, 1));
-    let on = |node: &str| backends.iter().find(|pod| pod["spec"]["nodeName"] == node).unwrap()["metadata"]["name"].as_str().unwrap();
+    let on = |node: &str| {
+        backends.iter().find(|pod| pod["spec"]["nodeName"] == node).unwrap()["metadata"]["name"]
+            .as_str()
+            .unwrap()
+    };
     let trace = cluster.trace("--node node-a");
     cluster.block();
     let answered = api.ask(cluster.service, 60);
     assert!((8..=52).contains(&answered), "{answered} of 60 were answered");
     let far = json!({"pod": on("node-b"), "node": "node-b"});
-    trace.queries(60 - answered, json!({"verdict": "lost_in_network", "client": from("api"), "backend": far}));
-    trace.queries(answered, json!({"verdict": "ok", "backend": {"pod": on("node-a"), "node": "node-a"}}));
+    trace.queries(
+        60 - answered,
+        json!({"verdict": "lost_in_network", "client": from("api"), "backend": far}),
+    );
+    trace.queries(
+        answered,
+        json!({"verdict": "ok", "backend": {"pod": on("node-a"), "node": "node-a"}}),
+    );
     let finding = trace.finding(json!({"kind": "path_blocked", "backend": far, "message": containing(on("node-a")), "next_step": "~network ACLs of node-b"}));
     cluster.unblock();
     trace.resolves(&finding, || assert_eq!(api.ask(cluster.service, 2), 2));
@@ -112,7 +131,9 @@ fn b5_stale_conntrack_entry(cluster: &Cluster) {
     let socket = api.socket(cluster.service);
     assert!(exchange(&socket, cluster.service, 1));
     let first = trace.query(json!({"id": 1, "client": from("api")}));
-    let [pod, old, client] = [&first["backend"]["pod"], &first["backend"]["ip"], &first["client"]["ip"]].map(|it| it.as_str().unwrap());
+    let [pod, old, client] =
+        [&first["backend"]["pod"], &first["backend"]["ip"], &first["client"]["ip"]]
+            .map(|it| it.as_str().unwrap());
     cluster.kubectl(&format!("-n kube-system delete pod {pod}"));
     cluster.scale_dns(0, 2);
     // Today's kube-proxy clears the entry. This puts back what those with the bug left.
@@ -126,7 +147,10 @@ fn b5_stale_conntrack_entry(cluster: &Cluster) {
         assert!(!exchange(&socket, service, id));
         trace.0.seen(&json!({"type": "finding", "kind": "stale_backend"})).pop()
     });
-    assert_fits(&finding, json!({"reason": "endpoint_gone", "backend": {"pod": pod, "ip": old}, "affected": [from("api")]}));
+    assert_fits(
+        &finding,
+        json!({"reason": "endpoint_gone", "backend": {"pod": pod, "ip": old}, "affected": [from("api")]}),
+    );
     cluster.near.run(finding["next_step"].as_str().unwrap().split('`').nth(1).unwrap());
     assert!(exchange(&socket, service, 999), "the suggested command did not help");
     cluster.near.stop_proxy();
@@ -137,13 +161,17 @@ fn b6_no_endpoints(cluster: &Cluster) {
     cluster.scale_dns(0, 0);
     wait_until("kube-proxy to reject the Service", || {
         let rules = cluster.near.proxy_rules();
-        rules.contains("kube-dns:dns has no endpoints") || rules.contains(&format!("{} . udp . 53 comment", FAMILY.service()))
+        rules.contains("kube-dns:dns has no endpoints")
+            || rules.contains(&format!("{} . udp . 53 comment", FAMILY.service()))
     });
     let trace = cluster.trace("--node node-a");
     // Only the first few draw an ICMP error.
     let sockets = api.send(cluster.service, 30);
     assert_eq!(answered(&sockets), 0);
-    trace.queries(30, json!({"verdict": "resolver_unavailable", "reason": "no_endpoints", "client": from("api")}));
+    trace.queries(
+        30,
+        json!({"verdict": "resolver_unavailable", "reason": "no_endpoints", "client": from("api")}),
+    );
     trace.finding(json!({"reason": "no_endpoints", "message": "~kube-system/kube-dns"}));
     trace.found_only(&["resolver_unavailable"]);
 }

@@ -51,7 +51,11 @@ fn c7_dns_policies(cluster: &Cluster) {
     far.query(json!({"leg": "server", "name": external, "backend": {"node": "node-b"}}));
     far.found_only(&[]);
     let metrics = metrics(&cluster.near);
-    assert!(metrics.contains(r#"namespace="shop",verdict="ok""#) && metrics.contains(r#"whydns_node_info{node="node-a",group="spot"} 1"#), "{metrics}");
+    assert!(
+        metrics.contains(r#"namespace="shop",verdict="ok""#)
+            && metrics.contains(r#"whydns_node_info{node="node-a",group="spot"} 1"#),
+        "{metrics}"
+    );
 }
 
 fn c8_c9_caches_and_other_ports(cluster: &Cluster) {
@@ -74,7 +78,8 @@ fn c8_c9_caches_and_other_ports(cluster: &Cluster) {
 
     let retarget = |port: u16| {
         let patch = json!({"spec": {"ports": [{"name": "dns", "port": 53, "protocol": "UDP", "targetPort": port}, {"name": "dns-tcp", "port": 53}]}});
-        cluster.kubectl(&format!("-n kube-system patch service kube-dns --type merge -p '{patch}'"));
+        cluster
+            .kubectl(&format!("-n kube-system patch service kube-dns --type merge -p '{patch}'"));
     };
     retarget(5353);
     wait_until("kube-proxy to use the new port", || cluster.near.proxy_rules().contains(":5353"));
@@ -92,7 +97,10 @@ fn c13_rollout_and_churn(cluster: &Cluster) {
     let sent = std::thread::scope(|scope| {
         let traffic = scope.spawn(|| {
             let rounds = (0..20_000).take_while(|_| !done.load(Ordering::Relaxed));
-            rounds.inspect(|_| std::thread::sleep(Duration::from_millis(20))).map(|_| assert_eq!(steady.ask(cluster.service, 1), 1)).count()
+            rounds
+                .inspect(|_| std::thread::sleep(Duration::from_millis(20)))
+                .map(|_| assert_eq!(steady.ask(cluster.service, 1), 1))
+                .count()
         });
         let churn = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
             cluster.kubectl("-n kube-system rollout restart deployment coredns");
@@ -101,14 +109,21 @@ fn c13_rollout_and_churn(cluster: &Cluster) {
             for round in 0..3 {
                 // Each asks the moment it starts, and is killed while it is still asking.
                 let names = [0, 1, 2].map(|n| format!("job-{round}-{n}"));
-                let script = |name| format!("getent hosts {name}.first.cluster.local.; while getent hosts {NAME} >/dev/null; do sleep 0.05; done");
+                let script = |name| {
+                    format!(
+                        "getent hosts {name}.first.cluster.local.; while getent hosts {NAME} >/dev/null; do sleep 0.05; done"
+                    )
+                };
                 cluster.apply(names.iter().map(|name| pod(name, &script(name), json!({}))));
                 for name in &names {
-                    let first = trace.query(json!({"name": format!("{name}.first.cluster.local.")}));
+                    let first =
+                        trace.query(json!({"name": format!("{name}.first.cluster.local.")}));
                     assert_fits(&first, json!({"verdict": "ok", "client": {"pod": name}}));
                 }
                 cluster.kubectl(&format!("-n shop delete pods {}", names.join(" ")));
-                wait_until("their addresses to be free", || cluster.near.run("ls /var/lib/cni/networks/lab").matches("10.0.").count() == 1);
+                wait_until("their addresses to be free", || {
+                    cluster.near.run("ls /var/lib/cni/networks/lab").matches("10.0.").count() == 1
+                });
                 // The allocator then starts over, so that the next pods get the same addresses.
                 cluster.near.run("rm /var/lib/cni/networks/lab/last_reserved_ip.0");
             }
@@ -120,11 +135,16 @@ fn c13_rollout_and_churn(cluster: &Cluster) {
         traffic.join().unwrap()
     });
     trace.queries(sent, json!({"client": {"pod": "steady"}, "verdict": "ok"}));
-    let address = |name: &str| trace.query(json!({"client": {"pod": name}}))["client"]["ip"].clone();
-    let [second, third] = [1, 2].map(|round| [0, 1, 2].map(|n| address(&format!("job-{round}-{n}"))));
+    let address =
+        |name: &str| trace.query(json!({"client": {"pod": name}}))["client"]["ip"].clone();
+    let [second, third] =
+        [1, 2].map(|round| [0, 1, 2].map(|n| address(&format!("job-{round}-{n}"))));
     assert!(second.iter().any(|address| third.contains(address)), "no address was reused");
     let queries = trace.found_only(&[]);
     assert_eq!(queries.iter().filter(|query| query["client"]["pod"] == "steady").count(), sent);
     far.found_only(&[]);
-    println!("        measured: {} queries through a rollout and 9 short-lived pods, with no finding", queries.len());
+    println!(
+        "        measured: {} queries through a rollout and 9 short-lived pods, with no finding",
+        queries.len()
+    );
 }

@@ -35,12 +35,22 @@ pub struct Step {
 
 pub fn all() -> Vec<Step> {
     let in_mode = |mode: &'static str, entries: Vec<Entry>| {
-        let wanted = entries.into_iter().filter(move |(.., modes)| mode == "iptables" || *modes != Modes::Iptables);
-        wanted.map(move |(name, function, modes)| Step { name: format!("{name}/{mode}"), by_default: mode == "iptables" || modes == Modes::Both, function, mode })
+        let wanted = entries
+            .into_iter()
+            .filter(move |(.., modes)| mode == "iptables" || *modes != Modes::Iptables);
+        wanted.map(move |(name, function, modes)| Step {
+            name: format!("{name}/{mode}"),
+            by_default: mode == "iptables" || modes == Modes::Both,
+            function,
+            mode,
+        })
     };
     let shared = [healthy::ALL, faults::ALL].concat();
     let last = [access::ALL, operations::ALL].concat();
-    in_mode("iptables", shared.clone()).chain(in_mode("nftables", shared)).chain(in_mode("iptables", last)).collect()
+    in_mode("iptables", shared.clone())
+        .chain(in_mode("nftables", shared))
+        .chain(in_mode("iptables", last))
+        .collect()
 }
 
 impl Step {
@@ -64,11 +74,15 @@ impl Step {
 
 /// What the agent on `node` serves to Prometheus.
 fn metrics(node: &Host) -> String {
-    String::from_utf8_lossy(&node.attempt("curl --silent 127.0.0.1:9653/metrics").stdout).into_owned()
+    String::from_utf8_lossy(&node.attempt("curl --silent 127.0.0.1:9653/metrics").stdout)
+        .into_owned()
 }
 
 /// Whether the agent on `node` has seen anything fail, or is out of touch.
 fn has_fault(node: &Host) -> bool {
     let text = metrics(node);
-    text.contains("api_unreachable") || text.lines().any(|line| line.starts_with("whydns_queries_total") && !line.contains("verdict=\"ok\""))
+    text.contains("api_unreachable")
+        || text.lines().any(|line| {
+            line.starts_with("whydns_queries_total") && !line.contains("verdict=\"ok\"")
+        })
 }

@@ -9,7 +9,11 @@ use serde_json::{Value, json};
 use super::{metrics, steps};
 use crate::{
     cluster::{Cluster, Machine, plane, workloads::NAME},
-    lab::{host::Host, sandbox, wait_until, whydns::{Trace, assert_fits, binary}},
+    lab::{
+        host::Host,
+        sandbox, wait_until,
+        whydns::{Trace, assert_fits, binary},
+    },
 };
 
 steps! {
@@ -29,30 +33,53 @@ fn total(node: &Host, name: &str, label: &str) -> u64 {
 fn a_stalled_reader_loses_only_its_own(cluster: &Cluster) {
     const QUERIES: usize = 60_000;
     let api = cluster.client("api");
-    let (mut stalled, attentive) = (cluster.trace("-n shop --pod api"), cluster.trace("-n shop --pod api"));
+    let (mut stalled, attentive) =
+        (cluster.trace("-n shop --pod api"), cluster.trace("-n shop --pod api"));
     stalled.0.signal(Signal::SIGSTOP);
     // More than every buffer between the agent and the reader holds.
     let names = sandbox::file("names", format!("{NAME} TXT\n"));
-    let report = api.run(&format!("dnsperf -s {} -d {} -n {QUERIES} -Q 3000 -q 20", cluster.service, names.display()));
+    let report = api.run(&format!(
+        "dnsperf -s {} -d {} -n {QUERIES} -Q 3000 -q 20",
+        cluster.service,
+        names.display()
+    ));
     assert!(report.contains(&format!("Queries completed:    {QUERIES}")), "{report}");
     attentive.healthy(QUERIES);
     println!("        measured: {}", usage(cluster));
     stalled.0.signal(Signal::SIGCONT);
     stalled.0.expect(json!({"type": "gap", "reason": "slow_reader"}));
-    let count = |pattern: Value, field: &str| stalled.0.seen(&pattern).iter().map(|it| it[field].as_u64().unwrap()).sum::<u64>() as usize;
+    let count = |pattern: Value, field: &str| {
+        stalled.0.seen(&pattern).iter().map(|it| it[field].as_u64().unwrap()).sum::<u64>() as usize
+    };
     let told = || count(json!({"type": "gap"}), "records_lost");
-    wait_until("every record to be printed or counted", || told() + count(json!({"type": "query"}), "attempts") == QUERIES);
+    wait_until("every record to be printed or counted", || {
+        told() + count(json!({"type": "query"}), "attempts") == QUERIES
+    });
     let lost = told();
     stalled.0.signal(Signal::SIGINT);
     stalled.0.wait();
-    assert_fits(&stalled.0.expect(json!({"type": "summary"})), json!({"queries": QUERIES, "records_lost": lost, "events_lost": 0}));
+    assert_fits(
+        &stalled.0.expect(json!({"type": "summary"})),
+        json!({"queries": QUERIES, "records_lost": lost, "events_lost": 0}),
+    );
 }
 
 /// What the agent on the near node has used, as the kubelet accounts for it.
 fn usage(cluster: &Cluster) -> String {
-    let summary: Value = serde_json::from_str(&cluster.near.run("curl --silent --insecure https://127.0.0.1:10250/stats/summary?only_cpu_and_memory=true")).unwrap();
-    let agent = summary["pods"].as_array().unwrap().iter().find(|pod| pod["podRef"]["namespace"] == "whydns").unwrap();
-    format!("the agent's working set is {} MiB with two traces, one of them stalled", agent["memory"]["workingSetBytes"].as_u64().unwrap() >> 20)
+    let summary: Value = serde_json::from_str(&cluster.near.run(
+        "curl --silent --insecure https://127.0.0.1:10250/stats/summary?only_cpu_and_memory=true",
+    ))
+    .unwrap();
+    let agent = summary["pods"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .find(|pod| pod["podRef"]["namespace"] == "whydns")
+        .unwrap();
+    format!(
+        "the agent's working set is {} MiB with two traces, one of them stalled",
+        agent["memory"]["workingSetBytes"].as_u64().unwrap() >> 20
+    )
 }
 
 fn agent_restart_leaves_a_gap(cluster: &Cluster) {
@@ -69,7 +96,8 @@ fn agent_restart_leaves_a_gap(cluster: &Cluster) {
 
 fn api_server_outage(cluster: &Cluster) {
     let (api, trace) = (cluster.client("api"), cluster.trace("-n shop --pod api"));
-    let counted = || total(&cluster.near, "whydns_queries_total", r#"namespace="shop",verdict="ok""#);
+    let counted =
+        || total(&cluster.near, "whydns_queries_total", r#"namespace="shop",verdict="ok""#);
     let out_of_touch = || total(&cluster.near, "whydns_findings", "api_unreachable") == 1;
     let before = counted();
     cluster.router.stop_daemon("apiserver");
@@ -78,7 +106,8 @@ fn api_server_outage(cluster: &Cluster) {
         assert_eq!(api.ask(cluster.service, 50), 50);
         wait_until("the queries to be counted under their namespace", || counted() == before + 50);
         // A whydns that starts now captures all the same.
-        let mut local = cluster.near.command(&format!("{} trace --node-name node-a -o json", binary()));
+        let mut local =
+            cluster.near.command(&format!("{} trace --node-name node-a -o json", binary()));
         let local = Trace::of(local.env("KUBECONFIG", plane::kubeconfig("admin")));
         assert_eq!(api.ask(cluster.service, 1), 1);
         local.finding(json!({"kind": "blind_spot", "reason": "api_unreachable", "message": "~cannot reach the API server"}));
@@ -87,7 +116,9 @@ fn api_server_outage(cluster: &Cluster) {
     plane::start_api_server(&cluster.router);
     outage.unwrap();
 
-    let away = trace.finding(json!({"reason": "api_unreachable", "message": "~the view of pods and endpoints is"}));
+    let away = trace.finding(
+        json!({"reason": "api_unreachable", "message": "~the view of pods and endpoints is"}),
+    );
     trace.resolves(&away, || ());
     trace.queries(51, json!({"client": {"pod": "api"}, "backend": {"node": "node-b"}}));
     assert_eq!(trace.0.seen(&json!({"type": "gap"})), [] as [Value; 0]);
@@ -99,19 +130,39 @@ fn uninstall_leaves_nothing(cluster: &Cluster) {
     let hooks = || {
         let of_node = |node: &&Machine| {
             let links: Vec<Value> = serde_json::from_str(&node.run("ip -json link")).unwrap();
-            let both = |link: &Value| [TcAttachType::Ingress, TcAttachType::Egress].map(|side| node.programs(link["ifname"].as_str().unwrap(), side));
-            links.iter().flat_map(both).sum::<usize>() + node.run("tc qdisc").matches("clsact").count() + node.run("ss -ltn").matches(":965").count()
+            let both = |link: &Value| {
+                [TcAttachType::Ingress, TcAttachType::Egress]
+                    .map(|side| node.programs(link["ifname"].as_str().unwrap(), side))
+            };
+            links.iter().flat_map(both).sum::<usize>()
+                + node.run("tc qdisc").matches("clsact").count()
+                + node.run("ss -ltn").matches(":965").count()
         };
         [&cluster.near, &cluster.far].iter().map(of_node).sum::<usize>()
     };
-    let agents = || fs::read_dir("/proc").unwrap().flatten().filter(|entry| fs::read(entry.path().join("comm")).is_ok_and(|name| name == b"whydns\n")).count();
+    let agents = || {
+        fs::read_dir("/proc")
+            .unwrap()
+            .flatten()
+            .filter(|entry| {
+                fs::read(entry.path().join("comm")).is_ok_and(|name| name == b"whydns\n")
+            })
+            .count()
+    };
     let gone = || {
         wait_until("the agents to go", || agents() == 0);
         assert_eq!(hooks(), 0);
         assert_eq!(cluster.list("clusterroles,clusterrolebindings,roles,rolebindings,serviceaccounts,daemonsets -A -l app.kubernetes.io/name=whydns").len(), 0);
     };
     assert!(hooks() > 0 && agents() == 2);
-    assert!(cluster.command("helm uninstall --namespace whydns whydns").output().unwrap().status.success());
+    assert!(
+        cluster
+            .command("helm uninstall --namespace whydns whydns")
+            .output()
+            .unwrap()
+            .status
+            .success()
+    );
     gone();
 
     // The plain manifest, with clsact as on older kernels.
