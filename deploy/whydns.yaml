@@ -49,7 +49,7 @@ rules:
     verbs: [create]
 ---
 # Source: whydns/templates/user-rbac.yaml
-# To find agents, and the node of a pod.
+# To find agents, DNS pods, node groups and the node of a pod.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:

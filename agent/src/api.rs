@@ -30,9 +30,11 @@ pub const VERSION_HEADER: &str = "whydns-version";
 pub const SESSION_HEADER: &str = "whydns-session";
 
 pub const TRACE: &str = "/v1/trace";
+pub const REPORT: &str = "/v1/report";
+pub const ARRIVALS: &str = "/v1/arrivals";
 pub const CHECK: &str = "/v1/check";
 
-#[derive(Clone, Debug, Deserialize, Serialize)]
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
 pub struct TraceRequest {
     pub selection: Selection,
     pub packets: bool,

@@ -12,6 +12,7 @@
 
 mod api;
 mod audit;
+mod aws;
 #[cfg(target_os = "linux")]
 mod capture;
 mod cli;
@@ -20,6 +21,8 @@ mod correlate;
 mod diagnose;
 mod engine;
 mod facts;
+mod fleet;
+mod history;
 #[cfg(target_os = "linux")]
 mod node;
 mod options;
@@ -29,6 +32,7 @@ mod report;
 #[cfg(target_os = "linux")]
 mod serve;
 mod time;
+mod top;
 mod wire;
 
 pub use cli::main;

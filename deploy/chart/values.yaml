@@ -31,6 +31,17 @@ podMonitor:
   enabled: false
   interval: 30s
   labels: {}
+alerts:
+  enabled: false
+  labels: {}
+  # Where your copy of whydns's docs folder is served; each alert links to its section there.
+  docsURL: docs
+
+# A ConfigMap for Grafana's dashboard sidecar.
+dashboard:
+  enabled: false
+  labels:
+    grafana_dashboard: "1"
 
 # docs/measurements.md has the figures behind these. There is no CPU limit, because a throttled
 # agent loses events exactly when DNS is busiest.

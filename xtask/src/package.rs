@@ -189,13 +189,17 @@ pub fn check_chart() -> Result<()> {
         fs::read_to_string(root().join(MANIFEST))? == render_manifest()?,
         "{MANIFEST} differs from the chart: run `cargo xtask manifest`"
     );
-    helm("lint --strict --set podMonitor.enabled=true --set users[0].kind=Group,users[0].name=on-call").run()?;
-    let monitor =
-        helm("template --set podMonitor.enabled=true --show-only templates/podmonitor.yaml whydns")
-            .read()?;
-    ensure!(
-        monitor.contains("honorLabels: true"),
-        "the PodMonitor would overwrite the namespace label"
-    );
+    let options = "--set podMonitor.enabled=true,alerts.enabled=true,alerts.docsURL=https://docs.example,dashboard.enabled=true";
+    helm(&format!("lint --strict {options} --set users[0].kind=Group,users[0].name=on-call"))
+        .run()?;
+    let rendered = helm(&format!("template {options} whydns")).read()?;
+    for text in [
+        "honorLabels: true",
+        "runbook_url: https://docs.example/findings.md#path_blocked",
+        "grafana_dashboard",
+        "\"schemaVersion\"",
+    ] {
+        ensure!(rendered.contains(text), "with its options on, the chart lacks {text}");
+    }
     Ok(())
 }

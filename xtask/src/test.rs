@@ -37,6 +37,25 @@ pub fn run(full: bool) -> Result<()> {
     step("lab", &|| runner::start(&whydns, &selection))?;
     step("VM", &|| vm::run(&whydns, &selection))?;
     step("cluster", &|| Job::test(&selection).start(&whydns))?;
+    if full {
+        step("the demos", &|| {
+            ["demo", "demo --cluster"]
+                .iter()
+                .try_for_each(|demo| cargo(&format!("xtask {demo}")).run())
+        })?;
+        step("installing from git", &install_from_git)?;
+    }
     eprintln!("\nEverything passed in {} s.", started.elapsed().as_secs());
     Ok(())
+}
+
+/// Installs the last commit as a user would, and runs a scenario against that binary.
+fn install_from_git() -> Result<()> {
+    let elsewhere = tempfile::tempdir()?;
+    let mut install = cargo("install --locked whydns --root . --git");
+    install.arg(format!("file://{}", root().display())).current_dir(&elsewhere).run()?;
+    runner::start(
+        &elsewhere.path().join("bin/whydns"),
+        &Selection { full: false, patterns: vec!["a3".into()] },
+    )
 }

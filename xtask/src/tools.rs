@@ -7,7 +7,7 @@ use std::{
     ffi::OsString,
     fs,
     os::unix::fs::PermissionsExt,
-    path::PathBuf,
+    path::{Path, PathBuf},
     sync::atomic::{AtomicBool, Ordering},
 };
 
@@ -36,22 +36,23 @@ const SCENARIOS: Packages = &[
     ("ethtool", "ethtool"),
     ("conntrack", "conntrack"),
     ("curl", "curl"),
+    ("tmux", "tmux"),
     ("musl-gcc", "musl-tools"),
 ];
 
 /// The folders of the cache that hold programs.
-const ON_PATH: [&str; 5] = ["coredns", "prometheus", "helm", "kubernetes", "local"];
+const ON_PATH: [&str; 6] = ["coredns", "prometheus", "helm", "kubernetes", "aws", "local"];
 
 pub fn cache() -> PathBuf {
     let home = || env::home_dir().unwrap_or_else(env::temp_dir).join(".cache");
     env::var_os("XDG_CACHE_HOME").map_or_else(home, PathBuf::from).join("whydns")
 }
 
-/// The search path, with the system's folders and then ours after the user's own.
+/// The search path, with our pinned programs first, and the system's folders last.
 pub fn path() -> OsString {
-    let mut folders: Vec<_> = env::split_paths(&env::var_os("PATH").unwrap_or_default()).collect();
+    let mut folders: Vec<_> = ON_PATH.map(|name| cache().join(name).join("bin")).into();
+    folders.extend(env::split_paths(&env::var_os("PATH").unwrap_or_default()));
     folders.extend(["/usr/sbin", "/sbin"].map(PathBuf::from));
-    folders.extend(ON_PATH.map(|name| cache().join(name).join("bin")));
     env::join_paths(folders).unwrap_or_default()
 }
 
@@ -88,7 +89,44 @@ pub fn for_cluster() -> Result<()> {
         "etcd",
         "cni-plugins",
     ];
-    conda("kubernetes", &kubernetes).map(drop)
+    conda("kubernetes", &kubernetes)?;
+    aws()
+}
+
+/// The `aws` command, and moto to stand in for EC2.
+fn aws() -> Result<()> {
+    const PACKAGES: &str = "awscli==1.46.3 moto[ec2]==5.2.7 flask==3.1.3 flask-cors==6.0.5";
+    once("aws", PACKAGES, "with pip", |prefix| {
+        let environment = || command("python3 -m venv --clear").arg(prefix).read();
+        if environment().is_err() {
+            apt_install(&["python3-venv"])?;
+            environment()?;
+        }
+        std::process::Command::new(prefix.join("bin/pip"))
+            .arg("install")
+            .args(PACKAGES.split(' '))
+            .read()
+            .map(drop)
+    })
+    .map(drop)
+}
+
+/// Fills the cache's folder `name` by `install`, unless it holds what is `wanted`, and returns it.
+fn once(
+    name: &str,
+    wanted: &str,
+    how: &str,
+    install: impl FnOnce(&Path) -> Result<()>,
+) -> Result<PathBuf> {
+    let prefix = cache().join(name);
+    let stamp = prefix.join("packages.txt");
+    if fs::read_to_string(&stamp).ok().as_deref() != Some(wanted) {
+        eprintln!("Installing {how} into {}: {wanted}", prefix.display());
+        let _ = fs::remove_dir_all(&prefix);
+        install(&prefix)?;
+        fs::write(stamp, wanted)?;
+    }
+    Ok(prefix)
 }
 
 pub fn apt(wanted: Packages) -> Result<()> {
@@ -98,9 +136,10 @@ pub fn apt(wanted: Packages) -> Result<()> {
         .map(|&(_, package)| package)
         .collect();
     missing.dedup();
-    if missing.is_empty() {
-        return Ok(());
-    }
+    if missing.is_empty() { Ok(()) } else { apt_install(&missing) }
+}
+
+fn apt_install(missing: &[&str]) -> Result<()> {
     let names = missing.join(" ");
     find("apt-get").with_context(|| {
         format!("install these, as Debian names them, and run this again: {names}")
@@ -128,11 +167,7 @@ pub fn apt_update() {
 
 /// Installs conda-forge packages into the cache's folder `name`, and returns that.
 pub fn conda(name: &str, packages: &[&str]) -> Result<PathBuf> {
-    let prefix = cache().join(name);
-    let (stamp, wanted) = (prefix.join("packages.txt"), packages.join(" "));
-    if fs::read_to_string(&stamp).ok().as_ref() != Some(&wanted) {
-        eprintln!("Installing from conda-forge into {}: {wanted}", prefix.display());
-        let _ = fs::remove_dir_all(&prefix);
+    once(name, &packages.join(" "), "from conda-forge", |prefix| {
         let mut create = std::process::Command::new(conda_client()?);
         create.args([
             "create",
@@ -142,10 +177,8 @@ pub fn conda(name: &str, packages: &[&str]) -> Result<PathBuf> {
             "conda-forge",
             "--prefix",
         ]);
-        create.arg(&prefix).args(packages).read()?;
-        fs::write(stamp, wanted)?;
-    }
-    Ok(prefix)
+        create.arg(prefix).args(packages).read().map(drop)
+    })
 }
 
 fn conda_client() -> Result<PathBuf> {

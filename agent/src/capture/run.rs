@@ -242,6 +242,10 @@ impl Capture {
             let [links, jobs, _] = fds.map(|fd| fd.any().unwrap_or(true));
             links_changed = links;
             if jobs {
+                // After idleness the engine's time is behind, and a job may ask about the present.
+                if self.engine.now() + WAITING * 2 < now() {
+                    self.pass(false)?;
+                }
                 inbox.run(self);
             }
         }

@@ -8,6 +8,7 @@ use crate::{
     capture::now,
     cluster::events,
     diagnose::{Change, Finding, State},
+    history::History,
     options::{CaptureOptions, qualified},
     report::metrics::Metrics,
     serve::{auth::Gate, http, probes, readers::Readers},
@@ -53,6 +54,8 @@ impl Agent {
             .transpose()?;
         let (running, client) = super::node::start(&self.capture, |capture, client| {
             capture.hub.metrics = Some(Metrics::default());
+            capture.hub.history =
+                self.reader.is_some().then(|| History::new(now(), &capture.engine.facts));
             capture.engine.findings.blind_findings().for_each(log);
             capture.hub.listeners.push(Box::new(|update, change, _| {
                 if change == Change::State {

@@ -1,8 +1,6 @@
 //! `whydns check`.
 
-use std::io::{self, Write};
-
-use anyhow::{Result, ensure};
+use anyhow::Result;
 
 use super::Exit;
 use crate::{
@@ -10,7 +8,7 @@ use crate::{
     audit::Audit,
     options::{CaptureOptions, object_name},
     remote::{Cluster, ClusterOptions},
-    report::{output::Format, text::Paint},
+    report::output::Format,
 };
 
 #[derive(clap::Args)]
@@ -39,18 +37,11 @@ impl Check {
                 agent.get(&cluster, &cluster.token(&agent).await?, api::CHECK).await?
             }
             None => {
-                ensure!(
-                    !self.cluster.is_given(),
-                    "--kubeconfig, --context and --agent-namespace go with --node; --node-name reads KUBECONFIG"
-                );
+                self.cluster.refuse_without_node()?;
                 self.here().await?
             }
         };
-        let mut out = io::stdout().lock();
-        match self.output {
-            Format::Text => audit.print(&mut out, Paint::for_stdout())?,
-            Format::Json => writeln!(out, "{}", serde_json::to_string(&audit)?)?,
-        }
+        super::fleet::print(self.output, &audit, |out, paint| audit.print(out, paint))?;
         Ok(Exit::of(audit.healthy))
     }
 

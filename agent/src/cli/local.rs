@@ -6,21 +6,37 @@ use anyhow::{Context, Result};
 use tokio::{runtime::Handle, sync::oneshot};
 
 use super::trace::Trace;
-use crate::report::{
-    backlog::Backlog,
-    subscriber::{Destination, Subscriber},
+use crate::{
+    capture::Running,
+    options::CaptureOptions,
+    report::{
+        backlog::Backlog,
+        filter::{Filter, Selection},
+        subscriber::{Destination, Subscriber},
+    },
 };
 
 /// About 30,000 records.
 const BACKLOG: usize = 16 << 20;
 
+/// Starts capture with one reader, whose records come through the backlog.
+pub async fn start(
+    options: &CaptureOptions,
+    selection: Selection,
+    packets: bool,
+) -> Result<(Running, Arc<Backlog>)> {
+    let (backlog, filter) =
+        (Arc::new(Backlog::new(BACKLOG, 0)), Filter::new(selection).map_err(anyhow::Error::msg)?);
+    let subscriber = Subscriber::new(filter, packets, Destination::Local(backlog.clone()));
+    let (running, _) =
+        super::node::start(options, |capture, _| capture.subscribe(subscriber)).await?;
+    Ok((running, backlog))
+}
+
 pub async fn trace(trace: &Trace) -> Result<()> {
     let interrupted = super::interruption()?;
-    let backlog = Arc::new(Backlog::new(BACKLOG, 0));
-    let subscriber =
-        Subscriber::new(trace.filter()?, trace.pcap.is_some(), Destination::Local(backlog.clone()));
-    let (running, _) =
-        super::node::start(&trace.capture, |capture, _| capture.subscribe(subscriber)).await?;
+    let (running, backlog) =
+        start(&trace.capture, trace.selection.clone(), trace.pcap.is_some()).await?;
 
     let (reader_left, left) = oneshot::channel::<()>();
     let mut printer = None;

@@ -2,7 +2,10 @@
 
 use std::{
     io::{self, Write},
-    sync::mpsc::{self, SyncSender},
+    sync::{
+        atomic::{AtomicBool, Ordering},
+        mpsc::{self, SyncSender},
+    },
     time::Duration,
 };
 
@@ -12,6 +15,13 @@ use tracing_subscriber::{filter::Targets, layer::SubscriberExt, util::Subscriber
 
 /// Lines that may wait; more are dropped.
 const BACKLOG: usize = 1024;
+
+static MUTED: AtomicBool = AtomicBool::new(false);
+
+/// Drops all further lines, for a command that has taken over the screen.
+pub fn mute() {
+    MUTED.store(true, Ordering::Relaxed);
+}
 
 enum Entry {
     Line(Vec<u8>),
@@ -35,6 +45,7 @@ pub fn start() -> Result<Log> {
     std::thread::Builder::new().name("log".into()).spawn(move || {
         for entry in entries {
             match entry {
+                Entry::Line(_) if MUTED.load(Ordering::Relaxed) => {}
                 Entry::Line(line) => _ = io::stderr().write_all(&line),
                 Entry::Flush(done) => _ = done.send(()),
             }

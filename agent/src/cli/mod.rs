@@ -6,6 +6,7 @@
 mod agent;
 mod check;
 mod ending;
+mod fleet;
 #[cfg(target_os = "linux")]
 mod local;
 mod log;
@@ -13,6 +14,7 @@ mod log;
 mod node;
 mod read;
 mod stream;
+mod top;
 mod trace;
 
 use std::{io, path::Path, process::ExitCode};
@@ -36,6 +38,14 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Is it DNS, since when, who is hit, and why
+    Status(fleet::Status),
+    /// Show failures by client node group and DNS backend
+    Paths(fleet::Paths),
+    /// Follow one pod's DNS path hop by hop
+    Explain(fleet::Explain),
+    /// Watch one node live in the terminal
+    Top(top::Top),
     /// Print queries and findings as they happen, or from a capture file
     Trace(trace::Trace),
     /// Audit a node's DNS set-up, and what whydns can see there
@@ -97,6 +107,10 @@ pub fn main() -> ExitCode {
 
 async fn run(command: Command) -> Result<Exit> {
     match command {
+        Command::Status(status) => return status.run().await,
+        Command::Paths(paths) => return paths.run().await,
+        Command::Explain(explain) => return explain.run().await,
+        Command::Top(top) => top.run().await?,
         Command::Trace(trace) => trace.run().await?,
         Command::Check(check) => return check.run().await,
         #[cfg(target_os = "linux")]

@@ -21,9 +21,7 @@ pub async fn trace(trace: &Trace) -> Result<()> {
                 let namespace = selection
                     .namespace
                     .get_or_insert_with(|| cluster.client.default_namespace().into());
-                let (_, node) =
-                    cluster.scheduled_pod(namespace, pod.as_deref().unwrap_or_default()).await?;
-                node
+                cluster.node_of(namespace, pod.as_deref().unwrap_or_default()).await?
             }
         };
         RemoteTrace::start(

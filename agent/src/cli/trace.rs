@@ -62,10 +62,7 @@ impl Trace {
             !self.selection.needs_kubernetes() || named_here,
             "--namespace and --selector need a node: add --node or --pod, or on the node itself --node-name"
         );
-        ensure!(
-            !self.cluster.is_given(),
-            "--kubeconfig, --context and --agent-namespace go with --node or --pod; --node-name reads KUBECONFIG"
-        );
+        self.cluster.refuse_without_node()?;
         #[cfg(target_os = "linux")]
         return super::local::trace(&self).await;
         #[cfg(not(target_os = "linux"))]

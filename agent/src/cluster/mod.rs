@@ -12,9 +12,14 @@ mod watch;
 
 use anyhow::{Context, Result};
 use kube::{Client, Config};
+pub use objects::group_of;
 pub use watch::{View, follow};
 
 use crate::options::CaptureOptions;
+
+/// Where the DNS Service, its EndpointSlices and its pods are by convention.
+pub const DNS_NAMESPACE: &str = "kube-system";
+pub const DNS_LABEL: &str = "k8s-app in (kube-dns,coredns)";
 
 /// A client with the pod's own credentials, or else the kubeconfig's. It connects to nothing yet.
 pub async fn client(options: &CaptureOptions) -> Result<Client> {

@@ -16,7 +16,7 @@ use kube::{
 use serde::de::DeserializeOwned;
 use tokio::sync::watch::{Receiver, Sender, channel};
 
-use super::{objects, trouble};
+use super::{DNS_LABEL, DNS_NAMESPACE, objects, trouble};
 use crate::{
     facts::{PodIdentity, ServiceView},
     options::CaptureOptions,
@@ -65,11 +65,7 @@ pub async fn follow<F: Future>(
             config().labels(&format!("kubernetes.io/service-name={name}")),
         ),
         // EndpointSlices have their Service's labels.
-        None => (
-            "kube-system",
-            config().labels("k8s-app in (kube-dns,coredns)"),
-            config().labels("k8s-app in (kube-dns,coredns)"),
-        ),
+        None => (DNS_NAMESPACE, config().labels(DNS_LABEL), config().labels(DNS_LABEL)),
     };
     let reduce_pod =
         |pod: Pod| objects::identity(&pod).map(|(uid, identity)| (uid, Arc::new(identity)));

@@ -31,6 +31,8 @@ const INSPECTION_AGE: Duration = Duration::from_secs(1);
 pub trait Sink {
     /// A query's one record.
     fn query(&mut self, judged: &Judged<'_>, facts: &Facts);
+    /// A TCP handshake that succeeded, which has no record.
+    fn handshake(&mut self, _judged: &Judged<'_>, _facts: &Facts) {}
     /// A reply that came at `time`, after its query's record.
     fn late_reply(&mut self, journey: &Journey, time: Time, status: Status, facts: &Facts);
     fn finding(&mut self, update: &Update, change: Change, facts: &Facts);
@@ -50,6 +52,11 @@ pub struct Engine {
 impl Engine {
     pub fn new(facts: Facts) -> Self {
         Self { facts, ..Self::default() }
+    }
+
+    /// How far time has advanced.
+    pub fn now(&self) -> Time {
+        self.now
     }
 
     pub fn set_detail(&mut self, detail: Detail) {
@@ -171,7 +178,9 @@ fn conclude(
     if let Some(judged) = judge(journey, ending, now, facts) {
         // The record comes before any finding that rests on it, since findings wait for the review.
         findings.observe(&judged, now, facts);
-        if !journey.is_accepted_handshake() {
+        if journey.is_accepted_handshake() {
+            sink.handshake(&judged, facts);
+        } else {
             sink.query(&judged, facts);
         }
     }

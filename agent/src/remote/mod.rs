@@ -46,10 +46,33 @@ pub struct ClusterOptions {
 }
 
 impl ClusterOptions {
-    pub fn is_given(&self) -> bool {
-        self.kubeconfig.is_some() || self.context.is_some() || self.agent_namespace.is_some()
+    /// For a command that is about to work locally, where these flags would do nothing.
+    pub fn refuse_without_node(&self) -> Result<()> {
+        let given =
+            self.kubeconfig.is_some() || self.context.is_some() || self.agent_namespace.is_some();
+        ensure!(
+            !given,
+            "--kubeconfig, --context and --agent-namespace go with --node; --node-name reads KUBECONFIG"
+        );
+        Ok(())
     }
 }
+
+/// The operator may not do this.
+#[derive(Debug)]
+pub struct Forbidden(String);
+
+impl std::fmt::Display for Forbidden {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(
+            f,
+            "you have no permission to {}: ask to be added to the whydns chart's `users`, or bound to its whydns-user roles",
+            self.0
+        )
+    }
+}
+
+impl std::error::Error for Forbidden {}
 
 pub struct Cluster {
     pub client: Client,
@@ -59,10 +82,12 @@ pub struct Cluster {
 /// Waits for an attempt to `act`, and explains its failure.
 pub async fn ask<T>(act: &str, request: impl Future<Output = kube::Result<T>>) -> Result<T> {
     let answer = tokio::time::timeout(PATIENCE, request).await;
-    answer.map_err(|_| anyhow!("the API server does not answer an attempt to {act}"))?.map_err(|error| match trouble::status(&error) {
-        Some(403) => anyhow!("you have no permission to {act}: ask to be added to the whydns chart's `users`, or bound to its whydns-user roles"),
-        _ => anyhow!(trouble::explain(&error, act)),
-    })
+    answer.map_err(|_| anyhow!("the API server does not answer an attempt to {act}"))?.map_err(
+        |error| match trouble::status(&error) {
+            Some(403) => Forbidden(act.into()).into(),
+            _ => anyhow!(trouble::explain(&error, act)),
+        },
+    )
 }
 
 impl Cluster {
@@ -155,8 +180,8 @@ impl Cluster {
         }
     }
 
-    /// A pod that has been given a node.
-    pub async fn scheduled_pod(&self, namespace: &str, name: &str) -> Result<(Pod, String)> {
+    /// The node that a pod runs on.
+    pub async fn node_of(&self, namespace: &str, name: &str) -> Result<String> {
         let pods = Api::<Pod>::namespaced(self.client.clone(), namespace);
         let pod = ask(&format!("get pods in {namespace}"), pods.get_opt(name)).await?;
         let pod = pod.with_context(|| format!("there is no pod {namespace}/{name}"))?;
@@ -170,7 +195,7 @@ impl Cluster {
             "{namespace}/{name} uses hostNetwork, so its queries are its node's own: use `whydns trace --node {}`",
             quoted(&node)
         );
-        Ok((pod, node))
+        Ok(node)
     }
 
     /// A token that `agent` and its fellows accept.

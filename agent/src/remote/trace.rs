@@ -109,9 +109,15 @@ impl<'a> RemoteTrace<'a> {
         // Room is reserved first, so that a record is counted only if it will be printed.
         while let Ok(room) = out.reserve().await {
             let (body, _) = self.connection.as_mut().context("not connected")?;
-            let frame = tokio::time::timeout(HEARTBEAT * 5, body.frame())
-                .await
-                .context("it has gone silent")?;
+            // In short waits, so that a process that was suspended does not take that for silence.
+            let mut missed = 0;
+            let frame = loop {
+                match tokio::time::timeout(HEARTBEAT, body.frame()).await {
+                    Ok(frame) => break frame,
+                    Err(_) => missed += 1,
+                }
+                ensure!(missed < 5, "it has gone silent");
+            };
             let frame = frame.context("it has stopped")?.ok().context("the connection broke")?;
             pending.extend(frame.data_ref().into_iter().flatten());
             ensure!(pending.len() < MAX_LINE, "it sent a record that is too long");

@@ -12,6 +12,7 @@ use crate::{
     diagnose::{Change, Judged, Update},
     engine::{Engine, Sink},
     facts::Facts,
+    history::History,
     time::Time,
     wire::dns::Status,
 };
@@ -22,6 +23,7 @@ pub type Listener = Box<dyn FnMut(&Update, Change, &Facts) + Send>;
 #[derive(Default)]
 pub struct Hub {
     pub metrics: Option<Metrics>,
+    pub history: Option<History>,
     pub listeners: Vec<Listener>,
     subscribers: Vec<Subscriber>,
 }
@@ -61,10 +63,11 @@ impl Hub {
         self.subscribers.iter_mut().for_each(|subscriber| subscriber.flush(now));
     }
 
-    /// Forgets the traces whose readers have left.
+    /// Forgets the traces whose readers have left, and what has grown too old.
     pub fn tidy(&mut self, now: Time, engine: &mut Engine) {
         self.subscribers.retain(|subscriber| !subscriber.is_gone());
         engine.set_detail(self.detail());
+        self.history.iter_mut().for_each(|history| history.expire(now, &engine.facts));
         self.metrics.iter_mut().for_each(|metrics| metrics.expire(now, &engine.facts));
     }
 
@@ -77,7 +80,12 @@ impl Hub {
 impl Sink for Hub {
     fn query(&mut self, judged: &Judged<'_>, facts: &Facts) {
         self.metrics.iter_mut().for_each(|metrics| metrics.query(judged, facts));
+        self.history.iter_mut().for_each(|history| history.add(judged, facts));
         self.subscribers.iter_mut().for_each(|subscriber| subscriber.query(judged, facts));
+    }
+
+    fn handshake(&mut self, judged: &Judged<'_>, facts: &Facts) {
+        self.history.iter_mut().for_each(|history| history.add(judged, facts));
     }
 
     fn late_reply(&mut self, journey: &Journey, time: Time, status: Status, facts: &Facts) {
@@ -87,6 +95,7 @@ impl Sink for Hub {
     }
 
     fn finding(&mut self, update: &Update, change: Change, facts: &Facts) {
+        self.history.iter_mut().for_each(|history| history.finding(update, change, facts));
         self.listeners.iter_mut().for_each(|listener| listener(update, change, facts));
         self.subscribers
             .iter_mut()

@@ -72,10 +72,7 @@ impl Output {
                 this.stdout.write_all(lines).context("cannot write to standard output")
             });
         }
-        for record in serde_json::Deserializer::from_slice(lines).into_iter().map_while(Result::ok)
-        {
-            self.write(record);
-        }
+        Record::parse_lines(lines).for_each(|record| self.write(record));
     }
 
     pub fn flush(&mut self) {

@@ -32,6 +32,13 @@ pub enum Record {
     Summary(Summary),
 }
 
+impl Record {
+    /// The records in whole lines of JSON that this very program wrote.
+    pub fn parse_lines(lines: &[u8]) -> impl Iterator<Item = Self> {
+        serde_json::Deserializer::from_slice(lines).into_iter().map_while(Result::ok)
+    }
+}
+
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct Ready {
     pub schema: u32,

@@ -77,24 +77,40 @@ impl Paint {
     }
 
     pub fn finding(self, out: &mut impl Write, finding: &Finding) -> io::Result<()> {
+        self.finding_with(out, finding, &[])
+    }
+
+    /// The same, with `more` labelled lines before the next step.
+    pub fn finding_with(
+        self,
+        out: &mut impl Write,
+        finding: &Finding,
+        more: &[(&str, String)],
+    ) -> io::Result<()> {
         let (style, word) = match (finding.state, finding.kind) {
             (State::Resolved, _) => (GOOD, "RESOLVED"),
             (_, Kind::BlindSpot) => (DOUBT, "NOTE"),
             (_, Kind::SearchPath) => (DOUBT, "ADVICE"),
             _ => (BAD, "FAULT"),
         };
-        let about = format!("({}, since {})", finding.confidence, finding.since.strftime("%T"));
+        let resolved = finding.state == State::Resolved;
+        let [since, time] = [finding.since, finding.time].map(|time| time.strftime("%T"));
+        let span = if resolved { format!("{since} to {time}") } else { format!("since {since}") };
+        let about = format!("({}, {span} UTC)", finding.confidence);
         writeln!(
             out,
             "{} {}",
             self.with(style, &format!("{word} {}", finding.title())),
             self.with(DIM, &about)
         )?;
-        if finding.state == State::Resolved {
-            return self.paragraph(out, "  was: ", &finding.message);
+        self.paragraph(out, if resolved { "  was: " } else { "  seen:" }, &finding.message)?;
+        more.iter().try_for_each(|(label, text)| self.paragraph(out, label, text))?;
+        // In a trace, the step was printed when the finding opened.
+        if resolved && more.is_empty() {
+            Ok(())
+        } else {
+            self.paragraph(out, "  next:", &finding.next_step)
         }
-        self.paragraph(out, "  seen:", &finding.message)?;
-        self.paragraph(out, "  next:", &finding.next_step)
     }
 }
 

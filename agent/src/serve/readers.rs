@@ -2,7 +2,7 @@
 
 use std::{convert::Infallible, sync::Arc, time::Duration};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use futures_util::stream;
 use http_body_util::{BodyExt, StreamBody};
 use hyper::{StatusCode, body::Frame, header::HeaderValue};
@@ -17,7 +17,9 @@ use crate::{
     api::{self, TraceRequest},
     audit::audit,
     capture::Control,
+    engine::Engine,
     facts::Contact,
+    history::History,
     report::{
         filter::Filter,
         subscriber::{Destination, Subscriber},
@@ -76,10 +78,41 @@ impl Readers {
         let query = request.uri().query();
         let json = match request.uri().path() {
             api::TRACE => return self.trace(api::parameters(query)?).await,
+            api::REPORT => {
+                let request = api::parameters(query)?;
+                serde_json::to_vec(
+                    &self
+                        .recall(move |history, engine| {
+                            history.report(&request, engine.now(), engine)
+                        })
+                        .await?,
+                )?
+            }
+            api::ARRIVALS => {
+                let claim = api::parameters(query)?;
+                serde_json::to_vec(
+                    &self
+                        .recall(move |history, engine| {
+                            history.arrivals(&claim, engine.now(), &engine.facts)
+                        })
+                        .await?,
+                )?
+            }
             api::CHECK => serde_json::to_vec(&audit(&self.control).await?)?,
             _ => return Ok(text(StatusCode::NOT_FOUND, "no such route")),
         };
         Ok(respond(StatusCode::OK, "application/json", json))
+    }
+
+    async fn recall<T: Send + 'static>(
+        &self,
+        ask: impl FnOnce(&History, &Engine) -> T + Send + 'static,
+    ) -> Result<T> {
+        let answer = self
+            .control
+            .ask(|capture| Some(ask(capture.hub.history.as_ref()?, &capture.engine)))
+            .await?;
+        answer.context("this agent keeps no history")
     }
 
     async fn trace(&self, request: TraceRequest) -> Result<Response> {

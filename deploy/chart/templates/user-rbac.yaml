@@ -21,7 +21,7 @@ rules:
     resourceNames: [{{ printf "%s-reader" .Release.Name | quote }}]
     verbs: [create]
 ---
-# To find agents, and the node of a pod.
+# To find agents, DNS pods, node groups and the node of a pod.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:

@@ -1,33 +1,47 @@
-//! `cargo xtask demo --cluster`: the same faults on real Kubernetes, seen from a laptop.
+//! `cargo xtask demo --cluster`: a security group on real Kubernetes, tracked down from a laptop.
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
+use serde_json::json;
 
-use super::{Cluster, workloads::NAME};
+use super::{Cluster, answer_of, ec2::Ec2};
 use crate::{
     demo::{Screen, say},
     lab::{sandbox, whydns::binary},
+    process::Run,
 };
 
 pub fn tour(cluster: &Cluster) -> Result<()> {
     let (api, _) = (cluster.client("api"), cluster.scale_dns(1, 1));
-    say("CoreDNS runs on node-a and node-b. From a laptop: whydns trace --node node-a -n shop");
-    let screen = Screen::start(&mut cluster.whydns("trace --node node-a -n shop"))?;
-    ensure!(cluster.resolves(&api, NAME), "the healthy cluster does not resolve");
-    screen.until("NOERROR")?;
+    say("CoreDNS runs on node-a and node-b. From a laptop: whydns trace --node node-a --failures");
+    let screen = Screen::start(&mut cluster.whydns("trace --node node-a --failures"))?;
 
-    say("1. A security group closes port 53 between the node groups.");
+    say("A security group closes port 53 between the node groups.");
     cluster.block();
-    let mut lost = 0;
-    while lost < 3 {
-        lost += 2 - api.ask(cluster.service, 2);
-    }
+    ensure!(api.ask(cluster.service, 40) < 38, "the security group had no effect");
     screen.until("FAULT path_blocked")?;
 
-    say("2. The kubelet's clusterDNS is set to two addresses joined by a comma, and a pod starts.");
-    cluster.near.start_kubelet(&["169.254.20.10,172.20.0.10".into()]);
-    ensure!(!cluster.resolves(&cluster.client("worker"), NAME), "the pod has cluster DNS");
-    screen.until("FAULT wrong_nameserver")?;
-    screen.stop()
+    screen.stop()?;
+
+    // The backend's agent can be asked once its own timeouts have passed too.
+    cluster.await_answer("status", json!({"findings": [{"confidence": "corroborated"}]}));
+    let ec2 = Ec2::start(cluster);
+    for arguments in ["status", "paths", "explain shop/api --aws"] {
+        say(&format!("whydns {arguments}"));
+        ensure!(
+            ec2.around(cluster.whydns(arguments)).status()?.code() == Some(1),
+            "whydns found no fault"
+        );
+    }
+    let (_, answer) = answer_of(&mut ec2.around(cluster.whydns("explain shop/api --aws -o json")));
+    let fix =
+        answer["aws"][0]["denials"][0]["command"].as_str().context("no command was suggested")?;
+    say("That command is run against the stand-in for EC2, and the lab's router follows suit.");
+    ec2.around(cluster.command(fix)).read()?;
+    cluster.unblock();
+    ensure!(api.ask(cluster.service, 20) == 20, "the repaired cluster does not resolve");
+    cluster.await_answer("status", json!({"healthy": true}));
+    say("whydns explain shop/api --aws");
+    ec2.around(cluster.whydns("explain shop/api --aws")).run()
 }
 
 pub fn shell(cluster: &Cluster) -> Result<()> {
@@ -35,7 +49,7 @@ pub fn shell(cluster: &Cluster) -> Result<()> {
     println!(
         "You are on the operator's laptop, which is also the VPC's router.\n\n  \
          kubectl get pods -A\n  whydns trace -n shop --pod api &\n  kubectl -n shop exec api -- getent hosts kubernetes.default\n  \
-         nft add rule inet filter groups udp dport 53 drop  # a security group\n  whydns check --node node-a\n\n\
+         nft add rule inet filter groups udp dport 53 drop  # a security group\n  whydns status\n\n\
          Everything goes away when you exit."
     );
     let start_up = format!("PS1='laptop# '; unset HISTFILE\nwhydns() {{ {} \"$@\"; }}\n", binary());

@@ -3,6 +3,7 @@
 
 mod cgroups;
 pub mod demo;
+mod ec2;
 mod node;
 mod plane;
 pub mod runner;
@@ -14,6 +15,7 @@ use std::{
     net::IpAddr,
     path::PathBuf,
     process::{Command, Stdio},
+    time::{Duration, Instant},
 };
 
 use serde_json::{Value, json};
@@ -23,9 +25,10 @@ use crate::{
     lab::{
         host::Host,
         network::{self, Family},
+        patience,
         sandbox::SCRATCH,
         wait_for, wait_until,
-        whydns::{Trace, binary},
+        whydns::{Trace, binary, fits},
     },
     process::Run,
 };
@@ -43,6 +46,13 @@ pub struct Cluster {
 
 fn path(name: &str) -> PathBuf {
     PathBuf::from(SCRATCH).join(name)
+}
+
+#[track_caller]
+fn answer_of(command: &mut Command) -> (i32, Value) {
+    let output = command.output().unwrap();
+    let answer = serde_json::from_slice(&output.stdout).unwrap_or_else(|_| panic!("{output:?}"));
+    (output.status.code().unwrap(), answer)
 }
 
 impl Cluster {
@@ -100,7 +110,7 @@ impl Cluster {
                 && pod["metadata"]["deletionTimestamp"].is_null()
         };
         wait_for(&format!("{count} ready pods of {selection}"), || {
-            std::thread::sleep(std::time::Duration::from_millis(200));
+            std::thread::sleep(Duration::from_millis(200));
             Some(self.list(&format!("pods {selection}")))
                 .filter(|pods| pods.len() == count && pods.iter().all(ready))
         })
@@ -134,6 +144,26 @@ impl Cluster {
     #[track_caller]
     pub fn trace(&self, arguments: &str) -> Trace {
         Trace::of(&mut self.whydns(&format!("trace {arguments} -o json")))
+    }
+
+    /// The exit status and the JSON of a command that gives one answer.
+    #[track_caller]
+    pub fn answer(&self, arguments: &str) -> (i32, Value) {
+        answer_of(&mut self.whydns(&format!("{arguments} -o json")))
+    }
+
+    /// Repeats a command until its answer fits `pattern`, and returns its exit status and that answer.
+    #[track_caller]
+    pub fn await_answer(&self, arguments: &str, pattern: Value) -> (i32, Value) {
+        let deadline = Instant::now() + patience();
+        loop {
+            let (status, answer) = self.answer(arguments);
+            if fits(&answer, &pattern) {
+                return (status, answer);
+            }
+            assert!(Instant::now() < deadline, "expected {pattern}\n  in {answer}");
+            std::thread::sleep(Duration::from_millis(300));
+        }
     }
 
     /// Sets how many CoreDNS pods each node has, and waits until `near` sends queries to them.

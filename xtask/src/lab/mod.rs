@@ -14,6 +14,7 @@ pub mod network;
 pub mod runner;
 pub mod sandbox;
 pub mod servers;
+pub mod terminal;
 pub mod whydns;
 
 use std::{

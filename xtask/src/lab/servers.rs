@@ -1,7 +1,7 @@
 //! The lab's resolvers: real CoreDNS, and small stand-ins that misbehave to order.
 
 use std::{
-    io::{Read, Write},
+    io::{BufRead, Read, Write},
     net::{IpAddr, SocketAddr, TcpListener, TcpStream, UdpSocket},
     thread,
     time::Duration,
@@ -129,4 +129,9 @@ pub fn read_message(stream: &mut TcpStream) -> Option<Vec<u8>> {
     stream.read_exact(&mut len).ok()?;
     let mut message = vec![0; u16::from_be_bytes(len).into()];
     stream.read_exact(&mut message).ok().map(|()| message)
+}
+
+/// The lines of an HTTP request, up to its body.
+pub fn request_head(reader: impl BufRead) -> Vec<String> {
+    reader.lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect()
 }

@@ -163,7 +163,7 @@ impl Drop for Process {
                 .enumerate()
                 .filter(|(at, (_, line))| *at >= recent || !routine(line))
                 .collect();
-            for (_, (_, line)) in &shown[shown.len().saturating_sub(25)..] {
+            for (_, (_, line)) in &shown[shown.len().saturating_sub(12)..] {
                 eprintln!("  | {line}");
             }
         }

@@ -10,6 +10,7 @@ use super::scenarios;
 use crate::lab::{
     Lab, sandbox,
     servers::{DB, DB_ADDRESS, EXTERNAL},
+    terminal::Terminal,
     whydns::{Process, assert_fits, assert_refused, binary},
 };
 
@@ -20,6 +21,7 @@ scenarios! {
     cli_signals_detach_everything: V4, BothKernels;
     cli_leftovers_of_a_crash: V4, BothKernels;
     cli_stall_causes_no_false_verdict: V4, Quiet;
+    cli_top: V4, Tools;
     check_audits_the_node: EACH, Tools;
 }
 
@@ -192,6 +194,33 @@ fn cli_stall_causes_no_false_verdict(lab: &Lab) {
             .all(|verdict| verdict == "ok" || verdict == "unanswered"),
         "{summary}"
     );
+}
+
+fn cli_top(lab: &Lab) {
+    assert_refused(&lab.node.attempt(&format!("{} top", binary())), "needs a terminal");
+    let terminal = Terminal::start(
+        &lab.node,
+        &format!("{} top --cluster-dns {} --query-timeout 1s", binary(), lab.service),
+    );
+    terminal.shows(&["whydns on node-a", "None"]);
+    assert!(lab.pod.resolves(DB));
+    lab.block(&lab.dns);
+    assert_eq!(lab.pod.ask(lab.service, 3), 0);
+    assert!(lab.pod.dig(r"'a\027[2J.example'").contains("timed out"));
+    let screen = terminal.shows(&[
+        "6 queries, 4 failed",
+        "path_blocked",
+        "next:",
+        "10.0.2.4",
+        DB,
+        r"a\027[2j.example.",
+    ]);
+    let order = ["Findings", "Paths", "Workloads", "Latency", "Failing names"]
+        .map(|title| screen.find(title).unwrap());
+    assert!(order.is_sorted(), "{screen}");
+    screen.lines().for_each(|line| println!("measured: {line}"));
+    terminal.quit();
+    assert_eq!(attached(lab), (0, 0));
 }
 
 fn check_audits_the_node(lab: &Lab) {

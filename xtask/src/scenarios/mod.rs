@@ -4,6 +4,7 @@
 mod captures;
 mod commands;
 mod drops;
+mod fleet;
 mod healthy;
 mod incidents;
 mod metrics;
@@ -66,6 +67,7 @@ pub fn all() -> Vec<Case> {
         commands::ALL,
         captures::ALL,
         metrics::ALL,
+        fleet::ALL,
     ];
     let cases = |&(name, run, labs, needs): &Scenario| {
         labs.iter().map(move |&families| {

@@ -1,8 +1,11 @@
 //! The tests on the cluster. They share it, so each starts by putting right what the last one broke.
 
 mod access;
+mod cloud;
 mod faults;
+mod fleet;
 mod healthy;
+mod monitoring;
 mod operations;
 
 use super::Cluster;
@@ -46,7 +49,7 @@ pub fn all() -> Vec<Step> {
         })
     };
     let shared = [healthy::ALL, faults::ALL].concat();
-    let last = [access::ALL, operations::ALL].concat();
+    let last = [fleet::ALL, cloud::ALL, monitoring::ALL, access::ALL, operations::ALL].concat();
     in_mode("iptables", shared.clone())
         .chain(in_mode("nftables", shared))
         .chain(in_mode("iptables", last))
@@ -56,8 +59,8 @@ pub fn all() -> Vec<Step> {
 impl Step {
     pub fn run(&self, cluster: &Cluster) {
         cluster.unblock();
-        cluster.near.open_firewall();
         for node in [&cluster.near, &cluster.far] {
+            node.open_firewall();
             if node.proxy_mode() != self.mode || !node.runs_daemon("proxy") {
                 node.start_proxy(self.mode);
             }

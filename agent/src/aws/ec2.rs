@@ -1,0 +1,230 @@
+//! Describes network interfaces and their rules with the `aws` command, which does the paging, and
+//! the retrying when EC2 throttles.
+
+use std::{
+    collections::BTreeMap,
+    io,
+    net::IpAddr,
+    process::{Command, Stdio},
+};
+
+use anyhow::{Context, Result, anyhow, bail};
+use ipnet::IpNet;
+use serde::{Deserialize, de::DeserializeOwned};
+use serde_json::Value;
+
+use super::rules::{Acl, End, Group, PrefixLists};
+
+/// Settings that the operator's own environment overrides.
+const DEFAULTS: [(&str, &str); 4] = [
+    ("AWS_EC2_METADATA_DISABLED", "true"),
+    ("AWS_RETRY_MODE", "standard"),
+    ("AWS_MAX_ATTEMPTS", "6"),
+    ("AWS_PAGER", ""),
+];
+
+pub struct Instance {
+    pub id: String,
+    pub region: Option<String>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct Interface {
+    network_interface_id: String,
+    subnet_id: String,
+    vpc_id: String,
+    #[serde(default)]
+    groups: Vec<Value>,
+    /// The rest, which has its addresses and prefixes in four different shapes.
+    #[serde(flatten)]
+    rest: Value,
+}
+
+impl Interface {
+    fn has(&self, ip: IpAddr) -> bool {
+        let fields = [
+            ("PrivateIpAddresses", "PrivateIpAddress"),
+            ("Ipv6Addresses", "Ipv6Address"),
+            ("Ipv4Prefixes", "Ipv4Prefix"),
+            ("Ipv6Prefixes", "Ipv6Prefix"),
+        ];
+        let mut texts = fields.into_iter().flat_map(|(list, field)| {
+            self.rest[list]
+                .as_array()
+                .into_iter()
+                .flatten()
+                .filter_map(move |it| it[field].as_str())
+        });
+        texts.any(|text| {
+            text.parse() == Ok(ip) || text.parse::<IpNet>().is_ok_and(|prefix| prefix.contains(&ip))
+        })
+    }
+}
+
+pub struct Ec2 {
+    region: Option<String>,
+    /// Answers by their arguments: paths share most of their questions.
+    asked: BTreeMap<Vec<String>, Value>,
+}
+
+impl Ec2 {
+    pub fn new(region: Option<String>) -> Self {
+        Self { region, asked: BTreeMap::new() }
+    }
+
+    /// The list `key` in the answer to `operation`.
+    fn describe<T: DeserializeOwned>(
+        &mut self,
+        operation: &str,
+        arguments: &[String],
+        key: &str,
+    ) -> Result<Vec<T>> {
+        let all = [&[operation.to_owned()], arguments].concat();
+        if !self.asked.contains_key(&all) {
+            let mut aws = Command::new("aws");
+            aws.args(["--output", "json"])
+                .args(self.region.iter().map(|region| format!("--region={region}")))
+                .arg("ec2")
+                .args(&all);
+            aws.envs(DEFAULTS.into_iter().filter(|(name, _)| std::env::var_os(name).is_none()));
+            let output = aws.stdin(Stdio::null()).output().map_err(|error| match error.kind() {
+                io::ErrorKind::NotFound => anyhow!("--aws needs the aws command on the path"),
+                _ => anyhow!("cannot run aws: {error}"),
+            })?;
+            if !output.status.success() {
+                bail!(explain(operation, &String::from_utf8_lossy(&output.stderr)));
+            }
+            self.asked.insert(
+                all.clone(),
+                serde_json::from_slice(&output.stdout).context("aws did not print JSON")?,
+            );
+        }
+        Vec::deserialize(&self.asked[&all][key])
+            .with_context(|| format!("the answer to aws ec2 {operation} is not understood"))
+    }
+
+    fn filtered<T: DeserializeOwned>(
+        &mut self,
+        operation: &str,
+        filters: &[(&str, &str)],
+        key: &str,
+    ) -> Result<Vec<T>> {
+        let filters: Value = filters
+            .iter()
+            .map(|(name, value)| serde_json::json!({"Name": name, "Values": [value]}))
+            .collect();
+        self.describe(
+            operation,
+            &["--filters".into(), filters.to_string(), "--page-size=1000".into()],
+            key,
+        )
+    }
+
+    /// The end of a path that has `ip` on `instance`, with the rules that apply to it.
+    pub fn end(&mut self, instance: &Instance, ip: IpAddr) -> Result<Option<End>> {
+        let mut interfaces = |filters: &[_]| {
+            self.filtered::<Interface>("describe-network-interfaces", filters, "NetworkInterfaces")
+        };
+        let attached = interfaces(&[("attachment.instance-id", &instance.id)])?;
+        let vpc = attached.first().map(|interface| interface.vpc_id.clone());
+        let vpc = vpc.with_context(|| format!("EC2 knows no instance {}: are the credentials for the cluster's account and region?", instance.id))?;
+        let mut found = attached.into_iter().find(|interface| interface.has(ip));
+        if found.is_none() {
+            // A pod with its own security group has a branch interface, which no instance lists.
+            let filter =
+                if ip.is_ipv4() { "private-ip-address" } else { "ipv6-addresses.ipv6-address" };
+            found = interfaces(&[("vpc-id", &vpc), (filter, &ip.to_string())])?
+                .into_iter()
+                .find(|interface| interface.has(ip));
+        }
+        let Some(interface) = found else { return Ok(None) };
+
+        let ids =
+            interface.groups.iter().filter_map(|group| group["GroupId"].as_str()).map(String::from);
+        let arguments: Vec<_> = ["--group-ids".to_owned()].into_iter().chain(ids).collect();
+        let groups: Vec<Group> = if arguments.len() > 1 {
+            self.describe("describe-security-groups", &arguments, "SecurityGroups")?
+        } else {
+            Vec::new()
+        };
+        let acl = self
+            .filtered::<Acl>(
+                "describe-network-acls",
+                &[("association.subnet-id", &interface.subnet_id)],
+                "NetworkAcls",
+            )?
+            .pop();
+        let acl =
+            acl.with_context(|| format!("EC2 lists no network ACL for {}", interface.subnet_id))?;
+        Ok(Some(End {
+            ip,
+            interface: interface.network_interface_id,
+            subnet: interface.subnet_id,
+            groups,
+            acl,
+        }))
+    }
+
+    /// The prefix lists that the ends' groups refer to.
+    pub fn prefix_lists(&mut self, ends: [&End; 2]) -> Result<PrefixLists> {
+        let mut lists = PrefixLists::new();
+        for id in ends.into_iter().flat_map(|end| &end.groups).flat_map(Group::prefix_lists) {
+            let entries: Vec<Value> = self.describe(
+                "get-managed-prefix-list-entries",
+                &[format!("--prefix-list-id={id}")],
+                "Entries",
+            )?;
+            lists.insert(
+                id.into(),
+                entries.iter().filter_map(|entry| entry["Cidr"].as_str()?.parse().ok()).collect(),
+            );
+        }
+        Ok(lists)
+    }
+}
+
+/// Says what to do about the error that `aws` printed.
+fn explain(operation: &str, errors: &str) -> String {
+    let has = |codes: &[&str]| codes.iter().any(|code| errors.contains(code));
+    let action: String =
+        operation.split('-').map(|word| word[..1].to_uppercase() + &word[1..]).collect();
+    if has(&["UnauthorizedOperation", "AccessDenied"]) {
+        format!(
+            "your AWS credentials may not call ec2:{action}; --aws needs only the four read-only actions in docs/cluster.md"
+        )
+    } else if has(&["RequestLimitExceeded", "Throttling"]) {
+        format!("EC2 kept throttling ec2:{action} through every retry: try again in a minute")
+    } else if has(&[
+        "Unable to locate credentials",
+        "AuthFailure",
+        "ExpiredToken",
+        "RequestExpired",
+        "has expired",
+    ]) {
+        "aws has no valid credentials: log in, or set AWS_PROFILE (on an instance, AWS_EC2_METADATA_DISABLED=false uses its role)".into()
+    } else {
+        format!(
+            "aws ec2 {operation} failed: {}",
+            errors.lines().rfind(|line| !line.trim().is_empty()).unwrap_or_default()
+        )
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_interface_has_its_secondary_addresses_and_delegated_prefixes() {
+        let interface: Interface = serde_json::from_value(serde_json::json!({
+            "NetworkInterfaceId": "eni-1", "SubnetId": "subnet-1", "VpcId": "vpc-1",
+            "PrivateIpAddresses": [{"PrivateIpAddress": "10.0.1.10"}, {"PrivateIpAddress": "10.0.1.4"}],
+            "Ipv4Prefixes": [{"Ipv4Prefix": "10.0.1.32/28"}], "Ipv6Prefixes": [{"Ipv6Prefix": "2001:db8:0:1::/80"}],
+        }))
+        .unwrap();
+        let has = ["10.0.1.4", "10.0.1.47", "2001:db8:0:1::5", "10.0.1.48", "10.0.1.5"]
+            .map(|ip| interface.has(ip.parse().unwrap()));
+        assert_eq!(has, [true, true, true, false, false]);
+    }
+}

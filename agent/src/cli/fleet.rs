@@ -1,0 +1,138 @@
+//! `whydns status`, `paths` and `explain`.
+
+use std::{
+    io::{self, IsTerminal, Write},
+    time::Duration,
+};
+
+use anyhow::Result;
+use serde::Serialize;
+
+use super::Exit;
+use crate::{
+    aws,
+    fleet::{self, Fleet, Scope, Window, explain::Explanation},
+    options::qualified,
+    remote::Cluster,
+    report::{output::Format, text::Paint},
+};
+
+const WATCH_EVERY: Duration = Duration::from_secs(5);
+
+/// Prints `answer` as one line of JSON, or as the text that `text` writes.
+pub fn print(
+    format: Format,
+    answer: &impl Serialize,
+    text: impl FnOnce(&mut Vec<u8>, Paint) -> io::Result<()>,
+) -> Result<()> {
+    let mut out = Vec::new();
+    match format {
+        Format::Text => text(&mut out, Paint::for_stdout())?,
+        Format::Json => writeln!(out, "{}", serde_json::to_string(answer)?)?,
+    }
+    Ok(io::stdout().write_all(&out)?)
+}
+
+#[derive(clap::Args)]
+pub struct Status {
+    /// Ask again every five seconds, until interrupted
+    #[arg(short, long)]
+    watch: bool,
+
+    #[command(flatten)]
+    scope: Scope,
+
+    #[command(flatten)]
+    window: Window,
+}
+
+impl Status {
+    pub async fn run(self) -> Result<Exit> {
+        let cluster = Cluster::new(&self.window.cluster).await?;
+        let mut exit = self.once(&cluster).await?;
+        if self.watch {
+            let interrupted = super::interruption()?;
+            let again = async {
+                loop {
+                    tokio::time::sleep(WATCH_EVERY).await;
+                    exit = match self.once(&cluster).await {
+                        Err(error) if !crate::report::output::is_closed_pipe(&error) => {
+                            tracing::warn!("{}", crate::wire::printable(&format!("{error:#}")));
+                            Exit::Unknown
+                        }
+                        Err(_) => break,
+                        Ok(exit) => exit,
+                    };
+                }
+            };
+            tokio::select! {
+                () = again => {}
+                () = interrupted => {}
+            }
+        }
+        Ok(exit)
+    }
+
+    async fn once(&self, cluster: &Cluster) -> Result<Exit> {
+        let fleet = Fleet::find(cluster, self.scope.group_by.as_deref()).await?;
+        let status = fleet::status::Status::gather(&fleet, self.window.since, &self.scope).await?;
+        print(self.window.output, &status, |out, paint| {
+            if self.watch {
+                let clear = if io::stdout().is_terminal() { "\x1b[H\x1b[2J" } else { "\n" };
+                writeln!(out, "{clear}{} UTC", jiff::Timestamp::now().strftime("%T"))?;
+            }
+            status.print(out, paint)
+        })?;
+        Ok(Exit::of(status.healthy))
+    }
+}
+
+#[derive(clap::Args)]
+pub struct Paths {
+    #[command(flatten)]
+    scope: Scope,
+
+    #[command(flatten)]
+    window: Window,
+}
+
+impl Paths {
+    pub async fn run(self) -> Result<Exit> {
+        let cluster = Cluster::new(&self.window.cluster).await?;
+        let fleet = Fleet::find(&cluster, self.scope.group_by.as_deref()).await?;
+        let paths = fleet::paths::Paths::gather(&fleet, self.window.since, &self.scope).await?;
+        print(self.window.output, &paths, |out, paint| paths.print(out, paint))?;
+        Ok(Exit::of(paths.status.healthy))
+    }
+}
+
+#[derive(clap::Args)]
+pub struct Explain {
+    #[arg(value_name = "NAMESPACE/POD", value_parser = qualified)]
+    pod: (String, String),
+
+    /// Also read the path's security groups and network ACLs, with your own aws command
+    #[arg(long)]
+    aws: bool,
+
+    #[command(flatten)]
+    window: Window,
+}
+
+impl Explain {
+    pub async fn run(self) -> Result<Exit> {
+        let (cluster, (namespace, name)) = (Cluster::new(&self.window.cluster).await?, &self.pod);
+        let mut explanation = Explanation::gather(
+            &Fleet::find(&cluster, None).await?,
+            namespace,
+            name,
+            self.window.since,
+        )
+        .await?;
+        // What the agents said is worth printing even if AWS cannot be asked.
+        let examined =
+            if self.aws { aws::examine(&cluster, &mut explanation).await } else { Ok(()) };
+        print(self.window.output, &explanation, |out, paint| explanation.print(out, paint))?;
+        examined.map(|()| Exit::of(explanation.healthy))
+    }
+}

@@ -1,0 +1,75 @@
+//! `whydns top`.
+
+use std::io::IsTerminal;
+
+use anyhow::{Result, ensure};
+use tokio::sync::mpsc;
+
+use crate::{
+    api::TraceRequest,
+    options::{CaptureOptions, object_name},
+    remote::{Cluster, ClusterOptions, trace::RemoteTrace},
+    report::record::Record,
+};
+
+#[derive(clap::Args)]
+pub struct Top {
+    /// Show the agent on this node, instead of capturing here
+    #[arg(long, value_name = "NAME", value_parser = object_name, conflicts_with = "CaptureOptions")]
+    node: Option<String>,
+
+    #[command(flatten)]
+    cluster: ClusterOptions,
+
+    #[command(flatten)]
+    capture: CaptureOptions,
+}
+
+impl Top {
+    pub async fn run(self) -> Result<()> {
+        ensure!(
+            std::io::stdout().is_terminal(),
+            "top needs a terminal; `whydns trace` prints to a pipe"
+        );
+        let Some(node) = self.node.clone() else {
+            self.cluster.refuse_without_node()?;
+            return self.here().await;
+        };
+        let cluster = Cluster::new(&self.cluster).await?;
+        let mut remote = RemoteTrace::start(&cluster, node, TraceRequest::default()).await?;
+        show(async |records| remote.run(records).await).await
+    }
+
+    #[cfg(target_os = "linux")]
+    async fn here(&self) -> Result<()> {
+        let (running, backlog) =
+            super::local::start(&self.capture, Default::default(), false).await?;
+        let feed = async |records: &mpsc::Sender<Vec<Record>>| {
+            let mut offset = 0;
+            while let Some(lines) = backlog.read(offset).await {
+                offset += lines.len() as u64;
+                let _ = records.send(Record::parse_lines(&lines).collect()).await;
+            }
+        };
+        running.during(show(feed)).await
+    }
+
+    #[cfg(not(target_os = "linux"))]
+    async fn here(&self) -> Result<()> {
+        anyhow::bail!("capturing needs Linux: use --node")
+    }
+}
+
+/// Shows the records that `feed` sends, until the viewer has had enough.
+async fn show(feed: impl AsyncFnOnce(&mpsc::Sender<Vec<Record>>)) -> Result<()> {
+    let (interrupted, (records, queue)) = (super::interruption()?, mpsc::channel(16));
+    super::log::mute();
+    let screen = tokio::task::spawn_blocking(|| crate::top::run(queue));
+    tokio::select! {
+        () = feed(&records) => {}
+        () = records.closed() => {}
+        () = interrupted => {}
+    }
+    drop(records);
+    screen.await?
+}

@@ -1,0 +1,218 @@
+//! Asks a backend's agent whether lost queries arrived, which tells four look-alikes apart.
+
+use std::time::Duration;
+
+use futures_util::{StreamExt, stream};
+use jiff::SignedDuration;
+use tokio::time::Instant;
+
+use super::{
+    merge::{Cause, Merged},
+    survey::{Fleet, Survey},
+};
+use crate::{
+    api,
+    correlate::Direction,
+    diagnose::{Confidence, Finding, Kind, count},
+    history::{Arrivals, Claim},
+};
+
+const DEADLINE: Duration = Duration::from_secs(2);
+const AT_ONCE: usize = 32;
+/// The margin that claims leave for the nodes' clocks.
+const MAX_SKEW: SignedDuration = SignedDuration::from_secs(1);
+
+/// What the two agents' counts prove, if anything.
+fn conclude(claim: &Claim, seen: &Arrivals) -> Option<Cause> {
+    let (lost, other) = (claim.lost, claim.sent.saturating_sub(claim.lost));
+    // Clocks differ, so a few of the other queries can fall either side of the window's edge.
+    let slack = if other > 0 { lost / 20 } else { 0 };
+    let most = |count: u64| count * 2 > lost;
+    if seen.complete && seen.arrived <= other + slack {
+        Some(Cause::PathBlocked)
+    } else if !seen.exact {
+        None
+    } else if most(seen.dropped) {
+        Some(Cause::DroppedOnBackendNode)
+    } else if most(seen.silent) {
+        Some(Cause::SilentResolver)
+    } else {
+        most(seen.answered.saturating_sub(other)).then_some(Cause::ReturnPathBlocked)
+    }
+}
+
+/// Asks the agent on `server` about `client`'s claim.
+pub async fn cross_check(
+    fleet: &Fleet<'_>,
+    survey: &Survey,
+    client: &str,
+    server: &str,
+    claim: &Claim,
+) -> Option<Arrivals> {
+    let (ours, theirs) = (survey.reports.get(client)?.clock, survey.reports.get(server)?.clock);
+    if ours.0 - theirs.1 > MAX_SKEW || theirs.0 - ours.1 > MAX_SKEW {
+        tracing::warn!(
+            "the clocks of {client} and {server} are over a second apart, so their counts cannot be compared"
+        );
+        return None;
+    }
+    fleet.get(server, &api::url(api::ARRIVALS, claim), Instant::now() + DEADLINE).await.ok()
+}
+
+/// The node that a finding's lost queries were sent to.
+pub fn backend_node(finding: &Finding) -> Option<&str> {
+    let lost = finding.kind == Kind::PathBlocked || finding.reason.as_deref() == Some("no_reply");
+    finding.backend.as_ref().filter(|_| lost)?.node.as_deref()
+}
+
+/// Settles what it can of `findings`. The backends' nodes must be in the survey.
+pub async fn corroborate(fleet: &Fleet<'_>, survey: &Survey, findings: &mut Vec<Merged>) {
+    let check = async |(at, merged): (usize, &Merged)| {
+        let (finding, server) = (&merged.finding, backend_node(&merged.finding)?);
+        let fits = |claim: &&Claim| {
+            let during = finding.state == crate::diagnose::State::Open
+                || claim.seconds.0 <= finding.time.as_second();
+            finding.backend.as_ref().is_some_and(|it| it.ip == claim.backend)
+                && finding.transport == Some(claim.transport)
+                && during
+        };
+        let (client, claim) = merged.nodes.iter().find_map(|node| {
+            Some((node, survey.reports.get(node)?.report.claims.iter().find(fits)?))
+        })?;
+        let cause = conclude(claim, &cross_check(fleet, survey, client, server, claim).await?)?;
+        Some((at, cause, format!("the last {} that {client} lost", count(claim.lost, "query"))))
+    };
+    let checks = stream::iter(findings.iter().enumerate()).map(check).buffer_unordered(AT_ONCE);
+    let settled: Vec<_> =
+        checks.take_until(tokio::time::sleep(DEADLINE)).filter_map(async |it| it).collect().await;
+
+    let mut explained = Vec::new();
+    for (at, cause, queries) in settled {
+        let server = backend_node(&findings[at].finding).unwrap_or_default().to_owned();
+        // The backend's node has a finding of its own for these two, which knows the details.
+        let kind = if cause == Cause::SilentResolver {
+            Kind::ResolverUnavailable
+        } else {
+            Kind::DroppedOnNode
+        };
+        let backend = findings[at].finding.backend.as_ref().map(|backend| backend.ip);
+        let same = |it: &&Finding| {
+            it.kind == kind
+                && (kind == Kind::DroppedOnNode || it.backend.as_ref().map(|it| it.ip) == backend)
+        };
+        let theirs = survey
+            .reports
+            .get(&server)
+            .and_then(|reported| reported.report.findings.iter().find(same));
+        let theirs =
+            theirs.filter(|_| matches!(cause, Cause::SilentResolver | Cause::DroppedOnBackendNode));
+        explained.extend(theirs.map(|finding| finding.id.clone()));
+        rewrite(&mut findings[at], cause, &server, &queries, theirs);
+    }
+    findings.retain(|merged| merged.nodes.len() > 1 || !explained.contains(&merged.finding.id));
+}
+
+fn rewrite(
+    merged: &mut Merged,
+    cause: Cause,
+    server: &str,
+    queries: &str,
+    theirs: Option<&Finding>,
+) {
+    let finding = &mut merged.finding;
+    let Some(backend) = finding.backend.clone() else { return };
+    let blocked = finding.kind == Kind::PathBlocked;
+    let opening = finding.message.split(". A security group").next().unwrap_or_default().to_owned();
+    let (kind, reason, direction, message) = match cause {
+        Cause::PathBlocked => (
+            None,
+            None,
+            Direction::Query,
+            format!("{opening}. The agent on {server} saw none of {queries} arrive"),
+        ),
+        Cause::ReturnPathBlocked => {
+            finding.next_step = if blocked {
+                format!(
+                    "Security groups always let replies back, so check the network ACLs of both subnets: out of {server}'s and into the clients', from port {} to ports 1024-65535",
+                    backend.port
+                )
+            } else {
+                format!(
+                    "Look at the path back from {server}: its routes, and its interface's drop and allowance counters"
+                )
+            };
+            (
+                None,
+                None,
+                Direction::Reply,
+                format!(
+                    "The replies are lost on their way back: the agent on {server} saw {backend} answer {queries}"
+                ),
+            )
+        }
+        Cause::DroppedOnBackendNode => {
+            finding.next_step = format!(
+                "Run `whydns trace --node {} --failures` to see what drops them",
+                crate::diagnose::quoted(server)
+            );
+            let message = format!(
+                "The network is not at fault: {queries} reached {server}, whose kernel dropped them or their replies"
+            );
+            (Some(Kind::DroppedOnNode), Some("other"), Direction::Query, message)
+        }
+        Cause::SilentResolver => {
+            finding.next_step = "Read that resolver's log: it is stuck, or waiting for an upstream that does not answer".into();
+            let message = format!(
+                "The network is not at fault: {queries} reached {backend} on {server}, which never answered"
+            );
+            (Some(Kind::ResolverUnavailable), Some("silent"), Direction::Query, message)
+        }
+    };
+    (finding.message, finding.direction) =
+        (message, Some(direction).filter(|_| cause != Cause::SilentResolver));
+    if let Some(kind) = kind {
+        (finding.kind, finding.reason, finding.scope, finding.confidence) =
+            (kind, reason.map(Into::into), None, Confidence::Observed);
+    } else if blocked {
+        finding.confidence = Confidence::Corroborated;
+    }
+    if let Some(theirs) = theirs {
+        let Finding { reason, direction, drop_reason, next_step, .. } = theirs.clone();
+        (finding.reason, finding.direction, finding.drop_reason, finding.next_step) =
+            (reason, direction, drop_reason, next_step);
+    }
+    merged.cause = Some(cause);
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::wire::packet::Transport;
+
+    #[test]
+    fn only_whole_and_matching_counts_prove_anything() {
+        let claim = |sent| Claim {
+            backend: [10, 0, 2, 4].into(),
+            port: 53,
+            transport: Transport::Udp,
+            sources: vec![],
+            seconds: (0, 9),
+            sent,
+            lost: 10,
+        };
+        let whole = Arrivals { complete: true, exact: true, ..Arrivals::default() };
+        for (sent, seen, expected) in [
+            (10, whole, Some(Cause::PathBlocked)),
+            (10, Arrivals { complete: false, ..whole }, None),
+            // Established flows go on being answered through a security group that blocks new ones.
+            (60, Arrivals { arrived: 50, answered: 50, ..whole }, Some(Cause::PathBlocked)),
+            (60, Arrivals { arrived: 60, answered: 60, ..whole }, Some(Cause::ReturnPathBlocked)),
+            (10, Arrivals { arrived: 600, answered: 600, exact: false, ..whole }, None),
+            (10, Arrivals { arrived: 3, answered: 3, ..whole }, None),
+            (10, Arrivals { arrived: 10, dropped: 10, ..whole }, Some(Cause::DroppedOnBackendNode)),
+            (10, Arrivals { arrived: 10, silent: 10, ..whole }, Some(Cause::SilentResolver)),
+        ] {
+            assert_eq!(conclude(&claim(sent), &seen), expected, "{seen:?}");
+        }
+    }
+}

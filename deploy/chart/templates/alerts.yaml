@@ -1,0 +1,11 @@
+{{- if .Values.alerts.enabled }}
+apiVersion: monitoring.coreos.com/v1
+kind: PrometheusRule
+metadata:
+  {{- include "whydns.metadata" (list . "" .Release.Namespace) | nindent 2 }}
+    {{- with .Values.alerts.labels }}
+    {{- toYaml . | nindent 4 }}
+    {{- end }}
+spec:
+  {{- .Files.Get "files/alerts.yaml" | replace "docs/" (printf "%s/" (trimSuffix "/" .Values.alerts.docsURL)) | fromYaml | toYaml | nindent 2 }}
+{{- end }}

@@ -1,0 +1,183 @@
+//! moto's EC2 server, holding the lab's nodes as two instances whose security groups know nothing of
+//! each other. A relay in front of it pages, throttles and denies as EC2's documentation says.
+
+use std::{
+    io::{BufReader, Read, Write},
+    net::{TcpListener, TcpStream},
+    process::Command,
+    sync::{Arc, Mutex},
+    thread,
+};
+
+use serde_json::Value;
+
+use super::{Cluster, path};
+use crate::{
+    lab::{servers::request_head, wait_until},
+    process::Run,
+};
+
+const MOTO: &str = "127.0.0.1:5000";
+
+#[derive(Default)]
+pub struct Relay {
+    /// Throttle this many more requests.
+    pub throttle: u32,
+    /// Deny this action.
+    pub deny: Option<&'static str>,
+    /// Every action that was asked for.
+    pub actions: Vec<String>,
+    pub pages: u32,
+}
+
+pub struct Ec2<'a> {
+    cluster: &'a Cluster,
+    endpoint: String,
+    pub relay: Arc<Mutex<Relay>>,
+    /// The IDs of what the DNS pods' node has.
+    pub server_group: String,
+    pub server_interface: String,
+    pub server_subnet: String,
+    /// The network ACL of both subnets.
+    pub acl: String,
+    pub vpc: String,
+}
+
+impl<'a> Ec2<'a> {
+    /// Starts it, with the addresses of the pods that are running now.
+    pub fn start(cluster: &'a Cluster) -> Self {
+        cluster.router.daemon("moto", "moto_server --host 127.0.0.1 --port 5000");
+        wait_until("moto", || cluster.router.within(|| TcpStream::connect(MOTO)).is_ok());
+        let (relay, listener) = (
+            Arc::<Mutex<Relay>>::default(),
+            cluster.router.within(|| TcpListener::bind("127.0.0.1:0")).unwrap(),
+        );
+        let (endpoint, shared) =
+            (format!("http://{}", listener.local_addr().unwrap()), relay.clone());
+        // A thread starts in its parent's network namespace.
+        cluster.router.within(|| {
+            drop(thread::spawn(move || {
+                listener.incoming().flatten().for_each(|client| _ = pass_on(client, &shared))
+            }))
+        });
+        let (server_group, server_interface, server_subnet, acl, vpc) = Default::default();
+        let mut this = Self {
+            cluster,
+            endpoint,
+            relay,
+            server_group,
+            server_interface,
+            server_subnet,
+            acl,
+            vpc,
+        };
+
+        this.vpc = this.aws("create-vpc --cidr-block 10.0.0.0/16 --query Vpc.VpcId");
+        let vpc = this.vpc.clone();
+        this.acl = this.aws(&format!("describe-network-acls --filters Name=vpc-id,Values={vpc} --query NetworkAcls[0].NetworkAclId"));
+        for (node, name) in [(&cluster.near, "spot"), (&cluster.far, "system")] {
+            let subnet = this.aws(&format!(
+                "create-subnet --vpc-id {vpc} --cidr-block 10.0.{}.0/24 --query Subnet.SubnetId",
+                node.number
+            ));
+            this.server_group = this.aws(&format!("create-security-group --vpc-id {vpc} --group-name {name} --description {name} --query GroupId"));
+            let launch = format!(
+                "run-instances --image-id ami-12c6146b --subnet-id {subnet} --private-ip-address 10.0.{}.250",
+                node.number
+            );
+            let instance = this.aws(&format!("{launch} --security-group-ids {} --query Instances[0].[InstanceId,NetworkInterfaces[0].NetworkInterfaceId]", this.server_group));
+            let (instance, interface) = instance.split_once('\t').unwrap();
+            (this.server_interface, this.server_subnet) = (interface.into(), subnet);
+            let pods =
+                cluster.list(&format!("pods -A --field-selector spec.nodeName={}", node.name));
+            let addresses = pods
+                .iter()
+                .filter(|pod| pod["spec"]["hostNetwork"] != true)
+                .filter_map(|pod: &Value| pod["status"]["podIP"].as_str());
+            this.aws(&format!("assign-private-ip-addresses --network-interface-id {interface} --private-ip-addresses {}", Vec::from_iter(addresses).join(" ")));
+            let patch = serde_json::json!({"metadata": {"labels": {"topology.kubernetes.io/region": "us-east-1"}}, "spec": {"providerID": format!("aws:///us-east-1a/{instance}")}});
+            cluster.kubectl(&format!("patch node {} -p '{patch}'", node.name));
+        }
+        this
+    }
+
+    /// `command`, with made-up credentials and no way to any AWS but this one.
+    pub fn around(&self, mut command: Command) -> Command {
+        for (name, _) in std::env::vars().filter(|(name, _)| name.starts_with("AWS_")) {
+            command.env_remove(name);
+        }
+        command.envs([
+            ("AWS_ENDPOINT_URL", &*self.endpoint),
+            ("AWS_ACCESS_KEY_ID", "lab"),
+            ("AWS_SECRET_ACCESS_KEY", "lab"),
+        ]);
+        command
+            .env("AWS_EC2_METADATA_DISABLED", "true")
+            .env("AWS_CONFIG_FILE", path("no-aws-config"));
+        command
+    }
+
+    #[track_caller]
+    pub fn aws(&self, arguments: &str) -> String {
+        let command =
+            self.cluster.command(&format!("aws --region us-east-1 --output text ec2 {arguments}"));
+        self.around(command).read().unwrap_or_else(|error| panic!("{error:#}")).trim().into()
+    }
+}
+
+impl Drop for Ec2<'_> {
+    fn drop(&mut self) {
+        self.cluster.router.stop_daemon("moto");
+    }
+}
+
+fn pass_on(client: TcpStream, relay: &Mutex<Relay>) -> Option<()> {
+    let mut reader = BufReader::new(client);
+    let head = request_head(&mut reader);
+    let mut body =
+        vec![0; head.iter().find_map(|line| line.strip_prefix("Content-Length: "))?.parse().ok()?];
+    reader.read_exact(&mut body).ok()?;
+    let (mut client, body) = (reader.into_inner(), String::from_utf8(body).ok()?);
+    let action = body.split('&').find_map(|field| field.strip_prefix("Action="))?;
+    let mut answer = |status: u16, xml: String| {
+        write!(
+            client,
+            "HTTP/1.1 {status} \r\nConnection: close\r\nContent-Length: {}\r\n\r\n{xml}",
+            xml.len()
+        )
+        .ok()
+    };
+    let error = |code: &str| {
+        format!(
+            "<Response><Errors><Error><Code>{code}</Code><Message>No.</Message></Error></Errors></Response>"
+        )
+    };
+
+    let mut relay = relay.lock().unwrap();
+    relay.actions.push(action.into());
+    if relay.throttle > 0 {
+        relay.throttle -= 1;
+        return answer(503, error("RequestLimitExceeded"));
+    }
+    if relay.deny == Some(action) {
+        return answer(403, error("UnauthorizedOperation"));
+    }
+    // With a filter, a page may be empty and yet have more after it.
+    if action == "DescribeNetworkInterfaces" && !body.contains("NextToken=") {
+        relay.pages += 1;
+        return answer(
+            200,
+            format!(
+                "<{action}Response><networkInterfaceSet/><nextToken>more</nextToken></{action}Response>"
+            ),
+        );
+    }
+    let (mut moto, body) = (TcpStream::connect(MOTO).ok()?, body.replace("&NextToken=more", ""));
+    let kept: String = head
+        .iter()
+        .filter(|line| !line.starts_with("Content-Length"))
+        .map(|line| format!("{line}\r\n"))
+        .collect();
+    write!(moto, "{kept}Connection: close\r\nContent-Length: {}\r\n\r\n{body}", body.len()).ok()?;
+    std::io::copy(&mut moto, &mut client).ok().map(drop)
+}

@@ -1,0 +1,207 @@
+//! `status`, `paths`, `explain` and `top`, and their exit codes.
+
+use nix::sys::signal::Signal;
+use serde_json::{Value, json};
+
+use super::steps;
+use crate::{
+    cluster::{Cluster, plane},
+    lab::{
+        terminal::Terminal,
+        whydns::{Process, assert_fits, assert_refused, binary},
+    },
+};
+
+steps! {
+    a3_from_the_whole_cluster: Iptables;
+    four_look_alikes: Iptables;
+    a5_dns_pods_without_agents: Iptables;
+}
+
+fn a3_from_the_whole_cluster(cluster: &Cluster) {
+    let (api, _) = (cluster.client("api"), cluster.scale_dns(1, 1));
+    assert_eq!(api.ask(cluster.service, 4), 4);
+    cluster.await_answer("explain shop/api", json!({"paths": [{}]}));
+    for command in ["status", "paths", "explain shop/api"] {
+        let (status, answer) = cluster.answer(command);
+        assert_eq!(
+            (status, &answer["healthy"], &answer["findings"]),
+            (0, &json!(true), &json!([])),
+            "{answer}"
+        );
+    }
+    cluster.apply([json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": "unseen"}})]);
+    let blind = ["status", "paths"].map(|command| cluster.answer(command));
+    cluster.kubectl("delete node unseen");
+    for (status, answer) in blind {
+        assert_fits(
+            &json!({"status": status, "answer": answer}),
+            json!({"status": 3, "answer": {"healthy": null, "nodes_total": 3, "nodes_reporting": 2}}),
+        );
+    }
+    assert_refused(&cluster.whydns("explain api").output().unwrap(), "NAMESPACE/POD");
+    assert_refused(
+        &cluster.whydns("status --group-by zone").output().unwrap(),
+        "no node has the label zone",
+    );
+
+    let watch = Process::spawn(&mut cluster.whydns("status --watch"));
+    watch.expect(json!("DNS is healthy. 2 of 2 nodes reported."));
+    let top = format!(
+        "{} top --node node-a --kubeconfig {}",
+        binary(),
+        plane::kubeconfig("on-call").display()
+    );
+    let top = Terminal::start(&cluster.router, &top);
+    top.shows(&["whydns on node-a"]);
+    cluster.block();
+    let lost = 60 - api.ask(cluster.service, 60);
+    let finding = json!({
+        "kind": "path_blocked", "confidence": "corroborated", "cause": "path_blocked", "nodes": ["node-a"], "queries": lost,
+        "backend": {"node": "node-b"}, "affected": [{"pod": "api"}],
+    });
+    let (status, answer) = cluster.await_answer(
+        "status",
+        json!({"healthy": false, "nodes_reporting": 2, "findings": [finding]}),
+    );
+    assert_fits(&answer["findings"][0], json!({"group": "spot", "shared": "~node group spot"}));
+    assert!(
+        status == 1
+            && answer["findings"].as_array().unwrap().len() == 1
+            && answer["findings"][0].get("node").is_none(),
+        "{answer}"
+    );
+    let cell = |node, failed| json!({"group": "spot", "backend": {"node": node}, "transport": "udp", "failed": failed});
+    assert_eq!(
+        cluster
+            .await_answer("paths", json!({"paths": [cell("node-b", lost), cell("node-a", 0)]}))
+            .0,
+        1
+    );
+    cluster.await_answer(
+        "paths --group-by kubernetes.io/hostname",
+        json!({"paths": [{"group": "node-a", "failed": lost}]}),
+    );
+    let (status, answer) = cluster.await_answer(
+        "explain Shop/API",
+        json!({"findings": [finding], "samples": [{"verdict": "lost_in_network"}]}),
+    );
+    let hops = &answer["paths"][0]["hops"];
+    assert!(
+        status == 1
+            && hops["left"].as_u64().unwrap() - hops["arrived"].as_u64().unwrap() == lost as u64,
+        "{answer}"
+    );
+    top.shows(&["path_blocked", "shop/api", "coredns-near"]);
+    top.quit();
+    watch.expect(json!("~It is DNS: 1 fault."));
+
+    // The burst is over before anyone looks.
+    cluster.unblock();
+    assert_eq!(api.ask(cluster.service, 40), 40);
+    let over = json!({"healthy": true, "findings": [{"kind": "path_blocked", "state": "resolved", "queries": lost}]});
+    assert_eq!(cluster.await_answer("status", over).0, 0);
+    cluster.await_answer("status --since 1s", json!({"findings": []}));
+}
+
+fn four_look_alikes(cluster: &Cluster) {
+    let backend = cluster.scale_dns(0, 1).remove(0);
+    let signal = |signal| {
+        let is_coredns = |pid: &i32| {
+            std::fs::read(format!("/proc/{pid}/cmdline"))
+                .is_ok_and(|line| line.starts_with(b"coredns\0-conf"))
+        };
+        let pids = std::fs::read_dir("/proc")
+            .unwrap()
+            .flatten()
+            .filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+        pids.filter(is_coredns).for_each(|pid| {
+            nix::sys::signal::kill(nix::unistd::Pid::from_raw(pid), signal).unwrap()
+        });
+    };
+    let cases: [(&str, &dyn Fn(), Value, [u32; 2]); 4] = [
+        (
+            "path_blocked",
+            &|| cluster.block(),
+            json!({"kind": "path_blocked", "direction": "query"}),
+            [0, 0],
+        ),
+        (
+            "return_path_blocked",
+            &|| cluster.router.nft("add rule inet filter acls udp sport 53 drop"),
+            json!({"kind": "path_blocked", "direction": "reply"}),
+            [5, 5],
+        ),
+        (
+            "dropped_on_backend_node",
+            &|| cluster.far.firewall("forward", "udp dport 53 drop"),
+            json!({"kind": "dropped_on_node", "reason": "netfilter"}),
+            [5, 0],
+        ),
+        (
+            "silent_resolver",
+            &|| signal(Signal::SIGSTOP),
+            json!({"kind": "resolver_unavailable", "reason": "silent"}),
+            [5, 0],
+        ),
+    ];
+    for (cause, break_it, mut finding, [arrived, answered]) in cases {
+        let pod = cause.replace('_', "-");
+        cluster.restart_agents();
+        let client = cluster.client(&pod);
+        // An agent vouches only for whole seconds that it has seen, with one to spare.
+        cluster
+            .await_answer("status --since 2s", json!({"history_from": null, "nodes_reporting": 2}));
+        break_it();
+        let got = client.ask(cluster.service, 5);
+        (finding["cause"], finding["backend"]) =
+            (cause.into(), json!({"pod": backend["metadata"]["name"]}));
+        let hops = json!({"asked": 5, "translated": 5, "left": 5, "arrived": arrived, "answered": answered, "returned": 0});
+        let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
+            assert_eq!(got, 0);
+            assert_eq!(
+                cluster
+                    .await_answer(
+                        &format!("explain shop/{pod}"),
+                        json!({"findings": [finding], "paths": [{"hops": hops}]})
+                    )
+                    .0,
+                1
+            );
+            let (_, status) = cluster.await_answer("status", json!({"findings": [finding]}));
+            let others = status["findings"]
+                .as_array()
+                .unwrap()
+                .iter()
+                .filter(|it| it["cause"] != cause && it["reason"] != "no_endpoints");
+            assert_eq!(others.count(), 0, "{status}");
+        }));
+        signal(Signal::SIGCONT);
+        cluster.unblock();
+        cluster.far.open_firewall();
+        outcome.unwrap();
+    }
+}
+
+fn a5_dns_pods_without_agents(cluster: &Cluster) {
+    let patch = |patch: Value| {
+        cluster.kubectl("-n kube-system scale deployment coredns --replicas 0");
+        cluster.kubectl(&format!(
+            "-n kube-system patch deployment coredns -p '{}'",
+            json!({"spec": {"replicas": 2, "template": {"spec": patch}}})
+        ));
+    };
+    let on = |node: &str, command: &str| json!({"nodeSelector": {"kubernetes.io/hostname": node}, "containers": [{"name": "coredns", "command": [command, "-conf", "/etc/coredns/Corefile"]}]});
+    let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
+        for (spec, message) in [
+            (on("nowhere", "coredns"), "~is Pending: 0/2 nodes are available"),
+            (on("node-b", "sleep"), "~is crashing"),
+        ] {
+            patch(spec);
+            let expected = json!({"nodes_reporting": 0, "findings": [{"kind": "resolver_unavailable", "reason": "no_endpoints", "message": message}]});
+            assert_eq!(cluster.await_answer("status --agent-namespace no-agents", expected).0, 1);
+        }
+    }));
+    patch(on("node-b", "coredns"));
+    outcome.unwrap();
+}

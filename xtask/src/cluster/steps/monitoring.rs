@@ -1,0 +1,105 @@
+//! The shipped alerts and dashboard, and `--prometheus`, against a real Prometheus.
+
+use serde_json::{Value, json};
+
+use super::steps;
+use crate::{
+    cluster::{Cluster, FAMILY, path},
+    lab::{
+        sandbox, wait_until,
+        whydns::{assert_fits, assert_refused, fits},
+    },
+    root,
+};
+
+steps! {
+    prometheus_alerts_and_dashboard: Iptables;
+}
+
+fn prometheus_alerts_and_dashboard(cluster: &Cluster) {
+    let files = root().join("deploy/chart/files");
+    // The third target is an agent that has gone.
+    let targets =
+        [cluster.near.ip, cluster.far.ip, FAMILY.vpc_resolver()].map(|ip| format!("{ip}:9653"));
+    let config = json!({
+        "global": {"scrape_interval": "1s", "evaluation_interval": "1s"}, "rule_files": [files.join("alerts.yaml")],
+        "scrape_configs": [{"job_name": "whydns", "static_configs": [{"targets": targets}]}],
+    });
+    let config = sandbox::file("prometheus.yml", config.to_string());
+    cluster.router.daemon(
+        "prometheus",
+        &format!(
+            "prometheus --config.file={} --storage.tsdb.path={}",
+            config.display(),
+            path("metrics").display()
+        ),
+    );
+    let query = |expression: &str| {
+        let mut curl =
+            cluster.router.command("curl --silent 127.0.0.1:9090/api/v1/query --data-urlencode");
+        let output = curl.arg(format!("query={expression}")).output().unwrap();
+        serde_json::from_slice::<Value>(&output.stdout).unwrap_or_default()["data"]["result"].take()
+    };
+    let with = |command: &str| format!("{command} --prometheus localhost:9090");
+
+    let (api, _) = (cluster.client("api"), cluster.scale_dns(1, 1));
+    wait_until("Prometheus to scrape both agents", || {
+        fits(&query("count(whydns_node_info)"), &json!([{"value": ["2"]}]))
+    });
+    assert_eq!(
+        cluster.await_answer(&with("status"), json!({"healthy": true, "nodes_reporting": 2})).0,
+        0
+    );
+    cluster.block();
+    let mut lost = 0;
+    wait_until("the alert to fire", || {
+        lost += 20 - api.ask(cluster.service, 20);
+        fits(
+            &query("ALERTS{alertstate='firing'}"),
+            &json!([{"metric": {"alertname": "WhydnsPathBlocked", "severity": "critical"}}]),
+        )
+    });
+    assert_eq!(query("ALERTS{alertstate='firing'}").as_array().unwrap().len(), 1);
+    assert_fits(
+        &query("ALERTS"),
+        json!([{"metric": {"alertname": "WhydnsBlind", "reason": "agent_absent"}}]),
+    );
+
+    let dashboard: Value =
+        serde_json::from_slice(&std::fs::read(files.join("dashboard.json")).unwrap()).unwrap();
+    for panel in dashboard["panels"].as_array().unwrap() {
+        let result = query(
+            &panel["targets"][0]["expr"].as_str().unwrap().replace("$__rate_interval", "15s"),
+        );
+        assert!(
+            result
+                .as_array()
+                .is_some_and(|all| all.iter().any(|series| series["value"][1] != "NaN")),
+            "no data for {}",
+            panel["title"]
+        );
+    }
+
+    let blocked =
+        json!({"group": "spot", "backend": {"node": "node-b"}, "transport": "udp", "failed": lost});
+    assert_eq!(
+        cluster
+            .await_answer(
+                &with("paths"),
+                json!({"paths": [blocked, {"backend": {"node": "node-a"}, "failed": 0}]})
+            )
+            .0,
+        1
+    );
+    assert_eq!(
+        cluster
+            .await_answer(
+                &with("status"),
+                json!({"findings": [{"kind": "path_blocked", "confidence": "corroborated"}]})
+            )
+            .0,
+        1
+    );
+    cluster.router.stop_daemon("prometheus");
+    assert_refused(&cluster.whydns(&with("status")).output().unwrap(), "cannot query Prometheus");
+}

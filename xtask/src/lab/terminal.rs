@@ -1,0 +1,49 @@
+//! A real terminal of 80 by 24, by way of tmux.
+
+use super::{host::Host, patience, sandbox::SCRATCH, wait_until};
+use crate::process::Run;
+
+pub struct Terminal<'a>(&'a Host);
+
+impl<'a> Terminal<'a> {
+    /// Runs the shell command `line` on `host`.
+    pub fn start(host: &'a Host, line: &str) -> Self {
+        let this = Self(host);
+        this.tmux("new-session -d -x 80 -y 24")
+            .arg(format!("{line}; echo ended with $?; sleep 600"))
+            .read()
+            .unwrap();
+        this
+    }
+
+    fn tmux(&self, arguments: &str) -> std::process::Command {
+        let mut tmux =
+            self.0.command(&format!("tmux -u -f /dev/null -S {SCRATCH}/tmux {arguments}"));
+        tmux.env("SHELL", "/bin/sh").env("LC_ALL", "C.UTF-8").env_remove("TMUX");
+        tmux
+    }
+
+    /// Waits until the screen has all of `texts`, and returns it.
+    #[track_caller]
+    pub fn shows(&self, texts: &[&str]) -> String {
+        let (mut screen, deadline) = (String::new(), std::time::Instant::now() + patience() / 2);
+        wait_until("the screen", || {
+            screen = self.tmux("capture-pane -p").read().unwrap();
+            let shown = texts.iter().all(|text| screen.contains(text));
+            assert!(
+                shown || std::time::Instant::now() < deadline,
+                "expected {texts:?} on\n{screen}"
+            );
+            shown
+        });
+        screen
+    }
+
+    /// Presses `q`, and checks that the program ends well and gives the screen back.
+    #[track_caller]
+    pub fn quit(self) {
+        self.tmux("send-keys q").run().unwrap();
+        assert_eq!(self.shows(&["ended with"]).trim(), "ended with 0");
+        self.tmux("kill-server").run().unwrap();
+    }
+}
