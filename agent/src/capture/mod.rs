@@ -6,6 +6,7 @@
 mod blind;
 mod control;
 mod drops;
+mod gather;
 mod hooks;
 mod interfaces;
 mod kernel;
@@ -16,6 +17,7 @@ mod privileges;
 mod programs;
 mod ring;
 mod run;
+mod throttle;
 mod topology;
 
 pub use control::{Control, Running};

@@ -1,6 +1,6 @@
 //! The capture thread's loop.
 
-use std::{os::fd::AsFd, sync::Arc, time::Duration};
+use std::{os::fd::AsFd, time::Duration};
 
 use anyhow::{Context, Result};
 use jiff::Timestamp;
@@ -14,18 +14,18 @@ use tokio::sync::oneshot;
 use super::{
     blind,
     control::{self, Inbox, Running},
-    interfaces::{Interfaces, SETTLING},
+    interfaces::Interfaces,
     netlink::Netlink,
     programs::Programs,
     remove_leftovers,
     ring::{Drained, Event, Ring},
+    throttle::Throttle,
 };
 use crate::{
-    cluster::View,
     correlate::LINGER,
     engine::Engine,
-    facts::{Contact, Facts, Node, PodId},
-    node::{counters::Counters, pod, resolv, sysctl},
+    facts::{Contact, Facts, Node},
+    node::{counters::Counters, resolv},
     options::CaptureOptions,
     report::{hub::Hub, metrics::LossStage, subscriber::Subscriber},
     time::{Calendar, Time},
@@ -41,32 +41,9 @@ const PASS: usize = 8192;
 /// How far an event's timestamp can precede its appearance in the ring.
 const SLACK: Duration = Duration::from_millis(2);
 const CHORES: Duration = Duration::from_secs(1);
-/// The least time between two looks at `/proc` for the same purpose.
-const BRISK: Duration = Duration::from_millis(40);
-
-const MAX_PORTS: usize = 16;
-
 /// The clock that the kernel programs stamp events with.
 pub fn now() -> Time {
     Time(0) + clock_gettime(ClockId::CLOCK_MONOTONIC).map(Duration::from).unwrap_or_default()
-}
-
-/// Lets something happen at most so often, without forgetting that it was wanted.
-#[derive(Default)]
-struct Throttle {
-    wanted: bool,
-    next: Time,
-}
-
-impl Throttle {
-    fn fire(&mut self, want: bool, now: Time, period: Duration) -> bool {
-        self.wanted |= want;
-        let fire = self.wanted && now >= self.next;
-        if fire {
-            *self = Self { wanted: false, next: now + period };
-        }
-        fire
-    }
 }
 
 pub struct Capture {
@@ -75,15 +52,15 @@ pub struct Capture {
     pub(super) interfaces: Interfaces,
     ring: Ring,
     watcher: Netlink,
-    counters: Counters,
+    pub(super) counters: Counters,
     started: Time,
     last_loss: Option<Time>,
     chores: Throttle,
-    searches: Throttle,
-    conntrack: Throttle,
-    sysctls: Throttle,
+    pub(super) searches: Throttle,
+    pub(super) conntrack: Throttle,
+    pub(super) sysctls: Throttle,
     /// Whether the DNS Service's target ports are captured too.
-    follows_ports: bool,
+    pub(super) follows_ports: bool,
     stopping: bool,
 }
 
@@ -157,37 +134,6 @@ impl Capture {
         Ok(capture)
     }
 
-    /// Takes in what the API server has said.
-    pub fn learn(&mut self, view: View) {
-        let (facts, time) = (&mut self.engine.facts, now());
-        let before = facts.cluster.contact;
-        facts.cluster.contact = match (before, &view.trouble) {
-            (_, None) => Contact::Live,
-            (Contact::Lost(since), _) => Contact::Lost(since),
-            _ => Contact::Lost(time),
-        };
-        (facts.cluster.trouble, facts.cluster.pods, facts.node.group) =
-            (view.trouble.unwrap_or_default(), view.pods, view.group);
-        // A former target port stays, since old flows may still use it.
-        let targets =
-            view.service.iter().flat_map(|service| &service.ports).filter(|_| self.follows_ports);
-        for &port in targets {
-            if !facts.is_dns_port(port) && facts.settings.ports.len() < MAX_PORTS {
-                facts.settings.ports.push(port);
-                let set = self
-                    .interfaces
-                    .programs
-                    .set_ports(whydns_common::ports::DNS, facts.settings.ports.iter().copied());
-                set.unwrap_or_else(|error| tracing::warn!("cannot capture port {port}: {error}"));
-            }
-        }
-        facts.cluster.set_service(time, view.service);
-        facts.name_pods();
-        if facts.cluster.contact != before {
-            self.refresh_blind_spots();
-        }
-    }
-
     /// Ends capture after this pass.
     pub fn stop(&mut self) {
         self.stopping = true;
@@ -196,22 +142,6 @@ impl Capture {
     pub fn subscribe(&mut self, subscriber: Subscriber) {
         self.refresh_blind_spots();
         self.hub.subscribe(subscriber, self.interfaces.names(), &mut self.engine);
-    }
-
-    /// Reads every fact afresh, instead of when a query calls for it.
-    pub fn refresh(&mut self) {
-        self.interfaces.locate_pods(&mut self.engine.facts);
-        self.engine.facts.name_pods();
-        self.inspect(|_| true);
-        self.read_sysctls();
-        self.refresh_blind_spots();
-    }
-
-    pub fn has_bridged_pods(&self) -> bool {
-        let mut pods = self.interfaces.watched.iter().filter(|(_, it)| it.pod.is_some());
-        pods.any(|(index, _)| {
-            self.interfaces.topology.links.get(index).is_some_and(|link| link.controller.is_some())
-        })
     }
 
     /// How many interfaces there are of each role and state.
@@ -308,61 +238,6 @@ impl Capture {
         Ok(())
     }
 
-    fn pods_are_starting(&self) -> bool {
-        let (facts, now) = (&self.engine.facts, now());
-        let unknown = |id: PodId| facts.pods.get(&id).is_some_and(|pod| !pod.entered);
-        self.interfaces.pods().any(|pod| now < pod.appeared + SETTLING && unknown(pod.id))
-            || self.interfaces.is_waiting()
-    }
-
-    /// Reads what the verdicts of the queries just seen may depend on.
-    fn gather_facts(&mut self, drained: Drained, now: Time) {
-        let wanted = self.engine.take_pods_to_inspect();
-        let urgent = !wanted.is_empty()
-            && self.interfaces.pods().any(|pod| wanted.contains(&pod.id) && !pod.has_process());
-        if urgent
-            || (now >= self.searches.next
-                && self.searches.fire(self.pods_are_starting(), now, BRISK))
-        {
-            self.interfaces.locate_pods(&mut self.engine.facts);
-            self.engine.facts.name_pods();
-        }
-        if !wanted.is_empty() {
-            self.inspect(|id| wanted.contains(&id));
-            self.interfaces.cover_pods(&mut self.engine.facts);
-        }
-        if self.conntrack.fire(drained.firewall_drop, now, BRISK) {
-            self.counters.sample_conntrack(self::now, &mut self.engine.facts);
-        }
-        if self.sysctls.fire(drained.routing_drop, now, BRISK * 2) {
-            self.read_sysctls();
-        }
-    }
-
-    /// Looks inside the pods that are `wanted`.
-    fn inspect(&mut self, wanted: impl Fn(PodId) -> bool) {
-        let Facts { pods, settings, node, .. } = &mut self.engine.facts;
-        node.nameservers = resolv::of_node();
-        for side in self.interfaces.pods().filter(|pod| wanted(pod.id)) {
-            // A pod that is exiting keeps what was last known of it.
-            if let Some(pod) = pods.get_mut(&side.id)
-                && let Some(mut inside) = side
-                    .namespace
-                    .as_ref()
-                    .and_then(|namespace| pod::inspect(namespace, &settings.ports))
-            {
-                inside.nameservers =
-                    inside.nameservers.or(pod.inside.take().and_then(|old| old.nameservers));
-                pod.inside = Some(inside);
-            }
-        }
-    }
-
-    fn read_sysctls(&mut self) {
-        let names: Vec<Arc<str>> = self.interfaces.names();
-        self.engine.facts.node.sysctls = sysctl::read(names.iter().map(|name| &**name));
-    }
-
     fn do_chores(&mut self) {
         let (facts, time) = (&mut self.engine.facts, now());
         facts.calendar = Calendar { offset: Timestamp::now().as_nanosecond() - i128::from(time.0) };
@@ -378,7 +253,7 @@ impl Capture {
         self.hub.tidy(time, &mut self.engine);
     }
 
-    fn refresh_blind_spots(&mut self) {
+    pub(super) fn refresh_blind_spots(&mut self) {
         let spots = blind::spots(&self.interfaces, &self.engine.facts, self.last_loss, now());
         self.engine.set_blind_spots(spots, now(), &mut self.hub);
     }

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-/// Takes over SIGINT, SIGTERM and SIGHUP now, and completes when one comes.
+/// Takes over SIGINT, SIGTERM and a terminal's SIGHUP now, and completes when one comes.
 pub fn interruption() -> Result<impl Future<Output = ()>> {
     #[cfg(unix)]
     {
@@ -12,11 +12,13 @@ pub fn interruption() -> Result<impl Future<Output = ()>> {
             signal(SignalKind::terminate())?,
             signal(SignalKind::hangup())?,
         );
+        // Under nohup, a hang-up is meant to be survived.
+        let detached = !std::io::IsTerminal::is_terminal(&std::io::stdout());
         Ok(async move {
             tokio::select! {
                 _ = interrupt.recv() => {}
                 _ = terminate.recv() => {}
-                _ = hang_up.recv() => {}
+                _ = hang_up.recv(), if !detached => {}
             }
         })
     }

@@ -100,14 +100,14 @@ impl Table {
         });
         if let Some(key) = key {
             self.evicted.extend(self.by_client.insert(key, handle));
-            if let all @ [_, _, ..] = self.by_client.get(&key) {
-                if self.journeys(all).any(|(_, journey)| journey.asked.to != server) {
-                    for &sibling in all {
-                        self.entries
-                            .get_mut(sibling)
-                            .into_iter()
-                            .for_each(|it| it.journey.fanned_out = true);
-                    }
+            if let all @ [_, _, ..] = self.by_client.get(&key)
+                && self.journeys(all).any(|(_, journey)| journey.asked.to != server)
+            {
+                for &sibling in all {
+                    self.entries
+                        .get_mut(sibling)
+                        .into_iter()
+                        .for_each(|it| it.journey.fanned_out = true);
                 }
             }
         }

@@ -47,10 +47,8 @@ impl Correlator {
     pub(super) fn datagram(&mut self, datagram: &Datagram<'_>, data: Captured<'_>, facts: &Facts) {
         let Route { from, to } = datagram.route;
         match Message::new(data) {
-            Some(message) if message.is_query() => {
-                if facts.is_dns_port(to.port) {
-                    self.query(datagram, message, facts);
-                }
+            Some(message) if message.is_query() && facts.is_dns_port(to.port) => {
+                self.query(datagram, message, facts);
             }
             Some(message) if facts.is_dns_port(from.port) => self.reply(datagram, message, facts),
             None if data.missing > 0 => self.drop_without_payload(datagram, facts),

@@ -104,7 +104,7 @@ impl World {
             Route { to: if local { client(RESOLVER.0, 53) } else { endpoint(BACKEND) }, ..asked };
         let masked = Endpoint { ip: NODE.into(), port: 1024 + (query % 60_000) as u16 };
         let outside = Route {
-            from: if pod.0 % 2 == 0 && !local { masked } else { asked.from },
+            from: if pod.0.is_multiple_of(2) && !local { masked } else { asked.from },
             ..translated
         };
         // Earlier attempts are lost in the network, or ignored by the resolver.

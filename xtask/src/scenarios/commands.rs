@@ -218,7 +218,6 @@ fn cli_top(lab: &Lab) {
     let order = ["Findings", "Paths", "Workloads", "Latency", "Failing names"]
         .map(|title| screen.find(title).unwrap());
     assert!(order.is_sorted(), "{screen}");
-    screen.lines().for_each(|line| println!("measured: {line}"));
     terminal.quit();
     assert_eq!(attached(lab), (0, 0));
 }

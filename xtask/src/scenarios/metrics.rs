@@ -1,4 +1,9 @@
-//! The agent under load, scraped by a real Prometheus.
+//! The agent under load: what a real Prometheus scrapes from it, and what it uses.
+
+use std::{
+    fs,
+    time::{Duration, Instant},
+};
 
 use serde_json::{Value, json};
 
@@ -10,6 +15,7 @@ use crate::lab::{
 
 scenarios! {
     metrics_agree_with_dnsperf: V4, Quiet;
+    bench_agent_resources: V4, Long;
 }
 
 fn metrics_agree_with_dnsperf(lab: &Lab) {
@@ -74,4 +80,53 @@ fn metrics_agree_with_dnsperf(lab: &Lab) {
         "measured: {}",
         report.lines().find(|line| line.contains("per second")).unwrap_or_default().trim()
     );
+}
+
+/// The figures behind the chart's requests and limits.
+fn bench_agent_resources(lab: &Lab) {
+    // With a reader, the agent keeps its history, although here it finds no API server.
+    let flags = format!("--cluster-dns {} --node-name node-a --reader whydns/reader", lab.service);
+    let agent = Process::spawn(
+        lab.node.command(&format!("{} agent {flags}", binary())).env("HOME", sandbox::SCRATCH),
+    );
+    agent.expect(json!("~is capturing"));
+    let read = |path: &str| {
+        fs::read_to_string(format!("/proc/{}/{path}", agent.pid())).unwrap_or_default()
+    };
+    let number = |text: &str| {
+        text.split_whitespace().next().and_then(|word| word.parse::<u64>().ok()).unwrap_or(0)
+    };
+    let cpu = || {
+        let threads = fs::read_dir(format!("/proc/{}/task", agent.pid())).unwrap().flatten();
+        Duration::from_nanos(
+            threads
+                .map(|it| number(&read(&format!("task/{}/schedstat", it.file_name().display()))))
+                .sum(),
+        )
+    };
+    let measure = |what: &str, work: &dyn Fn()| {
+        let (started, before) = (Instant::now(), cpu());
+        work();
+        let share = (cpu() - before).as_secs_f64() / started.elapsed().as_secs_f64();
+        let resident = number(read("status").split("VmRSS:").nth(1).unwrap()) >> 10;
+        println!("measured: {what}: {:.2}% of a core, {resident} MiB resident", share * 100.0);
+        resident
+    };
+    let names = sandbox::file(
+        "names",
+        (0..10_000).map(|n| format!("{n}.load.svc.cluster.local A\n")).collect::<String>(),
+    );
+    let dnsperf = |flags: &str| {
+        drop(lab.pod.run(&format!(
+            "dnsperf -s {} -d {} -c 4 -l 10 {flags}",
+            lab.service,
+            names.display()
+        )))
+    };
+    measure("idle", &|| std::thread::sleep(Duration::from_secs(5)));
+    measure("100 queries a second", &|| dnsperf("-Q 100"));
+    measure("10,000 queries a second", &|| dnsperf("-Q 10000"));
+    lab.router.nft("add rule inet filter acls udp dport 53 drop");
+    let flooded = measure("30,000 a second, all lost", &|| dnsperf("-Q 30000 -q 60000 -t 1"));
+    assert!(flooded < 100);
 }

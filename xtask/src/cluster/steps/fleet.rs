@@ -119,7 +119,9 @@ fn four_look_alikes(cluster: &Cluster) {
             nix::sys::signal::kill(nix::unistd::Pid::from_raw(pid), signal).unwrap()
         });
     };
-    let cases: [(&str, &dyn Fn(), Value, [u32; 2]); 4] = [
+    // The cause, how to bring it about, its finding, and how many queries arrive and are answered.
+    type Case<'a> = (&'a str, &'a dyn Fn(), Value, [u32; 2]);
+    let cases: [Case<'_>; 4] = [
         (
             "path_blocked",
             &|| cluster.block(),
