@@ -42,6 +42,9 @@ pub struct Verdict {
     allowed: Option<bool>,
     message: String,
     denials: Vec<Denial>,
+    /// Whether a finding says all this already.
+    #[serde(skip)]
+    pub confirms: bool,
 }
 
 impl Verdict {
@@ -119,8 +122,10 @@ pub async fn examine(cluster: &Cluster, explanation: &mut Explanation) -> Result
                     && it.backend.as_ref() == Some(backend)
                     && it.transport == Some(transport)
             });
+        let mut confirms = false;
         for finding in blocked {
             if allowed == Some(false) {
+                confirms = true;
                 let commands: Vec<_> =
                     denials.iter().map(|denial| format!("`{}`", denial.command)).collect();
                 finding.message = format!(
@@ -142,6 +147,7 @@ pub async fn examine(cluster: &Cluster, explanation: &mut Explanation) -> Result
             allowed,
             message,
             denials,
+            confirms,
         });
     }
     if verdicts.is_empty() {

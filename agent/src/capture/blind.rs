@@ -4,7 +4,10 @@ use std::time::Duration;
 
 use netlink_packet_route::link::InfoKind;
 
-use super::interfaces::{Interfaces, SETTLING};
+use super::{
+    interfaces::{Interfaces, SETTLING},
+    topology::Role,
+};
 use crate::{
     diagnose::{BlindCode, BlindSpot, count, listed},
     facts::{Contact, Facts, Pod},
@@ -61,10 +64,25 @@ pub fn spots(
 
     let failed: Vec<_> =
         interfaces.watched.values().filter_map(|it| Some((it, it.error.as_ref()?))).collect();
+    let looks_like_a_pod =
+        |&index: &u32| interfaces.topology.role(index, &[], &[]) == Some(Role::Pod);
+    let unwatched = |index: &&u32| !interfaces.watched.contains_key(index);
     if let Some((_, error)) = failed.first() {
         add(
             BlindCode::InterfaceUnattached,
             format!("cannot watch {}: {error}", listed(failed.iter().map(|(it, _)| &it.name))),
+        );
+    } else if facts.uplinks.is_empty() {
+        add(
+            BlindCode::InterfaceUnattached,
+            "no uplink is watched, so no query is seen leaving: check --uplink".into(),
+        );
+    } else if interfaces.pods().next().is_none()
+        && interfaces.topology.links.keys().filter(unwatched).any(looks_like_a_pod)
+    {
+        add(
+            BlindCode::InterfaceUnattached,
+            "no pod is watched, although there are some: check --interface".into(),
         );
     }
     let netkit = interfaces

@@ -52,7 +52,7 @@ pub enum Hook {
     /// Detaches when dropped, even by the process dying.
     Tcx { _link: SchedClassifierLink },
     /// Must be removed with [`Hooks::detach`].
-    Filter,
+    Filter { made_qdisc: bool },
 }
 
 /// Where ours stands among an interface's programs.
@@ -96,19 +96,26 @@ fn name_of(index: u32) -> Result<String> {
     Ok(if_indextoname(index)?.into_string()?)
 }
 
-/// The clsact filters of one direction, in the order that they run.
-pub fn filters(
+fn dump_filters(
     netlink: &mut Netlink,
     index: u32,
     direction: TcAttachType,
-) -> io::Result<Vec<Filter>> {
+) -> io::Result<Vec<Message>> {
     let minor = if direction == TcAttachType::Ingress {
         TcHandle::MIN_INGRESS
     } else {
         TcHandle::MIN_EGRESS
     };
-    let answers = netlink
-        .dump(Message::GetTrafficFilter(address(index, TcHandle { major: u16::MAX, minor })))?;
+    netlink.dump(Message::GetTrafficFilter(address(index, TcHandle { major: u16::MAX, minor })))
+}
+
+/// The clsact filters of one direction's first chain, in the order that they run.
+pub fn filters(
+    netlink: &mut Netlink,
+    index: u32,
+    direction: TcAttachType,
+) -> io::Result<Vec<Filter>> {
+    let answers = dump_filters(netlink, index, direction)?;
     let filter = |answer| {
         let Message::NewTrafficFilter(message) = answer else { return None };
         let name = |option: &TcOption| match option {
@@ -122,7 +129,9 @@ pub fn filters(
             _ => None,
         });
         // Each priority is listed once by itself, without a handle.
-        (message.header.handle != TcHandle::UNSPEC).then_some(Filter { message, program })
+        let elsewhere = message.attributes.iter().any(|it| matches!(it, TcAttribute::Chain(1..)));
+        (message.header.handle != TcHandle::UNSPEC && !elsewhere)
+            .then_some(Filter { message, program })
     };
     Ok(answers.into_iter().filter_map(filter).collect())
 }
@@ -134,8 +143,10 @@ pub fn remove(netlink: &mut Netlink, Filter { mut message, .. }: Filter) -> io::
 
 /// Removes the clsact qdisc if it is one and holds nothing. The kernel checks the kind.
 pub fn remove_empty_qdisc(netlink: &mut Netlink, index: u32) -> io::Result<()> {
+    let skipped = netlink.skipped;
     for direction in BOTH {
-        if !filters(netlink, index, direction)?.is_empty() {
+        // Anything at all counts, even what cannot be decoded: it would go with the qdisc.
+        if !dump_filters(netlink, index, direction)?.is_empty() || netlink.skipped != skipped {
             return Ok(());
         }
     }
@@ -162,10 +173,8 @@ impl Hooks<'_> {
             return Ok(Hook::Tcx { _link: program.take_link(link)? });
         }
         // An `ingress` qdisc would take an egress filter too, and run it on the wrong packets.
-        if tc::qdisc_add_clsact(&name).is_err()
-            && direction == TcAttachType::Egress
-            && !self.has_clsact(index)?
-        {
+        let made_qdisc = tc::qdisc_add_clsact(&name).is_ok();
+        if !made_qdisc && direction == TcAttachType::Egress && !self.has_clsact(index)? {
             bail!("it has an ingress qdisc, which leaves no place for an egress filter");
         }
         let options =
@@ -174,7 +183,7 @@ impl Hooks<'_> {
             program.attach_with_options(&name, direction, TcAttachOptions::Netlink(options))?;
         // aya would detach by index in whichever namespace it then is. The link owns no resource.
         std::mem::forget(program.take_link(link)?);
-        Ok(Hook::Filter)
+        Ok(Hook::Filter { made_qdisc })
     }
 
     fn has_clsact(&mut self, index: u32) -> io::Result<bool> {
@@ -195,10 +204,10 @@ impl Hooks<'_> {
             .try_for_each(|filter| remove(self.netlink, filter))
     }
 
-    /// Removes this process's clsact filters, and the qdisc if that leaves it empty.
-    pub fn vacate(&mut self, index: u32) -> io::Result<()> {
+    /// Removes this process's clsact filters, and the qdisc if we made it and that leaves it empty.
+    pub fn vacate(&mut self, index: u32, made_qdisc: bool) -> io::Result<()> {
         BOTH.into_iter().try_for_each(|direction| self.detach(index, direction))?;
-        remove_empty_qdisc(self.netlink, index)
+        if made_qdisc { remove_empty_qdisc(self.netlink, index) } else { Ok(()) }
     }
 
     /// `program` is the kernel's ID for ours.

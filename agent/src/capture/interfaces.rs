@@ -57,7 +57,10 @@ pub struct Watched {
     /// Each hook that it should have: the direction, the program, and the hook once attached.
     hooks: Vec<(TcAttachType, &'static str, Option<Hook>)>,
     strangers: bool,
+    made_qdisc: bool,
     audited: Time,
+    /// When it last had to be attached again.
+    contested: Time,
 }
 
 impl Watched {
@@ -78,6 +81,8 @@ impl Watched {
             error: None,
             hooks,
             strangers: false,
+            made_qdisc: false,
+            contested: Time(0),
             audited: now(),
         }
     }
@@ -274,8 +279,9 @@ impl Interfaces {
 
     fn detach(&mut self, index: u32, watched: &mut Watched) {
         watched.pod.iter_mut().for_each(|pod| pod.leave(&self.owner));
-        if watched.hooks.iter().any(|(.., hook)| matches!(hook, Some(Hook::Filter))) {
-            let vacated = Hooks { netlink: &mut self.netlink, owner: &self.owner }.vacate(index);
+        if watched.hooks.iter().any(|(.., hook)| matches!(hook, Some(Hook::Filter { .. }))) {
+            let vacated = Hooks { netlink: &mut self.netlink, owner: &self.owner }
+                .vacate(index, watched.made_qdisc);
             vacated
                 .unwrap_or_else(|error| tracing::debug!("cannot leave {}: {error}", watched.name));
         }
@@ -283,7 +289,9 @@ impl Interfaces {
 
     /// Checks the hooks of every uplink and of a few pods.
     pub fn audit(&mut self, facts: &mut Facts) {
-        let is_settled_pod = |it: &Watched| it.role == Role::Pod && it.is_attached();
+        let is_settled_pod = |it: &Watched| {
+            it.role == Role::Pod && it.is_attached() && now() > it.contested + SETTLING * 2
+        };
         let pods =
             self.watched.range(self.audit_from..).chain(self.watched.range(..self.audit_from));
         let mut due: Vec<_> = pods
@@ -310,6 +318,11 @@ impl Interfaces {
         if !self.tcx && watched.pod.as_ref().is_some_and(starting) && !watched.is_attached() {
             return;
         }
+        // Attaching tells netlink, which calls us again; a rival that also wants to be first must
+        // not make that a busy loop. The next round takes it up.
+        if now() < watched.contested + Duration::from_millis(500) {
+            return;
+        }
         let mut hooks = Hooks { netlink: &mut self.netlink, owner: &self.owner };
         let (mut strangers, mut error, mut gap) = (false, None, false);
         for (direction, name, hook) in &mut watched.hooks {
@@ -319,10 +332,11 @@ impl Interfaces {
                 strangers |= standing.strangers;
                 if hook.is_none() || !standing.first {
                     gap |= hook.is_some();
-                    if let Some(Hook::Filter) = hook.take() {
+                    if let Some(Hook::Filter { .. }) = hook.take() {
                         hooks.detach(index, *direction)?;
                     }
                     *hook = Some(hooks.attach(program, index, *direction, self.tcx)?);
+                    watched.made_qdisc |= matches!(hook, Some(Hook::Filter { made_qdisc: true }));
                 }
                 Ok(())
             };
@@ -335,6 +349,7 @@ impl Interfaces {
         if gap {
             tracing::warn!("another program displaced whydns on {}; attached again", watched.name);
             self.displaced += 1;
+            watched.contested = now();
         }
         if gap || (watched.role == Role::Uplink && (error.is_some() || watched.error.is_some())) {
             // While the hook is still missing, the gap lasts at least until the next audit.

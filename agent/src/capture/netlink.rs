@@ -20,6 +20,8 @@ pub struct Netlink {
     socket: Socket,
     buffer: Vec<u8>,
     sequence: u32,
+    /// How many messages could not be decoded.
+    pub skipped: u64,
 }
 
 impl Netlink {
@@ -27,7 +29,7 @@ impl Netlink {
     pub fn new() -> io::Result<Self> {
         let mut socket = Socket::new(NETLINK_ROUTE)?;
         socket.bind_auto()?;
-        Ok(Self { socket, buffer: Vec::with_capacity(DATAGRAM), sequence: 0 })
+        Ok(Self { socket, buffer: Vec::with_capacity(DATAGRAM), sequence: 0, skipped: 0 })
     }
 
     /// A socket that is told of changes to links, addresses, routes and TC.
@@ -98,6 +100,9 @@ impl Netlink {
                     NetlinkPayload::Error(error) if error.code.is_some() => {
                         return Err(error.to_io());
                     }
+                    NetlinkPayload::Done(done) if done.code < 0 => {
+                        return Err(io::Error::from_raw_os_error(-done.code));
+                    }
                     NetlinkPayload::Error(_) | NetlinkPayload::Done(_) => return Ok(answers),
                     _ => {}
                 }
@@ -120,7 +125,11 @@ impl Netlink {
             match NetlinkMessage::deserialize(bytes) {
                 Ok(message) => messages.push(message),
                 Err(error) => {
-                    tracing::warn!("skipped a netlink message that cannot be read: {error}")
+                    self.skipped += 1;
+                    // Once is enough: the same message comes with every audit.
+                    if self.skipped == 1 {
+                        tracing::warn!("skipped a netlink message that cannot be read: {error}");
+                    }
                 }
             }
             rest = rest.get(len.next_multiple_of(4)..).unwrap_or_default();

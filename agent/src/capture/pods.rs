@@ -92,12 +92,12 @@ impl PodSide {
     }
 
     pub fn leave(&mut self, owner: &Owner) {
-        if let (Some(Hook::Filter), Some(namespace), Some((_, index))) =
+        if let (Some(Hook::Filter { made_qdisc }), Some(namespace), Some((_, index))) =
             (self.hook.take(), &self.namespace, self.peer)
         {
             // If this fails, the pod and the filter with it are going anyway.
-            let _ =
-                namespace.visit(|| Hooks { netlink: &mut Netlink::new()?, owner }.vacate(index));
+            let _ = namespace
+                .visit(|| Hooks { netlink: &mut Netlink::new()?, owner }.vacate(index, made_qdisc));
         }
     }
 }

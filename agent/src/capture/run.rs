@@ -186,7 +186,7 @@ impl Capture {
 
     /// Takes in what has happened, and advances time as far as the ring has been drained.
     fn pass(&mut self, links_changed: bool) -> Result<Drained> {
-        let began = now();
+        let (before, began) = (self.engine.now(), now());
         let (engine, started) = (&mut self.engine, self.started);
         let drained = self.ring.drain(PASS, &self.interfaces.places, |event| match event {
             Event::Packet(seen) if seen.time >= started => engine.observe(&seen),
@@ -211,6 +211,9 @@ impl Capture {
         self.engine.advance(drained.unfinished.unwrap_or(began).before(SLACK), &mut self.hub);
         let (shed, displaced) =
             (self.engine.take_shed(), std::mem::take(&mut self.interfaces.displaced));
+        if shed > 0 {
+            self.engine.facts.shedding.add(before, now());
+        }
         self.count_loss(LossStage::Table, shed);
         self.count_loss(LossStage::Hook, displaced);
         self.hub.flush(began);

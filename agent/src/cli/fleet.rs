@@ -30,7 +30,11 @@ pub fn print(
         Format::Text => text(&mut out, Paint::for_stdout())?,
         Format::Json => writeln!(out, "{}", serde_json::to_string(answer)?)?,
     }
-    Ok(io::stdout().write_all(&out)?)
+    // A reader that has left must not turn a fault's exit status into success.
+    match io::stdout().write_all(&out) {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
+        _ => Ok(()),
+    }
 }
 
 #[derive(clap::Args)]
@@ -55,19 +59,16 @@ impl Status {
             let again = async {
                 loop {
                     tokio::time::sleep(WATCH_EVERY).await;
-                    exit = match self.once(&cluster).await {
-                        Err(error) if !crate::report::output::is_closed_pipe(&error) => {
-                            tracing::warn!("{}", crate::wire::printable(&format!("{error:#}")));
-                            Exit::Unknown
-                        }
-                        Err(_) => break,
-                        Ok(exit) => exit,
-                    };
+                    exit = self.once(&cluster).await.unwrap_or_else(|error| {
+                        tracing::warn!("{}", crate::wire::printable(&format!("{error:#}")));
+                        Exit::Unknown
+                    });
                 }
             };
             tokio::select! {
                 () = again => {}
                 () = interrupted => {}
+                () = super::stdout_closed() => {}
             }
         }
         Ok(exit)

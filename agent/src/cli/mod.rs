@@ -7,6 +7,7 @@ mod agent;
 mod check;
 mod ending;
 mod fleet;
+mod input;
 #[cfg(target_os = "linux")]
 mod local;
 mod log;

@@ -1,20 +1,21 @@
 //! `whydns trace --read`.
 
 use std::{
-    fs::File,
-    io::{self, IsTerminal, Read},
+    cell::RefCell,
     path::{Path, PathBuf},
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering},
-        mpsc,
     },
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use anyhow::{Context, Result, ensure};
 
-use super::trace::Trace;
+use super::{
+    input::{Chunks, Progress},
+    trace::Trace,
+};
 use crate::{
     correlate::{Point, Sighting},
     diagnose::{BlindCode, BlindSpot},
@@ -29,33 +30,25 @@ use crate::{
     time::Time,
 };
 
-const CHUNK: usize = 128 << 10;
-/// How long a pipe may be silent before the records that are due are printed.
-const PAUSE: Duration = Duration::from_millis(50);
-/// A file that is read sooner than this needs no progress.
-const PROGRESS_AFTER: Duration = Duration::from_millis(500);
-
 pub async fn trace(trace: Trace, path: PathBuf) -> Result<()> {
     let stop = Arc::new(AtomicBool::new(false));
     let (interrupted, time_is_up, stopping) =
         (super::interruption()?, trace.time_is_up(), stop.clone());
-    tokio::spawn(async move {
-        tokio::select! {
-            () = interrupted => {}
-            () = time_is_up => {}
-        }
-        stopping.store(true, Ordering::Relaxed);
-    });
-    tokio::task::spawn_blocking(move || replay(&trace, &path, &stop)).await?
+    let mut replaying = tokio::task::spawn_blocking(move || replay(&trace, &path, &stop));
+    tokio::select! {
+        replayed = &mut replaying => return replayed?,
+        () = interrupted => {}
+        () = time_is_up => {}
+    }
+    stopping.store(true, Ordering::Relaxed);
+    super::unless_interrupted(async { replaying.await? }).await
 }
 
 fn replay(trace: &Trace, path: &Path, stop: &AtomicBool) -> Result<()> {
     let name = if path == "-" { "standard input".into() } else { path.display().to_string() };
     let cannot_read = || format!("cannot read {name}");
-    let (source, size): (Box<dyn Read + Send>, _) = if path == "-" {
-        (Box::new(io::stdin()), 0)
-    } else {
-        let file = File::open(path).with_context(cannot_read)?;
+    let (mut source, mut size) = (None, 0);
+    if path != "-" {
         let same_file = |pcap: &PathBuf| {
             pcap.canonicalize().is_ok_and(|pcap| path.canonicalize().is_ok_and(|path| path == pcap))
         };
@@ -63,11 +56,10 @@ fn replay(trace: &Trace, path: &Path, stop: &AtomicBool) -> Result<()> {
             !trace.pcap.as_ref().is_some_and(same_file),
             "--pcap would overwrite the file that is being read"
         );
-        let size = file.metadata()?.len();
-        (Box::new(file), size)
-    };
+        (source, size) = (Some(path.to_owned()), path.metadata().with_context(cannot_read)?.len());
+    }
 
-    let replay = std::cell::RefCell::new(Replay::new(trace));
+    let replay = RefCell::new(Replay::new(trace));
     let mut progress = Progress::new(size);
     let input = Chunks::new(source, |read| {
         progress.show(read);
@@ -163,90 +155,5 @@ impl<'a> Replay<'a> {
         self.advance(self.now);
         self.engine.stop(self.now, &mut self.hub);
         self.hub.finish()
-    }
-}
-
-/// Reads on another thread, so that a silent pipe holds up neither output nor a signal.
-struct Chunks<F> {
-    chunks: mpsc::Receiver<io::Result<Vec<u8>>>,
-    current: io::Cursor<Vec<u8>>,
-    /// Called with each chunk's size, or with `None` during silence. False ends the input.
-    between: F,
-}
-
-impl<F> Chunks<F> {
-    fn new(mut source: Box<dyn Read + Send>, between: F) -> Self {
-        let (sender, chunks) = mpsc::sync_channel(4);
-        std::thread::spawn(move || {
-            loop {
-                let mut chunk = vec![0; CHUNK];
-                let read = source.read(&mut chunk).inspect(|&len| chunk.truncate(len));
-                if matches!(read, Ok(0)) || sender.send(read.map(|_| chunk)).is_err() {
-                    break;
-                }
-            }
-        });
-        Self { chunks, current: io::Cursor::default(), between }
-    }
-}
-
-impl<F: FnMut(Option<usize>) -> bool> Read for Chunks<F> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        loop {
-            if let len @ 1.. = self.current.read(buffer)? {
-                return Ok(len);
-            }
-            let size = match self.chunks.recv_timeout(PAUSE) {
-                Ok(chunk) => {
-                    self.current = io::Cursor::new(chunk?);
-                    Some(self.current.get_ref().len())
-                }
-                Err(mpsc::RecvTimeoutError::Timeout) => None,
-                Err(mpsc::RecvTimeoutError::Disconnected) => return Ok(0),
-            };
-            if !(self.between)(size) {
-                return Ok(0);
-            }
-        }
-    }
-}
-
-/// A line on standard error that says how much has been read.
-struct Progress {
-    size: u64,
-    read: u64,
-    next: Instant,
-    shown: bool,
-}
-
-impl Progress {
-    fn new(size: u64) -> Self {
-        Self { size, read: 0, next: Instant::now() + PROGRESS_AFTER, shown: false }
-    }
-
-    fn show(&mut self, more: Option<usize>) {
-        self.read += more.unwrap_or(0) as u64;
-        if more.is_none() || Instant::now() < self.next {
-            return;
-        }
-        let share = (self.read * 100)
-            .checked_div(self.size)
-            .map(|share| format!(" ({share}%)"))
-            .unwrap_or_default();
-        let line = format!("read {} MiB{share}", self.read >> 20);
-        if io::stderr().is_terminal() {
-            // The cursor goes back to the start, so that a record simply overwrites the line.
-            eprint!("{line}\r");
-            (self.shown, self.next) = (true, Instant::now() + Duration::from_millis(200));
-        } else if self.size > 0 {
-            tracing::info!("{line}");
-            self.next = Instant::now() + Duration::from_secs(5);
-        }
-    }
-
-    fn clear(&self) {
-        if self.shown {
-            eprint!("\x1b[K");
-        }
     }
 }

@@ -14,7 +14,10 @@ use kube::{
     runtime::watcher::{self, Event},
 };
 use serde::de::DeserializeOwned;
-use tokio::sync::watch::{Receiver, Sender, channel};
+use tokio::{
+    sync::watch::{Receiver, Sender, channel},
+    time::Instant,
+};
 
 use super::{DNS_LABEL, DNS_NAMESPACE, objects, trouble};
 use crate::{
@@ -158,9 +161,12 @@ where
         while !store.is_closed() {
             // A watcher that resumes says nothing until something changes, so each retry is a new
             // one, whose list proves that contact is back.
-            let trouble = watch(api.clone(), config.clone(), act, reduce, &store).await;
-            if store.borrow().trouble.is_none() {
+            let started = Instant::now();
+            let mut trouble = watch(api.clone(), config.clone(), act, reduce, &store).await;
+            if started.elapsed() > RETRY.end && store.borrow().trouble.is_none() {
                 pause = RETRY.start;
+            } else if pause == RETRY.end {
+                trouble.get_or_insert(format!("every attempt to {act} is cut short"));
             }
             if trouble.is_some() {
                 store.send_modify(|store| store.trouble = trouble);
@@ -209,6 +215,9 @@ where
                 watcher::Error::InitialListFailed(error) | watcher::Error::WatchStartFailed(error),
             ) => {
                 return Some(trouble::explain(&error, act));
+            }
+            Err(watcher::Error::WatchError(status)) if status.code != 410 => {
+                return Some(trouble::explain(&kube::Error::Api(status), act));
             }
             // An expired version or a cut connection; the next list will tell if it is worse.
             Err(_) => return None,

@@ -128,6 +128,7 @@ pub(super) struct Attempt {
     pub time: Time,
     pub skb: u64,
     pub mark: u32,
+    pub earlier_mark: Option<u32>,
     pub hop_limit: u8,
     /// Whether it has been seen leaving.
     pub left: bool,

@@ -68,6 +68,8 @@ pub struct Correlator {
     by_skb: Recent<u64, Trace>,
     /// Each socket's latest UDP query.
     by_socket: Recent<Endpoint, Handle>,
+    /// The latest UDP query on loopback with each ID.
+    on_loopback: Recent<u16, Handle>,
     processes: Recent<(Option<PodId>, Transport, u16), (Time, ProcessName)>,
     hasher: foldhash::fast::RandomState,
 }
@@ -82,6 +84,7 @@ impl Default for Correlator {
             fragmented: Fragmented::new(),
             by_skb: Recent::default(),
             by_socket: Recent::default(),
+            on_loopback: Recent::default(),
             processes: Recent::default(),
             hasher: Default::default(),
         }
@@ -131,7 +134,8 @@ impl Correlator {
         while let Some((handle, ending)) = self.table.next_due(now) {
             self.end(handle, now, ending, &mut ended);
         }
-        self.connections.expire(now, facts.settings.timeout, |journey| self.table.is_open(journey));
+        self.connections
+            .expire(now, facts.settings.timeout, |journey| self.table.get(journey).is_some());
         self.fragmented.expire(now, facts.settings.timeout);
     }
 

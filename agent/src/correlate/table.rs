@@ -37,7 +37,9 @@ pub enum Ending {
 
 struct Entry {
     journey: Journey,
+    /// When its present hold ends, and how long that is.
     due: Option<Time>,
+    hold: Duration,
     closed: bool,
     /// The client's address after source NAT, if `by_client` lists that too.
     alias: Option<Endpoint>,
@@ -94,6 +96,7 @@ impl Table {
         let handle = self.entries.insert(Entry {
             journey,
             due: None,
+            hold: Duration::ZERO,
             closed: false,
             alias: None,
             transit: None,
@@ -219,8 +222,9 @@ impl Table {
                 return;
             }
         };
-        // Only a longer hold moves the time, so that duplicates cannot put the record off for ever.
-        if entry.due.is_none_or(|due| due + REPLY_HOLD < now + hold) {
+        // Only a longer hold moves the time, so that repeats cannot put the record off.
+        if entry.due.is_none() || hold > entry.hold {
+            entry.hold = hold;
             entry.due = Some(now + hold);
             queue.push_back((now + hold, handle));
         }

@@ -42,7 +42,7 @@ impl Correlator {
         }
         let answered = facts
             .is_dns_port(route.from.port)
-            .then(|| self.answered_connection(route, segment))
+            .then(|| self.answered_connection(seen.point, route, segment))
             .flatten();
         let handle = match answered {
             Some(handle) => {
@@ -97,7 +97,24 @@ impl Correlator {
         connection.journeys.iter().copied().find(sent)
     }
 
-    fn answered_connection(&self, route: Route, segment: &Segment<'_>) -> Option<Handle> {
+    fn answered_connection(
+        &mut self,
+        point: Point,
+        route: Route,
+        segment: &Segment<'_>,
+    ) -> Option<Handle> {
+        // On loopback the SYN is seen after NAT and all that comes back after its undoing.
+        if let (Point::Loopback, true, Some(ack)) =
+            (point, segment.syn || segment.reset, segment.ack)
+            && let Some(Some(handle)) = self.connections.in_transit.get(ack.wrapping_sub(1))
+            && self
+                .connections
+                .get(handle)
+                .is_some_and(|it| it.first_point == point && it.isn == Some(ack.wrapping_sub(1)))
+        {
+            self.connections.forward(handle, Route { from: route.to, to: route.from });
+            return Some(handle);
+        }
         // The acknowledgement identifies a handshake's answer, whatever address it comes from.
         let answers_syn =
             |isn: u32| (segment.syn || segment.reset) && segment.ack == Some(isn.wrapping_add(1));
@@ -112,6 +129,10 @@ impl Correlator {
         segment: &Segment<'_>,
         facts: &Facts,
     ) -> Option<Handle> {
+        // The answer to someone else's connection, whose source port happens to be a DNS port.
+        if segment.syn && segment.ack.is_some() {
+            return None;
+        }
         let origin = Origin::of(seen.point, route, facts);
         let known = self.connections.find(route.from, |it| {
             let same = if seen.point.is_entry() {
@@ -123,7 +144,18 @@ impl Correlator {
         });
         let entered =
             || self.connections.in_transit.get(segment.seq).filter(|_| !seen.point.is_entry());
-        let handle = match known.map(Some).or_else(entered) {
+        // A connection that was first seen halfway gives way to the one that has since entered.
+        let halfway = |&handle: &Handle| {
+            self.connections
+                .get(handle)
+                .is_some_and(|it| !it.first_point.is_entry() && it.first_point != Point::File)
+        };
+        let handle = match known
+            .filter(halfway)
+            .and_then(|_| entered())
+            .or(known.map(Some))
+            .or_else(entered)
+        {
             Some(handle) => handle,
             None => match seen.point.kernel_drop() {
                 Some(drop) if drop.cause == DropCause::Bystander || !segment.syn => return None,

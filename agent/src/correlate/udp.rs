@@ -47,6 +47,8 @@ impl Correlator {
     pub(super) fn datagram(&mut self, datagram: &Datagram<'_>, data: Captured<'_>, facts: &Facts) {
         let Route { from, to } = datagram.route;
         match Message::new(data) {
+            // mDNS shares port 5353 with some resolvers, and is answered to the group.
+            _ if to.ip.is_multicast() => {}
             Some(message) if message.is_query() && facts.is_dns_port(to.port) => {
                 self.query(datagram, message, facts);
             }
@@ -129,6 +131,14 @@ impl Correlator {
             (marked.clone().find(|(_, it)| it.attempt.skb == seen.skb))
                 .or_else(|| marked.clone().find(|(_, it)| it.asked.from == route.from))
                 .or_else(|| marked.find(|(_, it)| ip.mark != 0 && it.first_point.is_entry()))
+                // An earlier attempt can wait for a neighbour until after the next has entered.
+                .or_else(|| {
+                    let earlier = |it: &Journey| {
+                        it.attempt.earlier_mark == Some(ip.mark)
+                            || (it.asked.from == route.from && !it.fanned_out)
+                    };
+                    entered.clone().find(|(_, it)| it.attempts > 1 && earlier(it))
+                })
                 // After lost events this may be a retransmission whose entry went unseen.
                 .or_else(|| {
                     let mut waiting = entered.filter(|&(handle, _)| self.table.is_open(handle));
@@ -187,6 +197,9 @@ impl Correlator {
         (journey.id, journey.question) =
             (Some(message.id), question.map(|question| question.to_owned()));
         let handle = self.open(journey, facts)?;
+        if seen.point == Point::Loopback {
+            self.on_loopback.insert(message.id, handle);
+        }
         if let Some(other) = self.by_socket.insert(route.from, handle)
             && self.table.get(other).is_some_and(|other| seen.time < other.sent + PAIR)
         {
@@ -207,6 +220,7 @@ impl Correlator {
             mark: ip.mark,
             hop_limit: ip.hop_limit,
             left: false,
+            earlier_mark: (journey.attempts > 1).then_some(journey.attempt.mark),
         };
         if self.detail == Detail::Packets {
             packets.iter().for_each(|packet| journey.keep(seen.time, packet));
@@ -255,6 +269,13 @@ impl Correlator {
             .filter(|(_, it)| it.goes_to(route.from))
             .map(|(handle, _)| handle)
             .collect();
+        // On loopback the query is seen after NAT and the reply after its undoing, so both of
+        // their addresses can differ.
+        if point == Point::Loopback && asked.clone().next().is_none() && question.is_some() {
+            let fits =
+                |&handle: &Handle| self.table.get(handle).is_some_and(|it| it.asks(question));
+            return self.on_loopback.get(message.id).filter(fits).into_iter().collect();
+        }
         // A reply from a stranger counts only where it cannot be meant for a sibling, as with musl,
         // which asks all its nameservers from one socket with one ID.
         if exact.is_empty() && question.is_some() {

@@ -310,7 +310,7 @@ impl BlindCode {
                 "Run whydns as root in the node's PID namespace (hostPID: true)"
             }
             Self::InterfaceUnattached => {
-                "See what holds the interface's TC hooks: tc filter show, bpftool net"
+                "Check --interface and --uplink, and what holds the TC hooks: tc filter show, bpftool net"
             }
             Self::Netkit => "Use the CNI's veth datapath, or its own tools for these pods",
             Self::CaptureLoss => "Give whydns more CPU, or find the client that floods it",

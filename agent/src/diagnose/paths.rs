@@ -305,7 +305,7 @@ impl Paths {
             path.sender(journey).filter(|_| new).map_or(0, |sender| sender.streak.answer(sent));
         let random = if path.blocked { 0 } else { ended as u32 };
         let tally = path.tally(sent);
-        tally.answered += u32::from(!journey.is_accepted_handshake());
+        tally.answered += u32::from(journey.id.is_some());
         tally.random += random;
         if new {
             path.node.answer(sent);

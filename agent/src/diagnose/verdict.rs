@@ -171,6 +171,13 @@ pub struct Judged<'a> {
     pub outcome: Outcome,
 }
 
+impl Judged<'_> {
+    /// Whether this is a TCP handshake that did not fail, which needs no record.
+    pub fn is_handshake(&self) -> bool {
+        self.journey.id.is_none() && self.outcome.verdict == Verdict::Ok
+    }
+}
+
 /// Gives the verdict on a journey that ended at `now`; `None` if it turns out to be no query.
 pub fn judge<'a>(
     journey: &'a Journey,

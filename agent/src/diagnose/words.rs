@@ -15,8 +15,9 @@ pub fn count(number: impl TryInto<u64>, noun: &str) -> String {
 pub fn listed<T: Display>(items: impl IntoIterator<Item = T>) -> String {
     let mut items = items.into_iter();
     let mut shown: Vec<_> = items.by_ref().take(3).map(|item| item.to_string()).collect();
-    if let more @ 1.. = items.count() {
-        shown.push(format!("{more} more"));
+    if let Some(fourth) = items.next() {
+        let more = items.count();
+        shown.push(if more == 0 { fourth.to_string() } else { format!("{} more", more + 1) });
     }
     match shown.split_last() {
         Some((last, rest @ [_, ..])) => format!("{} and {last}", rest.join(", ")),

@@ -5,6 +5,8 @@
 #![forbid(unsafe_code)]
 
 #[cfg(test)]
+mod matching;
+#[cfg(test)]
 mod rig;
 #[cfg(test)]
 mod simulation;
@@ -178,7 +180,7 @@ fn conclude(
     if let Some(judged) = judge(journey, ending, now, facts) {
         // The record comes before any finding that rests on it, since findings wait for the review.
         findings.observe(&judged, now, facts);
-        if journey.is_accepted_handshake() {
+        if judged.is_handshake() {
             sink.handshake(&judged, facts);
         } else {
             sink.query(&judged, facts);

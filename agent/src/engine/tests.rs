@@ -183,64 +183,6 @@ fn endpoints_are_judged_as_they_were_when_the_query_was_sent() {
 }
 
 #[test]
-fn a_retransmission_counts_only_within_nine_tenths_of_the_timeout() {
-    let mut rig = Rig::new();
-    let sent = rig.ask(1);
-    for pause in [2500, 2100] {
-        rig.wait(ms(pause));
-        rig.see(Point::FromPod(sent.pod), &sent.packet(sent.asked));
-        rig.see(OUT, &sent.packet(sent.forwarded));
-    }
-    rig.wait(ms(450));
-    assert_eq!(rig.heard.queries.iter().map(|it| it.asked.attempts).collect::<Vec<_>>(), [2]);
-    rig.answer(&sent);
-    rig.wait(ms(100));
-    assert_eq!(
-        (rig.verdicts(), rig.heard.late),
-        (vec!["lost_in_network/no_reply".into(), "ok".into()], 0)
-    );
-}
-
-#[test]
-fn an_icmp_error_that_quotes_only_eight_bytes_finds_its_query() {
-    let mut rig = Rig::new();
-    let sent = rig.ask(1);
-    rig.see(IN, &build::icmp(back(sent.forwarded), 3, &sent.packet(sent.forwarded), 28));
-    rig.wait(ms(200));
-    assert_eq!(rig.verdicts(), ["resolver_unavailable/not_listening"]);
-}
-
-#[test]
-fn a_drop_without_its_payload_counts_only_if_it_is_the_same_packet() {
-    for (mark, expected) in [(9, "dropped_on_node/tc"), (10, "ok")] {
-        let mut rig = Rig::new();
-        let sent = rig.ask(1);
-        rig.answer(&sent);
-        let headers = &build::udp(back(sent.asked), mark, &build::reply(&sent.message, 0))[..28];
-        rig.see(dropped(DropCause::Tc, true), headers);
-        rig.wait(ms(200));
-        assert_eq!(rig.verdicts(), [expected]);
-    }
-}
-
-#[test]
-fn a_pod_can_neither_ask_nor_answer_in_anothers_name() {
-    let (mut rig, forger) = (Rig::new(), Point::FromPod(PodId(2)));
-    let sent = rig.ask(1);
-    rig.see(forger, &sent.packet(sent.asked));
-    rig.see(forger, &sent.reply(sent.forwarded));
-    rig.wait(ms(5100));
-    let records: Vec<_> = rig
-        .heard
-        .queries
-        .iter()
-        .map(|it| (it.asked.client.interface.as_deref().unwrap(), it.asked.attempts))
-        .collect();
-    assert_eq!(records, [("eni1", 1), ("eni2", 1)]);
-    assert_eq!(rig.verdicts()[0], "lost_in_network/no_reply");
-}
-
-#[test]
 fn a_flood_is_shed_and_leaves_room_for_its_neighbour() {
     let mut rig = Rig::new();
     for n in 0..100_000_u32 {

@@ -119,6 +119,8 @@ pub struct Facts {
     pub cluster: Cluster,
     /// When events were lost, so that a packet may have passed unseen.
     pub losses: Periods,
+    /// When queries found no room, and so were seen but not counted.
+    pub shedding: Periods,
 }
 
 impl Facts {

@@ -13,7 +13,7 @@ use super::{
 use crate::{
     api,
     correlate::Direction,
-    diagnose::{Confidence, Finding, Kind, count},
+    diagnose::{Confidence, Finding, Kind, State, count, quoted},
     history::{Arrivals, Claim},
 };
 
@@ -70,8 +70,8 @@ pub async fn corroborate(fleet: &Fleet<'_>, survey: &Survey, findings: &mut Vec<
     let check = async |(at, merged): (usize, &Merged)| {
         let (finding, server) = (&merged.finding, backend_node(&merged.finding)?);
         let fits = |claim: &&Claim| {
-            let during = finding.state == crate::diagnose::State::Open
-                || claim.seconds.0 <= finding.time.as_second();
+            let during =
+                finding.state == State::Open || claim.seconds.0 <= finding.time.as_second();
             finding.backend.as_ref().is_some_and(|it| it.ip == claim.backend)
                 && finding.transport == Some(claim.transport)
                 && during
@@ -95,10 +95,12 @@ pub async fn corroborate(fleet: &Fleet<'_>, survey: &Survey, findings: &mut Vec<
         } else {
             Kind::DroppedOnNode
         };
-        let backend = findings[at].finding.backend.as_ref().map(|backend| backend.ip);
+        let ours = &findings[at].finding;
+        let backend = |finding: &Finding| finding.backend.as_ref().map(|backend| backend.ip);
         let same = |it: &&Finding| {
-            it.kind == kind
-                && (kind == Kind::DroppedOnNode || it.backend.as_ref().map(|it| it.ip) == backend)
+            let together =
+                ours.state == State::Open || (it.since <= ours.time && ours.since <= it.time);
+            (it.kind, it.state, backend(it)) == (kind, ours.state, backend(ours)) && together
         };
         let theirs = survey
             .reports
@@ -128,7 +130,7 @@ fn rewrite(
             None,
             None,
             Direction::Query,
-            format!("{opening}. The agent on {server} saw none of {queries} arrive"),
+            format!("{opening}. Of {queries}, the agent on {server} saw none arrive"),
         ),
         Cause::ReturnPathBlocked => {
             finding.next_step = if blocked {
@@ -153,7 +155,7 @@ fn rewrite(
         Cause::DroppedOnBackendNode => {
             finding.next_step = format!(
                 "Run `whydns trace --node {} --failures` to see what drops them",
-                crate::diagnose::quoted(server)
+                quoted(server)
             );
             let message = format!(
                 "The network is not at fault: {queries} reached {server}, whose kernel dropped them or their replies"

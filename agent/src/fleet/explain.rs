@@ -157,7 +157,11 @@ impl Explanation {
             )?;
         }
         self.findings.iter().try_for_each(|merged| merged.print(out, paint))?;
-        self.aws.iter().flatten().try_for_each(|verdict| verdict.print(out, paint))
+        self.aws
+            .iter()
+            .flatten()
+            .filter(|verdict| !verdict.confirms)
+            .try_for_each(|verdict| verdict.print(out, paint))
     }
 }
 

@@ -84,7 +84,11 @@ impl Merged {
             only(self.nodes.iter().map(|node| groups.get(node).and_then(Option::as_ref))).flatten();
         let members = groups.values().filter(|it| it.as_ref() == group).count();
         if let Some(group) = group.filter(|_| members < groups.len()) {
-            shared.push(format!("every affected node is in node group {group} ({} of its {members}), and no other group is hit", self.nodes.len()));
+            shared.push(format!(
+                "every affected node is in node group {group} ({} of {})",
+                self.nodes.len(),
+                count(members, "node")
+            ));
             self.group = Some(group.clone());
         }
         let (affected, all_listed) =

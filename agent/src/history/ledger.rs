@@ -263,7 +263,10 @@ impl Ledger {
                     .clamp(0, u64::MAX.into()) as u64,
             )
         };
-        let unbroken = !facts.losses.overlap(moment(from), moment(to.saturating_add(1)));
+        let (start, end) = (moment(from), moment(to.saturating_add(1)));
+        let unbroken = !facts.uplinks.is_empty()
+            && !facts.losses.overlap(start, end)
+            && !facts.shedding.overlap(start, end);
         Arrivals {
             complete: self.since <= from
                 && to <= settled(now, facts)
@@ -288,12 +291,13 @@ fn settled(now: Time, facts: &Facts) -> i64 {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::wire::build::endpoint;
+    use crate::{facts::UplinkId, wire::build::endpoint};
 
     #[test]
     fn a_busy_ledger_grows_coarse_and_then_admits_what_it_has_forgotten() {
         let (mut ledger, backend) = (Ledger::new(0), endpoint("10.0.2.4:53"));
-        let (facts, one) = (Facts::default(), Counts { all: 1, ..Counts::default() });
+        let (mut facts, one) = (Facts::default(), Counts { all: 1, ..Counts::default() });
+        facts.uplinks.insert(UplinkId(2), Default::default());
         let mut fill = |seconds: std::ops::Range<i64>, sources: u32| {
             for second in seconds.clone() {
                 let bucket = ledger

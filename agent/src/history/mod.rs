@@ -116,7 +116,7 @@ impl History {
         if let Some(route) = journey.forwarded.filter(|_| left) {
             self.sent.add(judged, route, facts);
         }
-        if journey.is_accepted_handshake() {
+        if judged.is_handshake() {
             return;
         }
 

@@ -95,7 +95,10 @@ pub fn run(selection: &Selection) -> Result<()> {
             Needs::Nothing => (!in_vm, true),
             Needs::BothKernels => (true, true),
         };
-        selection.includes(&case.name, by_default, in_full)
+        // Emulation is slow, so the VM repeats the rest of the lab over IPv4 only, unless asked.
+        let repeat =
+            in_vm && !by_default && case.name.ends_with("v6") && selection.patterns.is_empty();
+        !repeat && selection.includes(&case.name, by_default, in_full)
     };
     let (alone, together): (Vec<_>, Vec<_>) = scenarios::all()
         .into_iter()

@@ -196,6 +196,7 @@ fn read_damaged_and_wrapped_files(lab: &Lab) {
             "{output:?}"
         );
     }
+    assert!(shell("mkfifo idle && whydns --read idle --duration 100ms").status.success());
     sandbox::file("text", "12:00:00 IP 10.0.0.1.53 > 10.0.0.2.999\n");
     assert_refused(&shell("whydns --read text"), "not a pcap or pcapng file");
     assert_refused(&shell("whydns --read - < /dev/null"), "it is empty");

@@ -11,6 +11,7 @@ use crate::lab::{
     Lab, sandbox,
     servers::{DB, DB_ADDRESS, EXTERNAL},
     terminal::Terminal,
+    wait_until,
     whydns::{Process, assert_fits, assert_refused, binary},
 };
 
@@ -20,6 +21,7 @@ scenarios! {
     cli_errors: V4, Tools;
     cli_signals_detach_everything: V4, BothKernels;
     cli_leftovers_of_a_crash: V4, BothKernels;
+    cli_other_programs_filters_survive: V4, BothKernels;
     cli_stall_causes_no_false_verdict: V4, Quiet;
     cli_top: V4, Tools;
     check_audits_the_node: EACH, Tools;
@@ -165,6 +167,26 @@ fn cli_leftovers_of_a_crash(lab: &Lab) {
     assert_eq!(attached(lab), (0, 0));
 }
 
+fn cli_other_programs_filters_survive(lab: &Lab) {
+    let tc = |arguments: &str| lab.node.run(&format!("tc {arguments}"));
+    tc(&format!("qdisc add dev {} clsact", lab.pod.interface));
+    tc("qdisc add dev eth0 clsact");
+    tc("filter add dev eth0 ingress chain 1 prio 1 u32 match u32 0 0");
+    let before = [tc("qdisc show"), tc("filter show dev eth0 ingress")];
+    let trace = lab.trace_with("--disable tcx");
+    assert_eq!(lab.pod.ask(lab.service, 1), 1);
+    trace.healthy(1);
+    assert_eq!([tc("qdisc show"), tc("filter show dev eth0 ingress")], before);
+
+    // Calico removes the whole qdisc.
+    let trace = lab.trace_with("--disable tcx");
+    tc("qdisc del dev eth0 clsact");
+    trace.finding(json!({"kind": "blind_spot", "reason": "capture_loss"}));
+    wait_until("both hooks to be back", || attached(lab).0 == 4);
+    assert_eq!(lab.pod.ask(lab.service, 1), 1);
+    trace.query(json!({"backend": {"ip": lab.dns.ip}, "rcode": "NOERROR"}));
+}
+
 fn cli_stall_causes_no_false_verdict(lab: &Lab) {
     let mut trace = lab.trace_with("--failures");
     let names = sandbox::file("names", format!("{DB} A\n"));
@@ -250,6 +272,10 @@ fn check_audits_the_node(lab: &Lab) {
         json!({"healthy": null, "blind_spots": [{"code": "no_drop_tracing"}]}),
     );
 
+    for flags in ["--uplink 'ens*'", "--interface 'cali*'"] {
+        assert_fits(&check(flags, 3), json!({"blind_spots": [{"code": "interface_unattached"}]}));
+    }
+
     lab.pod.set_resolv_conf(&format!(
         "# written by hand\r\n  NameServer\t{} # the VPC's\r\n",
         lab.vpc_resolver
@@ -263,4 +289,8 @@ fn check_audits_the_node(lab: &Lab) {
             "findings": [{"kind": "wrong_nameserver", "reason": "node_resolver_fallback", "affected": [{"interface": lab.pod.interface}]}],
         }),
     );
+    let (reader, writer) = std::io::pipe().unwrap();
+    drop(reader);
+    let mut unread = lab.node.command(&format!("{} check --cluster-dns {}", binary(), lab.service));
+    assert_eq!(unread.stdout(writer).status().unwrap().code(), Some(1));
 }

@@ -5,6 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use nix::{time::ClockId, unistd::Pid};
 use serde_json::{Value, json};
 
 use super::scenarios;
@@ -96,14 +97,8 @@ fn bench_agent_resources(lab: &Lab) {
     let number = |text: &str| {
         text.split_whitespace().next().and_then(|word| word.parse::<u64>().ok()).unwrap_or(0)
     };
-    let cpu = || {
-        let threads = fs::read_dir(format!("/proc/{}/task", agent.pid())).unwrap().flatten();
-        Duration::from_nanos(
-            threads
-                .map(|it| number(&read(&format!("task/{}/schedstat", it.file_name().display()))))
-                .sum(),
-        )
-    };
+    let clock = ClockId::pid_cpu_clock_id(Pid::from_raw(agent.pid().cast_signed())).unwrap();
+    let cpu = || Duration::from(clock.now().unwrap());
     let measure = |what: &str, work: &dyn Fn()| {
         let (started, before) = (Instant::now(), cpu());
         work();
@@ -123,6 +118,8 @@ fn bench_agent_resources(lab: &Lab) {
             names.display()
         )))
     };
+    // Start-up is still reading the kernel's symbols.
+    dnsperf("-Q 100 -l 1");
     measure("idle", &|| std::thread::sleep(Duration::from_secs(5)));
     measure("100 queries a second", &|| dnsperf("-Q 100"));
     measure("10,000 queries a second", &|| dnsperf("-Q 10000"));
