@@ -113,7 +113,7 @@ fn enter(context: &ProbeContext, name: u64, protocol: u8) -> Option<()> {
     };
     send(&entered);
     if protocol == UDP {
-        let _ = CALLS.insert(bpf_get_current_pid_tgid(), &entered, 0);
+        let _ = CALLS.insert(bpf_get_current_pid_tgid(), entered, 0);
     }
     None
 }
