@@ -113,6 +113,7 @@ impl Programs {
         )?;
         let ports = take("PORTS")?.try_into()?;
         let log = EbpfLogger::init(&mut ebpf)?;
+        release_memory();
         Ok((
             Self { ebpf, ports, log, sees_drops: drops.is_ok(), can_enter_pods, blind_spots },
             ring,
@@ -151,6 +152,16 @@ where
         .program_mut(name)
         .with_context(|| format!("the eBPF object has no program {name}"))?
         .try_into()?)
+}
+
+/// Reading BTF makes a great many small allocations, which glibc would keep for ever.
+#[expect(unsafe_code, reason = "there is no safe wrapper")]
+fn release_memory() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: it takes no pointer, and may be called at any time.
+    unsafe {
+        nix::libc::malloc_trim(0);
+    }
 }
 
 fn trace_drops(ebpf: &mut Ebpf) -> Result<()> {

@@ -99,12 +99,15 @@ fn bench_agent_resources(lab: &Lab) {
     };
     let clock = ClockId::pid_cpu_clock_id(Pid::from_raw(agent.pid().cast_signed())).unwrap();
     let cpu = || Duration::from(clock.now().unwrap());
-    let measure = |what: &str, work: &dyn Fn()| {
+    let measure = |what: &str, work: &dyn Fn() -> u64| {
         let (started, before) = (Instant::now(), cpu());
-        work();
+        let sent = work();
         let share = (cpu() - before).as_secs_f64() / started.elapsed().as_secs_f64();
         let resident = number(read("status").split("VmRSS:").nth(1).unwrap()) >> 10;
-        println!("measured: {what}: {:.2}% of a core, {resident} MiB resident", share * 100.0);
+        println!(
+            "measured: {what} ({sent} sent): {:.2}% of a core, {resident} MiB resident",
+            share * 100.0
+        );
         resident
     };
     let names = sandbox::file(
@@ -112,18 +115,22 @@ fn bench_agent_resources(lab: &Lab) {
         (0..10_000).map(|n| format!("{n}.load.svc.cluster.local A\n")).collect::<String>(),
     );
     let dnsperf = |flags: &str| {
-        drop(lab.pod.run(&format!(
+        let report = lab.pod.run(&format!(
             "dnsperf -s {} -d {} -c 4 -l 10 {flags}",
             lab.service,
             names.display()
-        )))
+        ));
+        number(report.split("Queries sent:").nth(1).unwrap())
     };
     // Start-up is still reading the kernel's symbols.
     dnsperf("-Q 100 -l 1");
-    measure("idle", &|| std::thread::sleep(Duration::from_secs(5)));
+    measure("idle", &|| {
+        std::thread::sleep(Duration::from_secs(5));
+        0
+    });
     measure("100 queries a second", &|| dnsperf("-Q 100"));
     measure("10,000 queries a second", &|| dnsperf("-Q 10000"));
     lab.router.nft("add rule inet filter acls udp dport 53 drop");
-    let flooded = measure("30,000 a second, all lost", &|| dnsperf("-Q 30000 -q 60000 -t 1"));
+    let flooded = measure("a flood, all lost", &|| dnsperf("-Q 30000 -q 60000 -t 0.1"));
     assert!(flooded < 100);
 }
