@@ -48,7 +48,7 @@ impl Correlator {
         let Route { from, to } = datagram.route;
         match Message::new(data) {
             // mDNS shares port 5353 with some resolvers, and is answered to the group.
-            _ if to.ip.is_multicast() && to.port != 53 => {}
+            _ if to.port == 5353 && to.ip.is_multicast() => {}
             Some(message) if message.is_query() && facts.is_dns_port(to.port) => {
                 self.query(datagram, message, facts);
             }

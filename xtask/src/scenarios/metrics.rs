@@ -10,7 +10,11 @@ use serde_json::{Value, json};
 
 use super::scenarios;
 use crate::lab::{
-    Lab, sandbox, wait_until,
+    Lab,
+    clients::query,
+    sandbox,
+    servers::DB,
+    wait_until,
     whydns::{Process, binary, fits},
 };
 
@@ -131,6 +135,18 @@ fn bench_agent_resources(lab: &Lab) {
     measure("100 queries a second", &|| dnsperf("-Q 100"));
     measure("10,000 queries a second", &|| dnsperf("-Q 10000"));
     lab.router.nft("add rule inet filter acls udp dport 53 drop");
-    let flooded = measure("a flood, all lost", &|| dnsperf("-Q 30000 -q 60000 -t 0.1"));
+    let flooded = measure("a flood, all lost", &|| {
+        let mut packet = query(0, DB);
+        for _ in 0..500 {
+            let socket = lab.pod.socket(lab.service);
+            for id in 0..1000_u16 {
+                packet[..2].copy_from_slice(&id.to_be_bytes());
+                socket.send_to(&packet, (lab.service, 53)).unwrap();
+            }
+            std::thread::sleep(Duration::from_millis(10));
+        }
+        500_000
+    });
+    agent.expect(json!("~kind=path_blocked"));
     assert!(flooded < 100);
 }
