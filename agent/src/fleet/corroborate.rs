@@ -96,7 +96,10 @@ pub async fn corroborate(fleet: &Fleet<'_>, survey: &Survey, findings: &mut Vec<
             Kind::DroppedOnNode
         };
         let ours = &findings[at].finding;
-        let backend = |finding: &Finding| finding.backend.as_ref().map(|backend| backend.ip);
+        // A query that is dropped on arrival has no backend, only the address that it came for.
+        let backend = |finding: &Finding| {
+            finding.backend.as_ref().map(|backend| backend.ip).or(finding.nameserver)
+        };
         let same = |it: &&Finding| {
             let together =
                 ours.state == State::Open || (it.since <= ours.time && ours.since <= it.time);

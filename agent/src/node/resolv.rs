@@ -11,7 +11,7 @@ pub fn nameservers(text: &str) -> Vec<IpAddr> {
         words.next()?.split('%').next()?.parse::<IpAddr>().ok()
     };
     text.trim_start_matches('\u{feff}')
-        .lines()
+        .split(['\n', '\r'])
         .filter_map(address)
         .map(|ip| ip.to_canonical())
         .take(16)
@@ -40,6 +40,7 @@ mod tests {
         let clean = nameservers("nameserver 10.0.0.2\nnameserver fe80::1\n");
         assert_eq!(clean.len(), 2);
         for text in [
+            "nameserver 10.0.0.2\rnameserver fe80::1\r",
             "\u{feff}nameserver 10.0.0.2\r\nnameserver FE80::1%eth0\r\n",
             "# nameserver 1.1.1.1\n  NameServer\t10.0.0.2 # VPC\n; x\nsearch a b\nnameserver fe80::1;x",
             "nameserver ::ffff:10.0.0.2\nnameserver\nnameserver 1.2.3.4,5.6.7.8\n\nnameserver fe80::1",
