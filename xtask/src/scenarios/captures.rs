@@ -11,6 +11,7 @@ use crate::lab::{
     runner::skip,
     sandbox::{self, SCRATCH},
     servers::{BIG, DB},
+    terminal::Terminal,
     whydns::{Process, assert_fits, assert_refused, binary},
 };
 
@@ -21,13 +22,13 @@ scenarios! {
     write_pcapng: EACH, Tools;
 }
 
+/// The query records, in the order that they were sent. They are printed as they end.
 fn queries(output: &[u8]) -> Vec<Value> {
-    let records = String::from_utf8_lossy(output);
-    records
-        .lines()
-        .map(|line| serde_json::from_str::<Value>(line).unwrap())
-        .filter(|record| record["type"] == "query")
-        .collect()
+    let text = String::from_utf8_lossy(output);
+    let records = text.lines().map(|line| serde_json::from_str::<Value>(line).unwrap());
+    let mut queries: Vec<_> = records.filter(|record| record["type"] == "query").collect();
+    queries.sort_by_key(|query| (query["time"].to_string(), query["id"].as_u64()));
+    queries
 }
 
 fn read(lab: &Lab, path: &str) -> Vec<Value> {
@@ -197,6 +198,11 @@ fn read_damaged_and_wrapped_files(lab: &Lab) {
         );
     }
     assert!(shell("mkfifo idle && whydns --read idle --duration 100ms").status.success());
+    let slowly = format!(
+        "(cat plain; for _ in $(seq 99); do sleep 0.3; tail -c +25 plain; done) | {} trace --read - --failures",
+        binary()
+    );
+    Terminal::start(&lab.node, &format!("cd {SCRATCH}; {slowly}")).shows(&["read 0 MiB"]);
     sandbox::file("text", "12:00:00 IP 10.0.0.1.53 > 10.0.0.2.999\n");
     assert_refused(&shell("whydns --read text"), "not a pcap or pcapng file");
     assert_refused(&shell("whydns --read - < /dev/null"), "it is empty");
