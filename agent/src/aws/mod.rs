@@ -128,10 +128,7 @@ pub async fn examine(cluster: &Cluster, explanation: &mut Explanation) -> Result
                 confirms = true;
                 let commands: Vec<_> =
                     denials.iter().map(|denial| format!("`{}`", denial.command)).collect();
-                finding.message = format!(
-                    "{}. {message}",
-                    finding.message.split(". A security group").next().unwrap_or_default()
-                );
+                finding.message = format!("{}. {message}", finding.observation());
                 (finding.confidence, finding.next_step) = (
                     Confidence::Confirmed,
                     format!("Add what is missing: {}", commands.join(" and ")),

@@ -91,10 +91,7 @@ pub struct BackendRef {
 
 impl BackendRef {
     pub fn new(Endpoint { ip, port }: Endpoint, facts: &Facts) -> Self {
-        let known = facts
-            .cluster
-            .backend(ip)
-            .or_else(|| facts.cluster.former(ip).map(|(_, backend)| backend));
+        let known = facts.cluster.known_backend(ip);
         let (pod, node) =
             known.map(|backend| (backend.pod.clone(), backend.node.clone())).unwrap_or_default();
         Self { ip, port, pod, node }
@@ -181,7 +178,15 @@ pub struct Finding {
     pub next_step: String,
 }
 
+/// How one node's `path_blocked` message ends.
+pub const LIKELY_FILTER: &str = ". A security group or network ACL is the likely cause";
+
 impl Finding {
+    /// The message without its guess at the cause, for better evidence to follow.
+    pub fn observation(&self) -> &str {
+        self.message.strip_suffix(LIKELY_FILTER).unwrap_or(&self.message)
+    }
+
     /// A finding that rests on no queries.
     pub fn bare(
         time: Timestamp,

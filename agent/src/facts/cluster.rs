@@ -115,6 +115,11 @@ impl Cluster {
         self.service.as_ref()?.former.get(&ip)
     }
 
+    /// The endpoint that is at `ip`, or was.
+    pub fn known_backend(&self, ip: IpAddr) -> Option<&Backend> {
+        self.backend(ip).or_else(|| self.former(ip).map(|(_, backend)| backend))
+    }
+
     /// The Service at `ip`, if our view of it was current at `time`.
     pub fn service_at(&self, ip: IpAddr, time: Time) -> Option<&DnsService> {
         let current = !matches!(self.contact, Contact::Lost(since) if since <= time);

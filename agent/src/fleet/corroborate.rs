@@ -127,7 +127,7 @@ fn rewrite(
     let finding = &mut merged.finding;
     let Some(backend) = finding.backend.clone() else { return };
     let blocked = finding.kind == Kind::PathBlocked;
-    let opening = finding.message.split(". A security group").next().unwrap_or_default().to_owned();
+    let opening = finding.observation().to_owned();
     let (kind, reason, direction, message) = match cause {
         Cause::PathBlocked => (
             None,

@@ -211,12 +211,7 @@ impl Ledger {
                 bucket.counts.iter().filter(|((source, ..), it)| it.silent > 0 && wanted(*source))
             {
                 // Only a DNS pod has an agent beside it to ask.
-                if facts
-                    .cluster
-                    .backend(backend.ip)
-                    .or(facts.cluster.former(backend.ip).map(|(_, it)| it))
-                    .is_some()
-                {
+                if facts.cluster.known_backend(backend.ip).is_some() {
                     let (sources, earliest, latest) = paths
                         .entry((backend, transport))
                         .or_insert((BTreeSet::new(), first, bucket.last));

@@ -6,7 +6,9 @@ use crate::{
     diagnose::{
         BackendRef, Client, Reason, Scope,
         case::Detail,
-        count, listed,
+        count,
+        finding::LIKELY_FILTER,
+        listed,
         paths::{Block, Path},
     },
     facts::{Counter, Uplink},
@@ -76,7 +78,7 @@ impl Brief<'_> {
                 listed(others.iter().map(|&it| BackendRef::new(it, self.facts)))
             );
         }
-        message += ". A security group or network ACL is the likely cause";
+        message += LIKELY_FILTER;
 
         let host = self.backend_host();
         let mut step = match self.uplink().and_then(|uplink| uplink.outer.as_ref()) {
