@@ -27,7 +27,8 @@ pub fn read_packets(input: impl Read, mut each: impl FnMut(Time, &[u8]) -> bool)
     let mut input: Box<dyn Read + '_> = Box::new(input);
     if let [0x1f, 0x8b, ..] = magic {
         let (inner, decoder) = peek(MultiGzDecoder::new(input))?;
-        (magic, input) = (inner, Box::new(decoder));
+        magic = inner;
+        input = Box::new(decoder);
     }
     let mut frames = 0_u64;
     let mut frame = |time: Duration, link: Link, frame: &[u8]| {
@@ -100,7 +101,8 @@ fn pcap(input: impl Read, each: &mut impl FnMut(Duration, Link, &[u8]) -> bool) 
 
 fn pcapng(input: impl Read, each: &mut impl FnMut(Duration, Link, &[u8]) -> bool) -> Result<()> {
     let mut reader = PcapNgReader::with_capacity(input, BUFFER)?;
-    let (mut time, mut unknown) = (Duration::ZERO, None);
+    let mut time = Duration::ZERO;
+    let mut unknown = None;
     while let Some(block) = reader.next_block() {
         let (block, state) = block?;
         let (interface, data) = match &block {

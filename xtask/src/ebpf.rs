@@ -84,7 +84,8 @@ pub fn cargo_with_library(arguments: &str) -> Result<Command> {
 
 fn bpf_cargo(verb: &str) -> Result<Command> {
     let arguments = "--locked --package whydns-ebpf --features bpf --profile ebpf --target bpfel-unknown-none -Z build-std=core";
-    let (mut cargo, sysroot) = (cargo_with_library(&format!("{verb} {arguments}"))?, sysroot()?);
+    let mut cargo = cargo_with_library(&format!("{verb} {arguments}"))?;
+    let sysroot = sysroot()?;
     let path = [linker(&sysroot)?.into_os_string(), env::var_os("PATH").unwrap_or_default()]
         .join(":".as_ref());
     // The linker uses Rust's own LLVM.

@@ -112,7 +112,8 @@ impl Fuzz {
         if survived {
             kill(Pid::from_raw(fuzzer.id().cast_signed()), Signal::SIGINT)?;
         }
-        let (status, log) = (fuzzer.wait()?, String::from_utf8_lossy(&fs::read(log)?).into_owned());
+        let status = fuzzer.wait()?;
+        let log = String::from_utf8_lossy(&fs::read(log)?).into_owned();
         let news: Vec<_> = log.lines().filter(|line| !line.starts_with('#')).collect();
         ensure!(status.code() == Some(INTERRUPTED), "in {}\n{}", folder.display(), news.join("\n"));
         let last = |label| number_after(&log[log.rfind(label)?..], label);

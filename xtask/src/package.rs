@@ -85,7 +85,8 @@ pub fn write_image(
 
 /// Builds `whydns:dev`: the binary and this machine's C library, and nothing else to run.
 pub fn image(whydns: &Path) -> Result<PathBuf> {
-    let (files, path) = (tempfile::tempdir()?, dist_folder()?.join("whydns-image.tar"));
+    let files = tempfile::tempdir()?;
+    let path = dist_folder()?.join("whydns-image.tar");
     install(whydns, files.path(), "usr/bin/whydns")?;
     for licence in LICENCES {
         copy(&root().join(licence), files.path(), &format!("usr/share/doc/whydns/{licence}"))?;
@@ -108,7 +109,8 @@ pub fn dist(whydns: &Path) -> Result<PathBuf> {
         std::env::consts::OS,
         std::env::consts::ARCH
     );
-    let (files, path) = (tempfile::tempdir()?, dist_folder()?.join(format!("{name}.tar.gz")));
+    let files = tempfile::tempdir()?;
+    let path = dist_folder()?.join(format!("{name}.tar.gz"));
     let folder = files.path();
     copy(whydns, folder, "bin/whydns")?;
     symlink("whydns", folder.join("bin/kubectl-whydns"))?;

@@ -35,8 +35,8 @@ impl Screen {
             command.env("CLICOLOR_FORCE", "1");
         }
         let mut child = command.stdout(Stdio::piped()).spawn()?;
-        let (output, (sender, lines)) =
-            (child.stdout.take().context("no output")?, mpsc::channel());
+        let output = child.stdout.take().context("no output")?;
+        let (sender, lines) = mpsc::channel();
         std::thread::spawn(move || {
             for line in BufReader::new(output).lines().map_while(Result::ok) {
                 println!("{line}");

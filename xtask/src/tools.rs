@@ -190,8 +190,8 @@ fn conda_client() -> Result<PathBuf> {
         return Ok(client);
     }
     apt(&[("curl", "curl")])?;
-    let (client, platform) =
-        (local("micromamba")?, if cfg!(target_arch = "aarch64") { "aarch64" } else { "64" });
+    let client = local("micromamba")?;
+    let platform = if cfg!(target_arch = "aarch64") { "aarch64" } else { "64" };
     eprintln!("Installing micromamba, from its makers' releases, as {}", client.display());
     let release = format!(
         "https://github.com/mamba-org/micromamba-releases/releases/download/2.3.3-0/micromamba-linux-{platform}"

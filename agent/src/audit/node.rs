@@ -209,7 +209,7 @@ fn bridge(facts: &Facts, bridged: bool) -> Item {
 fn conntrack(facts: &Facts) -> Item {
     let sysctl =
         |name: &str| facts.node.sysctls.get(&format!("net.netfilter.nf_conntrack_{name}")).copied();
-    let (Some(used), Some(limit)) = (sysctl("count"), sysctl("max")) else {
+    let Some((used, limit)) = sysctl("count").zip(sysctl("max")) else {
         return Item::new("conntrack", Grade::Skipped, "not in use");
     };
     let (history, dropped) = match counters::conntrack() {

@@ -84,7 +84,8 @@ async fn instance(cluster: &Cluster, name: &str) -> Result<Instance> {
 /// Evaluates each of the pod's paths to a DNS pod on another node, and confirms what the rules deny.
 pub async fn examine(cluster: &Cluster, explanation: &mut Explanation) -> Result<()> {
     let own = instance(cluster, &explanation.node).await?;
-    let (mut ec2, mut verdicts) = (Ec2::new(own.region.clone()), Vec::new());
+    let mut ec2 = Ec2::new(own.region.clone());
+    let mut verdicts = Vec::new();
     let ends = explanation.paths.iter().filter_map(|path| {
         Some((path, path.source?, path.backend.as_ref().filter(|it| it.node.is_some())?))
     });
@@ -100,7 +101,8 @@ pub async fn examine(cluster: &Cluster, explanation: &mut Explanation) -> Result
         if client_ports.is_empty() {
             client_ports = CLIENT_PORTS.into();
         }
-        let (transport, mut denials) = (path.transport, Vec::new());
+        let transport = path.transport;
+        let mut denials = Vec::new();
         let (allowed, message) = match (ec2.end(&own, source)?, ec2.end(&theirs, backend.ip)?) {
             (Some(from), Some(to)) => {
                 let flow = Flow { from: &from, to: &to, port: backend.port, transport, client_ports };
@@ -125,10 +127,8 @@ pub async fn examine(cluster: &Cluster, explanation: &mut Explanation) -> Result
                 let commands: Vec<_> =
                     denials.iter().map(|denial| format!("`{}`", denial.command)).collect();
                 finding.message = format!("{}. {message}", finding.observation());
-                (finding.confidence, finding.next_step) = (
-                    Confidence::Confirmed,
-                    format!("Add what is missing: {}", commands.join(" and ")),
-                );
+                finding.confidence = Confidence::Confirmed;
+                finding.next_step = format!("Add what is missing: {}", commands.join(" and "));
             } else if allowed == Some(true) {
                 finding.next_step = "AWS's rules allow this path. If they were just changed, try again; if not, look at route tables and at firewalls between the nodes".into();
             }

@@ -139,7 +139,9 @@ impl Permission {
 impl Flow<'_> {
     /// Everything that stops the query or its reply, in the order that they meet it.
     pub fn denials(&self, lists: &PrefixLists, region: Option<&str>) -> Vec<Denial> {
-        let (from, to, server) = (self.from, self.to, [self.port]);
+        let from = self.from;
+        let to = self.to;
+        let server = [self.port];
         let acl = |end, egress, peer, ports: &[u16]| {
             self.by_acl(end, egress, peer, ports).filter(|_| from.subnet != to.subnet)
         };
@@ -261,10 +263,8 @@ impl Flow<'_> {
         } else {
             format!("--ipv6-cidr-block {}/128", peer.ip)
         };
-        let (id, rule) = (
-            &end.acl.network_acl_id,
-            number.map_or("The default rule".into(), |number| format!("Rule {number}")),
-        );
+        let id = &end.acl.network_acl_id;
+        let rule = number.map_or("The default rule".into(), |number| format!("Rule {number}"));
         Some(Denial {
             id: id.clone(),
             message: format!(
@@ -308,10 +308,8 @@ mod tests {
     }
 
     fn entry(number: u32, egress: bool, action: &str, ports: Option<(u16, u16)>) -> Value {
-        let (protocol, ports) = (
-            if ports.is_some() { "17" } else { "-1" },
-            ports.map(|(from, to)| json!({"From": from, "To": to})),
-        );
+        let protocol = if ports.is_some() { "17" } else { "-1" };
+        let ports = ports.map(|(from, to)| json!({"From": from, "To": to}));
         json!({"RuleNumber": number, "Egress": egress, "RuleAction": action, "Protocol": protocol, "CidrBlock": "10.0.0.0/16", "PortRange": ports})
     }
 
@@ -351,8 +349,9 @@ mod tests {
             ),
         ] {
             let mut rule = peers;
-            (rule["IpProtocol"], rule["FromPort"], rule["ToPort"]) =
-                (protocol.into(), ports.0.into(), ports.1.into());
+            rule["IpProtocol"] = protocol.into();
+            rule["FromPort"] = ports.0.into();
+            rule["ToPort"] = ports.1.into();
             assert_eq!(
                 denials(&end(1, json!([]), open()), &end(2, json!([rule]), open())).is_empty(),
                 allowed,

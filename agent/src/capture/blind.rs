@@ -39,8 +39,8 @@ pub fn spots(
         );
     }
     if let Contact::Lost(since) = facts.cluster.contact {
-        let (time, age) =
-            (facts.calendar.date(since).strftime("%F %T"), now.since(since).as_secs());
+        let time = facts.calendar.date(since).strftime("%F %T");
+        let age = now.since(since).as_secs();
         let view = if facts.cluster.service.is_some() {
             format!("the view of pods and endpoints is {age} s old")
         } else {

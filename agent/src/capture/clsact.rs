@@ -76,7 +76,8 @@ pub struct Clsact<'a> {
 impl Clsact<'_> {
     fn address(&self, parent: TcHandle, attributes: impl Into<Vec<TcAttribute>>) -> TcMessage {
         let mut message = TcMessage::default();
-        (message.header.index, message.header.parent) = (self.index.cast_signed(), parent);
+        message.header.index = self.index.cast_signed();
+        message.header.parent = parent;
         message.attributes = attributes.into();
         message
     }

@@ -96,14 +96,14 @@ fn by_function(name: &str) -> Option<DropCause> {
 
 /// A function ends where the next symbol starts.
 pub fn functions(symbols: impl BufRead) -> Vec<(Range<u64>, DropCause)> {
-    let (mut found, mut open) = (Vec::new(), None);
+    let mut found = Vec::new();
+    let mut open = None;
     for line in symbols.lines().map_while(Result::ok) {
         let mut words = line.split_ascii_whitespace();
-        let (Some(Ok(address)), Some(name)) =
-            (words.next().map(|hex| u64::from_str_radix(hex, 16)), words.nth(1))
-        else {
+        let Some(Ok(address)) = words.next().map(|hex| u64::from_str_radix(hex, 16)) else {
             continue;
         };
+        let Some(name) = words.nth(1) else { continue };
         if let Some((start, cause)) = open.take_if(|(start, _)| *start != address) {
             found.push((start..address, cause));
         }

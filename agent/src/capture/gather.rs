@@ -18,15 +18,17 @@ const MAX_PORTS: usize = 16;
 impl Capture {
     /// Takes in what the API server has said.
     pub fn learn(&mut self, view: View) {
-        let (facts, time) = (&mut self.engine.facts, now());
+        let facts = &mut self.engine.facts;
+        let time = now();
         let before = facts.cluster.contact;
         facts.cluster.contact = match (before, &view.trouble) {
             (_, None) => Contact::Live,
             (Contact::Lost(since), _) => Contact::Lost(since),
             _ => Contact::Lost(time),
         };
-        (facts.cluster.trouble, facts.cluster.pods, facts.node.group) =
-            (view.trouble.unwrap_or_default(), view.pods, view.group);
+        facts.cluster.trouble = view.trouble.unwrap_or_default();
+        facts.cluster.pods = view.pods;
+        facts.node.group = view.group;
         // A former target port stays, since old flows may still use it.
         let targets =
             view.service.iter().flat_map(|service| &service.ports).filter(|_| self.follows_ports);
@@ -60,7 +62,8 @@ impl Capture {
     }
 
     pub(super) fn pods_are_starting(&self) -> bool {
-        let (facts, now) = (&self.engine.facts, now());
+        let facts = &self.engine.facts;
+        let now = now();
         let unknown = |id: PodId| facts.pods.get(&id).is_some_and(|pod| !pod.entered);
         self.interfaces.pods().any(|pod| now < pod.appeared + SETTLING && unknown(pod.id))
             || self.interfaces.is_waiting()

@@ -169,7 +169,8 @@ impl Interfaces {
                 }
             });
         }
-        (watched.role, watched.name) = (role, name.clone());
+        watched.role = role;
+        watched.name = name.clone();
         let points = match (&watched.pod, role) {
             (Some(pod), _) => {
                 facts.pods.entry(pod.id).or_default().interface = name;
@@ -250,7 +251,9 @@ impl Interfaces {
                 now() + if error.is_some() { SETTLING } else { Duration::ZERO },
             );
         }
-        (watched.strangers, watched.error, watched.audited) = (strangers, error, now());
+        watched.strangers = strangers;
+        watched.error = error;
+        watched.audited = now();
     }
 
     /// Looks for the pods' namespaces and processes.

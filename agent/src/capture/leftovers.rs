@@ -16,7 +16,8 @@ use crate::node::namespaces;
 /// attach should `keep_qdiscs`.
 pub fn remove_leftovers(keep_qdiscs: bool) -> Result<usize> {
     privileges::check()?;
-    let (mut node, own) = (Netlink::new()?, namespaces::own()?);
+    let mut node = Netlink::new()?;
+    let own = namespaces::own()?;
     let open = || -> io::Result<_> {
         Ok((Netlink::new()?, if_nameindex()?.iter().map(|it| it.index()).collect()))
     };

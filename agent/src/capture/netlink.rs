@@ -65,7 +65,8 @@ impl Netlink {
 
     /// The changes that are waiting, or `None` if the kernel had to drop some.
     pub fn changes(&mut self) -> io::Result<Option<Vec<Message>>> {
-        let (mut changes, mut complete) = (Vec::new(), true);
+        let mut changes = Vec::new();
+        let mut complete = true;
         // Bounded, so that a storm of route changes cannot starve the ring.
         for _ in 0..4096 {
             match self.receive() {
@@ -105,10 +106,11 @@ impl Netlink {
     }
 
     fn exchange(&mut self, message: Message, flags: u16) -> io::Result<Vec<Message>> {
-        (self.sequence, self.interrupted) = (self.sequence.wrapping_add(1), false);
+        self.sequence = self.sequence.wrapping_add(1);
+        self.interrupted = false;
         let mut request = NetlinkMessage::from(message);
-        (request.header.flags, request.header.sequence_number) =
-            (NLM_F_REQUEST | flags, self.sequence);
+        request.header.flags = NLM_F_REQUEST | flags;
+        request.header.sequence_number = self.sequence;
         request.finalize();
         let mut bytes = vec![0; request.buffer_len()];
         request.serialize(&mut bytes);
@@ -141,7 +143,8 @@ impl Netlink {
                 return Err(error);
             }
         }
-        let (mut messages, mut rest) = (Vec::new(), &self.buffer[..]);
+        let mut messages = Vec::new();
+        let mut rest = &self.buffer[..];
         while let Some(&len) = rest.first_chunk()
             && let len @ 16.. = u32::from_ne_bytes(len) as usize
             && let Some(bytes) = rest.get(..len)

@@ -135,7 +135,8 @@ impl Programs {
 
     pub fn set_dns_ports(&mut self, dns: &[u16]) -> Result<()> {
         self.change_ports(|ports| {
-            (ports.dns, ports.low_bytes) = (set_of(dns), [0; _]);
+            ports.dns = set_of(dns);
+            ports.low_bytes = [0; _];
             dns.iter().for_each(|port| ports.low_bytes[usize::from(port & 0xff)] = 1);
         })
     }

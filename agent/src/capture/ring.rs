@@ -97,7 +97,8 @@ impl Ring {
     }
 
     fn missed(&mut self, why: u32) -> Result<Missed> {
-        let (per_cpu, counted) = (self.lost.get(&why, 0)?, &mut self.counted[why as usize]);
+        let per_cpu = self.lost.get(&why, 0)?;
+        let counted = &mut self.counted[why as usize];
         counted.resize(per_cpu.len(), 0);
         let mut total = None;
         for (&words, counted) in per_cpu.iter().zip(counted) {

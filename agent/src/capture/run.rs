@@ -75,7 +75,8 @@ impl Capture {
     pub fn start(options: &CaptureOptions, prepare: impl FnOnce(&mut Self)) -> Result<Running> {
         let mut capture = Self::new(options)?;
         prepare(&mut capture);
-        let ((control, inbox), (end, ended)) = (control::channel()?, oneshot::channel());
+        let (control, inbox) = control::channel()?;
+        let (end, ended) = oneshot::channel();
         std::thread::Builder::new().name("capture".into()).spawn(move || {
             let result = capture.run(&inbox);
             capture.engine.stop(now(), &mut capture.hub);
@@ -197,8 +198,10 @@ impl Capture {
 
     /// Takes in what has happened, and advances time as far as the ring has been drained.
     fn pass(&mut self, links_changed: bool) -> Result<Drained> {
-        let (before, began) = (self.engine.now(), now());
-        let (engine, started) = (&mut self.engine, self.started);
+        let before = self.engine.now();
+        let began = now();
+        let engine = &mut self.engine;
+        let started = self.started;
         let drained = self.ring.drain(PASS, &self.interfaces.places, |event| match event {
             Event::Packet(seen) if seen.time >= started => engine.observe(&seen),
             Event::Socket(used) if used.time >= started => engine.socket_used(&used),
@@ -218,8 +221,8 @@ impl Capture {
             self.do_chores();
         }
         self.engine.advance(drained.unfinished.unwrap_or(began).before(SLACK), &mut self.hub);
-        let (shed, displaced) =
-            (self.engine.take_shed(), std::mem::take(&mut self.interfaces.displaced));
+        let shed = self.engine.take_shed();
+        let displaced = std::mem::take(&mut self.interfaces.displaced);
         if shed > 0 {
             self.engine.facts.shedding.add(before, now());
         }
@@ -236,7 +239,8 @@ impl Capture {
             self.count_loss(LossStage::Ring, count);
         }
         if let Some((count, since)) = refused {
-            let (pods, facts) = (self.interfaces.places.take_refused(), &mut self.engine.facts);
+            let pods = self.interfaces.places.take_refused();
+            let facts = &mut self.engine.facts;
             facts.shedding.add(since, now());
             for id in pods {
                 facts.pods.entry(id).and_modify(|pod| pod.losses.add(since, now()));
@@ -272,7 +276,8 @@ impl Capture {
         }
         // Nothing announces a new tcx program, but a query with a sighting missing hints at one.
         let all = self.full_audit.fire(self.engine.take_missed_sighting(), now(), FULL_AUDIT);
-        let (facts, time) = (&mut self.engine.facts, now());
+        let facts = &mut self.engine.facts;
+        let time = now();
         facts.calendar = Calendar { offset: Timestamp::now().as_nanosecond() - i128::from(time.0) };
         facts.node.nameservers = resolv::of_node();
         // A pod is remembered for as long as a record or a late reply can still name it.

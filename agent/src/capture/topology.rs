@@ -43,7 +43,8 @@ pub struct Link {
 impl Link {
     fn from(message: &LinkMessage) -> Self {
         let mut link = Self { layer: message.header.link_layer_type, ..Self::default() };
-        let (mut namespace, mut peer) = (None, None);
+        let mut namespace = None;
+        let mut peer = None;
         for attribute in &message.attributes {
             match attribute {
                 LinkAttribute::IfName(name) => link.name.clone_from(name),
@@ -141,7 +142,8 @@ impl Topology {
             }
             Message::NewAddress(address) | Message::DelAddress(address) => {
                 let Some(ip) = local_address(address) else { return };
-                let (index, header) = (address.header.index, &address.header);
+                let index = address.header.index;
+                let header = &address.header;
                 let subnet = header.scope == AddressScope::Universe
                     && header.prefix_len < if ip.is_ipv4() { 32 } else { 128 };
                 match message {

@@ -100,7 +100,9 @@ impl Agent {
 }
 
 fn log(finding: &Finding) {
-    let (id, kind, confidence) = (&finding.id, finding.title(), finding.confidence);
+    let id = &finding.id;
+    let kind = finding.title();
+    let confidence = finding.confidence;
     match finding.state {
         State::Resolved => tracing::info!(%id, %kind, "resolved"),
         State::Open if finding.kind.is_fault() => {

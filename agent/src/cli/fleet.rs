@@ -103,7 +103,8 @@ pub struct Explain {
 
 impl Explain {
     pub async fn run(self) -> Result<Exit> {
-        let (cluster, (namespace, name)) = (Cluster::new(&self.window.cluster).await?, &self.pod);
+        let cluster = Cluster::new(&self.window.cluster).await?;
+        let (namespace, name) = &self.pod;
         let mut explanation = Explanation::gather(
             &Fleet::find(&cluster, None).await?,
             namespace,

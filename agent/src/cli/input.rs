@@ -92,7 +92,8 @@ impl Progress {
         if io::stderr().is_terminal() {
             // The cursor goes back to the start, so that a record simply overwrites the line.
             eprint!("{line}\r");
-            (self.shown, self.next) = (true, Instant::now() + Duration::from_millis(200));
+            self.shown = true;
+            self.next = Instant::now() + Duration::from_millis(200);
         } else if self.size > 0 {
             tracing::info!("{line}");
             self.next = Instant::now() + Duration::from_secs(5);

@@ -25,8 +25,8 @@ pub async fn start(
     selection: Selection,
     packets: bool,
 ) -> Result<(Running, Arc<Backlog>)> {
-    let (backlog, filter) =
-        (Arc::new(Backlog::new(BACKLOG, 0)), Filter::new(selection).map_err(anyhow::Error::msg)?);
+    let backlog = Arc::new(Backlog::new(BACKLOG, 0));
+    let filter = Filter::new(selection).map_err(anyhow::Error::msg)?;
     let subscriber = Subscriber::new(filter, packets, Destination::Local(backlog.clone()));
     let (running, _) =
         super::node::start(options, |capture, _| capture.subscribe(subscriber)).await?;
@@ -41,7 +41,8 @@ pub async fn trace(trace: &Trace) -> Result<()> {
     let (reader_left, left) = oneshot::channel::<()>();
     let mut printer = None;
     let work = async {
-        let (mut output, runtime) = (trace.output()?, Handle::current());
+        let mut output = trace.output()?;
+        let runtime = Handle::current();
         printer = Some(tokio::task::spawn_blocking(move || {
             let mut offset = 0;
             while !output.has_failed()

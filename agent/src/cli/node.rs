@@ -26,7 +26,9 @@ pub async fn start(
         prepare(capture, client.as_ref().ok());
     })?;
     if let Ok(client) = &client {
-        let (client, options, control) = (client.clone(), options.clone(), running.control.clone());
+        let client = client.clone();
+        let options = options.clone();
+        let control = running.control.clone();
         tokio::spawn(async move {
             cluster::follow(client, &node, &options, |view| {
                 control.ask(|capture| capture.learn(view))

@@ -32,8 +32,9 @@ use crate::{
 
 pub async fn trace(trace: Trace, path: PathBuf) -> Result<()> {
     let stop = Arc::new(AtomicBool::new(false));
-    let (interrupted, time_is_up, stopping) =
-        (super::interruption()?, trace.time_is_up(), stop.clone());
+    let interrupted = super::interruption()?;
+    let time_is_up = trace.time_is_up();
+    let stopping = stop.clone();
     let mut replaying = tokio::task::spawn_blocking(move || replay(&trace, &path, &stop));
     tokio::select! {
         replayed = &mut replaying => return replayed?,
@@ -47,7 +48,8 @@ pub async fn trace(trace: Trace, path: PathBuf) -> Result<()> {
 fn replay(trace: &Trace, path: &Path, stop: &AtomicBool) -> Result<()> {
     let name = if path == "-" { "standard input".into() } else { path.display().to_string() };
     let cannot_read = || format!("cannot read {name}");
-    let (mut source, mut size) = (None, 0);
+    let mut source = None;
+    let mut size = 0;
     if path != "-" {
         let same_file = |pcap: &PathBuf| {
             pcap.canonicalize().is_ok_and(|pcap| path.canonicalize().is_ok_and(|path| path == pcap))
@@ -56,7 +58,8 @@ fn replay(trace: &Trace, path: &Path, stop: &AtomicBool) -> Result<()> {
             !trace.pcap.as_ref().is_some_and(same_file),
             "--pcap would overwrite the file that is being read"
         );
-        (source, size) = (Some(path.to_owned()), path.metadata().with_context(cannot_read)?.len());
+        source = Some(path.to_owned());
+        size = path.metadata().with_context(cannot_read)?.len();
     }
 
     let replay = RefCell::new(Replay::new(trace));

@@ -37,7 +37,8 @@ pub async fn trace(trace: &Trace) -> Result<()> {
     };
 
     // A short queue: a reader that stalls should hold up the agent's stream, where loss is counted.
-    let ((batches, mut queue), mut output) = (mpsc::channel::<Vec<Record>>(4), trace.output()?);
+    let (batches, mut queue) = mpsc::channel::<Vec<Record>>(4);
+    let mut output = trace.output()?;
     let printer = tokio::task::spawn_blocking(move || {
         while !output.has_failed()
             && let Some(batch) = queue.blocking_recv()

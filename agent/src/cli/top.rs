@@ -62,7 +62,8 @@ impl Top {
 
 /// Shows the records that `feed` sends, until the viewer has had enough.
 async fn show(feed: impl AsyncFnOnce(&mpsc::Sender<Vec<Record>>)) -> Result<()> {
-    let (interrupted, (records, queue)) = (super::interruption()?, mpsc::channel(16));
+    let interrupted = super::interruption()?;
+    let (records, queue) = mpsc::channel(16);
     super::log::mute();
     let screen = tokio::task::spawn_blocking(|| crate::top::run(queue));
     tokio::select! {

@@ -35,7 +35,8 @@ fn addresses<'a>(texts: impl IntoIterator<Item = &'a String>) -> Vec<IpAddr> {
 
 /// A pod's identity, with the UID that its cgroup is named after.
 pub fn identity(pod: &Pod) -> Option<(String, PodIdentity)> {
-    let (spec, uid) = (pod.spec.as_ref()?, pod.uid()?);
+    let spec = pod.spec.as_ref()?;
+    let uid = pod.uid()?;
     if spec.host_network == Some(true) {
         return None;
     }

@@ -110,8 +110,10 @@ pub async fn follow<F: Future>(
             () = &mut patience, if !overdue => overdue = true,
         }
         let view = {
-            let (pods, nodes, services, slices) =
-                (pods.borrow(), nodes.borrow(), services.borrow(), slices.borrow());
+            let pods = pods.borrow();
+            let nodes = nodes.borrow();
+            let services = services.borrow();
+            let slices = slices.borrow();
             // Half a view would judge pods without their dnsPolicy, or a Service without its endpoints.
             let whole = pods.objects.is_some()
                 && nodes.objects.is_some()
@@ -194,7 +196,8 @@ where
 {
     let key =
         |object: &K| format!("{}/{}", object.namespace().unwrap_or_default(), object.name_any());
-    let (mut events, mut listed) = (pin!(watcher::watcher(api, config)), BTreeMap::new());
+    let mut events = pin!(watcher::watcher(api, config));
+    let mut listed = BTreeMap::new();
     loop {
         let (name, value) = match events.next().await? {
             Ok(Event::Init) => continue,

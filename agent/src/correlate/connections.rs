@@ -135,7 +135,8 @@ impl Connections {
     pub fn forward(&mut self, handle: Handle, route: Route) {
         let Some(connection) = self.all.get_mut(handle) else { return };
         let alias = |route: Route| Some(route.from).filter(|&from| from != connection.asked.from);
-        let (old, new) = (connection.forwarded.and_then(alias), alias(route));
+        let old = connection.forwarded.and_then(alias);
+        let new = alias(route);
         connection.forwarded = Some(route);
         if old != new {
             old.inspect(|&old| self.by_client.remove(old, handle));
@@ -153,7 +154,8 @@ impl Connections {
         if !self.buffers.take(connection.origin, connection.accounted) {
             connection.queries.discard();
             connection.replies.discard();
-            (connection.packets, connection.accounted) = (Vec::new(), 0);
+            connection.packets = Vec::new();
+            connection.accounted = 0;
             self.shed += 1;
         }
     }

@@ -324,8 +324,10 @@ impl Journey {
         let was_dropped = self.dropped.take().is_some();
         let Some(reply) = &mut self.reply else {
             let (status, bytes) = first();
-            let (settled, span) = (false, Span::default());
-            let (first_seen, last_seen) = (time, time);
+            let settled = false;
+            let span = Span::default();
+            let first_seen = time;
+            let last_seen = time;
             self.reply = Some(Reply {
                 first_seen,
                 last_seen,
@@ -347,8 +349,11 @@ impl Journey {
                 reply.source = source;
             }
         } else if was_dropped || stage >= reply.stage {
-            (reply.last_seen, reply.stage, reply.source, reply.point, reply.skb) =
-                (time, stage, source, point, skb);
+            reply.last_seen = time;
+            reply.stage = stage;
+            reply.source = source;
+            reply.point = point;
+            reply.skb = skb;
         }
     }
 

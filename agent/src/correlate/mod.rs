@@ -199,8 +199,8 @@ impl Correlator {
     }
 
     fn open(&mut self, mut journey: Journey, facts: &Facts) -> Option<Handle> {
-        let (pod, asked) =
-            (if let Origin::Pod(pod) = journey.origin { Some(pod) } else { None }, journey.asked);
+        let pod = if let Origin::Pod(pod) = journey.origin { Some(pod) } else { None };
+        let asked = journey.asked;
         if journey.process.is_none() && (pod.is_some() || journey.origin == Origin::Node) {
             journey.process =
                 self.processes.get((pod, journey.transport, asked.from.port), journey.sent);

@@ -44,7 +44,8 @@ mod tests {
 
     #[test]
     fn a_name_outlasts_a_generation_of_other_sockets_but_not_two_nor_its_time() {
-        let (mut processes, now) = (Processes::default(), Time::default());
+        let mut processes = Processes::default();
+        let now = Time::default();
         let socket = |port: usize| (None, Transport::Udp, port as u16);
         for port in 0..5 * GENERATION {
             processes.insert(socket(port), now, [port as u8; 16]);

@@ -103,8 +103,9 @@ impl Table {
         {
             self.release(oldest);
         }
-        let (deadline, key, server) =
-            (journey.sent + facts.settings.timeout, Self::key(&journey), journey.asked.to);
+        let deadline = journey.sent + facts.settings.timeout;
+        let key = Self::key(&journey);
+        let server = journey.asked.to;
         let handle = self.entries.insert(Entry {
             journey,
             due: None,
@@ -204,12 +205,14 @@ impl Table {
             return;
         };
         change(&mut entry.journey);
-        let (origin, kept) = (entry.journey.origin, entry.journey.kept_bytes());
+        let origin = entry.journey.origin;
+        let kept = entry.journey.kept_bytes();
         if kept != entry.kept as usize {
             self.kept.give_back(origin, std::mem::replace(&mut entry.kept, kept as u32) as usize);
             if !self.kept.take(origin, kept) {
                 entry.journey.forget_bytes();
-                (entry.kept, self.shed) = (0, self.shed + 1);
+                entry.kept = 0;
+                self.shed = self.shed + 1;
             }
         }
         let journey = &entry.journey;

@@ -197,11 +197,13 @@ impl Correlator {
         facts: &Facts,
     ) {
         let Some(connection) = self.connections.get_mut(handle) else { return };
-        let (sent, first_byte) = (span(segment), segment.seq.wrapping_add(segment.syn.into()));
+        let sent = span(segment);
+        let first_byte = segment.seq.wrapping_add(segment.syn.into());
         connection.exit = Exit::after(connection.exit, seen.point);
         let again = seen.point == connection.first_point && route == connection.asked;
         let unseen = connection.queries.awaits(first_byte);
-        let (mut queries, mut replies) = (Vec::new(), Vec::new());
+        let mut queries = Vec::new();
+        let mut replies = Vec::new();
         // A drop event lacks the payload, so a query dropped before any hook has no question.
         let unreadable =
             seen.point.kernel_drop().is_some_and(|drop| {
@@ -253,11 +255,13 @@ impl Correlator {
         facts: &Facts,
     ) {
         let Some(connection) = self.connections.get_mut(handle) else { return };
-        let (sent, first_byte) = (span(segment), segment.seq.wrapping_add(segment.syn.into()));
+        let sent = span(segment);
+        let first_byte = segment.seq.wrapping_add(segment.syn.into());
         let drop = seen.point.kernel_drop();
         let mut unseen = segment.data.wire_len() > 0 && connection.replies.awaits(first_byte);
         if drop.is_none() {
-            let (mut queries, mut replies) = (Vec::new(), Vec::new());
+            let mut queries = Vec::new();
+            let mut replies = Vec::new();
             if segment.syn {
                 connection.replies.start(first_byte);
             } else if !segment.reset {
@@ -362,9 +366,8 @@ impl Correlator {
         replies: &[Framed],
         facts: &Facts,
     ) {
-        let (Some(connection), detail) = (self.connections.get_mut(handle), self.detail) else {
-            return;
-        };
+        let detail = self.detail;
+        let Some(connection) = self.connections.get_mut(handle) else { return };
         let mut strays = 0;
         for (span, message) in
             replies.iter().filter_map(|framed| Some((framed.span, Message::new(framed.data())?)))

@@ -198,8 +198,8 @@ impl Correlator {
         }
         let origin = Origin::of(seen.point, route, facts);
         let mut journey = Journey::new(seen.time, seen.point, origin, Transport::Udp, route);
-        (journey.id, journey.question) =
-            (Some(message.id), question.map(|question| question.to_owned()));
+        journey.id = Some(message.id);
+        journey.question = question.map(|question| question.to_owned());
         let handle = self.open(journey, facts)?;
         if seen.point == Point::Loopback {
             self.on_loopback.insert(message.id, handle);

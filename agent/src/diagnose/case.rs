@@ -71,7 +71,8 @@ pub enum Detail {
 impl Cause {
     /// The cause of a query's failing verdict.
     pub fn of(judged: &Judged<'_>) -> Option<Self> {
-        let (outcome, nameserver) = (judged.outcome, judged.journey.asked.to);
+        let outcome = judged.outcome;
+        let nameserver = judged.journey.asked.to;
         let kind = Kind::of(outcome.verdict)?;
         let backend = judged.backend.unwrap_or(nameserver);
         let (server, detail) = match (kind, outcome.reason) {
@@ -161,7 +162,8 @@ impl Case {
     }
 
     pub fn add(&mut self, judged: &Judged<'_>, facts: &Facts) {
-        let (journey, asker) = (judged.journey, Asker::of(judged.journey));
+        let journey = judged.journey;
+        let asker = Asker::of(judged.journey);
         self.since = self.since.min(journey.sent);
         self.last_bad = self.last_bad.max(journey.sent);
         self.queries += 1;

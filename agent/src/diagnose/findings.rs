@@ -64,7 +64,8 @@ pub struct Findings {
 impl Findings {
     /// Takes in a query's verdict.
     pub fn observe(&mut self, judged: &Judged<'_>, now: Time, facts: &Facts) {
-        let (journey, outcome) = (judged.journey, judged.outcome);
+        let journey = judged.journey;
+        let outcome = judged.outcome;
         let reply_dropped = journey.dropped.is_some_and(|it| it.direction == Direction::Reply);
         if journey.reply.is_some() || journey.partial_reply || reply_dropped {
             self.paths.answered(journey, facts);
@@ -209,7 +210,8 @@ impl Findings {
 
     /// Marks the cases whose traffic has just ended otherwise.
     fn note_recovery(&mut self, judged: &Judged<'_>, own: Option<&Cause>, facts: &Facts) {
-        let (journey, asker) = (judged.journey, Asker::of(judged.journey));
+        let journey = judged.journey;
+        let asker = Asker::of(judged.journey);
         for (cause, Entry { case, .. }) in
             self.cases.iter_mut().filter(|(cause, _)| own != Some(*cause))
         {
@@ -263,7 +265,8 @@ impl Findings {
             return;
         }
         self.next_review = now + REVIEW;
-        let (paths, answering) = (&mut self.paths, &self.answering);
+        let paths = &mut self.paths;
+        let answering = &self.answering;
         self.cases.retain(|cause, entry| {
             let standing = standing(cause, entry, paths, now, facts);
             let kind = match &standing {

@@ -155,8 +155,9 @@ impl Path {
             return None;
         }
         let sender = self.senders.entry(asker).or_default();
-        (sender.ip, sender.queries, sender.last_sent) =
-            (Some(journey.asked.from.ip), sender.queries + 1, journey.sent);
+        sender.ip = Some(journey.asked.from.ip);
+        sender.queries = sender.queries + 1;
+        sender.last_sent = journey.sent;
         Some(sender)
     }
 
@@ -207,7 +208,8 @@ impl Path {
     pub fn forget_losses(&mut self) {
         let senders = self.senders.values_mut().map(|sender| &mut sender.streak);
         for streak in senders.chain(self.uplinks.values_mut()).chain([&mut self.node]) {
-            (streak.lost, streak.witnesses) = (Vec::new(), 0);
+            streak.lost = Vec::new();
+            streak.witnesses = 0;
         }
         self.tallies.clear();
         self.blocked = false;
@@ -276,9 +278,8 @@ impl Paths {
 
     /// The path that a journey left the node by, with its flow and whether that is new.
     fn of(&mut self, journey: &Journey, facts: &Facts) -> Option<(&mut Path, UplinkId, u64, bool)> {
-        let (Some(Exit::Uplink(uplink)), Some(route)) = (journey.exit, journey.forwarded) else {
-            return None;
-        };
+        let Some(Exit::Uplink(uplink)) = journey.exit else { return None };
+        let route = journey.forwarded?;
         let key = (route.to, journey.transport);
         // A pod that scans addresses must not use up the room that cluster DNS needs.
         let room =
@@ -296,7 +297,8 @@ impl Paths {
     /// Something came back for this journey, so its path is open.
     pub fn answered(&mut self, journey: &Journey, facts: &Facts) {
         let Some((path, uplink, flow, new)) = self.of(journey, facts) else { return };
-        let (sent, timeout) = (journey.sent, facts.settings.timeout);
+        let sent = journey.sent;
+        let timeout = facts.settings.timeout;
         path.last_answered = path.last_answered.max(sent);
         let ended =
             path.sender(journey).filter(|_| new).map_or(0, |sender| sender.streak.answer(sent));

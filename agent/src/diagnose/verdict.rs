@@ -147,7 +147,8 @@ pub fn judge<'a>(
     now: Time,
     facts: &Facts,
 ) -> Option<Judged<'a>> {
-    let (leg, backend) = (Leg::of(journey, facts), journey.backend(facts));
+    let leg = Leg::of(journey, facts);
+    let backend = journey.backend(facts);
     let outcome = if journey.is_accepted_handshake() {
         Outcome::OK
     } else if let Some(reason) = misdirection(journey, facts) {

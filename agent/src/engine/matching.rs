@@ -73,7 +73,8 @@ fn a_drop_without_its_payload_counts_only_if_it_is_the_same_packet() {
 
 #[test]
 fn a_pod_can_neither_ask_nor_answer_in_anothers_name() {
-    let (mut rig, forger) = (Rig::new(), Point::FromPod(PodId(2)));
+    let mut rig = Rig::new();
+    let forger = Point::FromPod(PodId(2));
     let sent = rig.ask(1);
     rig.see(forger, &sent.packet(sent.asked));
     rig.see(forger, &sent.reply(sent.forwarded));
@@ -110,9 +111,10 @@ fn other_protocols_on_a_dns_port_are_left_alone() {
 
 #[test]
 fn nat_on_loopback_shows_the_query_and_the_reply_with_different_addresses() {
-    let (mut rig, query) = (Rig::new(), build::query(7, "db.shop", 1));
-    let (asked, translated) =
-        (route("10.0.101.10:999", SERVICE), route("10.0.101.10:4321", "10.0.101.10:53"));
+    let mut rig = Rig::new();
+    let query = build::query(7, "db.shop", 1);
+    let asked = route("10.0.101.10:999", SERVICE);
+    let translated = route("10.0.101.10:4321", "10.0.101.10:53");
     rig.see(Point::Loopback, &build::udp(translated, 1, &query));
     rig.see(Point::Loopback, &build::udp(back(asked), 2, &build::reply(&query, 0)));
     for (step, route) in [translated, asked, translated, asked].into_iter().enumerate() {
@@ -131,7 +133,8 @@ fn nat_on_loopback_shows_the_query_and_the_reply_with_different_addresses() {
 #[test]
 fn two_attempts_that_wait_for_a_dead_neighbour_are_one_query() {
     for source in ["10.0.1.1:999", "10.0.101.10:4321"] {
-        let (mut rig, query) = (Rig::new(), build::query(7, "db.shop", 1));
+        let mut rig = Rig::new();
+        let query = build::query(7, "db.shop", 1);
         for (mark, pause) in [(1, 2500), (2, 500)] {
             rig.see(Point::FromPod(POD), &build::udp(route("10.0.1.1:999", SERVICE), mark, &query));
             rig.wait(ms(pause));
@@ -149,8 +152,9 @@ fn two_attempts_that_wait_for_a_dead_neighbour_are_one_query() {
 
 #[test]
 fn a_handshake_that_is_delivered_out_of_sight_has_no_record() {
-    let (mut rig, asked, translated) =
-        (Rig::new(), route("10.0.1.1:999", SERVICE), route("10.0.1.1:999", BACKEND));
+    let mut rig = Rig::new();
+    let asked = route("10.0.1.1:999", SERVICE);
+    let translated = route("10.0.1.1:999", BACKEND);
     rig.engine.facts.pods.get_mut(&POD).unwrap().hidden_until = Time::NEVER;
     for step in [0, 2] {
         rig.see(Point::FromPod(POD), &exchange(0)(step, asked));
@@ -163,8 +167,9 @@ fn a_handshake_that_is_delivered_out_of_sight_has_no_record() {
 
 #[test]
 fn a_connection_that_is_first_seen_halfway_is_not_counted_twice_and_can_be_answered_late() {
-    let (mut rig, asked, translated) =
-        (Rig::new(), route("10.0.1.1:999", SERVICE), route("10.0.1.1:999", BACKEND));
+    let mut rig = Rig::new();
+    let asked = route("10.0.1.1:999", SERVICE);
+    let translated = route("10.0.1.1:999", BACKEND);
     for id in 0..4 {
         if id > 0 {
             rig.see(Point::FromPod(POD), &exchange(id)(2, asked));
@@ -198,8 +203,9 @@ fn a_client_that_keeps_asking_does_not_put_off_the_finding() {
 
 #[test]
 fn the_drop_of_a_forged_segment_says_nothing_of_the_real_reply() {
-    let (mut rig, asked, translated) =
-        (Rig::new(), route("10.0.1.1:999", SERVICE), route("10.0.1.1:999", BACKEND));
+    let mut rig = Rig::new();
+    let asked = route("10.0.1.1:999", SERVICE);
+    let translated = route("10.0.1.1:999", BACKEND);
     rig.see(Point::FromPod(POD), &exchange(0)(2, asked));
     rig.see(OUT, &exchange(0)(2, translated));
     for point in [Point::FromPod(PodId(2)), dropped(DropCause::Routing, false)] {
@@ -211,15 +217,15 @@ fn the_drop_of_a_forged_segment_says_nothing_of_the_real_reply() {
 
 #[test]
 fn a_pod_that_hoards_unfinished_messages_leaves_room_for_its_neighbours() {
-    let (mut rig, unfinished) =
-        (Rig::new(), [&[0xff, 0xff, 0, 0, 0, 0, 0, 1][..], &[0; 60_000]].concat());
+    let mut rig = Rig::new();
+    let unfinished = [&[0xff, 0xff, 0, 0, 0, 0, 0, 1][..], &[0; 60_000]].concat();
     // Large ones first, and then small ones to fill what those leave.
     for (port, len) in (0..4000).map(|n| (n, if n < 200 { 60_000 } else { 14 })) {
         let route = Route { from: client(2, 1024 + port), to: endpoint(SERVICE) };
         rig.see(Point::FromPod(PodId(2)), &build::tcp(route, "A", 1, 1, &unfinished[..len]));
     }
-    let (asked, query) =
-        (route("10.0.1.1:999", SERVICE), build::framed(&build::query(0, "db.shop", 1)));
+    let asked = route("10.0.1.1:999", SERVICE);
+    let query = build::framed(&build::query(0, "db.shop", 1));
     for (seq, half) in [(1, &query[..20]), (21, &query[20..])] {
         rig.see(Point::FromPod(POD), &build::tcp(asked, "A", seq, 1, half));
     }
@@ -231,7 +237,8 @@ fn a_pod_that_hoards_unfinished_messages_leaves_room_for_its_neighbours() {
 
 #[test]
 fn a_reply_behind_a_heap_of_strays_is_not_blamed_on_the_network() {
-    let (mut rig, asked) = (Rig::new(), route("10.0.1.1:999", SERVICE));
+    let mut rig = Rig::new();
+    let asked = route("10.0.1.1:999", SERVICE);
     for point in [Point::FromPod(POD), OUT] {
         rig.see(point, &exchange(0)(2, asked));
     }

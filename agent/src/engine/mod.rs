@@ -106,7 +106,8 @@ impl Engine {
     pub fn advance(&mut self, now: Time, sink: &mut impl Sink) {
         self.now = self.now.max(now);
         let Self { facts, findings, correlator, now, missed_sighting, .. } = self;
-        let (facts, now) = (&*facts, *now);
+        let facts = &*facts;
+        let now = *now;
         for (handle, time, status) in self.late.drain(..) {
             if let Some(journey) = correlator.journey(handle) {
                 findings.late(journey, time, facts);
@@ -150,7 +151,8 @@ impl Engine {
     /// Lets time begin again, after [`Self::stop`].
     pub fn rewind(&mut self) {
         let detail = self.correlator.detail;
-        (self.correlator, self.now) = (Correlator::default(), Time(0));
+        self.correlator = Correlator::default();
+        self.now = Time(0);
         self.set_detail(detail);
         self.findings.review_soon();
     }

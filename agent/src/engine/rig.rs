@@ -134,8 +134,8 @@ impl Rig {
     pub fn enter(&mut self, pod: u32, nameserver: &str, backend: &str) -> Sent {
         self.flows = self.flows.wrapping_add(1);
         let from = client(pod, self.flows);
-        let (asked, forwarded) =
-            (Route { from, to: endpoint(nameserver) }, Route { from, to: endpoint(backend) });
+        let asked = Route { from, to: endpoint(nameserver) };
+        let forwarded = Route { from, to: endpoint(backend) };
         let sent = Sent {
             pod: PodId(pod),
             asked,

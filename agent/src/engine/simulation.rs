@@ -83,8 +83,11 @@ struct World {
 
 impl World {
     fn plan(&mut self, start: Time, random: &mut Rng) {
-        let (name, first) = (self.named.len(), self.truths.len());
-        let (id, port, pod) = (random.u16(..), random.u16(32768..), random.u32(1..PODS - 1));
+        let name = self.named.len();
+        let first = self.truths.len();
+        let id = random.u16(..);
+        let port = random.u16(32768..);
+        let pod = random.u32(1..PODS - 1);
         let message = build::query(id, &name.to_string(), 1);
         for pod in pod..=pod + u32::from(random.u8(..20) == 0) {
             self.plan_query(start, PodId(pod), port, &message, random);
@@ -115,8 +118,8 @@ impl World {
         // One packet's way through the node. Its buffer's address was another's a moment ago.
         let mut travel =
             |mut time: Time, hops: &[(Point, Route)], payload: &[u8], random: &mut Rng| {
-                let (skb, mark) =
-                    (1 + self.serial % 4096, if random.bool() { 0 } else { random.u16(..) });
+                let skb = 1 + self.serial % 4096;
+                let mark = if random.bool() { 0 } else { random.u16(..) };
                 for &(point, route) in hops {
                     time = time + Duration::from_micros(random.u64(1..150));
                     self.serial += 1;
@@ -182,7 +185,8 @@ impl World {
 
 impl Sink for World {
     fn query(&mut self, judged: &Judged<'_>, _: &Facts) {
-        let (journey, outcome) = (judged.journey, judged.outcome);
+        let journey = judged.journey;
+        let outcome = judged.outcome;
         let name: usize =
             journey.question.as_ref().unwrap().name.text().trim_end_matches('.').parse().unwrap();
         let verdict = outcome
@@ -222,10 +226,12 @@ impl Sink for World {
 
 #[test]
 fn a_million_queries_each_get_one_true_record() {
-    let (mut engine, mut world, mut random) =
-        (Engine::new(facts()), World::default(), Rng::with_seed(2026));
+    let mut engine = Engine::new(facts());
+    let mut world = World::default();
+    let mut random = Rng::with_seed(2026);
     let mut now = Time(0) + Duration::from_secs(1000);
-    let (mut outage, mut lost_events) = (now..now, 0);
+    let mut outage = now..now;
+    let mut lost_events = 0;
     while world.truths.len() < QUERIES || engine.is_busy() || !world.due.is_empty() {
         // One pass of capture: ten milliseconds of traffic, in which the ring sometimes overflows.
         let until = now + ms(10);

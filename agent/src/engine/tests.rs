@@ -66,8 +66,10 @@ fn two_flows_or_one_flow_many_times_are_no_block() {
 #[test]
 fn random_loss_is_never_a_block_at_any_pace() {
     for seed in 0..60 {
-        let (mut rig, mut random) = (Rig::new(), fastrand::Rng::with_seed(seed));
-        let (pods, pause) = ([1, 2, 12][seed as usize % 3], [2, 20, 200, 500][seed as usize % 4]);
+        let mut rig = Rig::new();
+        let mut random = fastrand::Rng::with_seed(seed);
+        let pods = [1, 2, 12][seed as usize % 3];
+        let pause = [2, 20, 200, 500][seed as usize % 4];
         for _ in 0..600 {
             let sent = rig.ask(random.u32(..pods));
             if random.u8(..10) >= 3 {
@@ -86,7 +88,8 @@ fn random_loss_is_never_a_block_at_any_pace() {
 
 #[test]
 fn a_resolver_that_stays_slow_is_not_blocked_again() {
-    let (mut rig, mut waiting) = (Rig::new(), std::collections::VecDeque::new());
+    let mut rig = Rig::new();
+    let mut waiting = std::collections::VecDeque::new();
     for _ in 0..300 {
         waiting.push_back(rig.ask(1));
         if waiting.len() > 60 {
@@ -108,7 +111,8 @@ fn conntrack_is_blamed_only_with_its_counters_as_evidence() {
         (Some(Counter::ConntrackRace), true, false, "netfilter"),
     ] {
         let mut rig = Rig::new();
-        let (before, sent) = (rig.now, rig.enter(1, SERVICE, BACKEND));
+        let before = rig.now;
+        let sent = rig.enter(1, SERVICE, BACKEND);
         if paired {
             rig.see(
                 Point::FromPod(sent.pod),
@@ -188,7 +192,8 @@ fn a_flood_is_shed_and_leaves_room_for_its_neighbour() {
     let sent = rig.ask(2);
     rig.answer(&sent);
     rig.wait(ms(6000));
-    let (shed, verdicts) = (rig.engine.take_shed() as usize, rig.verdicts());
+    let shed = rig.engine.take_shed() as usize;
+    let verdicts = rig.verdicts();
     assert_eq!((verdicts[0].as_str(), verdicts.len() + shed), ("ok", 100_001));
     assert!(shed > 0 && rig.engine.findings.open().count() == 17);
 }

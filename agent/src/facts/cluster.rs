@@ -101,8 +101,9 @@ impl Cluster {
         } else if let Some(since) = service.empty_since.take() {
             service.was_empty.add(since, now);
         }
-        (service.namespace, service.name, service.addresses) =
-            (view.namespace, view.name, view.addresses);
+        service.namespace = view.namespace;
+        service.name = view.name;
+        service.addresses = view.addresses;
     }
 
     /// The endpoint at `ip` now.

@@ -25,7 +25,8 @@ const MAX_SKEW: SignedDuration = SignedDuration::from_secs(SKEW);
 
 /// What the two agents' counts prove, if anything.
 fn conclude(claim: &Claim, seen: &Arrivals) -> Option<Cause> {
-    let (lost, other) = (claim.lost, claim.sent.saturating_sub(claim.lost));
+    let lost = claim.lost;
+    let other = claim.sent.saturating_sub(claim.lost);
     // Clocks differ, so a few of the other queries can fall either side of the window's edge.
     let slack = if other > 0 { lost / 20 } else { 0 };
     let most = |count: u64| count * 2 > lost;
@@ -50,7 +51,8 @@ pub async fn cross_check(
     server: &str,
     claim: &Claim,
 ) -> Option<Arrivals> {
-    let (ours, theirs) = (survey.reports.get(client)?.clock, survey.reports.get(server)?.clock);
+    let ours = survey.reports.get(client)?.clock;
+    let theirs = survey.reports.get(server)?.clock;
     if ours.0 - theirs.1 > MAX_SKEW || theirs.0 - ours.1 > MAX_SKEW {
         tracing::warn!(
             "the clocks of {client} and {server} are over a second apart, so their counts cannot be compared"
@@ -69,7 +71,8 @@ pub fn backend_node(finding: &Finding) -> Option<&str> {
 /// Settles what it can of `findings`. The backends' nodes must be in the survey.
 pub async fn corroborate(fleet: &Fleet<'_>, survey: &Survey, findings: &mut Vec<Merged>) {
     let check = async |(at, merged): (usize, &Merged)| {
-        let (finding, server) = (&merged.finding, backend_node(&merged.finding)?);
+        let finding = &merged.finding;
+        let server = backend_node(&merged.finding)?;
         let fits = |claim: &&Claim| {
             let during =
                 finding.state == State::Open || claim.seconds.0 <= finding.time.as_second();
@@ -174,18 +177,22 @@ fn rewrite(
             (Some(Kind::ResolverUnavailable), Some("silent"), Direction::Query, message)
         }
     };
-    (finding.message, finding.direction) =
-        (message, Some(direction).filter(|_| cause != Cause::SilentResolver));
+    finding.message = message;
+    finding.direction = Some(direction).filter(|_| cause != Cause::SilentResolver);
     if let Some(kind) = kind {
-        (finding.kind, finding.reason, finding.scope, finding.confidence) =
-            (kind, reason.map(Into::into), None, Confidence::Observed);
+        finding.kind = kind;
+        finding.reason = reason.map(Into::into);
+        finding.scope = None;
+        finding.confidence = Confidence::Observed;
     } else if blocked {
         finding.confidence = Confidence::Corroborated;
     }
     if let Some(theirs) = theirs {
         let Finding { reason, direction, drop_reason, next_step, .. } = theirs.clone();
-        (finding.reason, finding.direction, finding.drop_reason, finding.next_step) =
-            (reason, direction, drop_reason, next_step);
+        finding.reason = reason;
+        finding.direction = direction;
+        finding.drop_reason = drop_reason;
+        finding.next_step = next_step;
     }
     merged.cause = Some(cause);
 }

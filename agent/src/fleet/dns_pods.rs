@@ -25,10 +25,8 @@ pub struct DnsPod {
 }
 
 pub async fn list(cluster: &Cluster) -> Result<Vec<DnsPod>> {
-    let (pods, labelled) = (
-        Api::<Pod>::namespaced(cluster.client.clone(), DNS_NAMESPACE),
-        ListParams::default().labels(DNS_LABEL),
-    );
+    let pods = Api::<Pod>::namespaced(cluster.client.clone(), DNS_NAMESPACE);
+    let labelled = ListParams::default().labels(DNS_LABEL);
     let pods = ask(&format!("list pods in {DNS_NAMESPACE}"), pods.list(&labelled)).await?;
     Ok(pods.iter().filter(|pod| pod.metadata.deletion_timestamp.is_none()).map(describe).collect())
 }
@@ -102,7 +100,8 @@ pub fn explain_outage(pods: &[DnsPod], findings: &mut Vec<Merged>) {
         it.finding.reason.as_deref() == Some("no_endpoints") && it.finding.state == State::Open
     });
     if let Some(Merged { finding, .. }) = known {
-        (finding.message, finding.next_step) = (message, next_step);
+        finding.message = message;
+        finding.next_step = next_step;
     } else {
         let finding = Finding::bare(
             Timestamp::now(),

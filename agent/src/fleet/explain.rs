@@ -81,13 +81,15 @@ impl Explanation {
         let node = fleet.cluster.node_of(namespace, name).await?;
         let request = ReportRequest { since, pod: Some((namespace.into(), name.into())) };
         let mut survey = fleet.survey(vec![node.clone()], &request).await?;
-        let (coverage, mut all_seen) = (Coverage::of(&survey, 1, since), survey.saw_everything());
+        let coverage = Coverage::of(&survey, 1, since);
+        let mut all_seen = survey.saw_everything();
         let mut findings = merge(&survey, &Default::default());
         include_backends(fleet, &mut survey, &ReportRequest { since, pod: None }).await?;
         corroborate(fleet, &survey, &mut findings).await;
         dns_pods::explain_outage(&dns_pods::list(fleet.cluster).await?, &mut findings);
 
-        let (mut paths, mut samples) = (Vec::new(), Vec::new());
+        let mut paths = Vec::new();
+        let mut samples = Vec::new();
         if let Some(report) = survey.reports.get(&node).map(|reported| &reported.report) {
             samples.clone_from(&report.samples);
             all_seen &= report.pod_paths.iter().any(|path| path.hops.asked > path.hops.unknown)
@@ -145,7 +147,8 @@ impl Explanation {
             )?;
         }
         if let Some(last) = self.samples.last() {
-            let (asked, title) = (&last.asked, last.title());
+            let asked = &last.asked;
+            let title = last.title();
             let name = asked.name.as_deref().unwrap_or("a connection");
             writeln!(
                 out,
@@ -181,7 +184,8 @@ impl Route {
             }
             _ => None,
         };
-        let (arrived, answered) = (beyond(|seen| seen.arrived), beyond(|seen| seen.answered));
+        let arrived = beyond(|seen| seen.arrived);
+        let answered = beyond(|seen| seen.answered);
         let journey = Journey {
             asked: hops.asked,
             translated: hops.translated,

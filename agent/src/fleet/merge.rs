@@ -61,7 +61,8 @@ impl Merged {
     /// Takes in another finding of the same cause, which has hit no harder.
     pub fn absorb(&mut self, other: &Finding) {
         let own = &mut self.finding;
-        (own.since, own.time) = (own.since.min(other.since), own.time.max(other.time));
+        own.since = own.since.min(other.since);
+        own.time = own.time.max(other.time);
         own.queries = own.queries.saturating_add(other.queries);
         let new: Vec<_> = other
             .affected
@@ -90,8 +91,8 @@ impl Merged {
             ));
             self.group = Some(group.clone());
         }
-        let (affected, all_listed) =
-            (&self.finding.affected, self.finding.affected.len() == self.finding.clients);
+        let affected = &self.finding.affected;
+        let all_listed = self.finding.affected.len() == self.finding.clients;
         if let Some(Some(namespace)) = only(affected.iter().map(|client| client.namespace.as_ref()))
             .filter(|_| all_listed && affected.len() > 1)
         {
@@ -112,8 +113,8 @@ impl Merged {
         let finding = &self.finding;
         let mut lines = Vec::new();
         if finding.queries > 0 {
-            let (queries, clients) =
-                (count(finding.queries, "query"), count(finding.clients, "client"));
+            let queries = count(finding.queries, "query");
+            let clients = count(finding.clients, "client");
             lines.push((
                 "  hit: ",
                 format!(

@@ -62,7 +62,8 @@ impl Paths {
             let empty =
                 || Cell { group, count: PathCount { queries: 0, failed: 0, ..count.clone() } };
             let sum = &mut cells.entry(key).or_insert_with(empty).count;
-            (sum.queries, sum.failed) = (sum.queries + count.queries, sum.failed + count.failed);
+            sum.queries = sum.queries + count.queries;
+            sum.failed = sum.failed + count.failed;
         }
         Ok(Self { status, paths: cells.into_values().collect() })
     }
@@ -72,10 +73,8 @@ impl Paths {
         let groups: BTreeSet<_> = self.paths.iter().map(|cell| cell.group.as_str()).collect();
         let mut rows = BTreeMap::<_, Vec<&Cell>>::new();
         for cell in &self.paths {
-            let (backend, tcp) = (
-                &cell.count.backend,
-                if cell.count.transport == Transport::Tcp { " tcp" } else { "" },
-            );
+            let backend = &cell.count.backend;
+            let tcp = if cell.count.transport == Transport::Tcp { " tcp" } else { "" };
             let place = backend
                 .as_ref()
                 .and_then(|it| it.node.as_ref())
@@ -145,13 +144,12 @@ fn from_series(series: &prometheus::Series, status: &Status) -> Option<(String, 
     let verdict: Verdict = serde_json::from_value(word("verdict")?).ok()?;
     let backend = series.label("backend").and_then(|address| {
         let pod = status.dns_pods.iter().find(|pod| pod.ip.as_deref() == Some(address));
-        let (pod, node) = (
-            pod.map(|pod| pod.name.as_str().into()),
-            pod.and_then(|pod| pod.node.as_deref()).map(Into::into),
-        );
+        let node = pod.and_then(|pod| pod.node.as_deref()).map(Into::into);
+        let pod = pod.map(|pod| pod.name.as_str().into());
         Some(BackendRef { ip: address.parse().ok()?, port: 53, pod, node })
     });
-    let (transport, queries) = (serde_json::from_value(word("transport")?).ok()?, series.count());
+    let transport = serde_json::from_value(word("transport")?).ok()?;
+    let queries = series.count();
     Some((
         series.label("node")?.into(),
         PathCount {

@@ -38,11 +38,9 @@ pub struct Status {
 
 impl Status {
     pub async fn gather(fleet: &Fleet<'_>, since: Duration, scope: &Scope) -> Result<Self> {
-        let (request, mut wanted, mut unscraped) = (
-            ReportRequest { since, pod: None },
-            Vec::from_iter(fleet.nodes.keys().cloned()),
-            Vec::new(),
-        );
+        let request = ReportRequest { since, pod: None };
+        let mut wanted = Vec::from_iter(fleet.nodes.keys().cloned());
+        let mut unscraped = Vec::new();
         if let Some(url) = &scope.prometheus {
             let (scraped, troubled) = tokio::try_join!(
                 prometheus::scraped_nodes(url),

@@ -56,7 +56,8 @@ pub struct Survey {
 
 impl<'a> Fleet<'a> {
     pub async fn find(cluster: &'a Cluster, group_by: Option<&str>) -> Result<Self> {
-        let (api, all) = (Api::<Node>::all(cluster.client.clone()), ListParams::default());
+        let api = Api::<Node>::all(cluster.client.clone());
+        let all = ListParams::default();
         let (nodes, mut agents) =
             tokio::try_join!(ask("list nodes", api.list_metadata(&all)), cluster.agents(None))?;
         let nodes: BTreeMap<_, _> =
@@ -105,8 +106,9 @@ impl<'a> Fleet<'a> {
     }
 
     pub async fn survey(&self, nodes: Vec<String>, request: &ReportRequest) -> Result<Survey> {
-        let (url, deadline, total) =
-            (&api::url(api::REPORT, request), Instant::now() + DEADLINE, nodes.len());
+        let url = &api::url(api::REPORT, request);
+        let deadline = Instant::now() + DEADLINE;
+        let total = nodes.len();
         let one = async |node: String| {
             let before = Timestamp::now();
             let report = self.get::<NodeReport>(&node, url, deadline).await;
@@ -121,8 +123,8 @@ impl<'a> Fleet<'a> {
                 }),
             )
         };
-        let (mut answers, mut survey) =
-            (stream::iter(nodes).map(one).buffer_unordered(AT_ONCE), Survey::default());
+        let mut answers = stream::iter(nodes).map(one).buffer_unordered(AT_ONCE);
+        let mut survey = Survey::default();
         let shows_progress = total > 10 && io::stderr().is_terminal();
         while let Some((node, answer)) = answers.next().await {
             match answer {

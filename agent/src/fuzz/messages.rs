@@ -58,8 +58,9 @@ pub fn run(input: &[u8]) {
 }
 
 fn show_records(lines: &[u8]) {
-    let (mut printer, mut text, mut model) =
-        (Printer::new(Paint(false)), Vec::new(), Model::default());
+    let mut printer = Printer::new(Paint(false));
+    let mut text = Vec::new();
+    let mut model = Model::default();
     for record in Record::parse_lines(lines) {
         printer.write(&mut text, &record).unwrap();
         model.add(record, 0);
@@ -73,7 +74,8 @@ fn show_records(lines: &[u8]) {
 }
 
 fn show_report(report: NodeReport) {
-    let (mut survey, mut text) = (Survey::default(), Vec::new());
+    let mut survey = Survey::default();
+    let mut text = Vec::new();
     for node in ["node-a", "node-b"] {
         survey
             .reports

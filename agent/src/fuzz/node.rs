@@ -32,7 +32,8 @@ impl Node {
     /// Its trace selects `selection`, unless that is refused.
     pub fn new(selection: Selection) -> Option<Self> {
         let filter = Filter::new(selection).ok()?;
-        let (mut engine, mut hub) = (Engine::new(rig::facts()), Hub::default());
+        let mut engine = Engine::new(rig::facts());
+        let mut hub = Hub::default();
         hub.metrics = Some(Metrics::default());
         hub.history = Some(History::new(Time(0), &engine.facts));
         let backlog = Arc::new(Backlog::new(16 << 20, 0));
@@ -49,10 +50,12 @@ impl Node {
         self.hub.finish().unwrap();
         let lines = self.backlog.read(0).now_or_never().flatten().unwrap();
         assert_plain(&lines);
-        let (mut printer, mut text) = (Printer::new(Paint(false)), Vec::new());
+        let mut printer = Printer::new(Paint(false));
+        let mut text = Vec::new();
         let mut pcapng = Pcapng::create(Path::new("/dev/null")).unwrap();
         for line in lines.split_inclusive(|&byte| byte == b'\n') {
-            let (record, before) = (serde_json::from_slice(line).unwrap(), text.len());
+            let record = serde_json::from_slice(line).unwrap();
+            let before = text.len();
             printer.write(&mut text, &record).unwrap();
             if let Record::Query(query) = &record {
                 pcapng.add(query).unwrap();

@@ -29,7 +29,8 @@ use crate::{
 };
 
 fn points() -> [Point; 16] {
-    let (client, resolver) = (PodId(1), PodId(2));
+    let client = PodId(1);
+    let resolver = PodId(2);
     let in_pod = |cause| {
         Point::Dropped(KernelDrop { pod: Some(resolver), cause, name: None, tracked: false })
     };
@@ -59,7 +60,8 @@ pub fn sightings(input: &[u8]) {
 
 /// Each sighting is its point and flags, the square root of its delay, a length and the packet.
 pub fn feed(mut node: Node, mut input: &[u8]) -> Node {
-    let (mut time, engine) = (Time(0) + Duration::from_secs(1000), &mut node.engine);
+    let mut time = Time(0) + Duration::from_secs(1000);
+    let engine = &mut node.engine;
     while let Some((&[point, delay, high, low], rest)) = input.split_first_chunk() {
         let packet;
         (packet, input) =
@@ -74,7 +76,9 @@ pub fn feed(mut node: Node, mut input: &[u8]) -> Node {
             && let Some((transport, route)) = Ip::parse(packet).and_then(|ip| ip.route())
             && let Some(&process) = packet.last_chunk()
         {
-            let (pod, local_port, unroutable) = (Some(PodId(1)), route.from.port, high & 4 != 0);
+            let pod = Some(PodId(1));
+            let local_port = route.from.port;
+            let unroutable = high & 4 != 0;
             engine.socket_used(&SocketUse {
                 time,
                 pod,
@@ -85,7 +89,8 @@ pub fn feed(mut node: Node, mut input: &[u8]) -> Node {
                 unroutable,
             });
         }
-        let (skb, point) = ((point >> 4 & 3).into(), points()[usize::from(point & 15)]);
+        let skb = (point >> 4 & 3).into();
+        let point = points()[usize::from(point & 15)];
         engine.observe(&Sighting { time, point, skb, packet });
     }
     for seconds in [6, 8, 400] {
@@ -97,12 +102,14 @@ pub fn feed(mut node: Node, mut input: &[u8]) -> Node {
 /// Exchanges, as each packet's point and bytes.
 fn exchanges() -> Vec<Vec<(u8, Vec<u8>)>> {
     let query = build::query(1, "db.shop", 1);
-    let (reply, mut all) = (build::reply(&query, 0), Vec::new());
+    let reply = build::reply(&query, 0);
+    let mut all = Vec::new();
     for ends in
         [["10.0.1.1:999", SERVICE, BACKEND], ["[fd00::1]:999", "[fd00::a]:53", "[fd00::4]:53"]]
     {
         let [from, service, backend] = ends.map(endpoint);
-        let (asked, sent) = (Route { from, to: service }, Route { from, to: backend });
+        let asked = Route { from, to: service };
+        let sent = Route { from, to: backend };
         let there =
             |packet: &dyn Fn(Route) -> Vec<u8>| vec![(0x50, packet(asked)), (0x11, packet(sent))];
         let home = |packet: &dyn Fn(Route) -> Vec<u8>| {
@@ -154,7 +161,8 @@ pub fn sighting_seeds() -> Vec<Vec<u8>> {
 }
 
 pub fn capture(input: &[u8]) {
-    let (mut node, mut left) = (Node::new(Selection::default()).unwrap(), 1000);
+    let mut node = Node::new(Selection::default()).unwrap();
+    let mut left = 1000;
     // A damaged file is an error, which is as it should be. A small gzip can hold a great many packets.
     let _ = read_packets(input, |time, packet| {
         node.engine.advance(time, &mut node.hub);
@@ -181,8 +189,8 @@ pub fn capture_seeds() -> Vec<Vec<u8>> {
         let mut pcapng = PcapNgWriter::new(Vec::new()).unwrap();
         pcapng.write_pcapng_block(InterfaceDescriptionBlock::new(datalink, 0)).unwrap();
         for (step, (_, packet)) in (0..).zip(exchange) {
-            let (timestamp, frame) =
-                (Duration::from_millis(1000 + step), [header, &packet].concat());
+            let timestamp = Duration::from_millis(1000 + step);
+            let frame = [header, &packet].concat();
             let original_len = frame.len() as u32;
             pcap.write_packet(&PcapPacket::new(timestamp, original_len, &frame).unwrap()).unwrap();
             let block = EnhancedPacketBlock {

@@ -114,7 +114,8 @@ impl Counts {
             return Some(known.number);
         }
         (rows.len() < room).then(|| {
-            (self.total, self.latest) = (self.total + 1, self.latest.wrapping_add(1));
+            self.total = self.total + 1;
+            self.latest = self.latest.wrapping_add(1);
             rows.reserve_exact(1);
             rows.push(Known { row, number: self.latest, used: now });
             self.latest
@@ -164,7 +165,8 @@ mod tests {
 
     #[test]
     fn a_scan_loses_its_own_detail_but_no_count_and_is_forgotten_after_an_hour() {
-        let (mut counts, one) = (Counts::default(), Hops { asked: 1, ..Hops::default() });
+        let mut counts = Counts::default();
+        let one = Hops { asked: 1, ..Hops::default() };
         let pod = |name: &str| Some(("shop".into(), name.into()));
         let to = |backend: Endpoint| Row {
             transport: Transport::Udp,

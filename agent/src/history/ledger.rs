@@ -166,8 +166,8 @@ impl Ledger {
             .filter(|oldest| entries > MAX_ENTRIES || oldest.get().last < too_old)
         {
             let bucket = oldest.remove();
-            (entries, self.since) =
-                (entries - bucket.counts.len(), self.since.max(bucket.last + 1));
+            entries = entries - bucket.counts.len();
+            self.since = self.since.max(bucket.last + 1);
         }
         self.since = self.since.max(too_old);
     }
@@ -181,8 +181,8 @@ impl Ledger {
     }
 
     fn sum(&self, claim: &Claim) -> Counts {
-        let (backend, mut sum) =
-            (Endpoint { ip: claim.backend, port: claim.port }, Counts::default());
+        let backend = Endpoint { ip: claim.backend, port: claim.port };
+        let mut sum = Counts::default();
         for (_, bucket) in self.overlapping(claim.seconds) {
             let of_source =
                 |source: &IpAddr| bucket.counts.get(&(*source, backend, claim.transport));
@@ -251,14 +251,16 @@ impl Ledger {
     }
 
     pub fn arrivals(&self, claim: &Claim, now: Time, facts: &Facts) -> Arrivals {
-        let ((from, to), sum) = (claim.seconds, self.sum(claim));
+        let (from, to) = claim.seconds;
+        let sum = self.sum(claim);
         let moment = |second: i64| {
             Time(
                 (i128::from(second) * 1_000_000_000 - facts.calendar.offset)
                     .clamp(0, u64::MAX.into()) as u64,
             )
         };
-        let (start, end) = (moment(from), moment(to.saturating_add(1)));
+        let start = moment(from);
+        let end = moment(to.saturating_add(1));
         let unbroken = !facts.uplinks.is_empty()
             && !facts.losses.overlap(start, end)
             && !facts.shedding.overlap(start, end);
@@ -290,8 +292,10 @@ mod tests {
 
     #[test]
     fn a_busy_ledger_grows_coarse_and_then_admits_what_it_has_forgotten() {
-        let (mut ledger, backend) = (Ledger::new(0), endpoint("10.0.2.4:53"));
-        let (mut facts, one) = (Facts::default(), Counts { all: 1, ..Counts::default() });
+        let mut ledger = Ledger::new(0);
+        let backend = endpoint("10.0.2.4:53");
+        let mut facts = Facts::default();
+        let one = Counts { all: 1, ..Counts::default() };
         facts.uplinks.insert(UplinkId(2), Default::default());
         let mut fill = |seconds: std::ops::Range<i64>, sources: u32| {
             for second in seconds.clone() {

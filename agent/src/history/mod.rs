@@ -149,7 +149,8 @@ impl History {
             std::mem::replace(&mut self.calendar, facts.calendar).offset - facts.calendar.offset;
         // The seconds that a clock skips would look like seconds in which nothing arrived.
         if step.unsigned_abs() > CLOCK_STEP.as_nanos() {
-            (self.sent, self.received) = (Ledger::new(second), Ledger::new(second));
+            self.sent = Ledger::new(second);
+            self.received = Ledger::new(second);
         }
         self.sent.expire(second);
         self.received.expire(second);
@@ -182,12 +183,14 @@ mod tests {
 
     #[test]
     fn seconds_that_the_clock_skipped_prove_nothing() {
-        let (mut facts, at) = (rig::facts(), |second| Time(0) + Duration::from_secs(second));
+        let mut facts = rig::facts();
+        let at = |second| Time(0) + Duration::from_secs(second);
         let mut history = History::new(at(0), &facts);
         let mut complete = |now, offset: i128, seconds| {
             facts.calendar.offset = offset * 1_000_000_000;
             history.expire(at(now), &facts);
-            let (backend, transport) = (rig::NODE.into(), Transport::Udp);
+            let backend = rig::NODE.into();
+            let transport = Transport::Udp;
             let claim =
                 Claim { backend, port: 53, transport, sources: vec![], seconds, sent: 1, lost: 1 };
             history.arrivals(&claim, at(now), &facts).complete

@@ -84,9 +84,11 @@ pub struct NodeReport {
 
 impl History {
     pub fn report(&self, request: &ReportRequest, now: Time, engine: &Engine) -> NodeReport {
-        let (facts, pod) = (&engine.facts, &request.pod);
+        let facts = &engine.facts;
+        let pod = &request.pod;
         let from = now.before(request.since.min(SPAN)).max(self.started);
-        let (mut paths, mut pod_paths) = (BTreeMap::<_, Hops>::new(), BTreeMap::<_, Hops>::new());
+        let mut paths = BTreeMap::<_, Hops>::new();
+        let mut pod_paths = BTreeMap::<_, Hops>::new();
         for (owner, row, hops) in self.counts.since(from) {
             paths.entry((row.backend, row.transport)).or_default().add(&hops);
             if pod.is_some() && owner == pod.as_ref() {

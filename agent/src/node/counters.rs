@@ -25,7 +25,8 @@ pub fn parse_conntrack(table: &str) -> Option<[(Counter, u64); 2]> {
         let cell = |cpu: &str| u32::from_str_radix(cpu.split_whitespace().nth(column)?, 16).ok();
         table.lines().skip(1).map(|cpu| cell(cpu).map(u64::from)).sum::<Option<u64>>()
     };
-    let (dropped, clashed) = (sum("drop")?, sum("insert_failed")?);
+    let dropped = sum("drop")?;
+    let clashed = sum("insert_failed")?;
     // A clash that cannot be resolved is counted in both.
     Some([
         (Counter::ConntrackFull, dropped.saturating_sub(clashed)),
@@ -124,7 +125,8 @@ mod tests {
 
     #[test]
     fn a_rise_covers_only_the_time_between_two_samples() {
-        let (mut counters, mut facts) = (Counters::default(), Facts::default());
+        let mut counters = Counters::default();
+        let mut facts = Facts::default();
         for (time, value) in [(10, 7), (20, 7), (30, 9), (40, 9)] {
             let statistics =
                 [("rx_drops".into(), time), ("linklocal_allowance_exceeded".into(), value)];

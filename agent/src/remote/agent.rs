@@ -72,8 +72,8 @@ impl Agent {
         token: &str,
         url: &str,
     ) -> Result<(Response<Incoming>, Tunnel)> {
-        let (pods, node) =
-            (Api::<Pod>::namespaced(cluster.client.clone(), &self.namespace), &self.node);
+        let pods = Api::<Pod>::namespaced(cluster.client.clone(), &self.namespace);
+        let node = &self.node;
         let act = format!("port-forward to pods in {}", self.namespace);
         let mut tunnel = Tunnel(ask(&act, pods.portforward(&self.name, &[self.port])).await?);
         let stream = tunnel.0.take_stream(self.port).context("the port-forward has no stream")?;

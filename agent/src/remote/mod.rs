@@ -206,8 +206,8 @@ impl Cluster {
             expiration_seconds: Some(TOKEN_LIFE),
             bound_object_ref: None,
         };
-        let (request, parameters) =
-            (TokenRequest { spec, ..TokenRequest::default() }, PostParams::default());
+        let request = TokenRequest { spec, ..TokenRequest::default() };
+        let parameters = PostParams::default();
         let act =
             format!("create a token for the ServiceAccount {}/{}", agent.namespace, agent.reader);
         let granted: TokenRequest =

@@ -38,8 +38,9 @@ pub struct RemoteTrace<'a> {
 impl<'a> RemoteTrace<'a> {
     /// Connects. This is the only failure that is reported; later ones are retried.
     pub async fn start(cluster: &'a Cluster, node: String, request: TraceRequest) -> Result<Self> {
-        let (earlier, current, last_heard) =
-            (Summary::default(), Summary::default(), Timestamp::now());
+        let earlier = Summary::default();
+        let current = Summary::default();
+        let last_heard = Timestamp::now();
         let mut this = Self {
             cluster,
             node,

@@ -36,7 +36,8 @@ impl Hub {
         interfaces: Vec<Arc<str>>,
         engine: &mut Engine,
     ) {
-        let (node, blind_spots) = (engine.facts.node.name.clone(), engine.findings.blind_spots());
+        let node = engine.facts.node.name.clone();
+        let blind_spots = engine.findings.blind_spots();
         subscriber.send(Record::Ready(Ready { schema: SCHEMA, node, interfaces, blind_spots }));
         engine.findings.blind_findings().for_each(|finding| subscriber.knows_of(finding));
         for update in engine.findings.open() {

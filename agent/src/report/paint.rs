@@ -54,7 +54,8 @@ impl Paint {
     }
 
     fn wrap(out: &mut impl Write, indent: usize, text: &str) -> io::Result<()> {
-        let (mut column, mut in_command) = (indent, false);
+        let mut column = indent;
+        let mut in_command = false;
         let text = printable(text);
         // A command stays on one line, so that it can be copied.
         let words = text.split(|c| {

@@ -144,7 +144,8 @@ pub struct Query {
 
 impl Query {
     pub fn of(judged: &Judged<'_>, with_packets: bool, facts: &Facts) -> Self {
-        let (journey, outcome) = (judged.journey, judged.outcome);
+        let journey = judged.journey;
+        let outcome = judged.outcome;
         let reply = journey.reply.as_ref();
         let packets = journey.packets.iter().filter(|_| with_packets).map(|kept| Packet {
             time: facts.calendar.date(kept.time),

@@ -69,7 +69,8 @@ impl Printer {
         }
         let server = asked.server_label();
         let latency = asked.latency_us.map_or("-".into(), latency);
-        let (qtype, name) = (asked.qtype.as_deref(), asked.name.as_deref());
+        let qtype = asked.qtype.as_deref();
+        let name = asked.name.as_deref();
         let cells =
             [&client, &server, qtype.unwrap_or("-"), name.unwrap_or("-"), &latency].map(printable);
         for (width, cell) in self.widths.iter_mut().zip(&cells) {

@@ -35,7 +35,8 @@ pub struct Readers {
 impl Readers {
     pub fn serve(listener: TcpListener, control: Control, gate: Gate) -> Arc<Self> {
         let this = Arc::new(Self { control, gate, sessions: Sessions::default() });
-        let (server, sweeper) = (this.clone(), this.clone());
+        let server = this.clone();
+        let sweeper = this.clone();
         tokio::spawn(http::serve(listener, move |request| server.clone().handle(request)));
         tokio::spawn(async move {
             while let Ok(contact) =

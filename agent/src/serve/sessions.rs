@@ -71,7 +71,8 @@ impl Sessions {
             let abandoned = all.iter().position(|session| !session.is_read())?;
             all.remove(abandoned);
         }
-        let (id, now) = (format!("{:016x}", RandomState::new().hash_one(())), Instant::now());
+        let id = format!("{:016x}", RandomState::new().hash_one(()));
+        let now = Instant::now();
         all.push(Session {
             id,
             backlog: Arc::new(Backlog::new(BACKLOG, REPLAY)),

@@ -21,7 +21,9 @@ const POLL: Duration = Duration::from_millis(20);
 pub fn run(mut records: Receiver<Vec<Record>>) -> Result<()> {
     let mut terminal = ratatui::try_init()?;
     let mut show = || {
-        let (mut model, started, mut drawn) = (Model::default(), Instant::now(), None::<Instant>);
+        let mut model = Model::default();
+        let started = Instant::now();
+        let mut drawn = None::<Instant>;
         loop {
             let second = started.elapsed().as_secs();
             let idle = match records.try_recv() {

@@ -36,7 +36,8 @@ impl Table {
             name
         };
         let tally = self.0.entry(name).or_default();
-        (tally.queries, tally.failed) = (tally.queries + more.queries, tally.failed + more.failed);
+        tally.queries = tally.queries + more.queries;
+        tally.failed = tally.failed + more.failed;
     }
 
     /// The rows, those that fail most first.
@@ -90,8 +91,8 @@ impl Model {
             self.seconds.push_back((second, Counts::default()));
         }
         let Some((_, counts)) = self.seconds.back_mut() else { return };
-        let (asked, tally) =
-            (&query.asked, Tally { queries: 1, failed: query.verdict.is_failure().into() });
+        let asked = &query.asked;
+        let tally = Tally { queries: 1, failed: query.verdict.is_failure().into() };
         counts.paths.add(asked.server_label(), tally, MAX_ROWS);
         let workload = match (asked.leg, &asked.client.namespace, &asked.client.workload) {
             (_, Some(namespace), Some(workload)) => format!("{namespace}/{workload}"),

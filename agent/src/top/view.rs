@@ -21,7 +21,9 @@ impl Palette {
 }
 
 pub fn draw(frame: &mut Frame<'_>, model: &Model, coloured: bool) {
-    let (palette, totals, area) = (Palette(coloured), model.totals(), frame.area());
+    let palette = Palette(coloured);
+    let totals = model.totals();
+    let area = frame.area();
     let lines = findings(model, palette);
     // Wrapping at words takes a little more than the characters alone.
     let wrapped: usize = lines
@@ -58,7 +60,8 @@ pub fn draw(frame: &mut Frame<'_>, model: &Model, coloured: bool) {
             .block(panel(&format!("Findings ({})", model.findings.len()))),
         top,
     );
-    let ([paths, workloads], [latency, names]) = (halves(middle), halves(bottom));
+    let [paths, workloads] = halves(middle);
+    let [latency, names] = halves(bottom);
     frame.render_widget(table("Paths", &totals.paths, palette), paths);
     frame.render_widget(table("Workloads", &totals.workloads, palette), workloads);
     frame.render_widget(bars(&totals, latency), latency);
@@ -122,10 +125,8 @@ fn table(title: &str, table: &Table, palette: Palette) -> Grid<'static> {
 }
 
 fn bars(totals: &Counts, area: Rect) -> Paragraph<'static> {
-    let (most, room) = (
-        totals.latencies.into_iter().max().unwrap_or(0).max(1),
-        u64::from(area.width.saturating_sub(18)),
-    );
+    let most = totals.latencies.into_iter().max().unwrap_or(0).max(1);
+    let room = u64::from(area.width.saturating_sub(18));
     let bar = |((_, label), count): ((u64, &str), u64)| {
         Line::raw(format!(
             "{label:>6} {count:>7} {}",

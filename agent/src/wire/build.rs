@@ -23,7 +23,8 @@ pub fn query(id: u16, name: &str, qtype: u16) -> Vec<u8> {
 /// The reply to `query`, with one address if `rcode` is zero.
 pub fn reply(query: &[u8], rcode: u8) -> Vec<u8> {
     let mut bytes = query.to_vec();
-    (bytes[2], bytes[3]) = (0x81, rcode);
+    bytes[2] = 0x81;
+    bytes[3] = rcode;
     if rcode == 0 {
         bytes[7] = 1;
         bytes.extend([0xc0, 12, 0, 1, 0, 1, 0, 0, 0, 30, 0, 4, 192, 0, 2, 1]);

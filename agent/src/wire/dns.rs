@@ -226,7 +226,8 @@ impl<'a> Message<'a> {
     /// Walks every record to the OPT record's share of the reply code; `None` if the framing is bad.
     fn upper_rcode(self) -> Option<u16> {
         let bytes = self.data.bytes;
-        let (mut at, mut upper) = (self.after_questions()?, 0);
+        let mut at = self.after_questions()?;
+        let mut upper = 0;
         for _ in 0..[6, 8, 10]
             .into_iter()
             .map(|at| word(bytes, at).map(u32::from))

@@ -36,9 +36,11 @@ impl Link {
             Self::LinuxCooked => (14, 16),
             Self::LinuxCooked2 => (0, 20),
         };
-        let (mut ether_type, mut rest) = (word(frame, ether_type)?, frame.get(header..)?);
+        let mut ether_type = word(frame, ether_type)?;
+        let mut rest = frame.get(header..)?;
         while matches!(ether_type, 0x8100 | 0x88a8 | 0x9100) {
-            (ether_type, rest) = (word(rest, 2)?, rest.get(4..)?);
+            ether_type = word(rest, 2)?;
+            rest = rest.get(4..)?;
         }
         matches!(ether_type, 0x0800 | 0x86dd).then_some(rest)
     }

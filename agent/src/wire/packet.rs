@@ -274,7 +274,8 @@ mod tests {
     #[test]
     fn the_short_way_reads_what_the_long_way_does() {
         let route = Route { from: endpoint("10.0.1.4:999"), to: endpoint("10.0.2.4:53") };
-        let (packet, mut taken) = (build::udp(route, 7, b"payload"), 0);
+        let packet = build::udp(route, 7, b"payload");
+        let mut taken = 0;
         for (at, byte) in (0..20).flat_map(|at| (0..=255).map(move |byte| (at, byte))) {
             let mut packet = packet.clone();
             packet[at] = byte;

@@ -55,7 +55,8 @@ impl Stream {
     /// Notes where the stream's first byte is, from its SYN.
     pub fn start(&mut self, seq: u32) {
         if self.next.is_none() {
-            (self.next, self.aligned) = (Some(seq), true);
+            self.next = Some(seq);
+            self.aligned = true;
         }
     }
 
@@ -116,13 +117,17 @@ impl Stream {
     /// Frees what is buffered; the stream picks up again at the next message.
     pub fn discard(&mut self) {
         self.skipped |= self.buffered() > 0;
-        (self.buffer, self.ahead, self.aligned, self.next) =
-            (BytesMut::new(), Vec::new(), false, None);
+        self.buffer = BytesMut::new();
+        self.ahead = Vec::new();
+        self.aligned = false;
+        self.next = None;
     }
 
     fn skip_to(&mut self, seq: u32) {
-        (self.next, self.buffer, self.aligned, self.skipped) =
-            (Some(seq), BytesMut::new(), false, true);
+        self.next = Some(seq);
+        self.buffer = BytesMut::new();
+        self.aligned = false;
+        self.skipped = true;
     }
 
     fn catch_up(&mut self, out: &mut Vec<Framed>) {
@@ -207,7 +212,8 @@ mod tests {
             }
             random.shuffle(&mut segments);
             let first = u32::MAX - random.u32(..600);
-            let (mut stream, mut out) = (Stream::default(), Vec::new());
+            let mut stream = Stream::default();
+            let mut out = Vec::new();
             stream.start(first);
             for range in segments {
                 stream.push(
@@ -225,7 +231,8 @@ mod tests {
     fn joining_in_mid_message_waits_for_the_next_one() {
         let (expected, bytes) = messages(2);
         let half = bytes.len() / 2;
-        let (mut stream, mut out) = (Stream::default(), Vec::new());
+        let mut stream = Stream::default();
+        let mut out = Vec::new();
         stream.push(5, Captured::whole(&bytes[5..half]), &mut out);
         stream.push(half as u32, Captured::whole(&bytes[half..]), &mut out);
         assert_eq!(contents(&out), expected[1..]);
@@ -236,7 +243,8 @@ mod tests {
     fn an_acknowledged_gap_is_skipped() {
         let (expected, bytes) = messages(2);
         let half = bytes.len() / 2;
-        let (mut stream, mut out) = (Stream::default(), Vec::new());
+        let mut stream = Stream::default();
+        let mut out = Vec::new();
         stream.start(0);
         stream.push(half as u32, Captured::whole(&bytes[half..]), &mut out);
         assert!(out.is_empty());
@@ -248,7 +256,8 @@ mod tests {
     fn a_snapped_segment_gives_the_start_of_its_message() {
         let (expected, bytes) = messages(2);
         let half = bytes.len() / 2;
-        let (mut stream, mut out) = (Stream::default(), Vec::new());
+        let mut stream = Stream::default();
+        let mut out = Vec::new();
         stream.start(0);
         stream.push(0, Captured { bytes: &bytes[..16], missing: half - 16 }, &mut out);
         stream.push(half as u32, Captured::whole(&bytes[half..]), &mut out);

@@ -14,7 +14,8 @@ scenarios! {
 
 fn bench_250_pods(lab: &Lab) {
     let crowd = Crowd::new(lab);
-    let (pods, agent) = (crowd.add(249), crowd.agent(""));
+    let pods = crowd.add(249);
+    let agent = crowd.agent("");
     agent.await_metric(r#"interfaces "pod" "attached""#, 250);
     let mut sockets: Vec<_> = pods.iter().map(|pod| pod.load_socket(lab.service)).collect();
     sockets.push(lab.pod.load_socket(lab.service));
@@ -24,7 +25,8 @@ fn bench_250_pods(lab: &Lab) {
     let percent = |rounds, work: &dyn Fn(Duration)| {
         usage::await_rest(agent.pid());
         let round = |_| {
-            let (started, before) = (Instant::now(), usage::cpu(agent.pid()));
+            let started = Instant::now();
+            let before = usage::cpu(agent.pid());
             work(Duration::from_secs(15));
             agent.series();
             (usage::cpu(agent.pid()) - before).div_duration_f64(started.elapsed()) * 100.0

@@ -26,14 +26,15 @@ const QUERIES: u32 = 1_000_000;
 fn write_capture(lab: &Lab, queries: u32, out: impl Write) {
     let socket = lab.pod.load_socket(lab.service);
     let exchange = |n| {
-        let (query, mut reply) =
-            (clients::query(0, &format!("private-{n}.load.svc.cluster.local")), vec![0; 512]);
+        let query = clients::query(0, &format!("private-{n}.load.svc.cluster.local"));
+        let mut reply = vec![0; 512];
         let len = socket.send(&query).and_then(|_| socket.recv(&mut reply)).unwrap();
         reply.truncate(len);
         [query, reply]
     };
     let mut exchanges: Vec<_> = (0..1000).map(exchange).collect();
-    let (mut out, mut frame) = (BufWriter::with_capacity(1 << 20, out), Vec::new());
+    let mut out = BufWriter::with_capacity(1 << 20, out);
+    let mut frame = Vec::new();
     let header = [0xa1b2_c3d4_u32, 4 << 16 | 2, 0, 0, 65_535, 1];
     out.write_all(header.map(u32::to_le_bytes).as_flattened()).unwrap();
     for n in 0..queries {
@@ -70,7 +71,8 @@ fn bench_files(lab: &Lab) {
     let mut times: [Series; 4] = Default::default();
     for _ in 0..3 {
         for ((_, line), times) in readers.iter().zip(&mut times) {
-            let (started, mut reader) = (Instant::now(), lab.node.command(line));
+            let started = Instant::now();
+            let mut reader = lab.node.command(line);
             assert!(reader.stdout(Stdio::null()).stderr(Stdio::null()).status().unwrap().success());
             times.push(started.elapsed().as_secs_f64());
         }

@@ -61,7 +61,8 @@ fn bench_kernel_other_packets(lab: &Lab) {
     ] {
         let mut frame = Vec::new();
         ip.tcp(40_000, 443, 1, 1024).ack(1).write(&mut frame, &[0; 1400]).unwrap();
-        let (mut base, mut spent) = (Series::default(), Series::default());
+        let mut base = Series::default();
+        let mut spent = Series::default();
         for _ in 0..31 {
             base.push(test_run(empty, &frame));
             spent.push(test_run(&ours, &frame));
@@ -89,7 +90,8 @@ fn dropped_packets(lab: &Lab) {
 
 /// Times the node's own sends to the discard port, under an agent `without` and `with` a feature.
 fn sends(lab: &Lab, what: &str, without: &str, with: &str, feature: &str) {
-    let (socket, count) = (lab.node.socket(lab.node.ip), 200_000 / slowness().pow(2));
+    let socket = lab.node.socket(lab.node.ip);
+    let count = 200_000 / slowness().pow(2);
     let _sink = lab.node.within(|| std::net::UdpSocket::bind((lab.node.ip, 9))).unwrap();
     socket.connect((lab.node.ip, 9)).unwrap();
     let nanoseconds = |flags| {
@@ -99,7 +101,8 @@ fn sends(lab: &Lab, what: &str, without: &str, with: &str, feature: &str) {
         agent.stop();
         spent * 1000.0 / f64::from(count)
     };
-    let (mut base, mut added) = (Series::default(), Series::default());
+    let mut base = Series::default();
+    let mut added = Series::default();
     for _ in 0..if slowness() > 1 { 3 } else { 9 } {
         let [without, with] = [without, with].map(nanoseconds);
         base.push(without);
@@ -111,8 +114,9 @@ fn sends(lab: &Lab, what: &str, without: &str, with: &str, feature: &str) {
 
 /// Compares the microseconds that `kernel` finds for a load with tcpdump's CPU on the same.
 fn per_query(lab: &Lab, rounds: usize, flags: &str, kernel: impl Fn(&dyn Fn() -> Load) -> f64) {
-    let (mut ours, mut theirs, load) =
-        (Series::default(), Series::default(), || lab.dnsperf(flags));
+    let mut ours = Series::default();
+    let mut theirs = Series::default();
+    let load = || lab.dnsperf(flags);
     for _ in 0..rounds {
         theirs.push(Printing::tcpdump(lab).measure(load).0);
         ours.push(kernel(&load));
@@ -161,7 +165,8 @@ fn bench_kernel_in_vm(lab: &Lab) {
     per_query(lab, 3, "-c 4 -l 5 -Q 300", |load| {
         let agent = lab.agent("");
         usage::await_rest(agent.pid());
-        let (programs, _statistics) = (agent.programs(), enable_stats(Stats::RunTime).unwrap());
+        let programs = agent.programs();
+        let _statistics = enable_stats(Stats::RunTime).unwrap();
         let load = load();
         let ours = loaded_programs().flatten().filter(|it| programs.contains(&it.id().into()));
         let per_query = |it: ProgramInfo| {

@@ -28,7 +28,8 @@ const TRACERS: [&str; 5] =
 /// Prints each tracer's CPU per query. Returns dnsperf's rates, in the order of [`TRACERS`], and the
 /// events that the agent lost.
 fn compare(lab: &Lab, rounds: usize, flags: &str) -> ([Series; 5], u64) {
-    let (crowd, load) = (Crowd::new(lab), || lab.dnsperf(flags));
+    let crowd = Crowd::new(lab);
+    let load = || lab.dnsperf(flags);
     let (mut cpu, mut rates, mut lost): ([Series; 5], [Series; 5], _) = Default::default();
     load();
     for round in 0..rounds {
@@ -89,7 +90,9 @@ fn bench_light_generator(lab: &Lab) {
     lab.dns.serve_fast(lab.dns.ip);
     let sockets = [(); 8].map(|()| lab.pod.load_socket(lab.service));
     for (what, rate) in [("asked for 100,000", 100_000), ("flat out", u32::MAX)] {
-        let (mut rates, mut cpu, mut lost) = (Series::default(), Series::default(), 0);
+        let mut rates = Series::default();
+        let mut cpu = Series::default();
+        let mut lost = 0;
         for _ in 0..3 {
             let agent = crowd.agent("");
             let (spent, load) =

@@ -32,7 +32,8 @@ pub fn run(whydns: &Path, parts: &[String]) -> Result<()> {
         let patterns = names.filter(|name| wanted(name.trim_start_matches("bench_")));
         patterns.map(|name| format!("{name}/")).collect::<Vec<_>>()
     };
-    let (here, in_vm) = (patterns(false), patterns(true));
+    let here = patterns(false);
+    let in_vm = patterns(true);
     anyhow::ensure!(here.len() + in_vm.len() > 0, "no benchmark has such a name");
     if !here.is_empty() {
         runner::start(whydns, &Selection { full: false, patterns: here })?;

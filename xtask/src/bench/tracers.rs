@@ -57,7 +57,8 @@ impl Printing {
 /// The microseconds of CPU that a process spends for each query of `load` that is answered.
 pub fn cpu_per_query(pid: u32, load: impl FnOnce() -> Load) -> (f64, Load) {
     usage::await_rest(pid);
-    let (before, load) = (usage::cpu(pid), load());
+    let before = usage::cpu(pid);
+    let load = load();
     usage::await_rest(pid);
     (microseconds(usage::cpu(pid) - before) / load.answered as f64, load)
 }

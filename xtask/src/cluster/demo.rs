@@ -11,7 +11,8 @@ use crate::{
 };
 
 pub fn tour(cluster: &Cluster) -> Result<()> {
-    let (api, _) = (cluster.client("api"), cluster.scale_dns(1, 1));
+    let api = cluster.client("api");
+    let _ = cluster.scale_dns(1, 1);
     say("CoreDNS runs on node-a and node-b. From a laptop: whydns trace --node node-a --failures");
     let screen = Screen::start(&mut cluster.whydns("trace --node node-a --failures"))?;
 

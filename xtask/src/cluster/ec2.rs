@@ -48,12 +48,10 @@ impl<'a> Ec2<'a> {
     pub fn start(cluster: &'a Cluster) -> Self {
         cluster.router.daemon("moto", "moto_server --host 127.0.0.1 --port 5000");
         wait_until("moto", || cluster.router.within(|| TcpStream::connect(MOTO)).is_ok());
-        let (relay, listener) = (
-            Arc::<Mutex<Relay>>::default(),
-            cluster.router.within(|| TcpListener::bind("127.0.0.1:0")).unwrap(),
-        );
-        let (endpoint, shared) =
-            (format!("http://{}", listener.local_addr().unwrap()), relay.clone());
+        let relay = Arc::<Mutex<Relay>>::default();
+        let listener = cluster.router.within(|| TcpListener::bind("127.0.0.1:0")).unwrap();
+        let endpoint = format!("http://{}", listener.local_addr().unwrap());
+        let shared = relay.clone();
         // A thread starts in its parent's network namespace.
         cluster.router.within(|| {
             drop(thread::spawn(move || {
@@ -87,7 +85,8 @@ impl<'a> Ec2<'a> {
             );
             let instance = this.aws(&format!("{launch} --security-group-ids {} --query Instances[0].[InstanceId,NetworkInterfaces[0].NetworkInterfaceId]", this.server_group));
             let (instance, interface) = instance.split_once('\t').unwrap();
-            (this.server_interface, this.server_subnet) = (interface.into(), subnet);
+            this.server_interface = interface.into();
+            this.server_subnet = subnet;
             let pods =
                 cluster.list(&format!("pods -A --field-selector spec.nodeName={}", node.name));
             let addresses = pods
@@ -137,7 +136,8 @@ fn pass_on(client: TcpStream, relay: &Mutex<Relay>) -> Option<()> {
     let mut body =
         vec![0; head.iter().find_map(|line| line.strip_prefix("Content-Length: "))?.parse().ok()?];
     reader.read_exact(&mut body).ok()?;
-    let (mut client, body) = (reader.into_inner(), String::from_utf8(body).ok()?);
+    let mut client = reader.into_inner();
+    let body = String::from_utf8(body).ok()?;
     let action = body.split('&').find_map(|field| field.strip_prefix("Action="))?;
     let mut answer = |status: u16, xml: String| {
         write!(
@@ -172,7 +172,8 @@ fn pass_on(client: TcpStream, relay: &Mutex<Relay>) -> Option<()> {
             ),
         );
     }
-    let (mut moto, body) = (TcpStream::connect(MOTO).ok()?, body.replace("&NextToken=more", ""));
+    let mut moto = TcpStream::connect(MOTO).ok()?;
+    let body = body.replace("&NextToken=more", "");
     let kept: String = head
         .iter()
         .filter(|line| !line.starts_with("Content-Length"))

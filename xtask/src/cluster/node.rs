@@ -65,7 +65,8 @@ impl Machine {
     }
 
     fn start_containerd(&self, images: &[PathBuf]) {
-        let (socket, networks) = (self.file("sock"), self.file("cni"));
+        let socket = self.file("sock");
+        let networks = self.file("cni");
         let network = json!({"cniVersion": "0.4.0", "name": "lab", "plugins": [{
             "type": "ptp", "ipam": {"type": "host-local", "subnet": FAMILY.subnet(self.number), "routes": [{"dst": "0.0.0.0/0"}]},
         }]});
@@ -103,7 +104,8 @@ impl Machine {
             "imageGCHighThresholdPercent": 100, "volumePluginDir": self.file("volumes"),
         });
         fs::write(self.file("kubelet"), config.to_string()).unwrap();
-        let (config, admin) = (self.file("kubelet"), plane::kubeconfig("admin"));
+        let config = self.file("kubelet");
+        let admin = plane::kubeconfig("admin");
         let flags = format!(
             "--config {} --kubeconfig {} --node-ip {} --node-labels {}",
             config.display(),

@@ -26,8 +26,10 @@ pub fn kubeconfig(user: &str) -> PathBuf {
 
 pub fn start(router: &Host) {
     start_api(router);
-    let (pki, admin) = (path("pki"), kubeconfig("admin"));
-    let (pki, admin) = (pki.display(), admin.display());
+    let pki = path("pki");
+    let admin = kubeconfig("admin");
+    let pki = pki.display();
+    let admin = admin.display();
     let common = format!("--kubeconfig {admin} --leader-elect=false --secure-port=0");
     router.daemon(
         "controllers",
@@ -57,8 +59,10 @@ pub fn start_api(router: &Host) {
 }
 
 pub fn start_api_server(router: &Host) {
-    let (pki, tokens) = (path("pki"), path("tokens.csv"));
-    let (pki, tokens) = (pki.display(), tokens.display());
+    let pki = path("pki");
+    let tokens = path("tokens.csv");
+    let pki = pki.display();
+    let tokens = tokens.display();
     router.daemon(
         "apiserver",
         &format!(

@@ -109,7 +109,8 @@ impl Job {
 }
 
 fn run_steps(cluster: &Cluster, selection: &Selection) -> Result<()> {
-    let (mut passed, mut failed) = (0, 0);
+    let mut passed = 0;
+    let mut failed = 0;
     for step in steps::all()
         .into_iter()
         .filter(|step| selection.includes(&step.name, step.by_default, true))

@@ -21,7 +21,9 @@ pub const NAME: &str = "kubernetes.default.svc.cluster.local.";
 
 /// The images for every node: the sandbox's, the lab's tools, and the whydns that is shipped.
 pub fn images() -> Vec<PathBuf> {
-    let (files, pause, tools) = (path("image"), path("pause.tar"), path("tools.tar"));
+    let files = path("image");
+    let pause = path("pause.tar");
+    let tools = path("tools.tar");
     let add = |program: &str| {
         install(
             &find(program).unwrap_or_else(|| panic!("no {program}")),
@@ -41,8 +43,10 @@ pub fn images() -> Vec<PathBuf> {
 }
 
 fn object(version: &str, kind: &str, namespace: &str, name: &str, mut rest: Value) -> Value {
-    (rest["apiVersion"], rest["kind"]) = (version.into(), kind.into());
-    (rest["metadata"]["name"], rest["metadata"]["namespace"]) = (name.into(), namespace.into());
+    rest["apiVersion"] = version.into();
+    rest["kind"] = kind.into();
+    rest["metadata"]["name"] = name.into();
+    rest["metadata"]["namespace"] = namespace.into();
     rest
 }
 

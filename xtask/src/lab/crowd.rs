@@ -115,8 +115,8 @@ impl<'a> Crowd<'a> {
 
     /// The second half, which is the CNI's work.
     pub fn connect(&self, Member { host, interface, number }: &Member) {
-        let (ip, gateway) =
-            (Ipv4Addr::from_bits(NETWORK.to_bits() + number), self.lab.family.ip(1, 1));
+        let ip = Ipv4Addr::from_bits(NETWORK.to_bits() + number);
+        let gateway = self.lab.family.ip(1, 1);
         self.lab.node.ip(&format!(
             "link add {interface} address {GATEWAY_MAC} type veth peer name eth0 address {POD_MAC} netns {}; \
              link set {interface} addrgenmode none; link set {interface} up; \

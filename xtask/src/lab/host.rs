@@ -38,8 +38,8 @@ impl Host {
     #[expect(unsafe_code, reason = "namespaces are made between fork and exec")]
     pub fn new(name: &str) -> Self {
         let resolv_conf = sandbox::file(&format!("{name}.resolv.conf"), "");
-        let (source, hostname) =
-            (CString::new(resolv_conf.as_os_str().as_bytes()).unwrap(), name.to_owned());
+        let source = CString::new(resolv_conf.as_os_str().as_bytes()).unwrap();
+        let hostname = name.to_owned();
         let mut holder = command("sleep infinity");
         // SAFETY: the closure only makes system calls, on strings that exist already.
         unsafe {
@@ -59,7 +59,8 @@ impl Host {
         }
         let holder = holder.spawn().expect("cannot make a namespace");
         let mut host = Self::of_process(name, holder.id());
-        (host.resolv_conf, host.entered) = (resolv_conf, &["net", "uts", "mnt"]);
+        host.resolv_conf = resolv_conf;
+        host.entered = &["net", "uts", "mnt"];
         host.processes = Mutex::new(vec![holder]);
         // A namespace inherits some of these from the machine, and addresses should work at once.
         for setting in

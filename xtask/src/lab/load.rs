@@ -43,7 +43,8 @@ impl Host {
         let socket = self.listen(ip);
         setsockopt(&socket, sockopt::RcvBufForce, &(4 << 20)).unwrap();
         thread::spawn(move || {
-            let (mut inbox, mut outbox) = (Inbox::new(), MultiHeaders::preallocate(BATCH, None));
+            let mut inbox = Inbox::new();
+            let mut outbox = MultiHeaders::preallocate(BATCH, None);
             loop {
                 let (clients, lengths): (Vec<_>, Vec<_>) =
                     inbox.receive(BATCH, &socket).into_iter().unzip();
@@ -68,8 +69,11 @@ impl Host {
 pub fn send(sockets: &[UdpSocket], rate: u32, span: Duration) -> Load {
     let burst = (rate as usize / 2000).clamp(1, BATCH);
     let mut queries = vec![clients::query(0, servers::DB); burst];
-    let (mut inbox, mut outbox) = (Inbox::new(), MultiHeaders::preallocate(BATCH, None));
-    let (started, mut sent, mut answered) = (Instant::now(), 0_u64, 0_u64);
+    let mut inbox = Inbox::new();
+    let mut outbox = MultiHeaders::preallocate(BATCH, None);
+    let started = Instant::now();
+    let mut sent = 0_u64;
+    let mut answered = 0_u64;
     let mut waiting = std::collections::VecDeque::new();
     let mut collect = |socket: &UdpSocket| {
         let mut missing = burst;

@@ -53,9 +53,10 @@ impl Lab {
     pub fn new(families: &'static [Family]) -> Self {
         let family = families[0];
         let router = network::router(families);
-        let (node, far) =
-            (Node::new(&router, "node-a", 1, families), Node::new(&router, "node-b", 2, families));
-        let (pod, dns) = (node.pod(), far.coredns());
+        let node = Node::new(&router, "node-a", 1, families);
+        let far = Node::new(&router, "node-b", 2, families);
+        let pod = node.pod();
+        let dns = far.coredns();
         for node in [&node, &far] {
             node.route_service(&[&dns]);
         }

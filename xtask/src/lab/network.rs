@@ -137,7 +137,8 @@ impl Deref for Pod {
 
 impl Node {
     pub fn new(router: &Host, name: &str, number: u8, families: &'static [Family]) -> Self {
-        let (host, family) = (Host::new(name), families[0]);
+        let host = Host::new(name);
+        let family = families[0];
         make_gateway(&host);
         host.set_resolv_conf(&clients::resolv_conf(&[family.vpc_resolver()], ""));
         let node = Self {
@@ -164,7 +165,8 @@ impl Node {
         self.ip(&format!("link set {name} up"));
         for family in self.families {
             router.ip(&format!("addr add {} dev net{net}", family.on_subnet(net, 1)));
-            let (address, gateway) = (family.on_subnet(net, 10), family.ip(net, 1));
+            let address = family.on_subnet(net, 10);
+            let gateway = family.ip(net, 1);
             self.ip(&format!(
                 "addr add {address} dev {name}; route add default via {gateway} table {table}"
             ));
@@ -189,10 +191,8 @@ impl Node {
     /// A pod with a veth and no address yet.
     fn bare_pod(&self) -> Pod {
         let number = self.next_pod.fetch_add(1, Ordering::Relaxed);
-        let (host, interface) = (
-            Host::new(&format!("pod-{}-{number}", self.number)),
-            format!("eni{}{number:02x}", self.number),
-        );
+        let host = Host::new(&format!("pod-{}-{number}", self.number));
+        let interface = format!("eni{}{number:02x}", self.number);
         host.set_resolv_conf(&clients::resolv_conf(&[self.families[0].service()], ""));
         self.ip(&format!(
             "link add {interface} address {GATEWAY_MAC} up type veth peer name eth0 netns {}",
@@ -213,7 +213,8 @@ impl Node {
     pub fn pod(&self) -> Pod {
         let pod = self.bare_pod();
         for family in self.families {
-            let (ip, gateway) = (family.ip(self.number, pod.number), family.ip(self.number, 1));
+            let ip = family.ip(self.number, pod.number);
+            let gateway = family.ip(self.number, 1);
             pod.ip(&format!(
                 "addr add {ip} dev eth0; neigh add {gateway} lladdr {GATEWAY_MAC} dev eth0; \
                  route add {gateway} dev eth0; route add default via {gateway} dev eth0"
@@ -225,15 +226,16 @@ impl Node {
 
     /// A pod on the node's bridge, as flannel makes them.
     pub fn bridged_pod(&self) -> Pod {
-        let (pod, family) = (self.bare_pod(), self.families[0]);
+        let pod = self.bare_pod();
+        let family = self.families[0];
         if !self.attempt("ip link show cni0").status.success() {
             // With no ageing the bridge floods every frame, which is its hardest case.
             let address = family.on_subnet(self.number, 1);
             self.ip(&format!("link add cni0 address 02:00:00:00:00:02 up type bridge ageing_time 0; addr add {address} dev cni0"));
         }
         self.ip(&format!("link set {} master cni0", pod.interface));
-        let (address, gateway) =
-            (family.on_subnet(self.number, pod.number), family.ip(self.number, 1));
+        let address = family.on_subnet(self.number, pod.number);
+        let gateway = family.ip(self.number, 1);
         pod.ip(&format!("addr add {address} dev eth0; route add default via {gateway}"));
         pod
     }

@@ -42,8 +42,8 @@ pub fn udp(from: SocketAddr, to: SocketAddr, id: u16, data: &[u8]) -> Vec<u8> {
 
 /// A TCP segment, which is a SYN if it has no data.
 pub fn tcp(from: SocketAddr, to: SocketAddr, seq: u32, data: &[u8]) -> Vec<u8> {
-    let (mut packet, step) =
-        (Vec::new(), ip(from.ip(), to.ip(), 0).tcp(from.port(), to.port(), seq, 1024));
+    let mut packet = Vec::new();
+    let step = ip(from.ip(), to.ip(), 0).tcp(from.port(), to.port(), seq, 1024);
     if data.is_empty() { step.syn() } else { step }.write(&mut packet, data).unwrap();
     packet
 }

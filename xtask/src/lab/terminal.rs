@@ -26,7 +26,8 @@ impl<'a> Terminal<'a> {
     /// Waits until the screen has all of `texts`, and returns it.
     #[track_caller]
     pub fn shows(&self, texts: &[&str]) -> String {
-        let (mut screen, deadline) = (String::new(), std::time::Instant::now() + patience() / 2);
+        let mut screen = String::new();
+        let deadline = std::time::Instant::now() + patience() / 2;
         wait_until("the screen", || {
             screen = self.tmux("capture-pane -p").read().unwrap();
             let shown = texts.iter().all(|text| screen.contains(text));

@@ -111,8 +111,10 @@ impl Process {
     /// Waits for the `count`th line that fits `pattern`, and returns when it came and what it is.
     #[track_caller]
     pub fn nth(&self, count: usize, pattern: &Value) -> (Instant, Value) {
-        let (deadline, mut lines) = (Instant::now() + patience(), self.output.0.lock().unwrap());
-        let (mut checked, mut found) = (0, 0);
+        let deadline = Instant::now() + patience();
+        let mut lines = self.output.0.lock().unwrap();
+        let mut checked = 0;
+        let mut found = 0;
         loop {
             for line in &lines.all[checked..] {
                 found += usize::from(fits(&line.1, pattern));

@@ -58,7 +58,8 @@ fn read_public_captures(lab: &Lab) {
     let name = |table: &[(u32, &'static str)], number: u32| {
         table.iter().find(|(it, _)| *it == number).unwrap_or_else(|| panic!("{number}?")).1
     };
-    let (mut files, mut total) = (0, 0);
+    let mut files = 0;
+    let mut total = 0;
     for row in expected.lines().skip(1) {
         let [file, count, answered, _] = row.split('\t').collect::<Vec<_>>()[..] else {
             panic!("bad row {row}")
@@ -104,7 +105,8 @@ fn read_public_captures(lab: &Lab) {
         ours.sort();
         theirs.sort();
         assert_eq!(ours, theirs, "{file}");
-        (files, total) = (files + 1, total + records.len());
+        files = files + 1;
+        total = total + records.len();
     }
     assert!(files > 0);
     println!("measured: {total} queries in {files} files agree with tshark");

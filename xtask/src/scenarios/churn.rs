@@ -75,7 +75,8 @@ fn time_coverage(lab: &Lab, crowd: &Crowd<'_>, pod: &Member) -> Duration {
     std::thread::scope(|scope| {
         scope.spawn(|| crowd.connect(pod));
         lab.node.within(|| {
-            let (mut appeared, deadline) = (None, Instant::now() + crate::lab::patience());
+            let mut appeared = None;
+            let deadline = Instant::now() + crate::lab::patience();
             loop {
                 if let Ok((_, programs)) =
                     SchedClassifier::query_tcx(&pod.interface, TcAttachType::Egress)
@@ -95,9 +96,11 @@ fn time_coverage(lab: &Lab, crowd: &Crowd<'_>, pod: &Member) -> Duration {
 fn churn(lab: &Lab, present: u32, rounds: u32) {
     const BATCH: u32 = 25;
     let crowd = Crowd::new(lab);
-    let (pods, agent) = (crowd.add(present - 1), crowd.agent(""));
+    let pods = crowd.add(present - 1);
+    let agent = crowd.agent("");
     all_ask(lab, &agent, &pods);
-    let (holdings, resident) = (Holdings::of(lab, &agent), usage::resident(agent.pid()));
+    let holdings = Holdings::of(lab, &agent);
+    let resident = usage::resident(agent.pid());
     let mut delays = Vec::new();
     for _ in 0..rounds {
         let batch = crowd.prepare(BATCH);
@@ -130,7 +133,8 @@ fn churn_of_two_thousand_pods(lab: &Lab) {
 }
 
 fn churn_overruns_netlink(lab: &Lab) {
-    let (leaver, agent) = (lab.node.pod(), lab.agent(""));
+    let leaver = lab.node.pod();
+    let agent = lab.agent("");
     agent.await_metric(ATTACHED, 2);
     agent.signal(Signal::SIGSTOP);
     let routes = (0..20_000).map(|n| format!("route add blackhole 100.64.{}.{}", n / 256, n % 256));
@@ -153,11 +157,13 @@ fn churn_overruns_netlink(lab: &Lab) {
 /// Returns the agent's resident memory after each round.
 fn soak(lab: &Lab, present: u32, span: Duration, round: Duration) -> Vec<f64> {
     let crowd = Crowd::new(lab);
-    let (pods, policed) = (crowd.add(present), lab.node.pod());
+    let pods = crowd.add(present);
+    let policed = lab.node.pod();
     let [blocked, closed] = [lab.far.coredns(), lab.far.pod()];
     let agent = crowd.agent("--query-timeout 1s");
     let sockets: Vec<_> = pods.iter().map(|pod| pod.load_socket(lab.service)).collect();
-    let (started, mut resident) = (Instant::now(), Vec::new());
+    let started = Instant::now();
+    let mut resident = Vec::new();
     for turn in (0..5)
         .cycle()
         .enumerate()
@@ -166,7 +172,8 @@ fn soak(lab: &Lab, present: u32, span: Duration, round: Duration) -> Vec<f64> {
     {
         std::thread::scope(|scope| {
             scope.spawn(|| load::send(&sockets, 1000, round));
-            let (batch, mut policy) = (crowd.add(5), None);
+            let batch = crowd.add(5);
+            let mut policy = None;
             let (kind, server, mut clients) = match turn {
                 0 => {
                     batch.iter().for_each(|pod| pod.use_nameservers(&[lab.vpc_resolver]));

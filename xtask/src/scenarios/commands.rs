@@ -50,8 +50,8 @@ fn cli_text_and_colour(lab: &Lab) {
 }
 
 fn cli_filters_and_endings(lab: &Lab) {
-    let (named, failures) =
-        (lab.trace_with("--name '*.Example.COM'"), lab.trace_with("--failures"));
+    let named = lab.trace_with("--name '*.Example.COM'");
+    let failures = lab.trace_with("--failures");
     let mut head =
         Process::spawn(&mut lab.node.command(&format!(
             "bash -c \"set -o pipefail; {} trace -o json | head -n 1\"",

@@ -89,7 +89,8 @@ fn exit_in_any_order(lab: &Lab) {
 
 /// Runs `work` while the pod asks without a pause, and checks that every query is answered.
 fn without_losing_a_packet(lab: &Lab, work: impl FnOnce()) {
-    let (socket, done) = (lab.pod.socket(lab.service), AtomicBool::new(false));
+    let socket = lab.pod.socket(lab.service);
+    let done = AtomicBool::new(false);
     socket.set_read_timeout(Some(patience())).unwrap();
     thread::scope(|scope| {
         scope.spawn(|| {

@@ -74,8 +74,8 @@ fn b2_blackhole_route(lab: &Lab) {
 }
 
 fn b2_forwarding_off(lab: &Lab) {
-    let (trace, sysctl) =
-        (lab.trace(), lab.family.pick("net/ipv4/ip_forward", "net/ipv6/conf/all/forwarding"));
+    let trace = lab.trace();
+    let sysctl = lab.family.pick("net/ipv4/ip_forward", "net/ipv6/conf/all/forwarding");
     lab.node.sysctl(sysctl, 0);
     let finding = expect_drop(lab, trace, "routing", "query");
     assert_fits(
@@ -108,7 +108,8 @@ fn b3_conntrack_full(lab: &Lab) {
     let held: Vec<_> = (0..16)
         .map(|_| (lab.pod.connect(lab.node.ip).unwrap(), listener.accept().unwrap()))
         .collect();
-    let (trace, before) = (lab.trace(), std::fs::read_to_string(LIMIT).unwrap());
+    let trace = lab.trace();
+    let before = std::fs::read_to_string(LIMIT).unwrap();
     crate::vm::set_machine_wide(LIMIT, &(held.len() / 2).to_string());
     let finding = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
         expect_drop(lab, trace, "conntrack_full", "query")

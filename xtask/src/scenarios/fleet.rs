@@ -41,12 +41,11 @@ fn bench_status_of_a_thousand_nodes(lab: &Lab) {
         sandbox::file("kubeconfig", config.to_string()).display()
     );
     let mut times = [(); 3].map(|()| {
-        let (started, output) = (Instant::now(), lab.router.attempt(&command));
-        let (took, status) = (
-            started.elapsed(),
-            serde_json::from_slice::<Value>(&output.stdout)
-                .unwrap_or_else(|_| panic!("{output:?}")),
-        );
+        let started = Instant::now();
+        let output = lab.router.attempt(&command);
+        let took = started.elapsed();
+        let status = serde_json::from_slice::<Value>(&output.stdout)
+            .unwrap_or_else(|_| panic!("{output:?}"));
         assert_fits(
             &status,
             json!({"healthy": false, "nodes_total": NODES, "nodes_reporting": 980}),
@@ -66,7 +65,8 @@ fn bench_status_of_a_thousand_nodes(lab: &Lab) {
 fn serve(stream: TcpStream) -> Option<()> {
     let mut reader = BufReader::new(stream);
     let head = request_head(&mut reader);
-    let (path, mut stream) = (head.first()?.split(' ').nth(1)?, reader.into_inner());
+    let path = head.first()?.split(' ').nth(1)?;
+    let mut stream = reader.into_inner();
     if let Some(node) = path.split("/pods/agent-").nth(1) {
         let key = head.iter().find_map(|line| line.strip_prefix("sec-websocket-key: "))?;
         return forward(stream, node.split('/').next()?.parse().ok()?, key);

@@ -40,7 +40,8 @@ fn unique_query(n: u32, labels: usize) -> Vec<u8> {
 type Flood = (&'static str, Box<dyn Fn(u32) -> Vec<u8>>);
 
 fn floods(lab: &Lab, pod: &Pod) -> [Flood; 6] {
-    let (ip, service) = (pod.ip, SocketAddr::new(lab.service, 53));
+    let ip = pod.ip;
+    let service = SocketAddr::new(lab.service, 53);
     let from = move |n: u32| SocketAddr::new(ip, 1024 + (n % 60_013) as u16);
     let stranger = |n: u32| SocketAddr::from((Ipv4Addr::from_bits(0x6440_0000 + n), 53));
     let piece = move |n: u32| {
@@ -83,7 +84,8 @@ fn withstand(lab: &Lab, agent: &Agent<'_>, what: &str, count: u32, send: impl Fn
 }
 
 fn flood(lab: &Lab, count: u32) {
-    let (crowd, noisy) = (Crowd::new(lab), [(); 3].map(|()| noisy_pod(lab)));
+    let crowd = Crowd::new(lab);
+    let noisy = [(); 3].map(|()| noisy_pod(lab));
     let sockets = noisy.each_ref().map(|pod| pod.raw());
     for (what, packet) in floods(lab, &noisy[0]) {
         let agent = crowd.agent("");
@@ -120,14 +122,17 @@ fn flood_of_a_million_of_each_kind(lab: &Lab) {
 
 /// No sender on two cores outruns whydns, so it is stopped while the flood lasts.
 fn flood_leaves_the_ring_to_its_neighbours(lab: &Lab) {
-    let (noisy, other) = (noisy_pod(lab), lab.far.coredns());
+    let noisy = noisy_pod(lab);
+    let other = lab.far.coredns();
     lab.block(&other);
     noisy.ip("link set lo up");
-    let (socket, closed) = (noisy.raw(), SocketAddr::from(([127, 0, 0, 1], 53)));
+    let socket = noisy.raw();
+    let closed = SocketAddr::from(([127, 0, 0, 1], 53));
     let mut kinds = Vec::from(floods(lab, &noisy).map(|(_, packet)| packet));
     // These never reach a hook, but each is a drop.
     kinds.push(Box::new(move |n| raw::udp(closed, closed, 0, &unique_query(n, 0))));
-    let (resolver, client) = (lab.far.pod(), SocketAddr::new(noisy.ip, 4000));
+    let resolver = lab.far.pod();
+    let client = SocketAddr::new(noisy.ip, 4000);
     let answering = SocketAddr::new(resolver.ip, 53);
     resolver.serve_fast(resolver.ip);
     kinds.push(Box::new(move |n| raw::udp(client, answering, 0, &unique_query(n, 0))));
@@ -148,9 +153,11 @@ fn flood_leaves_the_ring_to_its_neighbours(lab: &Lab) {
 
 /// Enough to go round the ring three times, so that some lie across its end.
 fn flood_of_the_longest_packets(lab: &Lab) {
-    let (agent, server) = (lab.agent(""), SocketAddr::from(([127, 0, 0, 1], 53)));
+    let agent = lab.agent("");
+    let server = SocketAddr::from(([127, 0, 0, 1], 53));
     // A fragment's every byte is copied, and loopback takes one of any size.
-    let (socket, fragment) = (lab.node.raw(), raw::udp(server, server, 7, &[0; 65_000]));
+    let socket = lab.node.raw();
+    let fragment = raw::udp(server, server, 7, &[0; 65_000]);
     for round in 1..=8 {
         for id in 0..50_u16 {
             let mut packet = raw::unfinished(fragment.clone(), 0);

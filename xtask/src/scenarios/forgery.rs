@@ -19,9 +19,10 @@ scenarios! {
 }
 
 fn forged_queries_stay_with_their_pod(lab: &Lab) {
-    let (forger, trace) = (lab.node.pod(), lab.trace());
-    let (victim, wrong) =
-        (SocketAddr::new(lab.pod.ip, 4000), SocketAddr::new(lab.vpc_resolver, 53));
+    let forger = lab.node.pod();
+    let trace = lab.trace();
+    let victim = SocketAddr::new(lab.pod.ip, 4000);
+    let wrong = SocketAddr::new(lab.vpc_resolver, 53);
     forger.use_nameservers(&[wrong.ip()]);
     forger.raw().send(&raw::udp(victim, wrong, 0, &clients::query(1, DB)));
     let by_forger = json!({"ip": lab.pod.ip, "interface": forger.interface});
@@ -36,12 +37,14 @@ fn forged_queries_stay_with_their_pod(lab: &Lab) {
 
 /// The forger knows the victim's port, ID and question, and the node drops what it sends.
 fn forged_answers_count_for_nothing(lab: &Lab) {
-    let (forger, trace) = (lab.node.pod(), lab.trace());
+    let forger = lab.node.pod();
+    let trace = lab.trace();
     lab.node.firewall("early", &format!("iifname {} drop", forger.interface));
     lab.block(&lab.dns);
     let sockets = lab.pod.send(lab.service, 3);
     for (id, socket) in (0..).zip(&sockets) {
-        let (victim, query) = (socket.local_addr().unwrap(), clients::query(id, DB));
+        let victim = socket.local_addr().unwrap();
+        let query = clients::query(id, DB);
         let [service, backend] = [lab.service, lab.dns.ip].map(|ip| SocketAddr::new(ip, 53));
         let forgery = match id {
             0 => raw::udp(victim, service, 0, &query),
@@ -70,7 +73,8 @@ fn hostile_names_stay_text(lab: &Lab) {
     resolver.serve(resolver.ip, move |query| {
         // A SERVFAIL, so that a finding quotes the name, with the same bytes as a TXT record.
         let mut reply = reply_to(query);
-        (reply[3], reply[7]) = (2, 1);
+        reply[3] = 2;
+        reply[7] = 1;
         reply.extend([0xc0, 12, 0, 16, 0, 1, 0, 0, 0, 9, 0, name.len() as u8].iter().chain(&name));
         Some((Default::default(), reply))
     });
@@ -84,7 +88,8 @@ fn hostile_names_stay_text(lab: &Lab) {
     assert!(lab.node.command("ip").args(route).status().unwrap().success());
 
     let pcap = sandbox::file("hostile.pcapng", "");
-    let (agent, mut json) = (lab.agent(""), lab.trace_with(&format!("--pcap {}", pcap.display())));
+    let agent = lab.agent("");
+    let mut json = lab.trace_with(&format!("--pcap {}", pcap.display()));
     let mut text = Process::spawn(&mut lab.node.command(&format!("{} trace", binary())));
     text.expect(json!("~Tracing DNS"));
     lab.pod.load_socket(lab.service).send(&query).unwrap();

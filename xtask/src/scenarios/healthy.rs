@@ -92,7 +92,8 @@ fn c1_stub_resolver_on_the_node(lab: &Lab) {
 
 /// Two pods send the same bytes from the same port at the same moment, many times over.
 fn twins(lab: &Lab) {
-    let (twin, trace) = (lab.node.pod(), lab.trace());
+    let twin = lab.node.pod();
+    let trace = lab.trace();
     std::thread::scope(|scope| {
         for pod in [&lab.pod, &twin] {
             let socket = pod.within(|| bind(lab.service, 40000));
@@ -117,7 +118,8 @@ fn c2_parallel_and_identical_queries(lab: &Lab) {
 
 fn c2_retransmission(lab: &Lab) {
     lab.router.nft("add rule inet filter acls udp dport 53 numgen inc mod 2 == 0 drop");
-    let (trace, socket) = (lab.trace_with("--query-timeout 30s"), lab.pod.socket(lab.service));
+    let trace = lab.trace_with("--query-timeout 30s");
+    let socket = lab.pod.socket(lab.service);
     assert!(!exchange(&socket, lab.service, 7) && exchange(&socket, lab.service, 7));
     assert_fits(&trace.healthy(1)[0], json!({"attempts": 2, "id": 7}));
 }
@@ -165,8 +167,8 @@ fn c4_tcp_segments_in_any_shape(lab: &Lab) {
     // Real segments, some of which are lost, so that the rest come out of order and are sent again.
     lab.far.ip("link set eth0 gso_max_segs 1");
     server.ip("link set eth0 gso_max_segs 1");
-    let (trace, mut stream) =
-        (lab.trace_with("--query-timeout 30s"), lab.pod.connect(lab.service).unwrap());
+    let trace = lab.trace_with("--query-timeout 30s");
+    let mut stream = lab.pod.connect(lab.service).unwrap();
     lab.router.nft("add rule inet filter acls meta l4proto tcp meta length > 80 numgen inc mod 23 == 3 counter drop");
     let bytes: Vec<_> = (0..30).flat_map(|id| framed(&query(id, DB))).collect();
     let (split, coalesced) = bytes.split_at(bytes.len() / 3 + 5);
@@ -191,7 +193,8 @@ fn c5_fragmented_replies(lab: &Lab) {
 }
 
 fn c5_extension_headers(lab: &Lab) {
-    let (trace, socket) = (lab.trace(), lab.pod.socket(lab.service));
+    let trace = lab.trace();
+    let socket = lab.pod.socket(lab.service);
     add_destination_options(&socket);
     lab.router.nft("add rule inet filter acls udp dport 53 exthdr dst missing drop");
     assert!(exchange(&socket, lab.service, 1));
@@ -261,9 +264,11 @@ fn c10_musl_asks_every_nameserver(lab: &Lab) {
 
 fn c14_other_traffic_being_dropped(lab: &Lab) {
     lab.node.firewall("forward", "udp dport 9999 drop");
-    let (trace, done, sent) =
-        (lab.trace_with("--query-timeout 20s"), AtomicBool::new(false), AtomicU64::new(0));
-    let (noise, target) = (lab.pod.socket(lab.dns.ip), (lab.dns.ip, 9999));
+    let trace = lab.trace_with("--query-timeout 20s");
+    let done = AtomicBool::new(false);
+    let sent = AtomicU64::new(0);
+    let noise = lab.pod.socket(lab.dns.ip);
+    let target = (lab.dns.ip, 9999);
     std::thread::scope(|scope| {
         // The same bytes as the queries, in the same recycled buffers, and fragments as well.
         scope.spawn(|| {

@@ -53,7 +53,8 @@ fn a3_one_backend_blocked(lab: &Lab) {
     let near = lab.node.coredns();
     lab.node.route_service(&[&lab.dns, &near]);
     lab.block(&lab.dns);
-    let (trace, far) = (lab.trace(), lab.trace_on(&lab.far, ""));
+    let trace = lab.trace();
+    let far = lab.trace_on(&lab.far, "");
     assert_eq!(lab.pod.ask(lab.service, 8), 4);
     let backend = json!({"ip": lab.dns.ip, "port": 53});
     trace.queries(4, json!({"verdict": "lost_in_network", "reason": "no_reply", "nameserver": lab.service, "backend": backend, "rcode": null}));
@@ -148,16 +149,20 @@ fn deadlines(lab: &Lab) {
         println!("measured: {what} after {} ms", took.as_millis());
         assert!(took < Duration::from_millis(limit));
     };
-    let (stray, wrong) = (lab.node.pod(), lab.family.ip(250, 10));
+    let stray = lab.node.pod();
+    let wrong = lab.family.ip(250, 10);
     stray.use_nameservers(&[wrong]);
-    let (sent, _sockets) = (Instant::now(), stray.send(wrong, 1));
+    let sent = Instant::now();
+    let _sockets = stray.send(wrong, 1);
     measure("wrong_nameserver opened", sent, json!({"kind": "wrong_nameserver"}), 250);
 
     lab.node.firewall("forward", "udp dport 53 drop");
-    let (sent, _sockets) = (Instant::now(), lab.pod.send(lab.service, 1));
+    let sent = Instant::now();
+    let _sockets = lab.pod.send(lab.service, 1);
     measure("dropped_on_node opened", sent, json!({"kind": "dropped_on_node"}), 250);
     lab.node.open_firewall();
-    let (fixed, finding) = (Instant::now(), trace.finding(json!({"kind": "dropped_on_node"})));
+    let fixed = Instant::now();
+    let finding = trace.finding(json!({"kind": "dropped_on_node"}));
     trace.resolves(&finding, || assert_eq!(lab.pod.ask(lab.service, 1), 1));
     measure(
         "dropped_on_node resolved",
@@ -167,7 +172,7 @@ fn deadlines(lab: &Lab) {
     );
 
     lab.block(&lab.dns);
-    let (timed_out, _sockets) =
-        (Instant::now() + Duration::from_secs(5), lab.pod.send(lab.service, 3));
+    let timed_out = Instant::now() + Duration::from_secs(5);
+    let _sockets = lab.pod.send(lab.service, 3);
     measure("path_blocked opened", timed_out, json!({"kind": "path_blocked"}), 1000);
 }

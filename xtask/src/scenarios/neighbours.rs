@@ -98,7 +98,8 @@ fn beside_a_program_that_goes_first(lab: &Lab) {
         .map(|n| format!("link add idle{n} type veth peer name idle{n} netns {}", lab.far.pid))
         .collect();
     lab.node.ip(&veths.join(";"));
-    let (pod, trace) = (lab.node.pod(), lab.trace());
+    let pod = lab.node.pod();
+    let trace = lab.trace();
     let _policy = cni::policy(&lab.node, &pod, Manner::Pushy);
     assert_eq!(pod.ask(lab.service, 1), 0);
     trace.finding(json!({"kind": "blind_spot", "reason": "capture_loss"}));

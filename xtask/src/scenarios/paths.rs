@@ -53,7 +53,8 @@ fn b9_tcp_blocked(lab: &Lab) {
 }
 
 fn b10_only_new_flows_fail(lab: &Lab) {
-    let (trace, old) = (lab.trace(), lab.pod.socket(lab.service));
+    let trace = lab.trace();
+    let old = lab.pod.socket(lab.service);
     assert!(exchange(&old, lab.service, 1));
     lab.block(&lab.dns);
     let new = lab.pod.send(lab.service, 3);
@@ -80,7 +81,8 @@ fn steadily<const N: usize>(lab: &Lab, pods: [&Pod; N], rounds: usize) -> [Vec<U
 
 fn b11_random_loss(lab: &Lab) {
     lab.router.nft("add rule inet filter acls udp dport 53 numgen random mod 10 < 3 drop");
-    let (other, trace) = (lab.node.pod(), lab.trace());
+    let other = lab.node.pod();
+    let trace = lab.trace();
     let sockets = steadily(lab, [&lab.pod, &other], 250);
     let lost = 500 - sockets.iter().map(|sockets| answered(sockets)).sum::<usize>();
     assert!((90..210).contains(&lost), "{lost} of 500 were lost");
@@ -112,7 +114,8 @@ fn b16_vpc_resolver_limit(lab: &Lab) {
     lab.router.nft(
         "add rule inet filter input udp dport 53 limit rate over 1/hour burst 10 packets drop",
     );
-    let (resolver, trace) = (lab.node.coredns(), lab.trace());
+    let resolver = lab.node.coredns();
+    let trace = lab.trace();
     assert_eq!(resolver.ask(lab.vpc_resolver, 40), 10);
     trace.queries(30, json!({"leg": "upstream", "verdict": "lost_in_network"}));
     let finding = trace
@@ -139,7 +142,8 @@ fn b17_overlay_port_blocked(lab: &Lab) {
 
 fn b20_return_path_blocked(lab: &Lab) {
     lab.router.nft("add rule inet filter acls udp sport 53 drop");
-    let (trace, far) = (lab.trace(), lab.trace_on(&lab.far, ""));
+    let trace = lab.trace();
+    let far = lab.trace_on(&lab.far, "");
     assert_eq!(lab.pod.ask(lab.service, 3), 0);
     trace.finding(
         json!({"kind": "path_blocked", "next_step": "~network ACLs let the replies back"}),

@@ -58,8 +58,8 @@ fn b7_nothing_listens_on_a_far_backend(lab: &Lab) {
 }
 
 fn b7_nothing_listens_on_this_node(lab: &Lab) {
-    let (empty, cache) =
-        (lab.node.pod(), lab.family.pick("169.254.20.10", "fd00:21::a").parse().unwrap());
+    let empty = lab.node.pod();
+    let cache = lab.family.pick("169.254.20.10", "fd00:21::a").parse().unwrap();
     lab.node.route_service(&[&empty]);
     lab.node.ip(&format!("addr add {cache} dev lo"));
     lab.pod.use_nameservers(&[cache, lab.service]);
@@ -103,7 +103,8 @@ fn b8_overloaded_resolver(lab: &Lab) {
 }
 
 fn b12_slow_resolver(lab: &Lab) {
-    let (slow, delay) = (lab.far.pod(), lab.timeout() * 3 / 2);
+    let slow = lab.far.pod();
+    let delay = lab.timeout() * 3 / 2;
     slow.serve(slow.ip, move |query| Some((delay, reply_to(query))));
     lab.node.route_service(&[&slow]);
     let trace = lab.trace();
@@ -117,7 +118,8 @@ fn b12_slow_resolver(lab: &Lab) {
 }
 
 fn b13_reply_from_the_wrong_address(lab: &Lab) {
-    let (client, resolver) = (lab.node.bridged_pod(), lab.node.bridged_pod());
+    let client = lab.node.bridged_pod();
+    let resolver = lab.node.bridged_pod();
     servers::coredns(&resolver, resolver.ip, 53, lab.vpc_resolver);
     lab.node.route_service(&[&resolver]);
     let sysctl = lab.family.pick("bridge-nf-call-iptables", "bridge-nf-call-ip6tables");
@@ -134,7 +136,8 @@ fn b13_reply_from_the_wrong_address(lab: &Lab) {
 
 fn b15_silent_upstream(lab: &Lab) {
     lab.router.nft("add rule inet filter input th dport 53 drop");
-    let (trace, far) = (lab.trace_with("--query-timeout 20s"), lab.trace_on(&lab.far, ""));
+    let trace = lab.trace_with("--query-timeout 20s");
+    let far = lab.trace_on(&lab.far, "");
     assert!(lab.pod.dig(&format!("+time=20 {EXTERNAL}")).contains("SERVFAIL"));
     trace.query(json!({"verdict": "error_answer", "reason": "servfail", "rcode": "SERVFAIL"}));
     trace.finding(json!({"kind": "error_answer", "next_step": "~upstream leg"}));
@@ -232,7 +235,8 @@ fn process_names_on_a_reused_socket(lab: &Lab) {
 
 fn process_hears_that_a_router_has_no_route(lab: &Lab) {
     lab.router.nft("add rule inet filter acls udp dport 53 reject with icmpx no-route");
-    let (trace, socket) = (lab.trace(), lab.pod.load_socket(lab.service));
+    let trace = lab.trace();
+    let socket = lab.pod.load_socket(lab.service);
     // As glibc does. The router's answer to one query then makes the next send fail.
     match lab.service {
         IpAddr::V4(_) => setsockopt(&socket, sockopt::Ipv4RecvErr, &true).unwrap(),
@@ -250,7 +254,8 @@ fn process_sends_elsewhere_without_a_route(lab: &Lab) {
     let unreachable = Family::V4.service();
     lab.pod.use_nameservers(&[unreachable]);
     let trace = lab.trace();
-    let (dns, other) = (lab.pod.load_socket(lab.service), lab.pod.socket(unreachable));
+    let dns = lab.pod.load_socket(lab.service);
+    let other = lab.pod.socket(unreachable);
     for id in 0..2 {
         assert!(dns.send(&query(id, DB)).is_ok() && dns.recv(&mut [0; 512]).is_ok());
         let failure = other.send_to(b"not DNS", (unreachable, 9)).unwrap_err();

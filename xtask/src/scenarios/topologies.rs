@@ -27,7 +27,8 @@ scenarios! {
 /// Carries pod traffic between the nodes in VXLAN, as flannel does.
 pub fn overlay(lab: &Lab) {
     for (node, other) in [(&lab.node, &lab.far), (&lab.far, &lab.node)] {
-        let (family, mac) = (lab.family, |number| format!("02:00:00:00:01:{number:02}"));
+        let family = lab.family;
+        let mac = |number| format!("02:00:00:00:01:{number:02}");
         let gateway = family.ip(200, other.number);
         node.ip(&format!(
             "link add flannel.1 address {} up type vxlan id 1 dstport 8472 local {} remote {}; addr add {} dev flannel.1; \
@@ -44,7 +45,8 @@ pub fn overlay(lab: &Lab) {
 
 /// A pod whose traffic leaves by `eth1`, as on a secondary ENI.
 pub fn pod_on_second_uplink(lab: &Lab) -> Pod {
-    let (pod, flag) = (lab.node.pod(), lab.family.pick("-4", "-6"));
+    let pod = lab.node.pod();
+    let flag = lab.family.pick("-4", "-6");
     lab.node.add_uplink(&lab.router, "eth1", 111, "2");
     lab.node.run(&format!("ip {flag} rule add from {} table 2", pod.ip));
     lab.router.ip(&format!("route add {} via {}", pod.ip, lab.family.ip(111, 10)));
@@ -157,7 +159,8 @@ fn c12_pods_on_a_bridge(lab: &Lab) {
 fn c12_other_tables_and_uplinks(lab: &Lab) {
     let trace = lab.trace();
     // The uplink appears while whydns runs, and the pod's own route is only in a third table.
-    let (pod, flag) = (pod_on_second_uplink(lab), lab.family.pick("-4", "-6"));
+    let pod = pod_on_second_uplink(lab);
+    let flag = lab.family.pick("-4", "-6");
     lab.node.ip(&format!(
         "route del {ip}; route add {ip} dev {} table 3",
         pod.interface,
@@ -173,7 +176,8 @@ fn c12_other_tables_and_uplinks(lab: &Lab) {
 /// kube-proxy's IPVS mode, in which the Service's address is one of the node's own.
 fn ipvs(lab: &Lab) {
     let near = lab.node.coredns();
-    let (service, address) = (lab.service, |ip| SocketAddr::new(ip, 53));
+    let service = lab.service;
+    let address = |ip| SocketAddr::new(ip, 53);
     lab.node.route_service(&[]);
     lab.node.ip(&format!("link add kube-ipvs0 type dummy; addr add {service} dev kube-ipvs0"));
     let ipvsadm = |verb: &str, rest: String| {

@@ -10,7 +10,8 @@ use crate::{
 impl Brief<'_> {
     pub(super) fn dropped(&self) -> Advice {
         let Detail::Drop(direction, name) = self.cause.detail else { return Advice::default() };
-        let (example, node) = (&self.case.example, self.node());
+        let example = &self.case.example;
+        let node = self.node();
         let to = example.backend.unwrap_or(example.nameserver);
         let target = if direction == Direction::Query { to.ip } else { example.client.ip };
         let what = match direction {
@@ -70,8 +71,8 @@ impl Brief<'_> {
 
     fn firewall(&self, direction: Direction, place: &str) -> String {
         let example = &self.case.example;
-        let (port, transport) =
-            (example.backend.unwrap_or(example.nameserver).port, example.transport.name());
+        let port = example.backend.unwrap_or(example.nameserver).port;
+        let transport = example.transport.name();
         let side = if direction == Direction::Query { "to" } else { "from" };
         let mut step = format!(
             "Allow {transport} {side} port {port} for {}: find the rule whose counter rises in `nft list ruleset` or `iptables-save -c` {place}, or the NetworkPolicy behind it",
@@ -89,7 +90,8 @@ impl Brief<'_> {
     }
 
     fn routing(&self, name: Option<&str>, target: std::net::IpAddr, place: &str) -> String {
-        let (example, node) = (&self.case.example, self.node());
+        let example = &self.case.example;
+        let node = self.node();
         let sysctls = &self.facts.node.sysctls;
         let on_node = example.dropped_in.is_none();
         let forwarding =

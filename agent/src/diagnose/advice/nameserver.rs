@@ -82,8 +82,8 @@ fn advise(
     doubt: bool,
     facts: &Facts,
 ) -> Advice {
-    let (node, expected) =
-        (facts.node.name.as_deref().unwrap_or("the node"), listed(facts.cluster_dns()));
+    let node = facts.node.name.as_deref().unwrap_or("the node");
+    let expected = listed(facts.cluster_dns());
     let set = format!("Set the kubelet's clusterDNS on {node} to");
     let recreate =
         "then restart the kubelet and recreate the pods, which keep their old resolv.conf";

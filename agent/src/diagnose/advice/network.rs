@@ -45,11 +45,14 @@ impl Brief<'_> {
     }
 
     pub(super) fn blocked(&self) -> Advice {
-        let (example, node, server) = (&self.case.example, self.node(), self.server());
+        let example = &self.case.example;
+        let node = self.node();
+        let server = self.server();
         let backend = example.backend.unwrap_or(example.nameserver);
         let transport = example.transport.name();
         let uplink = self.uplink().map_or("", |uplink| &uplink.name);
-        let (who, sent) = (self.who(), count(self.case.queries, "query"));
+        let who = self.who();
+        let sent = count(self.case.queries, "query");
         let mut message = match self.block {
             Some(Block::Uplink(_)) => {
                 format!(
@@ -103,7 +106,9 @@ impl Brief<'_> {
     }
 
     pub(super) fn lost(&self) -> Advice {
-        let (example, node, server) = (&self.case.example, self.node(), self.server());
+        let example = &self.case.example;
+        let node = self.node();
+        let server = self.server();
         let to = example.backend.unwrap_or(example.nameserver).ip;
         let left = format!("{} left {node} for {server}", self.queries());
         if self.cause.reason == Some(Reason::IcmpUnreachable) {
@@ -191,8 +196,8 @@ impl Brief<'_> {
 
     pub(super) fn stale(&self) -> Advice {
         let example = &self.case.example;
-        let (service, backend) =
-            (example.nameserver.ip, example.backend.unwrap_or(example.nameserver).ip);
+        let service = example.nameserver.ip;
+        let backend = example.backend.unwrap_or(example.nameserver).ip;
         (
             format!(
                 "{} to {service} {} sent on to {}, which has left the DNS Service; an old conntrack entry likely still points there",

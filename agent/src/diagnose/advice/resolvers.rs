@@ -7,7 +7,9 @@ use crate::diagnose::{Leg, Reason, case::Detail, count, quoted};
 
 impl Brief<'_> {
     pub(super) fn unavailable(&self) -> Advice {
-        let (queries, server, were) = (self.queries(), self.server(), self.were());
+        let queries = self.queries();
+        let server = self.server();
+        let were = self.were();
         match self.cause.reason {
             Some(Reason::NoEndpoints) => {
                 let (namespace, name) = self.facts.cluster.service.as_ref().map_or(("", ""), |it| (&it.namespace, &it.name));
@@ -32,7 +34,9 @@ impl Brief<'_> {
     }
 
     pub(super) fn bad_reply(&self) -> Advice {
-        let (queries, server, node) = (self.queries(), self.server(), self.node());
+        let queries = self.queries();
+        let server = self.server();
+        let node = self.node();
         let example = &self.case.example;
         let Some(source) =
             example.reply_source.filter(|_| self.cause.reason == Some(Reason::WrongSource))
@@ -94,7 +98,8 @@ impl Brief<'_> {
 
     pub(super) fn search_path(&self) -> Advice {
         let Detail::Workload(workload) = &self.cause.detail else { return Advice::default() };
-        let (needed, wasted) = (self.case.queries, self.case.amount);
+        let needed = self.case.queries;
+        let wasted = self.case.amount;
         let factor = (needed + wasted) as f64 / needed.max(1) as f64;
         (
             format!("The search list makes {workload} send {factor:.0} times the queries that it needs for full names: {} for {needed}", count(needed + wasted, "query")),

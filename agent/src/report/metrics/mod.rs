@@ -161,7 +161,8 @@ mod tests {
 
     #[test]
     fn series_are_capped_and_go_after_their_namespaces_and_backends() {
-        let (mut rig, mut hub) = (Rig::new(), Hub::default());
+        let mut rig = Rig::new();
+        let mut hub = Hub::default();
         hub.metrics = Some(Metrics::default());
         for n in 0..2000_u32 {
             let identity =

@@ -49,7 +49,8 @@ impl Scrape {
 
     /// The OpenMetrics text.
     pub fn encode(self) -> String {
-        let (mut registry, mut text) = (Registry::with_prefix("whydns"), String::new());
+        let mut registry = Registry::with_prefix("whydns");
+        let mut text = String::new();
         registry.register_collector(Box::new(self));
         text::encode(&mut text, &registry).map(|()| text).unwrap_or_default()
     }
@@ -80,7 +81,8 @@ fn family<const N: usize>(
 impl Collector for Scrape {
     fn encode(&self, mut encoder: DescriptorEncoder<'_>) -> fmt::Result {
         use MetricType::{Counter, Gauge, Histogram};
-        let (counts, encoder) = (&self.counts, &mut encoder);
+        let counts = &self.counts;
+        let encoder = &mut encoder;
         family(
             encoder,
             ("queries", "DNS queries, by how they ended.", Counter),

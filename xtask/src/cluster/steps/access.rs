@@ -21,8 +21,8 @@ steps! {
 }
 
 fn privacy(cluster: &Cluster) {
-    let (api, host) =
-        (cluster.client("api"), cluster.client_with("host", json!({"hostNetwork": true})));
+    let api = cluster.client("api");
+    let host = cluster.client_with("host", json!({"hostNetwork": true}));
     let trace = cluster.trace("--node node-a");
     cluster.near.firewall("forward", "udp dport 53 drop");
     assert!(!cluster.resolves(&api, "secret.example.com."));
@@ -139,7 +139,8 @@ fn check_explains_credentials(cluster: &Cluster) {
 }
 
 fn kubectl_plugin_filters_and_pcap(cluster: &Cluster) {
-    let (api, web) = (cluster.client("api"), cluster.client("web"));
+    let api = cluster.client("api");
+    let web = cluster.client("web");
     std::fs::create_dir_all(path("plugins")).unwrap();
     std::os::unix::fs::symlink(
         std::env::var("LAB_WHYDNS").unwrap(),

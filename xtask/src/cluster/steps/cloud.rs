@@ -15,7 +15,8 @@ steps! {
 }
 
 fn explain_names_the_security_group(cluster: &Cluster) {
-    let (api, backends) = (cluster.client("api"), cluster.scale_dns(0, 1));
+    let api = cluster.client("api");
+    let backends = cluster.scale_dns(0, 1);
     cluster.block();
     assert_eq!(api.ask(cluster.service, 6), 0);
     let ec2 = Ec2::start(cluster);
@@ -59,7 +60,8 @@ fn explain_names_the_security_group(cluster: &Cluster) {
 
     // The DNS pod moves to an interface and a group of its own, which then admits a prefix list.
     let ip = backends[0]["status"]["podIP"].as_str().unwrap();
-    let (old, subnet) = (&ec2.server_interface, &ec2.server_subnet);
+    let old = &ec2.server_interface;
+    let subnet = &ec2.server_subnet;
     ec2.aws(&format!(
         "unassign-private-ip-addresses --network-interface-id {old} --private-ip-addresses {ip}"
     ));

@@ -62,7 +62,8 @@ fn a1_a2_misconfigured_kubelet(cluster: &Cluster) {
 }
 
 fn a3_one_backend_blocked(cluster: &Cluster) {
-    let (api, backends) = (cluster.client("api"), cluster.scale_dns(1, 1));
+    let api = cluster.client("api");
+    let backends = cluster.scale_dns(1, 1);
     let on = |node: &str| {
         backends.iter().find(|pod| pod["spec"]["nodeName"] == node).unwrap()["metadata"]["name"]
             .as_str()
@@ -90,7 +91,8 @@ fn a3_one_backend_blocked(cluster: &Cluster) {
 fn a4_tainted_node_without_dns(cluster: &Cluster) {
     cluster.kubectl("taint node node-a dedicated=batch:NoExecute");
     cluster.restart_agents();
-    let (job, trace) = (cluster.client("job"), cluster.trace("--node node-a"));
+    let job = cluster.client("job");
+    let trace = cluster.trace("--node node-a");
     cluster.block();
     let answered = job.ask(cluster.service, 60);
     cluster.kubectl("taint node node-a dedicated-");
@@ -102,7 +104,8 @@ fn a4_tainted_node_without_dns(cluster: &Cluster) {
 }
 
 fn a6_firewall_on_the_node(cluster: &Cluster) {
-    let (api, trace) = (cluster.client("api"), cluster.trace("-n shop --pod api"));
+    let api = cluster.client("api");
+    let trace = cluster.trace("-n shop --pod api");
     cluster.near.firewall("forward", "udp dport 53 drop");
     assert!(!cluster.resolves(&api, NAME));
     trace.queries(2, json!({"verdict": "dropped_on_node", "reason": "netfilter", "direction": "query", "client": from("api")}));
@@ -127,7 +130,8 @@ fn b4_no_service_rules(cluster: &Cluster) {
 }
 
 fn b5_stale_conntrack_entry(cluster: &Cluster) {
-    let (api, trace) = (cluster.client("api"), cluster.trace("--node node-a"));
+    let api = cluster.client("api");
+    let trace = cluster.trace("--node node-a");
     let socket = api.socket(cluster.service);
     assert!(exchange(&socket, cluster.service, 1));
     let first = trace.query(json!({"id": 1, "client": from("api")}));
@@ -138,7 +142,8 @@ fn b5_stale_conntrack_entry(cluster: &Cluster) {
     cluster.scale_dns(0, 2);
     // Today's kube-proxy clears the entry. This puts back what those with the bug left.
     cluster.near.signal_daemon("proxy", nix::sys::signal::Signal::SIGSTOP);
-    let (port, service) = (socket.local_addr().unwrap().port(), cluster.service);
+    let port = socket.local_addr().unwrap().port();
+    let service = cluster.service;
     cluster.near.attempt(&format!("conntrack -D -p udp --sport {port}"));
     cluster.near.run(&format!("conntrack -I -p udp -s {client} -d {service} --sport {port} --dport 53 --dst-nat {old}:53 -t 120"));
     let mut id = 1;

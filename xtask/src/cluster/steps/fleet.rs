@@ -19,7 +19,8 @@ steps! {
 }
 
 fn a3_from_the_whole_cluster(cluster: &Cluster) {
-    let (api, _) = (cluster.client("api"), cluster.scale_dns(1, 1));
+    let api = cluster.client("api");
+    let _ = cluster.scale_dns(1, 1);
     assert_eq!(api.ask(cluster.service, 4), 4);
     cluster.await_answer("explain shop/api", json!({"paths": [{}]}));
     for command in ["status", "paths", "explain shop/api"] {
@@ -148,8 +149,8 @@ fn four_look_alikes(cluster: &Cluster) {
             .await_answer("status --since 2s", json!({"history_from": null, "nodes_reporting": 2}));
         break_it();
         let got = client.ask(cluster.service, 5);
-        (finding["cause"], finding["backend"]) =
-            (cause.into(), json!({"pod": backend["metadata"]["name"]}));
+        finding["cause"] = cause.into();
+        finding["backend"] = json!({"pod": backend["metadata"]["name"]});
         let hops = json!({"asked": 5, "translated": 5, "left": 5, "arrived": arrived, "answered": answered, "returned": 0});
         let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
             assert_eq!(got, 0);

@@ -37,7 +37,8 @@ fn c7_dns_policies(cluster: &Cluster) {
         ("host", json!({"hostNetwork": true})),
     ]
     .map(|(name, spec)| cluster.client_with(name, spec));
-    let (trace, far) = (cluster.trace("--node node-a"), cluster.trace("--node node-b"));
+    let trace = cluster.trace("--node node-a");
+    let far = cluster.trace("--node node-b");
     assert_fits(&trace.ready(), json!({"node": "node-a"}));
     let external = format!("{EXTERNAL}.");
     assert!([&default, &none, &host, &plain].iter().all(|pod| cluster.resolves(pod, &external)));
@@ -65,7 +66,8 @@ fn c8_c9_caches_and_other_ports(cluster: &Cluster) {
     cluster.near.start_kubelet(&[cache.to_string()]);
     let cached = cluster.client("cached");
     cluster.near.start_kubelet(&[cluster.service.to_string()]);
-    let (api, trace) = (cluster.client("api"), cluster.trace("--node node-a"));
+    let api = cluster.client("api");
+    let trace = cluster.trace("--node node-a");
     assert!(cluster.resolves(&cached, &format!("{EXTERNAL}.")));
     trace.queries(2, json!({"nameserver": cache, "client": {"pod": "cached"}, "verdict": "ok"}));
     cluster.near.stop_programs();
@@ -92,8 +94,10 @@ fn c8_c9_caches_and_other_ports(cluster: &Cluster) {
 }
 
 fn c13_rollout_and_churn(cluster: &Cluster) {
-    let (steady, done) = (cluster.client("steady"), AtomicBool::new(false));
-    let (trace, far) = (cluster.trace("--node node-a"), cluster.trace("--node node-b --failures"));
+    let steady = cluster.client("steady");
+    let done = AtomicBool::new(false);
+    let trace = cluster.trace("--node node-a");
+    let far = cluster.trace("--node node-b --failures");
     let sent = std::thread::scope(|scope| {
         let traffic = scope.spawn(|| {
             let rounds = (0..20_000).take_while(|_| !done.load(Ordering::Relaxed));

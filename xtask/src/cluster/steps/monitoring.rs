@@ -42,7 +42,8 @@ fn prometheus_alerts_and_dashboard(cluster: &Cluster) {
     };
     let with = |command: &str| format!("{command} --prometheus localhost:9090");
 
-    let (api, _) = (cluster.client("api"), cluster.scale_dns(1, 1));
+    let api = cluster.client("api");
+    let _ = cluster.scale_dns(1, 1);
     wait_until("Prometheus to scrape both agents", || {
         fits(&query("count(whydns_node_info)"), &json!([{"value": ["2"]}]))
     });

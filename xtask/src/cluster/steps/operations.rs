@@ -33,8 +33,8 @@ fn total(node: &Host, name: &str, label: &str) -> u64 {
 fn a_stalled_reader_loses_only_its_own(cluster: &Cluster) {
     const QUERIES: usize = 60_000;
     let api = cluster.client("api");
-    let (mut stalled, attentive) =
-        (cluster.trace("-n shop --pod api"), cluster.trace("-n shop --pod api"));
+    let mut stalled = cluster.trace("-n shop --pod api");
+    let attentive = cluster.trace("-n shop --pod api");
     stalled.0.signal(Signal::SIGSTOP);
     // More than every buffer between the agent and the reader holds.
     let names = sandbox::file("names", format!("{NAME} TXT\n"));
@@ -83,7 +83,8 @@ fn usage(cluster: &Cluster) -> String {
 }
 
 fn agent_restart_leaves_a_gap(cluster: &Cluster) {
-    let (api, trace) = (cluster.client("api"), cluster.trace("-n shop --pod api"));
+    let api = cluster.client("api");
+    let trace = cluster.trace("-n shop --pod api");
     assert!(cluster.resolves(&api, NAME));
     trace.queries(2, json!({}));
     cluster.restart_agents();
@@ -95,7 +96,8 @@ fn agent_restart_leaves_a_gap(cluster: &Cluster) {
 }
 
 fn api_server_outage(cluster: &Cluster) {
-    let (api, trace) = (cluster.client("api"), cluster.trace("-n shop --pod api"));
+    let api = cluster.client("api");
+    let trace = cluster.trace("-n shop --pod api");
     let counted =
         || total(&cluster.near, "whydns_queries_total", r#"namespace="shop",verdict="ok""#);
     let out_of_touch = || total(&cluster.near, "whydns_findings", "api_unreachable") == 1;
