@@ -10,32 +10,14 @@
 //! `capture::Capture`, which feeds it from the kernel. The modules are not a public API; the
 //! commands are.
 
-mod api;
-mod audit;
-mod aws;
-#[cfg(target_os = "linux")]
-mod capture;
 mod cli;
-mod cluster;
-mod correlate;
-mod diagnose;
-mod engine;
-mod facts;
-mod fleet;
+mod client;
+mod daemon;
 #[cfg(all(target_os = "linux", any(test, feature = "fuzz")))]
 pub mod fuzz;
-mod history;
-#[cfg(target_os = "linux")]
-mod node;
-mod options;
-mod remote;
+mod protocol;
+mod render;
 mod replay;
-mod report;
-#[cfg(target_os = "linux")]
-mod serve;
-mod time;
-mod top;
-mod wire;
 
 pub use cli::main;
 

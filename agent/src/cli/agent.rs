@@ -3,19 +3,25 @@
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use anyhow::Result;
+use whydns_core::{
+    diagnose::{Change, Finding},
+    history::History,
+    record::FindingState,
+};
 
 use crate::{
-    capture::now,
-    cluster::events,
-    diagnose::{Change, Finding, State},
-    history::History,
-    options::{CaptureOptions, qualified},
-    report::metrics::Metrics,
-    serve::{auth::Gate, http, probes, readers::Readers},
+    daemon::{
+        capture::now,
+        cluster::events,
+        metrics::Metrics,
+        options::CaptureOptions,
+        serve::{auth::Gate, http, probes, readers::Readers},
+    },
+    protocol::values::qualified,
 };
 
 #[derive(clap::Args)]
-pub struct Agent {
+pub struct AgentCommand {
     /// Where to serve /metrics, /healthz and /readyz
     #[arg(long, env = "WHYDNS_METRICS_ADDR", value_name = "ADDR:PORT", default_value = "[::]:9653", value_parser = socket_address)]
     metrics_addr: SocketAddr,
@@ -43,7 +49,7 @@ fn socket_address(text: &str) -> Result<SocketAddr, String> {
         .map_err(|_| "expected an address and a port, such as 0.0.0.0:9653 or :9653".into())
 }
 
-impl Agent {
+impl AgentCommand {
     pub async fn run(self) -> Result<()> {
         let interrupted = super::interruption()?;
         let listener = http::listen(self.metrics_addr, "--metrics-addr")?;
@@ -104,11 +110,11 @@ fn log(finding: &Finding) {
     let kind = finding.title();
     let confidence = finding.confidence;
     match finding.state {
-        State::Resolved => tracing::info!(%id, %kind, "resolved"),
-        State::Open if finding.kind.is_fault() => {
+        FindingState::Resolved => tracing::info!(%id, %kind, "resolved"),
+        FindingState::Open if finding.kind.is_fault() => {
             tracing::warn!(%id, %kind, %confidence, "{}. Next: {}", finding.message, finding.next_step);
         }
-        State::Open => {
+        FindingState::Open => {
             tracing::info!(%id, %kind, "{}. Next: {}", finding.message, finding.next_step)
         }
     }

@@ -2,17 +2,16 @@
 
 use anyhow::Result;
 
-use super::Exit;
+use super::ExitStatus;
 use crate::{
-    api,
-    audit::Audit,
-    options::{CaptureOptions, object_name},
-    remote::{Cluster, ClusterOptions},
-    report::output::Format,
+    client::remote::{ApiServer, ClusterOptions},
+    daemon::options::CaptureOptions,
+    protocol::{api, audit::Audit, values::object_name},
+    render::output::Format,
 };
 
 #[derive(clap::Args)]
-pub struct Check {
+pub struct CheckCommand {
     /// Ask the agent on this node, instead of looking here
     #[arg(long, value_name = "NAME", value_parser = object_name, conflicts_with = "CaptureOptions")]
     node: Option<String>,
@@ -28,11 +27,11 @@ pub struct Check {
     capture: CaptureOptions,
 }
 
-impl Check {
-    pub async fn run(self) -> Result<Exit> {
+impl CheckCommand {
+    pub async fn run(self) -> Result<ExitStatus> {
         let audit = match &self.node {
             Some(node) => {
-                let cluster = Cluster::new(&self.cluster).await?;
+                let cluster = ApiServer::new(&self.cluster).await?;
                 let agent = cluster.agent_on(node).await?;
                 agent.get(&cluster, &cluster.token(&agent).await?, api::CHECK).await?
             }
@@ -41,8 +40,8 @@ impl Check {
                 self.here().await?
             }
         };
-        crate::report::output::print(self.output, &audit, |out, paint| audit.print(out, paint))?;
-        Ok(Exit::of(audit.healthy))
+        crate::render::output::print(self.output, &audit, |out, paint| audit.print(out, paint))?;
+        Ok(ExitStatus::of(audit.healthy))
     }
 
     #[cfg(target_os = "linux")]
@@ -52,7 +51,7 @@ impl Check {
         let control = running.control.clone();
         let audit = async {
             super::node::first_contact(&control).await?;
-            crate::audit::audit(&control).await
+            crate::daemon::audit::audit(&control).await
         };
         let work = async {
             tokio::select! {

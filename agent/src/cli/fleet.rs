@@ -7,19 +7,21 @@ use std::{
 
 use anyhow::Result;
 
-use super::Exit;
+use super::ExitStatus;
 use crate::{
-    aws,
-    fleet::{self, Fleet, Scope, Window, explain::Explanation},
-    options::qualified,
-    remote::Cluster,
-    report::output::print,
+    client::{
+        aws,
+        fleet::{self, Fleet, Scope, Window, explain::Explanation},
+        remote::ApiServer,
+    },
+    protocol::values::qualified,
+    render::output::print,
 };
 
 const WATCH_EVERY: Duration = Duration::from_secs(5);
 
 #[derive(clap::Args)]
-pub struct Status {
+pub struct StatusCommand {
     /// Ask again every five seconds, until interrupted
     #[arg(short, long)]
     watch: bool,
@@ -31,9 +33,9 @@ pub struct Status {
     window: Window,
 }
 
-impl Status {
-    pub async fn run(self) -> Result<Exit> {
-        let cluster = Cluster::new(&self.window.cluster).await?;
+impl StatusCommand {
+    pub async fn run(self) -> Result<ExitStatus> {
+        let cluster = ApiServer::new(&self.window.cluster).await?;
         let mut exit = self.once(&cluster).await?;
         if self.watch {
             let interrupted = super::interruption()?;
@@ -41,8 +43,8 @@ impl Status {
                 loop {
                     tokio::time::sleep(WATCH_EVERY).await;
                     exit = self.once(&cluster).await.unwrap_or_else(|error| {
-                        tracing::warn!("{}", crate::wire::printable(&format!("{error:#}")));
-                        Exit::Unknown
+                        tracing::warn!("{}", whydns_core::wire::printable(&format!("{error:#}")));
+                        ExitStatus::Unknown
                     });
                 }
             };
@@ -55,7 +57,7 @@ impl Status {
         Ok(exit)
     }
 
-    async fn once(&self, cluster: &Cluster) -> Result<Exit> {
+    async fn once(&self, cluster: &ApiServer) -> Result<ExitStatus> {
         let fleet = Fleet::find(cluster, self.scope.group_by.as_deref()).await?;
         let status = fleet::status::Status::gather(&fleet, self.window.since, &self.scope).await?;
         print(self.window.output, &status, |out, paint| {
@@ -65,12 +67,12 @@ impl Status {
             }
             status.print(out, paint)
         })?;
-        Ok(Exit::of(status.healthy))
+        Ok(ExitStatus::of(status.healthy))
     }
 }
 
 #[derive(clap::Args)]
-pub struct Paths {
+pub struct PathsCommand {
     #[command(flatten)]
     scope: Scope,
 
@@ -78,18 +80,18 @@ pub struct Paths {
     window: Window,
 }
 
-impl Paths {
-    pub async fn run(self) -> Result<Exit> {
-        let cluster = Cluster::new(&self.window.cluster).await?;
+impl PathsCommand {
+    pub async fn run(self) -> Result<ExitStatus> {
+        let cluster = ApiServer::new(&self.window.cluster).await?;
         let fleet = Fleet::find(&cluster, self.scope.group_by.as_deref()).await?;
         let paths = fleet::paths::Paths::gather(&fleet, self.window.since, &self.scope).await?;
         print(self.window.output, &paths, |out, paint| paths.print(out, paint))?;
-        Ok(Exit::of(paths.status.healthy))
+        Ok(ExitStatus::of(paths.status.healthy))
     }
 }
 
 #[derive(clap::Args)]
-pub struct Explain {
+pub struct ExplainCommand {
     #[arg(value_name = "NAMESPACE/POD", value_parser = qualified)]
     pod: (String, String),
 
@@ -101,9 +103,9 @@ pub struct Explain {
     window: Window,
 }
 
-impl Explain {
-    pub async fn run(self) -> Result<Exit> {
-        let cluster = Cluster::new(&self.window.cluster).await?;
+impl ExplainCommand {
+    pub async fn run(self) -> Result<ExitStatus> {
+        let cluster = ApiServer::new(&self.window.cluster).await?;
         let (namespace, name) = &self.pod;
         let mut explanation = Explanation::gather(
             &Fleet::find(&cluster, None).await?,
@@ -116,6 +118,6 @@ impl Explain {
         let examined =
             if self.aws { aws::examine(&cluster, &mut explanation).await } else { Ok(()) };
         print(self.window.output, &explanation, |out, paint| explanation.print(out, paint))?;
-        examined.map(|()| Exit::of(explanation.healthy))
+        examined.map(|()| ExitStatus::of(explanation.healthy))
     }
 }

@@ -5,11 +5,10 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use tokio::{runtime::Handle, sync::oneshot};
 
-use super::trace::Trace;
+use super::trace::TraceCommand;
 use crate::{
-    capture::Running,
-    options::CaptureOptions,
-    report::{
+    daemon::{capture::Running, options::CaptureOptions},
+    protocol::{
         backlog::Backlog,
         filter::{Filter, Selection},
         subscriber::{Destination, Subscriber},
@@ -33,7 +32,7 @@ pub async fn start(
     Ok((running, backlog))
 }
 
-pub async fn trace(trace: &Trace) -> Result<()> {
+pub async fn trace(trace: &TraceCommand) -> Result<()> {
     let interrupted = super::interruption()?;
     let (running, backlog) =
         start(&trace.capture, trace.selection.clone(), trace.pcap.is_some()).await?;

@@ -23,13 +23,13 @@ pub fn mute() {
     MUTED.store(true, Ordering::Relaxed);
 }
 
-enum Entry {
+enum LogEntry {
     Line(Vec<u8>),
     Flush(mpsc::Sender<()>),
 }
 
 #[derive(Clone)]
-pub struct Log(SyncSender<Entry>);
+pub struct Log(SyncSender<LogEntry>);
 
 /// Starts logging at the level in `WHYDNS_LOG`.
 pub fn start() -> Result<Log> {
@@ -45,9 +45,9 @@ pub fn start() -> Result<Log> {
     std::thread::Builder::new().name("log".into()).spawn(move || {
         for entry in entries {
             match entry {
-                Entry::Line(_) if MUTED.load(Ordering::Relaxed) => {}
-                Entry::Line(line) => _ = io::stderr().write_all(&line),
-                Entry::Flush(done) => _ = done.send(()),
+                LogEntry::Line(_) if MUTED.load(Ordering::Relaxed) => {}
+                LogEntry::Line(line) => _ = io::stderr().write_all(&line),
+                LogEntry::Flush(done) => _ = done.send(()),
             }
         }
     })?;
@@ -69,14 +69,14 @@ impl Log {
     /// Waits a moment for the lines that are still to be written.
     pub fn finish(self) {
         let (done, flushed) = mpsc::channel();
-        let _ = self.0.try_send(Entry::Flush(done));
+        let _ = self.0.try_send(LogEntry::Flush(done));
         let _ = flushed.recv_timeout(Duration::from_secs(1));
     }
 }
 
 impl Write for Log {
     fn write(&mut self, line: &[u8]) -> io::Result<usize> {
-        let _ = self.0.try_send(Entry::Line(line.to_vec()));
+        let _ = self.0.try_send(LogEntry::Line(line.to_vec()));
         Ok(line.len())
     }
 

@@ -7,7 +7,7 @@ mod agent;
 mod check;
 mod ending;
 mod fleet;
-mod input;
+
 #[cfg(target_os = "linux")]
 mod local;
 mod log;
@@ -24,7 +24,7 @@ use anyhow::Result;
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use self::ending::{interruption, stdout_closed, unless_interrupted};
-use crate::report::output::is_closed_pipe;
+use crate::render::output::is_closed_pipe;
 
 /// Finds out why DNS fails in a Kubernetes pod
 #[derive(Parser)]
@@ -40,20 +40,20 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     /// Is it DNS, since when, who is hit, and why
-    Status(fleet::Status),
+    Status(fleet::StatusCommand),
     /// Show failures by client node group and DNS backend
-    Paths(fleet::Paths),
+    Paths(fleet::PathsCommand),
     /// Follow one pod's DNS path hop by hop
-    Explain(fleet::Explain),
+    Explain(fleet::ExplainCommand),
     /// Watch one node live in the terminal
-    Top(top::Top),
+    Top(top::TopCommand),
     /// Print queries and findings as they happen, or from a capture file
-    Trace(trace::Trace),
+    Trace(trace::TraceCommand),
     /// Audit a node's DNS set-up, and what whydns can see there
-    Check(check::Check),
+    Check(check::CheckCommand),
     /// Capture for ever and serve metrics
     #[cfg(target_os = "linux")]
-    Agent(agent::Agent),
+    Agent(agent::AgentCommand),
     /// Remove the TC filters and qdiscs that whydns left on this node
     #[cfg(target_os = "linux")]
     Cleanup,
@@ -66,13 +66,13 @@ enum Command {
 
 /// How a command that did its job ends.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
-enum Exit {
+enum ExitStatus {
     Success = 0,
     Fault = 1,
     Unknown = 3,
 }
 
-impl Exit {
+impl ExitStatus {
     fn of(healthy: Option<bool>) -> Self {
         healthy.map_or(Self::Unknown, |healthy| if healthy { Self::Success } else { Self::Fault })
     }
@@ -99,14 +99,14 @@ pub fn main() -> ExitCode {
         Err(error) if is_closed_pipe(&error) => ExitCode::SUCCESS,
         Err(error) => {
             let message = format!("{error:#}");
-            let lines: Vec<_> = message.lines().map(crate::wire::printable).collect();
+            let lines: Vec<_> = message.lines().map(whydns_core::wire::printable).collect();
             eprintln!("whydns: {}", lines.join("\n"));
             ExitCode::from(2)
         }
     }
 }
 
-async fn run(command: Command) -> Result<Exit> {
+async fn run(command: Command) -> Result<ExitStatus> {
     match command {
         Command::Status(status) => return status.run().await,
         Command::Paths(paths) => return paths.run().await,
@@ -118,8 +118,8 @@ async fn run(command: Command) -> Result<Exit> {
         Command::Agent(agent) => agent.run().await?,
         #[cfg(target_os = "linux")]
         Command::Cleanup => {
-            let removed = crate::capture::remove_leftovers(false)?;
-            println!("Removed {}", crate::diagnose::count(removed, "leftover TC filter"));
+            let removed = crate::daemon::capture::remove_leftovers(false)?;
+            println!("Removed {}", whydns_core::phrases::count(removed, "leftover TC filter"));
         }
         Command::Completions { shell } => {
             let mut script = Vec::new();
@@ -128,7 +128,7 @@ async fn run(command: Command) -> Result<Exit> {
         }
         Command::Man { folder } => clap_mangen::generate_to(Cli::command(), folder)?,
     }
-    Ok(Exit::Success)
+    Ok(ExitStatus::Success)
 }
 
 #[cfg(test)]

@@ -2,11 +2,11 @@
 
 use anyhow::Result;
 use kube::Client;
+use whydns_core::facts::Contact;
 
-use crate::{
+use crate::daemon::{
     capture::{Capture, Control, Running},
     cluster::{self, View},
-    facts::Contact,
     options::CaptureOptions,
 };
 

@@ -11,26 +11,25 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-
-use super::{
-    input::{Chunks, Progress},
-    trace::Trace,
-};
-use crate::{
+use whydns_core::{
     correlate::{Point, Sighting},
     diagnose::{BlindCode, BlindSpot},
     engine::Engine,
     facts::Facts,
-    replay::read_packets,
-    report::{
-        hub::Hub,
-        metrics::LossStage,
-        subscriber::{Destination, Subscriber},
-    },
     time::Time,
 };
 
-pub async fn trace(trace: Trace, path: PathBuf) -> Result<()> {
+use super::trace::TraceCommand;
+use crate::{
+    daemon::{hub::Hub, metrics::LossStage},
+    protocol::subscriber::{Destination, Subscriber},
+    replay::{
+        file::read_packets,
+        input::{Chunks, Progress},
+    },
+};
+
+pub async fn trace(trace: TraceCommand, path: PathBuf) -> Result<()> {
     let stop = Arc::new(AtomicBool::new(false));
     let interrupted = super::interruption()?;
     let time_is_up = trace.time_is_up();
@@ -45,7 +44,7 @@ pub async fn trace(trace: Trace, path: PathBuf) -> Result<()> {
     super::unless_interrupted(async { replaying.await? }).await
 }
 
-fn replay(trace: &Trace, path: &Path, stop: &AtomicBool) -> Result<()> {
+fn replay(trace: &TraceCommand, path: &Path, stop: &AtomicBool) -> Result<()> {
     let name = if path == "-" { "standard input".into() } else { path.display().to_string() };
     let cannot_read = || format!("cannot read {name}");
     let mut source = None;
@@ -89,7 +88,7 @@ fn replay(trace: &Trace, path: &Path, stop: &AtomicBool) -> Result<()> {
 }
 
 struct Replay<'a> {
-    trace: &'a Trace,
+    trace: &'a TraceCommand,
     engine: Engine,
     hub: Hub,
     begun: bool,
@@ -99,7 +98,7 @@ struct Replay<'a> {
 }
 
 impl<'a> Replay<'a> {
-    fn new(trace: &'a Trace) -> Self {
+    fn new(trace: &'a TraceCommand) -> Self {
         let engine = Engine::new(Facts { settings: trace.capture.settings(), ..Facts::default() });
         Self { trace, engine, hub: Hub::default(), begun: false, now: Time(0), advanced: Time(0) }
     }

@@ -3,16 +3,15 @@
 use anyhow::Result;
 use tokio::sync::mpsc;
 
-use super::trace::Trace;
+use super::trace::TraceCommand;
 use crate::{
-    api::TraceRequest,
-    remote::{Cluster, trace::RemoteTrace},
-    report::record::Record,
+    client::remote::{ApiServer, trace::RemoteTrace},
+    protocol::{api::TraceRequest, stream::Record},
 };
 
-pub async fn trace(trace: &Trace) -> Result<()> {
+pub async fn trace(trace: &TraceCommand) -> Result<()> {
     let mut interrupted = std::pin::pin!(super::interruption()?);
-    let cluster = Cluster::new(&trace.cluster).await?;
+    let cluster = ApiServer::new(&trace.cluster).await?;
     let start = async {
         let mut selection = trace.selection.clone();
         let node = match (&trace.node, &selection.pod) {

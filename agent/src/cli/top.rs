@@ -6,14 +6,13 @@ use anyhow::{Result, ensure};
 use tokio::sync::mpsc;
 
 use crate::{
-    api::TraceRequest,
-    options::{CaptureOptions, object_name},
-    remote::{Cluster, ClusterOptions, trace::RemoteTrace},
-    report::record::Record,
+    client::remote::{ApiServer, ClusterOptions, trace::RemoteTrace},
+    daemon::options::CaptureOptions,
+    protocol::{api::TraceRequest, stream::Record, values::object_name},
 };
 
 #[derive(clap::Args)]
-pub struct Top {
+pub struct TopCommand {
     /// Show the agent on this node, instead of capturing here
     #[arg(long, value_name = "NAME", value_parser = object_name, conflicts_with = "CaptureOptions")]
     node: Option<String>,
@@ -25,7 +24,7 @@ pub struct Top {
     capture: CaptureOptions,
 }
 
-impl Top {
+impl TopCommand {
     pub async fn run(self) -> Result<()> {
         ensure!(
             std::io::stdout().is_terminal(),
@@ -35,7 +34,7 @@ impl Top {
             self.cluster.refuse_without_node()?;
             return self.here().await;
         };
-        let cluster = Cluster::new(&self.cluster).await?;
+        let cluster = ApiServer::new(&self.cluster).await?;
         let mut remote = RemoteTrace::start(&cluster, node, TraceRequest::default()).await?;
         show(async |records| remote.run(records).await).await
     }
@@ -65,7 +64,7 @@ async fn show(feed: impl AsyncFnOnce(&mpsc::Sender<Vec<Record>>)) -> Result<()> 
     let interrupted = super::interruption()?;
     let (records, queue) = mpsc::channel(16);
     super::log::mute();
-    let screen = tokio::task::spawn_blocking(|| crate::top::run(queue));
+    let screen = tokio::task::spawn_blocking(|| crate::render::top::run(queue));
     tokio::select! {
         () = feed(&records) => {}
         () = records.closed() => {}

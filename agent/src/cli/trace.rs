@@ -5,16 +5,17 @@ use std::{path::PathBuf, time::Duration};
 use anyhow::{Result, ensure};
 
 use crate::{
-    options::{CaptureOptions, duration, object_name},
-    remote::ClusterOptions,
-    report::{
+    client::remote::ClusterOptions,
+    daemon::options::CaptureOptions,
+    protocol::{
         filter::{Filter, Selection},
-        output::{Format, Output},
+        values::{duration, object_name},
     },
+    render::output::{Format, Output},
 };
 
 #[derive(clap::Args)]
-pub struct Trace {
+pub struct TraceCommand {
     /// Stream from the agent on this node, instead of capturing here
     #[arg(long, value_name = "NAME", value_parser = object_name, conflicts_with_all = ["read", "CaptureOptions"])]
     pub node: Option<String>,
@@ -45,7 +46,7 @@ pub struct Trace {
     pub capture: CaptureOptions,
 }
 
-impl Trace {
+impl TraceCommand {
     pub async fn run(self) -> Result<()> {
         if let Some(path) = self.read.clone() {
             ensure!(

@@ -3,19 +3,28 @@
 use std::{collections::BTreeMap, sync::LazyLock, time::Duration};
 
 use ratatui::{Terminal, backend::TestBackend};
+use whydns_core::{
+    history::{Claim, NodeReport, ReportRequest},
+    wire::packet::Transport,
+};
 
-use super::{assert_plain, node::Node, packets};
+use super::{assert_plain, node::FuzzedNode, packets};
 use crate::{
-    api::{self, TraceRequest},
-    fleet::{
+    client::fleet::{
         coverage::Coverage,
         merge::merge,
         survey::{Reported, Survey},
     },
-    history::{Claim, NodeReport, ReportRequest},
-    report::{filter::Selection, paint::Paint, record::Record, text::Printer},
-    top::{model::Model, view},
-    wire::packet::Transport,
+    protocol::{
+        api::{self, TraceRequest},
+        filter::Selection,
+        stream::Record,
+    },
+    render::{
+        paint::Paint,
+        top::{model::Model, view},
+        trace::Printer,
+    },
 };
 
 /// A lost query, a dropped one and an answered one.
@@ -26,12 +35,12 @@ static TRAFFIC: LazyLock<Vec<u8>> = LazyLock::new(|| {
     seeds.concat()
 });
 
-fn busy_node(selection: Selection) -> Option<Node> {
-    Some(packets::feed(Node::new(selection)?, &TRAFFIC))
+fn busy_node(selection: Selection) -> Option<FuzzedNode> {
+    Some(packets::feed(FuzzedNode::new(selection)?, &TRAFFIC))
 }
 
 fn report(request: &ReportRequest) -> Option<NodeReport> {
-    let Node { engine, hub, .. } = busy_node(Selection::default())?;
+    let FuzzedNode { engine, hub, .. } = busy_node(Selection::default())?;
     Some(hub.history?.report(request, engine.now(), &engine))
 }
 
@@ -43,12 +52,12 @@ pub fn run(input: &[u8]) {
         0 => drop(api::parameters::<TraceRequest>(str::from_utf8(rest).ok())),
         1 => drop(
             api::parameters(Some(&query))
-                .map(|it: TraceRequest| busy_node(it.selection).map(Node::finish)),
+                .map(|it: TraceRequest| busy_node(it.selection).map(FuzzedNode::finish)),
         ),
         2 => drop(api::parameters(Some(&query)).map(|request| report(&request))),
         3 => {
             if let Ok(claim) = api::parameters(Some(&query)) {
-                let Node { engine, hub, .. } = busy_node(Selection::default()).unwrap();
+                let FuzzedNode { engine, hub, .. } = busy_node(Selection::default()).unwrap();
                 hub.history.unwrap().arrivals(&claim, engine.now(), &engine.facts);
             }
         }

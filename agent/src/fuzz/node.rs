@@ -3,32 +3,30 @@
 use std::{path::Path, sync::Arc};
 
 use futures_util::FutureExt;
+use whydns_core::{engine::Engine, history::History, testing::rig, time::Time};
 
 use super::assert_plain;
 use crate::{
-    engine::{Engine, rig},
-    history::History,
-    report::{
-        backlog::Backlog,
-        filter::{Filter, Selection},
+    daemon::{
         hub::Hub,
         metrics::{Metrics, Scrape},
-        paint::Paint,
-        pcapng::Pcapng,
-        record::Record,
-        subscriber::{Destination, Subscriber},
-        text::Printer,
     },
-    time::Time,
+    protocol::{
+        backlog::Backlog,
+        filter::{Filter, Selection},
+        stream::Record,
+        subscriber::{Destination, Subscriber},
+    },
+    render::{paint::Paint, pcapng::Pcapng, trace::Printer},
 };
 
-pub struct Node {
+pub struct FuzzedNode {
     pub engine: Engine,
     pub hub: Hub,
     backlog: Arc<Backlog>,
 }
 
-impl Node {
+impl FuzzedNode {
     /// Its trace selects `selection`, unless that is refused.
     pub fn new(selection: Selection) -> Option<Self> {
         let filter = Filter::new(selection).ok()?;

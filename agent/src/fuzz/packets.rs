@@ -13,20 +13,19 @@ use pcap_file::{
         },
     },
 };
-
-use super::node::Node;
-use crate::{
+use whydns_core::{
     correlate::{DropCause, KernelDrop, Point, Sighting, SocketUse},
-    engine::rig::{BACKEND, IN, OUT, SERVICE, back, dropped},
     facts::PodId,
-    replay::read_packets,
-    report::filter::Selection,
-    time::Time,
-    wire::{
+    testing::{
         build::{self, endpoint},
-        packet::{Ip, Route},
+        rig::{BACKEND, IN, OUT, SERVICE, back, dropped},
     },
+    time::Time,
+    wire::packet::{Ip, Route},
 };
+
+use super::node::FuzzedNode;
+use crate::{protocol::filter::Selection, replay::file::read_packets};
 
 fn points() -> [Point; 16] {
     let client = PodId(1);
@@ -55,11 +54,11 @@ fn points() -> [Point; 16] {
 }
 
 pub fn sightings(input: &[u8]) {
-    feed(Node::new(Selection::default()).unwrap(), input).finish();
+    feed(FuzzedNode::new(Selection::default()).unwrap(), input).finish();
 }
 
 /// Each sighting is its point and flags, the square root of its delay, a length and the packet.
-pub fn feed(mut node: Node, mut input: &[u8]) -> Node {
+pub fn feed(mut node: FuzzedNode, mut input: &[u8]) -> FuzzedNode {
     let mut time = Time(0) + Duration::from_secs(1000);
     let engine = &mut node.engine;
     while let Some((&[point, delay, high, low], rest)) = input.split_first_chunk() {
@@ -67,7 +66,7 @@ pub fn feed(mut node: Node, mut input: &[u8]) -> Node {
         (packet, input) =
             rest.split_at(usize::from(u16::from_be_bytes([high & 3, low])).min(rest.len()));
         let before = time;
-        time = time + Duration::from_micros(100 * u64::from(delay).pow(2) + 1);
+        time += Duration::from_micros(100 * u64::from(delay).pow(2) + 1);
         if point & 0x80 != 0 {
             engine.facts.losses.add(before, time);
         }
@@ -161,7 +160,7 @@ pub fn sighting_seeds() -> Vec<Vec<u8>> {
 }
 
 pub fn capture(input: &[u8]) {
-    let mut node = Node::new(Selection::default()).unwrap();
+    let mut node = FuzzedNode::new(Selection::default()).unwrap();
     let mut left = 1000;
     // A damaged file is an error, which is as it should be. A small gzip can hold a great many packets.
     let _ = read_packets(input, |time, packet| {

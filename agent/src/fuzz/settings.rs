@@ -1,13 +1,17 @@
 //! Text from a pod's files, from `/proc` and from the command line.
 
+use whydns_core::{phrases::quoted, wire::printable};
+
 use super::assert_plain;
 use crate::{
-    capture::drops,
-    diagnose::quoted,
-    node::{counters, pod, resolv},
-    options,
-    report::filter::{Filter, Selection},
-    wire::printable,
+    daemon::{
+        capture::drops,
+        node::{counters, pod, resolv},
+    },
+    protocol::{
+        filter::{Filter, Selection},
+        values,
+    },
 };
 
 pub fn run(input: &[u8]) {
@@ -16,7 +20,7 @@ pub fn run(input: &[u8]) {
     assert!(pod::uid_in(&text).is_none_or(|uid| uid.is_ascii()));
     counters::parse_conntrack(&text);
     drops::functions(input);
-    let _ = (options::duration(&text), options::qualified(&text));
+    let _ = (values::duration(&text), values::qualified(&text));
     let typed = Some(text.to_string());
     let _ = Filter::new(Selection { selector: typed.clone(), name: typed, ..Selection::default() });
 

@@ -1,0 +1,250 @@
+//! Which packets belong to which query, in the cases that are easy to get wrong.
+
+use crate::{
+    correlate::{DropCause, Point},
+    facts::PodId,
+    testing::{
+        build::{self, endpoint},
+        rig::*,
+    },
+    time::Time,
+    wire::packet::Route,
+};
+
+const POD: PodId = PodId(1);
+
+fn route(from: &str, to: &str) -> Route {
+    Route { from: endpoint(from), to: endpoint(to) }
+}
+
+/// Builds a connection's SYN, its SYN-ACK, its query number `id` or that one's reply, by step.
+fn exchange(id: u16) -> impl Fn(usize, Route) -> Vec<u8> {
+    let query = build::query(id, "db.shop", 1);
+    let [query, reply] = [build::framed(&query), build::framed(&build::reply(&query, 0))];
+    let [asked, answered] = [&query, &reply].map(|bytes| 1 + bytes.len() as u32 * u32::from(id));
+    move |step, route| match step {
+        0 => build::tcp(route, "S", 0, 0, &[]),
+        1 => build::tcp(back(route), "SA", 0, 1, &[]),
+        2 => build::tcp(route, "A", asked, answered, &query),
+        _ => build::tcp(back(route), "A", answered, asked + query.len() as u32, &reply),
+    }
+}
+
+#[test]
+fn a_retransmission_counts_only_within_nine_tenths_of_the_timeout() {
+    let mut rig = Rig::default();
+    let sent = rig.ask(1);
+    for pause in [2500, 2100] {
+        rig.wait(ms(pause));
+        rig.see(Point::FromPod(sent.pod), &sent.packet(sent.asked));
+        rig.see(OUT, &sent.packet(sent.forwarded));
+    }
+    rig.wait(ms(450));
+    assert_eq!(rig.heard.queries.iter().map(|it| it.asked.attempts).collect::<Vec<_>>(), [2]);
+    rig.answer(&sent);
+    rig.wait(ms(100));
+    assert_eq!(
+        (rig.verdicts(), rig.heard.late),
+        (vec!["lost_in_network/no_reply".into(), "ok".into()], 0)
+    );
+}
+
+#[test]
+fn an_icmp_error_that_quotes_only_eight_bytes_finds_its_query() {
+    let mut rig = Rig::default();
+    let sent = rig.ask(1);
+    rig.see(IN, &build::icmp(back(sent.forwarded), 3, &sent.packet(sent.forwarded), 28));
+    rig.wait(ms(200));
+    assert_eq!(rig.verdicts(), ["resolver_unavailable/not_listening"]);
+}
+
+#[test]
+fn a_drop_without_its_payload_counts_only_if_it_is_the_same_packet() {
+    for (mark, expected) in [(9, "dropped_on_node/tc"), (10, "ok")] {
+        let mut rig = Rig::default();
+        let sent = rig.ask(1);
+        rig.answer(&sent);
+        let headers = &build::udp(back(sent.asked), mark, &build::reply(&sent.message, 0))[..28];
+        rig.see(dropped(DropCause::Tc, true), headers);
+        rig.wait(ms(200));
+        assert_eq!(rig.verdicts(), [expected]);
+    }
+}
+
+#[test]
+fn a_pod_can_neither_ask_nor_answer_in_anothers_name() {
+    let mut rig = Rig::default();
+    let forger = Point::FromPod(PodId(2));
+    let sent = rig.ask(1);
+    rig.see(forger, &sent.packet(sent.asked));
+    rig.see(forger, &sent.reply(sent.forwarded));
+    rig.wait(ms(5100));
+    let records: Vec<_> = rig
+        .heard
+        .queries
+        .iter()
+        .map(|it| (it.asked.client.interface.as_deref().unwrap(), it.asked.attempts))
+        .collect();
+    assert_eq!(records, [("eni1", 1), ("eni2", 1)]);
+    assert_eq!(rig.verdicts()[0], "lost_in_network/no_reply");
+}
+
+#[test]
+fn other_protocols_on_a_dns_port_are_left_alone() {
+    let mut rig = Rig::default();
+    rig.engine.facts.settings.ports.push(5353);
+    rig.see(
+        OUT,
+        &build::udp(
+            route("10.0.101.10:5353", "224.0.0.251:5353"),
+            1,
+            &build::query(0, "printer.local", 1),
+        ),
+    );
+    let https = route("10.0.101.10:5353", "192.0.2.1:443");
+    rig.see(OUT, &build::tcp(https, "S", 0, 0, &[]));
+    rig.see(IN, &build::tcp(back(https), "SA", 0, 1, &[]));
+    rig.see(OUT, &build::tcp(https, "AF", 1, 1, &[]));
+    rig.wait(ms(7000));
+    assert!(rig.verdicts().is_empty() && rig.news().is_empty());
+}
+
+#[test]
+fn nat_on_loopback_shows_the_query_and_the_reply_with_different_addresses() {
+    let mut rig = Rig::default();
+    let query = build::query(7, "db.shop", 1);
+    let asked = route("10.0.101.10:999", SERVICE);
+    let translated = route("10.0.101.10:4321", "10.0.101.10:53");
+    rig.see(Point::Loopback, &build::udp(translated, 1, &query));
+    rig.see(Point::Loopback, &build::udp(back(asked), 2, &build::reply(&query, 0)));
+    for (step, route) in [translated, asked, translated, asked].into_iter().enumerate() {
+        rig.see(Point::Loopback, &exchange(0)(step, route));
+    }
+    rig.wait(ms(7000));
+    assert!(
+        rig.heard
+            .queries
+            .iter()
+            .all(|query| query.asked.backend.as_ref().unwrap().endpoint() == translated.to)
+    );
+    assert_eq!(rig.verdicts(), ["ok", "ok"]);
+}
+
+#[test]
+fn two_attempts_that_wait_for_a_dead_neighbour_are_one_query() {
+    for source in ["10.0.1.1:999", "10.0.101.10:4321"] {
+        let mut rig = Rig::default();
+        let query = build::query(7, "db.shop", 1);
+        for (mark, pause) in [(1, 2500), (2, 500)] {
+            rig.see(Point::FromPod(POD), &build::udp(route("10.0.1.1:999", SERVICE), mark, &query));
+            rig.wait(ms(pause));
+        }
+        for mark in [1, 2] {
+            rig.see(
+                dropped(DropCause::Neighbour, true),
+                &build::udp(route(source, BACKEND), mark, &query),
+            );
+        }
+        rig.wait(ms(7000));
+        assert_eq!(rig.verdicts(), ["dropped_on_node/neighbour"]);
+    }
+}
+
+#[test]
+fn a_handshake_that_is_delivered_out_of_sight_has_no_record() {
+    let mut rig = Rig::default();
+    let asked = route("10.0.1.1:999", SERVICE);
+    let translated = route("10.0.1.1:999", BACKEND);
+    rig.engine.facts.pods.get_mut(&POD).unwrap().hidden_until = Time::NEVER;
+    for step in [0, 2] {
+        rig.see(Point::FromPod(POD), &exchange(0)(step, asked));
+        rig.see(OUT, &exchange(0)(step, translated));
+        rig.see(IN, &exchange(0)(step + 1, translated));
+    }
+    rig.wait(ms(7000));
+    assert_eq!(rig.verdicts(), ["ok"]);
+}
+
+#[test]
+fn a_connection_that_is_first_seen_halfway_is_not_counted_twice_and_can_be_answered_late() {
+    let mut rig = Rig::default();
+    let asked = route("10.0.1.1:999", SERVICE);
+    let translated = route("10.0.1.1:999", BACKEND);
+    for id in 0..4 {
+        if id > 0 {
+            rig.see(Point::FromPod(POD), &exchange(id)(2, asked));
+        }
+        rig.see(OUT, &exchange(id)(2, translated));
+        if id == 3 {
+            rig.see(Point::FromPod(POD), &build::tcp(asked, "F", 109, 0, &[]));
+            rig.wait(ms(6000));
+        }
+        rig.see(IN, &exchange(id)(3, translated));
+        rig.see(Point::ToPod(POD), &exchange(id)(3, asked));
+        rig.wait(ms(100));
+    }
+    assert_eq!(rig.verdicts(), ["ok", "ok", "ok", "lost_in_network/no_reply"]);
+    assert_eq!(rig.heard.late, 1);
+}
+
+#[test]
+fn a_client_that_keeps_asking_does_not_put_off_the_finding() {
+    let mut rig = Rig::default();
+    let sent = rig.ask(1);
+    for _ in 0..4 {
+        rig.see(IN, &sent.reply(sent.forwarded));
+        rig.see(dropped(DropCause::Netfilter, true), &sent.reply(sent.forwarded));
+        rig.wait(ms(50));
+        rig.see(Point::FromPod(POD), &sent.packet(sent.asked));
+        rig.see(OUT, &sent.packet(sent.forwarded));
+    }
+    assert_eq!(rig.news(), ["+dropped_on_node/netfilter"]);
+}
+
+#[test]
+fn the_drop_of_a_forged_segment_says_nothing_of_the_real_reply() {
+    let mut rig = Rig::default();
+    let asked = route("10.0.1.1:999", SERVICE);
+    let translated = route("10.0.1.1:999", BACKEND);
+    rig.see(Point::FromPod(POD), &exchange(0)(2, asked));
+    rig.see(OUT, &exchange(0)(2, translated));
+    for point in [Point::FromPod(PodId(2)), dropped(DropCause::Routing, false)] {
+        rig.see(point, &exchange(0)(3, translated));
+    }
+    rig.wait(ms(7000));
+    assert_eq!(rig.verdicts(), ["lost_in_network/no_reply"]);
+}
+
+#[test]
+fn a_pod_that_hoards_unfinished_messages_leaves_room_for_its_neighbours() {
+    let mut rig = Rig::default();
+    let unfinished = [&[0xff, 0xff, 0, 0, 0, 0, 0, 1][..], &[0; 60_000]].concat();
+    // Large ones first, and then small ones to fill what those leave.
+    for (port, len) in (0..4000).map(|n| (n, if n < 200 { 60_000 } else { 14 })) {
+        let route = Route { from: client(2, 1024 + port), to: endpoint(SERVICE) };
+        rig.see(Point::FromPod(PodId(2)), &build::tcp(route, "A", 1, 1, &unfinished[..len]));
+    }
+    let asked = route("10.0.1.1:999", SERVICE);
+    let query = build::framed(&build::query(0, "db.shop", 1));
+    for (seq, half) in [(1, &query[..20]), (21, &query[20..])] {
+        rig.see(Point::FromPod(POD), &build::tcp(asked, "A", seq, 1, half));
+    }
+    rig.see(Point::ToPod(POD), &exchange(0)(3, asked));
+    rig.wait(ms(100));
+    assert!(rig.engine.take_shed() > 0);
+    assert_eq!(rig.verdicts(), ["ok"]);
+}
+
+#[test]
+fn a_reply_behind_a_heap_of_strays_is_not_blamed_on_the_network() {
+    let mut rig = Rig::default();
+    let asked = route("10.0.1.1:999", SERVICE);
+    for point in [Point::FromPod(POD), OUT] {
+        rig.see(point, &exchange(0)(2, asked));
+    }
+    let reply = |id| build::framed(&build::reply(&build::query(id, "db.shop", 1), 0));
+    let replies: Vec<_> = (0..100).rev().flat_map(reply).collect();
+    rig.see(IN, &build::tcp(back(asked), "A", 1, 28, &replies));
+    rig.wait(ms(7000));
+    assert_eq!(rig.verdicts(), ["unanswered/capture_loss"]);
+}

@@ -1,0 +1,201 @@
+//! The core: sightings, facts and time go in; judged queries and findings come out.
+//!
+//! It does no I/O and reads no clock, so live capture, file replay and tests share all of it.
+
+#[cfg(test)]
+mod matching;
+
+#[cfg(test)]
+mod simulation;
+#[cfg(test)]
+mod tests;
+
+use std::{collections::VecDeque, time::Duration};
+
+use crate::{
+    correlate::{Correlator, Detail, Ending, Handle, Journey, Notice, Origin, Sighting, SocketUse},
+    diagnose::{BlindSpot, Change, Findings, Judged, Update, judge, misdirection},
+    facts::{Facts, PodId},
+    time::Time,
+    wire::dns::ReplyStatus,
+};
+
+/// How long an unusual query waits before its nameserver is judged: long enough to see where it is
+/// sent on to, and well within the deadline for the finding.
+const NAMESERVER_DELAY: Duration = Duration::from_millis(50);
+/// How old what is known of a pod may be when it is judged on it.
+const INSPECTION_AGE: Duration = Duration::from_secs(1);
+
+/// Receives what the engine concludes.
+pub trait Sink {
+    /// A query's one record.
+    fn query(&mut self, judged: &Judged<'_>, facts: &Facts);
+    /// A TCP handshake that succeeded, which has no record.
+    fn handshake(&mut self, _judged: &Judged<'_>, _facts: &Facts) {}
+    /// A reply that came at `time`, after its query's record.
+    fn late_reply(&mut self, journey: &Journey, time: Time, status: ReplyStatus, facts: &Facts);
+    fn finding(&mut self, update: &Update, change: Change, facts: &Facts);
+}
+
+#[derive(Default)]
+pub struct Engine {
+    pub facts: Facts,
+    pub findings: Findings,
+    correlator: Correlator,
+    unusual: VecDeque<(Time, Handle)>,
+    to_inspect: Vec<PodId>,
+    late: Vec<(Handle, Time, ReplyStatus)>,
+    missed_sighting: bool,
+    now: Time,
+}
+
+impl Engine {
+    pub fn new(facts: Facts) -> Self {
+        Self { facts, ..Self::default() }
+    }
+
+    /// How far time has advanced.
+    pub fn now(&self) -> Time {
+        self.now
+    }
+
+    pub fn set_detail(&mut self, detail: Detail) {
+        self.correlator.detail = detail;
+    }
+
+    pub fn observe(&mut self, seen: &Sighting<'_>) {
+        self.correlator.observe(seen, &self.facts);
+        self.read_notices(seen.time);
+    }
+
+    pub fn socket_used(&mut self, used: &SocketUse) {
+        self.correlator.socket_used(used, &self.facts);
+        self.read_notices(used.time);
+    }
+
+    fn read_notices(&mut self, time: Time) {
+        while let Some(notice) = self.correlator.notices.pop() {
+            match notice {
+                Notice::Unusual(id, handle) => {
+                    self.unusual.push_back((time + NAMESERVER_DELAY, handle));
+                    if let Some(pod) = self.facts.pods.get_mut(&id)
+                        && pod.inspected.is_none_or(|inspected| inspected + INSPECTION_AGE < time)
+                    {
+                        pod.inspected = Some(time);
+                        self.to_inspect.push(id);
+                    }
+                }
+                Notice::Answers(id) => {
+                    self.facts.pods.get_mut(&id).into_iter().for_each(|pod| pod.answers = true)
+                }
+                Notice::Late(handle, time, status) => self.late.push((handle, time, status)),
+            }
+        }
+    }
+
+    /// The pods whose [`Inside`](crate::facts::Inside) should be read again before time advances.
+    pub fn take_pods_to_inspect(&mut self) -> Vec<PodId> {
+        std::mem::take(&mut self.to_inspect)
+    }
+
+    /// Moves time on. Every sighting and every loss before `now` must have been given.
+    pub fn advance(&mut self, now: Time, sink: &mut impl Sink) {
+        self.now = self.now.max(now);
+        let Self { facts, findings, correlator, now, missed_sighting, .. } = self;
+        let facts = &*facts;
+        let now = *now;
+        for (handle, time, status) in self.late.drain(..) {
+            if let Some(journey) = correlator.journey(handle) {
+                findings.late(journey, time, facts);
+                sink.late_reply(journey, time, status, facts);
+                correlator.forget(handle);
+            }
+        }
+        correlator.advance(now, facts, |journey, ending| {
+            *missed_sighting |= journey.origin == Origin::Unseen
+                || (ending == Ending::TimedOut && journey.reply.is_some());
+            conclude(journey, ending, now, facts, findings, sink)
+        });
+        while let Some((_, handle)) = self.unusual.pop_front_if(|(due, _)| *due <= now) {
+            if let Some(journey) = correlator.open_journey(handle)
+                && let Some(reason) = misdirection(journey, facts)
+            {
+                findings.misdirected(journey, reason, now, facts);
+            }
+        }
+        findings.review(now, facts, |update, change| sink.finding(update, change, facts));
+    }
+
+    /// Gives every query that is still open its record.
+    pub fn stop(&mut self, now: Time, sink: &mut impl Sink) {
+        self.advance(now, sink);
+        let Self { facts, findings, correlator, now, .. } = self;
+        correlator
+            .stop(*now, |journey, ending| conclude(journey, ending, *now, facts, findings, sink));
+        findings.review_soon();
+        findings.review(*now, facts, |update, change| sink.finding(update, change, facts));
+    }
+
+    /// Gives answered queries their records without moving time, for input that has paused.
+    pub fn release_answered(&mut self, sink: &mut impl Sink) {
+        let Self { facts, findings, correlator, now, .. } = self;
+        correlator.release_answered(*now, |journey, ending| {
+            conclude(journey, ending, *now, facts, findings, sink)
+        });
+    }
+
+    /// Lets time begin again, after [`Self::stop`].
+    pub fn rewind(&mut self) {
+        let detail = self.correlator.detail;
+        self.correlator = Correlator::default();
+        self.now = Time(0);
+        self.set_detail(detail);
+        self.findings.review_soon();
+    }
+
+    pub fn set_blind_spots(&mut self, spots: Vec<BlindSpot>, now: Time, sink: &mut impl Sink) {
+        let facts = &self.facts;
+        self.findings.set_blind_spots(spots, now, facts, |update, change| {
+            sink.finding(update, change, facts)
+        });
+    }
+
+    /// How many queries, connections and datagrams found no room since this was last asked.
+    pub fn take_shed(&mut self) -> u64 {
+        self.correlator.take_shed()
+    }
+
+    /// Whether a packet has been seen without its way in or out, since this was last asked.
+    pub fn take_missed_sighting(&mut self) -> bool {
+        std::mem::take(&mut self.missed_sighting)
+    }
+
+    /// Frees the room that a flood has left empty, and returns whether there was any.
+    pub fn shrink(&mut self) -> bool {
+        self.correlator.shrink()
+    }
+
+    /// Whether something will fall due soon even if no more packets come.
+    pub fn is_busy(&self) -> bool {
+        self.correlator.is_busy() || self.findings.is_busy(self.now, &self.facts)
+    }
+}
+
+fn conclude(
+    journey: &Journey,
+    ending: Ending,
+    now: Time,
+    facts: &Facts,
+    findings: &mut Findings,
+    sink: &mut impl Sink,
+) {
+    if let Some(judged) = judge(journey, ending, now, facts) {
+        // The record comes before any finding that rests on it, since findings wait for the review.
+        findings.observe(&judged, now, facts);
+        if judged.is_handshake() {
+            sink.handshake(&judged, facts);
+        } else {
+            sink.query(&judged, facts);
+        }
+    }
+}

@@ -1,0 +1,201 @@
+//! Rules that need a clock, counters or packets that no lab can supply on demand.
+
+use std::time::Duration;
+
+use crate::{
+    correlate::{DropCause, Point},
+    facts::{Backend, Contact, Counter, ServiceView},
+    testing::{
+        build::{self, endpoint},
+        rig::*,
+    },
+};
+
+const NOTHING: [&str; 0] = [];
+
+#[test]
+fn a_drop_and_a_wrong_nameserver_open_within_250_ms() {
+    let mut rig = Rig::default();
+    let sent = rig.enter(1, SERVICE, BACKEND);
+    rig.see(dropped(DropCause::Netfilter, true), &sent.packet(sent.forwarded));
+    rig.ask_of(2, "10.9.9.9:53", "10.9.9.9:53");
+    rig.wait(ms(200));
+    assert_eq!(rig.news(), ["+wrong_nameserver/not_cluster_dns", "+dropped_on_node/netfilter"]);
+    rig.wait(ms(5000));
+    assert_eq!(rig.engine.findings.open().map(|it| it.finding.queries).collect::<Vec<_>>(), [1, 1]);
+    rig.wait(Duration::from_secs(294));
+    assert_eq!(rig.news(), NOTHING);
+    rig.wait(ms(1000));
+    assert_eq!(rig.news(), ["-wrong_nameserver/not_cluster_dns", "-dropped_on_node/netfilter"]);
+}
+
+#[test]
+fn a_block_opens_with_the_third_timeout_and_leaves_no_echo_when_fixed() {
+    let mut rig = Rig::default();
+    for step in 0..100 {
+        rig.ask(step % 3);
+        rig.wait(ms(100));
+        // The third query was sent at 0.2 s, and this step ends at 5.2 s.
+        assert_eq!(
+            rig.news().join(""),
+            if step == 51 { "+path_blocked" } else { "" },
+            "step {step}"
+        );
+    }
+    // Only one of the pods asks again, while the others' last queries are still timing out.
+    for _ in 0..200 {
+        let sent = rig.ask(0);
+        rig.answer(&sent);
+        rig.wait(ms(100));
+    }
+    assert_eq!(rig.news(), ["-path_blocked"]);
+}
+
+#[test]
+fn two_flows_or_one_flow_many_times_are_no_block() {
+    let mut rig = Rig::default();
+    let mut sent = rig.ask(1);
+    rig.ask(2);
+    for id in 100..120 {
+        sent.message = build::query(id, "db.shop", 1);
+        rig.see(Point::FromPod(sent.pod), &sent.packet(sent.asked));
+        rig.see(OUT, &sent.packet(sent.forwarded));
+    }
+    rig.wait(ms(8000));
+    assert_eq!(rig.news(), ["+lost_in_network/no_reply"]);
+}
+
+#[test]
+fn random_loss_is_never_a_block_at_any_pace() {
+    for seed in 0..60 {
+        let mut rig = Rig::default();
+        let mut random = fastrand::Rng::with_seed(seed);
+        let pods = [1, 2, 12][seed as usize % 3];
+        let pause = [2, 20, 200, 500][seed as usize % 4];
+        for _ in 0..600 {
+            let sent = rig.ask(random.u32(..pods));
+            if random.u8(..10) >= 3 {
+                rig.answer(&sent);
+            }
+            rig.wait(ms(pause));
+        }
+        rig.wait(ms(7000));
+        let news = rig.news();
+        assert!(
+            !news.is_empty() && news.iter().all(|it| it.ends_with("lost_in_network/no_reply")),
+            "seed {seed}: {news:?}"
+        );
+    }
+}
+
+#[test]
+fn a_resolver_that_stays_slow_is_not_blocked_again() {
+    let mut rig = Rig::default();
+    let mut waiting = std::collections::VecDeque::new();
+    for _ in 0..300 {
+        waiting.push_back(rig.ask(1));
+        if waiting.len() > 60 {
+            rig.answer(&waiting.pop_front().unwrap());
+        }
+        rig.wait(ms(100));
+    }
+    assert_eq!(rig.heard.late, 240);
+    assert_eq!(rig.news(), ["+path_blocked", "-path_blocked", "+slow_resolver"]);
+}
+
+#[test]
+fn conntrack_is_blamed_only_with_its_counters_as_evidence() {
+    for (rose, tracked, paired, expected) in [
+        (None, false, true, "netfilter"),
+        (Some(Counter::ConntrackFull), false, false, "conntrack_full"),
+        (Some(Counter::ConntrackFull), true, false, "netfilter"),
+        (Some(Counter::ConntrackRace), true, true, "conntrack_race"),
+        (Some(Counter::ConntrackRace), true, false, "netfilter"),
+    ] {
+        let mut rig = Rig::default();
+        let before = rig.now;
+        let sent = rig.enter(1, SERVICE, BACKEND);
+        if paired {
+            rig.see(
+                Point::FromPod(sent.pod),
+                &build::udp(sent.asked, 7, &build::query(999, "db.shop", 28)),
+            );
+        }
+        rig.see(dropped(DropCause::Netfilter, tracked), &sent.packet(sent.forwarded));
+        rose.inspect(|&counter| {
+            rig.engine.facts.node.rises.entry(counter).or_default().add(before, rig.now)
+        });
+        rig.wait(ms(200));
+        assert_eq!(rig.verdicts(), [format!("dropped_on_node/{expected}")]);
+    }
+}
+
+#[test]
+fn a_rising_allowance_explains_loss_and_no_security_group_is_blamed() {
+    for (counter, server) in
+        [(Counter::LinkLocalAllowance, VPC_RESOLVER), (Counter::ConntrackAllowance, BACKEND)]
+    {
+        let mut rig = Rig::default();
+        rig.engine.facts.pods.values_mut().for_each(|pod| pod.answers = true);
+        rig.engine.facts.node.rises.entry(counter).or_default().add(rig.now, rig.now + ms(1000));
+        (0..12).for_each(|n| _ = rig.ask_of(if n < 9 { 7 } else { 3 }, server, server));
+        rig.wait(ms(7000));
+        let message = rig.heard.findings[0].message.clone();
+        assert_eq!(rig.news(), ["+allowance_exceeded", "+lost_in_network/no_reply"]);
+        assert!(
+            message.contains(&counter.to_string())
+                && message.ends_with("10.0.1.7 (9 queries) and 10.0.1.3 (3 queries)"),
+            "{message}"
+        );
+    }
+}
+
+#[test]
+fn endpoints_are_judged_as_they_were_when_the_query_was_sent() {
+    let mut rig = Rig::default();
+    let set = |rig: &mut Rig, backends: &[&str]| {
+        let backends = backends
+            .iter()
+            .map(|it| (endpoint(it).ip, Backend { serving: true, ..Backend::default() }))
+            .collect();
+        let view = ServiceView {
+            addresses: vec![endpoint(SERVICE).ip],
+            backends,
+            ..ServiceView::default()
+        };
+        rig.engine.facts.cluster.set_service(rig.now, Some(view));
+        rig.wait(ms(10));
+    };
+    set(&mut rig, &[BACKEND]);
+    set(&mut rig, &[]);
+    rig.ask(1);
+    set(&mut rig, &["10.0.2.5:53"]);
+    rig.ask(1);
+    rig.wait(ms(6000));
+    rig.ask(1);
+    rig.wait(ms(6000));
+    rig.engine.facts.cluster.contact = Contact::Lost(rig.now);
+    rig.ask(1);
+    rig.wait(ms(6000));
+    let lost = "lost_in_network/no_reply";
+    assert_eq!(
+        rig.verdicts(),
+        ["resolver_unavailable/no_endpoints", lost, "stale_backend/endpoint_gone", lost]
+    );
+}
+
+#[test]
+fn a_flood_is_shed_and_leaves_room_for_its_neighbour() {
+    let mut rig = Rig::default();
+    for n in 0..100_000_u32 {
+        let nameserver = format!("{}:53", std::net::Ipv4Addr::from_bits(0x0b00_0000 + n));
+        rig.ask_of(1, &nameserver, &nameserver);
+    }
+    let sent = rig.ask(2);
+    rig.answer(&sent);
+    rig.wait(ms(6000));
+    let shed = rig.engine.take_shed() as usize;
+    let verdicts = rig.verdicts();
+    assert_eq!((verdicts[0].as_str(), verdicts.len() + shed), ("ok", 100_001));
+    assert!(shed > 0 && rig.engine.findings.open().count() == 17);
+}

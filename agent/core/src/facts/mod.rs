@@ -1,0 +1,197 @@
+//! What is known besides the packets: settings, the node, its pods and the cluster.
+//!
+//! The I/O side keeps [`Facts`] up to date; the core reads it, and notes in it only which pods
+//! answer queries and which it has asked to have inspected.
+
+mod cluster;
+
+use std::{collections::BTreeMap, net::IpAddr, sync::Arc, time::Duration};
+
+use foldhash::{HashMap, HashSet};
+use ipnet::IpNet;
+
+use crate::time::{Calendar, Periods, Time};
+
+pub use cluster::{Backend, ClusterFacts, Contact, PodIdentity, ServiceView};
+
+/// One pod interface for one lifetime. Unlike an index, a name or an address, it is never reused.
+#[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
+pub struct PodId(pub u32);
+
+/// The interface index of an uplink.
+#[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
+pub struct UplinkId(pub u32);
+
+#[derive(Clone, Debug)]
+pub struct Settings {
+    pub cluster_dns: Vec<IpAddr>,
+    pub allowed: Vec<IpNet>,
+    pub ports: Vec<u16>,
+    pub timeout: Duration,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            cluster_dns: vec![],
+            allowed: vec![],
+            ports: vec![53],
+            timeout: Duration::from_secs(5),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct PodFacts {
+    pub interface: Arc<str>,
+    /// When its interface went away.
+    pub gone: Option<Time>,
+    /// Until when packets could reach it unseen: past a hook on the node's side of its veth, with
+    /// none on its own side.
+    pub hidden_until: Time,
+    /// Whether its network namespace is known, and so the drops inside it.
+    pub entered: bool,
+    /// Whether it has been seen sending a reply.
+    pub answers: bool,
+    pub inside: Option<Inside>,
+    /// When `inside` was last read, or found unreadable.
+    pub inspected: Option<Time>,
+    /// The Kubernetes UID in its cgroup's name.
+    pub uid: Option<String>,
+    pub identity: Option<Arc<PodIdentity>>,
+    /// When events of its own were refused, because it had used its share of the ring.
+    pub losses: Periods,
+}
+
+impl PodFacts {
+    pub fn label(&self) -> String {
+        match &self.identity {
+            Some(identity) => format!("{}/{}", identity.namespace, identity.name),
+            None => format!("the pod on {}", self.interface),
+        }
+    }
+}
+
+/// What can be read of a pod through one of its processes.
+#[derive(Clone, Debug, Default)]
+pub struct Inside {
+    /// From its resolv.conf, if it has one.
+    pub nameservers: Option<Vec<IpAddr>>,
+    pub listens: bool,
+    pub routes_v4: bool,
+    pub routes_v6: bool,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Uplink {
+    pub name: Arc<str>,
+    /// For a tunnel, what a firewall between nodes sees instead of DNS, such as "UDP 8472".
+    pub outer: Option<String>,
+}
+
+/// A counter whose rise is evidence.
+#[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd, strum::Display)]
+pub enum Counter {
+    #[strum(to_string = "drop")]
+    ConntrackFull,
+    #[strum(to_string = "insert_failed")]
+    ConntrackRace,
+    #[strum(to_string = "linklocal_allowance_exceeded")]
+    LinkLocalAllowance,
+    #[strum(to_string = "conntrack_allowance_exceeded")]
+    ConntrackAllowance,
+    #[strum(to_string = "pps_allowance_exceeded")]
+    PacketAllowance,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct NodeFacts {
+    /// `None` for a capture file.
+    pub name: Option<Arc<str>>,
+    /// Its node group, by the labels that the cluster gives it.
+    pub group: Option<String>,
+    pub addresses: HashSet<IpAddr>,
+    pub nameservers: Vec<IpAddr>,
+    /// Settings that can make the kernel drop a packet, by their dotted names.
+    pub sysctls: BTreeMap<String, i64>,
+    pub rises: BTreeMap<Counter, Periods>,
+    /// Whether TC programs that are not ours may rewrite or redirect packets here.
+    pub shares_tc: bool,
+    pub sees_drops: bool,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Facts {
+    pub settings: Settings,
+    pub calendar: Calendar,
+    pub node: NodeFacts,
+    pub pods: HashMap<PodId, PodFacts>,
+    pub uplinks: HashMap<UplinkId, Uplink>,
+    pub cluster: ClusterFacts,
+    /// When events were lost, so that a packet may have passed unseen.
+    pub losses: Periods,
+    /// When queries found no room in a table or in their pod's share of the ring, and went uncounted.
+    pub shedding: Periods,
+}
+
+impl Facts {
+    /// The addresses that pods should ask; empty if unknown.
+    pub fn cluster_dns(&self) -> &[IpAddr] {
+        match &self.cluster.service {
+            Some(service) if self.settings.cluster_dns.is_empty() => &service.addresses,
+            _ => &self.settings.cluster_dns,
+        }
+    }
+
+    pub fn is_cluster_dns(&self, ip: IpAddr) -> bool {
+        self.cluster_dns().contains(&ip)
+    }
+
+    pub fn is_dns_port(&self, port: u16) -> bool {
+        self.settings.ports.contains(&port)
+    }
+
+    pub fn is_local(&self, ip: IpAddr) -> bool {
+        ip.is_loopback() || self.node.addresses.contains(&ip)
+    }
+
+    /// Whether `ip` may be the cloud's own resolver, which no security group or network ACL filters.
+    pub fn is_cloud_resolver(&self, ip: IpAddr) -> bool {
+        match ip {
+            // The smallest VPC is a /28, so its base plus two ends in these four bits.
+            IpAddr::V4(v4) => {
+                v4.is_link_local()
+                    || (v4.to_bits() & 0xf == 2 && self.node.nameservers.contains(&ip))
+            }
+            IpAddr::V6(v6) => {
+                v6.is_unicast_link_local() || v6.segments() == [0xfd00, 0xec2, 0, 0, 0, 0, 0, 0x253]
+            }
+        }
+    }
+
+    pub fn is_resolver(&self, pod: &PodFacts) -> bool {
+        pod.answers
+            || pod.inside.as_ref().is_some_and(|inside| inside.listens)
+            || pod.identity.as_ref().is_some_and(|identity| {
+                identity.addresses.iter().any(|&ip| self.cluster.backend(ip).is_some())
+            })
+    }
+
+    /// Gives each pod the identity that the cluster has for its UID. An address plays no part: the
+    /// API learns it late, and the next pod may get the same one.
+    pub fn name_pods(&mut self) {
+        for pod in self.pods.values_mut() {
+            if let Some(identity) = pod.uid.as_ref().and_then(|uid| self.cluster.pods.get(uid)) {
+                pod.identity = Some(identity.clone());
+            }
+        }
+    }
+
+    pub fn exists(&self, pod: PodId) -> bool {
+        self.pods.get(&pod).is_some_and(|pod| pod.gone.is_none())
+    }
+
+    pub fn rose(&self, counter: Counter, from: Time, to: Time) -> bool {
+        self.node.rises.get(&counter).is_some_and(|rises| rises.overlap(from, to))
+    }
+}

@@ -1,0 +1,97 @@
+//! Builds packets for tests.
+
+use std::net::{IpAddr, SocketAddr};
+
+use etherparse::{IpHeaders, IpNumber, Ipv4Header, Ipv6FlowLabel, Ipv6Header, PacketBuilder};
+
+use crate::wire::packet::{Endpoint, Route};
+
+pub fn endpoint(text: &str) -> Endpoint {
+    let address: SocketAddr = text.parse().unwrap();
+    Endpoint { ip: address.ip(), port: address.port() }
+}
+
+pub fn query(id: u16, name: &str, qtype: u16) -> Vec<u8> {
+    let mut bytes = [&id.to_be_bytes()[..], &[1, 0, 0, 1, 0, 0, 0, 0, 0, 0]].concat();
+    for label in name.split('.').filter(|label| !label.is_empty()) {
+        bytes.push(label.len() as u8);
+        bytes.extend(label.bytes());
+    }
+    [&bytes[..], &[0], &qtype.to_be_bytes(), &[0, 1]].concat()
+}
+
+/// The reply to `query`, with one address if `rcode` is zero.
+pub fn reply(query: &[u8], rcode: u8) -> Vec<u8> {
+    let mut bytes = query.to_vec();
+    bytes[2] = 0x81;
+    bytes[3] = rcode;
+    if rcode == 0 {
+        bytes[7] = 1;
+        bytes.extend([0xc0, 12, 0, 1, 0, 1, 0, 0, 0, 30, 0, 4, 192, 0, 2, 1]);
+    }
+    bytes
+}
+
+/// `message` behind the length that it has on a TCP stream.
+pub fn framed(message: &[u8]) -> Vec<u8> {
+    [&(message.len() as u16).to_be_bytes(), message].concat()
+}
+
+fn headers(route: Route, mark: u16) -> IpHeaders {
+    match (route.from.ip, route.to.ip) {
+        (IpAddr::V4(from), IpAddr::V4(to)) => {
+            let header = Ipv4Header::new(0, 64, IpNumber::UDP, from.octets(), to.octets()).unwrap();
+            IpHeaders::Ipv4(Ipv4Header { identification: mark, ..header }, Default::default())
+        }
+        (IpAddr::V6(from), IpAddr::V6(to)) => {
+            let header = Ipv6Header {
+                source: from.octets(),
+                destination: to.octets(),
+                hop_limit: 64,
+                flow_label: Ipv6FlowLabel::try_new(mark.into()).unwrap(),
+                ..Default::default()
+            };
+            IpHeaders::Ipv6(header, Default::default())
+        }
+        _ => panic!("mixed families"),
+    }
+}
+
+pub fn udp(route: Route, mark: u16, data: &[u8]) -> Vec<u8> {
+    let mut packet = Vec::new();
+    let builder = PacketBuilder::ip(headers(route, mark)).udp(route.from.port, route.to.port);
+    builder.write(&mut packet, data).unwrap();
+    packet
+}
+
+/// A TCP segment; `flags` has a letter for each of SYN, ACK, FIN and RST that is set.
+pub fn tcp(route: Route, flags: &str, seq: u32, ack: u32, data: &[u8]) -> Vec<u8> {
+    let mut header = etherparse::TcpHeader::new(route.from.port, route.to.port, seq, 65535);
+    header.acknowledgment_number = ack;
+    [header.syn, header.ack, header.fin, header.rst] =
+        ['S', 'A', 'F', 'R'].map(|f| flags.contains(f));
+    let mut packet = Vec::new();
+    PacketBuilder::ip(headers(route, 0)).tcp_header(header).write(&mut packet, data).unwrap();
+    packet
+}
+
+/// An ICMP destination unreachable that quotes the first `len` bytes of an IPv4 `packet`.
+pub fn icmp(route: Route, code: u8, packet: &[u8], len: usize) -> Vec<u8> {
+    let mut error = Vec::new();
+    let builder = PacketBuilder::ip(headers(route, 0)).icmpv4_raw(3, code, [0; 4]);
+    builder.write(&mut error, &packet[..len.min(packet.len())]).unwrap();
+    error
+}
+
+/// Splits an IPv4 `packet` into fragments of `size` bytes.
+pub fn fragments(packet: &[u8], size: usize) -> Vec<Vec<u8>> {
+    let (header, payload) = packet.split_at(20);
+    let piece = |(index, chunk): (usize, &[u8])| {
+        let more = u16::from((index + 1) * size < payload.len()) << 13;
+        let mut piece = [header, chunk].concat();
+        piece[2..4].copy_from_slice(&(20 + chunk.len() as u16).to_be_bytes());
+        piece[6..8].copy_from_slice(&(more | (index * size / 8) as u16).to_be_bytes());
+        piece
+    };
+    payload.chunks(size).enumerate().map(piece).collect()
+}

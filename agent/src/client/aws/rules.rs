@@ -1,0 +1,412 @@
+//! Evaluates security groups and network ACLs as a VPC does.
+//!
+//! Groups are stateful, and any rule of any of an interface's groups allows a flow. ACLs are not,
+//! apply only between subnets, and the lowest-numbered rule that matches decides.
+
+use std::{collections::BTreeMap, net::IpAddr};
+
+use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
+use whydns_core::{phrases::quoted, wire::packet::Transport};
+
+pub type PrefixLists = BTreeMap<String, Vec<IpNet>>;
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(rename_all = "PascalCase", default)]
+pub struct Group {
+    group_id: String,
+    group_name: String,
+    ip_permissions: Vec<Permission>,
+    ip_permissions_egress: Vec<Permission>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(rename_all = "PascalCase", default)]
+struct Permission {
+    ip_protocol: String,
+    from_port: Option<i32>,
+    to_port: Option<i32>,
+    ip_ranges: Vec<Peer>,
+    ipv6_ranges: Vec<Peer>,
+    user_id_group_pairs: Vec<Peer>,
+    prefix_list_ids: Vec<Peer>,
+}
+
+/// A range, a group's ID or a prefix list's ID.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+struct Peer {
+    #[serde(alias = "CidrIp", alias = "CidrIpv6", alias = "GroupId", alias = "PrefixListId")]
+    value: String,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(rename_all = "PascalCase", default)]
+pub struct Acl {
+    network_acl_id: String,
+    entries: Vec<AclEntry>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(rename_all = "PascalCase", default)]
+struct AclEntry {
+    rule_number: u32,
+    egress: bool,
+    protocol: String,
+    rule_action: String,
+    cidr_block: Option<String>,
+    ipv6_cidr_block: Option<String>,
+    port_range: Option<PortRange>,
+}
+
+#[derive(Clone, Copy, Debug, Default, Deserialize)]
+#[serde(rename_all = "PascalCase", default)]
+struct PortRange {
+    from: i32,
+    to: i32,
+}
+
+/// One end of a path.
+#[derive(Clone, Debug)]
+pub struct End {
+    pub ip: IpAddr,
+    pub interface: String,
+    pub subnet: String,
+    pub groups: Vec<Group>,
+    pub acl: Acl,
+}
+
+/// A rule that is missing or in the way.
+#[derive(Clone, Debug, Serialize)]
+pub struct Denial {
+    /// The security group's or network ACL's ID.
+    pub id: String,
+    pub message: String,
+    /// What would let the path through. whydns never runs it.
+    pub command: String,
+}
+
+pub struct Flow<'a> {
+    pub from: &'a End,
+    pub to: &'a End,
+    pub port: u16,
+    pub transport: Transport,
+    pub client_ports: Vec<u16>,
+}
+
+fn covers(protocol: &str, ports: Option<(i32, i32)>, transport: Transport, port: u16) -> bool {
+    let named = matches!(
+        (protocol, transport),
+        ("udp" | "17", Transport::Udp) | ("tcp" | "6", Transport::Tcp)
+    );
+    protocol == "-1" || (named && ports.is_none_or(|(from, to)| (from..=to).contains(&port.into())))
+}
+
+fn within(range: &str, ip: IpAddr) -> bool {
+    range.parse::<IpNet>().is_ok_and(|range| range.contains(&ip))
+}
+
+impl Group {
+    pub fn prefix_lists(&self) -> impl Iterator<Item = &str> {
+        let rules = self.ip_permissions.iter().chain(&self.ip_permissions_egress);
+        rules.flat_map(|rule| &rule.prefix_list_ids).map(|list| list.value.as_str())
+    }
+}
+
+impl Permission {
+    fn allows(&self, peer: &End, transport: Transport, port: u16, lists: &PrefixLists) -> bool {
+        let by_range = self
+            .ip_ranges
+            .iter()
+            .chain(&self.ipv6_ranges)
+            .any(|range| within(&range.value, peer.ip));
+        let by_group = self
+            .user_id_group_pairs
+            .iter()
+            .any(|pair| peer.groups.iter().any(|group| group.group_id == pair.value));
+        let by_list = self
+            .prefix_list_ids
+            .iter()
+            .filter_map(|list| lists.get(&list.value))
+            .flatten()
+            .any(|range| range.contains(&peer.ip));
+        covers(&self.ip_protocol, self.from_port.zip(self.to_port), transport, port)
+            && (by_range || by_group || by_list)
+    }
+}
+
+impl Flow<'_> {
+    /// Everything that stops the query or its reply, in the order that they meet it.
+    pub fn denials(&self, lists: &PrefixLists, region: Option<&str>) -> Vec<Denial> {
+        let from = self.from;
+        let to = self.to;
+        let server = [self.port];
+        let acl = |end, egress, peer, ports: &[u16]| {
+            self.by_acl(end, egress, peer, ports).filter(|_| from.subnet != to.subnet)
+        };
+        let all = [
+            self.by_groups(from, true, to, lists),
+            acl(from, true, to, &server),
+            acl(to, false, from, &server),
+            self.by_groups(to, false, from, lists),
+            acl(to, true, from, &self.client_ports),
+            acl(from, false, to, &self.client_ports),
+        ];
+        let region =
+            region.map(|region| format!(" --region {}", quoted(region))).unwrap_or_default();
+        all.into_iter()
+            .flatten()
+            .map(|denial| Denial {
+                command: format!("aws ec2 {}{region}", denial.command),
+                ..denial
+            })
+            .collect()
+    }
+
+    fn by_groups(
+        &self,
+        end: &End,
+        egress: bool,
+        peer: &End,
+        lists: &PrefixLists,
+    ) -> Option<Denial> {
+        let rules = || {
+            end.groups.iter().flat_map(|group| {
+                if egress { &group.ip_permissions_egress } else { &group.ip_permissions }
+            })
+        };
+        let denied = |transport: &Transport| {
+            !rules().any(|rule| rule.allows(peer, *transport, self.port, lists))
+        };
+        let group = end.groups.first().filter(|_| denied(&self.transport))?;
+
+        // A reference to the peer's group covers its whole node group, now and later.
+        let source = match peer.groups.first() {
+            Some(theirs) => format!("UserIdGroupPairs=[{{GroupId={}}}]", theirs.group_id),
+            None if peer.ip.is_ipv4() => format!("IpRanges=[{{CidrIp={}/32}}]", peer.ip),
+            None => format!("Ipv6Ranges=[{{CidrIpv6={}/128}}]", peer.ip),
+        };
+        let rule = |transport| {
+            quoted(&format!(
+                "IpProtocol={transport},FromPort={port},ToPort={port},{source}",
+                port = self.port
+            ))
+        };
+        let missing: Vec<_> =
+            [Transport::Udp, Transport::Tcp].into_iter().filter(denied).map(rule).collect();
+        let (direction, way) = if egress { ("egress", "out to") } else { ("ingress", "in from") };
+        let names = |end: &End| {
+            whydns_core::phrases::listed(
+                end.groups.iter().map(|group| format!("{} ({})", group.group_id, group.group_name)),
+            )
+        };
+        Some(Denial {
+            id: group.group_id.clone(),
+            message: format!(
+                "No rule of security group {} lets {} {} {way} {} in {}",
+                names(end),
+                self.protocol(),
+                self.port,
+                peer.ip,
+                names(peer)
+            ),
+            command: format!(
+                "authorize-security-group-{direction} --group-id {} --ip-permissions {}",
+                quoted(&group.group_id),
+                missing.join(" ")
+            ),
+        })
+    }
+
+    fn by_acl(&self, end: &End, egress: bool, peer: &End, ports: &[u16]) -> Option<Denial> {
+        let entries = || end.acl.entries.iter().filter(|entry| entry.egress == egress);
+        let decider = |port: u16| {
+            let matches = |entry: &&AclEntry| {
+                [&entry.cidr_block, &entry.ipv6_cidr_block]
+                    .into_iter()
+                    .flatten()
+                    .any(|range| within(range, peer.ip))
+                    && covers(
+                        &entry.protocol,
+                        entry.port_range.map(|ports| (ports.from, ports.to)),
+                        self.transport,
+                        port,
+                    )
+            };
+            entries().filter(matches).min_by_key(|entry| entry.rule_number)
+        };
+        let (port, entry) = ports
+            .iter()
+            .map(|&port| (port, decider(port)))
+            .find(|(_, entry)| entry.is_none_or(|it| it.rule_action != "allow"))?;
+
+        // The default rule has the number 32767, and ours must come before whichever denies.
+        let number = entry.map(|entry| entry.rule_number).filter(|&number| number < 32767);
+        let last = entries()
+            .map(|entry| entry.rule_number)
+            .filter(|&number| number < 32767)
+            .max()
+            .unwrap_or(0);
+        let free = (1..number.unwrap_or((last + 11).min(32767)))
+            .rev()
+            .find(|&free| entries().all(|entry| entry.rule_number != free));
+        let verb = if free.is_some() { "create" } else { "replace" };
+        let (what, range) = if ports == [self.port] {
+            ("query", format!("From={port},To={port}"))
+        } else {
+            ("reply", "From=1024,To=65535".into())
+        };
+        let (direction, way) = if egress { ("egress", "out to") } else { ("ingress", "in from") };
+        let block = if peer.ip.is_ipv4() {
+            format!("--cidr-block {}/32", peer.ip)
+        } else {
+            format!("--ipv6-cidr-block {}/128", peer.ip)
+        };
+        let id = &end.acl.network_acl_id;
+        let rule = number.map_or("The default rule".into(), |number| format!("Rule {number}"));
+        Some(Denial {
+            id: id.clone(),
+            message: format!(
+                "{rule} of network ACL {id}, on {}, denies the {what} ({} to port {port}) {way} {}",
+                end.subnet,
+                self.protocol(),
+                peer.ip
+            ),
+            command: format!(
+                "{verb}-network-acl-entry --network-acl-id {} --{direction} --rule-number {} --protocol {} --port-range {range} {block} --rule-action allow",
+                quoted(id),
+                free.or(number).unwrap_or(1),
+                self.transport,
+            ),
+        })
+    }
+
+    fn protocol(&self) -> &'static str {
+        self.transport.name()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, from_value, json};
+
+    use super::*;
+
+    fn end(number: u8, ingress: Value, entries: Value) -> End {
+        let everything = json!([{"IpProtocol": "-1", "IpRanges": [{"CidrIp": "0.0.0.0/0"}]}]);
+        let group = json!({"GroupId": format!("sg-{number}"), "IpPermissions": ingress, "IpPermissionsEgress": everything});
+        let acl = from_value(json!({"NetworkAclId": format!("acl-{number}"), "Entries": entries}))
+            .unwrap();
+        End {
+            ip: [10, 0, number, 4].into(),
+            interface: "eni".into(),
+            subnet: format!("subnet-{number}"),
+            groups: vec![from_value(group).unwrap()],
+            acl,
+        }
+    }
+
+    fn entry(number: u32, egress: bool, action: &str, ports: Option<(u16, u16)>) -> Value {
+        let protocol = if ports.is_some() { "17" } else { "-1" };
+        let ports = ports.map(|(from, to)| json!({"From": from, "To": to}));
+        json!({"RuleNumber": number, "Egress": egress, "RuleAction": action, "Protocol": protocol, "CidrBlock": "10.0.0.0/16", "PortRange": ports})
+    }
+
+    fn open() -> Value {
+        json!([entry(100, true, "allow", None), entry(100, false, "allow", None)])
+    }
+
+    fn denials(from: &End, to: &End) -> Vec<Denial> {
+        let lists = PrefixLists::from([("pl-1".into(), vec!["10.0.1.0/24".parse().unwrap()])]);
+        Flow { from, to, port: 53, transport: Transport::Udp, client_ports: vec![40000] }
+            .denials(&lists, None)
+    }
+
+    #[test]
+    fn any_kind_of_rule_can_allow_a_flow() {
+        for (protocol, ports, peers, allowed) in [
+            (
+                "udp",
+                (53, 53),
+                json!({"IpRanges": [{"CidrIp": "10.0.1.0/24", "Description": "x"}]}),
+                true,
+            ),
+            (
+                "17",
+                (0, 65535),
+                json!({"UserIdGroupPairs": [{"GroupId": "sg-1", "UserId": "1"}]}),
+                true,
+            ),
+            ("-1", (-1, -1), json!({"PrefixListIds": [{"PrefixListId": "pl-1"}]}), true),
+            ("tcp", (53, 53), json!({"IpRanges": [{"CidrIp": "0.0.0.0/0"}]}), false),
+            ("udp", (1025, 65535), json!({"IpRanges": [{"CidrIp": "0.0.0.0/0"}]}), false),
+            (
+                "udp",
+                (53, 53),
+                json!({"UserIdGroupPairs": [{"GroupId": "sg-2"}], "Ipv6Ranges": [{"CidrIpv6": "::/0"}]}),
+                false,
+            ),
+        ] {
+            let mut rule = peers;
+            rule["IpProtocol"] = protocol.into();
+            rule["FromPort"] = ports.0.into();
+            rule["ToPort"] = ports.1.into();
+            assert_eq!(
+                denials(&end(1, json!([]), open()), &end(2, json!([rule]), open())).is_empty(),
+                allowed,
+                "{rule}"
+            );
+        }
+    }
+
+    #[test]
+    fn the_command_adds_only_what_is_missing() {
+        let tcp = json!([{"IpProtocol": "tcp", "FromPort": 53, "ToPort": 53, "IpRanges": [{"CidrIp": "10.0.0.0/8"}]}]);
+        let mut client = end(1, json!([]), open());
+        client.groups[0].ip_permissions_egress.clear();
+        let commands: Vec<_> = denials(&client, &end(2, tcp, open()))
+            .into_iter()
+            .map(|denial| denial.command)
+            .collect();
+        assert!(
+            commands[0].starts_with("aws ec2 authorize-security-group-egress --group-id sg-1")
+                && commands[0].contains("=tcp")
+        );
+        let rule = "'IpProtocol=udp,FromPort=53,ToPort=53,UserIdGroupPairs=[{GroupId=sg-1}]'";
+        assert_eq!(
+            commands[1..],
+            [format!(
+                "aws ec2 authorize-security-group-ingress --group-id sg-2 --ip-permissions {rule}"
+            )]
+        );
+    }
+
+    #[test]
+    fn acls_are_stateless_ordered_and_only_between_subnets() {
+        let server =
+            end(2, json!([{"IpProtocol": "-1", "IpRanges": [{"CidrIp": "0.0.0.0/0"}]}]), open());
+        let entries = json!([
+            entry(100, true, "allow", None),
+            entry(100, false, "allow", None),
+            entry(90, false, "deny", Some((32768, 65535)))
+        ]);
+        let mut client = end(1, json!([]), entries);
+        let [denial] = &denials(&client, &server)[..] else { panic!("expected one denial") };
+        assert!(
+            denial
+                .message
+                .starts_with("Rule 90 of network ACL acl-1, on subnet-1, denies the reply"),
+            "{denial:?}"
+        );
+        assert!(
+            denial.command.contains(
+                "--ingress --rule-number 89 --protocol udp --port-range From=1024,To=65535"
+            ),
+            "{denial:?}"
+        );
+        client.acl.entries.clear();
+        assert_eq!(denials(&client, &server).len(), 2);
+        client.subnet.clone_from(&server.subnet);
+        assert!(denials(&client, &server).is_empty());
+    }
+}

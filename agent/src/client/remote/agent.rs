@@ -1,0 +1,133 @@
+//! One agent, reached by port-forward.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail};
+use bytes::Bytes;
+use http_body_util::{BodyExt, Empty, Limited};
+use hyper::{Request, Response, StatusCode, body::Incoming, client::conn::http1};
+use hyper_util::rt::TokioIo;
+use k8s_openapi::api::core::v1::Pod;
+use kube::{Api, ResourceExt, api::Portforwarder};
+use serde::de::DeserializeOwned;
+
+use super::{ApiServer, ask};
+use crate::protocol::api;
+
+/// `check` can wait six seconds for a lookup.
+const PATIENCE: Duration = Duration::from_secs(20);
+const MAX_ANSWER: usize = 16 << 20;
+
+#[derive(Clone, Debug)]
+pub struct AgentPod {
+    pub namespace: String,
+    pub name: String,
+    pub node: String,
+    pub reader: String,
+    port: u16,
+    /// Why it cannot be asked.
+    pub trouble: Option<String>,
+}
+
+/// An open port-forward, which closes when this is dropped.
+pub struct Tunnel(Portforwarder);
+
+impl Drop for Tunnel {
+    fn drop(&mut self) {
+        self.0.abort();
+    }
+}
+
+impl AgentPod {
+    pub fn of(pod: &Pod) -> Option<Self> {
+        let state = pod
+            .status
+            .as_ref()
+            .and_then(|status| status.container_statuses.as_ref()?.first()?.state.as_ref());
+        let trouble =
+            match state {
+                _ if pod.metadata.deletion_timestamp.is_some() => Some("Terminating".into()),
+                Some(state) if state.running.is_some() => None,
+                _ => {
+                    let waiting = state.and_then(|state| state.waiting.as_ref()?.reason.clone());
+                    Some(waiting.unwrap_or(
+                        if state.is_some() { "it has exited" } else { "Pending" }.into(),
+                    ))
+                }
+            };
+        Some(Self {
+            namespace: pod.namespace()?,
+            name: pod.name_any(),
+            node: pod.spec.as_ref()?.node_name.clone()?,
+            reader: pod.annotations().get(api::READER_ANNOTATION)?.clone(),
+            port: pod.annotations().get(api::PORT_ANNOTATION)?.parse().ok()?,
+            trouble,
+        })
+    }
+
+    /// Sends a request, and returns the response once the agent has accepted it.
+    pub async fn open(
+        &self,
+        cluster: &ApiServer,
+        token: &str,
+        url: &str,
+    ) -> Result<(Response<Incoming>, Tunnel)> {
+        let pods = Api::<Pod>::namespaced(cluster.client.clone(), &self.namespace);
+        let node = &self.node;
+        let act = format!("port-forward to pods in {}", self.namespace);
+        let mut tunnel = Tunnel(ask(&act, pods.portforward(&self.name, &[self.port])).await?);
+        let stream = tunnel.0.take_stream(self.port).context("the port-forward has no stream")?;
+        let exchange = async {
+            let (mut sender, connection) = http1::handshake(TokioIo::new(stream)).await?;
+            tokio::spawn(connection);
+            let request = Request::get(url)
+                .header("host", "localhost")
+                .header("authorization", format!("Bearer {token}"));
+            anyhow::Ok(sender.send_request(request.body(Empty::<Bytes>::new())?).await?)
+        };
+        let response = tokio::time::timeout(PATIENCE, exchange).await.ok().and_then(Result::ok);
+        let response = response.with_context(|| {
+            format!("the whydns agent on {node} does not answer on its port {}", self.port)
+        })?;
+
+        let header = |name| response.headers().get(name).and_then(|value| value.to_str().ok());
+        if header(api::PROTOCOL_HEADER) != Some(api::PROTOCOL)
+            || response.status() == StatusCode::NOT_FOUND
+        {
+            let theirs = header(api::VERSION_HEADER).unwrap_or("unknown");
+            bail!(
+                "the agent on {node} is version {theirs}, which this command (version {}) cannot work with: use the same version for both",
+                crate::VERSION
+            );
+        }
+        if !response.status().is_success() {
+            bail!(
+                "the agent on {node} refuses: {}",
+                String::from_utf8_lossy(&body(response).await?).trim()
+            );
+        }
+        Ok((response, tunnel))
+    }
+
+    /// Asks a question that has one JSON answer.
+    pub async fn get<T: DeserializeOwned>(
+        &self,
+        cluster: &ApiServer,
+        token: &str,
+        url: &str,
+    ) -> Result<T> {
+        let (response, _tunnel) = self.open(cluster, token, url).await?;
+        serde_json::from_slice(&body(response).await?)
+            .with_context(|| format!("the answer of the agent on {} is not understood; is it a newer version than this command?", self.node))
+    }
+}
+
+async fn body(response: Response<Incoming>) -> Result<Bytes> {
+    let collected =
+        tokio::time::timeout(PATIENCE, Limited::new(response.into_body(), MAX_ANSWER).collect())
+            .await;
+    Ok(collected
+        .context("the agent's answer stalled")?
+        .map_err(|error| anyhow!("the agent's answer broke off: {error}"))?
+        .to_bytes())
+}

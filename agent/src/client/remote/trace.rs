@@ -1,0 +1,169 @@
+//! A trace streamed from an agent, through broken connections and restarts.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use http_body_util::BodyExt;
+use hyper::body::Incoming;
+use jiff::Timestamp;
+use tokio::sync::mpsc;
+
+use super::{ApiServer, agent::Tunnel};
+use crate::protocol::{
+    api::{self, TraceRequest},
+    stream::{Gap, GapReason, Record, Summary},
+    subscriber::HEARTBEAT,
+};
+
+const RETRY: Duration = Duration::from_secs(1);
+/// The largest record has a few 64 KiB packets.
+const MAX_LINE: usize = 8 << 20;
+
+pub struct RemoteTrace<'a> {
+    cluster: &'a ApiServer,
+    node: String,
+    request: TraceRequest,
+    connection: Option<(Incoming, Tunnel)>,
+    /// The totals of sessions that have ended, and of this one so far.
+    earlier: Summary,
+    current: Summary,
+    last_heard: Timestamp,
+    is_ready: bool,
+    /// A gap that the reader has not been told of.
+    gap: Option<Record>,
+}
+
+impl<'a> RemoteTrace<'a> {
+    /// Connects. This is the only failure that is reported; later ones are retried.
+    pub async fn start(
+        cluster: &'a ApiServer,
+        node: String,
+        request: TraceRequest,
+    ) -> Result<Self> {
+        let earlier = Summary::default();
+        let current = Summary::default();
+        let last_heard = Timestamp::now();
+        let mut this = Self {
+            cluster,
+            node,
+            request,
+            connection: None,
+            earlier,
+            current,
+            last_heard,
+            is_ready: false,
+            gap: None,
+        };
+        this.connect().await?;
+        Ok(this)
+    }
+
+    async fn connect(&mut self) -> Result<()> {
+        let agent = self.cluster.agent_on(&self.node).await?;
+        let token = self.cluster.token(&agent).await?;
+        let (response, tunnel) =
+            agent.open(self.cluster, &token, &api::url(api::TRACE, &self.request)).await?;
+        let session = response
+            .headers()
+            .get(api::SESSION_HEADER)
+            .and_then(|id| id.to_str().ok())
+            .context("the agent named no session")?;
+        if self.request.resume.as_ref().is_none_or(|(known, _)| known != session) {
+            if self.request.resume.replace((session.to_owned(), 0)).is_some() {
+                self.gap = Some(self.gap_until_now("restarted, or was out of reach for too long"));
+            }
+            self.earlier.add(&std::mem::take(&mut self.current));
+        }
+        self.connection = Some((response.into_body(), tunnel));
+        Ok(())
+    }
+
+    fn gap_until_now(&self, why: &str) -> Record {
+        let [from, to] = [self.last_heard, Timestamp::now()].map(|time| time.strftime("%T"));
+        let message =
+            format!("no records from {from} to {to} UTC: the agent on {} {why}", self.node);
+        Record::Gap(Gap { reason: GapReason::Reconnected, records_lost: None, message })
+    }
+
+    /// Sends batches of records to `out` until that closes.
+    pub async fn run(&mut self, out: &mpsc::Sender<Vec<Record>>) {
+        loop {
+            let Err(error) = self.relay(out).await else { return };
+            self.connection = None;
+            tracing::warn!("lost the agent on {}: {error:#}; reconnecting", self.node);
+            let mut told = String::new();
+            loop {
+                tokio::time::sleep(RETRY).await;
+                match self.connect().await.map_err(|error| format!("{error:#}")) {
+                    Ok(()) => break,
+                    Err(why) if why != told => {
+                        tracing::warn!("{}", whydns_core::wire::printable(&why));
+                        told = why;
+                    }
+                    Err(_) => {}
+                }
+            }
+            tracing::info!("reconnected to the agent on {}", self.node);
+        }
+    }
+
+    async fn relay(&mut self, out: &mpsc::Sender<Vec<Record>>) -> Result<()> {
+        let mut pending = Vec::new();
+        // Room is reserved first, so that a record is counted only if it will be printed.
+        while let Ok(room) = out.reserve().await {
+            let (body, _) = self.connection.as_mut().context("not connected")?;
+            // In short waits, so that a process that was suspended does not take that for silence.
+            let mut missed = 0;
+            let frame = loop {
+                match tokio::time::timeout(HEARTBEAT, body.frame()).await {
+                    Ok(frame) => break frame,
+                    Err(_) => missed += 1,
+                }
+                ensure!(missed < 5, "it has gone silent");
+            };
+            let frame = frame.context("it has stopped")?.ok().context("the connection broke")?;
+            pending.extend(frame.data_ref().into_iter().flatten());
+            ensure!(pending.len() < MAX_LINE, "it sent a record that is too long");
+            let whole = pending.iter().rposition(|&byte| byte == b'\n').map_or(0, |last| last + 1);
+            let mut batch = Vec::from_iter(self.gap.take());
+            batch.extend(
+                pending[..whole]
+                    .split_inclusive(|&byte| byte == b'\n')
+                    .filter_map(|line| self.take(line)),
+            );
+            pending.drain(..whole);
+            self.last_heard = Timestamp::now();
+            room.send(batch);
+        }
+        Ok(())
+    }
+
+    /// The record in `line`, if it is one to print.
+    fn take(&mut self, line: &[u8]) -> Option<Record> {
+        self.request.resume.iter_mut().for_each(|(_, offset)| *offset += line.len() as u64);
+        match serde_json::from_slice(line) {
+            Ok(Record::Summary(summary)) => self.current = summary,
+            Ok(Record::Ready(_)) if std::mem::replace(&mut self.is_ready, true) => {}
+            Ok(record) => return Some(record),
+            Err(_) => {
+                if self.earlier.records_lost == 0 {
+                    tracing::warn!(
+                        "the agent sends records that this version does not understand; upgrade this command"
+                    );
+                }
+                self.earlier.records_lost += 1;
+            }
+        }
+        None
+    }
+
+    /// The records that end the trace.
+    pub fn finish(mut self) -> Vec<Record> {
+        let gap = self
+            .gap
+            .take()
+            .or(self.connection.is_none().then(|| self.gap_until_now("is out of reach")));
+        self.earlier.add(&self.current);
+        gap.into_iter().chain([Record::Summary(self.earlier)]).collect()
+    }
+}

@@ -1,0 +1,257 @@
+//! Gathers `check`'s audit on the node itself: what is set up there, and what whydns can see.
+
+mod hostname;
+
+use std::{collections::BTreeMap, net::IpAddr};
+
+use anyhow::Result;
+use whydns_core::{
+    diagnose::{Finding, Reason, misconfigured, wrongly_given},
+    facts::{Contact, Facts, PodId},
+    phrases::{count, listed},
+};
+
+use crate::{
+    daemon::{
+        capture::{Capture, Control, now},
+        node::{counters, ethtool},
+    },
+    protocol::audit::{Audit, Grade, Item},
+};
+
+pub async fn audit(control: &Control) -> Result<Audit> {
+    let hostname = hostname::resolves().await;
+    let (facts, mut findings, blind_spots, bridged) = control
+        .ask(|capture: &mut Capture| {
+            capture.refresh();
+            let findings = &capture.engine.findings;
+            let open: Vec<_> = findings.open().map(|update| update.finding.clone()).collect();
+            (capture.engine.facts.clone(), open, findings.blind_spots(), capture.has_bridged_pods())
+        })
+        .await?;
+
+    let mut uplink_counters = BTreeMap::new();
+    for uplink in facts.uplinks.values() {
+        uplink_counters.extend(
+            ethtool::statistics(&uplink.name)
+                .map(|all| (uplink.name.clone(), all.into_iter().collect())),
+        );
+    }
+    let (pods, misdirected) = pods(&facts);
+    // A finding from real queries says the same with more evidence.
+    let is_new = |new: &Finding| {
+        !findings.iter().any(|old| (old.kind, old.nameserver) == (new.kind, new.nameserver))
+    };
+    let misdirected: Vec<_> = misdirected.into_iter().filter(is_new).collect();
+    findings.extend(misdirected);
+
+    let mut checks =
+        vec![kubernetes(&facts), cluster_dns(&facts), pods, node_resolver(&facts), hostname];
+    checks.extend([
+        forwarding(&facts),
+        reverse_path(&facts),
+        bridge(&facts, bridged),
+        conntrack(&facts),
+        allowances(&uplink_counters),
+    ]);
+    let fault = checks.iter().any(|item| item.status == Grade::Fault)
+        || findings.iter().any(|it| it.kind.is_fault());
+    let blind = blind_spots.iter().any(|spot| spot.code.hides_outcomes());
+    let healthy = if fault { Some(false) } else { (!blind).then_some(true) };
+    Ok(Audit {
+        node: facts.node.name.clone(),
+        healthy,
+        checks,
+        findings,
+        blind_spots,
+        uplink_counters,
+    })
+}
+
+fn kubernetes(facts: &Facts) -> Item {
+    let (status, message) = match facts.cluster.contact {
+        Contact::Off => (Grade::Skipped, "not asked, since there is no --node-name".into()),
+        Contact::Starting => (Grade::Note, "the API server has not answered yet".into()),
+        Contact::Live => (Grade::Ok, "the API server answers".into()),
+        Contact::Lost(_) => (Grade::Note, facts.cluster.trouble.clone()),
+    };
+    Item::new("kubernetes", status, message)
+}
+
+fn cluster_dns(facts: &Facts) -> Item {
+    let addresses = listed(facts.cluster_dns());
+    let (status, message) = match &facts.cluster.service {
+        Some(service) => {
+            let ready = service.backends.values().filter(|backend| backend.serving).count();
+            let message = format!(
+                "{addresses} ({}/{}) has {}",
+                service.namespace,
+                service.name,
+                count(ready, "ready endpoint")
+            );
+            (if ready == 0 { Grade::Fault } else { Grade::Ok }, message)
+        }
+        None if addresses.is_empty() => (Grade::Skipped, "not known".into()),
+        None => (Grade::Ok, format!("{addresses}, as --cluster-dns says")),
+    };
+    Item::new("cluster_dns", status, message)
+}
+
+/// Judges each pod's resolv.conf, without waiting for it to ask.
+fn pods(facts: &Facts) -> (Item, Vec<Finding>) {
+    let mut wrong: BTreeMap<(IpAddr, Reason), Vec<PodId>> = BTreeMap::new();
+    let present = || facts.pods.iter().filter(|(_, pod)| pod.gone.is_none());
+    let mut read = 0;
+    for (&id, pod) in present() {
+        let Some(nameservers) = pod.inside.as_ref().and_then(|inside| inside.nameservers.as_ref())
+        else {
+            continue;
+        };
+        read += 1;
+        for &nameserver in nameservers
+            .iter()
+            .filter(|_| !facts.is_resolver(pod) && !facts.cluster_dns().is_empty())
+        {
+            if let Some(reason) = wrongly_given(nameserver, pod, facts) {
+                wrong.entry((nameserver, reason)).or_default().push(id);
+            }
+        }
+    }
+    let message = format!("read the resolv.conf of {read} of {}", count(present().count(), "pod"));
+    let item = match (wrong.is_empty(), facts.cluster_dns().is_empty() || read == 0) {
+        (_, true) => Item::new("pod_nameservers", Grade::Skipped, message + ", and judged none"),
+        (true, _) => Item::new("pod_nameservers", Grade::Ok, message + "; all are right"),
+        (false, _) => {
+            let addresses = listed(wrong.keys().map(|(nameserver, _)| nameserver));
+            Item::new("pod_nameservers", Grade::Fault, format!("{message}; some name {addresses}"))
+        }
+    };
+    let finding = |((nameserver, reason), pods): (_, Vec<_>)| {
+        misconfigured(nameserver, reason, &pods, now(), facts)
+    };
+    (item, wrong.into_iter().map(finding).collect())
+}
+
+fn node_resolver(facts: &Facts) -> Item {
+    match &facts.node.nameservers[..] {
+        [] => Item::new("node_resolver", Grade::Note, "the node's resolv.conf names no nameserver"),
+        all => Item::new("node_resolver", Grade::Ok, listed(all)),
+    }
+}
+
+fn forwarding(facts: &Facts) -> Item {
+    let uses = |v6: bool| match facts.cluster_dns() {
+        [] => !v6,
+        known => known.iter().any(|ip| ip.is_ipv6() == v6),
+    };
+    let settings =
+        [("net.ipv4.ip_forward", uses(false)), ("net.ipv6.conf.all.forwarding", uses(true))];
+    match settings
+        .into_iter()
+        .find(|&(name, used)| used && facts.node.sysctls.get(name) == Some(&0))
+    {
+        Some((name, _)) if facts.pods.is_empty() => {
+            Item::new("forwarding", Grade::Note, format!("{name} is 0, but there are no pods yet"))
+        }
+        Some((name, _)) => Item::new(
+            "forwarding",
+            Grade::Fault,
+            format!("{name} is 0, so pods' queries are dropped: `sysctl -w {name}=1`"),
+        ),
+        None => Item::new("forwarding", Grade::Ok, "on"),
+    }
+}
+
+fn reverse_path(facts: &Facts) -> Item {
+    let value = |interface: &str| {
+        facts
+            .node
+            .sysctls
+            .get(&format!("net.ipv4.conf.{}.rp_filter", interface.replace('.', "/")))
+            .copied()
+    };
+    // The kernel uses the larger of the two values.
+    let mut strict: Vec<_> = facts
+        .uplinks
+        .values()
+        .map(|uplink| &uplink.name)
+        .filter(|name| value(name).max(value("all")) == Some(1))
+        .collect();
+    strict.sort();
+    if strict.is_empty() || facts.uplinks.len() < 2 {
+        Item::new("rp_filter", Grade::Ok, "cannot drop replies that come back by another uplink")
+    } else {
+        Item::new(
+            "rp_filter",
+            Grade::Note,
+            format!(
+                "strict on {}: a reply that comes back by another uplink is dropped",
+                listed(strict)
+            ),
+        )
+    }
+}
+
+fn bridge(facts: &Facts, bridged: bool) -> Item {
+    let v6_only =
+        !facts.cluster_dns().is_empty() && facts.cluster_dns().iter().all(IpAddr::is_ipv6);
+    let name = if v6_only {
+        "net.bridge.bridge-nf-call-ip6tables"
+    } else {
+        "net.bridge.bridge-nf-call-iptables"
+    };
+    let (status, message) = match facts.node.sysctls.get(name) {
+        _ if !bridged => (Grade::Skipped, "no pod is on a bridge".into()),
+        Some(1) => (Grade::Ok, "bridged pods' traffic passes netfilter".into()),
+        _ => (
+            Grade::Note,
+            format!(
+                "{name} is not 1: unless the node masquerades, a resolver on the same bridge replies from the wrong address"
+            ),
+        ),
+    };
+    Item::new("br_netfilter", status, message)
+}
+
+fn conntrack(facts: &Facts) -> Item {
+    let sysctl =
+        |name: &str| facts.node.sysctls.get(&format!("net.netfilter.nf_conntrack_{name}")).copied();
+    let Some((used, limit)) = sysctl("count").zip(sysctl("max")) else {
+        return Item::new("conntrack", Grade::Skipped, "not in use");
+    };
+    let (history, dropped) = match counters::conntrack() {
+        Some([(_, full), (_, raced)]) => (
+            format!("so far {full} dropped for lack of room and {raced} in insert races"),
+            full + raced > 0,
+        ),
+        None => ("the kernel shows no counters, so its drops look like a firewall's".into(), true),
+    };
+    let status = if limit > 0 && used >= limit {
+        Grade::Fault
+    } else if dropped || (limit > 0 && used * 10 >= limit * 9) {
+        Grade::Note
+    } else {
+        Grade::Ok
+    };
+    Item::new("conntrack", status, format!("{used} of {limit} entries in use; {history}"))
+}
+
+fn allowances(uplinks: &BTreeMap<std::sync::Arc<str>, BTreeMap<String, u64>>) -> Item {
+    let of_uplink = |(name, all): (_, &BTreeMap<String, u64>)| {
+        let all: Vec<_> = all.clone().into_iter().collect();
+        counters::allowances(&all).into_iter().map(move |(counter, value)| (name, counter, value))
+    };
+    let found: Vec<_> = uplinks.iter().flat_map(of_uplink).collect();
+    let exceeded = listed(
+        found
+            .iter()
+            .filter(|(.., value)| *value > 0)
+            .map(|(name, counter, value)| format!("{counter} is {value} on {name}")),
+    );
+    let (status, message) = match (found.is_empty(), exceeded.is_empty()) {
+        (true, _) => (Grade::Skipped, "no uplink has ENA's allowance counters".into()),
+        (_, true) => (Grade::Ok, "never exceeded".into()),
+        _ => (Grade::Note, exceeded),
+    };
+    Item::new("ec2_allowances", status, message)
+}

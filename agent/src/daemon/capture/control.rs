@@ -1,0 +1,82 @@
+//! Reaches the capture thread from outside. Its state has no locks: work is sent to it.
+
+use std::{
+    os::fd::{AsFd, BorrowedFd},
+    sync::{Arc, mpsc},
+};
+
+use anyhow::{Context, Result};
+use nix::sys::eventfd::{EfdFlags, EventFd};
+use tokio::sync::oneshot;
+
+use super::Capture;
+
+type CaptureJob = Box<dyn FnOnce(&mut Capture) + Send>;
+
+#[derive(Clone)]
+pub struct Control {
+    jobs: mpsc::Sender<CaptureJob>,
+    bell: Arc<EventFd>,
+}
+
+/// The capture thread's end of a [`Control`].
+pub struct Inbox {
+    jobs: mpsc::Receiver<CaptureJob>,
+    bell: Arc<EventFd>,
+}
+
+pub fn channel() -> Result<(Control, Inbox)> {
+    let bell = Arc::new(EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?);
+    let (sender, receiver) = mpsc::channel();
+    Ok((Control { jobs: sender, bell: bell.clone() }, Inbox { jobs: receiver, bell }))
+}
+
+impl Control {
+    /// Runs `job` on the capture thread, between two passes over the ring.
+    pub async fn ask<T: Send + 'static>(
+        &self,
+        job: impl FnOnce(&mut Capture) -> T + Send + 'static,
+    ) -> Result<T> {
+        let (answer, answered) = oneshot::channel();
+        // If capture has ended, the job is dropped and the wait below fails.
+        let _ = self.jobs.send(Box::new(move |capture| _ = answer.send(job(capture))));
+        self.bell.write(1)?;
+        answered.await.context("capture has stopped")
+    }
+}
+
+impl Inbox {
+    pub fn run(&self, capture: &mut Capture) {
+        let _ = self.bell.read();
+        self.jobs.try_iter().for_each(|job| job(capture));
+    }
+}
+
+impl AsFd for Inbox {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.bell.as_fd()
+    }
+}
+
+/// A capture that is under way.
+pub struct Running {
+    pub control: Control,
+    pub(super) ended: oneshot::Receiver<Result<()>>,
+}
+
+impl Running {
+    /// Lets `work` run, then gives open queries their records and detaches everything.
+    /// It returns early, with the cause, if capture fails.
+    pub async fn during<T>(mut self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        let result = tokio::select! {
+            result = work => result,
+            ended = &mut self.ended => {
+                ended.context("capture crashed")??;
+                anyhow::bail!("capture has stopped");
+            }
+        };
+        let _ = self.control.ask(Capture::stop).await;
+        self.ended.await.context("capture crashed")??;
+        result
+    }
+}

@@ -1,0 +1,121 @@
+//! Brings the engine's facts up to date: from the API server, and from `/proc` when queries call for it.
+
+use std::{sync::Arc, time::Duration};
+
+use whydns_core::{
+    facts::{Contact, Facts, PodId},
+    time::Time,
+};
+
+use super::{Capture, interfaces::SETTLING, now, ring::Drained};
+use crate::daemon::{
+    cluster::View,
+    node::{pod, resolv, sysctl},
+};
+
+/// The least time between two looks at `/proc` for the same purpose.
+const BRISK: Duration = Duration::from_millis(40);
+
+const MAX_PORTS: usize = 16;
+
+impl Capture {
+    /// Takes in what the API server has said.
+    pub fn learn(&mut self, view: View) {
+        let facts = &mut self.engine.facts;
+        let time = now();
+        let before = facts.cluster.contact;
+        facts.cluster.contact = match (before, &view.trouble) {
+            (_, None) => Contact::Live,
+            (Contact::Lost(since), _) => Contact::Lost(since),
+            _ => Contact::Lost(time),
+        };
+        facts.cluster.trouble = view.trouble.unwrap_or_default();
+        facts.cluster.pods = view.pods;
+        facts.node.group = view.group;
+        // A former target port stays, since old flows may still use it.
+        let targets =
+            view.service.iter().flat_map(|service| &service.ports).filter(|_| self.follows_ports);
+        for &port in targets {
+            if !facts.is_dns_port(port) && facts.settings.ports.len() < MAX_PORTS {
+                facts.settings.ports.push(port);
+                let set = self.interfaces.programs.set_dns_ports(&facts.settings.ports);
+                set.unwrap_or_else(|error| tracing::warn!("cannot capture port {port}: {error}"));
+            }
+        }
+        facts.cluster.set_service(time, view.service);
+        facts.name_pods();
+        if facts.cluster.contact != before {
+            self.refresh_blind_spots();
+        }
+    }
+
+    /// Reads every fact afresh, instead of when a query calls for it.
+    pub fn refresh(&mut self) {
+        self.interfaces.locate_pods(&mut self.engine.facts);
+        self.inspect(|_| true);
+        self.read_sysctls();
+        self.refresh_blind_spots();
+    }
+
+    pub fn has_bridged_pods(&self) -> bool {
+        let mut pods = self.interfaces.watched.iter().filter(|(_, it)| it.pod.is_some());
+        pods.any(|(index, _)| {
+            self.interfaces.topology.links.get(index).is_some_and(|link| link.controller.is_some())
+        })
+    }
+
+    pub(super) fn pods_are_starting(&self) -> bool {
+        let facts = &self.engine.facts;
+        let now = now();
+        let unknown = |id: PodId| facts.pods.get(&id).is_some_and(|pod| !pod.entered);
+        self.interfaces.pods().any(|pod| now < pod.appeared + SETTLING && unknown(pod.id))
+            || self.interfaces.is_waiting()
+    }
+
+    /// Reads what the verdicts of the queries just seen may depend on.
+    pub(super) fn gather_facts(&mut self, drained: Drained, now: Time) {
+        let wanted = self.engine.take_pods_to_inspect();
+        let urgent = !wanted.is_empty()
+            && self.interfaces.pods().any(|pod| wanted.contains(&pod.id) && !pod.has_process());
+        if urgent
+            || (now >= self.searches.next
+                && self.searches.fire(self.pods_are_starting(), now, BRISK))
+        {
+            self.interfaces.locate_pods(&mut self.engine.facts);
+        }
+        if !wanted.is_empty() {
+            self.inspect(|id| wanted.contains(&id));
+            self.interfaces.cover_pods(&mut self.engine.facts);
+        }
+        if self.conntrack.fire(drained.firewall_drop, now, BRISK) {
+            self.counters.sample_conntrack(self::now, &mut self.engine.facts);
+        }
+        if self.sysctls.fire(drained.routing_drop, now, BRISK * 2) {
+            self.read_sysctls();
+        }
+    }
+
+    /// Looks inside the pods that are `wanted`.
+    fn inspect(&mut self, wanted: impl Fn(PodId) -> bool) {
+        let Facts { pods, settings, node, .. } = &mut self.engine.facts;
+        node.nameservers = resolv::of_node();
+        for side in self.interfaces.pods().filter(|pod| wanted(pod.id)) {
+            // A pod that is exiting keeps what was last known of it.
+            if let Some(pod) = pods.get_mut(&side.id)
+                && let Some(mut inside) = side
+                    .namespace
+                    .as_ref()
+                    .and_then(|namespace| pod::inspect(namespace, &settings.ports))
+            {
+                inside.nameservers =
+                    inside.nameservers.or(pod.inside.take().and_then(|old| old.nameservers));
+                pod.inside = Some(inside);
+            }
+        }
+    }
+
+    pub(super) fn read_sysctls(&mut self) {
+        let names: Vec<Arc<str>> = self.interfaces.names();
+        self.engine.facts.node.sysctls = sysctl::read(names.iter().map(|name| &**name));
+    }
+}

@@ -1,0 +1,323 @@
+//! Keeps a hook on every interface that matters, and the facts about them up to date.
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use anyhow::Result;
+use whydns_core::{
+    correlate::Point,
+    facts::{Facts, PodId, Uplink, UplinkId},
+    time::Time,
+    wire::printable,
+};
+use wildmatch::WildMatch;
+
+use super::{
+    clsact::Owner,
+    hooks::{self, Hooks},
+    netlink::Netlink,
+    now,
+    places::Places,
+    pods::{self, PodSide},
+    programs::Programs,
+    topology::{Role, Topology},
+    watched::{HookCheck, Watched},
+};
+use crate::daemon::options::{CaptureOptions, Feature};
+
+/// How long a new pod may take to get its first process.
+pub const SETTLING: Duration = Duration::from_secs(2);
+/// Pod interfaces whose hooks are checked in one round, besides every other interface's.
+const PODS_PER_AUDIT: usize = 4;
+
+pub struct Interfaces {
+    pub topology: Topology,
+    pub places: Places,
+    pub watched: BTreeMap<u32, Watched>,
+    pub programs: Programs,
+    pub netlink: Netlink,
+    owner: Owner,
+    globs: [Vec<WildMatch>; 2],
+    tcx: bool,
+    next_pod: u32,
+    audit_from: u32,
+    overlay_ports: Vec<u16>,
+    /// Hooks that had to be attached again, since this was last reset.
+    pub displaced: u64,
+}
+
+impl Interfaces {
+    pub fn new(programs: Programs, places: Places, options: &CaptureOptions) -> Result<Self> {
+        Ok(Self {
+            topology: Topology::default(),
+            places,
+            watched: BTreeMap::new(),
+            programs,
+            netlink: Netlink::new()?,
+            owner: Owner::new(options.keep_qdiscs)?,
+            globs: options
+                .globs()
+                .map(|globs| globs.iter().map(|glob| WildMatch::new(glob)).collect()),
+            tcx: hooks::kernel_has_tcx() && !options.disabled().contains(&Feature::Tcx),
+            next_pod: 0,
+            audit_from: 0,
+            overlay_ports: Vec::new(),
+            displaced: 0,
+        })
+    }
+
+    /// The names of the interfaces that are watched: pods', then uplinks, then loopback.
+    pub fn names(&self) -> Vec<Arc<str>> {
+        let mut attached: Vec<_> = self.watched.values().filter(|it| it.is_attached()).collect();
+        attached.sort_by_key(|it| it.role);
+        attached.into_iter().map(|it| it.name.clone()).collect()
+    }
+
+    /// How many interfaces there are of each role, attached or not.
+    pub fn counts(&self) -> Vec<(&'static str, &'static str, u64)> {
+        let count = |role, attached| {
+            self.watched
+                .values()
+                .filter(|it| it.role == role && it.is_attached() == attached)
+                .count() as u64
+        };
+        let states = |role: Role| {
+            [
+                (role.into(), "attached", count(role, true)),
+                (role.into(), "unattached", count(role, false)),
+            ]
+        };
+        [Role::Pod, Role::Uplink, Role::Loopback].into_iter().flat_map(states).collect()
+    }
+
+    pub fn pods(&self) -> impl Iterator<Item = &PodSide> {
+        self.watched.values().filter_map(|it| it.pod.as_ref())
+    }
+
+    /// Whether a hook is being held back for a pod that is starting.
+    pub fn is_waiting(&self) -> bool {
+        self.watched.values().any(Watched::is_waiting)
+    }
+
+    /// Treats the pods that are here as long started, and attaches to any that was held back.
+    pub fn settle(&mut self, facts: &mut Facts) {
+        self.watched
+            .values_mut()
+            .filter_map(|it| it.pod.as_mut())
+            .for_each(|pod| pod.appeared = Time(0));
+        self.attach_waiting(facts);
+    }
+
+    fn attach_waiting(&mut self, facts: &mut Facts) {
+        let waiting: Vec<_> = self
+            .watched
+            .iter()
+            .filter(|(_, it)| it.is_waiting())
+            .map(|(&index, _)| index)
+            .collect();
+        waiting.into_iter().for_each(|index| self.audit_one(index, facts));
+        self.cover_pods(facts);
+    }
+
+    /// Acts on what has changed in the topology.
+    pub fn reconcile(&mut self, facts: &mut Facts) -> Result<()> {
+        let changed = std::mem::take(&mut self.topology.changed);
+        let pods_before = self.next_pod;
+        for &index in &changed {
+            let role = self.topology.role(index, &self.globs[0], &self.globs[1]);
+            match role {
+                Some(role) => self.watch(index, role, facts),
+                None => self.forget(index, facts),
+            }
+        }
+        if !changed.is_empty() {
+            facts.node.addresses = self.topology.addresses.keys().map(|&(_, ip)| ip).collect();
+            let ports: Vec<_> = self.topology.links.values().filter_map(|link| link.port).collect();
+            if ports != self.overlay_ports {
+                self.programs.set_overlay_ports(&ports)?;
+                self.overlay_ports = ports;
+            }
+        }
+        for index in std::mem::take(&mut self.topology.filters_changed) {
+            self.audit_one(index, facts);
+        }
+        if self.next_pod != pods_before {
+            self.locate_pods(facts);
+        }
+        self.cover_pods(facts);
+        Ok(())
+    }
+
+    fn watch(&mut self, index: u32, role: Role, facts: &mut Facts) {
+        let Some(link) = self.topology.links.get(&index) else { return };
+        let name: Arc<str> = printable(&link.name).into();
+        let same = |it: &Watched| {
+            it.role == role && it.pod.as_ref().is_none_or(|pod| pod.peer == link.peer)
+        };
+        let new = !self.watched.get(&index).is_some_and(same);
+        let watched = self.watched.entry(index).or_insert_with(|| Watched::new(link, role));
+        // A veth looks like a pod's until it gets a route. It keeps its hooks through the change.
+        if new {
+            retire(watched, index, &mut self.places, &self.owner, facts);
+            watched.pod = (role == Role::Pod).then(|| {
+                self.next_pod += 1;
+                PodSide {
+                    id: PodId(self.next_pod),
+                    appeared: now(),
+                    peer: link.peer,
+                    namespace: None,
+                    hook: None,
+                }
+            });
+        }
+        watched.role = role;
+        watched.name = name.clone();
+        let points = match (&watched.pod, role) {
+            (Some(pod), _) => {
+                facts.pods.entry(pod.id).or_default().interface = name;
+                [Point::FromPod(pod.id), Point::ToPod(pod.id)]
+            }
+            (None, Role::Loopback) => [Point::Loopback; 2],
+            (None, _) => {
+                facts.uplinks.insert(UplinkId(index), Uplink { name, outer: link.outer() });
+                [Point::In(UplinkId(index)), Point::Out(UplinkId(index))]
+            }
+        };
+        self.places.add_interface(index, points);
+        if new {
+            self.audit_one(index, facts);
+        }
+    }
+
+    fn forget(&mut self, index: u32, facts: &mut Facts) {
+        let Some(mut watched) = self.watched.remove(&index) else { return };
+        retire(&mut watched, index, &mut self.places, &self.owner, facts);
+        if self.topology.links.contains_key(&index) {
+            watched.detach(index, &mut Hooks { netlink: &mut self.netlink, owner: &self.owner });
+        }
+    }
+
+    /// Checks the hooks of every uplink, and of a few pods or of `all`.
+    pub fn audit(&mut self, all: bool, facts: &mut Facts) {
+        let is_settled_pod = |it: &Watched| {
+            it.role == Role::Pod && it.is_attached() && now() > it.contested + SETTLING * 2
+        };
+        let pods =
+            self.watched.range(self.audit_from..).chain(self.watched.range(..self.audit_from));
+        let mut due: Vec<_> = pods
+            .filter(|(_, it)| is_settled_pod(it))
+            .map(|(&index, _)| index)
+            .take(if all { usize::MAX } else { PODS_PER_AUDIT })
+            .collect();
+        self.audit_from = due.last().map_or(0, |last| last + 1);
+        due.extend(
+            self.watched.iter().filter(|(_, it)| !is_settled_pod(it)).map(|(&index, _)| index),
+        );
+        for index in due {
+            self.audit_one(index, facts);
+        }
+        self.cover_pods(facts);
+    }
+
+    /// Attaches whichever of an interface's hooks is missing or no longer first.
+    fn audit_one(&mut self, index: u32, facts: &mut Facts) {
+        let Some(watched) = self.watched.get_mut(&index) else { return };
+        // A chained CNI plugin such as `bandwidth` fails if it finds a qdisc of ours in its place.
+        // The CNI has finished once the pod has a process.
+        let starting = |pod: &PodSide| now() < pod.appeared + SETTLING && !pod.has_process();
+        if !self.tcx && watched.pod.as_ref().is_some_and(starting) && !watched.is_attached() {
+            return;
+        }
+        // Attaching tells netlink, which calls us again; a rival that also wants to be first must
+        // not make that a busy loop. The next round takes it up.
+        if now() < watched.contested + Duration::from_millis(500) {
+            return;
+        }
+        let mut hooks = Hooks { netlink: &mut self.netlink, owner: &self.owner };
+        let HookCheck { strangers, displaced: gap, error } =
+            watched.ensure(index, &mut hooks, &mut self.programs, self.tcx);
+        // A link that has just gone is no news; netlink is about to say so.
+        if error.is_some() && nix::net::if_::if_indextoname(index).is_err() {
+            return;
+        }
+        if gap {
+            tracing::warn!("another program displaced whydns on {}; attached again", watched.name);
+            self.displaced += 1;
+            watched.contested = now();
+        }
+        if gap || (watched.role == Role::Uplink && (error.is_some() || watched.error.is_some())) {
+            // While the hook is still missing, the gap lasts at least until the next audit.
+            facts.losses.add(
+                watched.audited,
+                now() + if error.is_some() { SETTLING } else { Duration::ZERO },
+            );
+        }
+        watched.strangers = strangers;
+        watched.error = error;
+        watched.audited = now();
+    }
+
+    /// Looks for the pods' namespaces and processes.
+    pub fn locate_pods(&mut self, facts: &mut Facts) {
+        pods::locate(&mut self.netlink, self.watched.values_mut().filter_map(|it| it.pod.as_mut()));
+        for pod in self.watched.values().filter_map(|it| it.pod.as_ref()) {
+            if let (Some(namespace), Some(known)) = (&pod.namespace, facts.pods.get_mut(&pod.id)) {
+                self.places.add_namespace(namespace.inode, pod.id);
+                known.entered = true;
+                known.uid = known.uid.take().or_else(|| crate::daemon::node::pod::uid(namespace));
+            }
+        }
+        facts.name_pods();
+        self.attach_waiting(facts);
+    }
+
+    /// Goes inside the pods if other TC programs could deliver to them past our hooks.
+    pub fn cover_pods(&mut self, facts: &mut Facts) {
+        facts.node.shares_tc = self.watched.values().any(|it| it.strangers);
+        for watched in self.watched.values_mut() {
+            let exposed = facts.node.shares_tc || watched.error.is_some();
+            let Some(pod) = &mut watched.pod else { continue };
+            let Some(known) = facts.pods.get_mut(&pod.id) else { continue };
+            // Kata's runtime needs the pod's ingress qdisc for itself, and has it by the first query.
+            if exposed
+                && pod.hook.is_none()
+                && self.programs.can_enter_pods
+                && (self.tcx || known.inspected.is_some())
+            {
+                let entered = pod.enter(&mut self.programs, &self.owner, self.tcx);
+                entered.unwrap_or_else(|error| {
+                    tracing::debug!("cannot enter the pod on {}: {error:#}", watched.name)
+                });
+            }
+            known.hidden_until = if exposed && pod.hook.is_none() {
+                Time::NEVER
+            } else {
+                known.hidden_until.min(now())
+            };
+        }
+    }
+}
+
+/// Ends an interface's present role.
+fn retire(
+    watched: &mut Watched,
+    index: u32,
+    places: &mut Places,
+    owner: &Owner,
+    facts: &mut Facts,
+) {
+    places.remove_interface(index);
+    facts.uplinks.remove(&UplinkId(index));
+    if let Some(mut pod) = watched.pod.take() {
+        pod.leave(owner);
+        facts.pods.entry(pod.id).and_modify(|pod| pod.gone = Some(now()));
+    }
+}
+
+impl Drop for Interfaces {
+    fn drop(&mut self) {
+        let mut hooks = Hooks { netlink: &mut self.netlink, owner: &self.owner };
+        for (index, watched) in std::mem::take(&mut self.watched) {
+            watched.detach(index, &mut hooks);
+        }
+    }
+}

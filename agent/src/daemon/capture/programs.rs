@@ -1,0 +1,219 @@
+//! Loads the kernel programs. TC is required; each of the others says why it cannot run.
+
+use std::{error::Error, io};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use aya::{
+    Ebpf, EbpfLoader,
+    maps::{Array, MapData},
+    programs::{KProbe, RawTracePoint, SchedClassifier},
+};
+use aya_log::EbpfLogger;
+use nix::{
+    errno::Errno,
+    sys::resource::{RLIM_INFINITY, Resource, getrlimit, setrlimit},
+};
+use whydns_common::{Layout, PortSet, Ports};
+use whydns_core::diagnose::{BlindCode, BlindSpot};
+
+use super::{drops::Causes, kernel::Kernel, memory, places::Places, privileges, ring::Ring};
+use crate::daemon::options::Feature;
+
+/// Built from `ebpf/` by `cargo xtask ebpf`.
+static OBJECT: &[u8] = aya::include_bytes_aligned!("../../../bpf/whydns.o");
+
+/// Each kprobe program, with the functions that it goes on. IPv6's may be absent.
+const KPROBES: [(&str, &[&str], &[&str]); 4] = [
+    ("whydns_send", &["udp_sendmsg"], &["udpv6_sendmsg"]),
+    ("whydns_connect", &["ip4_datagram_connect"], &["ip6_datagram_connect"]),
+    ("whydns_syn", &["tcp_connect"], &[]),
+    (
+        "whydns_return",
+        &["udp_sendmsg", "ip4_datagram_connect"],
+        &["udpv6_sendmsg", "ip6_datagram_connect"],
+    ),
+];
+
+pub struct Programs {
+    ebpf: Ebpf,
+    ports: Array<MapData, [u8; size_of::<Ports>()]>,
+    log: EbpfLogger<&'static dyn log::Log>,
+    pub sees_drops: bool,
+    /// Whether the program for the pod's side of a veth can tell namespaces apart.
+    pub can_enter_pods: bool,
+    pub blind_spots: Vec<BlindSpot>,
+}
+
+impl Programs {
+    pub fn load(disabled: &[Feature]) -> Result<(Self, Ring, Places)> {
+        privileges::check()?;
+        memory::prepare();
+        // Before 5.11 maps count against the first limit. Each tcx hook is a descriptor.
+        let _ = setrlimit(Resource::RLIMIT_MEMLOCK, RLIM_INFINITY, RLIM_INFINITY);
+        let _ = getrlimit(Resource::RLIMIT_NOFILE)
+            .and_then(|(_, hard)| setrlimit(Resource::RLIMIT_NOFILE, hard, hard));
+
+        let allowed = |feature| {
+            if disabled.contains(&feature) {
+                Err(anyhow!("turned off by --disable"))
+            } else {
+                Ok(())
+            }
+        };
+        let mut kernel = allowed(Feature::Btf).and_then(|()| memory::apart(Kernel::read));
+        if let (Ok(kernel), Err(_)) = (&mut kernel, allowed(Feature::DropReasons)) {
+            kernel.layout.drop_arguments = 2;
+        }
+        let layout = kernel.as_ref().map_or(Layout::default(), |kernel| kernel.layout);
+        let mut loader = EbpfLoader::new();
+        let mut ebpf = loader
+            .btf(None)
+            .override_global("LAYOUT", bytemuck::bytes_of(&layout), true)
+            .load(OBJECT)
+            .map_err(refused)?;
+        for name in ["whydns_in", "whydns_out"] {
+            program::<SchedClassifier>(&mut ebpf, name)?.load().map_err(refused)?;
+        }
+
+        let mut blind_spots = Vec::new();
+        let with_btf = || kernel.as_ref().map(|_| ()).map_err(|error| anyhow!("BTF: {error}"));
+        let drops = with_btf().and_then(|()| trace_drops(&mut ebpf));
+        if let Err(error) = &drops {
+            tracing::debug!("no drop tracing: {error:#}");
+            let message = format!(
+                "the kernel's packet drops cannot be traced ({}), so a drop on this node has no cause",
+                error.root_cause()
+            );
+            blind_spots.push(BlindSpot::new(BlindCode::NoDropTracing, message));
+        } else if layout.drop_arguments < 3 {
+            let message = "the kernel gives no drop reasons, so drops are told apart only by the function that makes them";
+            blind_spots.push(BlindSpot::new(BlindCode::NoDropReasons, message));
+        }
+        if let Err(error) = allowed(Feature::Kprobes)
+            .and_then(|()| with_btf())
+            .and_then(|()| probe_sends(&mut ebpf))
+        {
+            tracing::debug!("no kprobes: {error:#}");
+            let message = "no kprobes, so no process names, and a send that fails for lack of a route is not seen";
+            blind_spots.push(BlindSpot::new(BlindCode::NoKprobes, message));
+        }
+
+        let can_enter_pods = kernel.is_ok() && allowed(Feature::PodSide).is_ok();
+        let reasons =
+            kernel.ok().filter(|_| layout.drop_arguments > 2).map(|kernel| kernel.drop_reasons);
+        let mut take = |name| {
+            ebpf.take_map(name).with_context(|| format!("the eBPF object has no map {name}"))
+        };
+        let ring = Ring::new(
+            take("EVENTS")?,
+            take("LOST")?,
+            take("EPOCH")?,
+            Causes::new(reasons.unwrap_or_default()),
+        )?;
+        memory::count_ring_once();
+        let places = Places::new(take("SHARES")?.try_into()?)?;
+        let ports = take(".data.ports")?.try_into()?;
+        let log = EbpfLogger::init(&mut ebpf)?;
+        Ok((
+            Self { ebpf, ports, log, sees_drops: drops.is_ok(), can_enter_pods, blind_spots },
+            ring,
+            places,
+        ))
+    }
+
+    /// A TC program and its ID. It is loaded on first use: most nodes never need some of them.
+    pub fn classifier(&mut self, name: &str) -> Result<(&mut SchedClassifier, u32)> {
+        let classifier = program::<SchedClassifier>(&mut self.ebpf, name)?;
+        if classifier.fd().is_err() {
+            classifier.load().with_context(|| format!("cannot load {name}"))?;
+        }
+        let id = classifier.info()?.id();
+        Ok((classifier, id))
+    }
+
+    pub fn set_dns_ports(&mut self, dns: &[u16]) -> Result<()> {
+        self.change_ports(|ports| {
+            ports.dns = set_of(dns);
+            ports.low_bytes = [0; _];
+            dns.iter().for_each(|port| ports.low_bytes[usize::from(port & 0xff)] = 1);
+        })
+    }
+
+    pub fn set_overlay_ports(&mut self, overlay: &[u16]) -> Result<()> {
+        self.change_ports(|ports| ports.overlay = set_of(overlay))
+    }
+
+    fn change_ports(&mut self, change: impl FnOnce(&mut Ports)) -> Result<()> {
+        let mut bytes = self.ports.get(&0, 0)?;
+        change(bytemuck::from_bytes_mut(&mut bytes));
+        Ok(self.ports.set(0, bytes, 0)?)
+    }
+
+    /// Passes the programs' own log lines to ours.
+    pub fn flush_log(&mut self) {
+        self.log.flush();
+    }
+}
+
+fn set_of(ports: &[u16]) -> PortSet {
+    let mut bits: PortSet = [0; _];
+    ports.iter().for_each(|port| bits[usize::from(port >> 3)] |= 1 << (port & 7));
+    bits
+}
+
+fn program<'a, P>(ebpf: &'a mut Ebpf, name: &str) -> Result<&'a mut P>
+where
+    &'a mut P: TryFrom<&'a mut aya::programs::Program, Error = aya::programs::ProgramError>,
+{
+    Ok(ebpf
+        .program_mut(name)
+        .with_context(|| format!("the eBPF object has no program {name}"))?
+        .try_into()?)
+}
+
+fn trace_drops(ebpf: &mut Ebpf) -> Result<()> {
+    let tracepoint = program::<RawTracePoint>(ebpf, "whydns_drop")?;
+    tracepoint.load()?;
+    tracepoint.attach("kfree_skb")?;
+    Ok(())
+}
+
+fn probe_sends(ebpf: &mut Ebpf) -> Result<()> {
+    let known = cfg!(any(target_arch = "x86_64", target_arch = "aarch64"));
+    ensure!(known, "the programs do not know this architecture's registers");
+    // Without this, aya would fall back on tracefs, whose probes outlive a crash.
+    std::fs::metadata("/sys/bus/event_source/devices/kprobe")
+        .context("the kernel has no kprobe events")?;
+    for (name, required, optional) in KPROBES {
+        let probe = program::<KProbe>(ebpf, name)?;
+        probe.load()?;
+        for function in required {
+            probe.attach(function, 0)?;
+        }
+        for function in optional {
+            let _ = probe.attach(function, 0);
+        }
+    }
+    Ok(())
+}
+
+/// Says why the kernel would not take the programs.
+fn refused(error: impl Error + Send + Sync + 'static) -> anyhow::Error {
+    let error = anyhow::Error::new(error);
+    let errno = error
+        .chain()
+        .find_map(|cause| cause.downcast_ref::<io::Error>()?.raw_os_error())
+        .map(Errno::from_raw);
+    match errno {
+        Some(Errno::EPERM) => {
+            anyhow!("the kernel does not permit loading eBPF here; {}", privileges::NEEDED)
+        }
+        Some(Errno::EINVAL | Errno::ENOSYS) if !error.is::<aya::programs::ProgramError>() => {
+            anyhow!(
+                "this kernel is too old, or built without eBPF: it has no BPF ring buffer. whydns needs Linux 5.10 or later"
+            )
+        }
+        _ => error
+            .context("the kernel refused whydns's eBPF programs, which need Linux 5.10 or later"),
+    }
+}

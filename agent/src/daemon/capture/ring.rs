@@ -1,0 +1,161 @@
+//! Reads events from the ring buffer, and the count of those that did not fit.
+
+use std::os::fd::{AsFd, BorrowedFd};
+
+use anyhow::Result;
+use aya::maps::{Array, Map, MapData, PerCpuArray, RingBuf};
+use bytemuck::{AnyBitPattern, pod_read_unaligned};
+use whydns_common::{Dropped, Header, Loss, SocketCall, kind, lost};
+use whydns_core::{
+    correlate::{DropCause, KernelDrop, Point, Sighting, SocketUse},
+    time::Time,
+    wire::packet::{Endpoint, Transport},
+};
+
+use super::{drops::Causes, places::Places};
+
+pub enum RingEvent<'a> {
+    Packet(Sighting<'a>),
+    Socket(SocketUse),
+}
+
+pub struct Ring {
+    events: RingBuf<MapData>,
+    lost: PerCpuArray<MapData, [u64; 3]>,
+    epochs: Array<MapData, u64>,
+    causes: Causes,
+    epoch: u64,
+    /// Each CPU's counts when they were last read, for each kind of loss.
+    counted: [Vec<u64>; 2],
+}
+
+/// How many events were missed, and when the first was.
+pub type Missed = Option<(u64, Time)>;
+
+/// What a pass over the ring found.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Drained {
+    pub events: usize,
+    pub bytes: usize,
+    /// The time of the last event, if more are waiting behind it.
+    pub unfinished: Option<Time>,
+    /// Whether there was a drop that the node's counters or settings may explain.
+    pub firewall_drop: bool,
+    pub routing_drop: bool,
+}
+
+impl Ring {
+    pub fn new(events: Map, lost: Map, epochs: Map, causes: Causes) -> Result<Self> {
+        Ok(Self {
+            events: events.try_into()?,
+            lost: lost.try_into()?,
+            epochs: epochs.try_into()?,
+            causes,
+            epoch: 0,
+            counted: Default::default(),
+        })
+    }
+
+    /// Hands up to `limit` events to `each`, leaving out those from other nodes' namespaces.
+    pub fn drain(
+        &mut self,
+        limit: usize,
+        places: &Places,
+        mut each: impl FnMut(RingEvent<'_>),
+    ) -> Drained {
+        let mut drained = Drained::default();
+        while let Some(record) = self.events.next() {
+            let Some((header, rest)) = split::<Header>(&record) else { continue };
+            if let Some(event) = rest
+                .get(..header.len.into())
+                .and_then(|body| decode(&header, body, places, &self.causes))
+            {
+                if let RingEvent::Packet(Sighting { point: Point::Dropped(drop), .. }) = &event {
+                    drained.firewall_drop |= drop.cause == DropCause::Netfilter;
+                    drained.routing_drop |= drop.cause == DropCause::Routing;
+                }
+                each(event);
+            }
+            drained.events += 1;
+            drained.bytes += record.len();
+            if drained.events == limit {
+                drained.unfinished = Some(Time(header.time));
+                break;
+            }
+        }
+        drained
+    }
+
+    /// What has been missed since this was last asked: for lack of room, and for lack of a share.
+    pub fn take_missed(&mut self) -> Result<(Missed, Missed)> {
+        let missed = (self.missed(lost::FULL)?, self.missed(lost::REFUSED)?);
+        if missed != (None, None) {
+            self.epoch += 1;
+            self.epochs.set(0, self.epoch, 0)?;
+        }
+        Ok(missed)
+    }
+
+    fn missed(&mut self, why: u32) -> Result<Missed> {
+        let per_cpu = self.lost.get(&why, 0)?;
+        let counted = &mut self.counted[why as usize];
+        counted.resize(per_cpu.len(), 0);
+        let mut total = None;
+        for (&words, counted) in per_cpu.iter().zip(counted) {
+            let loss: Loss = bytemuck::cast(words);
+            if let more @ 1.. = loss.count.abs_diff(std::mem::replace(counted, loss.count)) {
+                let (count, since) = total.unwrap_or((0, Time::NEVER));
+                total = Some((count + more, since.min(Time(loss.since))));
+            }
+        }
+        Ok(total)
+    }
+}
+
+impl AsFd for Ring {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.events.as_fd()
+    }
+}
+
+fn split<T: AnyBitPattern>(bytes: &[u8]) -> Option<(T, &[u8])> {
+    let (head, rest) = bytes.split_at_checked(size_of::<T>())?;
+    Some((pod_read_unaligned(head), rest))
+}
+
+fn decode<'a>(
+    header: &Header,
+    body: &'a [u8],
+    places: &Places,
+    causes: &Causes,
+) -> Option<RingEvent<'a>> {
+    let time = Time(header.time);
+    let (point, packet) = match header.kind {
+        kind::INGRESS => (places.interface(header.place)?[0], body),
+        kind::EGRESS => (places.interface(header.place)?[1], body),
+        kind::INSIDE => (Point::InPod(places.namespace(header.place)??), body),
+        kind::DROP => {
+            let pod = places.namespace(header.place)?;
+            let (dropped, packet) = split::<Dropped>(body)?;
+            let (cause, name) = causes.of(&dropped)?;
+            (Point::Dropped(KernelDrop { pod, cause, name, tracked: dropped.tracked != 0 }), packet)
+        }
+        kind::SOCKET => {
+            let (call, _) = split::<SocketCall>(body)?;
+            return Some(RingEvent::Socket(SocketUse {
+                time,
+                pod: places.namespace(header.place)?,
+                process: call.process,
+                transport: if call.protocol == 6 { Transport::Tcp } else { Transport::Udp },
+                local_port: call.local_port,
+                to: Endpoint {
+                    ip: std::net::Ipv6Addr::from(call.address).to_canonical(),
+                    port: call.port,
+                },
+                unroutable: call.unroutable != 0,
+            }));
+        }
+        _ => return None,
+    };
+    Some(RingEvent::Packet(Sighting { time, point, skb: header.skb, packet }))
+}

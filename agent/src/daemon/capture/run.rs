@@ -1,0 +1,305 @@
+//! The capture thread's loop.
+
+use std::{os::fd::AsFd, time::Duration};
+
+use anyhow::{Context, Result};
+use jiff::Timestamp;
+use nix::{
+    errno::Errno,
+    poll::{PollFd, PollFlags, PollTimeout, poll},
+    time::{ClockId, clock_gettime},
+};
+use tokio::sync::oneshot;
+use whydns_core::{
+    correlate::LINGER,
+    engine::Engine,
+    facts::{Contact, Facts, NodeFacts},
+    time::{Calendar, Time},
+    wire::printable,
+};
+
+use super::{
+    blind,
+    control::{self, Inbox, Running},
+    interfaces::Interfaces,
+    memory,
+    netlink::Netlink,
+    pace::Pace,
+    programs::Programs,
+    remove_leftovers,
+    ring::{Drained, Ring, RingEvent},
+    throttle::Throttle,
+};
+use crate::{
+    daemon::{
+        hub::Hub,
+        metrics::LossStage,
+        node::{counters::Counters, resolv},
+        options::CaptureOptions,
+    },
+    protocol::subscriber::Subscriber,
+};
+
+/// Events in one pass, so that a flood leaves time for everything else.
+const PASS: usize = 8192;
+/// How far an event's timestamp can precede its appearance in the ring.
+const SLACK: Duration = Duration::from_millis(2);
+const CHORES: Duration = Duration::from_secs(1);
+/// The least time between two checks of every pod's hooks.
+const FULL_AUDIT: Duration = Duration::from_secs(10);
+/// How often free memory is given back.
+const TRIM: Duration = Duration::from_secs(10);
+
+/// The clock that the kernel programs stamp events with.
+pub fn now() -> Time {
+    Time(0) + clock_gettime(ClockId::CLOCK_MONOTONIC).map(Duration::from).unwrap_or_default()
+}
+
+pub struct Capture {
+    pub engine: Engine,
+    pub hub: Hub,
+    pub(super) interfaces: Interfaces,
+    ring: Ring,
+    watcher: Netlink,
+    pub(super) counters: Counters,
+    started: Time,
+    last_loss: Option<Time>,
+    pace: Pace,
+    chores: Throttle,
+    full_audit: Throttle,
+    trims: Throttle,
+    pub(super) searches: Throttle,
+    pub(super) conntrack: Throttle,
+    pub(super) sysctls: Throttle,
+    /// Whether the DNS Service's target ports are captured too.
+    pub(super) follows_ports: bool,
+    stopping: bool,
+}
+
+impl Capture {
+    /// Attaches everything, runs `prepare`, and then captures until stopped.
+    pub fn start(options: &CaptureOptions, prepare: impl FnOnce(&mut Self)) -> Result<Running> {
+        let mut capture = Self::new(options)?;
+        prepare(&mut capture);
+        let (control, inbox) = control::channel()?;
+        let (end, ended) = oneshot::channel();
+        std::thread::Builder::new().name("capture".into()).spawn(move || {
+            let result = capture.run(&inbox);
+            capture.engine.stop(now(), &mut capture.hub);
+            let finished = capture.hub.finish();
+            drop(capture);
+            let _ = end.send(result.and(finished));
+        })?;
+        Ok(Running { control, ended })
+    }
+
+    fn new(options: &CaptureOptions) -> Result<Self> {
+        let (mut programs, ring, places) = Programs::load(&options.disabled())?;
+        if let removed @ 1.. = remove_leftovers(true)? {
+            tracing::info!("removed {removed} TC filters that an earlier whydns left behind");
+        }
+        let settings = options.settings();
+        programs.set_dns_ports(&settings.ports)?;
+        let name = match &options.node_name {
+            Some(name) => name.as_str().into(),
+            None => printable(&nix::unistd::gethostname()?.to_string_lossy()).into(),
+        };
+        let node =
+            NodeFacts { name: Some(name), sees_drops: programs.sees_drops, ..NodeFacts::default() };
+        let mut facts = Facts { settings, node, ..Facts::default() };
+        if options.node_name.is_some() {
+            facts.cluster.contact = Contact::Starting;
+        }
+
+        // Subscribed before the first dump, so that nothing falls between the two.
+        let watcher = Netlink::watcher().context("cannot watch interfaces over netlink")?;
+        let mut interfaces = Interfaces::new(programs, places, options)?;
+        interfaces
+            .topology
+            .resync(&mut interfaces.netlink)
+            .context("cannot list interfaces over netlink")?;
+        interfaces.reconcile(&mut facts)?;
+        interfaces.settle(&mut facts);
+        let mut capture = Self {
+            engine: Engine::new(facts),
+            hub: Hub::default(),
+            interfaces,
+            ring,
+            watcher,
+            counters: Counters::default(),
+            started: now(),
+            last_loss: None,
+            pace: Pace::default(),
+            chores: Throttle::default(),
+            full_audit: Throttle::default(),
+            trims: Throttle::default(),
+            searches: Throttle::default(),
+            conntrack: Throttle::default(),
+            sysctls: Throttle::default(),
+            follows_ports: options.ports().is_none(),
+            stopping: false,
+        };
+        // What came before every hook was in place is half a story.
+        capture.ring.drain(
+            whydns_common::RING_BYTES as usize / 64,
+            &capture.interfaces.places,
+            |_| {},
+        );
+        capture.ring.take_missed()?;
+        capture.read_sysctls();
+        capture.do_chores();
+        Ok(capture)
+    }
+
+    /// Ends capture after this pass.
+    pub fn stop(&mut self) {
+        self.stopping = true;
+    }
+
+    pub fn subscribe(&mut self, subscriber: Subscriber) {
+        self.refresh_blind_spots();
+        self.hub.subscribe(subscriber, self.interfaces.names(), &mut self.engine);
+    }
+
+    /// How many interfaces there are of each role and state.
+    pub fn interface_counts(&self) -> Vec<(&'static str, &'static str, u64)> {
+        self.interfaces.counts()
+    }
+
+    fn run(&mut self, inbox: &Inbox) -> Result<()> {
+        let mut links_changed = true;
+        while !self.stopping {
+            let drained = self.pass(links_changed)?;
+            let has_readers = self.hub.has_readers();
+            let wait = match drained {
+                Drained { unfinished: Some(_), .. } => Duration::ZERO,
+                Drained { events: 1.., .. } => self.pace.pause(now(), has_readers),
+                _ if self.engine.is_busy() || self.pods_are_starting() => {
+                    Pace::longest(has_readers)
+                }
+                _ => self.chores.next.since(now()) + Duration::from_millis(1),
+            };
+            let mut fds = [self.watcher.as_fd(), inbox.as_fd(), self.ring.as_fd()]
+                .map(|fd| PollFd::new(fd, PollFlags::POLLIN));
+            // The ring wakes us only from idleness; under load that would be once for each packet.
+            let watched = if drained.events > 0 { 2 } else { 3 };
+            match poll(&mut fds[..watched], PollTimeout::try_from(wait).unwrap_or(PollTimeout::MAX))
+            {
+                Ok(_) | Err(Errno::EINTR) => {}
+                Err(error) => return Err(error).context("cannot wait for events"),
+            }
+            let [links, jobs, _] = fds.map(|fd| fd.any().unwrap_or(true));
+            links_changed = links;
+            if jobs {
+                // After idleness the engine's time is behind, and a job may ask about the present.
+                if self.engine.now() + Pace::longest(false) < now() {
+                    self.pass(false)?;
+                }
+                inbox.run(self);
+            }
+        }
+        let until = now();
+        while self.pass(false)?.unfinished.is_some_and(|reached| reached < until) {}
+        Ok(())
+    }
+
+    /// Takes in what has happened, and advances time as far as the ring has been drained.
+    fn pass(&mut self, links_changed: bool) -> Result<Drained> {
+        let before = self.engine.now();
+        let began = now();
+        let engine = &mut self.engine;
+        let started = self.started;
+        let drained = self.ring.drain(PASS, &self.interfaces.places, |event| match event {
+            RingEvent::Packet(seen) if seen.time >= started => engine.observe(&seen),
+            RingEvent::Socket(used) if used.time >= started => engine.socket_used(&used),
+            _ => {}
+        });
+        // The ring can only have overflowed if it held something.
+        if drained.events > 0 {
+            self.note_missed()?;
+        }
+        self.pace.took(drained.bytes);
+        // After the drain, so that a pod's last packets are still known to be its own.
+        if links_changed {
+            self.follow_links()?;
+        }
+        self.gather_facts(drained, began);
+        if self.chores.fire(true, began, CHORES) {
+            self.do_chores();
+        }
+        self.engine.advance(drained.unfinished.unwrap_or(began).before(SLACK), &mut self.hub);
+        let shed = self.engine.take_shed();
+        let displaced = std::mem::take(&mut self.interfaces.displaced);
+        if shed > 0 {
+            self.engine.facts.shedding.add(before, now());
+        }
+        self.count_loss(LossStage::Table, shed);
+        self.count_loss(LossStage::Hook, displaced);
+        self.hub.flush(began);
+        Ok(drained)
+    }
+
+    fn note_missed(&mut self) -> Result<()> {
+        let (lost, refused) = self.ring.take_missed()?;
+        if let Some((count, since)) = lost {
+            self.engine.facts.losses.add(since, now());
+            self.count_loss(LossStage::Ring, count);
+        }
+        if let Some((count, since)) = refused {
+            let pods = self.interfaces.places.take_refused();
+            let facts = &mut self.engine.facts;
+            facts.shedding.add(since, now());
+            for id in pods {
+                facts.pods.entry(id).and_modify(|pod| pod.losses.add(since, now()));
+            }
+            self.count_loss(LossStage::Ring, count);
+        }
+        Ok(())
+    }
+
+    fn count_loss(&mut self, stage: LossStage, count: u64) {
+        if count > 0 {
+            self.hub.events_lost(stage, count);
+            self.last_loss = Some(now());
+        }
+    }
+
+    fn follow_links(&mut self) -> Result<()> {
+        let Interfaces { topology, netlink, .. } = &mut self.interfaces;
+        match self.watcher.changes().context("cannot follow interfaces over netlink")? {
+            Some(changes) => changes.iter().for_each(|change| topology.apply(change)),
+            None => {
+                tracing::info!("netlink dropped changes; reading all interfaces again");
+                topology.resync(netlink)?;
+            }
+        }
+        self.interfaces.reconcile(&mut self.engine.facts)
+    }
+
+    fn do_chores(&mut self) {
+        let shrunk = self.engine.shrink();
+        if self.trims.fire(true, now(), TRIM) || shrunk {
+            memory::release();
+        }
+        // Nothing announces a new tcx program, but a query with a sighting missing hints at one.
+        let all = self.full_audit.fire(self.engine.take_missed_sighting(), now(), FULL_AUDIT);
+        let facts = &mut self.engine.facts;
+        let time = now();
+        facts.calendar = Calendar { offset: Timestamp::now().as_nanosecond() - i128::from(time.0) };
+        facts.node.nameservers = resolv::of_node();
+        // A pod is remembered for as long as a record or a late reply can still name it.
+        let patience = facts.settings.timeout + LINGER;
+        facts.pods.retain(|_, pod| pod.gone.is_none_or(|gone| time < gone + patience));
+        self.interfaces.audit(all, facts);
+        self.counters.sample_conntrack(now, facts);
+        self.counters.sample_allowances(time, facts);
+        self.interfaces.programs.flush_log();
+        self.refresh_blind_spots();
+        self.hub.tidy(time, &mut self.engine);
+    }
+
+    pub(super) fn refresh_blind_spots(&mut self) {
+        let spots = blind::spots(&self.interfaces, &self.engine.facts, self.last_loss, now());
+        self.engine.set_blind_spots(spots, now(), &mut self.hub);
+    }
+}

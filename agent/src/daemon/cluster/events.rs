@@ -1,0 +1,150 @@
+//! Turns findings into Kubernetes Events on the pods that they hit, and on the node.
+
+use std::time::Duration;
+
+use foldhash::HashMap;
+use k8s_openapi::{
+    api::core::v1::{Event, EventSource, ObjectReference},
+    apimachinery::pkg::apis::meta::v1::{ObjectMeta, Time as ApiTime},
+};
+use kube::{Api, Client, api::PostParams};
+use tokio::sync::mpsc;
+use whydns_core::{
+    diagnose::{Finding, Kind, Update},
+    facts::Facts,
+    record::FindingState,
+    time::Time,
+};
+
+use crate::{daemon::hub::Listener, protocol::kubernetes};
+
+/// This node's allowance: a burst, and then one Event for each interval.
+const BURST: u32 = 25;
+const INTERVAL: Duration = Duration::from_secs(12);
+/// How soon one object can get an Event for the same kind of fault again.
+const REPEAT: Duration = Duration::from_secs(300);
+const PODS_PER_FINDING: usize = 3;
+/// The API server's own limit for the newer Events API, which readers may assume.
+const MAX_MESSAGE: usize = 1024;
+
+/// Posts Events in the background. Those that cannot be posted are dropped.
+pub fn listener(client: Client, clock: fn() -> Time) -> Listener {
+    let (sender, mut queue) = mpsc::channel::<Event>(BURST as usize);
+    tokio::spawn(async move {
+        while let Some(event) = queue.recv().await {
+            let api = Api::<Event>::namespaced(
+                client.clone(),
+                event.metadata.namespace.as_deref().unwrap_or_default(),
+            );
+            if let Err(error) = api.create(&PostParams::default(), &event).await {
+                tracing::warn!(
+                    "an Event was not posted: {}",
+                    kubernetes::explain(&error, "create events")
+                );
+            }
+        }
+    });
+    let mut limit = Limit::default();
+    Box::new(move |update, _, facts| {
+        for object in objects(update, facts) {
+            if limit.allows((object.uid.clone(), update.finding.title()), clock()) {
+                let _ = sender.try_send(event(&update.finding, object));
+            }
+        }
+    })
+}
+
+fn objects(Update { finding, askers }: &Update, facts: &Facts) -> Vec<ObjectReference> {
+    let reference = |kind: &str, namespace: Option<&str>, name: &str, uid: &str| ObjectReference {
+        api_version: Some("v1".into()),
+        kind: Some(kind.into()),
+        namespace: namespace.map(Into::into),
+        name: Some(name.into()),
+        uid: Some(uid.into()),
+        ..ObjectReference::default()
+    };
+    if finding.state != FindingState::Open || finding.kind == Kind::BlindSpot {
+        return Vec::new();
+    }
+    let pods = askers.iter().filter_map(|asker| {
+        facts.pods.get(&asker.pod()?).filter(|pod| pod.gone.is_none())?.identity.as_ref()
+    });
+    let pods = pods
+        .take(PODS_PER_FINDING)
+        .map(|pod| reference("Pod", Some(&pod.namespace), &pod.name, &pod.uid));
+    // `kubectl describe node` looks for the name in place of the UID, as the kubelet writes it.
+    let node = finding
+        .node
+        .as_deref()
+        .filter(|_| finding.kind.is_fault())
+        .map(|node| reference("Node", None, node, node));
+    node.into_iter().chain(pods).collect()
+}
+
+fn event(finding: &Finding, object: ObjectReference) -> Event {
+    let word = |word: &str| word[..1].to_uppercase() + &word[1..];
+    let mut message = format!("{}. Next: {}", finding.message, finding.next_step);
+    message.truncate(message.floor_char_boundary(MAX_MESSAGE));
+    let node = finding.node.as_deref().map(String::from);
+    Event {
+        metadata: ObjectMeta {
+            generate_name: Some("whydns-".into()),
+            namespace: Some(object.namespace.clone().unwrap_or("default".into())),
+            ..ObjectMeta::default()
+        },
+        involved_object: object,
+        type_: Some(if finding.kind.is_fault() { "Warning" } else { "Normal" }.into()),
+        reason: Some(format!(
+            "DNS{}",
+            finding.kind.to_string().split('_').map(word).collect::<String>()
+        )),
+        message: Some(message),
+        count: Some(1),
+        first_timestamp: Some(ApiTime(finding.time)),
+        last_timestamp: Some(ApiTime(finding.time)),
+        source: Some(EventSource { component: Some("whydns".into()), host: node.clone() }),
+        reporting_component: Some("whydns".into()),
+        reporting_instance: node,
+        ..Event::default()
+    }
+}
+
+#[derive(Default)]
+struct Limit {
+    /// When the allowance will be whole again.
+    refilled: Time,
+    /// Only Events that were allowed, so the allowance bounds this too.
+    recent: HashMap<(Option<String>, String), Time>,
+}
+
+impl Limit {
+    fn allows(&mut self, subject: (Option<String>, String), now: Time) -> bool {
+        self.recent.retain(|_, sent| now < *sent + REPEAT);
+        let refilled = self.refilled.max(now) + INTERVAL;
+        let allowed = refilled <= now + INTERVAL * BURST && !self.recent.contains_key(&subject);
+        if allowed {
+            self.refilled = refilled;
+            self.recent.insert(subject, now);
+        }
+        allowed
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn events_are_limited_for_each_object_and_in_all() {
+        let mut limit = Limit::default();
+        let mut allowed = |pods: std::ops::Range<u32>, seconds| {
+            let now = Time(0) + Duration::from_secs(seconds);
+            pods.filter(|pod| limit.allows((Some(pod.to_string()), "path_blocked".into()), now))
+                .count()
+        };
+        assert_eq!(
+            [allowed(0..100, 0), allowed(0..100, 24), allowed(0..1, 299), allowed(0..1, 300)],
+            [25, 2, 0, 1]
+        );
+    }
+}

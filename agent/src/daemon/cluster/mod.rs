@@ -1,0 +1,31 @@
+//! The agent's side of Kubernetes: a view of its own node, and Events for its findings.
+//!
+//! Nothing here can hold capture up: it starts without the API server, and keeps its last view
+//! while that is away.
+
+#![forbid(unsafe_code)]
+
+pub mod events;
+mod objects;
+
+mod watch;
+
+use anyhow::{Context, Result};
+use kube::{Client, Config};
+
+use super::options::CaptureOptions;
+
+pub use watch::{View, follow};
+
+/// A client with the pod's own credentials, or else the kubeconfig's. It connects to nothing yet.
+pub async fn client(options: &CaptureOptions) -> Result<Client> {
+    let inferred = Config::infer().await.ok();
+    let mut config = inferred.context("there is neither a service account nor a kubeconfig")?;
+    if let Some(url) = options.api_server() {
+        config.cluster_url = url.clone();
+    }
+    config.connect_timeout = Some(std::time::Duration::from_secs(4));
+    // The watches have their own back-off.
+    config.default_retry = false;
+    Ok(Client::try_from(config)?)
+}

@@ -1,0 +1,106 @@
+//! Hands what the engine concludes to everyone who wants it.
+
+use std::sync::Arc;
+
+use whydns_core::{
+    correlate::{Detail, Journey},
+    diagnose::{Change, Judged, Update},
+    engine::{Engine, Sink},
+    facts::Facts,
+    history::History,
+    time::Time,
+    wire::dns::ReplyStatus,
+};
+
+use super::metrics::{LossStage, Metrics};
+use crate::protocol::{
+    stream::{Ready, Record, SCHEMA},
+    subscriber::Subscriber,
+};
+
+/// Is told when a finding opens, changes or resolves. It must not block.
+pub type Listener = Box<dyn FnMut(&Update, Change, &Facts) + Send>;
+
+#[derive(Default)]
+pub struct Hub {
+    pub metrics: Option<Metrics>,
+    pub history: Option<History>,
+    pub listeners: Vec<Listener>,
+    subscribers: Vec<Subscriber>,
+}
+
+impl Hub {
+    /// Starts a trace with its `ready` record and the findings that are open already.
+    pub fn subscribe(
+        &mut self,
+        mut subscriber: Subscriber,
+        interfaces: Vec<Arc<str>>,
+        engine: &mut Engine,
+    ) {
+        let node = engine.facts.node.name.clone();
+        let blind_spots = engine.findings.blind_spots();
+        subscriber.send(Record::Ready(Ready { schema: SCHEMA, node, interfaces, blind_spots }));
+        engine.findings.blind_findings().for_each(|finding| subscriber.knows_of(finding));
+        for update in engine.findings.open() {
+            subscriber.finding(update, Change::State, &engine.facts);
+        }
+        self.subscribers.push(subscriber);
+        engine.set_detail(self.detail());
+    }
+
+    fn detail(&self) -> Detail {
+        self.subscribers.iter().map(Subscriber::detail).max().unwrap_or_default()
+    }
+
+    pub fn has_readers(&self) -> bool {
+        self.subscribers.iter().any(|subscriber| !subscriber.is_gone())
+    }
+
+    pub fn events_lost(&mut self, stage: LossStage, count: u64) {
+        self.metrics.iter_mut().for_each(|metrics| metrics.events_lost(stage, count));
+        self.subscribers.iter_mut().for_each(|subscriber| subscriber.events_lost(count));
+    }
+
+    pub fn flush(&mut self, now: Time) {
+        self.subscribers.iter_mut().for_each(|subscriber| subscriber.flush(now));
+    }
+
+    /// Forgets the traces whose readers have left, and what has grown too old.
+    pub fn tidy(&mut self, now: Time, engine: &mut Engine) {
+        self.subscribers.retain(|subscriber| !subscriber.is_gone());
+        engine.set_detail(self.detail());
+        self.history.iter_mut().for_each(|history| history.expire(now, &engine.facts));
+        self.metrics.iter_mut().for_each(|metrics| metrics.expire(now, &engine.facts));
+    }
+
+    /// Ends every trace.
+    pub fn finish(&mut self) -> anyhow::Result<()> {
+        self.subscribers.drain(..).try_for_each(Subscriber::finish)
+    }
+}
+
+impl Sink for Hub {
+    fn query(&mut self, judged: &Judged<'_>, facts: &Facts) {
+        self.metrics.iter_mut().for_each(|metrics| metrics.query(judged, facts));
+        self.history.iter_mut().for_each(|history| history.add(judged, facts));
+        self.subscribers.iter_mut().for_each(|subscriber| subscriber.query(judged, facts));
+    }
+
+    fn handshake(&mut self, judged: &Judged<'_>, facts: &Facts) {
+        self.history.iter_mut().for_each(|history| history.add(judged, facts));
+    }
+
+    fn late_reply(&mut self, journey: &Journey, time: Time, status: ReplyStatus, facts: &Facts) {
+        self.subscribers
+            .iter_mut()
+            .for_each(|subscriber| subscriber.late_reply(journey, time, status, facts));
+    }
+
+    fn finding(&mut self, update: &Update, change: Change, facts: &Facts) {
+        self.history.iter_mut().for_each(|history| history.finding(update, change, facts));
+        self.listeners.iter_mut().for_each(|listener| listener(update, change, facts));
+        self.subscribers
+            .iter_mut()
+            .for_each(|subscriber| subscriber.finding(update, change, facts));
+    }
+}

@@ -1,0 +1,184 @@
+//! The Prometheus metrics, as the plain counts that capture keeps.
+
+mod scrape;
+
+use std::{collections::BTreeMap, fmt, net::IpAddr, sync::Arc, time::Duration};
+
+use foldhash::{HashMap, HashSet};
+use whydns_core::{
+    diagnose::{Asker, Judged, Leg, Reason, Verdict},
+    facts::Facts,
+    time::Time,
+    wire::{dns::Rcode, packet::Transport},
+};
+
+pub use scrape::Scrape;
+
+const MAX_NAMESPACES: usize = 128;
+/// Backends of cluster DNS, and as many others.
+const MAX_BACKENDS: usize = 64;
+const OVERFLOW: &str = "_other";
+/// How long series outlive their namespace's last pod or their backend's last query.
+const KEEP: Duration = Duration::from_secs(600);
+const BUCKETS: [f64; 13] =
+    [0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1.0, 2.5, 5.0];
+
+/// Where events were lost.
+#[derive(Clone, Copy, Debug, strum::IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
+pub enum LossStage {
+    /// The ring buffer was full, or a pod had used its share of it.
+    Ring,
+    /// A table of queries, connections or fragments was full.
+    Table,
+    /// A hook was removed or displaced; one for each time.
+    Hook,
+}
+
+/// A label's value, of which there is a limited number.
+#[derive(Clone, Debug, Eq, Hash, PartialEq)]
+enum Capped<T> {
+    Absent,
+    Value(T),
+    Overflow,
+}
+
+impl<T: Clone + Eq + std::hash::Hash + fmt::Display> Capped<T> {
+    fn admit(value: Option<&T>, used: &mut HashMap<T, Time>, room: usize, now: Time) -> Self {
+        let Some(value) = value else { return Self::Absent };
+        if let Some(last) = used.get_mut(value) {
+            *last = now;
+        } else if used.len() < room {
+            used.insert(value.clone(), now);
+        } else {
+            return Self::Overflow;
+        }
+        Self::Value(value.clone())
+    }
+
+    fn is_in(&self, used: &HashMap<T, Time>) -> bool {
+        !matches!(self, Self::Value(value) if !used.contains_key(value))
+    }
+
+    fn label(&self) -> String {
+        match self {
+            Self::Absent => String::new(),
+            Self::Value(value) => value.to_string(),
+            Self::Overflow => OVERFLOW.into(),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+struct Latency {
+    counts: [u64; BUCKETS.len() + 1],
+    sum: f64,
+}
+
+type QueryLabels = (Leg, Capped<Arc<str>>, Verdict, Option<Reason>);
+
+#[derive(Clone, Debug, Default)]
+pub struct Metrics {
+    queries: HashMap<QueryLabels, u64>,
+    replies: HashMap<(Leg, &'static str, &'static str), u64>,
+    latency: BTreeMap<Leg, Latency>,
+    paths: HashMap<(Leg, Capped<IpAddr>, Transport, Verdict), u64>,
+    lost: [u64; 3],
+    namespaces: HashMap<Arc<str>, Time>,
+    backends: HashMap<IpAddr, Time>,
+}
+
+impl Metrics {
+    pub fn query(&mut self, judged: &Judged<'_>, facts: &Facts) {
+        let Judged { journey, leg, backend, outcome } = *judged;
+        let identity = Asker::of(journey).identity(facts);
+        let namespace = Capped::admit(
+            identity.map(|it| &it.namespace),
+            &mut self.namespaces,
+            MAX_NAMESPACES,
+            journey.sent,
+        );
+        *self.queries.entry((leg, namespace, outcome.verdict, outcome.reason)).or_default() += 1;
+
+        let room = MAX_BACKENDS * if facts.is_cluster_dns(journey.asked.to.ip) { 2 } else { 1 };
+        let backend = Capped::admit(
+            backend.as_ref().map(|it| &it.ip),
+            &mut self.backends,
+            room,
+            journey.sent,
+        );
+        *self.paths.entry((leg, backend, journey.transport, outcome.verdict)).or_default() += 1;
+
+        if let Some(reply) = &journey.reply {
+            let qtype = journey.question.as_ref().and_then(|question| question.qtype.known());
+            let rcode = reply.status.rcode.and_then(Rcode::known);
+            *self
+                .replies
+                .entry((leg, qtype.unwrap_or(OVERFLOW), rcode.unwrap_or(OVERFLOW)))
+                .or_default() += 1;
+            let seconds = reply.last_seen.since(journey.sent).as_secs_f64();
+            let latency = self.latency.entry(leg).or_default();
+            latency.counts[BUCKETS.partition_point(|&bound| bound < seconds)] += 1;
+            latency.sum += seconds;
+        }
+    }
+
+    pub fn events_lost(&mut self, stage: LossStage, count: u64) {
+        self.lost[stage as usize] += count;
+    }
+
+    /// Removes the series of namespaces and backends that have gone away.
+    pub fn expire(&mut self, now: Time, facts: &Facts) {
+        let before = self.namespaces.len() + self.backends.len();
+        if self.namespaces.values().any(|&last| last + KEEP < now) {
+            let present: HashSet<_> = facts
+                .pods
+                .values()
+                .filter_map(|pod| Some(&pod.identity.as_ref()?.namespace))
+                .collect();
+            self.namespaces.retain(|namespace, last| {
+                *last = if present.contains(namespace) { now } else { *last };
+                now <= *last + KEEP
+            });
+        }
+        self.backends
+            .retain(|&ip, last| now <= *last + KEEP || facts.cluster.backend(ip).is_some());
+        if self.namespaces.len() + self.backends.len() < before {
+            self.queries.retain(|(_, namespace, ..), _| namespace.is_in(&self.namespaces));
+            self.paths.retain(|(_, backend, ..), _| backend.is_in(&self.backends));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::daemon::hub::Hub;
+    use whydns_core::{
+        facts::{PodId, PodIdentity},
+        testing::rig::{Rig, ms},
+    };
+
+    #[test]
+    fn series_are_capped_and_go_after_their_namespaces_and_backends() {
+        let mut rig = Rig::default();
+        let mut hub = Hub::default();
+        hub.metrics = Some(Metrics::default());
+        for n in 0..2000_u32 {
+            let identity =
+                PodIdentity { namespace: format!("job-{n}").into(), ..Default::default() };
+            rig.engine.facts.pods.entry(PodId(1)).or_default().identity = Some(identity.into());
+            let backend = format!("10.1.{}.{}:53", n / 256, n % 256);
+            let sent = rig.ask_of(1, "172.20.0.10:53", &backend);
+            rig.answer(&sent);
+            rig.now += ms(50);
+            rig.engine.advance(rig.now, &mut hub);
+        }
+        rig.engine.facts.pods.remove(&PodId(1));
+        let mut metrics = hub.metrics.unwrap();
+        // In each case one of them is the overflow's.
+        assert_eq!([metrics.queries.len(), metrics.paths.len()], [129, 129]);
+        metrics.expire(rig.now + KEEP, &rig.engine.facts);
+        assert_eq!([metrics.queries.len(), metrics.paths.len()], [1, 1]);
+    }
+}

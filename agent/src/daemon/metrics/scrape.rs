@@ -1,0 +1,168 @@
+//! Encodes a copy of the metrics for one scrape.
+
+use std::{collections::BTreeMap, fmt};
+
+use prometheus_client::{
+    collector::Collector,
+    encoding::{DescriptorEncoder, EncodeMetric, NoLabelSet, text},
+    metrics::{MetricType, counter::ConstCounter, gauge::ConstGauge},
+    registry::Registry,
+};
+use whydns_core::engine::Engine;
+
+use super::{BUCKETS, Latency, LossStage, Metrics};
+
+/// Everything that one scrape reports.
+#[derive(Debug)]
+pub struct Scrape {
+    counts: Metrics,
+    findings: BTreeMap<(String, String), u64>,
+    interfaces: Vec<(&'static str, &'static str, u64)>,
+    node: [String; 2],
+}
+
+impl Scrape {
+    /// `interfaces` has each role, state and count.
+    pub fn new(
+        counts: Metrics,
+        engine: &Engine,
+        interfaces: Vec<(&'static str, &'static str, u64)>,
+    ) -> Self {
+        let mut findings = BTreeMap::new();
+        for finding in engine
+            .findings
+            .open()
+            .map(|update| &update.finding)
+            .chain(engine.findings.blind_findings())
+        {
+            *findings
+                .entry((finding.kind.to_string(), finding.reason.clone().unwrap_or_default()))
+                .or_default() += 1;
+        }
+        let node = &engine.facts.node;
+        let node = [
+            node.name.as_deref().unwrap_or_default().to_owned(),
+            node.group.clone().unwrap_or_default(),
+        ];
+        Self { counts, findings, interfaces, node }
+    }
+
+    /// The OpenMetrics text.
+    pub fn encode(self) -> String {
+        let mut registry = Registry::with_prefix("whydns");
+        let mut text = String::new();
+        registry.register_collector(Box::new(self));
+        text::encode(&mut text, &registry).map(|()| text).unwrap_or_default()
+    }
+}
+
+fn family<const N: usize>(
+    encoder: &mut DescriptorEncoder<'_>,
+    (name, help, kind): (&str, &str, MetricType),
+    labels: [&str; N],
+    series: impl Iterator<Item = ([String; N], u64)>,
+) -> fmt::Result {
+    let mut family = encoder.encode_descriptor(name, help, None, kind)?;
+    for (values, count) in series.collect::<BTreeMap<_, _>>() {
+        // Real values have none of these, and the encoder would write them as they are.
+        let values = values
+            .map(|value| value.replace(|c: char| c == '"' || c == '\\' || c.is_control(), "_"));
+        let labels: Vec<_> = labels.into_iter().zip(values).collect();
+        match kind {
+            MetricType::Counter => {
+                ConstCounter::new(count).encode(family.encode_family(&labels)?)?
+            }
+            _ => ConstGauge::new(count.cast_signed()).encode(family.encode_family(&labels)?)?,
+        }
+    }
+    Ok(())
+}
+
+impl Collector for Scrape {
+    fn encode(&self, mut encoder: DescriptorEncoder<'_>) -> fmt::Result {
+        use MetricType::{Counter, Gauge, Histogram};
+        let counts = &self.counts;
+        let encoder = &mut encoder;
+        family(
+            encoder,
+            ("queries", "DNS queries, by how they ended.", Counter),
+            ["leg", "namespace", "verdict", "reason"],
+            counts.queries.iter().map(|((leg, namespace, verdict, reason), &count)| {
+                let reason = reason.map(|reason| reason.to_string()).unwrap_or_default();
+                ([leg.to_string(), namespace.label(), verdict.to_string(), reason], count)
+            }),
+        )?;
+        family(
+            encoder,
+            ("replies", "DNS replies, by type asked and reply code.", Counter),
+            ["leg", "qtype", "rcode"],
+            counts.replies.iter().map(|(&(leg, qtype, rcode), &count)| {
+                ([leg.into(), qtype, rcode].map(String::from), count)
+            }),
+        )?;
+        family(
+            encoder,
+            ("path_queries", "DNS queries, by the backend that they went to.", Counter),
+            ["leg", "backend", "transport", "verdict"],
+            counts.paths.iter().map(|((leg, backend, transport, verdict), &count)| {
+                (
+                    [leg.to_string(), backend.label(), transport.to_string(), verdict.to_string()],
+                    count,
+                )
+            }),
+        )?;
+        let mut durations = encoder.encode_descriptor(
+            "query_duration_seconds",
+            "Time from a query to its reply.",
+            None,
+            Histogram,
+        )?;
+        for (&leg, Latency { counts, sum }) in &counts.latency {
+            let buckets: Vec<_> = BUCKETS.into_iter().chain([f64::INFINITY]).zip(*counts).collect();
+            let labels = [("leg", <&str>::from(leg))];
+            durations.encode_family(&labels)?.encode_histogram::<NoLabelSet>(
+                *sum,
+                counts.iter().sum(),
+                &buckets,
+                None,
+            )?;
+        }
+        family(
+            encoder,
+            ("findings", "Findings that are open now.", Gauge),
+            ["kind", "reason"],
+            self.findings
+                .iter()
+                .map(|((kind, reason), &count)| ([kind.clone(), reason.clone()], count)),
+        )?;
+        let stages = [LossStage::Ring, LossStage::Table, LossStage::Hook];
+        family(
+            encoder,
+            ("events_lost", "Events that whydns could not take in.", Counter),
+            ["stage"],
+            stages
+                .into_iter()
+                .map(|stage| ([<&str>::from(stage).to_owned()], counts.lost[stage as usize])),
+        )?;
+        family(
+            encoder,
+            ("interfaces", "Interfaces that whydns watches.", Gauge),
+            ["role", "state"],
+            self.interfaces
+                .iter()
+                .map(|&(role, state, count)| ([role, state].map(String::from), count)),
+        )?;
+        family(
+            encoder,
+            ("node_info", "This node and its group.", Gauge),
+            ["node", "group"],
+            [(self.node.clone(), 1)].into_iter(),
+        )?;
+        family(
+            encoder,
+            ("build_info", "The agent's version.", Gauge),
+            ["version"],
+            [([crate::VERSION.to_owned()], 1)].into_iter(),
+        )
+    }
+}

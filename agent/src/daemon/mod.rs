@@ -1,0 +1,15 @@
+#[cfg(target_os = "linux")]
+pub mod audit;
+#[cfg(target_os = "linux")]
+pub mod capture;
+#[cfg(target_os = "linux")]
+pub mod cluster;
+#[cfg(target_os = "linux")]
+pub mod hub;
+#[cfg(target_os = "linux")]
+pub mod metrics;
+#[cfg(target_os = "linux")]
+pub mod node;
+pub mod options;
+#[cfg(target_os = "linux")]
+pub mod serve;

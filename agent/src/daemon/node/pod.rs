@@ -1,0 +1,113 @@
+//! Looks inside a pod: its resolv.conf, its listeners, its routes and its UID.
+
+use std::{
+    fs::{self, File},
+    io::{BufRead, BufReader, Read},
+    os::fd::AsRawFd,
+};
+
+use nix::fcntl::{OFlag, OpenHow, ResolveFlag, openat2};
+use whydns_core::facts::Inside;
+
+use super::{namespaces::Namespace, resolv};
+
+const MAX_RESOLV_CONF: u64 = 64 << 10;
+/// Lines read of a table in `/proc/net`, which a pod can make very long.
+const MAX_ROWS: usize = 4096;
+
+pub fn inspect(namespace: &Namespace, ports: &[u16]) -> Option<Inside> {
+    let any_row = |table: &str, test: &dyn Fn(&[&str]) -> bool| {
+        let rows =
+            File::open(format!("/proc/thread-self/net/{table}")).map(BufReader::new).into_iter();
+        let mut rows = rows.flat_map(|file| file.lines().map_while(Result::ok)).take(MAX_ROWS);
+        rows.any(|row| test(&row.split_whitespace().collect::<Vec<_>>()))
+    };
+    let network = namespace.visit(|| {
+        let on_dns_port = |row: &[&str]| {
+            let port = row
+                .get(1)
+                .and_then(|local| u16::from_str_radix(local.rsplit(':').next()?, 16).ok());
+            // Connected sockets have a remote port.
+            port.is_some_and(|port| ports.contains(&port))
+                && row.get(2).is_some_and(|remote| remote.ends_with(":0000"))
+        };
+        Inside {
+            listens: any_row("udp", &on_dns_port) || any_row("udp6", &on_dns_port),
+            routes_v4: any_row("route", &|row| row.first() != Some(&"Iface")),
+            // Every interface has link-local and multicast routes.
+            routes_v6: any_row("ipv6_route", &|row| {
+                row.last() != Some(&"lo")
+                    && row.first().is_some_and(|to| !to.starts_with('f') || to.starts_with("fd"))
+            }),
+            ..Inside::default()
+        }
+    });
+    let mut inside = network.ok()?;
+    for pid in namespace.processes() {
+        if let Some(text) = resolv_conf(pid) {
+            let all = inside.nameservers.get_or_insert_default();
+            for ip in resolv::nameservers(&text) {
+                if !all.contains(&ip) {
+                    all.push(ip);
+                }
+            }
+        }
+    }
+    Some(inside)
+}
+
+/// A pod controls this path, so it must not lead out of the pod's root, or to a device or a pipe.
+fn resolv_conf(pid: u32) -> Option<String> {
+    let root = File::open(format!("/proc/{pid}/root")).ok()?;
+    let how = OpenHow::new()
+        .flags(OFlag::O_PATH | OFlag::O_CLOEXEC)
+        .resolve(ResolveFlag::RESOLVE_IN_ROOT);
+    let found = File::from(openat2(&root, "etc/resolv.conf", how).ok()?);
+    // Files in /proc claim to be regular, and can block; they also claim to be empty.
+    found.metadata().ok().filter(|metadata| metadata.is_file() && metadata.len() > 0)?;
+    let mut bytes = Vec::new();
+    File::open(format!("/proc/self/fd/{}", found.as_raw_fd()))
+        .ok()?
+        .take(MAX_RESOLV_CONF)
+        .read_to_end(&mut bytes)
+        .ok()?;
+    Some(String::from_utf8_lossy(&bytes).into_owned())
+}
+
+/// The Kubernetes UID of the pod whose processes are in `namespace`.
+pub fn uid(namespace: &Namespace) -> Option<String> {
+    namespace
+        .processes()
+        .find_map(|pid| uid_in(&fs::read_to_string(format!("/proc/{pid}/cgroup")).ok()?))
+}
+
+/// The kubelet names a pod's cgroup `pod<UID>`; systemd's driver turns the dashes into underscores.
+pub fn uid_in(cgroups: &str) -> Option<String> {
+    cgroups.split("pod").skip(1).find_map(|rest| {
+        let uid: String =
+            rest.chars().take_while(|c| c.is_ascii_hexdigit() || "-_".contains(*c)).collect();
+        // A static pod's has no dashes.
+        matches!(uid.len(), 32 | 36).then(|| uid.replace('_', "-"))
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_uid_is_found_under_either_cgroup_driver() {
+        let uid = Some("0c5e1f2a-1111-4222-8333-9d4e5f6a7b8c".to_owned());
+        assert_eq!(
+            uid_in("3:cpu:/kubepods/besteffort/pod0c5e1f2a-1111-4222-8333-9d4e5f6a7b8c/ab12\n"),
+            uid
+        );
+        assert_eq!(
+            uid_in(
+                "0::/../../kubepods-burstable-pod0c5e1f2a_1111_4222_8333_9d4e5f6a7b8c.slice/cri-containerd-ab.scope"
+            ),
+            uid
+        );
+        assert_eq!(uid_in("0::/system.slice/podman.service"), None);
+    }
+}

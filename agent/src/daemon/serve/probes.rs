@@ -1,0 +1,51 @@
+//! The open port: metrics and health. Nothing here may reveal a query's name.
+
+use std::time::Duration;
+
+use hyper::StatusCode;
+
+use super::http::{Request, Response, respond, text};
+use crate::daemon::{
+    capture::{Capture, Control},
+    metrics::Scrape,
+};
+
+/// A capture thread that takes longer than this to answer is stuck.
+const PATIENCE: Duration = Duration::from_secs(4);
+
+pub async fn handle(request: Request, control: Control) -> Response {
+    let answer = async {
+        Ok::<_, anyhow::Error>(match request.uri().path() {
+            "/metrics" => {
+                let scrape = |capture: &mut Capture| {
+                    Scrape::new(
+                        capture.hub.metrics.clone().unwrap_or_default(),
+                        &capture.engine,
+                        capture.interface_counts(),
+                    )
+                };
+                let body = control.ask(scrape).await?.encode();
+                respond(
+                    StatusCode::OK,
+                    "application/openmetrics-text; version=1.0.0; charset=utf-8",
+                    body,
+                )
+            }
+            "/healthz" => control.ask(|_| text(StatusCode::OK, "ok")).await?,
+            // Not the API server: the agent is at its most useful when the cluster is broken.
+            "/readyz" => {
+                let counts = control.ask(|capture| capture.interface_counts()).await?;
+                if counts.iter().any(|&(_, state, count)| state == "attached" && count > 0) {
+                    text(StatusCode::OK, "ok")
+                } else {
+                    text(StatusCode::SERVICE_UNAVAILABLE, "attached to no interface")
+                }
+            }
+            _ => text(StatusCode::NOT_FOUND, "try /metrics, /healthz or /readyz"),
+        })
+    };
+    match tokio::time::timeout(PATIENCE, answer).await {
+        Ok(Ok(response)) => response,
+        _ => text(StatusCode::SERVICE_UNAVAILABLE, "capture is not running"),
+    }
+}

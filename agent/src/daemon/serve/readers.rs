@@ -1,0 +1,146 @@
+//! The agent's read-only API, for the commands on a laptop.
+
+use std::{convert::Infallible, sync::Arc, time::Duration};
+
+use anyhow::{Context, Result};
+use futures_util::stream;
+use http_body_util::{BodyExt, StreamBody};
+use hyper::{StatusCode, body::Frame, header::HeaderValue};
+use tokio::net::TcpListener;
+use whydns_core::{engine::Engine, facts::Contact, history::History};
+
+use super::{
+    auth::Gate,
+    http::{self, Request, Response, respond, text},
+    sessions::{MAX_SESSIONS, Reader, Sessions},
+};
+use crate::{
+    daemon::{audit::audit, capture::Control},
+    protocol::{
+        api::{self, TraceRequest},
+        filter::Filter,
+        subscriber::{Destination, Subscriber},
+    },
+};
+
+pub struct Readers {
+    control: Control,
+    gate: Gate,
+    sessions: Sessions,
+}
+
+impl Readers {
+    pub fn serve(listener: TcpListener, control: Control, gate: Gate) -> Arc<Self> {
+        let this = Arc::new(Self { control, gate, sessions: Sessions::default() });
+        let server = this.clone();
+        let sweeper = this.clone();
+        tokio::spawn(http::serve(listener, move |request| server.clone().handle(request)));
+        tokio::spawn(async move {
+            while let Ok(contact) =
+                sweeper.control.ask(|capture| capture.engine.facts.cluster.contact).await
+            {
+                sweeper.sessions.sweep(contact != Contact::Live);
+                tokio::time::sleep(Duration::from_secs(5)).await;
+            }
+        });
+        this
+    }
+
+    /// Gives readers a moment to take the last records, once capture has ended.
+    pub async fn see_off(&self) {
+        for _ in 0..50 {
+            if self.sessions.is_any_read() {
+                tokio::time::sleep(Duration::from_millis(20)).await;
+            }
+        }
+    }
+
+    async fn handle(self: Arc<Self>, request: Request) -> Response {
+        let mut response = match self.gate.refusal(&request).await {
+            Some(refusal) => refusal,
+            None => self
+                .route(&request)
+                .await
+                .unwrap_or_else(|error| text(StatusCode::BAD_REQUEST, format!("{error:#}"))),
+        };
+        response
+            .headers_mut()
+            .insert(api::PROTOCOL_HEADER, HeaderValue::from_static(api::PROTOCOL));
+        response
+            .headers_mut()
+            .insert(api::VERSION_HEADER, HeaderValue::from_static(crate::VERSION));
+        response
+    }
+
+    async fn route(&self, request: &Request) -> Result<Response> {
+        let query = request.uri().query();
+        let json = match request.uri().path() {
+            api::TRACE => return self.trace(api::parameters(query)?).await,
+            api::REPORT => {
+                let request = api::parameters(query)?;
+                serde_json::to_vec(
+                    &self
+                        .recall(move |history, engine| {
+                            history.report(&request, engine.now(), engine)
+                        })
+                        .await?,
+                )?
+            }
+            api::ARRIVALS => {
+                let claim = api::parameters(query)?;
+                serde_json::to_vec(
+                    &self
+                        .recall(move |history, engine| {
+                            history.arrivals(&claim, engine.now(), &engine.facts)
+                        })
+                        .await?,
+                )?
+            }
+            api::CHECK => serde_json::to_vec(&audit(&self.control).await?)?,
+            _ => return Ok(text(StatusCode::NOT_FOUND, "no such route")),
+        };
+        Ok(respond(StatusCode::OK, "application/json", json))
+    }
+
+    async fn recall<T: Send + 'static>(
+        &self,
+        ask: impl FnOnce(&History, &Engine) -> T + Send + 'static,
+    ) -> Result<T> {
+        let answer = self
+            .control
+            .ask(|capture| Some(ask(capture.hub.history.as_ref()?, &capture.engine)))
+            .await?;
+        answer.context("this agent keeps no history")
+    }
+
+    async fn trace(&self, request: TraceRequest) -> Result<Response> {
+        if let Some((id, offset)) = request.resume
+            && let Some(reader) = self.sessions.resume(&id, offset)
+        {
+            return stream_from(reader, offset);
+        }
+        let filter = Filter::new(request.selection).map_err(anyhow::Error::msg)?;
+        let Some(reader) = self.sessions.open() else {
+            return Ok(text(
+                StatusCode::TOO_MANY_REQUESTS,
+                format!("{MAX_SESSIONS} traces are running already, which is the limit"),
+            ));
+        };
+        let subscriber =
+            Subscriber::new(filter, request.packets, Destination::Remote(reader.backlog.clone()));
+        self.control.ask(|capture| capture.subscribe(subscriber)).await?;
+        stream_from(reader, 0)
+    }
+}
+
+fn stream_from(reader: Reader, offset: u64) -> Result<Response> {
+    let response = hyper::Response::builder()
+        .header(api::SESSION_HEADER, &reader.id)
+        .header("content-type", "application/x-ndjson");
+    let lines = stream::unfold((reader, offset), async |(reader, offset)| {
+        let lines = reader.backlog.read(offset).await?;
+        let next = offset + lines.len() as u64;
+        Some((Ok::<_, Infallible>(Frame::data(lines)), (reader, next)))
+    });
+    Ok(response.body(StreamBody::new(lines).boxed_unsync())?)
+}

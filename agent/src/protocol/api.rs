@@ -1,0 +1,58 @@
+//! What an agent and the commands on a laptop agree on.
+//!
+//! A command reaches an agent's loopback port by port-forward, which carries no identity. So it
+//! first asks Kubernetes for a short-lived token of the reader ServiceAccount, and the agent has
+//! Kubernetes check that token.
+
+use anyhow::{Context, Result};
+use data_encoding::BASE64URL_NOPAD;
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+
+use super::filter::Selection;
+
+/// Raised only by a change that older commands or agents could not work with.
+pub const PROTOCOL: &str = "1";
+
+/// The audience of readers' tokens, which makes them useless to the API server itself.
+pub const AUDIENCE: &str = "whydns";
+
+/// Selects the agents' pods.
+pub const LABEL: &str = "app.kubernetes.io/name=whydns";
+
+/// On an agent's pod: the reader ServiceAccount's name, and the port to forward to.
+pub const READER_ANNOTATION: &str = "whydns/reader";
+pub const PORT_ANNOTATION: &str = "whydns/api-port";
+
+/// On every response.
+pub const PROTOCOL_HEADER: &str = "whydns-protocol";
+pub const VERSION_HEADER: &str = "whydns-version";
+/// On a trace: the name by which it can be resumed.
+pub const SESSION_HEADER: &str = "whydns-session";
+
+pub const TRACE: &str = "/v1/trace";
+pub const REPORT: &str = "/v1/report";
+pub const ARRIVALS: &str = "/v1/arrivals";
+pub const CHECK: &str = "/v1/check";
+
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+pub struct TraceRequest {
+    pub selection: Selection,
+    pub packets: bool,
+    /// A session, and how many of its bytes the reader has.
+    pub resume: Option<(String, u64)>,
+}
+
+/// `route` with `parameters` as its query.
+pub fn url(route: &str, parameters: &impl Serialize) -> String {
+    format!(
+        "{route}?{}",
+        BASE64URL_NOPAD.encode(&serde_json::to_vec(parameters).unwrap_or_default())
+    )
+}
+
+pub fn parameters<T: DeserializeOwned>(query: Option<&str>) -> Result<T> {
+    let json = BASE64URL_NOPAD
+        .decode(query.unwrap_or_default().as_bytes())
+        .context("the query is not base64")?;
+    serde_json::from_slice(&json).context("the query is not understood")
+}

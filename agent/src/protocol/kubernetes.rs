@@ -1,0 +1,58 @@
+//! What the agent and the client both know about Kubernetes: where cluster DNS is found, how node
+//! groups are labelled, and how to explain a failed request in an operator's words.
+
+use std::collections::BTreeMap;
+
+use kube::{Error, client::UpgradeConnectionError};
+
+/// Where the DNS Service, its EndpointSlices and its pods are by convention.
+pub const DNS_NAMESPACE: &str = "kube-system";
+pub const DNS_LABEL: &str = "k8s-app in (kube-dns,coredns)";
+
+/// The labels that name a node's group, for EKS, eksctl, Karpenter, GKE and AKS.
+const GROUP_LABELS: [&str; 7] = [
+    "eks.amazonaws.com/nodegroup",
+    "alpha.eksctl.io/nodegroup-name",
+    "karpenter.sh/nodepool",
+    "karpenter.sh/provisioner-name",
+    "cloud.google.com/gke-nodepool",
+    "kubernetes.azure.com/agentpool",
+    "agentpool",
+];
+
+/// A node's group: by the label `key` if one is given, or else by the first of the usual ones.
+pub fn group_of(labels: &BTreeMap<String, String>, key: Option<&str>) -> Option<String> {
+    match key {
+        Some(key) => labels.get(key).cloned(),
+        None => GROUP_LABELS.iter().find_map(|key| labels.get(*key)).cloned(),
+    }
+}
+
+/// The HTTP status that the API server answered with, if it answered.
+pub fn status(error: &Error) -> Option<u16> {
+    match error {
+        Error::Api(status) => Some(status.code),
+        Error::UpgradeConnection(UpgradeConnectionError::ProtocolSwitch(code)) => {
+            Some(code.as_u16())
+        }
+        _ => None,
+    }
+}
+
+/// Why an attempt to `act` ("list pods") failed.
+pub fn explain(error: &Error, act: &str) -> String {
+    let mut cause: &dyn std::error::Error = error;
+    while let Some(deeper) = cause.source() {
+        cause = deeper;
+    }
+    match (status(error), error) {
+        (Some(401), _) => "the API server answers 401 Unauthorized: it can be reached, so this is not DNS, but it does not accept these \
+             credentials. On EKS, check the access entry or aws-auth mapping of their IAM role"
+            .into(),
+        (Some(403), _) => format!("the API server answers 403 Forbidden: it can be reached, so this is not DNS, but RBAC gives no permission to {act}"),
+        (Some(code), Error::Api(status)) => format!("the API server answers {code} to an attempt to {act}: {}", status.message),
+        (Some(code), _) => format!("the API server answers {code} to an attempt to {act}"),
+        (None, Error::Auth(_)) => format!("cannot get credentials for the API server: {cause}"),
+        (None, _) => format!("cannot reach the API server: {cause}"),
+    }
+}

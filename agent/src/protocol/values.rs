@@ -1,0 +1,44 @@
+//! Readers for names and durations as people type them.
+
+use std::time::Duration;
+
+use jiff::SignedDuration;
+
+/// The name of a Kubernetes object. What it refuses could change the meaning of a URL or a selector.
+pub fn object_name(text: &str) -> Result<String, String> {
+    let name = lower_case(text)?;
+    let valid = name.starts_with(|c: char| c.is_ascii_alphanumeric())
+        && name.chars().all(|c| c.is_ascii_alphanumeric() || "-.".contains(c));
+    if valid {
+        Ok(name)
+    } else {
+        Err("a Kubernetes name has only letters, digits, dashes and dots".into())
+    }
+}
+
+/// `NAMESPACE/NAME`.
+pub fn qualified(text: &str) -> Result<(String, String), String> {
+    let (namespace, name) = text.split_once('/').ok_or("expected NAMESPACE/NAME")?;
+    Ok((object_name(namespace)?, object_name(name)?))
+}
+
+/// Names in Kubernetes and in DNS are lower case, however they are typed.
+pub fn lower_case(text: &str) -> Result<String, String> {
+    match text.trim() {
+        "" => Err("it is empty".into()),
+        text if text.len() > 1024 => Err("it is longer than 1024 bytes".into()),
+        text => Ok(text.to_ascii_lowercase()),
+    }
+}
+
+pub fn duration(text: &str) -> Result<Duration, String> {
+    let parsed = text
+        .trim()
+        .to_ascii_lowercase()
+        .parse::<SignedDuration>()
+        .ok()
+        .filter(SignedDuration::is_positive);
+    parsed
+        .map(SignedDuration::unsigned_abs)
+        .ok_or("expected a positive duration with a unit, such as 500ms, 30s or 1h15m".into())
+}

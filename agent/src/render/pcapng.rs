@@ -1,0 +1,101 @@
+//! Writes the traced queries' packets as pcapng, each query's with a comment.
+
+use std::{collections::BTreeMap, fs::File, io::BufWriter, path::Path, time::Duration};
+
+use anyhow::{Context, Result};
+use jiff::{SignedDuration, Timestamp};
+use pcap_file::{
+    DataLink,
+    pcapng::{
+        PcapNgWriter,
+        blocks::{
+            enhanced_packet::{EnhancedPacketBlock, EnhancedPacketOption},
+            interface_description::InterfaceDescriptionBlock,
+            opt_common::CommonOption,
+        },
+    },
+};
+use whydns_core::{record::Query, wire::packet::Ip};
+
+/// A lost query's record comes a timeout after its packet, so packets wait to be put in order.
+const WAIT: SignedDuration = SignedDuration::from_secs(30);
+const MAX_WAITING_BYTES: usize = 32 << 20;
+/// About what a waiting packet takes besides its bytes.
+const OVERHEAD: usize = 200;
+
+pub struct Pcapng {
+    writer: PcapNgWriter<BufWriter<File>>,
+    /// Packets with their comments. Queries that share a TCP segment share an entry.
+    waiting: BTreeMap<(Timestamp, Vec<u8>), Vec<String>>,
+    bytes: usize,
+}
+
+impl Pcapng {
+    pub fn create(path: &Path) -> Result<Self> {
+        let mut options = File::options();
+        options.write(true).create(true).truncate(true);
+        // Query names are private.
+        #[cfg(unix)]
+        std::os::unix::fs::OpenOptionsExt::mode(&mut options, 0o600);
+        let file =
+            options.open(path).with_context(|| format!("cannot create {}", path.display()))?;
+        let mut writer = PcapNgWriter::new(BufWriter::new(file))?;
+        writer.write_pcapng_block(InterfaceDescriptionBlock::new(DataLink::RAW, 0))?;
+        Ok(Self { writer, waiting: BTreeMap::new(), bytes: 0 })
+    }
+
+    pub fn add(&mut self, query: &Query) -> Result<()> {
+        let client = &query.asked.client;
+        let pod = match (&client.pod, &client.interface) {
+            (Some(_), _) => format!("pod={}", client.label()),
+            (None, Some(interface)) => format!("interface={interface}"),
+            (None, None) => format!("client={}", client.ip),
+        };
+        let comment = format!("{pod} verdict={}", query.title());
+        for packet in &query.packets {
+            let bytes = data_encoding::BASE64.decode(packet.base64.as_bytes())?;
+            let len = bytes.len();
+            let comments = self.waiting.entry((packet.time, bytes)).or_insert_with(|| {
+                self.bytes += len + OVERHEAD;
+                Vec::new()
+            });
+            if packet.own && !comments.contains(&comment) {
+                comments.push(comment.clone());
+            }
+        }
+        let newest = query.asked.time;
+        while self.bytes > MAX_WAITING_BYTES
+            || self
+                .waiting
+                .first_key_value()
+                .is_some_and(|((oldest, _), _)| newest.duration_since(*oldest) > WAIT)
+        {
+            self.write_oldest()?;
+        }
+        Ok(())
+    }
+
+    fn write_oldest(&mut self) -> Result<()> {
+        let Some(((time, bytes), comments)) = self.waiting.pop_first() else { return Ok(()) };
+        self.bytes -= bytes.len() + OVERHEAD;
+        let missing = Ip::parse(&bytes).map_or(0, |ip| ip.payload.missing);
+        let comment =
+            |text: String| EnhancedPacketOption::Common(CommonOption::Comment(text.into()));
+        self.writer.write_pcapng_block(EnhancedPacketBlock {
+            interface_id: 0,
+            timestamp: Duration::try_from(time.as_duration()).unwrap_or_default(),
+            original_len: (bytes.len() + missing) as u32,
+            data: bytes.into(),
+            options: comments.into_iter().map(comment).collect(),
+        })?;
+        Ok(())
+    }
+
+    pub fn finish(mut self) -> Result<()> {
+        while !self.waiting.is_empty() {
+            self.write_oldest()?;
+        }
+        self.writer.into_inner().into_inner()?;
+        Ok(())
+    }
+}

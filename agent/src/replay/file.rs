@@ -1,0 +1,133 @@
+//! Feeds a pcap or pcapng file to the engine, on the file's own clock.
+
+#![forbid(unsafe_code)]
+
+use std::{
+    io::{self, Cursor, Read},
+    time::Duration,
+};
+
+use anyhow::{Context, Result, anyhow, bail};
+use flate2::read::MultiGzDecoder;
+use pcap_file::{
+    pcap::{PcapReader, PcapTsResolution},
+    pcapng::{Block, PcapNgReader},
+};
+use whydns_core::{time::Time, wire::link::LinkLayer};
+
+/// The longest record or block; libpcap's own limit on a packet is a quarter of this.
+const BUFFER: usize = 1 << 20;
+
+/// Calls `each` with the time and the IP packet of every frame, until it returns false.
+///
+/// A damaged file yields its good frames and then the error.
+pub fn read_packets(input: impl Read, mut each: impl FnMut(Time, &[u8]) -> bool) -> Result<()> {
+    let (mut magic, input) = peek(input)?;
+    let mut input: Box<dyn Read + '_> = Box::new(input);
+    if let [0x1f, 0x8b, ..] = magic {
+        let (inner, decoder) = peek(MultiGzDecoder::new(input))?;
+        magic = inner;
+        input = Box::new(decoder);
+    }
+    let mut frames = 0_u64;
+    let mut frame = |time: Duration, link: LinkLayer, frame: &[u8]| {
+        frames += 1;
+        link.ip_packet(frame).is_none_or(|packet| each(Time(0) + time, packet))
+    };
+    let result = match u32::from_be_bytes(magic) {
+        0x0a0d_0d0a => pcapng(input, &mut frame),
+        0xa1b2_c3d4 | 0xd4c3_b2a1 | 0xa1b2_3c4d | 0x4d3c_b2a1 => pcap(input, &mut frame),
+        _ => bail!("it is not a pcap or pcapng file"),
+    };
+    result.map_err(|error| {
+        let cut = |cause: &(dyn std::error::Error + 'static)| {
+            cause
+                .downcast_ref::<io::Error>()
+                .is_some_and(|error| error.kind() == io::ErrorKind::UnexpectedEof)
+        };
+        if error.is::<UnknownLink>() {
+            error
+        } else if error.chain().any(cut) {
+            anyhow!("it is cut short or damaged after packet {frames}")
+        } else {
+            anyhow!("it is damaged after packet {frames}: {}", error.root_cause())
+        }
+    })
+}
+
+/// The first four bytes, and a reader that still includes them.
+fn peek<R: Read>(mut input: R) -> Result<([u8; 4], impl Read)> {
+    let mut magic = [0; 4];
+    match input.read_exact(&mut magic) {
+        Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => {
+            bail!("it is empty, or too short to be a capture")
+        }
+        result => result?,
+    }
+    Ok((magic, Cursor::new(magic).chain(input)))
+}
+
+#[derive(Debug)]
+struct UnknownLink(u32);
+
+impl std::fmt::Display for UnknownLink {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "its link type {} is none of Ethernet, raw IP, loopback and Linux cooked", self.0)
+    }
+}
+
+impl std::error::Error for UnknownLink {}
+
+fn pcap(input: impl Read, each: &mut impl FnMut(Duration, LinkLayer, &[u8]) -> bool) -> Result<()> {
+    let mut reader = PcapReader::with_capacity(input, BUFFER)?;
+    let header = reader.header();
+    let number = u32::from(header.datalink);
+    let link = LinkLayer::from_number(number).ok_or(UnknownLink(number))?;
+    let unit = if header.ts_resolution == PcapTsResolution::MicroSecond { 1000 } else { 1 };
+    while let Some(packet) = reader.next_raw_packet() {
+        let packet = packet?;
+        let fraction = u64::from(packet.ts_frac) * unit;
+        // The format has no checksum; these are all that shows a record boundary to be wrong.
+        if fraction >= 1_000_000_000 || packet.incl_len > packet.orig_len || packet.orig_len == 0 {
+            bail!("a record's header makes no sense");
+        }
+        if !each(Duration::new(packet.ts_sec.into(), fraction as u32), link, &packet.data) {
+            break;
+        }
+    }
+    Ok(())
+}
+
+fn pcapng(
+    input: impl Read,
+    each: &mut impl FnMut(Duration, LinkLayer, &[u8]) -> bool,
+) -> Result<()> {
+    let mut reader = PcapNgReader::with_capacity(input, BUFFER)?;
+    let mut time = Duration::ZERO;
+    let mut unknown = None;
+    while let Some(block) = reader.next_block() {
+        let (block, state) = block?;
+        let (interface, data) = match &block {
+            Block::EnhancedPacket(packet) => {
+                time = packet.timestamp;
+                (packet.interface_id as usize, &packet.data)
+            }
+            Block::Packet(packet) => {
+                time = packet.timestamp;
+                (packet.interface_id.into(), &packet.data)
+            }
+            Block::SimplePacket(packet) => (0, &packet.data),
+            _ => continue,
+        };
+        let number = u32::from(
+            state.interfaces().get(interface).context("a packet names no interface")?.linktype,
+        );
+        match LinkLayer::from_number(number) {
+            Some(link) if !each(time, link, data) => break,
+            Some(_) => {}
+            // The file's other interfaces are still worth reading.
+            None => unknown = Some(UnknownLink(number)),
+        }
+    }
+    unknown.map_or(Ok(()), |link| Err(link.into()))
+}
