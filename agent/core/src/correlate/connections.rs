@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::{
     arena::{Arena, Handle},
     index::{Index, Recent},
-    journey::{Exit, Journey, Kept, Origin},
+    journey::{Exit, Journey, Kept, Origin, Routed},
     quota::Quota,
     sighting::{Point, ProcessName},
 };
@@ -48,9 +48,13 @@ pub struct Connection {
     accounted: usize,
 }
 
-impl Connection {
-    pub fn goes_to(&self, server: Endpoint) -> bool {
-        self.asked.to == server || self.forwarded.is_some_and(|route| route.to == server)
+impl Routed for Connection {
+    fn asked(&self) -> &Route {
+        &self.asked
+    }
+
+    fn forwarded(&self) -> Option<&Route> {
+        self.forwarded.as_ref()
     }
 }
 

@@ -197,6 +197,31 @@ pub struct Journey {
     pub(super) span: Span,
 }
 
+/// Something that a client sends to a server, and whose addresses NAT may rewrite on the way: a
+/// query or a TCP connection.
+pub(super) trait Routed {
+    /// Its addresses as first seen.
+    fn asked(&self) -> &Route;
+
+    /// Its addresses after NAT, if it has been seen that far.
+    fn forwarded(&self) -> Option<&Route>;
+
+    /// Whether `server` is its destination, before or after NAT.
+    fn goes_to(&self, server: Endpoint) -> bool {
+        self.asked().to == server || self.forwarded().is_some_and(|route| route.to == server)
+    }
+}
+
+impl Routed for Journey {
+    fn asked(&self) -> &Route {
+        &self.asked
+    }
+
+    fn forwarded(&self) -> Option<&Route> {
+        self.forwarded.as_ref()
+    }
+}
+
 impl Journey {
     pub(super) fn new(
         time: Time,
@@ -251,10 +276,6 @@ impl Journey {
     /// Whether `question` could be this query's. One that was not captured could be any.
     pub(super) fn asks(&self, question: Option<QuestionRef<'_>>) -> bool {
         question.zip(self.question.as_ref()).is_none_or(|(seen, ours)| seen.is(ours))
-    }
-
-    pub(super) fn goes_to(&self, server: Endpoint) -> bool {
-        self.asked.to == server || self.forwarded.is_some_and(|route| route.to == server)
     }
 
     /// Whether the client is still waiting, so that the same query again is a retransmission.

@@ -18,8 +18,8 @@ mod udp;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use self::{
-    connections::Connections, fragmented::Fragmented, index::Recent, processes::Processes,
-    table::JourneyTable, udp::BufferTrace,
+    connections::Connections, fragmented::Fragmented, index::Recent, journey::Routed,
+    processes::Processes, table::JourneyTable, udp::BufferTrace,
 };
 use crate::{
     facts::{Facts, PodId},

@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::{
     Correlator, Detail, Notice,
     arena::Handle,
-    journey::{Exit, Journey, Kept, Origin, Refusal},
+    journey::{Exit, Journey, Kept, Origin, Refusal, Routed},
     sighting::{DropCause, Point, Sighting},
 };
 use crate::{

@@ -10,7 +10,7 @@ use super::{
     Correlator, Detail, Notice,
     arena::Handle,
     index::Handles,
-    journey::{Attempt, Direction, Exit, Journey, Origin},
+    journey::{Attempt, Direction, Exit, Journey, Origin, Routed},
     sighting::{Point, Sighting},
 };
 use crate::{
