@@ -2,16 +2,22 @@
 
 use std::num::NonZeroU32;
 
+/// A reference to a value in an arena. Once that value is removed, the handle finds nothing, even
+/// if its slot has been reused.
 #[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
 pub struct Handle {
     index: u32,
+    /// Tells this value from the others that have had the same slot.
     serial: NonZeroU32,
 }
 
+/// A vector of reusable slots, each of which holds a value and its serial number.
 pub struct Arena<T> {
     slots: Vec<Option<(NonZeroU32, T)>>,
+    /// The indexes of the empty slots. The last one is used next.
     free: Vec<u32>,
-    /// The latest value's. It comes round after four billion, long after any handle has gone.
+    /// The serial number of the latest value. It wraps around after four billion values, long after
+    /// any handle with the same number has gone.
     serial: NonZeroU32,
 }
 
@@ -22,7 +28,7 @@ impl<T> Default for Arena<T> {
 }
 
 impl<T> Arena<T> {
-    /// No more slots than this are not worth shrinking.
+    /// An arena with at most this many slots is not worth shrinking.
     const SMALL: usize = 2048;
 
     #[inline]
@@ -64,8 +70,11 @@ impl<T> Arena<T> {
         })
     }
 
-    /// If it is mostly empty, frees the slots at its end, and returns whether that halved it.
-    /// New values then take the first slots, so that a later call finds more.
+    /// Frees the empty slots at the end, if the arena is mostly empty and that would at least halve
+    /// it. Returns whether it did.
+    ///
+    /// Values cannot move, so one live value near the end prevents this. A mostly empty arena
+    /// therefore gives its lowest slots to new values, so that a later call can free more.
     pub fn shrink(&mut self) -> bool {
         let before = self.slots.len();
         if before <= Self::SMALL.max(self.len() * 4) {

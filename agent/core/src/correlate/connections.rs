@@ -1,4 +1,4 @@
-//! The table of TCP connections to DNS ports.
+//! The table of TCP connections to DNS ports, with the limits on their number and their memory.
 
 use std::time::Duration;
 
@@ -17,34 +17,45 @@ use crate::{
     },
 };
 
+/// The most connections that are followed at once.
 const CAPACITY: usize = 16_384;
-/// Bytes of unfinished messages and kept packets in all connections. Past its client's part of
-/// this, the connection that adds more loses its own.
+/// The most bytes of unfinished messages and kept packets in all connections together. A connection
+/// that takes its client past its share of this loses what it has buffered.
 const MAX_BUFFERED: usize = 8 << 20;
-/// A connection that is forgotten is picked up again at its next query.
+/// How long an established connection is remembered without traffic. One that has been forgotten is
+/// picked up again at its next query.
 const IDLE: Duration = Duration::from_secs(120);
+/// How often the table is searched for connections that are over.
 const SWEEP: Duration = Duration::from_millis(250);
 
+/// One TCP connection from a client to a nameserver.
 pub struct Connection {
     pub origin: Origin,
+    /// Where the connection was first seen.
     pub first_point: Point,
+    /// The client and the nameserver, as first seen.
     pub asked: Route,
+    /// The client and the nameserver on the other side of NAT, once they have been seen there.
     pub forwarded: Option<Route>,
     pub exit: Option<Exit>,
     /// The client's initial sequence number, if its SYN was seen.
     pub isn: Option<u32>,
     pub process: Option<ProcessName>,
+    /// The bytes from the client to the server.
     pub queries: Stream,
+    /// The bytes from the server to the client.
     pub replies: Stream,
-    /// Its handshake and queries, open or lingering.
+    /// The journeys of its handshake and queries, oldest first. They are either open or kept for a
+    /// late reply.
     pub journeys: Vec<Handle>,
     pub last_seen: Time,
     /// Whether either side has sent a FIN or a reset.
     pub ended: bool,
-    /// Whether a drop has had a record that no question could be read for.
-    pub reported: bool,
+    /// Whether a journey has been opened for a dropped query that could not be read.
+    pub unreadable_reported: bool,
     /// Segments that no record has taken yet, for `--pcap`.
     pub packets: Vec<(Span, Kept)>,
+    /// The number of bytes that are charged to its client in `Connections::buffers`.
     accounted: usize,
 }
 
@@ -58,17 +69,25 @@ impl Routed for Connection {
     }
 }
 
+/// All the connections that are being followed.
 pub struct Connections {
     all: Arena<Connection>,
+    /// The connections by their client's address, both before and after source NAT.
     by_client: Index<Endpoint>,
-    /// Segments that have just entered the node, by sequence number, which NAT leaves alone.
+    /// The connections of segments that have just entered the node, by sequence number, which NAT
+    /// leaves alone. The value is `None` if the connection was shed.
     pub in_transit: Recent<u32, Option<Handle>>,
-    /// By kernel address, the sequence number of a pod's segment that was not its own to send.
+    /// The segments that pods have just sent to other ports than DNS's, by the address of their
+    /// kernel buffer. The value is the sequence number if the segment answered no connection, and
+    /// may therefore be forged.
     pub strays: Recent<u64, Option<u32>>,
+    /// Each client's share of the connections.
     quota: Quota,
+    /// Each client's share of the buffered bytes.
     buffers: Quota,
+    /// When [`Self::expire`] last searched the table.
     swept: Time,
-    /// Connections refused for lack of room.
+    /// The number of connections that were refused, or lost their buffers, for lack of room.
     pub shed: u64,
 }
 
@@ -86,6 +105,7 @@ impl Connections {
         }
     }
 
+    /// Adds a connection, unless its client has used up its share of the table.
     pub fn open(
         &mut self,
         time: Time,
@@ -110,7 +130,7 @@ impl Connections {
             journeys: Vec::new(),
             last_seen: time,
             ended: false,
-            reported: false,
+            unreadable_reported: false,
             packets: Vec::new(),
             accounted: 0,
         });
@@ -135,21 +155,26 @@ impl Connections {
             .rfind(|&handle| self.all.get(handle).is_some_and(&fits))
     }
 
-    /// Records the connection's addresses after NAT.
+    /// Records the connection's addresses after NAT, so that it can be found by those too.
     pub fn forward(&mut self, handle: Handle, route: Route) {
         let Some(connection) = self.all.get_mut(handle) else { return };
         let alias = |route: Route| Some(route.from).filter(|&from| from != connection.asked.from);
-        let old = connection.forwarded.and_then(alias);
-        let new = alias(route);
+        let old_alias = connection.forwarded.and_then(alias);
+        let new_alias = alias(route);
         connection.forwarded = Some(route);
-        if old != new {
-            old.inspect(|&old| self.by_client.remove(old, handle));
-            new.and_then(|new| self.by_client.insert(new, handle));
+        if old_alias != new_alias {
+            if let Some(client) = old_alias {
+                self.by_client.remove(client, handle);
+            }
+            if let Some(client) = new_alias {
+                self.by_client.insert(client, handle);
+            }
         }
     }
 
-    /// Brings the count of buffered bytes up to date after a change to the connection.
-    pub fn account(&mut self, handle: Handle) {
+    /// Charges the connection's client for what the connection now buffers. If that exceeds the
+    /// client's share, the buffers are discarded.
+    pub fn account_buffers(&mut self, handle: Handle) {
         let Some(connection) = self.all.get_mut(handle) else { return };
         self.buffers.give_back(connection.origin, connection.accounted);
         connection.accounted = connection.queries.buffered()
@@ -167,16 +192,17 @@ impl Connections {
     /// Gives a journey that is ending the segments that its connection has kept so far.
     pub fn hand_over_packets(&mut self, journey: &mut Journey) {
         if journey.transport == Transport::Tcp
-            && let Some(handle) = self.find(journey.asked.from, |it| it.asked == journey.asked)
+            && let Some(handle) =
+                self.find(journey.asked.from, |connection| connection.asked == journey.asked)
             && let Some(connection) = self.all.get_mut(handle)
         {
-            journey
-                .packets
-                .extend(std::mem::take(&mut connection.packets).into_iter().map(|(_, kept)| kept));
-            self.account(handle);
+            let packets = std::mem::take(&mut connection.packets);
+            journey.packets.extend(packets.into_iter().map(|(_, kept)| kept));
+            self.account_buffers(handle);
         }
     }
 
+    /// Frees the memory that a flood has left unused, and returns whether there was any.
     pub fn shrink(&mut self) -> bool {
         let shrunk = self.all.shrink();
         if shrunk {
@@ -192,16 +218,19 @@ impl Connections {
         }
         self.swept = now;
         let mut expired = Vec::new();
-        for (handle, it) in self.all.iter_mut() {
-            it.journeys.retain(|&journey| waits(journey));
-            it.journeys.shrink_to(4.max(2 * it.journeys.len()));
-            let patience = match (it.ended, it.replies.is_started()) {
+        for (handle, connection) in self.all.iter_mut() {
+            connection.journeys.retain(|&journey| waits(journey));
+            connection.journeys.shrink_to(4.max(2 * connection.journeys.len()));
+            let patience = match (connection.ended, connection.replies.is_started()) {
+                // The connection is established, and may be used again.
                 (false, true) => IDLE.max(timeout),
-                (true, _) if it.journeys.is_empty() => SWEEP,
-                // Longer than the gaps between a SYN's first retransmissions.
+                // The connection has ended, and no journey waits on it.
+                (true, _) if connection.journeys.is_empty() => SWEEP,
+                // The handshake or a query is unanswered. Ten seconds is longer than the gaps
+                // between a SYN's first retransmissions.
                 _ => timeout.max(Duration::from_secs(10)),
             };
-            expired.extend((it.last_seen + patience < now).then_some(handle));
+            expired.extend((connection.last_seen + patience < now).then_some(handle));
         }
         for handle in expired {
             let Some(connection) = self.all.get(handle) else { continue };

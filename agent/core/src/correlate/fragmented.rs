@@ -1,4 +1,5 @@
-//! Fragmented UDP: reassembles it, and ties a dropped fragment, which has no ports, to its query.
+//! Handles fragmented UDP. It reassembles datagrams, and ties the drop of a fragment to its query,
+//! although only a datagram's first fragment has ports.
 
 use std::time::Duration;
 
@@ -21,19 +22,23 @@ use crate::{
     },
 };
 
-/// Fragments of one datagram pass within this time.
+/// The time within which all fragments of one datagram are expected to pass.
 const TOGETHER: Duration = Duration::from_secs(1);
 
-/// A datagram's source and identification. A fragment is dropped before NAT or after it, at a place
-/// where its first fragment has been seen with the same source.
-type Identity = (std::net::IpAddr, u32);
+/// A datagram's source address and IP identification. NAT can change the source, but whether a
+/// fragment is dropped before NAT or after it, the first fragment has been seen on that side with
+/// the same source.
+type DatagramIdentity = (std::net::IpAddr, u32);
 
+/// What is remembered about recent fragments.
 pub struct Fragmented {
+    /// The datagrams that are being reassembled, separately for each point.
     pub pieces: Fragments<Point>,
-    /// The journeys that recent first fragments answer.
-    replies: Recent<Identity, (Time, Handle)>,
-    /// Recent drops of fragments, which can precede the first one's sighting.
-    drops: Recent<Identity, (Time, KernelDrop)>,
+    /// For each recent first fragment of a reply, when it was seen and which journey it answers.
+    replies: Recent<DatagramIdentity, (Time, Handle)>,
+    /// Recent drops of fragments. They are kept because a drop can come before the first fragment
+    /// is seen.
+    drops: Recent<DatagramIdentity, (Time, KernelDrop)>,
 }
 
 impl Fragmented {
@@ -41,22 +46,28 @@ impl Fragmented {
         Self { pieces: Fragments::default(), replies: Recent::default(), drops: Recent::default() }
     }
 
+    /// Forgets datagrams that have been incomplete for `patience`.
     pub fn expire(&mut self, now: Time, patience: Duration) {
         self.pieces.expire(now, patience);
     }
 }
 
 impl Correlator {
+    /// Takes in a sighting of one IP fragment.
     pub(super) fn fragment(&mut self, seen: &Sighting<'_>, ip: &Ip<'_>, facts: &Facts) {
         let Some(fragment) = ip.fragment.filter(|_| ip.protocol == IpNumber::UDP) else { return };
         let key = (ip.source, fragment.id);
-        // Each fragment has a buffer of its own, so the address identifies nothing.
+        // Each fragment has a buffer of its own, so a buffer's address does not identify the
+        // datagram.
         let seen = &Sighting { skb: 0, ..*seen };
         match (ip.content(), seen.point.kernel_drop()) {
+            // A dropped first fragment has the ports and the DNS header, so it is matched like any
+            // dropped datagram.
             (Some(Content::Udp(route, data)), Some(drop)) => {
                 self.fragmented.drops.insert(key, (seen.time, drop));
                 return self.datagram(&Datagram { seen, ip, route, packets: &[] }, data, facts);
             }
+            // The first fragment of a reply says which journey the other fragments belong to.
             (Some(Content::Udp(route, data)), None) => {
                 if let Some(message) = Message::new(data).filter(|message| !message.is_query())
                     && let Some(&handle) = self.answered_by(seen.point, route, message).last()
@@ -66,6 +77,7 @@ impl Correlator {
                         .update(handle, seen.time, facts, |journey| journey.partial_reply = true);
                 }
             }
+            // A dropped fragment without ports can be tied to its reply only by its identity.
             (_, Some(drop)) => _ = self.fragmented.drops.insert(key, (seen.time, drop)),
             _ => {}
         }
@@ -82,10 +94,12 @@ impl Correlator {
                 self.datagram(&Datagram { seen, ip: &ip, route, packets: &packets }, data, facts);
             }
         }
-        // Checked last, and for every piece: whichever came first, the client lacks the dropped one.
-        if let Some((first, handle)) = self.fragmented.replies.get(key)
-            && let Some((dropped, drop)) = self.fragmented.drops.get(key)
-            && seen.time < first.min(dropped) + TOGETHER
+        // If any fragment of a reply was dropped, the client cannot reassemble it. This is checked
+        // for every fragment, since the drop and the first fragment can come in either order, and
+        // it is checked last, since a sighting of the whole reply would clear the drop.
+        if let Some((first_seen_at, handle)) = self.fragmented.replies.get(key)
+            && let Some((dropped_at, drop)) = self.fragmented.drops.get(key)
+            && seen.time < first_seen_at.min(dropped_at) + TOGETHER
         {
             self.table
                 .update(handle, seen.time, facts, |journey| journey.reply_dropped(seen, drop));

@@ -1,4 +1,5 @@
-//! Two ways to find a handle: exactly by key, or cheaply among the most recent.
+//! Two look-up tables: [`Index`], which keeps its entries until they are removed, and [`Recent`],
+//! which is cheaper but may forget.
 
 use std::{
     collections::{HashMap, hash_map::Entry},
@@ -11,19 +12,21 @@ use smallvec::SmallVec;
 
 use super::arena::Handle;
 
+/// A list of handles that needs no allocation for one or two.
 pub type Handles = SmallVec<[Handle; 2]>;
 
-/// Handles by key, oldest first.
+/// A map from a key to its handles, oldest first.
 ///
-/// Only a key's 64-bit hash is kept, which halves the table. Its seed is secret, and whoever looks
-/// a key up goes on to compare addresses and questions.
+/// Only a key's 64-bit hash is stored, which halves the size of the table. A collision does no
+/// harm: the seed is secret, so none can be provoked, and callers go on to compare addresses and
+/// questions.
 pub struct Index<K> {
     handles: HashMap<u64, Handles, BuildHasherDefault<Hashed>>,
     hasher: foldhash::quality::RandomState,
     key: PhantomData<K>,
 }
 
-/// Passes on what is a hash already.
+/// A hasher for keys that are hashes already, which it passes on unchanged.
 #[derive(Default)]
 struct Hashed(u64);
 
@@ -44,7 +47,7 @@ impl<K> Default for Index<K> {
 }
 
 impl<K: Hash> Index<K> {
-    /// Keeps a look-up short when a flood repeats one key.
+    /// The most handles under one key. It keeps a look-up short when a flood repeats one key.
     const MAX_PER_KEY: usize = 32;
 
     /// Adds `handle`, and returns the oldest one if that had to make way.
@@ -73,7 +76,7 @@ impl<K: Hash> Index<K> {
     }
 }
 
-/// A fixed table in which a new entry overwrites whichever shares its slot.
+/// A cache of fixed size, in which a new entry overwrites whichever entry shares its slot.
 pub struct Recent<K, V> {
     slots: Box<[Option<(K, V)>]>,
     hasher: RandomState,

@@ -1,4 +1,7 @@
-//! One query and everything that was seen to become of it.
+//! The [`Journey`]: one query and everything that was seen to become of it.
+//!
+//! The other modules decide which journey a sighting belongs to. This one decides what the sighting
+//! then changes.
 
 use serde::{Deserialize, Serialize};
 
@@ -13,15 +16,20 @@ use crate::{
     },
 };
 
-/// Who asked.
+/// The number of kept packets at which a journey stops keeping those of its query.
+const MAX_KEPT_PACKETS: usize = 16;
+
+/// The client that sent a query.
 #[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
 pub enum Origin {
     Pod(PodId),
+    /// A process in the node's own network namespace.
     Node,
     /// A client beyond an uplink.
     Network,
     /// A client whose packet we did not see enter the node.
     Unseen,
+    /// A client in a capture file, of which only the address is known.
     File,
 }
 
@@ -33,6 +41,9 @@ impl Origin {
             Point::In(_) => Self::Network,
             Point::File => Self::File,
             Point::Loopback => Self::Node,
+            // A query that is dropped inside a pod is that pod's own, unless it was dropped at the
+            // receiving socket. Then the pod is the server, and is the client too only if the query
+            // went to its loopback address.
             Point::Dropped(KernelDrop { pod: Some(pod), cause, .. })
                 if route.to.ip.is_loopback()
                     || !matches!(cause, DropCause::NoSocket | DropCause::BufferFull) =>
@@ -53,10 +64,13 @@ pub enum Exit {
 }
 
 impl Exit {
-    /// The exit of a query that was known to have left by `known`, and is now seen at `point`.
+    /// Updates a query's exit for a sighting at `point`. `known` is the exit that earlier sightings
+    /// gave.
     pub(super) fn after(known: Option<Self>, point: Point) -> Option<Self> {
         match point {
-            // The first of stacked uplinks is the one that was chosen; a bridge floods its uplink too.
+            // An uplink does not replace a known exit. When uplinks are stacked, the first is the
+            // one that routing chose, and a bridge that delivers to a pod may flood a copy to its
+            // uplink.
             Point::Out(uplink) => known.or(Some(Self::Uplink(uplink))),
             Point::ToPod(pod) | Point::InPod(pod) => Some(Self::Pod(pod)),
             Point::Loopback | Point::File => None,
@@ -64,12 +78,14 @@ impl Exit {
         }
     }
 
-    /// Whether an answer that is seen at `point` must be forged: a pod cannot answer what left the node.
+    /// Whether an answer that is seen at `point` must be forged, given the query's `known` exit. A
+    /// pod cannot answer a query that left the node.
     pub(super) fn rules_out(known: Option<Self>, point: Point) -> bool {
         matches!((known, point), (Some(Self::Uplink(_)), Point::FromPod(_)))
     }
 }
 
+/// Which half of an exchange a packet belongs to.
 #[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
 #[derive(Deserialize, Serialize, strum::Display)]
 #[serde(rename_all = "lowercase")]
@@ -79,6 +95,7 @@ pub enum Direction {
     Reply,
 }
 
+/// The kernel's drop of a journey's query or reply.
 #[derive(Clone, Copy, Debug)]
 pub struct JourneyDrop {
     pub time: Time,
@@ -86,26 +103,30 @@ pub struct JourneyDrop {
     pub by: KernelDrop,
 }
 
-/// Word from the other side that no reply will come.
+/// A signal from the server or the network that no reply will come.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub enum Refusal {
-    /// A port unreachable from the address asked, or a reset to the SYN.
+    /// Nothing listens on the port: the address that was asked sent an ICMP port unreachable, or
+    /// reset the SYN.
     Closed,
-    /// Another ICMP error.
+    /// Any other ICMP error came, either from the address that was asked or from elsewhere.
     Unreachable { from_backend: bool },
     /// The server ended an established connection.
     HungUp,
 }
 
-/// How far a reply has come.
+/// How far a reply has come on its way to the client.
 #[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
 pub enum Stage {
+    /// It is on the node, and has yet to be seen going to the client.
     OnNode,
     /// It reached the last hook that the node has before the client.
     Handed,
+    /// It was seen on the client pod's own side of the veth.
     InPod,
 }
 
+/// The reply to a query, summed up over all its sightings.
 #[derive(Clone, Debug)]
 pub struct Reply {
     pub first_seen: Time,
@@ -114,17 +135,21 @@ pub struct Reply {
     pub stage: Stage,
     /// Its source, as last seen.
     pub source: Endpoint,
+    /// Where it was last seen.
     point: Point,
+    /// The address of its kernel buffer when it was last seen, or zero.
     skb: u64,
-    /// A copy got through, so that a later drop is a duplicate's.
+    /// Whether another copy came after one had been handed to the client. A later drop is then
+    /// taken to be of the duplicate.
     settled: bool,
-    /// Its place in a TCP stream.
+    /// The sequence numbers that it occupies, if it came over TCP.
     pub(super) span: Span,
     /// The message, kept only while someone reads answers.
     bytes: Box<[u8]>,
 }
 
 impl Reply {
+    /// The reply message, if its bytes were kept.
     pub fn message(&self) -> Option<Message<'_>> {
         Message::new(Captured::whole(&self.bytes))
     }
@@ -135,53 +160,69 @@ impl Reply {
 pub struct Kept {
     pub time: Time,
     pub bytes: Vec<u8>,
-    /// `None` for another part of the query's TCP connection.
+    /// Whether it carries the query or the reply. It is `None` for any other segment of the query's
+    /// TCP connection.
     pub part: Option<Direction>,
 }
 
 impl Kept {
-    /// About how much memory it takes.
+    /// Estimates how much memory it takes.
     pub(super) fn size(&self) -> usize {
         self.bytes.len() + 4 * size_of::<Self>()
     }
 }
 
-/// What identifies the latest attempt's packet across NAT.
+/// What identifies the packet of a query's latest transmission, even after NAT has changed its
+/// addresses.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Attempt {
     pub time: Time,
+    /// The address of the packet's kernel buffer.
     pub skb: u64,
+    /// The packet's IPv4 identification or IPv6 flow label.
     pub mark: u32,
+    /// The mark of the attempt before this one, whose packet may still be on the node.
     pub earlier_mark: Option<u32>,
+    /// The packet's hop limit. In a capture file, a lower one shows that it has been forwarded.
     pub hop_limit: u8,
-    /// Whether it has been seen leaving.
+    /// Whether the packet has been seen going on towards its server.
     pub left: bool,
 }
 
+/// One query with its retransmissions, and all that is known of its way and its reply.
+///
+/// A TCP handshake has a journey too, and so has a send that failed for want of a route.
 #[derive(Clone, Debug)]
 pub struct Journey {
     pub origin: Origin,
+    /// Where the query was first seen.
     pub first_point: Point,
     pub transport: Transport,
+    /// When the query was first seen.
     pub sent: Time,
+    /// How many times the client sent the query.
     pub attempts: u32,
     /// The client and the nameserver, as first seen.
     pub asked: Route,
-    /// The same after NAT, once the query has been seen going on.
+    /// The client and the nameserver after NAT, once the query has been seen that far.
     pub forwarded: Option<Route>,
-    /// `None` for a TCP handshake, or a call that failed before any question.
+    /// The DNS message's ID. It is `None` for a TCP handshake, and for an attempt that failed
+    /// before a message could be read.
     pub id: Option<u16>,
     pub question: Option<Question>,
     pub process: Option<ProcessName>,
     pub exit: Option<Exit>,
     pub reply: Option<Reply>,
+    /// The drop that ended the query or its reply. A later sighting can show it to have been
+    /// harmless, and clear it.
     pub dropped: Option<JourneyDrop>,
     pub refusal: Option<Refusal>,
     /// Whether the first fragment of a reply came in.
     pub partial_reply: bool,
-    /// Whether its socket sent another query at the same moment.
+    /// Whether its socket sent another query at almost the same moment, which is what a conntrack
+    /// race needs.
     pub paired: bool,
-    /// Whether its socket asked another nameserver the same, with the same ID.
+    /// Whether its socket sent a query with the same ID to another nameserver.
     pub(super) fanned_out: bool,
     /// Whether the send itself failed for want of a route.
     pub unroutable: bool,
@@ -189,11 +230,13 @@ pub struct Journey {
     pub stream_gap: bool,
     /// Whether a finding has counted it already.
     pub counted: bool,
+    /// The packets that are kept for `--pcap`.
     pub packets: Vec<Kept>,
     pub(super) attempt: Attempt,
-    /// Copies handed to pods, less those that proved to be a bridge's flooding.
+    /// The number of copies that were handed to pods, less those that a pod dropped because a
+    /// bridge had only flooded them to it.
     deliveries: u8,
-    /// Its place in a TCP stream.
+    /// The sequence numbers that the query or SYN occupies, if it went over TCP.
     pub(super) span: Span,
 }
 
@@ -260,7 +303,8 @@ impl Journey {
 
     /// Where the query went after Service translation, if it got that far.
     pub fn backend(&self, facts: &Facts) -> Option<Endpoint> {
-        // No hook sees a query go on to a process of the node's own.
+        // A query that is delivered to one of the node's own processes passes no further hook, so
+        // it is taken to have arrived unless it was dropped and never answered.
         let arrived =
             facts.is_local(self.asked.to.ip) && (self.reply.is_some() || self.dropped.is_none());
         self.forwarded.map(|route| route.to).or(arrived.then_some(self.asked.to))
@@ -273,7 +317,8 @@ impl Journey {
             && self.reply.as_ref().is_some_and(|reply| reply.source == self.asked.to)
     }
 
-    /// Whether `question` could be this query's. One that was not captured could be any.
+    /// Whether `question` could be this query's. If either question was not captured, they are
+    /// taken to match.
     pub(super) fn asks(&self, question: Option<QuestionRef<'_>>) -> bool {
         question.zip(self.question.as_ref()).is_none_or(|(seen, ours)| seen.is(ours))
     }
@@ -285,36 +330,47 @@ impl Journey {
             && self.reply.as_ref().is_none_or(|reply| reply.stage == Stage::OnNode)
     }
 
-    /// Takes in a sighting of the query.
+    /// Takes in a sighting of the query, whose addresses at that point are `route`.
     pub(super) fn query_seen(&mut self, seen: &Sighting<'_>, route: Route, facts: &Facts) {
         match seen.point {
+            // Entering the node says nothing about where the query goes.
             Point::FromPod(_) | Point::In(_) => return,
             Point::Dropped(drop) => return self.query_dropped(seen, drop, route, facts),
             Point::ToPod(_) => self.deliveries = self.deliveries.saturating_add(1),
             _ => {}
         }
         self.exit = Exit::after(self.exit, seen.point);
+        // A capture file can show the query both before and after NAT. The original addresses must
+        // not replace translated ones.
         if seen.point != Point::File || route != self.asked || self.forwarded.is_none() {
             self.forwarded = Some(route);
         }
         self.attempt.left = true;
-        // It went on, so what was dropped was a copy.
+        // The query went on, so whatever the node dropped earlier was only a copy.
         self.dropped
             .take_if(|dropped| dropped.direction == Direction::Query && dropped.by.pod.is_none());
     }
 
+    /// Takes in the kernel's drop of the query, unless the drop may be of a spare copy.
     fn query_dropped(&mut self, seen: &Sighting<'_>, by: KernelDrop, route: Route, facts: &Facts) {
         match by.cause {
+            // The query was answered, so some copy of it arrived.
             _ if self.reply.is_some() => {}
+            // A bridge flooded this copy to a pod that it was not for. If no delivery remains, the
+            // query has not reached any pod.
             DropCause::Bystander => {
                 self.deliveries = self.deliveries.saturating_sub(1);
                 self.exit.take_if(|exit| self.deliveries == 0 && matches!(exit, Exit::Pod(_)));
             }
+            // A drop without a reason counts only if it is of the very buffer that was sent, and
+            // that packet has neither gone on nor is addressed to the node itself.
             DropCause::Unexplained
                 if self.attempt.left
                     || self.attempt.skb != seen.skb
                     || facts.is_local(route.to.ip) => {}
             cause => {
+                // The drop shows the query's backend if NAT has already changed the destination, or
+                // if the query got as far as the receiving socket.
                 if route.to != self.asked.to
                     || matches!(cause, DropCause::NoSocket | DropCause::BufferFull)
                 {
@@ -326,12 +382,13 @@ impl Journey {
         }
     }
 
-    /// Takes in a sighting of a complete reply. `first` is called only if there was none before.
+    /// Takes in a sighting of a complete reply from `source`. `summarise` gives the reply's status
+    /// and bytes, and is called only for the first sighting.
     pub(super) fn reply_seen(
         &mut self,
         seen: &Sighting<'_>,
         source: Endpoint,
-        first: impl FnOnce() -> (ReplyStatus, Box<[u8]>),
+        summarise: impl FnOnce() -> (ReplyStatus, Box<[u8]>),
     ) {
         let Sighting { time, point, skb, .. } = *seen;
         let stage = match (self.origin, point) {
@@ -341,32 +398,31 @@ impl Journey {
             | (Origin::Node | Origin::Unseen | Origin::File, _) => Stage::Handed,
             _ => Stage::OnNode,
         };
-        // On loopback the query is seen after NAT and the reply after its undoing, so they differ.
+        // On loopback the query is seen after NAT, but the reply after NAT has been undone. Their
+        // addresses differ although nothing is wrong, so the reply's source is not held against it.
         let source = if point == Point::Loopback { self.asked.to } else { source };
         let was_dropped = self.dropped.take().is_some();
         let Some(reply) = &mut self.reply else {
-            let (status, bytes) = first();
-            let settled = false;
-            let span = Span::default();
-            let first_seen = time;
-            let last_seen = time;
+            let (status, bytes) = summarise();
             self.reply = Some(Reply {
-                first_seen,
-                last_seen,
+                first_seen: time,
+                last_seen: time,
                 status,
                 stage,
                 source,
                 point,
                 skb,
-                settled,
-                span,
+                settled: false,
+                span: Span::default(),
                 bytes,
             });
             return;
         };
-        let another_copy = point == reply.point || (point.is_entry() && stage < reply.stage);
-        if !was_dropped && reply.stage >= Stage::Handed && another_copy {
+        // One packet passes each point once and never goes back, so this must be a duplicate.
+        let is_duplicate = point == reply.point || (point.is_entry() && stage < reply.stage);
+        if !was_dropped && reply.stage >= Stage::Handed && is_duplicate {
             reply.settled = true;
+            // One copy from the right address is enough for the client.
             if source == self.asked.to {
                 reply.source = source;
             }
@@ -379,6 +435,7 @@ impl Journey {
         }
     }
 
+    /// Whether this very sighting has already been recorded as the reply's latest.
     pub(super) fn saw_reply_at(&self, seen: &Sighting<'_>) -> bool {
         self.reply
             .as_ref()
@@ -388,43 +445,49 @@ impl Journey {
     /// Takes in the kernel's drop of a reply, or of a part of one.
     pub(super) fn reply_dropped(&mut self, seen: &Sighting<'_>, by: KernelDrop) {
         let same_packet = |reply: &Reply| reply.skb == seen.skb || reply.skb == 0 || seen.skb == 0;
-        let counts = match (by.cause, &self.reply) {
+        let loses_reply = match (by.cause, &self.reply) {
             // A client that has stopped listening is no fault of the path.
             (DropCause::NoSocket | DropCause::Bystander, _) | (DropCause::Unexplained, None) => {
                 false
             }
+            // A drop without a reason counts only if it is of the very buffer that held a reply
+            // which is still on its way.
             (DropCause::Unexplained, Some(reply)) => {
                 reply.stage == Stage::OnNode && reply.skb == seen.skb
             }
+            // Once a reply has been handed to the client, the drop of another copy is harmless.
             (_, Some(reply)) => {
                 !reply.settled && (reply.stage == Stage::OnNode || same_packet(reply))
             }
             (_, None) => true,
         };
-        if counts {
+        if loses_reply {
             self.dropped = Some(JourneyDrop { time: seen.time, direction: Direction::Reply, by });
         }
     }
 
-    /// About how much memory its answer and its packets take.
+    /// Estimates how much memory the kept reply message and packets take.
     pub(super) fn kept_bytes(&self) -> usize {
         self.packets.iter().map(Kept::size).sum::<usize>()
             + self.reply.as_ref().map_or(0, |reply| reply.bytes.len())
     }
 
+    /// Frees the kept reply message and packets.
     pub(super) fn forget_bytes(&mut self) {
         self.packets = Vec::new();
         self.reply.iter_mut().for_each(|reply| reply.bytes = Box::default());
     }
 
-    /// Keeps a packet of the query, unless a flood of retransmissions has brought enough.
+    /// Keeps a packet of the query. The number is capped, so that a flood of retransmissions cannot
+    /// pile up.
     pub(super) fn keep(&mut self, time: Time, packet: &[u8]) {
-        if self.packets.len() < 16 {
+        if self.packets.len() < MAX_KEPT_PACKETS {
             self.packets.push(Kept { time, bytes: packet.to_vec(), part: Some(Direction::Query) });
         }
     }
 
-    /// Keeps the reply as last seen, which is with the addresses that the client knows.
+    /// Keeps the reply's packets in place of those from an earlier sighting. The last sighting has
+    /// the addresses that the client knows.
     pub(super) fn keep_reply(&mut self, time: Time, packets: &[&[u8]]) {
         let part = Some(Direction::Reply);
         self.packets.retain(|kept| kept.part != part);

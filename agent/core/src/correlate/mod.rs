@@ -1,7 +1,12 @@
-//! Joins all sightings of a query into one [`Journey`]: left the pod, translated, left the node,
-//! dropped, answered.
+//! Joins all sightings of a query into one [`Journey`].
 //!
-//! Sightings and time go into the [`Correlator`]; it reads no clock and does no I/O.
+//! Capture sees the same query several times: as it leaves its pod, as it leaves the node with
+//! addresses that NAT has rewritten, and wherever the kernel drops it. The reply is seen in the
+//! same way. The [`Correlator`] works out which query each [`Sighting`] belongs to, and hands the
+//! journey to its owner once the query's outcome is known or its time is up.
+//!
+//! The matching rules are in `udp`, `tcp` and `fragmented`; `journey` says what a matched sighting
+//! changes; and `table` decides when a journey ends. The correlator reads no clock and does no I/O.
 
 mod arena;
 mod connections;
@@ -35,39 +40,49 @@ pub use journey::{Direction, Exit, Journey, Origin, Refusal, Reply, Stage};
 pub use sighting::{DropCause, KernelDrop, Point, ProcessName, Sighting, SocketUse};
 pub use table::{Ending, LINGER};
 
-/// How much of each query's packets someone wants to see.
+/// How much of each query's traffic the correlator keeps for readers. Each level includes those
+/// before it.
 #[derive(Clone, Copy, Debug, Default, Eq, Ord, PartialEq, PartialOrd)]
 pub enum Detail {
+    /// Only what is needed for a verdict.
     #[default]
     Outcome,
+    /// The reply message too, so that its answers can be shown.
     Answers,
+    /// The packets too, so that they can be written to a capture file.
     Packets,
 }
 
 /// Something that the correlator's owner should act on.
 #[derive(Clone, Copy, Debug)]
 pub enum Notice {
-    /// A pod's query to something other than cluster DNS, or from a pod not yet looked at.
+    /// A pod sent a query whose nameserver should be checked: it is not cluster DNS, the query has
+    /// no source address, or the pod has not been inspected yet.
     Unusual(PodId, Handle),
     /// A pod sent a reply, so it is a resolver.
     Answers(PodId),
-    /// A reply came after its query's record. The journey is kept until it is forgotten.
+    /// A reply came at this time, after its query's record was made. The owner should call
+    /// [`Correlator::forget`] once it has read the journey.
     Late(Handle, Time, ReplyStatus),
 }
 
+/// The state machine that turns sightings into journeys.
 pub struct Correlator {
     pub detail: Detail,
+    /// The notices that the owner has yet to take.
     pub notices: Vec<Notice>,
     table: JourneyTable,
     connections: Connections,
     fragmented: Fragmented,
-    /// UDP packets by kernel address, for drop events that lack the payload.
+    /// What was last seen in each kernel buffer, by the buffer's address. It identifies a UDP
+    /// packet whose drop event lacks the payload, and one that was found to belong to no journey.
     by_skb: Recent<u64, BufferTrace>,
-    /// Each socket's latest UDP query.
+    /// Each client socket's latest UDP query.
     by_socket: Recent<Endpoint, Handle>,
     /// The latest UDP query on loopback with each ID.
     on_loopback: Recent<u16, Handle>,
     processes: Processes,
+    /// Makes the digests by which a query is recognised after NAT.
     hasher: foldhash::fast::RandomState,
 }
 
@@ -89,6 +104,8 @@ impl Default for Correlator {
 }
 
 impl Correlator {
+    /// Takes in one sighting of a packet. Anything that is not DNS, or an ICMP error about DNS, is
+    /// ignored.
     pub fn observe(&mut self, seen: &Sighting<'_>, facts: &Facts) {
         let Some(ip) = Ip::parse(seen.packet) else { return };
         if ip.fragment.is_some() {
@@ -96,11 +113,8 @@ impl Correlator {
         }
         match ip.content() {
             Some(Content::Udp(route, data)) => {
-                self.datagram(
-                    &udp::Datagram { seen, ip: &ip, route, packets: &[seen.packet] },
-                    data,
-                    facts,
-                );
+                let datagram = udp::Datagram { seen, ip: &ip, route, packets: &[seen.packet] };
+                self.datagram(&datagram, data, facts);
             }
             Some(Content::Tcp(route, segment)) => self.segment(seen, route, &segment, facts),
             Some(Content::Error(error, quoted)) => self.icmp(seen, &ip, error, &quoted, facts),
@@ -108,6 +122,8 @@ impl Correlator {
         }
     }
 
+    /// Notes which process uses a socket. A call that found no route sent no packet, so its journey
+    /// is opened and concluded here.
     pub fn socket_used(&mut self, used: &SocketUse, facts: &Facts) {
         self.processes.insert((used.pod, used.transport, used.local_port), used.time, used.process);
         if used.unroutable {
@@ -135,7 +151,8 @@ impl Correlator {
         self.fragmented.expire(now, facts.settings.timeout);
     }
 
-    /// Hands each journey that has its reply to `ended`, without waiting for a drop.
+    /// Hands each journey that has concluded to `ended` at once, without waiting out the hold in
+    /// which a drop could still follow.
     pub fn release_answered(&mut self, now: Time, mut ended: impl FnMut(&Journey, Ending)) {
         while let Some(handle) = self.table.next_held(Time::NEVER) {
             self.end(handle, now, Ending::Concluded, &mut ended);
@@ -149,6 +166,7 @@ impl Correlator {
         }
     }
 
+    /// Hands one journey to `ended` and closes it, if it is still open.
     fn end(
         &mut self,
         handle: Handle,
@@ -165,6 +183,7 @@ impl Correlator {
         }
     }
 
+    /// The journey, whether it is open or only kept for a late reply.
     pub fn journey(&self, handle: Handle) -> Option<&Journey> {
         self.table.get(handle)
     }
@@ -179,11 +198,12 @@ impl Correlator {
         self.table.release(handle);
     }
 
+    /// Whether any record may still be to come.
     pub fn is_busy(&self) -> bool {
         self.table.is_busy()
     }
 
-    /// Frees the room that a flood has left empty, and returns whether there was any.
+    /// Frees the memory that a flood has left unused, and returns whether there was any.
     pub fn shrink(&mut self) -> bool {
         self.table.shrink() | self.connections.shrink()
     }
@@ -196,6 +216,8 @@ impl Correlator {
             .sum()
     }
 
+    /// Adds a new journey to the table, after naming its process if that is known. Returns `None`
+    /// if there is no room for it.
     fn open(&mut self, mut journey: Journey, facts: &Facts) -> Option<Handle> {
         let pod = if let Origin::Pod(pod) = journey.origin { Some(pod) } else { None };
         let asked = journey.asked;
@@ -203,16 +225,18 @@ impl Correlator {
             journey.process =
                 self.processes.get((pod, journey.transport, asked.from.port), journey.sent);
         }
-        let usual = |pod| {
+        let is_usual = |pod| {
             facts.is_cluster_dns(asked.to.ip)
                 && !asked.from.ip.is_unspecified()
                 && facts.pods.get(&pod).is_some_and(|pod| pod.inspected.is_some())
         };
         let handle = self.table.open(journey, facts)?;
-        self.notices.extend(pod.filter(|&pod| !usual(pod)).map(|pod| Notice::Unusual(pod, handle)));
+        self.notices
+            .extend(pod.filter(|&pod| !is_usual(pod)).map(|pod| Notice::Unusual(pod, handle)));
         Some(handle)
     }
 
+    /// Records an ICMP error as a refusal of the query whose packet it quotes.
     fn icmp(
         &mut self,
         seen: &Sighting<'_>,
@@ -232,15 +256,19 @@ impl Correlator {
             (_, Some(Content::Udp(_, data))) if let Some(message) = Message::new(data) => {
                 let mut asked = self.table.asked_by(route.from, message.id);
                 asked
-                    .rfind(|(_, it)| it.goes_to(route.to) && it.asks(message.question()))
+                    .rfind(|(_, journey)| {
+                        journey.goes_to(route.to) && journey.asks(message.question())
+                    })
                     .map(|(handle, _)| handle)
             }
-            // Some routers quote only eight bytes, without the ID.
-            _ => (self.by_socket.get(route.from))
-                .filter(|&handle| self.table.get(handle).is_some_and(|it| it.goes_to(route.to))),
+            // Some routers quote only the UDP header, without the DNS ID, so the socket's latest
+            // query is taken.
+            _ => (self.by_socket.get(route.from)).filter(|&handle| {
+                self.table.get(handle).is_some_and(|journey| journey.goes_to(route.to))
+            }),
         };
         if let Some(handle) = handle.filter(|_| seen.point.kernel_drop().is_none()) {
-            // The first sighting wins: undoing NAT rewrites the error's source.
+            // Only the error's first sighting counts, because undoing NAT rewrites its source.
             self.table.update(handle, seen.time, facts, |journey| {
                 if !Exit::rules_out(journey.exit, seen.point) {
                     journey.refusal.get_or_insert(refusal);
@@ -249,14 +277,16 @@ impl Correlator {
         }
     }
 
-    /// What a journey keeps of a reply when it first sees it.
-    fn first_look(detail: Detail, message: Message<'_>) -> (ReplyStatus, Box<[u8]>) {
-        (
-            message.status(),
-            if detail >= Detail::Answers { message.data.bytes.into() } else { Box::default() },
-        )
+    /// What a journey keeps of a reply when it first sees it: the status, and the message if
+    /// `detail` asks for it.
+    fn summarise_reply(detail: Detail, message: Message<'_>) -> (ReplyStatus, Box<[u8]>) {
+        let bytes =
+            if detail >= Detail::Answers { message.data.bytes.into() } else { Box::default() };
+        (message.status(), bytes)
     }
 
+    /// Reports a pod as a resolver when a reply is seen coming out of it, unless that is known
+    /// already.
     fn note_resolver(&mut self, point: Point, facts: &Facts) {
         if let Point::FromPod(id) = point
             && facts.pods.get(&id).is_some_and(|pod| !pod.answers)

@@ -6,6 +6,7 @@ use foldhash::HashMap;
 
 use super::journey::Origin;
 
+/// A number of places, such as table entries or bytes, and how many of them each client holds.
 pub struct Quota {
     free: usize,
     held: HashMap<Origin, usize>,
@@ -16,8 +17,11 @@ impl Quota {
         Self { free: capacity, held: HashMap::default() }
     }
 
-    /// Takes `places`, unless `origin` already holds seven times what is left. One client can so
-    /// fill seven eighths of an empty table, and the next still finds room.
+    /// Takes `places` for `origin`, and returns whether they were granted.
+    ///
+    /// They are refused if too few are free, or if `origin` already holds seven times as many as
+    /// are free. One client can therefore fill seven eighths of an empty table, and the next still
+    /// finds room.
     pub fn take(&mut self, origin: Origin, places: usize) -> bool {
         if places == 0 || self.free < places {
             return places == 0;
@@ -31,6 +35,7 @@ impl Quota {
         granted
     }
 
+    /// Returns places that `origin` took earlier.
     pub fn give_back(&mut self, origin: Origin, places: usize) {
         if places > 0
             && let Entry::Occupied(mut held) = self.held.entry(origin)

@@ -1,4 +1,5 @@
-//! What capture tells the core: a packet at a point, or a process at a socket.
+//! The inputs that capture gives the core: a packet seen at some point of the node, or a process
+//! using a socket.
 
 use crate::{
     facts::{PodId, UplinkId},
@@ -6,17 +7,19 @@ use crate::{
     wire::packet::{Endpoint, Transport},
 };
 
-/// One packet, seen once.
+/// One observation of a packet at one point. A packet that crosses the node has several.
 #[derive(Clone, Copy, Debug)]
 pub struct Sighting<'a> {
     pub time: Time,
     pub point: Point,
-    /// The kernel's address for the packet, or zero. It is soon reused, so never trusted alone.
+    /// The address of the kernel's buffer for the packet, or zero if it is unknown. The kernel soon
+    /// reuses an address, so it never identifies a packet by itself.
     pub skb: u64,
-    /// From the IP header on.
+    /// The captured bytes, from the IP header on.
     pub packet: &'a [u8],
 }
 
+/// The place where a packet was seen.
 #[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
 pub enum Point {
     /// Coming out of a pod, on the node's side of its veth.
@@ -25,11 +28,15 @@ pub enum Point {
     ToPod(PodId),
     /// Arrived on the pod's side.
     InPod(PodId),
+    /// Entering the node through an uplink.
     In(UplinkId),
+    /// Leaving the node through an uplink.
     Out(UplinkId),
+    /// On the node's own loopback interface.
     Loopback,
     /// Somewhere unknown, in a capture file.
     File,
+    /// Being dropped by the kernel.
     Dropped(KernelDrop),
 }
 
@@ -39,11 +46,13 @@ impl Point {
         matches!(self, Self::FromPod(_) | Self::In(_) | Self::Loopback)
     }
 
+    /// The drop, if this point is one.
     pub fn kernel_drop(self) -> Option<KernelDrop> {
         if let Self::Dropped(drop) = self { Some(drop) } else { None }
     }
 }
 
+/// What the kernel said about a packet that it dropped.
 #[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
 pub struct KernelDrop {
     /// The pod in whose namespace it happened, if not the node's.
@@ -55,7 +64,7 @@ pub struct KernelDrop {
     pub tracked: bool,
 }
 
-/// What the kernel's many drop reasons come to.
+/// The kernel's many drop reasons, grouped by what they mean for a diagnosis.
 #[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
 pub enum DropCause {
     Netfilter,
@@ -64,7 +73,9 @@ pub enum DropCause {
     Neighbour,
     Checksum,
     Fragment,
+    /// No socket was listening on the destination port.
     NoSocket,
+    /// The receiving socket had no room for the packet.
     BufferFull,
     /// A bridge flooded a copy to a pod that it was not for.
     Bystander,
@@ -74,6 +85,7 @@ pub enum DropCause {
 }
 
 impl DropCause {
+    /// Whether the kernel may only have freed a spare copy, while the packet itself went on.
     pub fn may_be_harmless(self) -> bool {
         matches!(self, Self::Bystander | Self::Unexplained)
     }

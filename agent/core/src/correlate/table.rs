@@ -1,4 +1,10 @@
-//! Holds journeys from their first sighting until their record, and decides when that is due.
+//! Holds journeys from their first sighting until their record, and decides when that record is
+//! due.
+//!
+//! A journey is *open* until its record is made. Once a reply, a drop or a refusal concludes it, it
+//! is *held* for a moment, in case a later sighting changes the outcome. If nothing concludes it,
+//! it times out. A journey that ends with neither a reply nor a drop then *lingers*, so that a late
+//! reply can still be matched to it.
 
 use std::{collections::VecDeque, time::Duration};
 
@@ -14,14 +20,16 @@ use crate::{
     wire::packet::{Endpoint, Transport},
 };
 
-/// Open queries, and closed ones kept for a late reply: over 10,000 a second, all timing out.
+/// The most open and lingering journeys together. It is enough for over 10,000 queries a second
+/// that all time out.
 const CAPACITY: usize = 65_536;
-/// Bytes of answers and packets that are kept for readers. Past its client's part of this, a
-/// journey that adds more loses its own.
+/// The most bytes of answers and packets that are kept for readers. A journey that takes its client
+/// past its share of this loses the bytes that it has kept.
 const MAX_KEPT: usize = 16 << 20;
 /// How long a reply is held, because a drop can follow its last sighting.
 const REPLY_HOLD: Duration = Duration::from_millis(30);
-/// How long a failure is held: for the kernel's counters to be read, or its pod to be seen exiting.
+/// How long a failure is held, so that the kernel's counters can be read, or its pod can be seen to
+/// exit, before it is judged.
 const FAILURE_HOLD: Duration = Duration::from_millis(100);
 /// How long after its record a query can still get a late reply.
 pub const LINGER: Duration = Duration::from_secs(30);
@@ -38,13 +46,16 @@ pub enum Ending {
     Stopped,
 }
 
+/// A journey with the table's bookkeeping about it.
 struct TrackedJourney {
     journey: Journey,
-    /// When its present hold ends, and whether that is a failure's.
+    /// When its present hold ends, if it is being held.
     due: Option<Time>,
+    /// Whether that hold is the longer one for a failure.
     failing: bool,
+    /// Whether its record has been made, so that it only lingers.
     closed: bool,
-    /// Its part of `Table::kept`.
+    /// The number of bytes that are charged to its client in `JourneyTable::kept`.
     kept: u32,
     /// The client's address after source NAT, if `by_client` lists that too.
     alias: Option<Endpoint>,
@@ -52,24 +63,31 @@ struct TrackedJourney {
     transit: Option<u64>,
 }
 
+/// Journeys in the order in which they fall due. An entry is not removed when its journey ends or
+/// changes, so whoever takes one checks that it still applies.
 type Queue = VecDeque<(Time, Handle)>;
 
+/// All open and lingering journeys, with the indexes that find them and the queues that end them.
 pub struct JourneyTable {
     entries: Arena<TrackedJourney>,
     /// UDP queries by client and ID.
     by_client: Index<(Endpoint, u16)>,
     /// UDP queries that have entered the node and not left it, by a digest of their content.
     in_transit: Index<u64>,
+    /// Each client's share of the places for open journeys.
     quota: Quota,
-    /// The places that open and lingering journeys take.
+    /// The number of places that open and lingering journeys take.
     used: usize,
+    /// Each client's share of the bytes that are kept for readers.
     kept: Quota,
     timeouts: Queue,
     reply_holds: Queue,
     failure_holds: Queue,
     lingering: Queue,
+    /// Journeys that were pushed out of `by_client` by newer ones with the same key. They end at
+    /// the next opportunity.
     evicted: Vec<Handle>,
-    /// Queries refused, or stripped of their bytes, for lack of room.
+    /// The number of queries that were refused, or stripped of their bytes, for lack of room.
     pub shed: u64,
 }
 
@@ -91,6 +109,8 @@ impl JourneyTable {
         }
     }
 
+    /// Adds a journey, unless its client has used up its share of the table. The oldest lingering
+    /// journeys make way for it if need be.
     pub fn open(&mut self, journey: Journey, facts: &Facts) -> Option<Handle> {
         let places = places(&journey);
         if !self.quota.take(journey.origin, places) {
@@ -117,18 +137,20 @@ impl JourneyTable {
         });
         if let Some(key) = key {
             self.evicted.extend(self.by_client.insert(key, handle));
-            if let all @ [_, _, ..] = self.by_client.get(&key)
-                && self.journeys(all).any(|(_, journey)| journey.asked.to != server)
+            // If this socket has used the same ID for another nameserver, all those queries are
+            // marked as fanned out.
+            if let siblings @ [_, _, ..] = self.by_client.get(&key)
+                && self.journeys(siblings).any(|(_, journey)| journey.asked.to != server)
             {
-                for &sibling in all {
-                    self.entries
-                        .get_mut(sibling)
-                        .into_iter()
-                        .for_each(|it| it.journey.fanned_out = true);
+                for &sibling in siblings {
+                    if let Some(entry) = self.entries.get_mut(sibling) {
+                        entry.journey.fanned_out = true;
+                    }
                 }
             }
         }
-        // One long wait at the front would otherwise keep every answered query's entry behind it.
+        // Entries leave this queue only at the front, so one query that waits long would keep the
+        // entries of all the answered queries behind it. They are cleared out here.
         if self.timeouts.len() >= 2 * CAPACITY {
             self.timeouts
                 .retain(|&(_, handle)| self.entries.get(handle).is_some_and(|entry| !entry.closed));
@@ -137,6 +159,7 @@ impl JourneyTable {
         Some(handle)
     }
 
+    /// The journey's key in `by_client`. Only UDP queries have one.
     fn key(journey: &Journey) -> Option<(Endpoint, u16)> {
         let udp = journey.transport == Transport::Udp;
         journey.id.filter(|_| udp).map(|id| (journey.asked.from, id))
@@ -165,6 +188,7 @@ impl JourneyTable {
         self.journeys(self.by_client.get(&(client, id)))
     }
 
+    /// The UDP journeys with this digest that have entered the node and not left it, oldest first.
     pub fn in_transit(
         &self,
         digest: u64,
@@ -172,6 +196,7 @@ impl JourneyTable {
         self.journeys(self.in_transit.get(&digest))
     }
 
+    /// Looks up each of `handles`, and skips those that are stale.
     fn journeys<'a>(
         &'a self,
         handles: &'a [Handle],
@@ -179,7 +204,8 @@ impl JourneyTable {
         handles.iter().filter_map(|&handle| Some((handle, self.get(handle)?)))
     }
 
-    /// Lists the journey as on its way through the node, or with `None` as no longer so.
+    /// Lists the journey under `digest` as being on its way through the node, or with `None` takes
+    /// it off that list.
     pub fn set_transit(&mut self, handle: Handle, digest: Option<u64>) {
         let Some(entry) = self.entries.get_mut(handle).filter(|entry| entry.transit != digest)
         else {
@@ -205,10 +231,12 @@ impl JourneyTable {
             return;
         };
         change(&mut entry.journey);
+        // Charge the client for the bytes that the journey now keeps.
         let origin = entry.journey.origin;
         let kept = entry.journey.kept_bytes();
         if kept != entry.kept as usize {
-            self.kept.give_back(origin, std::mem::replace(&mut entry.kept, kept as u32) as usize);
+            self.kept.give_back(origin, entry.kept as usize);
+            entry.kept = kept as u32;
             if !self.kept.take(origin, kept) {
                 entry.journey.forget_bytes();
                 entry.kept = 0;
@@ -217,6 +245,8 @@ impl JourneyTable {
         }
         let journey = &entry.journey;
 
+        // After source NAT the reply goes to the translated address, so the journey must be found
+        // by that address too.
         let alias =
             journey.forwarded.map(|route| route.from).filter(|&from| from != journey.asked.from);
         if alias != entry.alias
@@ -234,19 +264,22 @@ impl JourneyTable {
                 (FAILURE_HOLD, &mut self.failure_holds)
             }
             Some(reply) if reply.stage > Stage::OnNode => (REPLY_HOLD, &mut self.reply_holds),
-            // No further sighting can be expected.
+            // The reply can reach this pod without passing a hook, so no further sighting can be
+            // expected.
             Some(_) if matches!(journey.origin, Origin::Pod(pod) if hidden(pod)) => {
                 (REPLY_HOLD, &mut self.reply_holds)
             }
             None if journey.refusal == Some(Refusal::Closed) => {
                 (FAILURE_HOLD, &mut self.failure_holds)
             }
+            // The journey is not concluded, or no longer is, so any hold is called off.
             _ => {
                 entry.due = None;
                 return;
             }
         };
-        // Only a longer hold moves the time, so that repeats cannot put the record off.
+        // A running hold is replaced only when a reply turns into a failure. Otherwise repeated
+        // sightings could put the record off for ever.
         if entry.due.is_none() || (hold == FAILURE_HOLD && !entry.failing) {
             entry.failing = hold == FAILURE_HOLD;
             entry.due = Some(now + hold);
@@ -254,7 +287,7 @@ impl JourneyTable {
         }
     }
 
-    /// Removes a journey without a record.
+    /// Removes a journey from the table and its indexes, without making a record.
     pub fn release(&mut self, handle: Handle) {
         self.set_transit(handle, None);
         let Some(entry) = self.entries.get(handle) else { return };
@@ -282,10 +315,12 @@ impl JourneyTable {
             return Some((handle, Ending::Concluded));
         }
         while let Some(&(deadline, handle)) = self.timeouts.front() {
-            match self.entries.get(handle).filter(|entry| !entry.closed).map(|entry| entry.due) {
+            let open_entry = self.entries.get(handle).filter(|entry| !entry.closed);
+            match open_entry.map(|entry| entry.due) {
                 Some(_) if deadline > now => break,
                 Some(None) => return Some((handle, Ending::TimedOut)),
-                // A hold is running; look again when it ends, in case it is called off.
+                // The timeout has passed, but the journey is being held. It is queued again for the
+                // end of the hold, because the hold may yet be called off.
                 Some(Some(due)) => {
                     self.timeouts.pop_front();
                     let due = due.max(now + Duration::from_nanos(1));
@@ -305,11 +340,8 @@ impl JourneyTable {
     pub fn next_held(&mut self, now: Time) -> Option<Handle> {
         for queue in [&mut self.reply_holds, &mut self.failure_holds] {
             while let Some((due, handle)) = queue.pop_front_if(|(due, _)| *due <= now) {
-                if self
-                    .entries
-                    .get(handle)
-                    .is_some_and(|entry| !entry.closed && entry.due == Some(due))
-                {
+                let entry = self.entries.get(handle);
+                if entry.is_some_and(|entry| !entry.closed && entry.due == Some(due)) {
                     return Some(handle);
                 }
             }
@@ -317,7 +349,8 @@ impl JourneyTable {
         None
     }
 
-    /// Ends a journey whose record has been made.
+    /// Ends a journey whose record has been made. It lingers if a late reply could still come, and
+    /// is removed otherwise.
     pub fn close(&mut self, handle: Handle, now: Time) {
         match self.entries.get_mut(handle) {
             Some(entry) if entry.journey.reply.is_none() && entry.journey.dropped.is_none() => {
@@ -341,12 +374,12 @@ impl JourneyTable {
         open.into_iter().map(|(handle, _)| handle).collect()
     }
 
-    /// Whether any record is still to come.
+    /// Whether any record may still be to come.
     pub fn is_busy(&self) -> bool {
         !self.timeouts.is_empty()
     }
 
-    /// Frees the room that a flood has left empty, and returns whether there was any.
+    /// Frees the memory that a flood has left unused, and returns whether there was any.
     pub fn shrink(&mut self) -> bool {
         let shrunk = self.entries.shrink();
         if shrunk {
@@ -365,7 +398,8 @@ impl JourneyTable {
     }
 }
 
-/// How much of the capacity a journey takes: more, if its name is longer than real ones are.
+/// The number of places in the table that a journey takes. A name that is longer than real ones are
+/// takes more memory, and so counts for more than one.
 fn places(journey: &Journey) -> usize {
     1 + journey.question.as_ref().map_or(0, |question| question.name.wire_len() / 128)
 }

@@ -1,8 +1,9 @@
 //! Matches UDP sightings to journeys, through NAT.
 //!
-//! A query is new where it enters the node. Further on, its addresses may both have changed, so it
-//! is recognised by its content and its packet's identity; the addresses seen there then find the
-//! reply.
+//! A journey normally starts where its query enters the node. Further on, NAT may have changed both
+//! addresses, so the query is recognised by what NAT leaves alone: its content, its IP
+//! identification or flow label (its "mark"), and the address of its kernel buffer. The addresses
+//! seen there are recorded, and the reply is then found by them.
 
 use std::{hash::BuildHasher, time::Duration};
 
@@ -21,11 +22,13 @@ use crate::{
     },
 };
 
-/// In a file, the same packet within this time is a second sighting and not a retransmission.
+/// In a capture file, an identical packet within this time is a second sighting of the same packet
+/// and not a retransmission.
 const SAME_PACKET: Duration = Duration::from_millis(10);
 /// Two queries from one socket within this time are a parallel pair.
-const PAIR: Duration = Duration::from_millis(10);
+const PAIR_WINDOW: Duration = Duration::from_millis(10);
 
+/// A sighting of a UDP datagram, with its headers parsed.
 pub struct Datagram<'a> {
     pub seen: &'a Sighting<'a>,
     pub ip: &'a Ip<'a>,
@@ -34,20 +37,24 @@ pub struct Datagram<'a> {
     pub packets: &'a [&'a [u8]],
 }
 
-/// What was last seen at a kernel address.
+/// The UDP packet that was last seen in a kernel buffer.
 #[derive(Clone, Copy)]
 pub struct BufferTrace {
+    /// The packet's mark, which tells it from a later packet in the same buffer.
     mark: u32,
     direction: Direction,
-    /// `None` for a query that was shed, or a reply that was not its pod's to send.
+    /// The packet's journey. It is `None` for a query that got no journey, as when it was shed, and
+    /// for a reply from a pod that answers no query which the pod could have received.
     journey: Option<Handle>,
 }
 
 impl Correlator {
+    /// Takes in a UDP datagram whose payload is `data`.
     pub(super) fn datagram(&mut self, datagram: &Datagram<'_>, data: Captured<'_>, facts: &Facts) {
         let Route { from, to } = datagram.route;
         match Message::new(data) {
-            // mDNS shares port 5353 with some resolvers, and is answered to the group.
+            // This is mDNS, which shares port 5353 with some resolvers. Its replies go to the
+            // multicast group, so they could not be matched.
             _ if to.port == 5353 && to.ip.is_multicast() => {}
             Some(message) if message.is_query() && facts.is_dns_port(to.port) => {
                 self.query(datagram, message, facts);
@@ -58,23 +65,28 @@ impl Correlator {
         }
     }
 
+    /// Takes in a sighting of a query. It is a known packet at a new point, a retransmission, or
+    /// the start of a new journey.
     fn query(&mut self, datagram: &Datagram<'_>, message: Message<'_>, facts: &Facts) {
         let Datagram { seen, ip, route, .. } = *datagram;
         let digest = self.digest(message);
         let entered = if seen.point.is_entry() {
             None
         } else {
-            self.entered_as(datagram, digest, message.id, facts)
+            self.find_in_transit(datagram, digest, message.id, facts)
         };
         if entered.is_none() && self.was_disowned(datagram) {
             return;
         }
-        let known = entered.or_else(|| self.known_as(datagram, message, facts));
+        let known = entered.or_else(|| self.find_by_addresses(datagram, message, facts));
         let handle = match known.and_then(|handle| Some((handle, self.table.get(handle)?))) {
+            // The known packet has reached another point.
             Some((handle, journey)) if !is_sent_again(journey, datagram) => {
-                self.absorb_unseen(handle, datagram, message, facts);
+                self.merge_duplicate(handle, datagram, message, facts);
                 Some(handle)
             }
+            // A retransmission joins its journey if the client is still waiting and at least a
+            // tenth of the timeout is left. Otherwise it starts a journey of its own.
             Some((handle, journey))
                 if self.table.is_open(handle)
                     && journey.is_pending()
@@ -83,15 +95,16 @@ impl Correlator {
                 self.table.update(handle, seen.time, facts, |journey| {
                     journey.attempts = journey.attempts.saturating_add(1)
                 });
-                self.attempt(handle, datagram, digest, facts);
+                self.note_attempt(handle, datagram, digest, facts);
                 Some(handle)
             }
+            // A drop that may be of a spare copy starts no journey.
             _ if seen.point.kernel_drop().is_some_and(|drop| drop.cause.may_be_harmless()) => {
                 return;
             }
             _ => self
                 .open_query(datagram, message, facts)
-                .inspect(|&handle| self.attempt(handle, datagram, digest, facts)),
+                .inspect(|&handle| self.note_attempt(handle, datagram, digest, facts)),
         };
         if seen.skb != 0 {
             self.by_skb.insert(
@@ -99,6 +112,7 @@ impl Correlator {
                 BufferTrace { mark: ip.mark, direction: Direction::Query, journey: handle },
             );
         }
+        // A sighting at the way into the node has nothing more to add.
         let Some(handle) =
             handle.filter(|_| !matches!(seen.point, Point::FromPod(_) | Point::In(_)))
         else {
@@ -111,14 +125,19 @@ impl Correlator {
         }
     }
 
-    /// A digest of what NAT leaves alone, and even a drop event's short copy includes.
+    /// Hashes the start and the length of a message. NAT changes neither, and even the short copy
+    /// in a drop event includes them.
     fn digest(&self, message: Message<'_>) -> u64 {
         let bytes = message.data.bytes;
         self.hasher.hash_one((&bytes[..bytes.len().min(64)], message.data.wire_len()))
     }
 
-    /// The journey whose packet this is, further on its way through the node.
-    fn entered_as(
+    /// Finds the journey of a query that has entered the node and is now seen further on, perhaps
+    /// with other addresses.
+    ///
+    /// The candidates are the queries in transit with the same content, newest first. Several
+    /// clients can send the same bytes, so the tests go from the strongest evidence to the weakest.
+    fn find_in_transit(
         &self,
         datagram: &Datagram<'_>,
         digest: u64,
@@ -126,40 +145,53 @@ impl Correlator {
         facts: &Facts,
     ) -> Option<Handle> {
         let Datagram { seen, ip, route, .. } = *datagram;
-        let entered = self.table.in_transit(digest).rev();
-        let mut marked = entered.clone().filter(|(_, it)| it.attempt.mark == ip.mark);
-        let found = if seen.point == Point::File {
-            marked.find(|(_, it)| {
-                ip.hop_limit < it.attempt.hop_limit
-                    || (ip.source.is_ipv4() && ip.mark != 0 && it.asked.from == route.from)
-            })
-        } else {
-            // Defragmenting or flooding changes the address of the packet's buffer.
-            (marked.clone().find(|(_, it)| it.attempt.skb == seen.skb))
-                .or_else(|| marked.clone().find(|(_, it)| it.asked.from == route.from))
-                .or_else(|| marked.find(|(_, it)| ip.mark != 0 && it.first_point.is_entry()))
-                // An earlier attempt can wait for a neighbour until after the next has entered.
-                .or_else(|| {
-                    let earlier = |it: &Journey| {
-                        it.attempt.earlier_mark == Some(ip.mark)
-                            || (it.asked.from == route.from && !it.fanned_out)
-                    };
-                    entered.clone().find(|(_, it)| it.attempts > 1 && earlier(it))
-                })
-                // After lost events this may be a retransmission whose entry went unseen.
-                .or_else(|| {
-                    let mut waiting = entered.filter(|&(handle, _)| self.table.is_open(handle));
-                    let only = waiting.next().filter(|_| waiting.next().is_none())?;
-                    let unclaimed =
-                        self.table.asked_by(route.from, id).all(|(handle, _)| handle == only.0);
-                    (unclaimed && facts.losses.overlap(only.1.sent, seen.time)).then_some(only)
-                })
+        let in_transit = self.table.in_transit(digest).rev();
+        let same_mark = in_transit.clone().filter(|(_, journey)| journey.attempt.mark == ip.mark);
+        if seen.point == Point::File {
+            // A file has no buffer addresses. The packet is a known one if it has since been
+            // forwarded, or if it has the same client and an IPv4 identification that is not zero.
+            let found = same_mark.clone().find(|(_, journey)| {
+                ip.hop_limit < journey.attempt.hop_limit
+                    || (ip.source.is_ipv4() && ip.mark != 0 && journey.asked.from == route.from)
+            });
+            return found.map(|(handle, _)| handle);
+        }
+
+        let by_buffer = same_mark.clone().find(|(_, journey)| journey.attempt.skb == seen.skb);
+        // Defragmenting or flooding moves a packet to another buffer. It is then known by its mark
+        // and its client, or after source NAT by its mark alone.
+        let by_client = || same_mark.clone().find(|(_, journey)| journey.asked.from == route.from);
+        let by_mark = || {
+            same_mark.clone().find(|(_, journey)| ip.mark != 0 && journey.first_point.is_entry())
         };
+        // An attempt can wait for a neighbour's link address until after the next attempt has
+        // entered the node, so its mark is no longer the journey's latest.
+        let as_earlier_attempt = || {
+            let fits = |journey: &Journey| {
+                journey.attempt.earlier_mark == Some(ip.mark)
+                    || (journey.asked.from == route.from && !journey.fanned_out)
+            };
+            in_transit.clone().find(|(_, journey)| journey.attempts > 1 && fits(journey))
+        };
+        // If events were lost, this may be a retransmission whose entry went unseen. That is
+        // assumed only if there is one open candidate, and no other journey has this client and ID.
+        let as_unseen_attempt = || {
+            let mut waiting = in_transit.clone().filter(|&(handle, _)| self.table.is_open(handle));
+            let (only, journey) = waiting.next().filter(|_| waiting.next().is_none())?;
+            let unclaimed = self.table.asked_by(route.from, id).all(|(handle, _)| handle == only);
+            (unclaimed && facts.losses.overlap(journey.sent, seen.time)).then_some((only, journey))
+        };
+        let found = by_buffer
+            .or_else(by_client)
+            .or_else(by_mark)
+            .or_else(as_earlier_attempt)
+            .or_else(as_unseen_attempt);
         found.map(|(handle, _)| handle)
     }
 
-    /// The latest journey with this packet's very addresses, ID and question.
-    fn known_as(
+    /// Finds the latest journey that is already known to have this packet's addresses, ID and
+    /// question.
+    fn find_by_addresses(
         &self,
         datagram: &Datagram<'_>,
         message: Message<'_>,
@@ -167,24 +199,27 @@ impl Correlator {
     ) -> Option<Handle> {
         let Datagram { seen, route, .. } = *datagram;
         let mut asked = self.table.asked_by(route.from, message.id);
-        let found = asked.rfind(|(_, it)| {
-            // A pod is its interface: one that forges another's address gets a journey of its own.
-            let same = if seen.point.is_entry() {
-                it.asked == route && it.origin == Origin::of(seen.point, route, facts)
+        let found = asked.rfind(|(_, journey)| {
+            // A pod is identified by its interface, so one that forges another's address gets a
+            // journey of its own.
+            let same_addresses = if seen.point.is_entry() {
+                journey.asked == route && journey.origin == Origin::of(seen.point, route, facts)
             } else {
-                it.goes_to(route.to)
+                journey.goes_to(route.to)
             };
-            same && it.asks(message.question())
+            same_addresses && journey.asks(message.question())
         });
         found.map(|(handle, _)| handle)
     }
 
-    /// Whether this very packet was found to belong to no journey where it entered the node.
+    /// Whether this very packet was seen earlier on its way, and found to belong to no journey.
     fn was_disowned(&self, &Datagram { seen, ip, .. }: &Datagram<'_>) -> bool {
         let disowned = |trace: BufferTrace| trace.journey.is_none() && trace.mark == ip.mark;
         !seen.point.is_entry() && seen.skb != 0 && self.by_skb.get(seen.skb).is_some_and(disowned)
     }
 
+    /// Starts a journey for a query. Returns `None` if the message is not DNS after all, or if
+    /// there is no room.
     fn open_query(
         &mut self,
         datagram: &Datagram<'_>,
@@ -205,17 +240,25 @@ impl Correlator {
             self.on_loopback.insert(message.id, handle);
         }
         if let Some(other) = self.by_socket.insert(route.from, handle)
-            && self.table.get(other).is_some_and(|other| seen.time < other.sent + PAIR)
+            && self.table.get(other).is_some_and(|other| seen.time < other.sent + PAIR_WINDOW)
         {
             for handle in [other, handle] {
-                self.table.open_mut(handle).into_iter().for_each(|journey| journey.paired = true);
+                if let Some(journey) = self.table.open_mut(handle) {
+                    journey.paired = true;
+                }
             }
         }
         Some(handle)
     }
 
-    /// Notes the packet of a first or repeated attempt, to know it again further on.
-    fn attempt(&mut self, handle: Handle, datagram: &Datagram<'_>, digest: u64, facts: &Facts) {
+    /// Records the packet of a first or repeated attempt, so that it can be recognised further on.
+    fn note_attempt(
+        &mut self,
+        handle: Handle,
+        datagram: &Datagram<'_>,
+        digest: u64,
+        facts: &Facts,
+    ) {
         let Datagram { seen, ip, packets, .. } = *datagram;
         let Some(journey) = self.table.open_mut(handle) else { return };
         journey.attempt = Attempt {
@@ -236,8 +279,11 @@ impl Correlator {
         }
     }
 
-    /// Drops the journey that an earlier attempt started halfway, because its entry was lost.
-    fn absorb_unseen(
+    /// Merges a duplicate journey into the one at `handle`.
+    ///
+    /// If the event for an attempt's entry was lost, its sighting after NAT started a journey of
+    /// its own. A later attempt that is seen on both sides of NAT shows that the two are one query.
+    fn merge_duplicate(
         &mut self,
         handle: Handle,
         datagram: &Datagram<'_>,
@@ -248,15 +294,16 @@ impl Correlator {
         if !facts.losses.overlap(seen.time.before(facts.settings.timeout), seen.time) {
             return;
         }
-        let halfway = self.table.asked_by(route.from, message.id).find(|&(other, it)| {
+        let duplicate = self.table.asked_by(route.from, message.id).find(|&(other, journey)| {
             other != handle
                 && self.table.is_open(other)
-                && !it.first_point.is_entry()
-                && it.asked == route
-                && it.is_pending()
-                && it.asks(message.question())
+                && !journey.first_point.is_entry()
+                && journey.asked == route
+                && journey.is_pending()
+                && journey.asks(message.question())
         });
-        if let Some((other, attempts)) = halfway.map(|(other, it)| (other, it.attempts)) {
+        if let Some((other, attempts)) = duplicate.map(|(other, journey)| (other, journey.attempts))
+        {
             self.table.release(other);
             self.table.update(handle, seen.time, facts, |journey| journey.attempts += attempts);
         }
@@ -266,27 +313,34 @@ impl Correlator {
     pub(super) fn answered_by(&self, point: Point, route: Route, message: Message<'_>) -> Handles {
         let question = message.question();
         let asked = self.table.asked_by(route.to, message.id);
-        let asked = asked.filter(|(_, it)| it.asks(question) && !Exit::rules_out(it.exit, point));
+        let asked = asked
+            .filter(|(_, journey)| journey.asks(question) && !Exit::rules_out(journey.exit, point));
         let exact: Handles = asked
             .clone()
-            .filter(|(_, it)| it.goes_to(route.from))
+            .filter(|(_, journey)| journey.goes_to(route.from))
             .map(|(handle, _)| handle)
             .collect();
-        // On loopback the query is seen after NAT and the reply after its undoing, so both of
-        // their addresses can differ.
+        // On loopback the query is seen after NAT, but the reply after NAT has been undone. Both
+        // addresses can differ, so only the ID and the question are left to match.
         if point == Point::Loopback && asked.clone().next().is_none() && question.is_some() {
-            let fits =
-                |&handle: &Handle| self.table.get(handle).is_some_and(|it| it.asks(question));
+            let fits = |&handle: &Handle| {
+                self.table.get(handle).is_some_and(|journey| journey.asks(question))
+            };
             return self.on_loopback.get(message.id).filter(fits).into_iter().collect();
         }
-        // A reply from a stranger counts only where it cannot be meant for a sibling, as with musl,
-        // which asks all its nameservers from one socket with one ID.
+        // A reply from an address that was not asked counts only for a query that went to a single
+        // nameserver. musl asks all of its nameservers from one socket with one ID, and the reply
+        // could then be meant for one of the other queries.
         if exact.is_empty() && question.is_some() {
-            return asked.filter(|(_, it)| !it.fanned_out).map(|(handle, _)| handle).collect();
+            return asked
+                .filter(|(_, journey)| !journey.fanned_out)
+                .map(|(handle, _)| handle)
+                .collect();
         }
         exact
     }
 
+    /// Takes in a sighting of a reply, or of its drop.
     fn reply(&mut self, datagram: &Datagram<'_>, message: Message<'_>, facts: &Facts) {
         let Datagram { seen, ip, route, packets } = *datagram;
         let handles = self.answered_by(seen.point, route, message);
@@ -302,6 +356,7 @@ impl Correlator {
             return;
         }
         let newest = handles.last().copied();
+        // A pod's reply that answers nothing is traced too, so that its drop can be ignored.
         if seen.skb != 0 && (newest.is_some() || matches!(seen.point, Point::FromPod(_))) {
             let trace = BufferTrace { mark: ip.mark, direction: Direction::Reply, journey: newest };
             self.by_skb.insert(seen.skb, trace);
@@ -318,7 +373,7 @@ impl Correlator {
                 if handle != newest && journey.dropped.is_some() {
                     return;
                 }
-                journey.reply_seen(seen, route.from, || Self::first_look(detail, message));
+                journey.reply_seen(seen, route.from, || Self::summarise_reply(detail, message));
                 if detail == Detail::Packets {
                     journey.keep_reply(seen.time, packets);
                 }
@@ -326,7 +381,9 @@ impl Correlator {
         }
     }
 
-    /// A driver may leave the payload outside the part of a packet that a drop event copies.
+    /// Takes in a drop event that has only the packet's headers, and finds its journey by the
+    /// buffer's address. A driver may leave the payload outside the part of a packet that a drop
+    /// event copies.
     fn drop_without_payload(&mut self, datagram: &Datagram<'_>, facts: &Facts) {
         let Datagram { seen, ip, route, .. } = *datagram;
         let Some(drop) = seen.point.kernel_drop() else { return };
@@ -336,14 +393,12 @@ impl Correlator {
             return;
         };
         self.table.update(handle, seen.time, facts, |journey| {
-            // The address is soon reused, so the rest must fit too.
-            let shares_an_end =
-                [Some(journey.asked), journey.forwarded].into_iter().flatten().any(|known| {
-                    let client = if direction == Direction::Query { route.from } else { route.to };
-                    known.from == client
-                });
+            // The kernel soon reuses a buffer, so the mark and the client must match too.
+            let client = if direction == Direction::Query { route.from } else { route.to };
+            let mut known_routes = [Some(journey.asked), journey.forwarded].into_iter().flatten();
+            let same_client = known_routes.any(|known| known.from == client);
             match direction {
-                _ if mark != ip.mark || !shares_an_end => {}
+                _ if mark != ip.mark || !same_client => {}
                 Direction::Query => journey.query_seen(seen, route, facts),
                 Direction::Reply => journey.reply_dropped(seen, drop),
             }
@@ -351,18 +406,23 @@ impl Correlator {
     }
 }
 
-/// Whether the client sent this packet anew, or it is the known one seen at another point.
+/// Whether this sighting is of a new transmission by the client, and not of the known packet at
+/// another point.
 fn is_sent_again(journey: &Journey, datagram: &Datagram<'_>) -> bool {
     let Datagram { seen, ip, route, .. } = *datagram;
     match (journey.first_point, seen.point) {
         _ if route != journey.asked => false,
+        // A file does not say where a packet was seen. A forwarded copy has a lower hop limit, and
+        // any other second sighting has the same mark and follows at once.
         (_, Point::File) => {
             ip.hop_limit >= journey.attempt.hop_limit
                 && (ip.mark != journey.attempt.mark
                     || seen.time >= journey.attempt.time + SAME_PACKET)
         }
-        // The node's own query is first seen wherever it leaves or is dropped.
+        // A query of the node's own has no entry, and is first seen wherever it leaves or is
+        // dropped. If the first attempt was dropped, this must be another.
         (Point::Dropped(_), _) => true,
+        // One packet does not pass its first point twice.
         (first, point) => first == point,
     }
 }

@@ -1,4 +1,4 @@
-//! Which packets belong to which query, in the cases that are easy to get wrong.
+//! Tests of which packets belong to which query, in the cases that are easy to get wrong.
 
 use crate::{
     correlate::{DropCause, Point},
@@ -17,16 +17,30 @@ fn route(from: &str, to: &str) -> Route {
     Route { from: endpoint(from), to: endpoint(to) }
 }
 
-/// Builds a connection's SYN, its SYN-ACK, its query number `id` or that one's reply, by step.
-fn exchange(id: u16) -> impl Fn(usize, Route) -> Vec<u8> {
-    let query = build::query(id, "db.shop", 1);
-    let [query, reply] = [build::framed(&query), build::framed(&build::reply(&query, 0))];
-    let [asked, answered] = [&query, &reply].map(|bytes| 1 + bytes.len() as u32 * u32::from(id));
-    move |step, route| match step {
-        0 => build::tcp(route, "S", 0, 0, &[]),
-        1 => build::tcp(back(route), "SA", 0, 1, &[]),
-        2 => build::tcp(route, "A", asked, answered, &query),
-        _ => build::tcp(back(route), "A", answered, asked + query.len() as u32, &reply),
+/// One of the packets of a query over TCP.
+#[derive(Clone, Copy)]
+enum TcpStep {
+    Syn,
+    SynAck,
+    Query,
+    Reply,
+}
+
+/// Builds a packet of the connection along `route`. Its queries are numbered from zero, and `id`
+/// says which of them a `Query` or a `Reply` is about.
+fn segment(id: u16, step: TcpStep, route: Route) -> Vec<u8> {
+    let message = build::query(id, "db.shop", 1);
+    let query = build::framed(&message);
+    let reply = build::framed(&build::reply(&message, 0));
+    let query_seq = 1 + query.len() as u32 * u32::from(id);
+    let reply_seq = 1 + reply.len() as u32 * u32::from(id);
+    match step {
+        TcpStep::Syn => build::tcp(route, "S", 0, 0, &[]),
+        TcpStep::SynAck => build::tcp(back(route), "SA", 0, 1, &[]),
+        TcpStep::Query => build::tcp(route, "A", query_seq, reply_seq, &query),
+        TcpStep::Reply => {
+            build::tcp(back(route), "A", reply_seq, query_seq + query.len() as u32, &reply)
+        }
     }
 }
 
@@ -40,7 +54,7 @@ fn a_retransmission_counts_only_within_nine_tenths_of_the_timeout() {
         rig.see(OUT, &sent.packet(sent.forwarded));
     }
     rig.wait(ms(450));
-    assert_eq!(rig.heard.queries.iter().map(|it| it.asked.attempts).collect::<Vec<_>>(), [2]);
+    assert_eq!(rig.heard.queries.iter().map(|query| query.asked.attempts).collect::<Vec<_>>(), [2]);
     rig.answer(&sent);
     rig.wait(ms(100));
     assert_eq!(
@@ -83,7 +97,7 @@ fn a_pod_can_neither_ask_nor_answer_in_anothers_name() {
         .heard
         .queries
         .iter()
-        .map(|it| (it.asked.client.interface.as_deref().unwrap(), it.asked.attempts))
+        .map(|query| (query.asked.client.interface.as_deref().unwrap(), query.asked.attempts))
         .collect();
     assert_eq!(records, [("eni1", 1), ("eni2", 1)]);
     assert_eq!(rig.verdicts()[0], "lost_in_network/no_reply");
@@ -110,15 +124,20 @@ fn other_protocols_on_a_dns_port_are_left_alone() {
 }
 
 #[test]
-fn nat_on_loopback_shows_the_query_and_the_reply_with_different_addresses() {
+fn a_reply_on_loopback_finds_its_query_although_nat_changed_both_addresses() {
     let mut rig = Rig::default();
     let query = build::query(7, "db.shop", 1);
     let asked = route("10.0.101.10:999", SERVICE);
     let translated = route("10.0.101.10:4321", "10.0.101.10:53");
     rig.see(Point::Loopback, &build::udp(translated, 1, &query));
     rig.see(Point::Loopback, &build::udp(back(asked), 2, &build::reply(&query, 0)));
-    for (step, route) in [translated, asked, translated, asked].into_iter().enumerate() {
-        rig.see(Point::Loopback, &exchange(0)(step, route));
+    for (step, route) in [
+        (TcpStep::Syn, translated),
+        (TcpStep::SynAck, asked),
+        (TcpStep::Query, translated),
+        (TcpStep::Reply, asked),
+    ] {
+        rig.see(Point::Loopback, &segment(0, step, route));
     }
     rig.wait(ms(7000));
     assert!(
@@ -151,15 +170,15 @@ fn two_attempts_that_wait_for_a_dead_neighbour_are_one_query() {
 }
 
 #[test]
-fn a_handshake_that_is_delivered_out_of_sight_has_no_record() {
+fn an_accepted_handshake_has_no_record_even_if_its_delivery_is_not_seen() {
     let mut rig = Rig::default();
     let asked = route("10.0.1.1:999", SERVICE);
     let translated = route("10.0.1.1:999", BACKEND);
     rig.engine.facts.pods.get_mut(&POD).unwrap().hidden_until = Time::NEVER;
-    for step in [0, 2] {
-        rig.see(Point::FromPod(POD), &exchange(0)(step, asked));
-        rig.see(OUT, &exchange(0)(step, translated));
-        rig.see(IN, &exchange(0)(step + 1, translated));
+    for (sent, answer) in [(TcpStep::Syn, TcpStep::SynAck), (TcpStep::Query, TcpStep::Reply)] {
+        rig.see(Point::FromPod(POD), &segment(0, sent, asked));
+        rig.see(OUT, &segment(0, sent, translated));
+        rig.see(IN, &segment(0, answer, translated));
     }
     rig.wait(ms(7000));
     assert_eq!(rig.verdicts(), ["ok"]);
@@ -172,15 +191,15 @@ fn a_connection_that_is_first_seen_halfway_is_not_counted_twice_and_can_be_answe
     let translated = route("10.0.1.1:999", BACKEND);
     for id in 0..4 {
         if id > 0 {
-            rig.see(Point::FromPod(POD), &exchange(id)(2, asked));
+            rig.see(Point::FromPod(POD), &segment(id, TcpStep::Query, asked));
         }
-        rig.see(OUT, &exchange(id)(2, translated));
+        rig.see(OUT, &segment(id, TcpStep::Query, translated));
         if id == 3 {
             rig.see(Point::FromPod(POD), &build::tcp(asked, "F", 109, 0, &[]));
             rig.wait(ms(6000));
         }
-        rig.see(IN, &exchange(id)(3, translated));
-        rig.see(Point::ToPod(POD), &exchange(id)(3, asked));
+        rig.see(IN, &segment(id, TcpStep::Reply, translated));
+        rig.see(Point::ToPod(POD), &segment(id, TcpStep::Reply, asked));
         rig.wait(ms(100));
     }
     assert_eq!(rig.verdicts(), ["ok", "ok", "ok", "lost_in_network/no_reply"]);
@@ -206,10 +225,10 @@ fn the_drop_of_a_forged_segment_says_nothing_of_the_real_reply() {
     let mut rig = Rig::default();
     let asked = route("10.0.1.1:999", SERVICE);
     let translated = route("10.0.1.1:999", BACKEND);
-    rig.see(Point::FromPod(POD), &exchange(0)(2, asked));
-    rig.see(OUT, &exchange(0)(2, translated));
+    rig.see(Point::FromPod(POD), &segment(0, TcpStep::Query, asked));
+    rig.see(OUT, &segment(0, TcpStep::Query, translated));
     for point in [Point::FromPod(PodId(2)), dropped(DropCause::Routing, false)] {
-        rig.see(point, &exchange(0)(3, translated));
+        rig.see(point, &segment(0, TcpStep::Reply, translated));
     }
     rig.wait(ms(7000));
     assert_eq!(rig.verdicts(), ["lost_in_network/no_reply"]);
@@ -219,7 +238,7 @@ fn the_drop_of_a_forged_segment_says_nothing_of_the_real_reply() {
 fn a_pod_that_hoards_unfinished_messages_leaves_room_for_its_neighbours() {
     let mut rig = Rig::default();
     let unfinished = [&[0xff, 0xff, 0, 0, 0, 0, 0, 1][..], &[0; 60_000]].concat();
-    // Large ones first, and then small ones to fill what those leave.
+    // Large messages come first, and then small ones fill the room that those leave.
     for (port, len) in (0..4000).map(|n| (n, if n < 200 { 60_000 } else { 14 })) {
         let route = Route { from: client(2, 1024 + port), to: endpoint(SERVICE) };
         rig.see(Point::FromPod(PodId(2)), &build::tcp(route, "A", 1, 1, &unfinished[..len]));
@@ -229,18 +248,18 @@ fn a_pod_that_hoards_unfinished_messages_leaves_room_for_its_neighbours() {
     for (seq, half) in [(1, &query[..20]), (21, &query[20..])] {
         rig.see(Point::FromPod(POD), &build::tcp(asked, "A", seq, 1, half));
     }
-    rig.see(Point::ToPod(POD), &exchange(0)(3, asked));
+    rig.see(Point::ToPod(POD), &segment(0, TcpStep::Reply, asked));
     rig.wait(ms(100));
     assert!(rig.engine.take_shed() > 0);
     assert_eq!(rig.verdicts(), ["ok"]);
 }
 
 #[test]
-fn a_reply_behind_a_heap_of_strays_is_not_blamed_on_the_network() {
+fn a_reply_left_unread_behind_many_stray_replies_is_not_blamed_on_the_network() {
     let mut rig = Rig::default();
     let asked = route("10.0.1.1:999", SERVICE);
     for point in [Point::FromPod(POD), OUT] {
-        rig.see(point, &exchange(0)(2, asked));
+        rig.see(point, &segment(0, TcpStep::Query, asked));
     }
     let reply = |id| build::framed(&build::reply(&build::query(id, "db.shop", 1), 0));
     let replies: Vec<_> = (0..100).rev().flat_map(reply).collect();
