@@ -1,5 +1,8 @@
-//! DNS messages. Correlation reads only the header, the question and the framing, without
-//! allocating; hickory decodes answers for whoever asks to see them.
+//! Reads DNS messages.
+//!
+//! Correlation needs only the header, the question and the boundaries of the records, which are
+//! read here without allocating. Answers are decoded with hickory, and only for a reader who asks
+//! to see them.
 
 use std::{borrow::Cow, fmt::Write as _};
 
@@ -10,13 +13,29 @@ use hickory_proto::{
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
-use super::{packet::Captured, printable, word};
+use super::{packet::Captured, printable, u16_at, u32_at};
 
-const HEADER: usize = 12;
-const MAX_NAME: usize = 255;
+/// The length of a message's header.
+const HEADER_LEN: usize = 12;
+// Offsets in the header.
+const FLAGS_AT: usize = 2;
+const QUESTION_COUNT_AT: usize = 4;
+const ANSWER_COUNT_AT: usize = 6;
+const AUTHORITY_COUNT_AT: usize = 8;
+const ADDITIONAL_COUNT_AT: usize = 10;
+
+/// The length of the fields between a record's name and its data: type, class, TTL and data length.
+const RECORD_FIELDS_LEN: usize = 10;
+// Offsets in those fields.
+const TTL_AT: usize = 4;
+const DATA_LEN_AT: usize = 8;
+
+/// The greatest length of a name in wire form.
+const MAX_NAME_LEN: usize = 255;
+/// The type of EDNS's pseudo-record.
 const OPT: u16 = 41;
 
-/// A reply code, with EDNS's upper bits.
+/// A reply code, including the upper bits that EDNS adds.
 #[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
 pub struct Rcode(pub u16);
 
@@ -60,6 +79,7 @@ impl Rcode {
         NAMES.get(usize::from(self.0)).copied().filter(|name| !name.is_empty())
     }
 
+    /// IANA's mnemonic, or else `RCODE` and the number.
     pub fn mnemonic(self) -> Cow<'static, str> {
         self.known().map_or_else(|| format!("RCODE{}", self.0).into(), Cow::Borrowed)
     }
@@ -73,6 +93,7 @@ impl Qtype {
     /// IANA's mnemonic, if the type is one in use.
     pub fn known(self) -> Option<&'static str> {
         match (self.0, RecordType::from(self.0)) {
+            // hickory has no names for these four.
             (29, _) => Some("LOC"),
             (39, _) => Some("DNAME"),
             (99, _) => Some("SPF"),
@@ -82,12 +103,13 @@ impl Qtype {
         }
     }
 
+    /// IANA's mnemonic, or else `TYPE` and the number.
     pub fn mnemonic(self) -> Cow<'static, str> {
         self.known().map_or_else(|| format!("TYPE{}", self.0).into(), Cow::Borrowed)
     }
 }
 
-/// A name in wire form and lower case.
+/// A domain name in wire form and in lower case.
 #[derive(Clone, Debug, Eq, Hash, PartialEq)]
 pub struct Name(SmallVec<[u8; 64]>);
 
@@ -96,7 +118,8 @@ impl Name {
         self.0.len()
     }
 
-    /// Whether this is `stem` with more labels after it, as a search list makes.
+    /// Whether this is `stem` with more labels after it, as when a resolver appends a search
+    /// domain.
     pub fn extends(&self, stem: &Self) -> bool {
         let labels = &stem.0[..stem.0.len() - 1];
         !labels.is_empty() && self.0.len() > stem.0.len() && self.0.starts_with(labels)
@@ -126,13 +149,14 @@ impl Name {
     }
 }
 
+/// What a query asks for.
 #[derive(Clone, Debug, Eq, Hash, PartialEq)]
 pub struct Question {
     pub name: Name,
     pub qtype: Qtype,
 }
 
-/// A question that is still in its packet.
+/// A question that borrows its name from the packet, in the case in which it was sent.
 #[derive(Clone, Copy, Debug)]
 pub struct QuestionRef<'a> {
     name: &'a [u8],
@@ -140,12 +164,14 @@ pub struct QuestionRef<'a> {
 }
 
 impl QuestionRef<'_> {
+    /// Whether this is the same question, ignoring the case of the name.
     pub fn is(self, question: &Question) -> bool {
         // Length bytes are at most 63, below the letters, so case folding leaves them alone.
         let name = &question.name.0[..];
         self.qtype == question.qtype && (self.name == name || self.name.eq_ignore_ascii_case(name))
     }
 
+    /// Copies the question out of its packet, with its name in lower case.
     pub fn to_owned(self) -> Question {
         let mut name = SmallVec::from_slice(self.name);
         name.make_ascii_lowercase();
@@ -153,19 +179,22 @@ impl QuestionRef<'_> {
     }
 }
 
-/// A message of which at least the ID was captured.
+/// A DNS message, of which at least the ID was captured.
 #[derive(Clone, Copy, Debug)]
 pub struct Message<'a> {
     pub id: u16,
     pub data: Captured<'a>,
 }
 
-/// What a reply says of itself.
+/// Whether a reply reports success, and whether it is complete.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub struct ReplyStatus {
-    /// `None` if even the flags are absent.
+    /// The reply code. It is `None` if the header's flags were not captured or not sent.
     pub rcode: Option<Rcode>,
+    /// Whether the server set the TC flag.
     pub truncated: bool,
+    /// Whether it lacks a whole header, or has records that cannot be followed although neither the
+    /// server nor the capture cut it.
     pub malformed: bool,
 }
 
@@ -180,83 +209,90 @@ pub struct Answer {
 
 impl<'a> Message<'a> {
     pub fn new(data: Captured<'a>) -> Option<Self> {
-        Some(Self { id: word(data.bytes, 0)?, data })
+        Some(Self { id: u16_at(data.bytes, 0)?, data })
     }
 
+    /// Whether the message is long enough for a header, and is not flagged as a response.
     pub fn is_query(self) -> bool {
-        self.data.wire_len() >= HEADER
-            && self.data.bytes.get(2).is_some_and(|flags| flags & 0x80 == 0)
+        self.data.wire_len() >= HEADER_LEN
+            && self.data.bytes.get(FLAGS_AT).is_some_and(|flags| flags & 0x80 == 0)
     }
 
-    /// Whether this can be DNS although no question can be read: it was cut short, or it asks only
-    /// for a cookie.
+    /// Whether this can be DNS although no question can be read. Either the capture cut it short,
+    /// or it is well formed and has no question, like a query that asks only for a cookie.
     pub fn may_lack_question(self) -> bool {
         self.data.missing > 0
-            || (word(self.data.bytes, 4) == Some(0) && self.upper_rcode().is_some())
+            || (u16_at(self.data.bytes, QUESTION_COUNT_AT) == Some(0)
+                && self.upper_rcode().is_some())
     }
 
     /// The first question, if there is one and it is whole.
     pub fn question(self) -> Option<QuestionRef<'a>> {
         let bytes = self.data.bytes;
-        if word(bytes, 4)? == 0 {
+        if u16_at(bytes, QUESTION_COUNT_AT)? == 0 {
             return None;
         }
-        let mut end = HEADER;
+        let mut end = HEADER_LEN;
         // Nothing precedes the first name, so it cannot be compressed.
         while let len @ 1.. = *bytes.get(end).filter(|&&len| len < 64)? {
             end += 1 + usize::from(len);
         }
-        let name = bytes.get(HEADER..=end).filter(|name| name.len() <= MAX_NAME)?;
-        Some(QuestionRef { name, qtype: Qtype(word(bytes, end + 1)?) })
+        let name = bytes.get(HEADER_LEN..=end).filter(|name| name.len() <= MAX_NAME_LEN)?;
+        Some(QuestionRef { name, qtype: Qtype(u16_at(bytes, end + 1)?) })
     }
 
     pub fn status(self) -> ReplyStatus {
-        let flags = word(self.data.bytes, 2);
+        let flags = u16_at(self.data.bytes, FLAGS_AT);
         let truncated = flags.is_some_and(|flags| flags & 0x0200 != 0);
         let upper = self.upper_rcode();
         ReplyStatus {
             rcode: flags.map(|flags| Rcode(upper.unwrap_or(0) << 4 | flags & 0xf)),
             truncated,
             // A server may cut a truncated reply anywhere, and so may a capture.
-            malformed: self.data.wire_len() < HEADER
+            malformed: self.data.wire_len() < HEADER_LEN
                 || (upper.is_none() && !truncated && self.data.missing == 0),
         }
     }
 
-    /// Walks every record to the OPT record's share of the reply code; `None` if the framing is bad.
+    /// Walks over all records, and returns the upper bits of the reply code from the OPT record, or
+    /// zero if there is none. Returns `None` if the records do not fit the message.
     fn upper_rcode(self) -> Option<u16> {
         let bytes = self.data.bytes;
         let mut at = self.after_questions()?;
         let mut upper = 0;
-        for _ in 0..[6, 8, 10]
-            .into_iter()
-            .map(|at| word(bytes, at).map(u32::from))
-            .sum::<Option<u32>>()?
-        {
+        let count = |at| u16_at(bytes, at).map(u32::from);
+        let records =
+            count(ANSWER_COUNT_AT)? + count(AUTHORITY_COUNT_AT)? + count(ADDITIONAL_COUNT_AT)?;
+        for _ in 0..records {
             at = skip_name(bytes, at)?;
-            if word(bytes, at)? == OPT {
-                upper = word(bytes, at + 4)? >> 8;
+            if u16_at(bytes, at)? == OPT {
+                // An OPT record has the bits in the first byte of its TTL field.
+                upper = u16_at(bytes, at + TTL_AT)? >> 8;
             }
-            at += 10 + usize::from(word(bytes, at + 8)?);
+            at += RECORD_FIELDS_LEN + usize::from(u16_at(bytes, at + DATA_LEN_AT)?);
         }
         (at <= bytes.len()).then_some(upper)
     }
 
+    /// The offset at which the question section ends. Each question is a name, a type and a class.
     fn after_questions(self) -> Option<usize> {
         let bytes = self.data.bytes;
-        (0..word(bytes, 4)?).try_fold(HEADER, |at, _| Some(skip_name(bytes, at)? + 4))
+        (0..u16_at(bytes, QUESTION_COUNT_AT)?)
+            .try_fold(HEADER_LEN, |at, _| Some(skip_name(bytes, at)? + 4))
     }
 
     /// The answer section, as far as it can be read.
     pub fn answers(self) -> Vec<Answer> {
         let bytes = self.data.bytes;
         let mut next = self.after_questions();
-        let mut read = || {
+        let mut read_next = || {
             let start = next?;
             let at = skip_name(bytes, start)?;
-            let end = at + 10 + usize::from(word(bytes, at + 8)?);
-            let raw = bytes.get(at + 10..end)?;
+            let data_start = at + RECORD_FIELDS_LEN;
+            let end = data_start + usize::from(u16_at(bytes, at + DATA_LEN_AT)?);
+            let raw = bytes.get(data_start..end)?;
             next = Some(end);
+            // The decoder gets the whole message, so that it can follow compression pointers.
             let mut decoder = BinDecoder::new(bytes);
             decoder.read_slice(start).ok()?;
             let data = match Record::<RData>::read(&mut decoder).map(|record| record.data) {
@@ -271,25 +307,26 @@ impl<'a> Message<'a> {
                 }
             };
             Some(Answer {
-                rtype: Qtype(word(bytes, at)?).mnemonic(),
-                ttl: super::long(bytes, at + 4)?,
-                // RFC 3597's form for data of an unknown type.
+                rtype: Qtype(u16_at(bytes, at)?).mnemonic(),
+                ttl: u32_at(bytes, at + TTL_AT)?,
+                // Data that cannot be decoded is shown in RFC 3597's form for unknown types.
                 data: data.unwrap_or_else(|| {
                     format!("\\# {} {}", raw.len(), data_encoding::HEXUPPER.encode(raw))
                 }),
             })
         };
-        (0..word(bytes, 6).unwrap_or(0)).map_while(|_| read()).collect()
+        (0..u16_at(bytes, ANSWER_COUNT_AT).unwrap_or(0)).map_while(|_| read_next()).collect()
     }
 }
 
+/// Returns the offset just past the name that starts at `at`, or `None` if the name is invalid.
 fn skip_name(bytes: &[u8], mut at: usize) -> Option<usize> {
     loop {
         match *bytes.get(at)? {
             0 => return Some(at + 1),
             len @ 1..64 => at += 1 + usize::from(len),
             // A compression pointer, which must point backwards.
-            0xc0.. => return (usize::from(word(bytes, at)? & 0x3fff) < at).then_some(at + 2),
+            0xc0.. => return (usize::from(u16_at(bytes, at)? & 0x3fff) < at).then_some(at + 2),
             _ => return None,
         }
     }

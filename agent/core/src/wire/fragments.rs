@@ -1,4 +1,4 @@
-//! Puts fragmented datagrams together again, separately for each place that sees them.
+//! Reassembles fragmented IP datagrams, separately for each place that sees them.
 
 use std::{collections::VecDeque, hash::Hash, net::IpAddr, time::Duration};
 
@@ -7,36 +7,44 @@ use foldhash::HashMap;
 use super::packet::{Fragment, Ip};
 use crate::time::Time;
 
-/// Past either limit the oldest datagram is given up.
+/// The most datagrams that are tracked. Past it, the oldest is given up.
 const MAX_DATAGRAMS: usize = 1024;
+/// The most bytes of fragments that are held. Past it, the oldest datagram is given up.
 const MAX_BYTES: usize = 4 << 20;
-/// Enough for 65,535 bytes over a 576-byte link.
+/// The most fragments of one datagram. It is enough for 65,535 bytes over a 576-byte link.
 const MAX_PIECES: usize = 128;
 
+/// The place that saw a datagram, and the datagram's source, destination and identification.
 type DatagramKey<P> = (P, IpAddr, IpAddr, u32);
 
+/// One fragment that has been seen.
 struct Piece {
     fragment: Fragment,
+    /// The offset in the datagram's payload at which this fragment ends.
     end: usize,
+    /// The captured packet, with its IP header.
     packet: Vec<u8>,
 }
 
+/// A datagram of which some fragments are still to come.
 struct Partial {
     started: Time,
-    /// In order of offset.
+    /// The fragments so far, in order of offset.
     pieces: Vec<Piece>,
 }
 
 impl Partial {
+    /// The number of captured bytes that it holds.
     fn bytes(&self) -> usize {
         self.pieces.iter().map(|piece| piece.packet.len()).sum()
     }
 
-    fn complete(&self) -> bool {
-        let reach =
+    /// Whether the last fragment is here, and there is no gap before it.
+    fn is_complete(&self) -> bool {
+        let extend_without_gap =
             |end: usize, piece: &Piece| (piece.fragment.offset <= end).then(|| end.max(piece.end));
         self.pieces.last().is_some_and(|last| !last.fragment.more)
-            && self.pieces.iter().try_fold(0, reach).is_some()
+            && self.pieces.iter().try_fold(0, extend_without_gap).is_some()
     }
 }
 
@@ -44,17 +52,21 @@ impl Partial {
 pub struct Reassembled {
     /// The IP payload, as far as it was captured without a gap.
     pub bytes: Vec<u8>,
+    /// The number of further bytes that the payload had on the wire.
     pub missing: usize,
     /// The fragments as they were seen.
     pub packets: Vec<Vec<u8>>,
 }
 
-/// Incomplete datagrams, by the place `P` that saw them.
+/// The datagrams that are being reassembled, by the place `P` that saw them.
 pub struct Fragments<P> {
     partial: HashMap<DatagramKey<P>, Partial>,
+    /// The datagrams in the order in which they started. An entry stays when its datagram is
+    /// completed.
     order: VecDeque<(Time, DatagramKey<P>)>,
+    /// The number of captured bytes in all incomplete datagrams.
     bytes: usize,
-    /// Datagrams given up for lack of room.
+    /// The number of datagrams that were given up for lack of room.
     pub shed: u64,
 }
 
@@ -80,6 +92,7 @@ impl<P: Copy + Eq + Hash> Fragments<P> {
             self.order.push_back((time, key));
             Partial { started: time, pieces: Vec::new() }
         });
+        // A fragment at an offset that is already here is a duplicate, and is ignored.
         let at = partial
             .pieces
             .binary_search_by_key(&fragment.offset, |piece| piece.fragment.offset)
@@ -89,7 +102,7 @@ impl<P: Copy + Eq + Hash> Fragments<P> {
         }
         partial.pieces.insert(at, Piece { fragment, end, packet: packet.to_vec() });
         self.bytes += packet.len();
-        if !partial.complete() {
+        if !partial.is_complete() {
             return None;
         }
 
@@ -98,9 +111,10 @@ impl<P: Copy + Eq + Hash> Fragments<P> {
         let total = whole.pieces.last()?.end;
         let mut bytes = Vec::with_capacity(total);
         for piece in &whole.pieces {
+            // If an earlier fragment was captured only in part, the bytes end at that gap.
             let Some(overlap) = bytes.len().checked_sub(piece.fragment.offset) else { break };
-            bytes
-                .extend(Ip::parse(&piece.packet)?.payload.bytes.get(overlap..).unwrap_or_default());
+            let payload = Ip::parse(&piece.packet)?.payload.bytes;
+            bytes.extend(payload.get(overlap..).unwrap_or_default());
         }
         bytes.truncate(total);
         let packets = whole.pieces.into_iter().map(|piece| piece.packet).collect();
@@ -114,14 +128,16 @@ impl<P: Copy + Eq + Hash> Fragments<P> {
         }
     }
 
-    /// Whether the oldest entry was still incomplete; `None` if there is none.
+    /// Removes the oldest entry of `order`, and returns whether its datagram was still incomplete.
+    /// Returns `None` if there is no entry.
     fn give_up_oldest(&mut self) -> Option<bool> {
         let (started, key) = self.order.pop_front()?;
-        let current = self.partial.get(&key).is_some_and(|partial| partial.started == started);
-        if current {
+        let still_incomplete =
+            self.partial.get(&key).is_some_and(|partial| partial.started == started);
+        if still_incomplete {
             self.bytes -= self.partial.remove(&key)?.bytes();
         }
-        Some(current)
+        Some(still_incomplete)
     }
 }
 
@@ -137,7 +153,7 @@ mod tests {
     }
 
     #[test]
-    fn any_order_with_duplicates_gives_the_datagram_once() {
+    fn fragments_in_any_order_and_with_duplicates_give_the_datagram_once() {
         let mut random = fastrand::Rng::with_seed(1);
         for _ in 0..200 {
             let packet = datagram(7, random.usize(700..5000));

@@ -1,6 +1,13 @@
 //! Finds the IP packet in a capture file's frame.
 
-use super::word;
+use super::u16_at;
+
+// EtherTypes.
+const IPV4: u16 = 0x0800;
+const IPV6: u16 = 0x86dd;
+const VLAN: u16 = 0x8100;
+const STACKED_VLAN: u16 = 0x88a8;
+const LEGACY_STACKED_VLAN: u16 = 0x9100;
 
 /// A link layer that whydns reads.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
@@ -9,7 +16,9 @@ pub enum LinkLayer {
     RawIp,
     /// BSD loopback: a four-byte address family.
     Loopback,
+    /// The header that Linux captures use for the `any` device.
     LinuxCooked,
+    /// The second version of that header.
     LinuxCooked2,
 }
 
@@ -29,20 +38,21 @@ impl LinkLayer {
 
     /// The IP packet in `frame`, behind any VLAN tags.
     pub fn ip_packet(self, frame: &[u8]) -> Option<&[u8]> {
-        let (ether_type, header) = match self {
+        // Each header has the EtherType at some offset, and a fixed length.
+        let (ether_type_at, header_len) = match self {
             Self::RawIp => return Some(frame),
             Self::Loopback => return frame.get(4..),
             Self::Ethernet => (12, 14),
             Self::LinuxCooked => (14, 16),
             Self::LinuxCooked2 => (0, 20),
         };
-        let mut ether_type = word(frame, ether_type)?;
-        let mut rest = frame.get(header..)?;
-        while matches!(ether_type, 0x8100 | 0x88a8 | 0x9100) {
-            ether_type = word(rest, 2)?;
+        let mut ether_type = u16_at(frame, ether_type_at)?;
+        let mut rest = frame.get(header_len..)?;
+        while matches!(ether_type, VLAN | STACKED_VLAN | LEGACY_STACKED_VLAN) {
+            ether_type = u16_at(rest, 2)?;
             rest = rest.get(4..)?;
         }
-        matches!(ether_type, 0x0800 | 0x86dd).then_some(rest)
+        matches!(ether_type, IPV4 | IPV6).then_some(rest)
     }
 }
 

@@ -1,6 +1,6 @@
-//! Bytes to DNS messages: link layers, IP, fragments and TCP streams.
+//! Turns captured bytes into DNS messages, by way of link layers, IP, fragments and TCP streams.
 //!
-//! Everything here reads hostile input, and none of it does I/O.
+//! Everything here must expect hostile input, and none of it does I/O.
 
 pub mod dns;
 pub mod fragments;
@@ -10,8 +10,8 @@ pub mod stream;
 
 use std::borrow::Cow;
 
-/// `text` with everything but printable ASCII written as `\DDD` bytes, so that it cannot move a
-/// terminal's cursor, start a line or reorder what is around it.
+/// Escapes every byte of `text` that is not printable ASCII as `\DDD`, so that the text cannot move
+/// a terminal's cursor, start a line or reorder what is around it.
 pub fn printable(text: &str) -> Cow<'_, str> {
     let plain = |byte: u8| matches!(byte, b' '..=b'~');
     if text.bytes().all(plain) {
@@ -23,12 +23,12 @@ pub fn printable(text: &str) -> Cow<'_, str> {
         .into()
 }
 
-/// The big-endian 16-bit number at `at`.
-fn word(bytes: &[u8], at: usize) -> Option<u16> {
+/// Reads the big-endian 16-bit number at offset `at`, if all of it is there.
+fn u16_at(bytes: &[u8], at: usize) -> Option<u16> {
     Some(u16::from_be_bytes(*bytes.get(at..)?.first_chunk()?))
 }
 
-/// The big-endian 32-bit number at `at`.
-fn long(bytes: &[u8], at: usize) -> Option<u32> {
+/// Reads the big-endian 32-bit number at offset `at`, if all of it is there.
+fn u32_at(bytes: &[u8], at: usize) -> Option<u32> {
     Some(u32::from_be_bytes(*bytes.get(at..)?.first_chunk()?))
 }

@@ -1,11 +1,17 @@
-//! One direction of a DNS-over-TCP connection: segments in, length-prefixed messages out.
+//! Reassembles one direction of a DNS-over-TCP connection, and splits it into its length-prefixed
+//! messages.
+//!
+//! Capture can start in the middle of a connection, miss segments or cut them short. The stream
+//! then skips what it cannot read, and picks up again at a segment that starts like a message.
 
 use bytes::{Buf, Bytes, BytesMut};
 
-use super::{packet::Captured, word};
+use super::{packet::Captured, u16_at};
 
-/// Limits on what waits behind a gap. Past them the gap is skipped.
+/// The most memory that a stream may hold while it waits for a gap to be filled. Past it, the gap
+/// is skipped.
 const MAX_AHEAD_BYTES: usize = 256 << 10;
+/// The most segments that may wait behind a gap. Past it, the gap is skipped.
 const MAX_AHEAD_SEGMENTS: usize = 256;
 
 /// A range of sequence numbers.
@@ -16,6 +22,7 @@ pub struct Span {
 }
 
 impl Span {
+    /// Whether the two ranges share a number, allowing for wrap-around.
     pub fn overlaps(self, other: Self) -> bool {
         other.start.wrapping_sub(self.start) < self.len && other.len > 0
             || self.start.wrapping_sub(other.start) < other.len && self.len > 0
@@ -24,8 +31,10 @@ impl Span {
 
 /// A message taken from the stream.
 pub struct Framed {
+    /// The sequence numbers of the message and its length prefix.
     pub span: Span,
     bytes: Bytes,
+    /// The number of bytes at the message's end that were not captured.
     missing: usize,
 }
 
@@ -35,14 +44,27 @@ impl Framed {
     }
 }
 
+/// A segment that came before the bytes that precede it.
+struct EarlySegment {
+    seq: u32,
+    bytes: Bytes,
+    /// The number of bytes at its end that were not captured.
+    missing: usize,
+}
+
+/// The state of reassembly for one direction of a connection.
 #[derive(Default)]
 pub struct Stream {
-    /// The sequence number that follows `buffer`.
+    /// The sequence number of the next byte that is expected, which is the one that follows
+    /// `buffer`. It is `None` while the stream's position is unknown.
     next: Option<u32>,
+    /// The bytes that have come in order, and do not yet make a whole message.
     buffer: BytesMut,
-    ahead: Vec<(u32, Bytes, usize)>,
+    /// The segments that came early, and wait behind a gap.
+    ahead: Vec<EarlySegment>,
     /// Whether `buffer` is known to begin at a message. If not, each segment is tried as a start.
     aligned: bool,
+    /// Whether bytes have gone by unread since [`Self::take_skipped`] was last called.
     skipped: bool,
 }
 
@@ -60,6 +82,7 @@ impl Stream {
         }
     }
 
+    /// Whether the stream's position is known, from a SYN or from data.
     pub fn is_started(&self) -> bool {
         self.next.is_some()
     }
@@ -69,13 +92,14 @@ impl Stream {
         self.next.is_none_or(|next| distance(next, seq) >= 0)
     }
 
-    /// About how much memory it holds, however small the segments were.
+    /// Estimates how much memory the stream holds. The overhead of each waiting segment is
+    /// included, so that many tiny ones are not counted as cheap.
     pub fn buffered(&self) -> usize {
-        let ahead = self.ahead.iter().map(|(_, bytes, _)| bytes.len()).sum::<usize>();
+        let ahead = self.ahead.iter().map(|early| early.bytes.len()).sum::<usize>();
         self.buffer.capacity() + ahead + self.ahead.capacity() * 2 * size_of::<Bytes>()
     }
 
-    /// Notes that messages which it gave out were left unread.
+    /// Notes that the caller left some of the stream's messages unread.
     pub fn note_skipped(&mut self) {
         self.skipped = true;
     }
@@ -87,14 +111,14 @@ impl Stream {
 
     /// Adds a segment, and appends the messages that it completes to `out`.
     pub fn push(&mut self, seq: u32, data: Captured<'_>, out: &mut Vec<Framed>) {
-        if distance(*self.next.get_or_insert(seq), seq) <= 0 {
+        let next = *self.next.get_or_insert(seq);
+        let has_same_bytes =
+            |early: &EarlySegment| early.seq == seq && early.bytes.len() >= data.bytes.len();
+        if distance(next, seq) <= 0 {
             self.append(seq, data, out);
-        } else if !self
-            .ahead
-            .iter()
-            .any(|(at, bytes, _)| *at == seq && bytes.len() >= data.bytes.len())
-        {
-            self.ahead.push((seq, Bytes::copy_from_slice(data.bytes), data.missing));
+        } else if !self.ahead.iter().any(has_same_bytes) {
+            let bytes = Bytes::copy_from_slice(data.bytes);
+            self.ahead.push(EarlySegment { seq, bytes, missing: data.missing });
             if self.ahead.len() > MAX_AHEAD_SEGMENTS || self.buffered() > MAX_AHEAD_BYTES {
                 self.skip_to(seq);
             }
@@ -102,14 +126,16 @@ impl Stream {
         self.catch_up(out);
     }
 
-    /// The peer acknowledged up to `ack`. Bytes before it that we lack will not be sent again.
+    /// Notes that the peer has acknowledged everything before `ack`. Any of those bytes that
+    /// capture missed will not be sent again, so their gaps are skipped, and the messages that
+    /// waited behind them are appended to `out`.
     pub fn acknowledged(&mut self, ack: u32, out: &mut Vec<Framed>) {
-        // A FIN takes one number, which is no gap.
+        // A FIN takes one sequence number, so a difference of one is not a gap.
         while let Some(next) = self.next.filter(|&next| distance(next, ack) > 1) {
-            let waiting = self.ahead.iter().map(|&(seq, ..)| seq);
-            self.skip_to(
-                waiting.chain([ack]).min_by_key(|&seq| distance(next, seq)).unwrap_or(ack),
-            );
+            let waiting = self.ahead.iter().map(|early| early.seq);
+            let gap_end =
+                waiting.chain([ack]).min_by_key(|&seq| distance(next, seq)).unwrap_or(ack);
+            self.skip_to(gap_end);
             self.catch_up(out);
         }
     }
@@ -123,6 +149,7 @@ impl Stream {
         self.next = None;
     }
 
+    /// Gives up the unfinished message and the bytes before `seq`, and goes on from there.
     fn skip_to(&mut self, seq: u32) {
         self.next = Some(seq);
         self.buffer = BytesMut::new();
@@ -130,36 +157,43 @@ impl Stream {
         self.skipped = true;
     }
 
+    /// Appends the waiting segments that are no longer behind a gap.
     fn catch_up(&mut self, out: &mut Vec<Framed>) {
         while let Some(next) = self.next
-            && let Some(at) = self.ahead.iter().position(|&(seq, ..)| distance(next, seq) <= 0)
+            && let Some(at) = self.ahead.iter().position(|early| distance(next, early.seq) <= 0)
         {
-            let (seq, bytes, missing) = self.ahead.swap_remove(at);
+            let EarlySegment { seq, bytes, missing } = self.ahead.swap_remove(at);
             self.append(seq, Captured { bytes: &bytes, missing }, out);
         }
+        // Free the list's memory too, since it counts towards `buffered`.
         if self.ahead.is_empty() {
             self.ahead = Vec::new();
         }
     }
 
+    /// Adds a segment that starts at or before the next expected byte, and appends the messages
+    /// that it completes to `out`.
     fn append(&mut self, seq: u32, data: Captured<'_>, out: &mut Vec<Framed>) {
-        let seen = self.next.map_or(0, |next| next.wrapping_sub(seq) as usize);
-        if seen >= data.wire_len() {
+        let already_seen = self.next.map_or(0, |next| next.wrapping_sub(seq) as usize);
+        if already_seen >= data.wire_len() {
             return;
         }
-        self.buffer.extend_from_slice(data.bytes.get(seen..).unwrap_or_default());
-        let mut next = seq.wrapping_add(data.bytes.len().max(seen) as u32);
+        self.buffer.extend_from_slice(data.bytes.get(already_seen..).unwrap_or_default());
+        let mut next = seq.wrapping_add(data.bytes.len().max(already_seen) as u32);
         let end = seq.wrapping_add(data.wire_len() as u32);
         if !self.aligned && self.buffer.len() >= 14 {
-            // A plausible start: room for a header, and exactly one question.
-            self.aligned = word(&self.buffer, 0) >= Some(12) && word(&self.buffer, 6) == Some(1);
+            // The buffer is taken to start at a message if its length prefix leaves room for a
+            // header, and that header announces exactly one question.
+            self.aligned =
+                u16_at(&self.buffer, 0) >= Some(12) && u16_at(&self.buffer, 6) == Some(1);
             if !self.aligned {
                 return self.skip_to(end);
             }
         }
-        let taken = out.len();
+        let messages_before = out.len();
+        // Take each message that is whole, or whose rest was cut off by the capture.
         while self.aligned
-            && let Some(len) = word(&self.buffer, 0).map(usize::from)
+            && let Some(len) = u16_at(&self.buffer, 0).map(usize::from)
             && (self.buffer.len() >= 2 + len || distance(next, end) > 0)
         {
             let span =
@@ -171,12 +205,14 @@ impl Stream {
             next = next.wrapping_add(missing as u32);
             out.push(Framed { span, bytes, missing });
         }
+        // The part of the segment that was not captured holds the start of another message.
         if distance(next, end) > 0 {
             return self.skip_to(end);
         }
         self.next = Some(next);
-        if out.len() > taken {
-            // What is left must not keep the memory of the messages before it.
+        if out.len() > messages_before {
+            // The rest is copied, because it would otherwise keep the allocation that it shares
+            // with the messages before it.
             self.buffer = BytesMut::from(&self.buffer[..]);
         }
     }
@@ -187,6 +223,7 @@ mod tests {
     use super::*;
     use crate::testing::build;
 
+    /// Builds `count` queries, and the stream that carries them.
     fn messages(count: u16) -> (Vec<Vec<u8>>, Vec<u8>) {
         let messages: Vec<_> = (0..count).map(|id| build::query(id, "db.shop", 1)).collect();
         let bytes = messages.iter().flat_map(|message| build::framed(message)).collect();
@@ -253,7 +290,7 @@ mod tests {
     }
 
     #[test]
-    fn a_snapped_segment_gives_the_start_of_its_message() {
+    fn a_segment_cut_by_the_snap_length_gives_the_start_of_its_message() {
         let (expected, bytes) = messages(2);
         let half = bytes.len() / 2;
         let mut stream = Stream::default();
