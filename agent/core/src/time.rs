@@ -1,4 +1,4 @@
-//! Time as the core sees it: handed in with events, never read from a clock.
+//! The core's types for time. The core is given the time with each event, and never reads a clock.
 
 use std::{
     collections::VecDeque,
@@ -8,14 +8,16 @@ use std::{
 
 use jiff::Timestamp;
 
-/// Nanoseconds on the monotonic clock, or since 1970 in a capture file.
+/// An instant, in nanoseconds on the monotonic clock, or since 1970 in a capture file. Its
+/// arithmetic saturates.
 #[derive(Clone, Copy, Debug, Default, Eq, Hash, Ord, PartialEq, PartialOrd)]
 pub struct Time(pub u64);
 
 impl Time {
+    /// A time that is later than any other.
     pub const NEVER: Self = Self(u64::MAX);
 
-    /// How long after `earlier` this is; zero if it is not.
+    /// How long after `earlier` this is, or zero if it is not later.
     pub fn since(self, earlier: Self) -> Duration {
         Duration::from_nanos(self.0.saturating_sub(earlier.0))
     }
@@ -44,7 +46,8 @@ fn nanos(span: Duration) -> u64 {
     span.as_secs().saturating_mul(1_000_000_000).saturating_add(span.subsec_nanos().into())
 }
 
-/// Turns a [`Time`] into a date. No timeout rests on it, so a jump of the wall clock ends no query.
+/// Turns a [`Time`] into a date for people to read. No timeout depends on it, so a jump of the wall
+/// clock cannot end a query.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Calendar {
     /// Nanoseconds since 1970 at `Time(0)`.
@@ -57,17 +60,23 @@ impl Calendar {
     }
 }
 
-/// The recent stretches of time in which something held, such as events being lost.
+/// The stretches of time in which some condition held, such as events being lost. Each is a start
+/// and an end, and the oldest comes first.
 #[derive(Clone, Debug, Default)]
 pub struct Periods(VecDeque<(Time, Time)>);
 
 impl Periods {
-    /// Beyond this many, the two oldest are joined, which can only widen what is covered.
+    /// The most periods that are kept apart. Beyond it the two oldest are joined, so the time that
+    /// is covered can grow but is never forgotten.
     const MAX: usize = 128;
 
+    /// Adds a period, and joins it to the latest one unless it starts after that has ended.
     pub fn add(&mut self, from: Time, to: Time) {
         match self.0.back_mut() {
-            Some(last) if from <= last.1 => *last = (last.0.min(from), last.1.max(to)),
+            Some((start, end)) if from <= *end => {
+                *start = from.min(*start);
+                *end = to.max(*end);
+            }
             _ => self.0.push_back((from, to)),
         }
         if self.0.len() > Self::MAX
@@ -77,8 +86,10 @@ impl Periods {
         }
     }
 
+    /// Whether any period overlaps the time from `from` to `to`, both included.
     pub fn overlap(&self, from: Time, to: Time) -> bool {
-        self.0.iter().rev().take_while(|period| period.1 >= from).any(|period| period.0 <= to)
+        let newest_first = self.0.iter().rev();
+        newest_first.take_while(|&&(_, end)| end >= from).any(|&(start, _)| start <= to)
     }
 }
 

@@ -1,4 +1,5 @@
-//! What the Kubernetes API says, and when it said so.
+//! What the Kubernetes API says about this node's pods and the DNS Service, with enough of the
+//! Service's past to judge a query by the time when it was sent.
 
 use std::{collections::BTreeMap, net::IpAddr, sync::Arc, time::Duration};
 
@@ -6,9 +7,10 @@ use foldhash::HashMap;
 
 use crate::time::{Periods, Time};
 
-/// How long a former endpoint is remembered, and how many: conntrack can point at one for as long
-/// as a client keeps its socket busy.
-const REMEMBER: Duration = Duration::from_secs(24 * 3600);
+/// How long a former endpoint is remembered. It is long because conntrack can point at one for as
+/// long as a client keeps its socket busy.
+const FORMER_LIFETIME: Duration = Duration::from_secs(24 * 3600);
+/// The most former endpoints that are remembered. Past it, the oldest are forgotten.
 const MAX_FORMER: usize = 1024;
 
 /// The state of the connection to the API server.
@@ -19,16 +21,19 @@ pub enum Contact {
     Off,
     /// The first answer is still awaited.
     Starting,
+    /// The API server answers, so the view is current.
     Live,
-    /// Nothing has been heard since then, so the view may be out of date.
+    /// Nothing has been heard since this time, so the view may be out of date.
     Lost(Time),
 }
 
+/// A pod as the Kubernetes API describes it.
 #[derive(Clone, Debug, Default, Eq, PartialEq)]
 pub struct PodIdentity {
     pub uid: String,
     pub namespace: Arc<str>,
     pub name: Arc<str>,
+    /// The name of the workload that the pod belongs to, such as its Deployment.
     pub workload: Arc<str>,
     pub labels: BTreeMap<String, String>,
     pub addresses: Vec<IpAddr>,
@@ -41,7 +46,9 @@ pub struct PodIdentity {
 /// An endpoint of the DNS Service.
 #[derive(Clone, Debug, Default, Eq, PartialEq)]
 pub struct Backend {
+    /// The name of the pod behind the endpoint.
     pub pod: Option<Arc<str>>,
+    /// The name of that pod's node.
     pub node: Option<Arc<str>>,
     /// Whether kube-proxy may send queries to it.
     pub serving: bool,
@@ -64,22 +71,29 @@ pub struct DnsService {
     pub name: String,
     pub addresses: Vec<IpAddr>,
     pub backends: BTreeMap<IpAddr, Backend>,
+    /// The endpoints that have left the Service, each with the time when it left.
     former: HashMap<IpAddr, (Time, Backend)>,
+    /// Since when no endpoint has been serving, if none is now.
     empty_since: Option<Time>,
+    /// The earlier periods in which no endpoint was serving.
     was_empty: Periods,
 }
 
+/// Everything that is known from the Kubernetes API.
 #[derive(Clone, Debug, Default)]
 pub struct ClusterFacts {
     pub contact: Contact,
     /// What went wrong, while contact is lost.
     pub trouble: String,
+    /// The DNS Service, if one has been found.
     pub service: Option<DnsService>,
     /// This node's pods, by the UID that the kubelet knows them by.
     pub pods: HashMap<String, Arc<PodIdentity>>,
 }
 
 impl ClusterFacts {
+    /// Takes in the API's latest view of the DNS Service, and notes which endpoints have left and
+    /// whether any is serving. `None` means that there is no such Service, and forgets its past.
     pub fn set_service(&mut self, now: Time, view: Option<ServiceView>) {
         let Some(view) = view else {
             self.service = None;
@@ -88,11 +102,12 @@ impl ClusterFacts {
         let service = self.service.get_or_insert_default();
         let before = std::mem::replace(&mut service.backends, view.backends);
         service.former.extend(before.into_iter().map(|(ip, backend)| (ip, (now, backend))));
-        service
-            .former
-            .retain(|ip, (left, _)| !service.backends.contains_key(ip) && now < *left + REMEMBER);
+        service.former.retain(|ip, (left_at, _)| {
+            !service.backends.contains_key(ip) && now < *left_at + FORMER_LIFETIME
+        });
         while service.former.len() > MAX_FORMER
-            && let Some((&oldest, _)) = service.former.iter().min_by_key(|(_, (left, _))| *left)
+            && let Some((&oldest, _)) =
+                service.former.iter().min_by_key(|(_, (left_at, _))| *left_at)
         {
             service.former.remove(&oldest);
         }
@@ -129,6 +144,7 @@ impl ClusterFacts {
 }
 
 impl DnsService {
+    /// Whether no endpoint was serving at `time`.
     pub fn had_no_endpoints(&self, time: Time) -> bool {
         self.empty_since.is_some_and(|since| since <= time) || self.was_empty.overlap(time, time)
     }

@@ -1,4 +1,7 @@
-//! How far each pod's queries got, by server and period.
+//! Counts how far each pod's queries got, by server and by period of time.
+//!
+//! Memory is bounded, but no query goes uncounted. When there is no room for a new row, its queries
+//! are counted without their pod, and if need be without their server too.
 
 use std::{collections::BTreeMap, net::IpAddr, time::Duration};
 
@@ -10,17 +13,23 @@ use crate::{
     wire::packet::{Endpoint, Transport},
 };
 
-/// Counts are kept by the second at first, so that a short `--since` means what it says.
+/// The length of a recent period. It is one second, so that a short `--since` is accurate.
 const FINE: Duration = Duration::from_secs(1);
+/// The age at which a fine period is merged into a coarse one.
 const FINE_SPAN: Duration = Duration::from_secs(90);
+/// The length of an older period.
 const COARSE: Duration = Duration::from_secs(60);
-/// Past any of these, a new row loses its pod.
+/// The most rows of one pod. Past this or either of the next two limits, a new row loses its pod.
 const MAX_POD_ROWS: usize = 64;
+/// The number of rows in all at which no pod gets another.
 const MAX_ROWS: usize = 8192;
+/// The number of rows in one fine period at which no pod's row is added to it.
 const MAX_PERIOD_ROWS: usize = 1024;
-/// Rows without a pod, of which half are kept for cluster DNS. Past it, they lose their server too.
+/// The most rows without a pod, of which half are reserved for cluster DNS. Past it, a new row
+/// loses its server too.
 const MAX_SHARED_ROWS: usize = 512;
 
+/// The path that a group of queries took, by which they are counted.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub struct Row {
     pub transport: Transport,
@@ -30,20 +39,24 @@ pub struct Row {
     pub source: Option<IpAddr>,
 }
 
-struct Known {
+/// A row that has been given a number.
+struct NumberedRow {
     row: Row,
+    /// The number by which periods refer to the row.
     number: u32,
-    used: Time,
+    /// When the row's latest query was sent.
+    last_used: Time,
 }
 
 /// The fields of [`Hops`], in their order.
 type PackedHops = [u32; 7];
 
-/// The rows that were used in one period, by number.
+/// The counts of the rows that were used in one period, sorted by row number.
 #[derive(Default)]
 struct Period(Vec<(u32, PackedHops)>);
 
 impl Period {
+    /// The position of a row's counts, or else the position at which they belong.
     fn find(&self, number: u32) -> Result<usize, usize> {
         self.0.binary_search_by_key(&number, |(number, _)| *number)
     }
@@ -59,45 +72,52 @@ impl Period {
     }
 }
 
+/// The counts of the last [`SPAN`].
 #[derive(Default)]
 pub struct HopCounts {
-    /// Each row is kept once, however many periods it has a count in.
-    rows: HashMap<Option<PodName>, Vec<Known>>,
-    total: usize,
-    latest: u32,
-    /// Each by its start.
+    /// The rows of each pod, and under `None` those without a pod. A row is stored once, however
+    /// many periods it has a count in.
+    rows: HashMap<Option<PodName>, Vec<NumberedRow>>,
+    /// The number of rows in `rows`.
+    row_count: usize,
+    /// The number that was given to the newest row.
+    latest_number: u32,
+    /// The recent periods, by their start.
     fine: BTreeMap<Time, Period>,
+    /// The older periods, by their start.
     coarse: BTreeMap<Time, Period>,
+    /// When old periods and rows were last removed.
     swept: Time,
 }
 
+/// Rounds `time` down to a multiple of `step`.
 fn floor(time: Time, step: Duration) -> Time {
     Time(time.0 - time.0 % step.as_nanos() as u64)
 }
 
 impl HopCounts {
-    /// Counts one query, which was sent to cluster DNS if it is `usual`.
-    pub fn add(&mut self, pod: Option<PodName>, row: Row, usual: bool, sent: Time, hops: &Hops) {
+    /// Counts one query, in the most detailed row for which there is room.
+    pub fn add(
+        &mut self,
+        pod: Option<PodName>,
+        row: Row,
+        to_cluster_dns: bool,
+        sent: Time,
+        hops: &Hops,
+    ) {
         let start = floor(sent, FINE);
         let shared = Row { source: None, ..row };
         let own = pod.and_then(|pod| {
-            let room = if self.total < MAX_ROWS { MAX_POD_ROWS } else { 0 };
-            let number = self.number(Some(pod), row, room, sent)?;
+            let room = if self.row_count < MAX_ROWS { MAX_POD_ROWS } else { 0 };
+            let number = self.row_number(Some(pod), row, room, sent)?;
             let period = self.fine.entry(start).or_default();
             (period.0.len() < MAX_PERIOD_ROWS || period.find(number).is_ok()).then_some(number)
         });
+        let shared_room = if to_cluster_dns { MAX_SHARED_ROWS } else { MAX_SHARED_ROWS / 2 };
+        let without_server = Row { nameserver: None, backend: None, ..shared };
         let number = own
-            .or_else(|| {
-                self.number(None, shared, MAX_SHARED_ROWS / if usual { 1 } else { 2 }, sent)
-            })
-            .or_else(|| {
-                self.number(
-                    None,
-                    Row { nameserver: None, backend: None, ..shared },
-                    usize::MAX,
-                    sent,
-                )
-            });
+            .or_else(|| self.row_number(None, shared, shared_room, sent))
+            .or_else(|| self.row_number(None, without_server, usize::MAX, sent));
         let Hops { asked, translated, left, came_back, returned, failed, unknown } = *hops;
         let cell = [asked, translated, left, came_back, returned, failed, unknown];
         if let Some(number) = number {
@@ -105,23 +125,31 @@ impl HopCounts {
         }
     }
 
-    /// The number of one of `pod`'s rows, if it has that one or fewer than `room`.
-    fn number(&mut self, pod: Option<PodName>, row: Row, room: usize, now: Time) -> Option<u32> {
+    /// The number of `row` among `pod`'s rows. A new row is added only if the pod has fewer than
+    /// `room`.
+    fn row_number(
+        &mut self,
+        pod: Option<PodName>,
+        row: Row,
+        room: usize,
+        now: Time,
+    ) -> Option<u32> {
         let rows =
             if room == 0 { self.rows.get_mut(&pod)? } else { self.rows.entry(pod).or_default() };
         if let Some(known) = rows.iter_mut().find(|known| known.row == row) {
-            known.used = known.used.max(now);
+            known.last_used = known.last_used.max(now);
             return Some(known.number);
         }
         (rows.len() < room).then(|| {
-            self.total += 1;
-            self.latest = self.latest.wrapping_add(1);
+            self.row_count += 1;
+            self.latest_number = self.latest_number.wrapping_add(1);
             rows.reserve_exact(1);
-            rows.push(Known { row, number: self.latest, used: now });
-            self.latest
+            rows.push(NumberedRow { row, number: self.latest_number, last_used: now });
+            self.latest_number
         })
     }
 
+    /// Merges old fine periods into coarse ones, and forgets whatever is older than [`SPAN`].
     pub fn expire(&mut self, now: Time) {
         while let Some(oldest) =
             self.fine.first_entry().filter(|oldest| *oldest.key() + FINE_SPAN < now)
@@ -135,10 +163,10 @@ impl HopCounts {
             self.coarse.retain(|&start, _| now < start + SPAN);
             self.coarse.values_mut().for_each(|period| period.0.shrink_to_fit());
             self.rows.retain(|_, rows| {
-                rows.retain(|known| now < known.used + SPAN);
+                rows.retain(|known| now < known.last_used + SPAN);
                 !rows.is_empty()
             });
-            self.total = self.rows.values().map(Vec::len).sum();
+            self.row_count = self.rows.values().map(Vec::len).sum();
         }
     }
 
@@ -153,8 +181,11 @@ impl HopCounts {
             let hops = Hops { asked, translated, left, came_back, returned, failed, unknown };
             sums.entry(*number).or_default().add(&hops);
         }
-        let rows = self.rows.iter().flat_map(|(pod, rows)| rows.iter().map(move |it| (pod, it)));
-        rows.filter_map(move |(pod, it)| Some((pod.as_ref(), it.row, *sums.get(&it.number)?)))
+        let rows =
+            self.rows.iter().flat_map(|(pod, rows)| rows.iter().map(move |known| (pod, known)));
+        rows.filter_map(move |(pod, known)| {
+            Some((pod.as_ref(), known.row, *sums.get(&known.number)?))
+        })
     }
 }
 
@@ -188,6 +219,6 @@ mod tests {
         assert_eq!(all.iter().map(|(.., hops)| hops.asked).sum::<u64>(), 20_002);
         assert_eq!(all.iter().filter(|(_, row, _)| *row == dns).count(), 2);
         counts.expire(at(201) + SPAN);
-        assert_eq!((counts.total, counts.coarse.len() + counts.fine.len()), (0, 0));
+        assert_eq!((counts.row_count, counts.coarse.len() + counts.fine.len()), (0, 0));
     }
 }

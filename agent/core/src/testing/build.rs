@@ -6,11 +6,13 @@ use etherparse::{IpHeaders, IpNumber, Ipv4Header, Ipv6FlowLabel, Ipv6Header, Pac
 
 use crate::wire::packet::{Endpoint, Route};
 
+/// Parses an address and a port, such as `10.0.0.1:53`.
 pub fn endpoint(text: &str) -> Endpoint {
     let address: SocketAddr = text.parse().unwrap();
     Endpoint { ip: address.ip(), port: address.port() }
 }
 
+/// A DNS query for `name` in class IN, with recursion desired.
 pub fn query(id: u16, name: &str, qtype: u16) -> Vec<u8> {
     let mut bytes = [&id.to_be_bytes()[..], &[1, 0, 0, 1, 0, 0, 0, 0, 0, 0]].concat();
     for label in name.split('.').filter(|label| !label.is_empty()) {
@@ -37,6 +39,7 @@ pub fn framed(message: &[u8]) -> Vec<u8> {
     [&(message.len() as u16).to_be_bytes(), message].concat()
 }
 
+/// An IP header with `mark` as its IPv4 identification or IPv6 flow label.
 fn headers(route: Route, mark: u16) -> IpHeaders {
     match (route.from.ip, route.to.ip) {
         (IpAddr::V4(from), IpAddr::V4(to)) => {
@@ -57,6 +60,7 @@ fn headers(route: Route, mark: u16) -> IpHeaders {
     }
 }
 
+/// A UDP packet with `mark` as its IPv4 identification or IPv6 flow label.
 pub fn udp(route: Route, mark: u16, data: &[u8]) -> Vec<u8> {
     let mut packet = Vec::new();
     let builder = PacketBuilder::ip(headers(route, mark)).udp(route.from.port, route.to.port);
@@ -68,8 +72,10 @@ pub fn udp(route: Route, mark: u16, data: &[u8]) -> Vec<u8> {
 pub fn tcp(route: Route, flags: &str, seq: u32, ack: u32, data: &[u8]) -> Vec<u8> {
     let mut header = etherparse::TcpHeader::new(route.from.port, route.to.port, seq, 65535);
     header.acknowledgment_number = ack;
-    [header.syn, header.ack, header.fin, header.rst] =
-        ['S', 'A', 'F', 'R'].map(|f| flags.contains(f));
+    header.syn = flags.contains('S');
+    header.ack = flags.contains('A');
+    header.fin = flags.contains('F');
+    header.rst = flags.contains('R');
     let mut packet = Vec::new();
     PacketBuilder::ip(headers(route, 0)).tcp_header(header).write(&mut packet, data).unwrap();
     packet
@@ -87,10 +93,11 @@ pub fn icmp(route: Route, code: u8, packet: &[u8], len: usize) -> Vec<u8> {
 pub fn fragments(packet: &[u8], size: usize) -> Vec<Vec<u8>> {
     let (header, payload) = packet.split_at(20);
     let piece = |(index, chunk): (usize, &[u8])| {
-        let more = u16::from((index + 1) * size < payload.len()) << 13;
+        let more_fragments_flag = u16::from((index + 1) * size < payload.len()) << 13;
         let mut piece = [header, chunk].concat();
         piece[2..4].copy_from_slice(&(20 + chunk.len() as u16).to_be_bytes());
-        piece[6..8].copy_from_slice(&(more | (index * size / 8) as u16).to_be_bytes());
+        piece[6..8]
+            .copy_from_slice(&(more_fragments_flag | (index * size / 8) as u16).to_be_bytes());
         piece
     };
     payload.chunks(size).enumerate().map(piece).collect()
