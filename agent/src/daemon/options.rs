@@ -1,4 +1,5 @@
-//! The capture flags, and readers for values as people type them.
+//! The command-line flags that configure capture, and the parsers for their values. The parsers
+//! forgive the usual variations in typing, such as stray spaces and upper case.
 
 use std::{net::IpAddr, time::Duration};
 
@@ -75,7 +76,7 @@ pub struct CaptureOptions {
 #[derive(Clone, Debug)]
 struct List<T>(Vec<T>);
 
-/// The items of every use of a flag, each once.
+/// Joins the items from every use of a flag, and leaves out repeats.
 fn joined<T: Clone + PartialEq>(lists: &[List<T>]) -> Vec<T> {
     let mut all = Vec::new();
     for item in lists.iter().flat_map(|list| &list.0) {
@@ -87,6 +88,7 @@ fn joined<T: Clone + PartialEq>(lists: &[List<T>]) -> Vec<T> {
 }
 
 impl CaptureOptions {
+    /// The settings that the core needs.
     pub fn settings(&self) -> Settings {
         Settings {
             cluster_dns: joined(&self.cluster_dns),
@@ -100,6 +102,7 @@ impl CaptureOptions {
         self.api_server.as_ref()
     }
 
+    /// The namespace and the name of the DNS Service, if they were given.
     pub fn dns_service(&self) -> Option<(&str, &str)> {
         self.dns_service.as_ref().map(|(namespace, name)| (namespace.as_str(), name.as_str()))
     }
@@ -123,7 +126,7 @@ impl CaptureOptions {
     }
 }
 
-/// Reads items that are separated by commas or spaces.
+/// Makes a parser for a list whose items are separated by commas or spaces.
 fn list<T>(
     item: fn(&str) -> Result<T, String>,
 ) -> impl Fn(&str) -> Result<List<T>, String> + Clone {
@@ -134,10 +137,12 @@ fn list<T>(
     }
 }
 
+/// Accepts any text as it is.
 fn word(text: &str) -> Result<String, String> {
     Ok(text.to_owned())
 }
 
+/// Parses an IP address, with or without brackets. An IPv4-mapped address becomes plain IPv4.
 fn address(text: &str) -> Result<IpAddr, String> {
     let bare = text.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')).unwrap_or(text);
     bare.parse()
@@ -145,6 +150,7 @@ fn address(text: &str) -> Result<IpAddr, String> {
         .map_err(|_| format!("{text:?} is not an IP address"))
 }
 
+/// Parses a CIDR range, or a single address as a range of one.
 fn network(text: &str) -> Result<IpNet, String> {
     (text.parse().or_else(|_| address(text).map(IpNet::from)))
         .map_err(|_| format!("{text:?} is not an IP address or a CIDR range"))
@@ -162,11 +168,12 @@ fn feature(text: &str) -> Result<Feature, String> {
         .map_err(|_| format!("{text:?} is none of btf, drop-reasons, kprobes, tcx and pod-side"))
 }
 
+/// Parses the API server's URL, whose scheme may be left out.
 fn url(text: &str) -> Result<Uri, String> {
     let text = text.trim();
     let url =
         if text.contains("://") { text.parse::<Uri>() } else { format!("https://{text}").parse() };
-    // The agent's token goes with every request.
+    // Only HTTPS is accepted, because the agent's token goes with every request.
     url.ok()
         .filter(|url| url.scheme_str() == Some("https"))
         .ok_or("expected an HTTPS URL, such as https://10.0.0.3:6443".into())
@@ -194,7 +201,7 @@ mod tests {
     }
 
     #[test]
-    fn flags_as_people_type_them_read_like_clean_ones() {
+    fn untidy_and_repeated_flags_give_the_same_settings_as_tidy_ones() {
         let clean =
             settings(&["--cluster-dns=10.0.0.10,fd00::a", "--query-timeout=1500ms"]).unwrap();
         assert!(clean.contains("[10.0.0.10, fd00::a]") && clean.contains("1.5s"), "{clean}");
@@ -212,7 +219,7 @@ mod tests {
     }
 
     #[test]
-    fn a_bad_value_is_named() {
+    fn the_error_for_a_bad_value_says_what_is_wrong() {
         for (flag, message) in [
             ("--cluster-dns=10.0.0.10,kube-dns", "\"kube-dns\" is not an IP address"),
             ("--dns-port=0", "not a port"),

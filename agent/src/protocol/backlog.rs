@@ -1,4 +1,5 @@
-//! The JSON lines on their way from capture to one reader. Capture never waits for the reader.
+//! Buffers the JSON lines on their way from capture to one reader, so that capture never waits for
+//! the reader.
 
 use std::{
     collections::VecDeque,
@@ -8,12 +9,15 @@ use std::{
 use bytes::Bytes;
 use tokio::sync::Notify;
 
+/// A bounded stream of lines, which is read by byte offset so that a reader can resume it.
 pub struct Backlog {
     state: Mutex<BacklogState>,
+    /// Wakes a waiting reader when lines are added or the stream is closed.
     changed: Notify,
-    /// Unread bytes past which query records are left out.
+    /// The number of unread bytes past which query records are left out.
     capacity: usize,
-    /// Bytes kept after they were read, for a reader whose connection breaks.
+    /// The number of bytes that are kept after they were read, for a reader whose connection
+    /// breaks.
     replay: usize,
 }
 
@@ -21,9 +25,11 @@ pub struct Backlog {
 struct BacklogState {
     /// Batches of whole lines.
     batches: VecDeque<Bytes>,
-    /// Offsets in the stream: of the first batch, of the reader, and of the end.
+    /// The offset in the stream at which the first batch starts.
     start: u64,
+    /// The offset that the reader last asked for. Everything before it counts as read.
     read: u64,
+    /// The offset at which the last batch ends.
     end: u64,
     closed: bool,
 }
@@ -43,7 +49,8 @@ impl Backlog {
         self.capacity.saturating_sub((state.end - state.read) as usize)
     }
 
-    /// Appends whole lines. A reader that is twice its capacity behind is given up.
+    /// Appends whole lines. If the reader is more than twice the capacity behind, the stream is
+    /// closed instead.
     pub fn push(&self, lines: &[u8]) {
         let mut state = self.state();
         state.closed |= (state.end - state.read) as usize > 2 * self.capacity;
@@ -54,7 +61,7 @@ impl Backlog {
         self.changed.notify_waiters();
     }
 
-    /// Ends the stream, from either side.
+    /// Ends the stream. Either the writer or the reader may do so.
     pub fn close(&self) {
         self.state().closed = true;
         self.changed.notify_waiters();
@@ -70,13 +77,16 @@ impl Backlog {
         !state.closed && (state.start..=state.end).contains(&offset)
     }
 
-    /// Waits for the lines at `offset`; `None` at the end of the stream.
+    /// Waits for the lines at `offset`, and returns them up to the end of their batch. Returns
+    /// `None` at the end of the stream, or if those lines are no longer kept.
     pub async fn read(&self, offset: u64) -> Option<Bytes> {
         loop {
+            // This comes before the look at the state, so that no change in between is missed.
             let changed = self.changed.notified();
             {
                 let mut state = self.state();
                 state.read = offset.clamp(state.start, state.end);
+                // Drop the batches that are too far behind the reader to be replayed.
                 while let Some(len) = state.batches.front().map(|batch| batch.len() as u64)
                     && state.start + len + self.replay as u64 <= state.read
                 {

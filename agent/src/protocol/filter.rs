@@ -30,11 +30,13 @@ pub struct Selection {
 }
 
 impl Selection {
+    /// Whether it selects by something that only the Kubernetes API knows about a pod.
     pub fn needs_kubernetes(&self) -> bool {
         self.namespace.is_some() || self.pod.is_some() || self.selector.is_some()
     }
 }
 
+/// A [`Selection`] with its label selector and its glob parsed, ready to test queries.
 pub struct Filter {
     selection: Selection,
     selector: Selector,
@@ -42,6 +44,7 @@ pub struct Filter {
 }
 
 impl Filter {
+    /// Parses `selection`, and fails if its label selector is invalid.
     pub fn new(selection: Selection) -> Result<Self, String> {
         let selector = selection.selector.as_deref().unwrap_or_default().parse()?;
         let name = selection
@@ -55,6 +58,8 @@ impl Filter {
         self.selection.failures
     }
 
+    /// Whether the client passes the filters by namespace, pod and label. If any of those is set, a
+    /// client that is not a known pod does not pass.
     pub fn selects_client(&self, asker: Asker, facts: &Facts) -> bool {
         let Selection { namespace, pod, .. } = &self.selection;
         !self.selection.needs_kubernetes()
@@ -65,7 +70,8 @@ impl Filter {
             })
     }
 
-    /// The final dot is optional in a glob.
+    /// Whether the question's name matches the glob, if there is one. The final dot is left off
+    /// both, so it is optional in the glob.
     pub fn selects_name(&self, question: Option<&Question>) -> bool {
         self.name.as_ref().is_none_or(|glob| {
             question.is_some_and(|question| {
@@ -80,20 +86,21 @@ impl Filter {
 #[derive(Debug, Default)]
 struct Selector(Vec<Requirement>);
 
+/// One term of a label selector.
 #[derive(Debug)]
 struct Requirement {
     key: String,
-    /// `None` asks only whether the label exists.
+    /// The values of which the label must have one. `None` asks only that the label exists.
     values: Option<Vec<String>>,
+    /// Whether the term asks for the opposite, as `!=`, `notin` and `!key` do.
     negated: bool,
 }
 
 impl Selector {
     fn matches(&self, labels: &BTreeMap<String, String>) -> bool {
         self.0.iter().all(|Requirement { key, values, negated }| {
-            let value = labels.get(key);
-            value.is_some_and(|value| values.as_ref().is_none_or(|values| values.contains(value)))
-                != *negated
+            let is_listed = |value| values.as_ref().is_none_or(|values| values.contains(value));
+            labels.get(key).is_some_and(is_listed) != *negated
         })
     }
 }
@@ -102,6 +109,7 @@ impl FromStr for Selector {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
+        // Commas separate the terms, except inside the parentheses of a set.
         let mut in_set = false;
         let terms = text.split(|c| {
             in_set = c == '(' || (in_set && c != ')');
@@ -119,10 +127,15 @@ impl FromStr for Selector {
     }
 }
 
+/// Parses one term of a label selector.
 fn requirement(term: &str) -> Option<Requirement> {
     let (key, values, negated) = if let Some((head, set)) = term.split_once('(') {
         let (key, operator) = head.trim().split_once(char::is_whitespace)?;
-        let negated = ["in", "notin"].iter().position(|known| *known == operator.trim())? == 1;
+        let negated = match operator.trim() {
+            "in" => false,
+            "notin" => true,
+            _ => return None,
+        };
         (key, Some(set.strip_suffix(')')?.split(',').collect()), negated)
     } else if let Some((key, value)) = term.split_once("!=") {
         (key, Some(vec![value]), true)
@@ -131,17 +144,17 @@ fn requirement(term: &str) -> Option<Requirement> {
     } else {
         (term.strip_prefix('!').unwrap_or(term), None, term.starts_with('!'))
     };
-    let word = |text: &str| {
+    let valid_word = |text: &str| {
         let text = text.trim();
         text.chars()
             .all(|c| c.is_ascii_alphanumeric() || "-_./".contains(c))
             .then(|| text.to_owned())
     };
     let values = match values {
-        Some(values) => Some(values.into_iter().map(word).collect::<Option<_>>()?),
+        Some(values) => Some(values.into_iter().map(valid_word).collect::<Option<_>>()?),
         None => None,
     };
-    Some(Requirement { key: word(key).filter(|key| !key.is_empty())?, values, negated })
+    Some(Requirement { key: valid_word(key).filter(|key| !key.is_empty())?, values, negated })
 }
 
 #[cfg(test)]

@@ -5,8 +5,9 @@ use std::collections::BTreeMap;
 
 use kube::{Error, client::UpgradeConnectionError};
 
-/// Where the DNS Service, its EndpointSlices and its pods are by convention.
+/// The namespace that by convention has the DNS Service, its EndpointSlices and its pods.
 pub const DNS_NAMESPACE: &str = "kube-system";
+/// The label selector that by convention finds them there.
 pub const DNS_LABEL: &str = "k8s-app in (kube-dns,coredns)";
 
 /// The labels that name a node's group, for EKS, eksctl, Karpenter, GKE and AKS.
@@ -20,7 +21,8 @@ const GROUP_LABELS: [&str; 7] = [
     "agentpool",
 ];
 
-/// A node's group: by the label `key` if one is given, or else by the first of the usual ones.
+/// The name of a node's group. It is the value of the label `key` if one is given, or else of the
+/// first of the usual labels that the node has.
 pub fn group_of(labels: &BTreeMap<String, String>, key: Option<&str>) -> Option<String> {
     match key {
         Some(key) => labels.get(key).cloned(),
@@ -39,7 +41,8 @@ pub fn status(error: &Error) -> Option<u16> {
     }
 }
 
-/// Why an attempt to `act` ("list pods") failed.
+/// Explains to an operator why a request failed. `act` says what was attempted, such as "list
+/// pods".
 pub fn explain(error: &Error, act: &str) -> String {
     let mut cause: &dyn std::error::Error = error;
     while let Some(deeper) = cause.source() {

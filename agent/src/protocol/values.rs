@@ -1,10 +1,11 @@
-//! Readers for names and durations as people type them.
+//! Parsers for the names and durations that people type on the command line.
 
 use std::time::Duration;
 
 use jiff::SignedDuration;
 
-/// The name of a Kubernetes object. What it refuses could change the meaning of a URL or a selector.
+/// Parses the name of a Kubernetes object. Other characters are refused because they could change
+/// the meaning of a URL or a selector that the name is put into.
 pub fn object_name(text: &str) -> Result<String, String> {
     let name = lower_case(text)?;
     let valid = name.starts_with(|c: char| c.is_ascii_alphanumeric())
@@ -16,13 +17,14 @@ pub fn object_name(text: &str) -> Result<String, String> {
     }
 }
 
-/// `NAMESPACE/NAME`.
+/// Parses `NAMESPACE/NAME` into its two names.
 pub fn qualified(text: &str) -> Result<(String, String), String> {
     let (namespace, name) = text.split_once('/').ok_or("expected NAMESPACE/NAME")?;
     Ok((object_name(namespace)?, object_name(name)?))
 }
 
-/// Names in Kubernetes and in DNS are lower case, however they are typed.
+/// Trims a name and puts it in lower case, which is how Kubernetes and whydns hold names. An empty
+/// or overlong name is refused.
 pub fn lower_case(text: &str) -> Result<String, String> {
     match text.trim() {
         "" => Err("it is empty".into()),
@@ -31,6 +33,7 @@ pub fn lower_case(text: &str) -> Result<String, String> {
     }
 }
 
+/// Parses a positive duration with units, such as `500ms` or `1h15m`.
 pub fn duration(text: &str) -> Result<Duration, String> {
     let parsed = text
         .trim()

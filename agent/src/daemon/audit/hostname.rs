@@ -1,4 +1,5 @@
-//! Asks the node's own resolver for the node's own name: the one lookup that `check` makes.
+//! Asks the node's own resolver for the node's own name. This is the only lookup that `check`
+//! makes.
 
 use std::time::Duration;
 
@@ -6,21 +7,19 @@ use whydns_core::{phrases::listed, wire::printable};
 
 use crate::protocol::audit::{Grade, Item};
 
-/// glibc gives each nameserver five seconds.
-const PATIENCE: Duration = Duration::from_secs(6);
+/// How long the lookup may take. It is just over the five seconds that glibc gives each nameserver.
+const LOOKUP_TIMEOUT: Duration = Duration::from_secs(6);
 
+/// Looks up the node's host name, and grades the result.
 pub async fn resolves() -> Item {
     let name = nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned();
     let shown = printable(&name);
-    let (status, message) = match tokio::time::timeout(
-        PATIENCE,
-        tokio::net::lookup_host((name.as_str(), 0)),
-    )
-    .await
-    {
-        Ok(Ok(addresses)) => {
-            (Grade::Ok, format!("{shown} resolves to {}", listed(addresses.map(|it| it.ip()))))
-        }
+    let lookup = tokio::net::lookup_host((name.as_str(), 0));
+    let (grade, message) = match tokio::time::timeout(LOOKUP_TIMEOUT, lookup).await {
+        Ok(Ok(addresses)) => (
+            Grade::Ok,
+            format!("{shown} resolves to {}", listed(addresses.map(|address| address.ip()))),
+        ),
         // Many healthy nodes have a name that no resolver knows.
         Ok(Err(error)) if !error.to_string().contains("Temporary failure") => (
             Grade::Note,
@@ -33,5 +32,5 @@ pub async fn resolves() -> Item {
             format!("{shown} cannot be looked up: the node's own resolver gives no answer"),
         ),
     };
-    Item::new("hostname", status, message)
+    Item::new("hostname", grade, message)
 }

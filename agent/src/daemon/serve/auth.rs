@@ -1,4 +1,5 @@
-//! Lets a request in only if Kubernetes vouches for its token.
+//! Authenticates requests to the agent's API. A request is let in only if a Kubernetes TokenReview
+//! says that its token belongs to the readers' service account.
 
 use std::time::Duration;
 
@@ -10,17 +11,22 @@ use tokio::sync::Mutex;
 use super::http::{Request, Response, text};
 use crate::protocol::{api::AUDIENCE, kubernetes};
 
-/// Reviews run one at a time, and a refusal delays the next, so that a neighbour on the node cannot
-/// flood the API server through us.
-const PENALTY: Duration = Duration::from_millis(100);
-const PATIENCE: Duration = Duration::from_secs(8);
+/// How long a refusal delays the next review. Reviews run one at a time, so a neighbour on the node
+/// cannot use the agent to flood the API server.
+const REFUSAL_DELAY: Duration = Duration::from_millis(100);
+/// How long a request waits for its review, including the wait for its turn.
+const REVIEW_TIMEOUT: Duration = Duration::from_secs(8);
 
+/// The check that every request to the API must pass.
 pub struct Gate {
+    /// The API for reviews, behind the lock that makes them take turns.
     reviews: Mutex<Api<TokenReview>>,
+    /// The user name of the one service account that may read.
     reader: String,
 }
 
 impl Gate {
+    /// Makes a gate that admits the service account `account` in `namespace`.
     pub fn new(client: Client, namespace: &str, account: &str) -> Self {
         Self {
             reviews: Mutex::new(Api::all(client)),
@@ -28,7 +34,7 @@ impl Gate {
         }
     }
 
-    /// The response that turns `request` away, unless it may come in.
+    /// Returns the response that turns `request` away, or `None` if it may come in.
     pub async fn refusal(&self, request: &Request) -> Option<Response> {
         let token = request
             .headers()
@@ -40,7 +46,7 @@ impl Gate {
                 "a token is needed; use the whydns command",
             ));
         };
-        let verdict = tokio::time::timeout(PATIENCE, self.review(token)).await;
+        let verdict = tokio::time::timeout(REVIEW_TIMEOUT, self.review(token)).await;
         verdict.unwrap_or_else(|_| {
             Some(text(
                 StatusCode::SERVICE_UNAVAILABLE,
@@ -49,14 +55,13 @@ impl Gate {
         })
     }
 
+    /// Has the API server check `token`, and returns the refusal if there is one.
     async fn review(&self, token: &str) -> Option<Response> {
         let spec =
             TokenReviewSpec { audiences: Some(vec![AUDIENCE.into()]), token: Some(token.into()) };
+        let review = TokenReview { spec, ..TokenReview::default() };
         let reviews = self.reviews.lock().await;
-        let refusal = match reviews
-            .create(&PostParams::default(), &TokenReview { spec, ..TokenReview::default() })
-            .await
-        {
+        let refusal = match reviews.create(&PostParams::default(), &review).await {
             Ok(TokenReview { status: Some(status), .. })
                 if status.authenticated == Some(true)
                     && status.audiences.iter().flatten().any(|audience| audience == AUDIENCE) =>
@@ -75,7 +80,8 @@ impl Gate {
                 )
             }
         };
-        tokio::time::sleep(PENALTY).await;
+        // The lock is still held, so this delays the next review too.
+        tokio::time::sleep(REFUSAL_DELAY).await;
         Some(refusal)
     }
 }

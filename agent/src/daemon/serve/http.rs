@@ -18,19 +18,21 @@ use hyper::{
 use hyper_util::rt::{TokioIo, TokioTimer};
 use tokio::{net::TcpListener, sync::Semaphore};
 
-/// More connections are closed at once.
+/// The most connections that are served at a time. Any further one is closed as soon as it is
+/// accepted.
 const MAX_CONNECTIONS: usize = 64;
-/// For the request line and headers. No request has a body.
+/// The most bytes of a request's line and headers. No request has a body.
 const MAX_REQUEST: usize = 16 << 10;
+/// How long a client may take to send its request's line and headers.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub type Request = hyper::Request<Incoming>;
 pub type Response = hyper::Response<UnsyncBoxBody<Bytes, Infallible>>;
 
-/// Binds `address`, which the operator chose with `flag`.
+/// Binds `address`. An error names `flag`, with which the operator can choose another.
 pub fn listen(address: SocketAddr, flag: &str) -> Result<TcpListener> {
     let bound = std::net::TcpListener::bind(address).or_else(|error| {
-        // "Every address" should work on a node without IPv6 too.
+        // `[::]` stands for every address, so on a node without IPv6 it falls back to `0.0.0.0`.
         if address.ip() == Ipv6Addr::UNSPECIFIED && error.kind() != io::ErrorKind::AddrInUse {
             std::net::TcpListener::bind((Ipv4Addr::UNSPECIFIED, address.port()))
         } else {
@@ -48,19 +50,19 @@ pub fn listen(address: SocketAddr, flag: &str) -> Result<TcpListener> {
     Ok(TcpListener::from_std(listener)?)
 }
 
-/// Answers GET requests with `handle`, for ever.
+/// Answers GET and HEAD requests with `handle`, and refuses all others. It never returns.
 pub async fn serve<F>(listener: TcpListener, handle: impl Fn(Request) -> F + Clone + Send + 'static)
 where
     F: Future<Output = Response> + Send + 'static,
 {
-    let places = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+    let permits = Arc::new(Semaphore::new(MAX_CONNECTIONS));
     loop {
         let Ok((stream, _)) = listener.accept().await else {
-            // Out of descriptors, most likely; do not spin.
+            // The likely cause is a lack of file descriptors, so retrying at once would only spin.
             tokio::time::sleep(Duration::from_millis(100)).await;
             continue;
         };
-        let Ok(place) = places.clone().try_acquire_owned() else { continue };
+        let Ok(permit) = permits.clone().try_acquire_owned() else { continue };
         let _ = stream.set_nodelay(true);
         let handle = handle.clone();
         let service = service_fn(move |request: Request| {
@@ -81,11 +83,12 @@ where
                 .max_buf_size(MAX_REQUEST)
                 .keep_alive(false);
             let _ = server.serve_connection(TokioIo::new(stream), service).await;
-            drop(place);
+            drop(permit);
         });
     }
 }
 
+/// Makes a response whose whole body is known.
 pub fn respond(status: StatusCode, content_type: &'static str, body: impl Into<Bytes>) -> Response {
     let mut response = Response::new(Full::new(body.into()).boxed_unsync());
     *response.status_mut() = status;
@@ -95,6 +98,7 @@ pub fn respond(status: StatusCode, content_type: &'static str, body: impl Into<B
     response
 }
 
+/// Makes a plain-text response of one line.
 pub fn text(status: StatusCode, message: impl std::fmt::Display) -> Response {
     respond(status, "text/plain; charset=utf-8", format!("{message}\n"))
 }

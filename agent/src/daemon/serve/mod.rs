@@ -1,4 +1,5 @@
-//! What the agent serves over HTTP: metrics and health to anyone, records to authorised readers.
+//! The agent's HTTP side. It serves metrics and health to anyone, and records to authorised
+//! readers.
 
 #![forbid(unsafe_code)]
 

@@ -1,4 +1,5 @@
-//! The open port: metrics and health. Nothing here may reveal a query's name.
+//! Serves metrics and health checks. This port needs no token, so nothing here may reveal a query's
+//! name.
 
 use std::time::Duration;
 
@@ -11,8 +12,9 @@ use crate::daemon::{
 };
 
 /// A capture thread that takes longer than this to answer is stuck.
-const PATIENCE: Duration = Duration::from_secs(4);
+const CAPTURE_TIMEOUT: Duration = Duration::from_secs(4);
 
+/// Answers one request. Each route asks the capture thread, and so fails if that thread is stuck.
 pub async fn handle(request: Request, control: Control) -> Response {
     let answer = async {
         Ok::<_, anyhow::Error>(match request.uri().path() {
@@ -32,7 +34,8 @@ pub async fn handle(request: Request, control: Control) -> Response {
                 )
             }
             "/healthz" => control.ask(|_| text(StatusCode::OK, "ok")).await?,
-            // Not the API server: the agent is at its most useful when the cluster is broken.
+            // Readiness does not depend on the API server, because the agent is at its most useful
+            // when the cluster is broken.
             "/readyz" => {
                 let counts = control.ask(|capture| capture.interface_counts()).await?;
                 if counts.iter().any(|&(_, state, count)| state == "attached" && count > 0) {
@@ -44,7 +47,7 @@ pub async fn handle(request: Request, control: Control) -> Response {
             _ => text(StatusCode::NOT_FOUND, "try /metrics, /healthz or /readyz"),
         })
     };
-    match tokio::time::timeout(PATIENCE, answer).await {
+    match tokio::time::timeout(CAPTURE_TIMEOUT, answer).await {
         Ok(Ok(response)) => response,
         _ => text(StatusCode::SERVICE_UNAVAILABLE, "capture is not running"),
     }

@@ -1,4 +1,4 @@
-//! The agent's read-only API, for the commands on a laptop.
+//! The agent's read-only API, which the commands on an operator's machine call.
 
 use std::{convert::Infallible, sync::Arc, time::Duration};
 
@@ -23,6 +23,7 @@ use crate::{
     },
 };
 
+/// The server of the API, with the traces that its readers have open.
 pub struct Readers {
     control: Control,
     gate: Gate,
@@ -30,10 +31,11 @@ pub struct Readers {
 }
 
 impl Readers {
+    /// Starts serving on `listener`, and starts a task that ends abandoned traces.
     pub fn serve(listener: TcpListener, control: Control, gate: Gate) -> Arc<Self> {
-        let this = Arc::new(Self { control, gate, sessions: Sessions::default() });
-        let server = this.clone();
-        let sweeper = this.clone();
+        let readers = Arc::new(Self { control, gate, sessions: Sessions::default() });
+        let server = readers.clone();
+        let sweeper = readers.clone();
         tokio::spawn(http::serve(listener, move |request| server.clone().handle(request)));
         tokio::spawn(async move {
             while let Ok(contact) =
@@ -43,18 +45,21 @@ impl Readers {
                 tokio::time::sleep(Duration::from_secs(5)).await;
             }
         });
-        this
+        readers
     }
 
-    /// Gives readers a moment to take the last records, once capture has ended.
+    /// Gives connected readers up to about a second to take the last records, once capture has
+    /// ended.
     pub async fn see_off(&self) {
         for _ in 0..50 {
-            if self.sessions.is_any_read() {
+            if self.sessions.has_any_reader() {
                 tokio::time::sleep(Duration::from_millis(20)).await;
             }
         }
     }
 
+    /// Answers one request if the gate lets it in. Even a refusal states the agent's protocol and
+    /// version.
     async fn handle(self: Arc<Self>, request: Request) -> Response {
         let mut response = match self.gate.refusal(&request).await {
             Some(refusal) => refusal,
@@ -63,12 +68,9 @@ impl Readers {
                 .await
                 .unwrap_or_else(|error| text(StatusCode::BAD_REQUEST, format!("{error:#}"))),
         };
-        response
-            .headers_mut()
-            .insert(api::PROTOCOL_HEADER, HeaderValue::from_static(api::PROTOCOL));
-        response
-            .headers_mut()
-            .insert(api::VERSION_HEADER, HeaderValue::from_static(crate::VERSION));
+        let headers = response.headers_mut();
+        headers.insert(api::PROTOCOL_HEADER, HeaderValue::from_static(api::PROTOCOL));
+        headers.insert(api::VERSION_HEADER, HeaderValue::from_static(crate::VERSION));
         response
     }
 
@@ -78,23 +80,21 @@ impl Readers {
             api::TRACE => return self.trace(api::parameters(query)?).await,
             api::REPORT => {
                 let request = api::parameters(query)?;
-                serde_json::to_vec(
-                    &self
-                        .recall(move |history, engine| {
-                            history.report(&request, engine.now(), engine)
-                        })
-                        .await?,
-                )?
+                let report = self
+                    .ask_history(move |history, engine| {
+                        history.report(&request, engine.now(), engine)
+                    })
+                    .await?;
+                serde_json::to_vec(&report)?
             }
             api::ARRIVALS => {
                 let claim = api::parameters(query)?;
-                serde_json::to_vec(
-                    &self
-                        .recall(move |history, engine| {
-                            history.arrivals(&claim, engine.now(), &engine.facts)
-                        })
-                        .await?,
-                )?
+                let arrivals = self
+                    .ask_history(move |history, engine| {
+                        history.arrivals(&claim, engine.now(), &engine.facts)
+                    })
+                    .await?;
+                serde_json::to_vec(&arrivals)?
             }
             api::CHECK => serde_json::to_vec(&audit(&self.control).await?)?,
             _ => return Ok(text(StatusCode::NOT_FOUND, "no such route")),
@@ -102,7 +102,8 @@ impl Readers {
         Ok(respond(StatusCode::OK, "application/json", json))
     }
 
-    async fn recall<T: Send + 'static>(
+    /// Runs `ask` on the capture thread, which owns the history and the engine.
+    async fn ask_history<T: Send + 'static>(
         &self,
         ask: impl FnOnce(&History, &Engine) -> T + Send + 'static,
     ) -> Result<T> {
@@ -113,6 +114,8 @@ impl Readers {
         answer.context("this agent keeps no history")
     }
 
+    /// Resumes the reader's earlier trace if that is still possible, and otherwise starts a new
+    /// one.
     async fn trace(&self, request: TraceRequest) -> Result<Response> {
         if let Some((id, offset)) = request.resume
             && let Some(reader) = self.sessions.resume(&id, offset)
@@ -133,6 +136,7 @@ impl Readers {
     }
 }
 
+/// Makes a response that streams a session's JSON lines from `offset` on.
 fn stream_from(reader: Reader, offset: u64) -> Result<Response> {
     let response = hyper::Response::builder()
         .header(api::SESSION_HEADER, &reader.id)

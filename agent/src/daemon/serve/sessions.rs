@@ -1,5 +1,8 @@
-//! Remote traces. One outlives its connection for a moment, and for as long as the API server is
-//! away, so that its reader can take it up again without a gap.
+//! Keeps the traces that remote readers have open.
+//!
+//! A trace is a session that outlives its connection, so that its reader can resume it without a
+//! gap. Readers connect through the API server, so a session waits longer while that is
+//! unreachable.
 
 use std::{
     hash::{BuildHasher, RandomState},
@@ -9,24 +12,32 @@ use std::{
 
 use crate::protocol::backlog::Backlog;
 
+/// The most traces that one agent runs at a time.
 pub const MAX_SESSIONS: usize = 8;
-/// For each session: about 4,000 unread records, and what a broken connection may have had in flight.
+/// The most bytes of unread query records in a session, which is about 4,000 records.
 const BACKLOG: usize = 2 << 20;
+/// The bytes that a session keeps after sending them, since a broken connection may have had that
+/// much in flight.
 const REPLAY: usize = 512 << 10;
-/// How long a session waits for its reader while the API server is there, and at the most.
+/// How long a session waits for its reader while the API server can be reached.
 const GRACE: Duration = Duration::from_secs(15);
+/// How long a session waits for its reader at the most.
 const MAX_WAIT: Duration = Duration::from_secs(600);
 
+/// One remote trace. Dropping it closes its backlog, which ends the trace.
 struct Session {
     id: String,
     backlog: Arc<Backlog>,
-    /// Its connections each hold a copy.
+    /// Counts the session's connections, each of which holds a clone.
     readers: Arc<()>,
+    /// When a sweep last found a reader connected.
     last_read: Instant,
+    /// When a sweep last found a reader connected or the API server unreachable. [`GRACE`] runs
+    /// from then.
     last_excused: Instant,
 }
 
-/// A connection's hold on a session.
+/// One connection's access to a session. The session counts as being read while this exists.
 pub struct Reader {
     pub id: String,
     pub backlog: Arc<Backlog>,
@@ -38,7 +49,7 @@ impl Session {
         Reader { id: self.id.clone(), backlog: self.backlog.clone(), _hold: self.readers.clone() }
     }
 
-    fn is_read(&self) -> bool {
+    fn has_reader(&self) -> bool {
         Arc::strong_count(&self.readers) > 1
     }
 }
@@ -49,6 +60,7 @@ impl Drop for Session {
     }
 }
 
+/// All of the agent's remote traces.
 #[derive(Default)]
 pub struct Sessions(Mutex<Vec<Session>>);
 
@@ -57,6 +69,7 @@ impl Sessions {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    /// Joins the session `id`, if it still exists and can go on from `offset`.
     pub fn resume(&self, id: &str, offset: u64) -> Option<Reader> {
         self.all()
             .iter()
@@ -64,11 +77,12 @@ impl Sessions {
             .map(Session::reader)
     }
 
-    /// A new session, unless every place is being read.
+    /// Starts a session. At the limit it replaces one that has no reader, or returns `None` if all
+    /// have one.
     pub fn open(&self) -> Option<Reader> {
         let mut all = self.all();
         if all.len() == MAX_SESSIONS {
-            let abandoned = all.iter().position(|session| !session.is_read())?;
+            let abandoned = all.iter().position(|session| !session.has_reader())?;
             all.remove(abandoned);
         }
         let id = format!("{:016x}", RandomState::new().hash_one(()));
@@ -84,20 +98,20 @@ impl Sessions {
     }
 
     /// Ends the sessions whose readers are not coming back.
-    pub fn sweep(&self, api_is_away: bool) {
+    pub fn sweep(&self, api_is_unreachable: bool) {
         let now = Instant::now();
         self.all().retain_mut(|session| {
-            if session.is_read() {
+            if session.has_reader() {
                 session.last_read = now;
             }
-            if session.is_read() || api_is_away {
+            if session.has_reader() || api_is_unreachable {
                 session.last_excused = now;
             }
             now < session.last_excused + GRACE && now < session.last_read + MAX_WAIT
         });
     }
 
-    pub fn is_any_read(&self) -> bool {
-        self.all().iter().any(Session::is_read)
+    pub fn has_any_reader(&self) -> bool {
+        self.all().iter().any(Session::has_reader)
     }
 }
