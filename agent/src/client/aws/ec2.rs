@@ -1,5 +1,5 @@
-//! Describes network interfaces and their rules with the `aws` command, which does the paging, and
-//! the retrying when EC2 throttles.
+//! Fetches network interfaces and their rules from EC2. It runs the `aws` command, which takes care
+//! of paging, and of retrying when EC2 throttles.
 
 use std::{
     collections::BTreeMap,
@@ -15,7 +15,7 @@ use serde_json::Value;
 
 use super::rules::{Acl, End, Group, PrefixLists};
 
-/// Settings that the operator's own environment overrides.
+/// Environment variables for `aws`. Each is set only if the operator has not set it.
 const DEFAULTS: [(&str, &str); 4] = [
     ("AWS_EC2_METADATA_DISABLED", "true"),
     ("AWS_RETRY_MODE", "standard"),
@@ -23,11 +23,13 @@ const DEFAULTS: [(&str, &str); 4] = [
     ("AWS_PAGER", ""),
 ];
 
+/// The EC2 instance that a node runs on.
 pub struct Instance {
     pub id: String,
     pub region: Option<String>,
 }
 
+/// A network interface, as `describe-network-interfaces` gives it.
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
 struct Interface {
@@ -36,12 +38,14 @@ struct Interface {
     vpc_id: String,
     #[serde(default)]
     groups: Vec<Value>,
-    /// The rest, which has its addresses and prefixes in four different shapes.
+    /// The other fields, among which are its addresses and prefixes in four different shapes.
     #[serde(flatten)]
     rest: Value,
 }
 
 impl Interface {
+    /// Whether `ip` is one of the interface's addresses, or lies in a prefix that is delegated to
+    /// it.
     fn has(&self, ip: IpAddr) -> bool {
         let fields = [
             ("PrivateIpAddresses", "PrivateIpAddress"),
@@ -50,11 +54,8 @@ impl Interface {
             ("Ipv6Prefixes", "Ipv6Prefix"),
         ];
         let mut texts = fields.into_iter().flat_map(|(list, field)| {
-            self.rest[list]
-                .as_array()
-                .into_iter()
-                .flatten()
-                .filter_map(move |it| it[field].as_str())
+            let entries = self.rest[list].as_array().into_iter().flatten();
+            entries.filter_map(move |entry| entry[field].as_str())
         });
         texts.any(|text| {
             text.parse() == Ok(ip) || text.parse::<IpNet>().is_ok_and(|prefix| prefix.contains(&ip))
@@ -62,31 +63,34 @@ impl Interface {
     }
 }
 
+/// A client for one region of EC2, which remembers its answers.
 pub struct Ec2 {
     region: Option<String>,
-    /// Answers by their arguments: paths share most of their questions.
-    asked: BTreeMap<Vec<String>, Value>,
+    /// The answers so far, by the arguments that asked for them. Different paths need mostly the
+    /// same answers.
+    answers: BTreeMap<Vec<String>, Value>,
 }
 
 impl Ec2 {
     pub fn new(region: Option<String>) -> Self {
-        Self { region, asked: BTreeMap::new() }
+        Self { region, answers: BTreeMap::new() }
     }
 
-    /// The list `key` in the answer to `operation`.
+    /// Runs `aws ec2 OPERATION ARGUMENTS`, unless it has been run before, and returns the list
+    /// under `key` in its answer.
     fn describe<T: DeserializeOwned>(
         &mut self,
         operation: &str,
         arguments: &[String],
         key: &str,
     ) -> Result<Vec<T>> {
-        let all = [&[operation.to_owned()], arguments].concat();
-        if !self.asked.contains_key(&all) {
+        let command_line = [&[operation.to_owned()], arguments].concat();
+        if !self.answers.contains_key(&command_line) {
             let mut aws = Command::new("aws");
             aws.args(["--output", "json"])
                 .args(self.region.iter().map(|region| format!("--region={region}")))
                 .arg("ec2")
-                .args(&all);
+                .args(&command_line);
             aws.envs(DEFAULTS.into_iter().filter(|(name, _)| std::env::var_os(name).is_none()));
             let output = aws.stdin(Stdio::null()).output().map_err(|error| match error.kind() {
                 io::ErrorKind::NotFound => anyhow!("--aws needs the aws command on the path"),
@@ -95,15 +99,16 @@ impl Ec2 {
             if !output.status.success() {
                 bail!(explain(operation, &String::from_utf8_lossy(&output.stderr)));
             }
-            self.asked.insert(
-                all.clone(),
+            self.answers.insert(
+                command_line.clone(),
                 serde_json::from_slice(&output.stdout).context("aws did not print JSON")?,
             );
         }
-        Vec::deserialize(&self.asked[&all][key])
+        Vec::deserialize(&self.answers[&command_line][key])
             .with_context(|| format!("the answer to aws ec2 {operation} is not understood"))
     }
 
+    /// Like [`Self::describe`], with EC2 filters given as pairs of a name and a value.
     fn filtered<T: DeserializeOwned>(
         &mut self,
         operation: &str,
@@ -121,7 +126,8 @@ impl Ec2 {
         )
     }
 
-    /// The end of a path that has `ip` on `instance`, with the rules that apply to it.
+    /// Finds the interface that has `ip` on `instance`, and the rules that apply to it. Returns
+    /// `None` if no interface in the instance's VPC has that address.
     pub fn end(&mut self, instance: &Instance, ip: IpAddr) -> Result<Option<End>> {
         let mut interfaces = |filters: &[_]| {
             self.filtered::<Interface>("describe-network-interfaces", filters, "NetworkInterfaces")

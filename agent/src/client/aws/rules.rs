@@ -1,7 +1,8 @@
 //! Evaluates security groups and network ACLs as a VPC does.
 //!
-//! Groups are stateful, and any rule of any of an interface's groups allows a flow. ACLs are not,
-//! apply only between subnets, and the lowest-numbered rule that matches decides.
+//! Security groups are stateful, so only the query has to be allowed, and any rule of any of an
+//! interface's groups can allow it. Network ACLs are stateless, so the reply has to be allowed too.
+//! They apply only between subnets, and the lowest-numbered rule that matches decides.
 
 use std::{collections::BTreeMap, net::IpAddr};
 
@@ -9,17 +10,21 @@ use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 use whydns_core::{phrases::quoted, wire::packet::Transport};
 
+/// The address ranges of managed prefix lists, by the lists' IDs.
 pub type PrefixLists = BTreeMap<String, Vec<IpNet>>;
 
+/// A security group, as EC2 describes it.
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(rename_all = "PascalCase", default)]
 pub struct Group {
     group_id: String,
     group_name: String,
+    /// The inbound rules.
     ip_permissions: Vec<Permission>,
     ip_permissions_egress: Vec<Permission>,
 }
 
+/// One rule of a security group.
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(rename_all = "PascalCase", default)]
 struct Permission {
@@ -32,7 +37,7 @@ struct Permission {
     prefix_list_ids: Vec<Peer>,
 }
 
-/// A range, a group's ID or a prefix list's ID.
+/// The other side that a rule allows: a CIDR range, a group's ID or a prefix list's ID.
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default)]
 struct Peer {
@@ -40,6 +45,7 @@ struct Peer {
     value: String,
 }
 
+/// A network ACL, as EC2 describes it.
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(rename_all = "PascalCase", default)]
 pub struct Acl {
@@ -47,6 +53,7 @@ pub struct Acl {
     entries: Vec<AclEntry>,
 }
 
+/// One rule of a network ACL.
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(rename_all = "PascalCase", default)]
 struct AclEntry {
@@ -66,7 +73,8 @@ struct PortRange {
     to: i32,
 }
 
-/// One end of a path.
+/// One end of a path: an address, the IDs of its interface and subnet, and the rules that apply
+/// there.
 #[derive(Clone, Debug)]
 pub struct End {
     pub ip: IpAddr,
@@ -82,18 +90,51 @@ pub struct Denial {
     /// The security group's or network ACL's ID.
     pub id: String,
     pub message: String,
-    /// What would let the path through. whydns never runs it.
+    /// The `aws` command that would let the path through. whydns never runs it.
     pub command: String,
 }
 
+/// The number of a network ACL's default rule, which denies whatever no other rule matches.
+const DEFAULT_RULE: u32 = 32767;
+
+/// The way in which a packet crosses a security group or a network ACL.
+#[derive(Clone, Copy, Eq, PartialEq)]
+enum RuleDirection {
+    Ingress,
+    Egress,
+}
+
+impl RuleDirection {
+    /// The word for it in an `aws` command.
+    fn name(self) -> &'static str {
+        match self {
+            Self::Ingress => "ingress",
+            Self::Egress => "egress",
+        }
+    }
+
+    /// The words that go before the peer's address in a message.
+    fn way(self) -> &'static str {
+        match self {
+            Self::Ingress => "in from",
+            Self::Egress => "out to",
+        }
+    }
+}
+
+/// The DNS traffic from a client to a server, which is to be checked against the rules.
 pub struct Flow<'a> {
     pub from: &'a End,
     pub to: &'a End,
+    /// The server's port.
     pub port: u16,
     pub transport: Transport,
+    /// The client's source ports, to each of which a reply must be able to return.
     pub client_ports: Vec<u16>,
 }
 
+/// Whether a rule's protocol and port range include `transport` and `port`. The protocol `-1`
+/// stands for all traffic.
 fn covers(protocol: &str, ports: Option<(i32, i32)>, transport: Transport, port: u16) -> bool {
     let named = matches!(
         (protocol, transport),
@@ -102,11 +143,13 @@ fn covers(protocol: &str, ports: Option<(i32, i32)>, transport: Transport, port:
     protocol == "-1" || (named && ports.is_none_or(|(from, to)| (from..=to).contains(&port.into())))
 }
 
+/// Whether `ip` lies in the CIDR range `range`.
 fn within(range: &str, ip: IpAddr) -> bool {
     range.parse::<IpNet>().is_ok_and(|range| range.contains(&ip))
 }
 
 impl Group {
+    /// The IDs of the prefix lists that the group's rules refer to.
     pub fn prefix_lists(&self) -> impl Iterator<Item = &str> {
         let rules = self.ip_permissions.iter().chain(&self.ip_permissions_egress);
         rules.flat_map(|rule| &rule.prefix_list_ids).map(|list| list.value.as_str())
@@ -114,6 +157,7 @@ impl Group {
 }
 
 impl Permission {
+    /// Whether this rule allows traffic to `port` with `peer` at the other end.
     fn allows(&self, peer: &End, transport: Transport, port: u16, lists: &PrefixLists) -> bool {
         let by_range = self
             .ip_ranges
@@ -136,21 +180,24 @@ impl Permission {
 }
 
 impl Flow<'_> {
-    /// Everything that stops the query or its reply, in the order that they meet it.
+    /// Everything that stops the query or its reply, in the order in which the packets meet it.
     pub fn denials(&self, lists: &PrefixLists, region: Option<&str>) -> Vec<Denial> {
-        let from = self.from;
-        let to = self.to;
-        let server = [self.port];
-        let acl = |end, egress, peer, ports: &[u16]| {
-            self.by_acl(end, egress, peer, ports).filter(|_| from.subnet != to.subnet)
+        use RuleDirection::{Egress, Ingress};
+        let client = self.from;
+        let server = self.to;
+        let server_ports = [self.port];
+        let by_acl = |end, direction, peer, ports: &[u16]| {
+            self.by_acl(end, direction, peer, ports).filter(|_| client.subnet != server.subnet)
         };
         let all = [
-            self.by_groups(from, true, to, lists),
-            acl(from, true, to, &server),
-            acl(to, false, from, &server),
-            self.by_groups(to, false, from, lists),
-            acl(to, true, from, &self.client_ports),
-            acl(from, false, to, &self.client_ports),
+            // The query.
+            self.by_groups(client, Egress, server, lists),
+            by_acl(client, Egress, server, &server_ports),
+            by_acl(server, Ingress, client, &server_ports),
+            self.by_groups(server, Ingress, client, lists),
+            // The reply.
+            by_acl(server, Egress, client, &self.client_ports),
+            by_acl(client, Ingress, server, &self.client_ports),
         ];
         let region =
             region.map(|region| format!(" --region {}", quoted(region))).unwrap_or_default();
@@ -163,16 +210,19 @@ impl Flow<'_> {
             .collect()
     }
 
+    /// The denial by `end`'s security groups, if none of their rules lets the query out to `peer`
+    /// or in from it, as `direction` says.
     fn by_groups(
         &self,
         end: &End,
-        egress: bool,
+        direction: RuleDirection,
         peer: &End,
         lists: &PrefixLists,
     ) -> Option<Denial> {
         let rules = || {
-            end.groups.iter().flat_map(|group| {
-                if egress { &group.ip_permissions_egress } else { &group.ip_permissions }
+            end.groups.iter().flat_map(|group| match direction {
+                RuleDirection::Ingress => &group.ip_permissions,
+                RuleDirection::Egress => &group.ip_permissions_egress,
             })
         };
         let denied = |transport: &Transport| {
@@ -180,7 +230,8 @@ impl Flow<'_> {
         };
         let group = end.groups.first().filter(|_| denied(&self.transport))?;
 
-        // A reference to the peer's group covers its whole node group, now and later.
+        // The suggested rule names the peer's security group if it has one, because that covers its
+        // whole node group, including nodes that join later.
         let source = match peer.groups.first() {
             Some(theirs) => format!("UserIdGroupPairs=[{{GroupId={}}}]", theirs.group_id),
             None if peer.ip.is_ipv4() => format!("IpRanges=[{{CidrIp={}/32}}]", peer.ip),
@@ -194,7 +245,8 @@ impl Flow<'_> {
         };
         let missing: Vec<_> =
             [Transport::Udp, Transport::Tcp].into_iter().filter(denied).map(rule).collect();
-        let (direction, way) = if egress { ("egress", "out to") } else { ("ingress", "in from") };
+        let way = direction.way();
+        let direction = direction.name();
         let names = |end: &End| {
             whydns_core::phrases::listed(
                 end.groups.iter().map(|group| format!("{} ({})", group.group_id, group.group_name)),
@@ -218,9 +270,18 @@ impl Flow<'_> {
         })
     }
 
-    fn by_acl(&self, end: &End, egress: bool, peer: &End, ports: &[u16]) -> Option<Denial> {
+    /// The denial by `end`'s network ACL, if it stops packets for any of `ports` on their way out
+    /// to `peer` or in from it, as `direction` says.
+    fn by_acl(
+        &self,
+        end: &End,
+        direction: RuleDirection,
+        peer: &End,
+        ports: &[u16],
+    ) -> Option<Denial> {
+        let egress = direction == RuleDirection::Egress;
         let entries = || end.acl.entries.iter().filter(|entry| entry.egress == egress);
-        let decider = |port: u16| {
+        let deciding_entry = |port: u16| {
             let matches = |entry: &&AclEntry| {
                 [&entry.cidr_block, &entry.ipv6_cidr_block]
                     .into_iter()
@@ -237,26 +298,27 @@ impl Flow<'_> {
         };
         let (port, entry) = ports
             .iter()
-            .map(|&port| (port, decider(port)))
-            .find(|(_, entry)| entry.is_none_or(|it| it.rule_action != "allow"))?;
+            .map(|&port| (port, deciding_entry(port)))
+            .find(|(_, entry)| entry.is_none_or(|entry| entry.rule_action != "allow"))?;
 
-        // The default rule has the number 32767, and ours must come before whichever denies.
-        let number = entry.map(|entry| entry.rule_number).filter(|&number| number < 32767);
+        // The new rule must come before the one that denies. It gets the highest free number below
+        // that rule's, or ten more than the last rule's if only the default rule denies. If no
+        // number is free, the command replaces a rule instead.
+        let number = entry.map(|entry| entry.rule_number).filter(|&number| number < DEFAULT_RULE);
         let last = entries()
             .map(|entry| entry.rule_number)
-            .filter(|&number| number < 32767)
+            .filter(|&number| number < DEFAULT_RULE)
             .max()
             .unwrap_or(0);
-        let free = (1..number.unwrap_or((last + 11).min(32767)))
-            .rev()
-            .find(|&free| entries().all(|entry| entry.rule_number != free));
+        let limit = number.unwrap_or((last + 11).min(DEFAULT_RULE));
+        let free = (1..limit).rev().find(|&free| entries().all(|entry| entry.rule_number != free));
         let verb = if free.is_some() { "create" } else { "replace" };
-        let (what, range) = if ports == [self.port] {
-            ("query", format!("From={port},To={port}"))
-        } else {
-            ("reply", "From=1024,To=65535".into())
-        };
-        let (direction, way) = if egress { ("egress", "out to") } else { ("ingress", "in from") };
+        let is_query = ports == [self.port];
+        let what = if is_query { "query" } else { "reply" };
+        let range =
+            if is_query { format!("From={port},To={port}") } else { "From=1024,To=65535".into() };
+        let way = direction.way();
+        let direction = direction.name();
         let block = if peer.ip.is_ipv4() {
             format!("--cidr-block {}/32", peer.ip)
         } else {
@@ -312,7 +374,8 @@ mod tests {
         json!({"RuleNumber": number, "Egress": egress, "RuleAction": action, "Protocol": protocol, "CidrBlock": "10.0.0.0/16", "PortRange": ports})
     }
 
-    fn open() -> Value {
+    /// The entries of a network ACL that allows everything.
+    fn allow_all() -> Value {
         json!([entry(100, true, "allow", None), entry(100, false, "allow", None)])
     }
 
@@ -352,7 +415,8 @@ mod tests {
             rule["FromPort"] = ports.0.into();
             rule["ToPort"] = ports.1.into();
             assert_eq!(
-                denials(&end(1, json!([]), open()), &end(2, json!([rule]), open())).is_empty(),
+                denials(&end(1, json!([]), allow_all()), &end(2, json!([rule]), allow_all()))
+                    .is_empty(),
                 allowed,
                 "{rule}"
             );
@@ -362,9 +426,9 @@ mod tests {
     #[test]
     fn the_command_adds_only_what_is_missing() {
         let tcp = json!([{"IpProtocol": "tcp", "FromPort": 53, "ToPort": 53, "IpRanges": [{"CidrIp": "10.0.0.0/8"}]}]);
-        let mut client = end(1, json!([]), open());
+        let mut client = end(1, json!([]), allow_all());
         client.groups[0].ip_permissions_egress.clear();
-        let commands: Vec<_> = denials(&client, &end(2, tcp, open()))
+        let commands: Vec<_> = denials(&client, &end(2, tcp, allow_all()))
             .into_iter()
             .map(|denial| denial.command)
             .collect();
@@ -383,8 +447,11 @@ mod tests {
 
     #[test]
     fn acls_are_stateless_ordered_and_only_between_subnets() {
-        let server =
-            end(2, json!([{"IpProtocol": "-1", "IpRanges": [{"CidrIp": "0.0.0.0/0"}]}]), open());
+        let server = end(
+            2,
+            json!([{"IpProtocol": "-1", "IpRanges": [{"CidrIp": "0.0.0.0/0"}]}]),
+            allow_all(),
+        );
         let entries = json!([
             entry(100, true, "allow", None),
             entry(100, false, "allow", None),

@@ -7,8 +7,10 @@ use hyper::{Request, Uri};
 use kube::{Client, Config};
 use serde::Deserialize;
 
-const PATIENCE: Duration = Duration::from_secs(30);
+/// How long Prometheus may take to answer one query.
+const QUERY_TIMEOUT: Duration = Duration::from_secs(30);
 
+/// Parses the URL of a Prometheus server. Without a scheme it is taken to be HTTP.
 pub fn url(text: &str) -> Result<Uri, String> {
     let text = text.trim().trim_end_matches('/');
     let url =
@@ -18,6 +20,7 @@ pub fn url(text: &str) -> Result<Uri, String> {
         .ok_or("expected a URL, such as http://localhost:9090".into())
 }
 
+/// The body of an answer from Prometheus's API for instant queries.
 #[derive(Deserialize)]
 struct PrometheusAnswer {
     data: PrometheusData,
@@ -28,9 +31,12 @@ struct PrometheusData {
     result: Vec<PrometheusSeries>,
 }
 
+/// One series in the result of an instant query.
 #[derive(Deserialize)]
 pub struct PrometheusSeries {
+    /// The series's labels.
     metric: BTreeMap<String, String>,
+    /// The time of the sample, and its value as text.
     value: (f64, String),
 }
 
@@ -39,34 +45,35 @@ impl PrometheusSeries {
         self.metric.get(name).map(String::as_str)
     }
 
+    /// The value as a whole number, or zero if it is not a number.
     pub fn count(&self) -> u64 {
         self.value.1.parse::<f64>().unwrap_or(0.0) as u64
     }
 }
 
-/// Gives the series of `expression` their agent's `label`.
+/// Wraps `expression` so that each of its series gains `label` from the `whydns_node_info` of the
+/// same agent.
 fn with_node_info(expression: &str, label: &str) -> String {
     format!(
         "({expression}) * on (job, instance) group_left ({label}) max by (job, instance, {label}) (whydns_node_info)"
     )
 }
 
+/// Evaluates a PromQL expression at the present time.
 async fn query(url: &Uri, expression: &str) -> Result<Vec<PrometheusSeries>> {
     let ask = async {
-        // kube's client is an HTTP client like any other; this one has no credentials to give away.
+        // kube's client serves as a plain HTTP client here. It is built from the URL alone, so it
+        // has no cluster credentials that it could send to Prometheus.
         let client = Client::try_from(Config::new(url.clone()))?;
         let escaped: String = expression.bytes().map(|byte| format!("%{byte:02x}")).collect();
         let text = client
             .request_text(Request::get(format!("/api/v1/query?query={escaped}")).body(Vec::new())?)
             .await?;
-        anyhow::Ok(
-            serde_json::from_str::<PrometheusAnswer>(&text)
-                .context("that is not Prometheus's query API")?
-                .data
-                .result,
-        )
+        let answer: PrometheusAnswer =
+            serde_json::from_str(&text).context("that is not Prometheus's query API")?;
+        anyhow::Ok(answer.data.result)
     };
-    let answer = tokio::time::timeout(PATIENCE, ask)
+    let answer = tokio::time::timeout(QUERY_TIMEOUT, ask)
         .await
         .unwrap_or_else(|_| Err(anyhow!("it does not answer")));
     answer.map_err(|error| anyhow!("cannot query Prometheus at {url}: {}", error.root_cause()))
@@ -99,17 +106,20 @@ pub async fn nodes_with_findings(url: &Uri, since: Duration) -> Result<Vec<Strin
     .await
 }
 
+/// The distinct values of the `node` label among the series of `expression`.
 async fn nodes(url: &Uri, expression: &str) -> Result<Vec<String>> {
     let series = query(url, &format!("count by (node) ({expression})")).await?;
     Ok(series.iter().filter_map(|series| series.label("node")).map(Into::into).collect())
 }
 
-/// How much a counter has grown. `increase` would miss a series's first queries, and extrapolate.
+/// Builds the PromQL for how much `counter` has grown within `since`. A series that is new, or
+/// lower than it was, counts with its whole value. `increase` is not used because it would miss the
+/// first queries of a new series, and would extrapolate.
 fn growth(counter: &str, since: Duration) -> String {
     format!("(({counter} - {counter} offset {}s) >= 0 or {counter} + 0)", since.as_secs().max(1))
 }
 
-/// Queries within `since`, by node, backend, transport and verdict.
+/// The numbers of queries within `since`, by node, backend, transport and verdict.
 pub async fn path_counts(url: &Uri, since: Duration) -> Result<Vec<PrometheusSeries>> {
     let counts =
         with_node_info(&growth("whydns_path_queries_total{leg!=\"server\"}", since), "node");
