@@ -1,4 +1,7 @@
-//! libFuzzer around the target of `whydns::fuzz` that `FUZZ_TARGET` names. See `cargo xtask fuzz`.
+//! Runs one of the targets in `whydns::fuzz` under libFuzzer.
+//!
+//! `FUZZ_TARGET` names the target, and its seeds are first written to the directory `FUZZ_CORPUS`.
+//! `cargo xtask fuzz` sets both.
 
 #![no_main]
 

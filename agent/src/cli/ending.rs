@@ -1,8 +1,10 @@
-//! The ways in which a command that runs until stopped comes to its end.
+//! Detects when a command that runs until it is stopped should end: on a signal, or when its output
+//! is closed.
 
 use anyhow::Result;
 
-/// Takes over SIGINT, SIGTERM and a terminal's SIGHUP now, and completes when one comes.
+/// Installs handlers for SIGINT, SIGTERM and SIGHUP at once, and returns a future that completes
+/// when one of them comes. SIGHUP counts only if standard output is a terminal.
 pub fn interruption() -> Result<impl Future<Output = ()>> {
     #[cfg(unix)]
     {
@@ -10,7 +12,8 @@ pub fn interruption() -> Result<impl Future<Output = ()>> {
         let mut interrupt = signal(SignalKind::interrupt())?;
         let mut terminate = signal(SignalKind::terminate())?;
         let mut hang_up = signal(SignalKind::hangup())?;
-        // Under nohup, a hang-up is meant to be survived.
+        // nohup redirects the output away from the terminal, and its command is meant to survive a
+        // hang-up.
         let detached = !std::io::IsTerminal::is_terminal(&std::io::stdout());
         Ok(async move {
             tokio::select! {
@@ -24,7 +27,8 @@ pub fn interruption() -> Result<impl Future<Output = ()>> {
     Ok(async { _ = tokio::signal::ctrl_c().await })
 }
 
-/// Waits for the last output to be written. A reader that has stalled keeps us only until a signal.
+/// Waits for `printing` to write the last output. A signal ends the wait, so that a stalled reader
+/// cannot keep the command alive.
 pub async fn unless_interrupted(printing: impl Future<Output = Result<()>>) -> Result<()> {
     let interrupted = interruption()?;
     tokio::select! {
@@ -33,7 +37,8 @@ pub async fn unless_interrupted(printing: impl Future<Output = Result<()>>) -> R
     }
 }
 
-/// Completes when the reader has gone, even if there is nothing to write to it.
+/// Completes when the reader of standard output has gone, even if nothing is being written to it.
+/// On systems other than Linux it never completes.
 pub async fn stdout_closed() {
     #[cfg(target_os = "linux")]
     {
@@ -41,6 +46,7 @@ pub async fn stdout_closed() {
 
         use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
         let stdout = std::io::stdout();
+        // No event is asked for, so `poll` reports only an error or a hang-up.
         while poll(&mut [PollFd::new(stdout.as_fd(), PollFlags::empty())], PollTimeout::ZERO)
             != Ok(1)
         {

@@ -13,7 +13,7 @@ use anyhow::{Context, Result};
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::{filter::Targets, layer::SubscriberExt, util::SubscriberInitExt};
 
-/// Lines that may wait; more are dropped.
+/// The most lines that may wait to be written. Further lines are dropped.
 const BACKLOG: usize = 1024;
 
 static MUTED: AtomicBool = AtomicBool::new(false);
@@ -23,11 +23,14 @@ pub fn mute() {
     MUTED.store(true, Ordering::Relaxed);
 }
 
+/// A message to the logging thread.
 enum LogEntry {
     Line(Vec<u8>),
+    /// Asks for an answer once all earlier lines have been written.
     Flush(mpsc::Sender<()>),
 }
 
+/// A handle to the logging thread. Writing to it never blocks.
 #[derive(Clone)]
 pub struct Log(SyncSender<LogEntry>);
 
@@ -51,9 +54,10 @@ pub fn start() -> Result<Log> {
             }
         }
     })?;
-    // Libraries log the errors that they also return, and we explain those ourselves.
-    let others = if level > LevelFilter::INFO { level } else { LevelFilter::OFF };
-    let targets = Targets::new().with_default(others).with_target("whydns", level);
+    // Libraries log the same errors that they return, and whydns explains those itself. Their lines
+    // are therefore shown only at the debug and trace levels.
+    let library_level = if level > LevelFilter::INFO { level } else { LevelFilter::OFF };
+    let targets = Targets::new().with_default(library_level).with_target("whydns", level);
     let log = Log(sender);
     let writer = log.clone();
     tracing_subscriber::registry()
@@ -66,7 +70,7 @@ pub fn start() -> Result<Log> {
 }
 
 impl Log {
-    /// Waits a moment for the lines that are still to be written.
+    /// Waits up to a second for the lines that are still to be written.
     pub fn finish(self) {
         let (done, flushed) = mpsc::channel();
         let _ = self.0.try_send(LogEntry::Flush(done));

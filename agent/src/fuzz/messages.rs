@@ -1,4 +1,5 @@
-//! What a command asks of an agent, and what an agent answers. hyper reads the HTTP around them.
+//! The fuzz target for the messages between a command and an agent, in both directions. The HTTP
+//! around them is left out, since hyper parses that.
 
 use std::{collections::BTreeMap, sync::LazyLock, time::Duration};
 
@@ -27,32 +28,39 @@ use crate::{
     },
 };
 
-/// A lost query, a dropped one and an answered one.
+/// Input for [`packets::feed`] with a lost query, a dropped one and an answered one.
 static TRAFFIC: LazyLock<Vec<u8>> = LazyLock::new(|| {
     let mut seeds = packets::sighting_seeds();
     seeds.truncate(3);
+    // The longest delay before each exchange lets the one before it end.
     seeds.iter_mut().for_each(|seed| seed[1] = 255);
     seeds.concat()
 });
 
+/// A node that has seen [`TRAFFIC`], with a reader for `selection`. It is `None` if the selection
+/// is invalid.
 fn busy_node(selection: Selection) -> Option<FuzzedNode> {
     Some(packets::feed(FuzzedNode::new(selection)?, &TRAFFIC))
 }
 
+/// The report with which such a node answers `request`.
 fn report(request: &ReportRequest) -> Option<NodeReport> {
     let FuzzedNode { engine, hub, .. } = busy_node(Selection::default())?;
     Some(hub.history?.report(request, engine.now(), &engine))
 }
 
-/// The first byte says what the rest is.
+/// Runs one input. Its first byte says which kind of message the rest is.
 pub fn run(input: &[u8]) {
     let Some((kind, rest)) = input.split_first() else { return };
     let query = data_encoding::BASE64URL_NOPAD.encode(rest);
     match kind % 6 {
+        // A trace request's query string, as it is sent.
         0 => drop(api::parameters::<TraceRequest>(str::from_utf8(rest).ok())),
+        // The JSON of a trace request, a report request and a claim, each encoded here as a command
+        // would encode it.
         1 => drop(
             api::parameters(Some(&query))
-                .map(|it: TraceRequest| busy_node(it.selection).map(FuzzedNode::finish)),
+                .map(|request: TraceRequest| busy_node(request.selection).map(FuzzedNode::finish)),
         ),
         2 => drop(api::parameters(Some(&query)).map(|request| report(&request))),
         3 => {
@@ -61,11 +69,14 @@ pub fn run(input: &[u8]) {
                 hub.history.unwrap().arrivals(&claim, engine.now(), &engine.facts);
             }
         }
+        // An agent's answers: a trace's records, and a report.
         4 => show_records(rest),
         _ => drop(serde_json::from_slice(rest).map(show_report)),
     }
 }
 
+/// Shows records as `trace` and `top` do, and checks that no control character reaches the
+/// terminal.
 fn show_records(lines: &[u8]) {
     let mut printer = Printer::new(Paint(false));
     let mut text = Vec::new();
@@ -82,6 +93,7 @@ fn show_records(lines: &[u8]) {
     }
 }
 
+/// Merges and prints a report as if two nodes had sent it, and checks that the text is plain.
 fn show_report(report: NodeReport) {
     let mut survey = Survey::default();
     let mut text = Vec::new();
@@ -98,6 +110,7 @@ fn show_report(report: NodeReport) {
     assert_plain(&text);
 }
 
+/// Valid messages of every kind, for the fuzzer to start from.
 pub fn seeds() -> Vec<Vec<u8>> {
     fn json(value: &impl serde::Serialize) -> Vec<u8> {
         serde_json::to_vec(value).unwrap()

@@ -1,4 +1,4 @@
-//! Packets at every point of a node, and capture files.
+//! The fuzz targets for packets at every point of a node, and for capture files.
 
 use std::{io::Write, time::Duration};
 
@@ -27,6 +27,7 @@ use whydns_core::{
 use super::node::FuzzedNode;
 use crate::{protocol::filter::Selection, replay::file::read_packets};
 
+/// The points among which an input chooses.
 fn points() -> [Point; 16] {
     let client = PodId(1);
     let resolver = PodId(2);
@@ -53,43 +54,49 @@ fn points() -> [Point; 16] {
     ]
 }
 
+/// Runs one input of the `packets` target, in the format that [`feed`] reads.
 pub fn sightings(input: &[u8]) {
     feed(FuzzedNode::new(Selection::default()).unwrap(), input).finish();
 }
 
-/// Each sighting is its point and flags, the square root of its delay, a length and the packet.
+/// Gives `node` the sightings that `input` encodes, and then lets enough time pass for all to end.
+///
+/// Each sighting is four bytes and then the packet:
+///
+/// - In the first byte, bits 0 to 3 choose the point, and bits 4 and 5 are the buffer's address.
+///   Bit 6 reports a use of the packet's socket first, and bit 7 reports lost events.
+/// - The second byte is the square root of the delay before the sighting, in units of 100 µs.
+/// - The low ten bits of the other two are the packet's length. The next bit says that the socket's
+///   call found no route.
 pub fn feed(mut node: FuzzedNode, mut input: &[u8]) -> FuzzedNode {
     let mut time = Time(0) + Duration::from_secs(1000);
     let engine = &mut node.engine;
-    while let Some((&[point, delay, high, low], rest)) = input.split_first_chunk() {
-        let packet;
-        (packet, input) =
-            rest.split_at(usize::from(u16::from_be_bytes([high & 3, low])).min(rest.len()));
+    while let Some((&[flags, delay, high, low], rest)) = input.split_first_chunk() {
+        let len = usize::from(u16::from_be_bytes([high & 3, low])).min(rest.len());
+        let packet = &rest[..len];
+        input = &rest[len..];
         let before = time;
         time += Duration::from_micros(100 * u64::from(delay).pow(2) + 1);
-        if point & 0x80 != 0 {
+        if flags & 0x80 != 0 {
             engine.facts.losses.add(before, time);
         }
         engine.advance(time, &mut node.hub);
-        if point & 0x40 != 0
+        if flags & 0x40 != 0
             && let Some((transport, route)) = Ip::parse(packet).and_then(|ip| ip.route())
             && let Some(&process) = packet.last_chunk()
         {
-            let pod = Some(PodId(1));
-            let local_port = route.from.port;
-            let unroutable = high & 4 != 0;
             engine.socket_used(&SocketUse {
                 time,
-                pod,
+                pod: Some(PodId(1)),
                 process,
                 transport,
-                local_port,
+                local_port: route.from.port,
                 to: route.to,
-                unroutable,
+                unroutable: high & 4 != 0,
             });
         }
-        let skb = (point >> 4 & 3).into();
-        let point = points()[usize::from(point & 15)];
+        let skb = (flags >> 4 & 3).into();
+        let point = points()[usize::from(flags & 15)];
         engine.observe(&Sighting { time, point, skb, packet });
     }
     for seconds in [6, 8, 400] {
@@ -98,23 +105,24 @@ pub fn feed(mut node: FuzzedNode, mut input: &[u8]) -> FuzzedNode {
     node
 }
 
-/// Exchanges, as each packet's point and bytes.
+/// Builds valid exchanges over IPv4 and IPv6. Each packet comes with the byte that gives [`feed`]
+/// its point and flags.
 fn exchanges() -> Vec<Vec<(u8, Vec<u8>)>> {
     let query = build::query(1, "db.shop", 1);
     let reply = build::reply(&query, 0);
     let mut all = Vec::new();
-    for ends in
+    for [client, service, backend] in
         [["10.0.1.1:999", SERVICE, BACKEND], ["[fd00::1]:999", "[fd00::a]:53", "[fd00::4]:53"]]
     {
-        let [from, service, backend] = ends.map(endpoint);
-        let asked = Route { from, to: service };
-        let sent = Route { from, to: backend };
-        let there =
+        let from = endpoint(client);
+        let asked = Route { from, to: endpoint(service) };
+        let sent = Route { from, to: endpoint(backend) };
+        let outbound =
             |packet: &dyn Fn(Route) -> Vec<u8>| vec![(0x50, packet(asked)), (0x11, packet(sent))];
-        let home = |packet: &dyn Fn(Route) -> Vec<u8>| {
+        let inbound = |packet: &dyn Fn(Route) -> Vec<u8>| {
             vec![(0x22, packet(back(sent))), (0x23, packet(back(asked)))]
         };
-        let asking = there(&|route| build::udp(route, 1, &query));
+        let asking = outbound(&|route| build::udp(route, 1, &query));
         all.push(asking.clone());
         all.push([asking.clone(), vec![(0x19, build::udp(sent, 1, &query))]].concat());
         // SOA, MX, TXT, SRV, NAPTR, DS, RRSIG, NSEC, SVCB and CAA have readers of their own.
@@ -125,15 +133,15 @@ fn exchanges() -> Vec<Vec<(u8, Vec<u8>)>> {
                 reply.truncate(reply.len() - 6);
                 reply.extend([0, 24, 0, 1].into_iter().chain([0; 22]));
             }
-            all.push([asking.clone(), home(&|route| build::udp(route, 2, &reply))].concat());
+            all.push([asking.clone(), inbound(&|route| build::udp(route, 2, &reply))].concat());
         }
         all.push(
             [
-                there(&|route| build::tcp(route, "S", 0, 0, &[])),
-                home(&|route| build::tcp(route, "SA", 0, 1, &[])),
-                there(&|route| build::tcp(route, "A", 1, 1, &build::framed(&query))),
-                home(&|route| build::tcp(route, "AF", 1, 28, &build::framed(&reply))),
-                there(&|route| build::tcp(route, "R", 28, 0, &[])),
+                outbound(&|route| build::tcp(route, "S", 0, 0, &[])),
+                inbound(&|route| build::tcp(route, "SA", 0, 1, &[])),
+                outbound(&|route| build::tcp(route, "A", 1, 1, &build::framed(&query))),
+                inbound(&|route| build::tcp(route, "AF", 1, 28, &build::framed(&reply))),
+                outbound(&|route| build::tcp(route, "R", 28, 0, &[])),
             ]
             .concat(),
         );
@@ -142,7 +150,11 @@ fn exchanges() -> Vec<Vec<(u8, Vec<u8>)>> {
             let error = build::icmp(back(sent), 3, &build::udp(sent, 1, &query), 99);
             for answer in [pieces, vec![error]] {
                 all.push(
-                    asking.iter().cloned().chain(answer.into_iter().map(|it| (2, it))).collect(),
+                    asking
+                        .iter()
+                        .cloned()
+                        .chain(answer.into_iter().map(|packet| (2, packet)))
+                        .collect(),
                 );
             }
         }
@@ -150,6 +162,7 @@ fn exchanges() -> Vec<Vec<(u8, Vec<u8>)>> {
     all
 }
 
+/// The exchanges in the format that [`feed`] reads.
 pub fn sighting_seeds() -> Vec<Vec<u8>> {
     let sighting =
         |(point, packet): (u8, Vec<u8>)| [&[point, 0], &*build::framed(&packet)].concat();
@@ -159,19 +172,22 @@ pub fn sighting_seeds() -> Vec<Vec<u8>> {
         .collect()
 }
 
+/// Runs one input of the `captures` target, as a capture file.
 pub fn capture(input: &[u8]) {
     let mut node = FuzzedNode::new(Selection::default()).unwrap();
-    let mut left = 1000;
-    // A damaged file is an error, which is as it should be. A small gzip can hold a great many packets.
+    let mut packets_left = 1000;
+    // An error is the right result for a damaged file, so it is ignored. The packets are limited
+    // because a small gzip file can hold a great many.
     let _ = read_packets(input, |time, packet| {
         node.engine.advance(time, &mut node.hub);
         node.engine.observe(&Sighting { time, point: Point::File, skb: 0, packet });
-        left -= 1;
-        left > 0
+        packets_left -= 1;
+        packets_left > 0
     });
     node.finish();
 }
 
+/// Exchanges as pcap and pcapng files with each link layer, and one such file gzipped.
 pub fn capture_seeds() -> Vec<Vec<u8>> {
     let links: [(DataLink, &[u8]); 5] = [
         (DataLink::RAW, &[]),

@@ -1,4 +1,4 @@
-//! Text from a pod's files, from `/proc` and from the command line.
+//! The fuzz target for text that comes from a pod's files, from `/proc` and from the command line.
 
 use whydns_core::{phrases::quoted, wire::printable};
 
@@ -14,6 +14,7 @@ use crate::{
     },
 };
 
+/// Gives one input to every parser of such text, and checks that it is safe to print and to quote.
 pub fn run(input: &[u8]) {
     let text = String::from_utf8_lossy(input);
     assert!(resolv::nameservers(&text).len() <= 16);
@@ -27,7 +28,8 @@ pub fn run(input: &[u8]) {
     let shown = printable(&text);
     assert_plain(shown.as_bytes());
     assert!(!shown.contains('\n'));
-    // A suggested command gets it as one word: outside single quotes there are only escaped ones.
+    // A shell must read the quoted text as one word. Either it is in single quotes, with each of
+    // its own quotes escaped, or it has no character that is special to a shell.
     let word = quoted(&shown);
     match word.strip_prefix('\'').and_then(|rest| rest.strip_suffix('\'')) {
         Some(inner) => assert!(inner.split(r"'\''").eq(shown.split('\''))),
@@ -35,6 +37,7 @@ pub fn run(input: &[u8]) {
     }
 }
 
+/// Valid text for each parser, for the fuzzer to start from.
 pub fn seeds() -> Vec<Vec<u8>> {
     [
         "# x\r\nnameserver 10.0.0.2 ; y\nnameserver fe80::1%eth0\nsearch a b\n",

@@ -1,4 +1,5 @@
-//! Feeds a pcap or pcapng file to the engine, on the file's own clock.
+//! Reads the IP packets of a pcap or pcapng file, gzipped or not, with the times that the file
+//! gives them.
 
 #![forbid(unsafe_code)]
 
@@ -15,7 +16,8 @@ use pcap_file::{
 };
 use whydns_core::{time::Time, wire::link::LinkLayer};
 
-/// The longest record or block; libpcap's own limit on a packet is a quarter of this.
+/// The length of the longest record or block that can be read. libpcap's own limit on a packet is a
+/// quarter of this.
 const BUFFER: usize = 1 << 20;
 
 /// Calls `each` with the time and the IP packet of every frame, until it returns false.
@@ -24,30 +26,32 @@ const BUFFER: usize = 1 << 20;
 pub fn read_packets(input: impl Read, mut each: impl FnMut(Time, &[u8]) -> bool) -> Result<()> {
     let (mut magic, input) = peek(input)?;
     let mut input: Box<dyn Read + '_> = Box::new(input);
+    // These two bytes start a gzip file.
     if let [0x1f, 0x8b, ..] = magic {
         let (inner, decoder) = peek(MultiGzDecoder::new(input))?;
         magic = inner;
         input = Box::new(decoder);
     }
     let mut frames = 0_u64;
-    let mut frame = |time: Duration, link: LinkLayer, frame: &[u8]| {
+    let mut on_frame = |time: Duration, link: LinkLayer, frame: &[u8]| {
         frames += 1;
         link.ip_packet(frame).is_none_or(|packet| each(Time(0) + time, packet))
     };
     let result = match u32::from_be_bytes(magic) {
-        0x0a0d_0d0a => pcapng(input, &mut frame),
-        0xa1b2_c3d4 | 0xd4c3_b2a1 | 0xa1b2_3c4d | 0x4d3c_b2a1 => pcap(input, &mut frame),
+        0x0a0d_0d0a => pcapng(input, &mut on_frame),
+        // pcap has a magic number for each byte order, with microseconds and with nanoseconds.
+        0xa1b2_c3d4 | 0xd4c3_b2a1 | 0xa1b2_3c4d | 0x4d3c_b2a1 => pcap(input, &mut on_frame),
         _ => bail!("it is not a pcap or pcapng file"),
     };
     result.map_err(|error| {
-        let cut = |cause: &(dyn std::error::Error + 'static)| {
+        let is_early_end = |cause: &(dyn std::error::Error + 'static)| {
             cause
                 .downcast_ref::<io::Error>()
                 .is_some_and(|error| error.kind() == io::ErrorKind::UnexpectedEof)
         };
         if error.is::<UnknownLink>() {
             error
-        } else if error.chain().any(cut) {
+        } else if error.chain().any(is_early_end) {
             anyhow!("it is cut short or damaged after packet {frames}")
         } else {
             anyhow!("it is damaged after packet {frames}: {}", error.root_cause())
@@ -55,7 +59,7 @@ pub fn read_packets(input: impl Read, mut each: impl FnMut(Time, &[u8]) -> bool)
     })
 }
 
-/// The first four bytes, and a reader that still includes them.
+/// Returns the first four bytes of `input`, and a reader that still starts with them.
 fn peek<R: Read>(mut input: R) -> Result<([u8; 4], impl Read)> {
     let mut magic = [0; 4];
     match input.read_exact(&mut magic) {
@@ -67,6 +71,7 @@ fn peek<R: Read>(mut input: R) -> Result<([u8; 4], impl Read)> {
     Ok((magic, Cursor::new(magic).chain(input)))
 }
 
+/// The error for a `LINKTYPE_` number that whydns cannot read.
 #[derive(Debug)]
 struct UnknownLink(u32);
 
@@ -78,26 +83,30 @@ impl std::fmt::Display for UnknownLink {
 
 impl std::error::Error for UnknownLink {}
 
+/// Calls `each` with every frame of a pcap file, until it returns false.
 fn pcap(input: impl Read, each: &mut impl FnMut(Duration, LinkLayer, &[u8]) -> bool) -> Result<()> {
     let mut reader = PcapReader::with_capacity(input, BUFFER)?;
     let header = reader.header();
     let number = u32::from(header.datalink);
     let link = LinkLayer::from_number(number).ok_or(UnknownLink(number))?;
-    let unit = if header.ts_resolution == PcapTsResolution::MicroSecond { 1000 } else { 1 };
+    let nanos_per_unit =
+        if header.ts_resolution == PcapTsResolution::MicroSecond { 1000 } else { 1 };
     while let Some(packet) = reader.next_raw_packet() {
         let packet = packet?;
-        let fraction = u64::from(packet.ts_frac) * unit;
-        // The format has no checksum; these are all that shows a record boundary to be wrong.
-        if fraction >= 1_000_000_000 || packet.incl_len > packet.orig_len || packet.orig_len == 0 {
+        let nanos = u64::from(packet.ts_frac) * nanos_per_unit;
+        // The format has no checksum, so impossible values are the only sign that a record does not
+        // start where the one before said it would.
+        if nanos >= 1_000_000_000 || packet.incl_len > packet.orig_len || packet.orig_len == 0 {
             bail!("a record's header makes no sense");
         }
-        if !each(Duration::new(packet.ts_sec.into(), fraction as u32), link, &packet.data) {
+        if !each(Duration::new(packet.ts_sec.into(), nanos as u32), link, &packet.data) {
             break;
         }
     }
     Ok(())
 }
 
+/// Calls `each` with every frame of a pcapng file, until it returns false.
 fn pcapng(
     input: impl Read,
     each: &mut impl FnMut(Duration, LinkLayer, &[u8]) -> bool,
@@ -116,16 +125,18 @@ fn pcapng(
                 time = packet.timestamp;
                 (packet.interface_id.into(), &packet.data)
             }
+            // This block has no timestamp, so it takes that of the packet before it.
             Block::SimplePacket(packet) => (0, &packet.data),
             _ => continue,
         };
-        let number = u32::from(
-            state.interfaces().get(interface).context("a packet names no interface")?.linktype,
-        );
+        let description =
+            state.interfaces().get(interface).context("a packet names no interface")?;
+        let number = u32::from(description.linktype);
         match LinkLayer::from_number(number) {
             Some(link) if !each(time, link, data) => break,
             Some(_) => {}
-            // The file's other interfaces are still worth reading.
+            // The error is kept for the end, because the file's other interfaces are still worth
+            // reading.
             None => unknown = Some(UnknownLink(number)),
         }
     }

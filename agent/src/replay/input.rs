@@ -1,4 +1,4 @@
-//! The bytes of `trace --read`, and how far it has got.
+//! Reads the input of `trace --read`, and shows how much of it has been read.
 
 use std::{
     fs::File,
@@ -8,17 +8,21 @@ use std::{
     time::{Duration, Instant},
 };
 
+/// The most bytes that are read at a time.
 const CHUNK: usize = 128 << 10;
 /// How long a pipe may be silent before the records that are due are printed.
 const PAUSE: Duration = Duration::from_millis(50);
-/// A file that is read sooner than this needs no progress.
+/// How long reading must take before progress is shown.
 const PROGRESS_AFTER: Duration = Duration::from_millis(500);
 
-/// Reads on another thread, so that a silent pipe holds up neither output nor a signal.
+/// A reader that gets its bytes in chunks from another thread, so that a silent pipe delays neither
+/// the output nor the response to a signal.
 pub struct Chunks<F> {
     chunks: mpsc::Receiver<io::Result<Vec<u8>>>,
+    /// The chunk that is being read.
     current: io::Cursor<Vec<u8>>,
-    /// Called with each chunk's size, or with `None` during silence. False ends the input.
+    /// Called with the size of each new chunk, or with `None` after each [`PAUSE`] of silence. If
+    /// it returns false, the input ends.
     between: F,
 }
 
@@ -27,7 +31,7 @@ impl<F> Chunks<F> {
     pub fn new(path: Option<PathBuf>, between: F) -> Self {
         let (sender, chunks) = mpsc::sync_channel(4);
         std::thread::spawn(move || {
-            // Even opening can block, if it is a named pipe.
+            // The file is opened on this thread too, because opening a named pipe can block.
             let mut source: Box<dyn Read> = match path.map(File::open) {
                 None => Box::new(io::stdin()),
                 Some(Ok(file)) => Box::new(file),
@@ -68,9 +72,13 @@ impl<F: FnMut(Option<usize>) -> bool> Read for Chunks<F> {
 
 /// A line on standard error that says how much has been read.
 pub struct Progress {
+    /// The length of the input in bytes, or zero if it is unknown.
     size: u64,
+    /// The number of bytes that have been read.
     read: u64,
+    /// The earliest time at which the line is shown again.
     next: Instant,
+    /// Whether the line has been drawn on a terminal, and so needs clearing.
     shown: bool,
 }
 
@@ -79,15 +87,15 @@ impl Progress {
         Self { size, read: 0, next: Instant::now() + PROGRESS_AFTER, shown: false }
     }
 
+    /// Counts `more` bytes as read, and shows the progress if that is due. Without a terminal it is
+    /// logged instead, less often and only if the size is known.
     pub fn show(&mut self, more: Option<usize>) {
         self.read += more.unwrap_or(0) as u64;
         if more.is_none() || Instant::now() < self.next {
             return;
         }
-        let share = (self.read * 100)
-            .checked_div(self.size)
-            .map(|share| format!(" ({share}%)"))
-            .unwrap_or_default();
+        let percent = (self.read * 100).checked_div(self.size);
+        let share = percent.map(|percent| format!(" ({percent}%)")).unwrap_or_default();
         let line = format!("read {} MiB{share}", self.read >> 20);
         if io::stderr().is_terminal() {
             // The cursor goes back to the start, so that a record simply overwrites the line.
@@ -100,6 +108,7 @@ impl Progress {
         }
     }
 
+    /// Erases the line from the terminal.
     pub fn clear(&self) {
         if self.shown {
             eprint!("\x1b[K");
