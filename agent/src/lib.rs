@@ -1,13 +1,15 @@
 //! whydns follows each DNS query through a Kubernetes node and says where it ended, and why.
 //!
+//! The diagnosis itself is the crate `whydns-core`, which does no I/O. This crate connects it to
+//! the world:
+//!
 //! ```text
-//! ebpf ──ring buffer──▶ capture ──▶ wire ──▶ correlate ──▶ diagnose ──▶ report
-//!                          ▲                                  ▲
-//!                        replay                     facts (node, cluster)
+//! kernel ──▶ daemon ──┐                 ┌──▶ daemon ══ protocol ══▶ client ──▶ render
+//!                     ├─▶ whydns-core ──┤
+//!   file ──▶ replay ──┘                 └────────────────────────────────────▶ render
 //! ```
 //!
-//! Start with `engine::Engine`, which is fed sightings and time and does no I/O, and
-//! `capture::Capture`, which feeds it from the kernel. The modules are not a public API; the
+//! `cli` parses the arguments and wires those parts together. The modules are not a public API; the
 //! commands are.
 
 mod cli;
@@ -18,6 +20,8 @@ pub mod fuzz;
 mod protocol;
 mod render;
 mod replay;
+#[cfg(all(target_os = "linux", test))]
+mod tests;
 
 pub use cli::main;
 

@@ -1,8 +1,8 @@
-//! Small pieces of English, and of shell.
+//! Helpers that write small pieces of English, and of shell commands.
 
 use std::fmt::Display;
 
-/// "1 query", "2 queries".
+/// A number with its noun, such as "1 query" or "2 queries".
 pub fn count(number: impl TryInto<u64>, noun: &str) -> String {
     match (number.try_into().unwrap_or(u64::MAX), noun.strip_suffix('y')) {
         (1, _) => format!("1 {noun}"),
@@ -11,13 +11,21 @@ pub fn count(number: impl TryInto<u64>, noun: &str) -> String {
     }
 }
 
-/// "a", "a and b", "a, b, c and 4 more".
+/// A short list, such as "a", "a and b" or "a, b, c and 4 more".
 pub fn listed<T: Display>(items: impl IntoIterator<Item = T>) -> String {
-    let mut items = items.into_iter();
-    let mut shown: Vec<_> = items.by_ref().take(3).map(|item| item.to_string()).collect();
-    if let Some(fourth) = items.next() {
-        let more = items.count();
-        shown.push(if more == 0 { fourth.to_string() } else { format!("{} more", more + 1) });
+    let items: Vec<_> = items.into_iter().collect();
+    listed_among(&items, items.len())
+}
+
+/// The same short list for `total` items, of which `first` gives only the first few.
+pub fn listed_among<T: Display>(first: impl IntoIterator<Item = T>, total: usize) -> String {
+    const NAMED: usize = 3;
+    // Naming a fourth item takes no more room than "1 more" does.
+    let is_cut_short = total > NAMED + 1;
+    let named = first.into_iter().take(if is_cut_short { NAMED } else { total });
+    let mut shown: Vec<_> = named.map(|item| item.to_string()).collect();
+    if is_cut_short {
+        shown.push(format!("{} more", total - NAMED));
     }
     match shown.split_last() {
         Some((last, rest @ [_, ..])) => format!("{} and {last}", rest.join(", ")),
@@ -25,10 +33,18 @@ pub fn listed<T: Display>(items: impl IntoIterator<Item = T>) -> String {
     }
 }
 
-/// `word` as one argument of a suggested command, whatever is in it.
+/// A kind or a verdict with its reason if it has one, such as `error_answer/servfail`.
+pub fn title(word: impl Display, reason: Option<&str>) -> String {
+    match reason {
+        Some(reason) => format!("{word}/{reason}"),
+        None => word.to_string(),
+    }
+}
+
+/// Quotes `word` so that a shell takes it as one argument, whatever is in it.
 pub fn quoted(word: &str) -> String {
-    if !word.is_empty() && word.chars().all(|c| c.is_ascii_alphanumeric() || "-_./:=,@".contains(c))
-    {
+    let is_plain = |c: char| c.is_ascii_alphanumeric() || "-_./:=,@".contains(c);
+    if !word.is_empty() && word.chars().all(is_plain) {
         word.to_owned()
     } else {
         format!("'{}'", word.replace('\'', r"'\''"))
@@ -40,15 +56,23 @@ mod tests {
     use super::*;
 
     #[test]
-    fn phrases() {
+    fn a_noun_agrees_with_its_number() {
         assert_eq!(
             [count(1, "query"), count(2, "query"), count(0, "pod")],
             ["1 query", "2 queries", "0 pods"]
         );
+    }
+
+    #[test]
+    fn a_list_names_at_most_four_items() {
         assert_eq!(
-            [listed(1..2), listed(1..3), listed(1..7)],
-            ["1", "1 and 2", "1, 2, 3 and 3 more"]
+            [listed(1..2), listed(1..3), listed(1..5), listed(1..7), listed_among(1..9, 50)],
+            ["1", "1 and 2", "1, 2, 3 and 4", "1, 2, 3 and 3 more", "1, 2, 3 and 47 more"]
         );
+    }
+
+    #[test]
+    fn a_word_is_quoted_only_if_a_shell_could_misread_it() {
         assert_eq!([quoted("eth0.5"), quoted("a;b'$(c)")], ["eth0.5", r"'a;b'\''$(c)'"]);
     }
 }

@@ -1,4 +1,5 @@
-//! The records of `trace -o json`. Scripts rely on these names: add fields, and change none.
+//! A query as JSON. Scripts and other versions of whydns rely on these names, so add fields and
+//! change none.
 
 use std::{borrow::Cow, net::IpAddr, sync::Arc};
 
@@ -7,9 +8,11 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     correlate::{Direction, Journey, Reply},
-    diagnose::{Asker, Judged, Leg, Reason, Verdict},
-    facts::Facts,
+    diagnose::{Asker, Judged, Leg, Verdict, microseconds},
+    facts::{BackendRef, ClientRef, Facts},
+    phrases::title,
     time::Time,
+    versions::{ExtraFields, Word},
     wire::{
         dns::{Answer, Message, Rcode, ReplyStatus},
         packet::Transport,
@@ -17,6 +20,7 @@ use crate::{
     },
 };
 
+/// The socket that a query came from, with those of its names that are known.
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct QueryClient {
     pub ip: IpAddr,
@@ -26,35 +30,38 @@ pub struct QueryClient {
     pub pod: Option<Arc<str>>,
     pub workload: Option<Arc<str>>,
     pub process: Option<String>,
+    #[serde(flatten)]
+    pub extra: ExtraFields,
 }
 
 impl QueryClient {
     fn of(journey: &Journey, facts: &Facts) -> Self {
         let from = journey.asked.from;
-        let ClientRef { ip, interface, namespace, pod, workload } =
+        let ClientRef { ip, interface, namespace, pod, workload, extra } =
             ClientRef::new(from.ip, Asker::of(journey).pod(), facts);
         let process = journey.process.map(|name| {
             let name = name.split(|&byte| byte == 0).next().unwrap_or_default();
             printable(&String::from_utf8_lossy(name)).into_owned()
         });
-        Self { ip, port: from.port, interface, namespace, pod, workload, process }
+        Self { ip, port: from.port, interface, namespace, pod, workload, process, extra }
     }
 
-    /// The best name that it has.
+    /// The best name that the client has.
     pub fn label(&self) -> String {
-        let Self { ip, interface, namespace, pod, .. } = self.clone();
-        ClientRef { ip, interface, namespace, pod, workload: None }.to_string()
+        let Self { ip, interface, namespace, pod, workload, extra, .. } = self.clone();
+        ClientRef { ip, interface, namespace, pod, workload, extra }.to_string()
     }
 }
 
-/// What a query record and a late reply both say of the query.
+/// The fields that the record of a query and the record of a late reply have in common.
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct Asked {
+    /// When the query was first sent.
     #[serde(serialize_with = "microseconds")]
     pub time: Timestamp,
     pub node: Option<Arc<str>>,
-    pub leg: Leg,
-    pub transport: Transport,
+    pub leg: Word<Leg>,
+    pub transport: Word<Transport>,
     pub client: QueryClient,
     pub id: Option<u16>,
     pub name: Option<String>,
@@ -67,14 +74,18 @@ pub struct Asked {
 }
 
 impl Asked {
-    /// The best name for where it went, and how.
+    /// The best name for where the query went, followed by its transport unless that is UDP.
     pub fn server_label(&self) -> String {
         let server = match &self.backend {
             Some(backend) if let Some(pod) = &backend.pod => pod.to_string(),
             Some(backend) => backend.to_string(),
             None => self.nameserver.to_string(),
         };
-        if self.transport == Transport::Tcp { server + " tcp" } else { server }
+        if self.transport == Transport::Udp {
+            server
+        } else {
+            format!("{server} {}", self.transport)
+        }
     }
 
     fn of(journey: &Journey, reply: Option<(Time, ReplyStatus)>, facts: &Facts) -> Self {
@@ -82,8 +93,8 @@ impl Asked {
         Self {
             time: facts.calendar.date(journey.sent),
             node: facts.node.name.clone(),
-            leg: Leg::of(journey, facts),
-            transport: journey.transport,
+            leg: Leg::of(journey, facts).into(),
+            transport: journey.transport.into(),
             client: QueryClient::of(journey, facts),
             id: journey.id,
             name: question.map(|question| question.name.text()),
@@ -97,25 +108,27 @@ impl Asked {
     }
 }
 
+/// The one record that each query gets.
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct Query {
     #[serde(flatten)]
     pub asked: Asked,
     pub answers: Vec<Answer>,
     pub truncated: bool,
-    pub verdict: Verdict,
-    pub reason: Option<Reason>,
-    pub direction: Option<Direction>,
+    pub verdict: Word<Verdict>,
+    pub reason: Option<Cow<'static, str>>,
+    pub direction: Option<Word<Direction>>,
     pub drop_reason: Option<Cow<'static, str>>,
-    /// Carried from capture to the pcapng writer, and never printed.
+    /// The query's packets, on their way from capture to the pcapng writer. They are never printed.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub packets: Vec<PacketRecord>,
+    #[serde(flatten)]
+    pub extra: ExtraFields,
 }
 
 impl Query {
     pub fn of(judged: &Judged<'_>, with_packets: bool, facts: &Facts) -> Self {
         let journey = judged.journey;
-        let outcome = judged.outcome;
         let reply = journey.reply.as_ref();
         let packets = journey.packets.iter().filter(|_| with_packets).map(|kept| PacketRecord {
             time: facts.calendar.date(kept.time),
@@ -126,28 +139,33 @@ impl Query {
             asked: Asked::of(journey, reply.map(|reply| (reply.last_seen, reply.status)), facts),
             answers: reply.and_then(Reply::message).map(Message::answers).unwrap_or_default(),
             truncated: reply.is_some_and(|reply| reply.status.truncated),
-            verdict: outcome.verdict,
-            reason: outcome.reason,
-            direction: outcome.direction,
-            drop_reason: outcome.drop_reason.map(Into::into),
+            verdict: judged.outcome.verdict().into(),
+            reason: judged.outcome.reason().map(Into::into),
+            direction: judged.direction().map(Into::into),
+            drop_reason: judged.drop_reason().map(Into::into),
             packets: packets.collect(),
+            extra: ExtraFields::default(),
         }
     }
 
     /// The verdict, and the reason if there is one.
     pub fn title(&self) -> String {
-        match self.reason {
-            Some(reason) => format!("{}/{reason}", self.verdict),
-            None => self.verdict.to_string(),
-        }
+        title(&self.verdict, self.reason.as_deref())
     }
 }
 
-/// An IP packet.
+impl Word<Verdict> {
+    /// Whether a fault was seen. A verdict that this version does not know is taken to be one.
+    pub fn is_failure(&self) -> bool {
+        self.known().is_none_or(Verdict::is_failure)
+    }
+}
+
+/// One IP packet of a query.
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct PacketRecord {
     pub time: Timestamp,
-    /// Whether it is the query's own, rather than another part of its TCP connection.
+    /// Whether it carries the query or its reply, and is not just part of their TCP connection.
     pub own: bool,
     pub base64: String,
 }
@@ -157,14 +175,13 @@ pub struct PacketRecord {
 pub struct LateReply {
     #[serde(flatten)]
     pub asked: Asked,
+    #[serde(flatten)]
+    pub extra: ExtraFields,
 }
 
 impl LateReply {
     pub fn of(journey: &Journey, time: Time, status: ReplyStatus, facts: &Facts) -> Self {
-        Self { asked: Asked::of(journey, Some((time, status)), facts) }
+        let asked = Asked::of(journey, Some((time, status)), facts);
+        Self { asked, extra: ExtraFields::default() }
     }
 }
-
-pub use crate::diagnose::finding::{
-    BackendRef, BlockScope, ClientRef, Confidence, FindingState, MAX_AFFECTED, microseconds,
-};

@@ -4,9 +4,8 @@ use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use anyhow::Result;
 use whydns_core::{
-    diagnose::{Change, Finding},
+    diagnose::{Change, Finding, FindingState},
     history::History,
-    record::FindingState,
 };
 
 use crate::{
@@ -38,6 +37,7 @@ pub struct AgentCommand {
     capture: CaptureOptions,
 }
 
+/// Reads an address and a port, or a port alone, which then means every address.
 fn socket_address(text: &str) -> Result<SocketAddr, String> {
     let text = text.trim();
     let any = text
@@ -68,10 +68,9 @@ impl AgentCommand {
                     log(&update.finding);
                 }
             }));
-            capture
-                .hub
-                .listeners
-                .extend(client.map(|client| events::listener(client.clone(), now)));
+            if let Some(client) = client {
+                capture.hub.listeners.push(events::listener(client.clone(), now));
+            }
         })
         .await?;
         tracing::info!(
@@ -83,15 +82,13 @@ impl AgentCommand {
         tokio::spawn(http::serve(listener, move |request| {
             probes::handle(request, control.clone())
         }));
-        let readers = (self.reader.zip(client).zip(for_readers)).map(
-            |(((namespace, account), client), listener)| {
-                Readers::serve(
-                    listener,
-                    running.control.clone(),
-                    Gate::new(client, &namespace, &account),
-                )
-            },
-        );
+        let readers = match (self.reader, client, for_readers) {
+            (Some((namespace, account)), Some(client), Some(listener)) => {
+                let gate = Gate::new(client, &namespace, &account);
+                Some(Readers::serve(listener, running.control.clone(), gate))
+            }
+            _ => None,
+        };
 
         let until_interrupted = async {
             interrupted.await;
@@ -106,16 +103,16 @@ impl AgentCommand {
 }
 
 fn log(finding: &Finding) {
-    let id = &finding.id;
-    let kind = finding.title();
-    let confidence = finding.confidence;
+    let record = finding.record();
+    let id = &record.id;
+    let kind = record.title();
+    let confidence = &record.confidence;
+    let text = format!("{}. Next: {}", record.message, record.next_step);
     match finding.state {
         FindingState::Resolved => tracing::info!(%id, %kind, "resolved"),
-        FindingState::Open if finding.kind.is_fault() => {
-            tracing::warn!(%id, %kind, %confidence, "{}. Next: {}", finding.message, finding.next_step);
+        FindingState::Open if record.is_fault() => {
+            tracing::warn!(%id, %kind, %confidence, "{text}")
         }
-        FindingState::Open => {
-            tracing::info!(%id, %kind, "{}. Next: {}", finding.message, finding.next_step)
-        }
+        FindingState::Open => tracing::info!(%id, %kind, "{text}"),
     }
 }

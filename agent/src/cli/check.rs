@@ -7,7 +7,10 @@ use crate::{
     client::remote::{ApiServer, ClusterOptions},
     daemon::options::CaptureOptions,
     protocol::{api, audit::Audit, values::object_name},
-    render::output::Format,
+    render::{
+        self,
+        output::{Format, print},
+    },
 };
 
 #[derive(clap::Args)]
@@ -40,8 +43,8 @@ impl CheckCommand {
                 self.here().await?
             }
         };
-        crate::render::output::print(self.output, &audit, |out, paint| audit.print(out, paint))?;
-        Ok(ExitStatus::of(audit.healthy))
+        print(self.output, &audit, render::audit::print)?;
+        Ok(audit.healthy.into())
     }
 
     #[cfg(target_os = "linux")]

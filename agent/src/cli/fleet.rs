@@ -6,19 +6,50 @@ use std::{
 };
 
 use anyhow::Result;
+use whydns_core::wire::printable;
 
 use super::ExitStatus;
 use crate::{
     client::{
         aws,
-        fleet::{self, Fleet, Scope, Window, explain::Explanation},
-        remote::ApiServer,
+        fleet::{self, LiveFleet, explain::PodInquiry, prometheus},
+        remote::{ApiServer, ClusterOptions},
     },
-    protocol::values::qualified,
-    render::output::print,
+    protocol::values::{duration, qualified},
+    render::{
+        self,
+        output::{Format, print},
+    },
 };
 
 const WATCH_EVERY: Duration = Duration::from_secs(5);
+
+/// The flags of every command that looks back.
+#[derive(Clone, Debug, clap::Args)]
+struct WindowOptions {
+    /// How far to look back; agents remember an hour
+    #[arg(long, value_name = "DURATION", default_value = "15m", value_parser = duration)]
+    since: Duration,
+
+    /// Text, or one JSON object
+    #[arg(short, long, value_enum, default_value_t, ignore_case = true)]
+    output: Format,
+
+    #[command(flatten)]
+    cluster: ClusterOptions,
+}
+
+/// The flags of the commands that ask every node.
+#[derive(Clone, Debug, clap::Args)]
+struct FleetOptions {
+    /// The node label that names its group [default: EKS's, eksctl's, Karpenter's, GKE's or AKS's]
+    #[arg(long, value_name = "LABEL", value_parser = |text: &str| Ok::<_, String>(text.trim().to_owned()))]
+    group_by: Option<String>,
+
+    /// Read the Prometheus that scrapes the agents, instead of asking each node
+    #[arg(long, value_name = "URL", value_parser = prometheus::url)]
+    prometheus: Option<hyper::Uri>,
+}
 
 #[derive(clap::Args)]
 pub struct StatusCommand {
@@ -27,10 +58,10 @@ pub struct StatusCommand {
     watch: bool,
 
     #[command(flatten)]
-    scope: Scope,
+    fleet: FleetOptions,
 
     #[command(flatten)]
-    window: Window,
+    window: WindowOptions,
 }
 
 impl StatusCommand {
@@ -42,8 +73,9 @@ impl StatusCommand {
             let again = async {
                 loop {
                     tokio::time::sleep(WATCH_EVERY).await;
+                    // A watch outlasts errors, since it is most needed when the cluster is unwell.
                     exit = self.once(&cluster).await.unwrap_or_else(|error| {
-                        tracing::warn!("{}", whydns_core::wire::printable(&format!("{error:#}")));
+                        tracing::warn!("{}", printable(&format!("{error:#}")));
                         ExitStatus::Unknown
                     });
                 }
@@ -58,35 +90,37 @@ impl StatusCommand {
     }
 
     async fn once(&self, cluster: &ApiServer) -> Result<ExitStatus> {
-        let fleet = Fleet::find(cluster, self.scope.group_by.as_deref()).await?;
-        let status = fleet::status::Status::gather(&fleet, self.window.since, &self.scope).await?;
-        print(self.window.output, &status, |out, paint| {
+        let fleet = LiveFleet::find(cluster, self.fleet.group_by.as_deref()).await?;
+        let prometheus = self.fleet.prometheus.as_ref();
+        let status = fleet::status::gather(&fleet, self.window.since, prometheus).await?;
+        print(self.window.output, &status, |out, paint, status| {
             if self.watch {
                 let clear = if io::stdout().is_terminal() { "\x1b[H\x1b[2J" } else { "\n" };
                 writeln!(out, "{clear}{} UTC", jiff::Timestamp::now().strftime("%T"))?;
             }
-            status.print(out, paint)
+            render::status::print(out, paint, status)
         })?;
-        Ok(ExitStatus::of(status.healthy))
+        Ok(status.healthy.into())
     }
 }
 
 #[derive(clap::Args)]
 pub struct PathsCommand {
     #[command(flatten)]
-    scope: Scope,
+    fleet: FleetOptions,
 
     #[command(flatten)]
-    window: Window,
+    window: WindowOptions,
 }
 
 impl PathsCommand {
     pub async fn run(self) -> Result<ExitStatus> {
         let cluster = ApiServer::new(&self.window.cluster).await?;
-        let fleet = Fleet::find(&cluster, self.scope.group_by.as_deref()).await?;
-        let paths = fleet::paths::Paths::gather(&fleet, self.window.since, &self.scope).await?;
-        print(self.window.output, &paths, |out, paint| paths.print(out, paint))?;
-        Ok(ExitStatus::of(paths.status.healthy))
+        let fleet = LiveFleet::find(&cluster, self.fleet.group_by.as_deref()).await?;
+        let prometheus = self.fleet.prometheus.as_ref();
+        let matrix = fleet::paths::gather(&fleet, self.window.since, prometheus).await?;
+        print(self.window.output, &matrix, render::paths::print)?;
+        Ok(matrix.status.healthy.into())
     }
 }
 
@@ -100,24 +134,21 @@ pub struct ExplainCommand {
     aws: bool,
 
     #[command(flatten)]
-    window: Window,
+    window: WindowOptions,
 }
 
 impl ExplainCommand {
     pub async fn run(self) -> Result<ExitStatus> {
         let cluster = ApiServer::new(&self.window.cluster).await?;
         let (namespace, name) = &self.pod;
-        let mut explanation = Explanation::gather(
-            &Fleet::find(&cluster, None).await?,
-            namespace,
-            name,
-            self.window.since,
-        )
-        .await?;
+        let fleet = LiveFleet::find(&cluster, None).await?;
+        let node = cluster.node_of(namespace, name).await?;
+        let mut inquiry =
+            PodInquiry::gather(&fleet, node, (namespace, name), self.window.since).await?;
         // What the agents said is worth printing even if AWS cannot be asked.
-        let examined =
-            if self.aws { aws::examine(&cluster, &mut explanation).await } else { Ok(()) };
-        print(self.window.output, &explanation, |out, paint| explanation.print(out, paint))?;
-        examined.map(|()| ExitStatus::of(explanation.healthy))
+        let examined = if self.aws { aws::examine(&cluster, &mut inquiry).await } else { Ok(()) };
+        let explanation = inquiry.into_answer();
+        print(self.window.output, &explanation, render::explain::print)?;
+        examined.map(|()| explanation.healthy.into())
     }
 }

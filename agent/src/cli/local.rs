@@ -11,11 +11,11 @@ use crate::{
     protocol::{
         backlog::Backlog,
         filter::{Filter, Selection},
-        subscriber::{Destination, Subscriber},
+        subscriber::{Destination, RecordWriter, Subscriber},
     },
 };
 
-/// About 30,000 records.
+/// How many bytes of records may wait for the reader. That is about 30,000 records.
 const BACKLOG: usize = 16 << 20;
 
 /// Starts capture with one reader, whose records come through the backlog.
@@ -37,6 +37,8 @@ pub async fn trace(trace: &TraceCommand) -> Result<()> {
     let (running, backlog) =
         start(&trace.capture, trace.selection.clone(), trace.pcap.is_some()).await?;
 
+    // The printer has a thread of its own, because a write to a stalled reader blocks. It drops
+    // this sender when it has to give up.
     let (reader_left, left) = oneshot::channel::<()>();
     let mut printer = None;
     let work = async {
@@ -52,7 +54,7 @@ pub async fn trace(trace: &TraceCommand) -> Result<()> {
                 output.flush();
             }
             drop(reader_left);
-            output.finish()
+            output.close()
         }));
         tokio::select! {
             () = interrupted => {}

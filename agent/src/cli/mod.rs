@@ -1,4 +1,4 @@
-//! The command line.
+//! The command line. It parses the arguments, and wires the other modules together for each command.
 
 #![forbid(unsafe_code)]
 
@@ -22,6 +22,7 @@ use std::{io, path::Path, process::ExitCode};
 
 use anyhow::Result;
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
+use whydns_core::health::Health;
 
 use self::ending::{interruption, stdout_closed, unless_interrupted};
 use crate::render::output::is_closed_pipe;
@@ -64,7 +65,7 @@ enum Command {
     Man { folder: std::path::PathBuf },
 }
 
-/// How a command that did its job ends.
+/// The exit status of a command that did its job. One that could not exits with 2.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 enum ExitStatus {
     Success = 0,
@@ -72,9 +73,13 @@ enum ExitStatus {
     Unknown = 3,
 }
 
-impl ExitStatus {
-    fn of(healthy: Option<bool>) -> Self {
-        healthy.map_or(Self::Unknown, |healthy| if healthy { Self::Success } else { Self::Fault })
+impl From<Health> for ExitStatus {
+    fn from(health: Health) -> Self {
+        match health {
+            Health::Healthy => Self::Success,
+            Health::Failing => Self::Fault,
+            Health::Uncertain => Self::Unknown,
+        }
     }
 }
 
@@ -89,7 +94,7 @@ pub fn main() -> ExitCode {
     let result = log::start().and_then(|log| {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let result = runtime.block_on(run(command));
-        // A thread may still be blocked on standard input.
+        // The runtime is not waited for, because one of its threads may be blocked on standard input.
         runtime.shutdown_background();
         log.finish();
         result
@@ -131,12 +136,23 @@ async fn run(command: Command) -> Result<ExitStatus> {
     Ok(ExitStatus::Success)
 }
 
-#[cfg(test)]
+#[cfg(all(target_os = "linux", test))]
 mod tests {
     use super::*;
 
     #[test]
     fn the_command_line_is_consistent() {
         Cli::command().debug_assert();
+    }
+
+    #[test]
+    fn each_commands_help_is_as_reviewed() {
+        let mut whydns = Cli::command().term_width(100);
+        whydns.build();
+        insta::assert_snapshot!("help", whydns.render_long_help());
+        for command in whydns.get_subcommands_mut().filter(|command| command.get_name() != "help") {
+            let name = format!("help_{}", command.get_name());
+            insta::assert_snapshot!(name, command.clone().term_width(100).render_long_help());
+        }
     }
 }

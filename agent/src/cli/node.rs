@@ -10,7 +10,8 @@ use crate::daemon::{
     options::CaptureOptions,
 };
 
-/// Capture does not wait for the API server. The client is returned if there are credentials.
+/// Starts capture without waiting for the API server, and lets `prepare` set it up before the first
+/// packet. It also returns a Kubernetes client, if there are credentials for one.
 pub async fn start(
     options: &CaptureOptions,
     prepare: impl FnOnce(&mut Capture, Option<&Client>),

@@ -6,7 +6,7 @@ use tokio::sync::mpsc;
 use super::trace::TraceCommand;
 use crate::{
     client::remote::{ApiServer, trace::RemoteTrace},
-    protocol::{api::TraceRequest, stream::Record},
+    protocol::{api::TraceRequest, stream::Record, subscriber::RecordWriter},
 };
 
 pub async fn trace(trace: &TraceCommand) -> Result<()> {
@@ -35,7 +35,8 @@ pub async fn trace(trace: &TraceCommand) -> Result<()> {
         () = &mut interrupted => return Ok(()),
     };
 
-    // A short queue: a reader that stalls should hold up the agent's stream, where loss is counted.
+    // The queue is short, so that a reader that stalls holds up the agent's stream. The agent then
+    // counts the records that it leaves out.
     let (batches, mut queue) = mpsc::channel::<Vec<Record>>(4);
     let mut output = trace.output()?;
     let printer = tokio::task::spawn_blocking(move || {
@@ -46,7 +47,7 @@ pub async fn trace(trace: &TraceCommand) -> Result<()> {
             output.flush();
         }
         drop(queue);
-        output.finish()
+        output.close()
     });
     tokio::select! {
         () = remote.run(&batches) => {}

@@ -1,3 +1,8 @@
+//! The laptop's side: it reaches the agents, merges their answers, and asks Kubernetes and the
+//! cloud with the operator's own credentials.
+
+#![forbid(unsafe_code)]
+
 pub mod aws;
 pub mod fleet;
 pub mod remote;

@@ -1,4 +1,4 @@
-//! Hands what the engine concludes to everyone who wants it.
+//! Hands what the engine concludes to the metrics, the history, the listeners and each trace.
 
 use std::sync::Arc;
 
@@ -13,12 +13,10 @@ use whydns_core::{
 };
 
 use super::metrics::{LossStage, Metrics};
-use crate::protocol::{
-    stream::{Ready, Record, SCHEMA},
-    subscriber::Subscriber,
-};
+use crate::protocol::subscriber::Subscriber;
 
-/// Is told when a finding opens, changes or resolves. It must not block.
+/// A function that is told when a finding opens, changes or resolves. It runs on the capture thread,
+/// so it must not block.
 pub type Listener = Box<dyn FnMut(&Update, Change, &Facts) + Send>;
 
 #[derive(Default)]
@@ -30,24 +28,19 @@ pub struct Hub {
 }
 
 impl Hub {
-    /// Starts a trace with its `ready` record and the findings that are open already.
+    /// Adds a trace. `interfaces` has the names of those that are being watched.
     pub fn subscribe(
         &mut self,
         mut subscriber: Subscriber,
         interfaces: Vec<Arc<str>>,
         engine: &mut Engine,
     ) {
-        let node = engine.facts.node.name.clone();
-        let blind_spots = engine.findings.blind_spots();
-        subscriber.send(Record::Ready(Ready { schema: SCHEMA, node, interfaces, blind_spots }));
-        engine.findings.blind_findings().for_each(|finding| subscriber.knows_of(finding));
-        for update in engine.findings.open() {
-            subscriber.finding(update, Change::State, &engine.facts);
-        }
+        subscriber.begin(interfaces, engine);
         self.subscribers.push(subscriber);
         engine.set_detail(self.detail());
     }
 
+    /// The most that any trace wants kept of each query's packets.
     fn detail(&self) -> Detail {
         self.subscribers.iter().map(Subscriber::detail).max().unwrap_or_default()
     }

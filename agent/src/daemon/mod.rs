@@ -1,3 +1,8 @@
+//! All that needs a Linux node: capture, the facts of the node and the cluster, the agent's HTTP
+//! ports, its metrics and Events, and the audit.
+//!
+//! Only the flags exist on other systems, so that a laptop's `--help` is complete.
+
 #[cfg(target_os = "linux")]
 pub mod audit;
 #[cfg(target_os = "linux")]

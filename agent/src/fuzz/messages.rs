@@ -3,26 +3,29 @@
 
 use std::{collections::BTreeMap, sync::LazyLock, time::Duration};
 
+use jiff::SignedDuration;
 use ratatui::{Terminal, backend::TestBackend};
 use whydns_core::{
+    health::Health,
     history::{Claim, NodeReport, ReportRequest},
-    wire::packet::Transport,
 };
 
 use super::{assert_plain, node::FuzzedNode, packets};
 use crate::{
     client::fleet::{
-        coverage::Coverage,
-        merge::merge,
+        coverage,
+        merge::{Merged, merge},
         survey::{Reported, Survey},
     },
     protocol::{
+        answers::Status,
         api::{self, TraceRequest},
         filter::Selection,
         stream::Record,
     },
     render::{
         paint::Paint,
+        status,
         top::{model::Model, view},
         trace::Printer,
     },
@@ -78,10 +81,10 @@ pub fn run(input: &[u8]) {
 /// Shows records as `trace` and `top` do, and checks that no control character reaches the
 /// terminal.
 fn show_records(lines: &[u8]) {
-    let mut printer = Printer::new(Paint(false));
+    let mut printer = Printer::new(Paint { is_coloured: false });
     let mut text = Vec::new();
     let mut model = Model::default();
-    for record in Record::parse_lines(lines) {
+    for record in lines.split(|&byte| byte == b'\n').flat_map(Record::parse) {
         printer.write(&mut text, &record).unwrap();
         model.add(record, 0);
     }
@@ -98,15 +101,21 @@ fn show_report(report: NodeReport) {
     let mut survey = Survey::default();
     let mut text = Vec::new();
     for node in ["node-a", "node-b"] {
-        survey
-            .reports
-            .insert(node.into(), Reported { report: report.clone(), clock: Default::default() });
+        let reported = Reported {
+            report: report.clone(),
+            ahead_at_least: SignedDuration::ZERO,
+            ahead_at_most: SignedDuration::ZERO,
+        };
+        survey.reports.insert(node.into(), reported);
     }
-    Coverage::of(&survey, 2, Duration::from_secs(900)).print(&mut text, Paint(false)).unwrap();
-    for merged in merge(&survey, &BTreeMap::new()) {
-        merged.print(&mut text, Paint(false)).unwrap();
-        serde_json::to_vec(&merged).unwrap();
-    }
+    let answer = Status {
+        healthy: Health::Failing,
+        coverage: coverage::of(&survey, 2, Duration::from_secs(900)),
+        findings: merge(survey.findings(), &BTreeMap::new()).iter().map(Merged::in_words).collect(),
+        dns_pods: Vec::new(),
+    };
+    status::print(&mut text, Paint { is_coloured: false }, &answer).unwrap();
+    serde_json::to_vec(&answer).unwrap();
     assert_plain(&text);
 }
 
@@ -123,13 +132,9 @@ pub fn seeds() -> Vec<Vec<u8>> {
     let trace = TraceRequest { selection, packets: true, resume: Some(("id".into(), 9)) };
     let request = ReportRequest { since: Duration::from_secs(900), pod: None };
     let claim = Claim {
-        backend: [10, 0, 2, 4].into(),
-        port: 53,
-        transport: Transport::Udp,
         sources: vec![[10, 0, 1, 1].into()],
         seconds: (1000, 1020),
-        sent: 2,
-        lost: 1,
+        ..Claim::for_test([10, 0, 2, 4].into(), 2, 1)
     };
     let mut bodies = vec![
         (0, api::url("", &trace)[1..].into()),

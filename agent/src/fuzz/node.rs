@@ -27,7 +27,7 @@ pub struct FuzzedNode {
 }
 
 impl FuzzedNode {
-    /// Its trace selects `selection`, unless that is refused.
+    /// Makes a node whose trace has this `selection`, or returns `None` if that is refused.
     pub fn new(selection: Selection) -> Option<Self> {
         let filter = Filter::new(selection).ok()?;
         let mut engine = Engine::new(rig::facts());
@@ -40,7 +40,7 @@ impl FuzzedNode {
         Some(Self { engine, hub, backlog })
     }
 
-    /// Stops it, checks all that it puts out, and returns its trace.
+    /// Stops the node, checks everything that it puts out, and returns its trace.
     pub fn finish(mut self) -> Vec<u8> {
         let now = self.engine.now();
         self.hub.tidy(now, &mut self.engine);
@@ -48,7 +48,7 @@ impl FuzzedNode {
         self.hub.finish().unwrap();
         let lines = self.backlog.read(0).now_or_never().flatten().unwrap();
         assert_plain(&lines);
-        let mut printer = Printer::new(Paint(false));
+        let mut printer = Printer::new(Paint { is_coloured: false });
         let mut text = Vec::new();
         let mut pcapng = Pcapng::create(Path::new("/dev/null")).unwrap();
         for line in lines.split_inclusive(|&byte| byte == b'\n') {
@@ -57,7 +57,7 @@ impl FuzzedNode {
             printer.write(&mut text, &record).unwrap();
             if let Record::Query(query) = &record {
                 pcapng.add(query).unwrap();
-                // The first comes with the header.
+                // A query takes one line, and the first query also brings the header.
                 assert!(text[before..].iter().filter(|&&byte| byte == b'\n').count() <= 2);
             }
         }

@@ -10,23 +10,24 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use super::filter::Selection;
 
-/// Raised only by a change that older commands or agents could not work with.
+/// The version of this protocol. It is raised only for a change that older commands or agents could
+/// not work with. New fields, words and record types need no new version.
 pub const PROTOCOL: &str = "1";
 
 /// The audience of readers' tokens, which makes them useless to the API server itself.
 pub const AUDIENCE: &str = "whydns";
 
-/// Selects the agents' pods.
+/// The label that selects the agents' pods.
 pub const LABEL: &str = "app.kubernetes.io/name=whydns";
 
-/// On an agent's pod: the reader ServiceAccount's name, and the port to forward to.
+/// The annotations of an agent's pod: the reader ServiceAccount's name, and the port to forward to.
 pub const READER_ANNOTATION: &str = "whydns/reader";
 pub const PORT_ANNOTATION: &str = "whydns/api-port";
 
-/// On every response.
+/// The headers that every response has.
 pub const PROTOCOL_HEADER: &str = "whydns-protocol";
 pub const VERSION_HEADER: &str = "whydns-version";
-/// On a trace: the name by which it can be resumed.
+/// The header of a trace that has the name by which it can be resumed.
 pub const SESSION_HEADER: &str = "whydns-session";
 
 pub const TRACE: &str = "/v1/trace";
@@ -38,11 +39,11 @@ pub const CHECK: &str = "/v1/check";
 pub struct TraceRequest {
     pub selection: Selection,
     pub packets: bool,
-    /// A session, and how many of its bytes the reader has.
+    /// The session to resume, and how many of its bytes the reader has received.
     pub resume: Option<(String, u64)>,
 }
 
-/// `route` with `parameters` as its query.
+/// The URL of `route`, with `parameters` as its query in the form of base64 JSON.
 pub fn url(route: &str, parameters: &impl Serialize) -> String {
     format!(
         "{route}?{}",
@@ -50,6 +51,7 @@ pub fn url(route: &str, parameters: &impl Serialize) -> String {
     )
 }
 
+/// Reads the parameters that [`url`] wrote.
 pub fn parameters<T: DeserializeOwned>(query: Option<&str>) -> Result<T> {
     let json = BASE64URL_NOPAD
         .decode(query.unwrap_or_default().as_bytes())

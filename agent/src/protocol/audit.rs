@@ -3,16 +3,20 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use serde::{Deserialize, Serialize};
-use whydns_core::diagnose::{BlindSpot, Finding};
+use whydns_core::{
+    diagnose::{BlindSpot, FindingRecord},
+    health::Health,
+    versions::{ExtraFields, Word},
+};
 
 #[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Grade {
     Ok,
-    /// Worth knowing, but no fault of DNS.
+    /// It is worth knowing, but it is no fault of DNS.
     Note,
     Fault,
-    /// It could not be read, or does not apply.
+    /// It could not be read, or it does not apply.
     Skipped,
 }
 
@@ -20,24 +24,34 @@ pub enum Grade {
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct Item {
     pub name: String,
-    pub status: Grade,
+    pub status: Word<Grade>,
     pub message: String,
+    #[serde(flatten)]
+    pub extra: ExtraFields,
 }
 
 impl Item {
     pub fn new(name: &str, status: Grade, message: impl Into<String>) -> Self {
-        Self { name: name.into(), status, message: message.into() }
+        Self {
+            name: name.into(),
+            status: status.into(),
+            message: message.into(),
+            extra: ExtraFields::default(),
+        }
     }
 }
+
+/// Each uplink's driver counters, as `ethtool -S` gives them.
+pub type UplinkCounters = BTreeMap<Arc<str>, BTreeMap<String, u64>>;
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct Audit {
     pub node: Option<Arc<str>>,
-    /// `None` if no fault was found, but a blind spot could hide one.
-    pub healthy: Option<bool>,
+    pub healthy: Health,
     pub checks: Vec<Item>,
-    pub findings: Vec<Finding>,
+    pub findings: Vec<FindingRecord>,
     pub blind_spots: Vec<BlindSpot>,
-    /// Each uplink's driver counters, as `ethtool -S` gives them.
-    pub uplink_counters: BTreeMap<Arc<str>, BTreeMap<String, u64>>,
+    pub uplink_counters: UplinkCounters,
+    #[serde(flatten)]
+    pub extra: ExtraFields,
 }

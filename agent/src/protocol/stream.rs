@@ -1,47 +1,78 @@
-//! The records of `trace -o json`. Scripts rely on these names: add fields, and change none.
+//! The records of a trace. Scripts rely on these names, so add fields and change none.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{collections::BTreeMap, io::Write, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 use whydns_core::{
-    diagnose::{BlindSpot, Finding, Verdict},
+    diagnose::{BlindSpot, FindingRecord, Verdict},
     record::{LateReply, Query},
+    versions::{ExtraFields, Word},
 };
 
 pub const SCHEMA: u32 = 1;
 
+/// One line of a trace.
 #[derive(Clone, Debug, Deserialize, Serialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
 pub enum Record {
     Ready(Ready),
     Query(Query),
     LateReply(LateReply),
-    Finding(Finding),
+    Finding(FindingRecord),
     Gap(Gap),
     Summary(Summary),
+    /// A record from a newer agent that this version cannot read. Its `type` is among the fields.
+    #[serde(skip)]
+    Unknown(ExtraFields),
 }
 
 impl Record {
-    /// The records in whole lines of JSON that this very program wrote.
+    /// Reads a line that an agent of any version wrote. It fails only if that is no JSON object.
+    pub fn parse(line: &[u8]) -> serde_json::Result<Self> {
+        serde_json::from_slice(line).or_else(|_| serde_json::from_slice(line).map(Self::Unknown))
+    }
+
+    /// Reads whole lines that this very program wrote.
     pub fn parse_lines(lines: &[u8]) -> impl Iterator<Item = Self> {
         serde_json::Deserializer::from_slice(lines).into_iter().map_while(Result::ok)
     }
+
+    /// Writes the record as one line of JSON.
+    pub fn write_line(&self, out: &mut impl Write) -> std::io::Result<()> {
+        match self {
+            Self::Unknown(fields) => serde_json::to_writer(&mut *out, fields)?,
+            known => serde_json::to_writer(&mut *out, known)?,
+        }
+        out.write_all(b"\n")
+    }
 }
 
+/// The first record of a trace, which says that capture has begun and what it cannot see.
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct Ready {
     pub schema: u32,
     pub node: Option<Arc<str>>,
     pub interfaces: Vec<Arc<str>>,
     pub blind_spots: Vec<BlindSpot>,
+    #[serde(flatten)]
+    pub extra: ExtraFields,
 }
 
-/// Records are missing from this trace, although whydns may have seen their queries.
+/// A notice that records are missing from this trace, although whydns may have seen their queries.
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct Gap {
-    pub reason: GapReason,
+    pub reason: Word<GapReason>,
+    /// How many are missing, if that is known.
     pub records_lost: Option<u64>,
     pub message: String,
+    #[serde(flatten)]
+    pub extra: ExtraFields,
+}
+
+impl Gap {
+    pub fn new(reason: GapReason, records_lost: Option<u64>, message: String) -> Self {
+        Self { reason: reason.into(), records_lost, message, extra: ExtraFields::default() }
+    }
 }
 
 #[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize)]
@@ -51,22 +82,28 @@ pub enum GapReason {
     Reconnected,
 }
 
+/// The last record of a trace, with its totals.
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
 pub struct Summary {
     /// The selected clients' queries, including those that `--failures` left out.
     pub queries: u64,
-    pub verdicts: BTreeMap<Verdict, u64>,
+    pub verdicts: BTreeMap<Word<Verdict>, u64>,
     pub events_lost: u64,
     pub records_lost: u64,
+    #[serde(flatten)]
+    pub extra: ExtraFields,
 }
 
 impl Summary {
-    pub fn add(&mut self, other: &Self) {
-        self.queries += other.queries;
-        self.events_lost += other.events_lost;
-        self.records_lost += other.records_lost;
-        for (verdict, count) in &other.verdicts {
-            *self.verdicts.entry(*verdict).or_default() += count;
+    /// Adds the totals of a later session. Unknown fields cannot be added up, so they are the
+    /// latest session's.
+    pub fn add(&mut self, later: Self) {
+        self.queries += later.queries;
+        self.events_lost += later.events_lost;
+        self.records_lost += later.records_lost;
+        for (verdict, count) in later.verdicts {
+            *self.verdicts.entry(verdict).or_default() += count;
         }
+        self.extra.0.extend(later.extra.0);
     }
 }

@@ -1,175 +1,131 @@
-//! One trace: its filter, its counts, and where its records go.
+//! The producing end of one trace: its filter, its totals, and the place that its records go to.
 
 use std::{sync::Arc, time::Duration};
 
+use anyhow::Result;
 use foldhash::HashSet;
 use whydns_core::{
     correlate::{Detail, Journey},
-    diagnose::{Asker, Change, Finding, Judged, Update, Verdict},
+    diagnose::{Asker, Change, FindingState, Judged, Outcome, Update},
+    engine::{Engine, Sink},
     facts::Facts,
     phrases::count,
-    record::{FindingState, LateReply, Query},
+    record::{LateReply, Query},
     time::Time,
+    versions::ExtraFields,
     wire::dns::ReplyStatus,
 };
 
 use super::{
     backlog::Backlog,
     filter::Filter,
-    stream::{Gap, GapReason, Record, Summary},
+    stream::{Gap, GapReason, Ready, Record, SCHEMA, Summary},
 };
-use crate::render::output::Output;
 
-/// How often a remote reader hears from us even when nothing happens.
+/// How often a remote reader hears from the agent even when nothing happens.
 pub const HEARTBEAT: Duration = Duration::from_secs(2);
+/// The most memory that the batch keeps between flushes.
+const IDLE_BATCH: usize = 256 << 10;
+
+/// Something that takes a trace's records as they are made, and may block while it does.
+pub trait RecordWriter: Send {
+    fn write(&mut self, record: Record);
+
+    fn flush(&mut self);
+
+    /// Whether writing has failed, as it does when the reader closes the pipe.
+    fn has_failed(&self) -> bool;
+
+    /// Completes the output, and returns the first failure.
+    fn finish(self: Box<Self>) -> Result<()>;
+}
 
 pub enum Destination {
-    /// For a file, whose reading can wait for the output.
-    Direct(Box<Output>),
-    /// For live capture, which cannot.
+    /// The records are written at once. That suits a capture file, whose reading can wait.
+    Direct(Box<dyn RecordWriter>),
+    /// The records go to a backlog, because live capture cannot wait.
     Local(Arc<Backlog>),
-    /// The same, with the summary so far after each batch, since the reader can leave at any time.
+    /// The same, but each batch ends with the summary so far, because a reader on another machine
+    /// can leave at any time.
     Remote(Arc<Backlog>),
 }
 
 pub struct Subscriber {
     filter: Filter,
-    packets: bool,
+    wants_packets: bool,
     destination: Destination,
+    /// The lines that have not been passed on to the backlog yet.
     batch: Vec<u8>,
-    /// The backlog's room when this batch was begun.
+    /// How much room the backlog had when this batch was begun.
     room: usize,
     summary: Summary,
+    /// When the summary was last sent to a remote reader, and how many queries it had then.
     summary_sent: (Time, u64),
-    /// Records left out that the reader has not been told of.
+    /// How many records were left out since the reader was last told of a gap.
     untold: u64,
-    /// The IDs of the open findings that it has been given.
+    /// The IDs of the open findings that the reader has been given.
     told: HashSet<String>,
 }
 
 impl Subscriber {
-    pub fn new(filter: Filter, packets: bool, destination: Destination) -> Self {
-        let mut subscriber = Self {
+    pub fn new(filter: Filter, wants_packets: bool, destination: Destination) -> Self {
+        let room = match &destination {
+            Destination::Direct(_) => usize::MAX,
+            Destination::Local(backlog) | Destination::Remote(backlog) => backlog.room(),
+        };
+        Self {
             filter,
-            packets,
+            wants_packets,
             destination,
             batch: Vec::new(),
-            room: 0,
+            room,
             summary: Summary::default(),
             summary_sent: (Time(0), 0),
             untold: 0,
             told: HashSet::default(),
-        };
-        subscriber.room = subscriber.backlog().map_or(usize::MAX, Backlog::room);
-        subscriber
-    }
-
-    fn backlog(&self) -> Option<&Backlog> {
-        match &self.destination {
-            Destination::Direct(_) => None,
-            Destination::Local(backlog) | Destination::Remote(backlog) => Some(backlog),
         }
     }
 
-    pub fn detail(&self) -> Detail {
-        if self.packets { Detail::Packets } else { Detail::Answers }
+    /// Starts the trace with its `ready` record and the findings that are open already.
+    pub fn begin(&mut self, interfaces: Vec<Arc<str>>, engine: &Engine) {
+        self.send(Record::Ready(Ready {
+            schema: SCHEMA,
+            node: engine.facts.node.name.clone(),
+            interfaces,
+            blind_spots: engine.findings.blind_spots(),
+            extra: ExtraFields::default(),
+        }));
+        // That record has told of the blind spots, so the reader must also hear when they end.
+        self.told.extend(engine.findings.blind_findings().map(|finding| finding.id.clone()));
+        for update in engine.findings.open() {
+            self.finding(update, Change::State, &engine.facts);
+        }
     }
 
+    /// How much of each query's packets this trace needs the engine to keep.
+    pub fn detail(&self) -> Detail {
+        if self.wants_packets { Detail::Packets } else { Detail::Answers }
+    }
+
+    /// Whether the reader has left.
     pub fn is_gone(&self) -> bool {
         match &self.destination {
-            Destination::Direct(output) => output.has_failed(),
+            Destination::Direct(writer) => writer.has_failed(),
             Destination::Local(backlog) | Destination::Remote(backlog) => backlog.is_closed(),
         }
-    }
-
-    pub fn send(&mut self, record: Record) {
-        if let Destination::Direct(output) = &mut self.destination {
-            output.write(record);
-        } else if serde_json::to_writer(&mut self.batch, &record).is_ok() {
-            self.batch.push(b'\n');
-        }
-    }
-
-    fn send_if_room(&mut self, record: impl FnOnce(bool) -> Record) {
-        if self.batch.len() < self.room {
-            self.send(record(self.packets));
-        } else {
-            self.untold += 1;
-            self.summary.records_lost += 1;
-        }
-    }
-
-    fn selects(&self, journey: &Journey, facts: &Facts) -> bool {
-        self.filter.selects_client(Asker::of(journey), facts)
-            && self.filter.selects_name(journey.question.as_ref())
-    }
-
-    pub fn query(&mut self, judged: &Judged<'_>, facts: &Facts) {
-        if self.selects(judged.journey, facts) {
-            self.summary.queries += 1;
-            *self.summary.verdicts.entry(judged.outcome.verdict).or_default() += 1;
-            if !(self.filter.failures_only() && judged.outcome.verdict == Verdict::Ok) {
-                self.send_if_room(|packets| Record::Query(Query::of(judged, packets, facts)));
-            }
-        }
-    }
-
-    pub fn late_reply(
-        &mut self,
-        journey: &Journey,
-        time: Time,
-        status: ReplyStatus,
-        facts: &Facts,
-    ) {
-        if self.selects(journey, facts) {
-            self.send_if_room(|_| Record::LateReply(LateReply::of(journey, time, status, facts)));
-        }
-    }
-
-    pub fn finding(&mut self, Update { finding, askers }: &Update, change: Change, facts: &Facts) {
-        let involved = || {
-            askers.is_empty()
-                || askers.iter().any(|&asker| self.filter.selects_client(asker, facts))
-        };
-        let tell = match finding.state {
-            FindingState::Resolved => self.told.remove(&finding.id),
-            FindingState::Open if self.told.contains(&finding.id) => change == Change::State,
-            FindingState::Open => involved() && self.told.insert(finding.id.clone()),
-        };
-        if tell {
-            self.send(Record::Finding(finding.clone()));
-        }
-    }
-
-    /// Notes an open finding that the reader has heard of in another way.
-    pub fn knows_of(&mut self, finding: &Finding) {
-        self.told.insert(finding.id.clone());
     }
 
     pub fn events_lost(&mut self, count: u64) {
         self.summary.events_lost += count;
     }
 
-    fn tell_of_gap(&mut self) {
-        if let lost @ 1.. = std::mem::take(&mut self.untold) {
-            let message =
-                format!("{} left out because this reader fell behind", count(lost, "record"));
-            self.send(Record::Gap(Gap {
-                reason: GapReason::SlowReader,
-                records_lost: Some(lost),
-                message,
-            }));
-        }
-    }
-
-    /// Passes on what has been gathered.
+    /// Passes on what has been gathered since the last time.
     pub fn flush(&mut self, now: Time) {
-        if self.batch.len() < self.room {
+        if self.has_room() {
             self.tell_of_gap();
-            let (sent, queries) = self.summary_sent;
-            if matches!(self.destination, Destination::Remote(_))
-                && (queries != self.summary.queries || now >= sent + HEARTBEAT)
-            {
+            let (sent_at, queries_then) = self.summary_sent;
+            let is_due = queries_then != self.summary.queries || now >= sent_at + HEARTBEAT;
+            if is_due && matches!(self.destination, Destination::Remote(_)) {
                 self.summary_sent = (now, self.summary.queries);
                 self.send(Record::Summary(self.summary.clone()));
             }
@@ -177,29 +133,102 @@ impl Subscriber {
         self.pass_on();
     }
 
+    /// Sends the summary and ends the trace.
+    pub fn finish(mut self) -> Result<()> {
+        self.tell_of_gap();
+        self.send(Record::Summary(self.summary.clone()));
+        self.pass_on();
+        match self.destination {
+            Destination::Direct(writer) => return writer.finish(),
+            Destination::Local(backlog) | Destination::Remote(backlog) => backlog.close(),
+        }
+        Ok(())
+    }
+
+    fn selects(&self, journey: &Journey, facts: &Facts) -> bool {
+        self.filter.selects_client(Asker::of(journey), facts)
+            && self.filter.selects_name(journey.question.as_ref())
+    }
+
+    fn has_room(&self) -> bool {
+        self.batch.len() < self.room
+    }
+
+    fn send(&mut self, record: Record) {
+        match &mut self.destination {
+            Destination::Direct(writer) => writer.write(record),
+            // Writing to memory cannot fail.
+            _ => _ = record.write_line(&mut self.batch),
+        }
+    }
+
+    /// Sends a record that may be left out if the reader is behind. It is then not even made.
+    fn send_if_room(&mut self, record: impl FnOnce() -> Record) {
+        if self.has_room() {
+            self.send(record());
+        } else {
+            self.untold += 1;
+            self.summary.records_lost += 1;
+        }
+    }
+
+    fn tell_of_gap(&mut self) {
+        let lost = std::mem::take(&mut self.untold);
+        if lost > 0 {
+            let message =
+                format!("{} left out because this reader fell behind", count(lost, "record"));
+            self.send(Record::Gap(Gap::new(GapReason::SlowReader, Some(lost), message)));
+        }
+    }
+
     fn pass_on(&mut self) {
         match &mut self.destination {
-            Destination::Direct(output) => output.flush(),
+            Destination::Direct(writer) => writer.flush(),
             Destination::Local(backlog) | Destination::Remote(backlog) => {
                 if !self.batch.is_empty() {
                     backlog.push(&self.batch);
                 }
                 self.batch.clear();
-                self.batch.shrink_to(256 << 10);
+                self.batch.shrink_to(IDLE_BATCH);
                 self.room = backlog.room();
             }
         }
     }
+}
 
-    /// Sends the summary and ends the trace.
-    pub fn finish(mut self) -> anyhow::Result<()> {
-        self.tell_of_gap();
-        self.send(Record::Summary(self.summary.clone()));
-        self.pass_on();
-        match self.destination {
-            Destination::Direct(output) => return output.finish(),
-            Destination::Local(backlog) | Destination::Remote(backlog) => backlog.close(),
+impl Sink for Subscriber {
+    fn query(&mut self, judged: &Judged<'_>, facts: &Facts) {
+        if !self.selects(judged.journey, facts) {
+            return;
         }
-        Ok(())
+        self.summary.queries += 1;
+        *self.summary.verdicts.entry(judged.outcome.verdict().into()).or_default() += 1;
+        if judged.outcome != Outcome::Ok || !self.filter.failures_only() {
+            let wants_packets = self.wants_packets;
+            self.send_if_room(|| Record::Query(Query::of(judged, wants_packets, facts)));
+        }
+    }
+
+    fn late_reply(&mut self, journey: &Journey, time: Time, status: ReplyStatus, facts: &Facts) {
+        if self.selects(journey, facts) {
+            self.send_if_room(|| Record::LateReply(LateReply::of(journey, time, status, facts)));
+        }
+    }
+
+    /// The reader hears of a finding once that involves a selected client, and then of each change
+    /// to its state.
+    fn finding(&mut self, Update { finding, askers }: &Update, change: Change, facts: &Facts) {
+        let is_selected = || {
+            askers.is_empty()
+                || askers.iter().any(|&asker| self.filter.selects_client(asker, facts))
+        };
+        let is_news = match finding.state {
+            FindingState::Resolved => self.told.remove(&finding.id),
+            FindingState::Open if self.told.contains(&finding.id) => change == Change::State,
+            FindingState::Open => is_selected() && self.told.insert(finding.id.clone()),
+        };
+        if is_news {
+            self.send(Record::Finding(finding.record()));
+        }
     }
 }

@@ -2,43 +2,45 @@
 
 use std::io::{self, Write};
 
-use super::paint::{BAD, BOLD, DIM, DOUBT, GOOD, Paint};
+use whydns_core::{health::Health, versions::Word};
+
+use super::{
+    finding,
+    paint::{BAD, BOLD, DIM, DOUBT, GOOD, Paint},
+};
 use crate::protocol::audit::{Audit, Grade, Item};
 
-impl Audit {
-    pub fn print(&self, out: &mut impl Write, paint: Paint) -> io::Result<()> {
-        writeln!(
-            out,
-            "{}",
-            paint.with(BOLD, &format!("DNS on {}", self.node.as_deref().unwrap_or("this node")))
-        )?;
-        for Item { name, status, message } in &self.checks {
-            let (style, word) = match status {
-                Grade::Ok => (GOOD, "ok   "),
-                Grade::Note => (DOUBT, "note "),
-                Grade::Fault => (BAD, "FAULT"),
-                Grade::Skipped => (DIM, "n/a  "),
-            };
-            paint.item(out, style, word, name, message)?;
-        }
-        for spot in &self.blind_spots {
-            paint.item(
-                out,
-                DOUBT,
-                "blind",
-                spot.code.into(),
-                &format!("{}. {}", spot.message, spot.code.remedy()),
-            )?;
-        }
-        for finding in &self.findings {
-            writeln!(out)?;
-            paint.finding(out, finding)?;
-        }
-        let (style, verdict) = match self.healthy {
-            Some(true) => (GOOD, "No fault found."),
-            Some(false) => (BAD, "A fault was found."),
-            None => (DOUBT, "No fault found, but a blind spot could hide one."),
+pub fn print(out: &mut impl Write, paint: Paint, audit: &Audit) -> io::Result<()> {
+    let node = audit.node.as_deref().unwrap_or("this node");
+    writeln!(out, "{}", paint.with(BOLD, &format!("DNS on {node}")))?;
+    for Item { name, status, message, extra } in &audit.checks {
+        let (style, grade) = match status {
+            Word::Known(Grade::Ok) => (GOOD, "ok"),
+            Word::Known(Grade::Note) => (DOUBT, "note"),
+            Word::Known(Grade::Fault) => (BAD, "FAULT"),
+            Word::Known(Grade::Skipped) => (DIM, "n/a"),
+            Word::Unknown(grade) => (DOUBT, &**grade),
         };
-        writeln!(out, "\n{}", paint.with(style, verdict))
+        paint.item(out, style, grade, name, message)?;
+        paint.also(out, extra.pairs(""))?;
     }
+    for spot in &audit.blind_spots {
+        let text = match spot.remedy() {
+            Some(remedy) => format!("{}. {remedy}", spot.message),
+            None => spot.message.clone(),
+        };
+        paint.item(out, DOUBT, "blind", &spot.code.to_string(), &text)?;
+        paint.also(out, spot.extra.pairs(""))?;
+    }
+    paint.also(out, audit.extra.pairs(""))?;
+    for record in &audit.findings {
+        writeln!(out)?;
+        finding::print(out, paint, record)?;
+    }
+    let (style, verdict) = match audit.healthy {
+        Health::Healthy => (GOOD, "No fault found."),
+        Health::Failing => (BAD, "A fault was found."),
+        Health::Uncertain => (DOUBT, "No fault found, but a blind spot could hide one."),
+    };
+    writeln!(out, "\n{}", paint.with(style, verdict))
 }

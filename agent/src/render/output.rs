@@ -1,4 +1,4 @@
-//! Where a trace or an answer ends up: standard output, and perhaps a pcapng file.
+//! Writes a trace or an answer to standard output, and a trace's packets to a pcapng file.
 
 use std::{
     io::{self, BufWriter, Stdout, Write},
@@ -9,7 +9,10 @@ use anyhow::{Context, Result};
 use serde::Serialize;
 
 use super::{paint::Paint, pcapng::Pcapng, trace::Printer};
-use crate::protocol::stream::Record;
+use crate::protocol::{stream::Record, subscriber::RecordWriter};
+
+const CANNOT_PRINT: &str = "cannot write to standard output";
+const CANNOT_SAVE: &str = "cannot write the pcapng file";
 
 #[derive(Clone, Copy, Debug, Default, Eq, PartialEq, clap::ValueEnum)]
 pub enum Format {
@@ -18,9 +21,10 @@ pub enum Format {
     Json,
 }
 
+/// The destination of a trace. After its first failure it writes nothing, and keeps that failure.
 pub struct Output {
     stdout: BufWriter<Stdout>,
-    /// `None` for JSON.
+    /// This is `None` if the output is JSON.
     printer: Option<Printer>,
     pcapng: Option<Pcapng>,
     failure: Option<anyhow::Error>,
@@ -36,65 +40,68 @@ impl Output {
         })
     }
 
-    /// Whether writing has failed, as it does when the reader closes the pipe.
-    pub fn has_failed(&self) -> bool {
-        self.failure.is_some()
-    }
-
     fn attempt(&mut self, write: impl FnOnce(&mut Self) -> Result<()>) {
         if self.failure.is_none() {
             self.failure = write(self).err();
         }
     }
 
-    pub fn write(&mut self, mut record: Record) {
-        self.attempt(|this| {
-            if let (Record::Query(query), Some(pcapng)) = (&mut record, &mut this.pcapng) {
-                pcapng.add(query).context("cannot write the pcapng file")?;
-                query.packets.clear();
-            }
-            match &mut this.printer {
-                Some(printer) => printer.write(&mut this.stdout, &record),
-                None => serde_json::to_writer(&mut this.stdout, &record)
-                    .map_err(Into::into)
-                    .and_then(|()| writeln!(this.stdout)),
-            }
-            .context("cannot write to standard output")
-        });
-    }
-
-    /// Writes records that are whole lines of JSON.
+    /// Writes records that are whole lines of JSON already.
     pub fn write_lines(&mut self, lines: &[u8]) {
         if self.printer.is_none() && self.pcapng.is_none() {
-            return self.attempt(|this| {
-                this.stdout.write_all(lines).context("cannot write to standard output")
-            });
+            self.attempt(|this| this.stdout.write_all(lines).context(CANNOT_PRINT));
+        } else {
+            Record::parse_lines(lines).for_each(|record| self.write(record));
         }
-        Record::parse_lines(lines).for_each(|record| self.write(record));
     }
 
-    pub fn flush(&mut self) {
-        self.attempt(|this| this.stdout.flush().context("cannot write to standard output"));
-    }
-
-    pub fn finish(mut self) -> Result<()> {
+    /// Completes the output, and returns the first failure, unless that was a closed pipe.
+    pub fn close(mut self) -> Result<()> {
         self.flush();
         if let Some(pcapng) = self.pcapng.take() {
-            pcapng.finish().context("cannot write the pcapng file")?;
+            pcapng.finish().context(CANNOT_SAVE)?;
         }
         self.failure.filter(|error| !is_closed_pipe(error)).map_or(Ok(()), Err)
     }
 }
 
-/// Prints `answer` as one line of JSON, or as the text that `text` writes.
-pub fn print(
+impl RecordWriter for Output {
+    fn write(&mut self, mut record: Record) {
+        self.attempt(|this| {
+            if let (Record::Query(query), Some(pcapng)) = (&mut record, &mut this.pcapng) {
+                pcapng.add(query).context(CANNOT_SAVE)?;
+                query.packets.clear();
+            }
+            let written = match &mut this.printer {
+                Some(printer) => printer.write(&mut this.stdout, &record),
+                None => record.write_line(&mut this.stdout),
+            };
+            written.context(CANNOT_PRINT)
+        });
+    }
+
+    fn flush(&mut self) {
+        self.attempt(|this| this.stdout.flush().context(CANNOT_PRINT));
+    }
+
+    fn has_failed(&self) -> bool {
+        self.failure.is_some()
+    }
+
+    fn finish(self: Box<Self>) -> Result<()> {
+        self.close()
+    }
+}
+
+/// Prints `answer` as one line of JSON, or as the text that `text` makes of it.
+pub fn print<T: Serialize>(
     format: Format,
-    answer: &impl Serialize,
-    text: impl FnOnce(&mut Vec<u8>, Paint) -> io::Result<()>,
+    answer: &T,
+    text: impl FnOnce(&mut Vec<u8>, Paint, &T) -> io::Result<()>,
 ) -> Result<()> {
     let mut out = Vec::new();
     match format {
-        Format::Text => text(&mut out, Paint::for_stdout())?,
+        Format::Text => text(&mut out, Paint::for_stdout(), answer)?,
         Format::Json => writeln!(out, "{}", serde_json::to_string(answer)?)?,
     }
     // A reader that has left must not turn a fault's exit status into success.

@@ -1,13 +1,9 @@
-//! Text that is safe in a terminal, wrapped, and perhaps coloured.
+//! Makes text safe for a terminal, wraps it, and colours it if colour is wanted.
 
 use std::io::{self, Write};
 
 use anstyle::{AnsiColor, Style};
-use whydns_core::{
-    diagnose::{Finding, Kind},
-    record::FindingState,
-    wire::printable,
-};
+use whydns_core::wire::printable;
 
 pub const BAD: Style = AnsiColor::Red.on_default().bold();
 pub const GOOD: Style = AnsiColor::Green.on_default();
@@ -15,31 +11,41 @@ pub const DOUBT: Style = AnsiColor::Yellow.on_default();
 pub const DIM: Style = Style::new().dimmed();
 pub const BOLD: Style = Style::new().bold();
 
+/// The column at which paragraphs are wrapped.
 const WRAP: usize = 100;
 
 /// Styles text, or leaves it plain.
 #[derive(Clone, Copy, Debug)]
-pub struct Paint(pub bool);
+pub struct Paint {
+    pub is_coloured: bool,
+}
 
 impl Paint {
-    /// Colour if standard output is a terminal, unless `NO_COLOR` or `CLICOLOR_FORCE` says otherwise.
+    /// Uses colour if standard output is a terminal, unless `NO_COLOR` or `CLICOLOR_FORCE` decides.
     pub fn for_stdout() -> Self {
-        Self(anstream::AutoStream::choice(&io::stdout()) != anstream::ColorChoice::Never)
+        let choice = anstream::AutoStream::choice(&io::stdout());
+        Self { is_coloured: choice != anstream::ColorChoice::Never }
     }
 
-    /// `text`, made safe for a terminal, in `style`.
+    /// Returns `text` in `style`, with anything that could control a terminal escaped.
     pub fn with(self, style: Style, text: &str) -> String {
         let text = printable(text);
-        if self.0 { format!("{style}{text}{style:#}") } else { text.into_owned() }
+        if self.is_coloured { format!("{style}{text}{style:#}") } else { text.into_owned() }
     }
 
-    /// Writes `text` after `label`, wrapped under its own start.
+    /// Writes `text` after `label`, and indents its further lines to where it began.
     pub fn paragraph(self, out: &mut impl Write, label: &str, text: &str) -> io::Result<()> {
         write!(out, "{}", self.with(BOLD, label))?;
-        Self::wrap(out, label.len(), text)
+        wrap(out, label.len(), text)
     }
 
-    /// Writes one row of a checklist.
+    /// Writes a paragraph of the fields that only a newer agent knows, if there are any.
+    pub fn also(self, out: &mut impl Write, pairs: impl Iterator<Item = String>) -> io::Result<()> {
+        let pairs: Vec<_> = pairs.collect();
+        if pairs.is_empty() { Ok(()) } else { self.paragraph(out, "  also:", &pairs.join(" ")) }
+    }
+
+    /// Writes one row of a checklist, with its grade in `style`.
     pub fn item(
         self,
         out: &mut impl Write,
@@ -48,65 +54,30 @@ impl Paint {
         name: &str,
         text: &str,
     ) -> io::Result<()> {
+        let grade = format!("{grade:5}");
         let name = format!("{:20}", printable(name));
-        write!(out, "  {} {name}", self.with(style, grade))?;
-        Self::wrap(out, 3 + grade.len() + name.len(), text)
+        write!(out, "  {} {name}", self.with(style, &grade))?;
+        wrap(out, 3 + grade.len() + name.len(), text)
     }
+}
 
-    fn wrap(out: &mut impl Write, indent: usize, text: &str) -> io::Result<()> {
-        let mut column = indent;
-        let mut in_command = false;
-        let text = printable(text);
-        // A command stays on one line, so that it can be copied.
-        let words = text.split(|c| {
-            in_command ^= c == '`';
-            c == ' ' && !in_command
-        });
-        for word in words {
-            if column > indent && column + 1 + word.len() > WRAP {
-                write!(out, "\n{:1$}", "", indent)?;
-                column = indent;
-            }
-            write!(out, " {word}")?;
-            column += 1 + word.len();
+/// Writes `text` on a line that already has `indent` columns, and wraps it with that indent.
+fn wrap(out: &mut impl Write, indent: usize, text: &str) -> io::Result<()> {
+    let mut column = indent;
+    let mut in_command = false;
+    let text = printable(text);
+    // A command in backticks counts as one word, so that it stays on one line and can be copied.
+    let words = text.split(|c| {
+        in_command ^= c == '`';
+        c == ' ' && !in_command
+    });
+    for word in words {
+        if column > indent && column + 1 + word.len() > WRAP {
+            write!(out, "\n{:indent$}", "")?;
+            column = indent;
         }
-        writeln!(out)
+        write!(out, " {word}")?;
+        column += 1 + word.len();
     }
-
-    pub fn finding(self, out: &mut impl Write, finding: &Finding) -> io::Result<()> {
-        self.finding_with(out, finding, &[])
-    }
-
-    /// The same, with `more` labelled lines before the next step.
-    pub fn finding_with(
-        self,
-        out: &mut impl Write,
-        finding: &Finding,
-        more: &[(&str, String)],
-    ) -> io::Result<()> {
-        let (style, word) = match (finding.state, finding.kind) {
-            (FindingState::Resolved, _) => (GOOD, "RESOLVED"),
-            (_, Kind::BlindSpot) => (DOUBT, "NOTE"),
-            (_, Kind::SearchPath) => (DOUBT, "ADVICE"),
-            _ => (BAD, "FAULT"),
-        };
-        let resolved = finding.state == FindingState::Resolved;
-        let [since, time] = [finding.since, finding.time].map(|time| time.strftime("%T"));
-        let span = if resolved { format!("{since} to {time}") } else { format!("since {since}") };
-        let about = format!("({}, {span} UTC)", finding.confidence);
-        writeln!(
-            out,
-            "{} {}",
-            self.with(style, &format!("{word} {}", finding.title())),
-            self.with(DIM, &about)
-        )?;
-        self.paragraph(out, if resolved { "  was: " } else { "  seen:" }, &finding.message)?;
-        more.iter().try_for_each(|(label, text)| self.paragraph(out, label, text))?;
-        // In a trace, the step was printed when the finding opened.
-        if resolved && more.is_empty() {
-            Ok(())
-        } else {
-            self.paragraph(out, "  next:", &finding.next_step)
-        }
-    }
+    writeln!(out)
 }

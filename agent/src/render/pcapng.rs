@@ -25,7 +25,8 @@ const OVERHEAD: usize = 200;
 
 pub struct Pcapng {
     writer: PcapNgWriter<BufWriter<File>>,
-    /// Packets with their comments. Queries that share a TCP segment share an entry.
+    /// The packets that wait to be written, with their comments. Queries that share a TCP segment
+    /// share an entry.
     waiting: BTreeMap<(Timestamp, Vec<u8>), Vec<String>>,
     bytes: usize,
 }
@@ -34,7 +35,7 @@ impl Pcapng {
     pub fn create(path: &Path) -> Result<Self> {
         let mut options = File::options();
         options.write(true).create(true).truncate(true);
-        // Query names are private.
+        // Only its owner may read the file, because the names in it can be sensitive.
         #[cfg(unix)]
         std::os::unix::fs::OpenOptionsExt::mode(&mut options, 0o600);
         let file =

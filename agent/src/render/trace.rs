@@ -1,4 +1,4 @@
-//! Records as aligned, coloured text.
+//! The text of `trace`: an aligned row for each query, with findings and notices between the rows.
 
 use std::io::{self, Write};
 
@@ -6,14 +6,19 @@ use whydns_core::{
     diagnose::{Leg, Verdict},
     phrases::{count, listed},
     record::{Asked, Query},
+    versions::ExtraFields,
     wire::printable,
 };
 
-use super::paint::{BAD, BOLD, DIM, DOUBT, GOOD, Paint};
+use super::{
+    finding,
+    paint::{BAD, BOLD, DIM, DOUBT, GOOD, Paint},
+};
 use crate::protocol::stream::{Ready, Record, Summary};
 
+/// The columns between the time and the result.
 const TITLES: [&str; 5] = ["CLIENT", "SERVER", "TYPE", "NAME", "LATENCY"];
-/// A column widens to fit what it has shown, up to this.
+/// A column widens to fit whatever it has shown, up to this width.
 const MAX_COLUMN: usize = 52;
 
 pub struct Printer {
@@ -31,16 +36,24 @@ impl Printer {
         let paint = self.paint;
         match record {
             Record::Ready(ready) => self.ready(out, ready),
-            Record::Query(query) => self.row(out, &query.asked, &result(query, paint)),
+            Record::Query(query) => self.row(out, &query.asked, result(query, paint), &query.extra),
             Record::LateReply(late) => {
                 let rcode = late.asked.rcode.as_deref().unwrap_or_default();
-                self.row(out, &late.asked, &paint.with(DOUBT, &format!("late reply {rcode}")))
+                let result = paint.with(DOUBT, &format!("late reply {rcode}"));
+                self.row(out, &late.asked, result, &late.extra)
             }
-            Record::Finding(finding) => paint.finding(out, finding),
+            Record::Finding(record) => finding::print(out, paint, record),
             Record::Gap(gap) => {
-                writeln!(out, "{}", paint.with(DOUBT, &format!("GAP {}", gap.message)))
+                writeln!(out, "{}", paint.with(DOUBT, &format!("GAP {}", gap.message)))?;
+                paint.also(out, gap.extra.pairs(""))
             }
-            Record::Summary(summary) => writeln!(out, "{}", paint.with(BOLD, &totals(summary))),
+            Record::Summary(summary) => {
+                writeln!(out, "{}", paint.with(BOLD, &totals(summary)))?;
+                paint.also(out, summary.extra.pairs(""))
+            }
+            Record::Unknown(fields) => {
+                paint.paragraph(out, "NEWER", &fields.pairs("").collect::<Vec<_>>().join(" "))
+            }
         }
     }
 
@@ -49,18 +62,22 @@ impl Printer {
             let line = format!("Tracing DNS on {node}: {}", listed(&ready.interfaces));
             writeln!(out, "{}", self.paint.with(BOLD, &line))?;
         }
+        self.paint.also(out, ready.extra.pairs(""))?;
         for spot in &ready.blind_spots {
-            writeln!(
-                out,
-                "{} {}",
-                self.paint.with(DOUBT, "Blind spot:"),
-                printable(&spot.message)
-            )?;
+            let label = self.paint.with(DOUBT, "Blind spot:");
+            writeln!(out, "{label} {}", printable(&spot.message))?;
         }
         Ok(())
     }
 
-    fn row(&mut self, out: &mut impl Write, asked: &Asked, result: &str) -> io::Result<()> {
+    /// Prints a query's row. Fields that only a newer agent knows come after the `result`.
+    fn row(
+        &mut self,
+        out: &mut impl Write,
+        asked: &Asked,
+        mut result: String,
+        extra: &ExtraFields,
+    ) -> io::Result<()> {
         let mut client = asked.client.label();
         if let Some(process) = &asked.client.process {
             client += &format!(" [{process}]");
@@ -69,36 +86,46 @@ impl Printer {
             client += &format!(" ({})", asked.leg);
         }
         let server = asked.server_label();
+        let qtype = asked.qtype.as_deref().unwrap_or("-");
+        let name = asked.name.as_deref().unwrap_or("-");
         let latency = asked.latency_us.map_or("-".into(), latency);
-        let qtype = asked.qtype.as_deref();
-        let name = asked.name.as_deref();
-        let cells =
-            [&client, &server, qtype.unwrap_or("-"), name.unwrap_or("-"), &latency].map(printable);
+        let cells = [&client, &server, qtype, name, &latency].map(printable);
         for (width, cell) in self.widths.iter_mut().zip(&cells) {
             *width = cell.len().min(MAX_COLUMN).max(*width);
         }
-        let [a, b, c, d, e] = self.widths;
-        let line = |time: &str, [client, server, qtype, name, latency]: [&str; 5]| {
-            format!("{time:12}  {client:a$}  {server:b$}  {qtype:c$}  {name:d$}  {latency:>e$}")
-        };
         if std::mem::take(&mut self.needs_header) {
-            writeln!(out, "{}", self.paint.with(DIM, &(line("TIME (UTC)", TITLES) + "  RESULT")))?;
+            let header = self.aligned("TIME (UTC)", TITLES) + "  RESULT";
+            writeln!(out, "{}", self.paint.with(DIM, &header))?;
+        }
+        let of_backend = asked.backend.iter().flat_map(|backend| backend.extra.pairs("backend."));
+        for pair in extra.pairs("").chain(asked.client.extra.pairs("client.")).chain(of_backend) {
+            result += &format!(" {}", self.paint.with(DIM, &pair));
         }
         let time = asked.time.strftime("%T%.3f").to_string();
-        writeln!(out, "{}  {result}", line(&time, cells.each_ref().map(|cell| &**cell)))
+        writeln!(out, "{}  {result}", self.aligned(&time, cells.each_ref().map(|cell| &**cell)))
+    }
+
+    fn aligned(&self, time: &str, [client, server, qtype, name, latency]: [&str; 5]) -> String {
+        let [client_width, server_width, type_width, name_width, latency_width] = self.widths;
+        format!(
+            "{time:12}  {client:client_width$}  {server:server_width$}  {qtype:type_width$}  \
+             {name:name_width$}  {latency:>latency_width$}"
+        )
     }
 }
 
+/// The last column: the reply code or the verdict, and then any notes.
 fn result(query: &Query, paint: Paint) -> String {
+    let rcode = query.asked.rcode.as_deref();
     let mut notes: Vec<String> = Vec::new();
-    let head = match query.verdict {
-        Verdict::Ok => paint.with(GOOD, query.asked.rcode.as_deref().unwrap_or("ok")),
-        verdict => {
-            notes.extend(query.direction.map(|direction| format!("({direction})")));
-            notes.extend(query.asked.rcode.as_deref().map(Into::into));
-            paint.with(if verdict.is_failure() { BAD } else { DOUBT }, &query.title())
-        }
+    let head = if query.verdict == Verdict::Ok {
+        paint.with(GOOD, rcode.unwrap_or("ok"))
+    } else {
+        notes.extend(query.direction.as_ref().map(|direction| format!("({direction})")));
+        notes.extend(rcode.map(Into::into));
+        paint.with(if query.verdict.is_failure() { BAD } else { DOUBT }, &query.title())
     };
+    // The last answer is the end of any chain of CNAMEs, which is what the client will use.
     if let Some(last) = query.answers.iter().rfind(|answer| answer.rtype != "RRSIG") {
         notes.push(last.data.chars().take(MAX_COLUMN).collect());
         notes.extend((query.answers.len() > 1).then(|| format!("+{}", query.answers.len() - 1)));
@@ -108,7 +135,7 @@ fn result(query: &Query, paint: Paint) -> String {
     if notes.is_empty() { head } else { format!("{head} {}", paint.with(DIM, &notes.join(" "))) }
 }
 
-/// A time in microseconds, in the unit that suits it.
+/// Writes a time in the unit that suits it.
 fn latency(microseconds: u64) -> String {
     match microseconds {
         ..10_000 => format!("{:.2}ms", microseconds as f64 / 1e3),

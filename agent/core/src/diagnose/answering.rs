@@ -1,16 +1,20 @@
-//! Remembers which backends of cluster DNS are answering, to set a failing one against.
+//! Remembers which backends of cluster DNS are answering, so that a finding can contrast a failing
+//! backend with them.
 
 use std::{collections::BTreeMap, time::Duration};
 
 use super::{paths::PathKey, verdict::Judged};
 use crate::{facts::Facts, time::Time, wire::packet::Endpoint};
 
+/// The most paths that are remembered. Past it, the one that answered longest ago is forgotten.
 const MAX_BACKENDS: usize = 256;
 
+/// For each path to cluster DNS, when its latest answered query was sent.
 #[derive(Default)]
 pub struct Answering(BTreeMap<PathKey, Time>);
 
 impl Answering {
+    /// Takes in a query that was answered.
     pub fn note(&mut self, judged: &Judged<'_>, facts: &Facts) {
         let journey = judged.journey;
         if let Some(backend) = judged.backend.filter(|_| facts.is_cluster_dns(journey.asked.to.ip))
@@ -24,16 +28,16 @@ impl Answering {
         }
     }
 
-    /// The paths that answered a query sent around `since` or later.
+    /// The paths that answered a query which was sent no earlier than a second before `since`.
     pub fn since(&self, since: Time) -> impl Iterator<Item = PathKey> {
         let since = since.before(Duration::from_secs(1));
         self.0.iter().filter(move |(_, sent)| **sent >= since).map(|(key, _)| *key)
     }
 
-    /// Those of them that are another backend than `failing`.
+    /// The backends other than `failing` that answered in that time.
     pub fn others(&self, failing: Endpoint, since: Time) -> Vec<Endpoint> {
-        let mut others: Vec<_> =
-            self.since(since).map(|(backend, _)| backend).filter(|it| *it != failing).collect();
+        let backends = self.since(since).map(|(backend, _)| backend);
+        let mut others: Vec<_> = backends.filter(|backend| *backend != failing).collect();
         others.dedup();
         others
     }

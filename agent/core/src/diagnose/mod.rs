@@ -1,50 +1,30 @@
-//! A journey and the known facts give a verdict; verdicts over time give findings.
+//! Says why queries fail, in two steps.
 //!
-//! [`judge`] is the first step and [`Findings`] the second. Neither reads a clock or does I/O.
+//! [`judge`] gives one journey its verdict. [`Findings`] gathers verdicts over time into cases,
+//! and publishes a case as a [`Finding`] while its evidence holds.
+//!
+//! Both steps only drive what the files in [`causes`] say. `docs/contributing.md` shows how to add
+//! one of those.
 
-mod advice;
 mod answering;
-mod blind;
 mod case;
-pub(crate) mod finding;
+mod casebook;
+pub mod causes;
+mod evidence;
+mod finding;
 mod findings;
-mod nameserver;
 mod paths;
-mod search;
+mod published;
+mod rule;
 mod verdict;
 
-pub use advice::misconfigured;
-pub use blind::{BlindCode, BlindSpot};
 pub use case::Asker;
-pub use finding::{Finding, Kind};
-pub use findings::{Change, Findings, Update};
-pub use nameserver::{misdirection, wrongly_given};
-pub use verdict::{Judged, Leg, Reason, Verdict, judge};
-
-#[cfg(test)]
-mod tests {
-    use strum::IntoEnumIterator;
-
-    use super::*;
-
-    #[test]
-    fn everything_that_can_be_said_is_documented_and_every_fault_has_an_alert() {
-        let docs = include_str!("../../../../docs/findings.md");
-        let alerts = include_str!("../../../../deploy/chart/files/alerts.yaml");
-        for kind in Kind::iter() {
-            assert!(docs.contains(&format!("\n## {kind}\n")), "{kind}");
-            assert_eq!(
-                alerts.contains(&format!("findings.md#{kind}\n")),
-                kind != Kind::SearchPath,
-                "{kind}"
-            );
-        }
-        let words = Verdict::iter().map(<&str>::from).chain(Reason::iter().map(Into::into));
-        for word in words.chain(BlindCode::iter().map(Into::into)) {
-            assert!(docs.contains(&format!("`{word}`")), "{word}");
-        }
-        for code in BlindCode::iter() {
-            assert_eq!(alerts.contains(<&str>::from(code)), code.hides_outcomes(), "{code}");
-        }
-    }
-}
+pub use causes::{
+    Cause, Kind,
+    blind_spot::{BlindCode, BlindSpot},
+};
+pub use evidence::{BlockScope, Confidence, Impact, MAX_AFFECTED, Severity, Words};
+pub use finding::{Change, Finding, FindingState, Update};
+pub use findings::Findings;
+pub use published::{FindingRecord, ReportedFinding, microseconds};
+pub use verdict::{Judged, Leg, NoVerdict, Outcome, Verdict, judge};

@@ -1,23 +1,33 @@
 //! Says where one query ended, and why.
+//!
+//! Each cause recognises its own queries. This file has the order in which the causes are asked,
+//! and the checks that keep whydns from blaming anything for what it could not see.
 
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use strum::{Display, EnumIter, IntoStaticStr};
+use strum::{Display, EnumIter, IntoStaticStr, VariantNames};
 
-use super::nameserver::misdirection;
+use super::causes::{
+    bad_reply::{self, ReplyFlaw},
+    dropped_on_node::{self, Dropper},
+    error_answer::{self, ErrorCode},
+    lost_in_network::{self, Loss},
+    resolver_unavailable::{self, Unavailability},
+    service_not_programmed, stale_backend,
+    wrong_nameserver::{self, Misdirection},
+};
 use crate::{
-    correlate::{Direction, DropCause, Ending, Exit, Journey, Origin, Refusal, Reply, Stage},
-    facts::{Counter, Facts},
+    correlate::{Direction, Ending, Exit, Journey, Origin, Refusal, Reply, Stage},
+    facts::{DnsService, Facts},
     time::Time,
-    wire::{dns::Rcode, packet::Endpoint},
+    wire::packet::Endpoint,
 };
 
-/// How long kube-proxy may take to stop using an endpoint.
-const ENDPOINT_GRACE: Duration = Duration::from_secs(5);
 /// How far apart two sightings of one packet can be, such as its last hook and its drop.
 const DROP_LAG: Duration = Duration::from_millis(1);
 
+/// Where a query ended.
 #[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
 #[derive(Deserialize, Serialize, Display, EnumIter, IntoStaticStr)]
 #[serde(rename_all = "snake_case")]
@@ -36,46 +46,69 @@ pub enum Verdict {
 }
 
 impl Verdict {
-    /// Whether a fault was seen. `Unanswered` is not one: it says that whydns does not know.
+    /// Whether a fault was seen. `Unanswered` is no fault: it says that whydns does not know.
     pub fn is_failure(self) -> bool {
         !matches!(self, Self::Ok | Self::Unanswered)
     }
 }
 
-#[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
-#[derive(Deserialize, Serialize, Display, EnumIter, IntoStaticStr)]
-#[serde(rename_all = "snake_case")]
+/// A verdict together with its reason.
+#[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
+pub enum Outcome {
+    Ok,
+    WrongNameserver(Misdirection),
+    ResolverUnavailable(Unavailability),
+    StaleBackend,
+    DroppedOnNode(Dropper),
+    BadReply(ReplyFlaw),
+    ErrorAnswer(ErrorCode),
+    ServiceNotProgrammed,
+    LostInNetwork(Loss),
+    Unanswered(NoVerdict),
+}
+
+impl Outcome {
+    pub fn verdict(self) -> Verdict {
+        match self {
+            Self::Ok => Verdict::Ok,
+            Self::WrongNameserver(_) => Verdict::WrongNameserver,
+            Self::ResolverUnavailable(_) => Verdict::ResolverUnavailable,
+            Self::StaleBackend => Verdict::StaleBackend,
+            Self::DroppedOnNode(_) => Verdict::DroppedOnNode,
+            Self::BadReply(_) => Verdict::BadReply,
+            Self::ErrorAnswer(_) => Verdict::ErrorAnswer,
+            Self::ServiceNotProgrammed => Verdict::ServiceNotProgrammed,
+            Self::LostInNetwork(_) => Verdict::LostInNetwork,
+            Self::Unanswered(_) => Verdict::Unanswered,
+        }
+    }
+
+    /// The reason, as records and metrics spell it.
+    pub fn reason(self) -> Option<&'static str> {
+        Some(match self {
+            Self::Ok => return None,
+            Self::WrongNameserver(reason) => reason.into(),
+            Self::ResolverUnavailable(reason) => reason.into(),
+            Self::StaleBackend => stale_backend::REASON,
+            Self::DroppedOnNode(reason) => reason.into(),
+            Self::BadReply(reason) => reason.into(),
+            Self::ErrorAnswer(reason) => reason.into(),
+            Self::ServiceNotProgrammed => service_not_programmed::REASON,
+            Self::LostInNetwork(reason) => reason.into(),
+            Self::Unanswered(reason) => reason.into(),
+        })
+    }
+}
+
+/// Why whydns cannot say what became of a query.
+#[derive(Clone, Copy, Debug, Eq, Hash, PartialEq, IntoStaticStr, VariantNames)]
 #[strum(serialize_all = "snake_case")]
-pub enum Reason {
-    NotClusterDns,
-    NodeResolverFallback,
-    Loopback,
-    WrongFamily,
-    NoEndpoints,
-    EndpointGone,
-    NotListening,
-    Overloaded,
-    Silent,
-    Netfilter,
-    Tc,
-    Routing,
-    Neighbour,
-    ConntrackFull,
-    ConntrackRace,
-    Checksum,
-    Fragment,
-    WrongSource,
-    Malformed,
-    Servfail,
-    Refused,
-    Formerr,
-    Notimp,
-    Other,
-    Untranslated,
-    NoReply,
-    IcmpUnreachable,
+pub enum NoVerdict {
+    /// Events were lost while it was under way.
     CaptureLoss,
+    /// Part of its path cannot be watched.
     NoVisibility,
+    /// Capture ended, or a pod at one end exited, before it did.
     Stopped,
 }
 
@@ -85,9 +118,13 @@ pub enum Reason {
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
 pub enum Leg {
+    /// An ordinary pod on this node asked.
     Client,
+    /// A process of the node itself asked.
     Node,
+    /// A resolver pod on this node asked the server behind it.
     Upstream,
+    /// A client elsewhere asked a resolver on this node.
     Server,
 }
 
@@ -105,30 +142,12 @@ impl Leg {
     }
 }
 
-#[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
-pub struct Outcome {
-    pub verdict: Verdict,
-    pub reason: Option<Reason>,
-    /// For `DroppedOnNode`, what was dropped.
-    pub direction: Option<Direction>,
-    /// The kernel's name for the drop behind this verdict.
-    pub drop_reason: Option<&'static str>,
-}
-
-impl Outcome {
-    const OK: Self =
-        Self { verdict: Verdict::Ok, reason: None, direction: None, drop_reason: None };
-
-    pub const fn new(verdict: Verdict, reason: Reason) -> Self {
-        Self { verdict, reason: Some(reason), ..Self::OK }
-    }
-}
-
 /// A journey with its verdict.
 #[derive(Clone, Copy, Debug)]
 pub struct Judged<'a> {
     pub journey: &'a Journey,
     pub leg: Leg,
+    /// Where the query went after Service translation, if it got that far.
     pub backend: Option<Endpoint>,
     pub outcome: Outcome,
 }
@@ -136,41 +155,59 @@ pub struct Judged<'a> {
 impl Judged<'_> {
     /// Whether this is a TCP handshake that did not fail, which needs no record.
     pub fn is_handshake(&self) -> bool {
-        self.journey.id.is_none() && self.outcome.verdict == Verdict::Ok
+        self.journey.id.is_none() && self.outcome == Outcome::Ok
+    }
+
+    /// The last address that the query is known to have been sent to.
+    pub fn destination(&self) -> Endpoint {
+        self.backend.unwrap_or(self.journey.asked.to)
+    }
+
+    /// Whether it was the query or its reply that this node dropped, if that is the verdict.
+    pub fn direction(&self) -> Option<Direction> {
+        // A send that found no route has no packet, and so no drop to read the direction from.
+        let direction = self.journey.dropped.map_or(Direction::Query, |dropped| dropped.direction);
+        matches!(self.outcome, Outcome::DroppedOnNode(_)).then_some(direction)
+    }
+
+    /// The kernel's name for the drop that the verdict rests on.
+    pub fn drop_reason(&self) -> Option<&'static str> {
+        use Unavailability::{NotListening, Overloaded};
+        match self.outcome {
+            Outcome::DroppedOnNode(_) | Outcome::ResolverUnavailable(NotListening | Overloaded) => {
+                self.journey.dropped?.by.name.copied()
+            }
+            _ => None,
+        }
     }
 }
 
-/// Gives the verdict on a journey that ended at `now`; `None` if it turns out to be no query.
+/// Gives the verdict on a journey that ended at `now`, or `None` if it was no real query.
 pub fn judge<'a>(
     journey: &'a Journey,
     ending: Ending,
     now: Time,
     facts: &Facts,
 ) -> Option<Judged<'a>> {
-    let leg = Leg::of(journey, facts);
     let backend = journey.backend(facts);
     let outcome = if journey.is_accepted_handshake() {
-        Outcome::OK
-    } else if let Some(reason) = misdirection(journey, facts) {
-        Outcome::new(Verdict::WrongNameserver, reason)
+        Outcome::Ok
+    } else if let Some(reason) = wrong_nameserver::misdirection(journey, facts) {
+        Outcome::WrongNameserver(reason)
     } else if is_probe(journey, facts) {
         return None;
     } else if journey.unroutable {
-        Outcome {
-            direction: Some(Direction::Query),
-            ..Outcome::new(Verdict::DroppedOnNode, Reason::Routing)
-        }
+        Outcome::DroppedOnNode(Dropper::Routing)
     } else {
-        (by_service(journey, ending, backend, facts).or_else(|| by_drop(journey, facts)))
-            .or_else(|| journey.reply.as_ref().map(|reply| by_reply(journey, reply, now, facts)))
-            .unwrap_or_else(|| by_silence(journey, ending, now, facts))
+        Ended { journey, backend, ending, now, facts }.outcome()
     };
-    Some(Judged { journey, leg, backend, outcome })
+    Some(Judged { journey, leg: Leg::of(journey, facts), backend, outcome })
 }
 
-/// Whether an attempt that never left its pod or process was only feeling its way. Programs test
-/// for a route by connecting, and CoreDNS asks its own loopback before it listens. Such a failure
-/// counts only if the address is a configured nameserver.
+/// Whether an attempt that never left its pod or process was only a test of the way.
+///
+/// Programs test for a route by connecting, and CoreDNS asks its own loopback before it listens.
+/// Such a failure counts only if the address is one of the configured nameservers.
 fn is_probe(journey: &Journey, facts: &Facts) -> bool {
     let to = journey.asked.to.ip;
     let configured = match journey.origin {
@@ -183,164 +220,130 @@ fn is_probe(journey: &Journey, facts: &Facts) -> bool {
     configured.is_none_or(|nameservers| !nameservers.contains(&to))
 }
 
-/// What the DNS Service's endpoints say of an unanswered query.
-fn by_service(
-    journey: &Journey,
+/// A journey that has ended, as the causes are asked to judge it.
+pub struct Ended<'a> {
+    pub journey: &'a Journey,
+    pub backend: Option<Endpoint>,
     ending: Ending,
-    backend: Option<Endpoint>,
-    facts: &Facts,
-) -> Option<Outcome> {
-    let nameserver = journey.asked.to.ip;
-    let reply_dropped =
-        journey.dropped.is_some_and(|dropped| dropped.direction == Direction::Reply);
-    let given_up =
-        journey.dropped.is_some() || matches!(ending, Ending::Concluded | Ending::TimedOut);
-    // A node-local cache can take over the Service's address.
-    let cached = facts.is_local(nameserver) && backend == Some(journey.asked.to);
-    if journey.reply.is_some() || reply_dropped || !given_up || cached {
-        return None;
+    now: Time,
+    pub facts: &'a Facts,
+}
+
+impl Ended<'_> {
+    /// Asks the causes in turn, and the first that recognises the query decides. The table at the
+    /// top of `docs/findings.md` has the same order.
+    fn outcome(&self) -> Outcome {
+        resolver_unavailable::judge_endpoints(self)
+            .or_else(|| stale_backend::judge(self))
+            .or_else(|| self.reply_outlived_its_client())
+            .or_else(|| resolver_unavailable::judge_socket(self))
+            .or_else(|| dropped_on_node::judge(self))
+            .unwrap_or_else(|| match &self.journey.reply {
+                Some(reply) => self.outcome_of_reply(reply),
+                None => self.outcome_of_silence(),
+            })
     }
-    if facts.cluster.service_at(nameserver, journey.sent)?.had_no_endpoints(journey.sent) {
-        return Some(Outcome::new(Verdict::ResolverUnavailable, Reason::NoEndpoints));
+
+    fn outcome_of_reply(&self, reply: &Reply) -> Outcome {
+        if self.may_have_missed_the_drop_of(reply) {
+            return Outcome::Unanswered(NoVerdict::CaptureLoss);
+        }
+        bad_reply::judge(self, reply).or_else(|| error_answer::judge(reply)).unwrap_or(Outcome::Ok)
     }
-    let (left, _) = facts.cluster.former(backend?.ip)?;
-    (*left + ENDPOINT_GRACE < journey.sent)
-        .then_some(Outcome::new(Verdict::StaleBackend, Reason::EndpointGone))
-}
 
-fn by_drop(journey: &Journey, facts: &Facts) -> Option<Outcome> {
-    let Some(dropped) = journey.dropped else {
-        let refused = journey.reply.is_none() && journey.refusal == Some(Refusal::Closed);
-        return refused.then_some(Outcome::new(Verdict::ResolverUnavailable, Reason::NotListening));
-    };
-    let on_node = |reason| Outcome {
-        direction: Some(dropped.direction),
-        ..Outcome::new(Verdict::DroppedOnNode, reason)
-    };
-    let rose = |counter| facts.rose(counter, dropped.time, dropped.time);
-    let outcome = match (dropped.by.cause, dropped.direction) {
-        // A pod that exits takes its routes with it, which is no fault of the node's.
-        (_, Direction::Reply) if !client_exists(journey, facts) => {
-            return Some(Outcome::new(Verdict::Unanswered, Reason::Stopped));
+    /// These verdicts rest on a packet not being seen, so they need a clear view of the whole path.
+    fn outcome_of_silence(&self) -> Outcome {
+        if let Some(reason) = self.gap_in_view() {
+            return Outcome::Unanswered(reason);
         }
-        (DropCause::NoSocket, _) => {
-            Outcome::new(Verdict::ResolverUnavailable, Reason::NotListening)
-        }
-        (DropCause::BufferFull, Direction::Query) => {
-            Outcome::new(Verdict::ResolverUnavailable, Reason::Overloaded)
-        }
-        // The kernel calls all three the same. A full table drops the packet before it has an entry.
-        (DropCause::Netfilter, _) if !dropped.by.tracked && rose(Counter::ConntrackFull) => {
-            on_node(Reason::ConntrackFull)
-        }
-        (DropCause::Netfilter, Direction::Query)
-            if dropped.by.tracked && journey.paired && rose(Counter::ConntrackRace) =>
-        {
-            on_node(Reason::ConntrackRace)
-        }
-        (DropCause::Netfilter, _) => on_node(Reason::Netfilter),
-        (DropCause::Tc, _) => on_node(Reason::Tc),
-        (DropCause::Routing, _) => on_node(Reason::Routing),
-        (DropCause::Neighbour, _) => on_node(Reason::Neighbour),
-        (DropCause::Checksum, _) => on_node(Reason::Checksum),
-        (DropCause::Fragment, _) => on_node(Reason::Fragment),
-        _ => on_node(Reason::Other),
-    };
-    Some(Outcome { drop_reason: dropped.by.name.copied(), ..outcome })
-}
-
-fn by_reply(journey: &Journey, reply: &Reply, now: Time, facts: &Facts) -> Outcome {
-    // Another TC program can undo NAT after our last hook.
-    let source_is_final = match reply.stage {
-        Stage::InPod => true,
-        Stage::Handed => journey.origin != Origin::Unseen && !facts.node.shares_tc,
-        Stage::OnNode => false,
-    };
-    let error = |reason| Outcome::new(Verdict::ErrorAnswer, reason);
-    match reply.status.rcode {
-        _ if lost_sight_of(journey, reply, now, facts) => {
-            Outcome::new(Verdict::Unanswered, Reason::CaptureLoss)
-        }
-        _ if source_is_final && reply.source != journey.asked.to => {
-            Outcome::new(Verdict::BadReply, Reason::WrongSource)
-        }
-        _ if reply.status.malformed => Outcome::new(Verdict::BadReply, Reason::Malformed),
-        None | Some(Rcode::NOERROR | Rcode::NXDOMAIN | Rcode::BADCOOKIE) => Outcome::OK,
-        Some(Rcode::SERVFAIL) => error(Reason::Servfail),
-        Some(Rcode::REFUSED) => error(Reason::Refused),
-        Some(Rcode::FORMERR) => error(Reason::Formerr),
-        Some(Rcode::NOTIMP) => error(Reason::Notimp),
-        Some(_) => error(Reason::Other),
+        resolver_unavailable::judge_silence(self)
+            .or_else(|| service_not_programmed::judge(self))
+            .or_else(|| lost_in_network::judge(self))
+            .unwrap_or(Outcome::Unanswered(NoVerdict::NoVisibility))
     }
-}
 
-/// Whether the reply's drop could be among events that were lost.
-fn lost_sight_of(journey: &Journey, reply: &Reply, now: Time, facts: &Facts) -> bool {
-    let until = if reply.stage == Stage::OnNode { now } else { reply.last_seen + DROP_LAG };
-    // Without the query's entry there is no telling which sighting should be the reply's last.
-    let from = if journey.first_point.is_entry() {
-        reply.first_seen
-    } else {
-        journey.sent.before(DROP_LAG)
-    };
-    events_were_lost(journey, from, until, facts)
-}
-
-/// Whether any event was lost in that time, or one of the pods at either end had one refused.
-fn events_were_lost(journey: &Journey, from: Time, to: Time, facts: &Facts) -> bool {
-    let of_pod = |pod| facts.pods.get(&pod).is_some_and(|pod| pod.losses.overlap(from, to));
-    facts.losses.overlap(from, to)
-        || (facts.shedding.overlap(from, to)
-            && (matches!(journey.origin, Origin::Pod(pod) if of_pod(pod))
-                || matches!(journey.exit, Some(Exit::Pod(pod)) if of_pod(pod))))
-}
-
-/// The verdicts that rest on a packet not being seen, and so need everything else to be known.
-fn by_silence(journey: &Journey, ending: Ending, now: Time, facts: &Facts) -> Outcome {
-    let unanswered = |reason| Outcome::new(Verdict::Unanswered, reason);
-    let silent = Outcome::new(Verdict::ResolverUnavailable, Reason::Silent);
-    let hidden = match journey.origin {
-        Origin::Pod(pod) => facts.pods.get(&pod).is_none_or(|pod| journey.sent < pod.hidden_until),
-        Origin::Unseen | Origin::File => true,
-        Origin::Node | Origin::Network => false,
-    };
-    // The query's own entry may be what was lost, a moment before it was first seen.
-    let lost = events_were_lost(journey, journey.sent.before(DROP_LAG), now, facts);
-    let to = journey.forwarded.map_or(journey.asked.to, |route| route.to);
-    match journey.exit {
-        _ if journey.origin == Origin::File => unanswered(Reason::NoVisibility),
-        _ if ending == Ending::Stopped => unanswered(Reason::Stopped),
-        _ if ending == Ending::Evicted || lost || journey.stream_gap => {
-            unanswered(Reason::CaptureLoss)
+    /// The DNS Service, if the query was sent to it and is known to have got no reply.
+    pub fn service_that_did_not_answer(&self) -> Option<&DnsService> {
+        let journey = self.journey;
+        if journey.reply.is_some() || self.reply_was_dropped() {
+            return None;
         }
-        _ if !client_exists(journey, facts) || journey.refusal == Some(Refusal::HungUp) => {
-            unanswered(Reason::Stopped)
-        }
-        _ if hidden => unanswered(Reason::NoVisibility),
-        Some(Exit::Pod(pod)) if !facts.exists(pod) => unanswered(Reason::Stopped),
-        // Without drop events, a refusal on the way in looks the same as silence.
-        Some(Exit::Pod(pod))
-            if facts.node.sees_drops && facts.pods.get(&pod).is_some_and(|pod| pod.entered) =>
-        {
-            silent
-        }
-        None if facts.node.sees_drops && facts.is_local(to.ip) => silent,
-        Some(Exit::Uplink(_)) if facts.is_cluster_dns(to.ip) && is_service_address(to, facts) => {
-            Outcome::new(Verdict::ServiceNotProgrammed, Reason::Untranslated)
-        }
-        Some(Exit::Uplink(_)) if journey.refusal.is_some() => {
-            Outcome::new(Verdict::LostInNetwork, Reason::IcmpUnreachable)
-        }
-        Some(Exit::Uplink(_)) => Outcome::new(Verdict::LostInNetwork, Reason::NoReply),
-        _ => unanswered(Reason::NoVisibility),
+        let nameserver = journey.asked.to;
+        let was_given_up = journey.dropped.is_some()
+            || matches!(self.ending, Ending::Concluded | Ending::TimedOut);
+        // A node-local cache can take over the Service's address, and needs no endpoints.
+        let went_to_cache = self.facts.is_local(nameserver.ip) && self.backend == Some(nameserver);
+        let service = self.facts.cluster.service_at(nameserver.ip, journey.sent);
+        service.filter(|_| was_given_up && !went_to_cache)
     }
-}
 
-/// `--cluster-dns` can name a resolver's own address, which needs no translation.
-fn is_service_address(to: Endpoint, facts: &Facts) -> bool {
-    facts.cluster.backend(to.ip).is_none() && !facts.is_cloud_resolver(to.ip)
-}
+    fn reply_was_dropped(&self) -> bool {
+        self.journey.dropped.is_some_and(|dropped| dropped.direction == Direction::Reply)
+    }
 
-fn client_exists(journey: &Journey, facts: &Facts) -> bool {
-    !matches!(journey.origin, Origin::Pod(pod) if !facts.exists(pod))
+    /// A pod that exits takes its routes with it, so the drop of its reply is no fault of the node.
+    fn reply_outlived_its_client(&self) -> Option<Outcome> {
+        (self.reply_was_dropped() && self.client_has_gone())
+            .then_some(Outcome::Unanswered(NoVerdict::Stopped))
+    }
+
+    fn client_has_gone(&self) -> bool {
+        matches!(self.journey.origin, Origin::Pod(pod) if !self.facts.exists(pod))
+    }
+
+    /// Whether events were lost at a time when this reply could still have been dropped.
+    fn may_have_missed_the_drop_of(&self, reply: &Reply) -> bool {
+        let until = match reply.stage {
+            Stage::OnNode => self.now,
+            Stage::Handed | Stage::InPod => reply.last_seen + DROP_LAG,
+        };
+        // If the query was not seen entering the node, its client is unknown, and so is the place
+        // where the reply should be seen last. Then a loss at any time since the query matters.
+        let from = if self.journey.first_point.is_entry() {
+            reply.first_seen
+        } else {
+            self.journey.sent.before(DROP_LAG)
+        };
+        self.events_were_lost(from, until)
+    }
+
+    /// Whether the ring overflowed in that time, or refused events of a pod at either end.
+    fn events_were_lost(&self, from: Time, to: Time) -> bool {
+        let Self { journey, facts, .. } = *self;
+        let of_pod = |pod| facts.pods.get(&pod).is_some_and(|pod| pod.losses.overlap(from, to));
+        let of_either_end = || {
+            matches!(journey.origin, Origin::Pod(pod) if of_pod(pod))
+                || matches!(journey.exit, Some(Exit::Pod(pod)) if of_pod(pod))
+        };
+        facts.losses.overlap(from, to) || (facts.shedding.overlap(from, to) && of_either_end())
+    }
+
+    /// Why the lack of a reply proves nothing, if there is such a reason.
+    fn gap_in_view(&self) -> Option<NoVerdict> {
+        let Self { journey, facts, ending, now, .. } = *self;
+        let client_is_hidden = match journey.origin {
+            Origin::Pod(pod) => {
+                facts.pods.get(&pod).is_none_or(|pod| journey.sent < pod.hidden_until)
+            }
+            Origin::Unseen | Origin::File => true,
+            Origin::Node | Origin::Network => false,
+        };
+        // The event that was lost may be the query's own entry, just before its first sighting.
+        let events_were_lost = self.events_were_lost(journey.sent.before(DROP_LAG), now);
+        let resolver_has_gone = matches!(journey.exit, Some(Exit::Pod(pod)) if !facts.exists(pod));
+
+        if journey.origin == Origin::File {
+            Some(NoVerdict::NoVisibility)
+        } else if ending == Ending::Stopped {
+            Some(NoVerdict::Stopped)
+        } else if ending == Ending::Evicted || events_were_lost || journey.stream_gap {
+            Some(NoVerdict::CaptureLoss)
+        } else if self.client_has_gone() || journey.refusal == Some(Refusal::HungUp) {
+            Some(NoVerdict::Stopped)
+        } else if client_is_hidden {
+            Some(NoVerdict::NoVisibility)
+        } else {
+            resolver_has_gone.then_some(NoVerdict::Stopped)
+        }
+    }
 }

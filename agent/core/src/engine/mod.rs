@@ -1,6 +1,7 @@
-//! The core: sightings, facts and time go in; judged queries and findings come out.
+//! The engine, which drives the correlator and the diagnosis.
 //!
-//! It does no I/O and reads no clock, so live capture, file replay and tests share all of it.
+//! Its owner gives it sightings with [`Engine::observe`], and then moves time on with
+//! [`Engine::advance`]. Only the second call hands anything to the [`Sink`].
 
 #[cfg(test)]
 mod matching;
@@ -9,31 +10,36 @@ mod matching;
 mod simulation;
 #[cfg(test)]
 mod tests;
+#[cfg(test)]
+pub(crate) mod verdicts;
 
 use std::{collections::VecDeque, time::Duration};
 
 use crate::{
     correlate::{Correlator, Detail, Ending, Handle, Journey, Notice, Origin, Sighting, SocketUse},
-    diagnose::{BlindSpot, Change, Findings, Judged, Update, judge, misdirection},
+    diagnose::{
+        BlindSpot, Change, Findings, Judged, Update, causes::wrong_nameserver::misdirection, judge,
+    },
     facts::{Facts, PodId},
     time::Time,
     wire::dns::ReplyStatus,
 };
 
-/// How long an unusual query waits before its nameserver is judged: long enough to see where it is
-/// sent on to, and well within the deadline for the finding.
+/// How long a query to an unusual address waits before its nameserver is judged. That is long enough
+/// to see where the node sends it, and well within the 250 ms that the finding is promised in.
 const NAMESERVER_DELAY: Duration = Duration::from_millis(50);
-/// How old what is known of a pod may be when it is judged on it.
+/// A pod that asks an unusual address is inspected again if its last inspection is older than this.
 const INSPECTION_AGE: Duration = Duration::from_secs(1);
 
 /// Receives what the engine concludes.
 pub trait Sink {
-    /// A query's one record.
+    /// Takes a query's verdict. Each query gets exactly one.
     fn query(&mut self, judged: &Judged<'_>, facts: &Facts);
-    /// A TCP handshake that succeeded, which has no record.
+    /// Takes a TCP handshake that succeeded, which has no record.
     fn handshake(&mut self, _judged: &Judged<'_>, _facts: &Facts) {}
-    /// A reply that came at `time`, after its query's record.
+    /// Takes a reply that came at `time`, after its query's verdict.
     fn late_reply(&mut self, journey: &Journey, time: Time, status: ReplyStatus, facts: &Facts);
+    /// Takes a finding that has opened, changed or resolved.
     fn finding(&mut self, update: &Update, change: Change, facts: &Facts);
 }
 
@@ -42,8 +48,10 @@ pub struct Engine {
     pub facts: Facts,
     pub findings: Findings,
     correlator: Correlator,
+    /// Queries to unusual addresses, each with the time at which its nameserver is to be judged.
     unusual: VecDeque<(Time, Handle)>,
     to_inspect: Vec<PodId>,
+    /// Late replies that wait for time to advance, since only then is there a sink to tell.
     late: Vec<(Handle, Time, ReplyStatus)>,
     missed_sighting: bool,
     now: Time,
@@ -59,6 +67,7 @@ impl Engine {
         self.now
     }
 
+    /// Says how much of each query's packets is to be kept for readers.
     pub fn set_detail(&mut self, detail: Detail) {
         self.correlator.detail = detail;
     }
@@ -86,7 +95,9 @@ impl Engine {
                     }
                 }
                 Notice::Answers(id) => {
-                    self.facts.pods.get_mut(&id).into_iter().for_each(|pod| pod.answers = true)
+                    if let Some(pod) = self.facts.pods.get_mut(&id) {
+                        pod.answers = true;
+                    }
                 }
                 Notice::Late(handle, time, status) => self.late.push((handle, time, status)),
             }
@@ -98,7 +109,8 @@ impl Engine {
         std::mem::take(&mut self.to_inspect)
     }
 
-    /// Moves time on. Every sighting and every loss before `now` must have been given.
+    /// Moves time on. Every sighting before `now` must have been given, and every loss of events
+    /// before it must be in the facts.
     pub fn advance(&mut self, now: Time, sink: &mut impl Sink) {
         self.now = self.now.max(now);
         let Self { facts, findings, correlator, now, missed_sighting, .. } = self;
@@ -144,7 +156,7 @@ impl Engine {
         });
     }
 
-    /// Lets time begin again, after [`Self::stop`].
+    /// Sets time back to zero after [`Self::stop`], for a file whose timestamps go backwards.
     pub fn rewind(&mut self) {
         let detail = self.correlator.detail;
         self.correlator = Correlator::default();
@@ -165,7 +177,8 @@ impl Engine {
         self.correlator.take_shed()
     }
 
-    /// Whether a packet has been seen without its way in or out, since this was last asked.
+    /// Whether a packet has been seen that was not seen entering or leaving the node, since this was
+    /// last asked. That suggests that a hook has been removed.
     pub fn take_missed_sighting(&mut self) -> bool {
         std::mem::take(&mut self.missed_sighting)
     }
@@ -181,6 +194,7 @@ impl Engine {
     }
 }
 
+/// Judges a journey that has ended, and hands the verdict to the rules and to the sink.
 fn conclude(
     journey: &Journey,
     ending: Ending,
@@ -190,7 +204,7 @@ fn conclude(
     sink: &mut impl Sink,
 ) {
     if let Some(judged) = judge(journey, ending, now, facts) {
-        // The record comes before any finding that rests on it, since findings wait for the review.
+        // The sink still hears of the query first, because findings wait for the next review.
         findings.observe(&judged, now, facts);
         if judged.is_handshake() {
             sink.handshake(&judged, facts);

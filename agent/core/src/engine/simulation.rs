@@ -1,5 +1,6 @@
-//! A million queries with known fates, seen through reordering, duplication, retransmission and
-//! lost events. Each that was seen at all must get exactly one record, and none a false verdict.
+//! Simulates a million queries with known fates, which are seen through reordering, duplication,
+//! retransmission and lost events. Each query that was seen at all must get exactly one record, and
+//! none may get a false verdict.
 
 use std::{
     cmp::Reverse,
@@ -10,6 +11,7 @@ use std::{
 use fastrand::Rng;
 
 use super::{Engine, Sink};
+use crate::phrases::title;
 use crate::{
     correlate::{DropCause, Journey, KernelDrop, Origin, Point, Sighting},
     diagnose::{Change, Judged, Update, Verdict},
@@ -29,7 +31,7 @@ const QUERIES: usize = 1_000_000;
 const RESOLVER: PodId = PodId(0);
 
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
-enum Fate {
+enum TrueFate {
     Answered,
     Servfail,
     Lost,
@@ -40,7 +42,7 @@ enum Fate {
     NotListening,
 }
 
-impl Fate {
+impl TrueFate {
     fn verdict(self) -> &'static str {
         match self {
             Self::Answered => "ok",
@@ -57,7 +59,7 @@ impl Fate {
 /// What really happened to one query, and what was made of it.
 struct Truth {
     pod: PodId,
-    fate: Fate,
+    fate: TrueFate,
     attempts: u32,
     /// Whether any sighting of the query itself survived, and whether any event of it did not.
     seen: bool,
@@ -99,7 +101,7 @@ impl World {
     }
 
     fn plan_query(&mut self, start: Time, pod: PodId, port: u16, message: &[u8], random: &mut Rng) {
-        use Fate::*;
+        use TrueFate::*;
         let query = self.truths.len();
         let fates =
             [Servfail, Lost, QueryDropped, ReplyDropped, ReplyDroppedLast, Silent, NotListening];
@@ -118,7 +120,8 @@ impl World {
             if fate != NotListening && random.u8(..10) == 0 { random.u32(2..=3) } else { 1 };
         self.truths.push(Truth { pod, fate, attempts, seen: false, damaged: false, records: 0 });
 
-        // One packet's way through the node. Its buffer's address was another's a moment ago.
+        // This plans one packet's way through the node. Buffer addresses are reused, as the kernel
+        // reuses them.
         let mut travel =
             |mut time: Time, hops: &[(Point, Route)], payload: &[u8], random: &mut Rng| {
                 let skb = 1 + self.serial % 4096;
@@ -192,9 +195,7 @@ impl Sink for World {
         let outcome = judged.outcome;
         let name: usize =
             journey.question.as_ref().unwrap().name.text().trim_end_matches('.').parse().unwrap();
-        let verdict = outcome
-            .reason
-            .map_or(outcome.verdict.to_string(), |reason| format!("{}/{reason}", outcome.verdict));
+        let verdict = title(outcome.verdict(), outcome.reason());
         let candidates = &mut self.truths[self.named[name].clone()];
         let could_be = |truth: &&mut Truth| match journey.origin {
             Origin::Pod(pod) => truth.pod == pod,
@@ -202,7 +203,7 @@ impl Sink for World {
             _ => {
                 truth.damaged
                     && truth.records == 0
-                    && (outcome.verdict == Verdict::Unanswered || truth.fate.verdict() == verdict)
+                    && (outcome.verdict() == Verdict::Unanswered || truth.fate.verdict() == verdict)
             }
         };
         let truth = candidates

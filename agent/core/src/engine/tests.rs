@@ -1,4 +1,4 @@
-//! Rules that need a clock, counters or packets that no lab can supply on demand.
+//! Tests of timing, chance and limits, which need more than a table of scenarios can say.
 
 use std::time::Duration;
 
@@ -22,7 +22,10 @@ fn a_drop_and_a_wrong_nameserver_open_within_250_ms() {
     rig.wait(ms(200));
     assert_eq!(rig.news(), ["+wrong_nameserver/not_cluster_dns", "+dropped_on_node/netfilter"]);
     rig.wait(ms(5000));
-    assert_eq!(rig.engine.findings.open().map(|it| it.finding.queries).collect::<Vec<_>>(), [1, 1]);
+    assert_eq!(
+        rig.engine.findings.open().map(|it| it.finding.impact.queries).collect::<Vec<_>>(),
+        [1, 1]
+    );
     rig.wait(Duration::from_secs(294));
     assert_eq!(rig.news(), NOTHING);
     rig.wait(ms(1000));
@@ -140,7 +143,7 @@ fn a_rising_allowance_explains_loss_and_no_security_group_is_blamed() {
         rig.engine.facts.node.rises.entry(counter).or_default().add(rig.now, rig.now + ms(1000));
         (0..12).for_each(|n| _ = rig.ask_of(if n < 9 { 7 } else { 3 }, server, server));
         rig.wait(ms(7000));
-        let message = rig.heard.findings[0].message.clone();
+        let message = rig.heard.findings[0].record().message;
         assert_eq!(rig.news(), ["+allowance_exceeded", "+lost_in_network/no_reply"]);
         assert!(
             message.contains(&counter.to_string())

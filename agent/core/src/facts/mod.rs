@@ -1,18 +1,21 @@
 //! What is known besides the packets: settings, the node, its pods and the cluster.
 //!
-//! The I/O side keeps [`Facts`] up to date; the core reads it, and notes in it only which pods
-//! answer queries and which it has asked to have inspected.
+//! The daemon keeps [`Facts`] up to date, and the core reads it. The core writes only two things
+//! there: which pods answer queries, and when it asked to have a pod inspected.
 
 mod cluster;
+mod names;
 
 use std::{collections::BTreeMap, net::IpAddr, sync::Arc, time::Duration};
 
 use foldhash::{HashMap, HashSet};
 use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
 
 use crate::time::{Calendar, Periods, Time};
 
-pub use cluster::{Backend, ClusterFacts, Contact, PodIdentity, ServiceView};
+pub use cluster::{Backend, ClusterFacts, Contact, DnsService, PodIdentity, ServiceView};
+pub use names::{BackendRef, ClientRef};
 
 /// One pod interface for one lifetime. Unlike an index, a name or an address, it is never reused.
 #[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
@@ -22,11 +25,16 @@ pub struct PodId(pub u32);
 #[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
 pub struct UplinkId(pub u32);
 
+/// What the operator has configured.
 #[derive(Clone, Debug)]
 pub struct Settings {
+    /// The addresses that pods should ask. If this is empty, the DNS Service's are used.
     pub cluster_dns: Vec<IpAddr>,
+    /// Other nameservers that pods may be given.
     pub allowed: Vec<IpNet>,
+    /// The ports that carry DNS.
     pub ports: Vec<u16>,
+    /// How long a query waits for its reply.
     pub timeout: Duration,
 }
 
@@ -41,17 +49,19 @@ impl Default for Settings {
     }
 }
 
+/// What is known about one pod on this node.
 #[derive(Clone, Debug, Default)]
 pub struct PodFacts {
+    /// The name of the node's end of its veth pair.
     pub interface: Arc<str>,
     /// When its interface went away.
     pub gone: Option<Time>,
-    /// Until when packets could reach it unseen: past a hook on the node's side of its veth, with
-    /// none on its own side.
+    /// Until when packets could reach it unseen. Another TC program can deliver a packet past the
+    /// hook on the node's side of the veth pair, and then only a hook on the pod's side sees it.
     pub hidden_until: Time,
-    /// Whether its network namespace is known, and so the drops inside it.
+    /// Whether its network namespace is known, so that drops inside it are seen too.
     pub entered: bool,
-    /// Whether it has been seen sending a reply.
+    /// Whether it has been seen sending a reply, which makes it a resolver.
     pub answers: bool,
     pub inside: Option<Inside>,
     /// When `inside` was last read, or found unreadable.
@@ -59,11 +69,12 @@ pub struct PodFacts {
     /// The Kubernetes UID in its cgroup's name.
     pub uid: Option<String>,
     pub identity: Option<Arc<PodIdentity>>,
-    /// When events of its own were refused, because it had used its share of the ring.
+    /// When its events were refused because it had used up its share of the ring buffer.
     pub losses: Periods,
 }
 
 impl PodFacts {
+    /// The best name that the pod has.
     pub fn label(&self) -> String {
         match &self.identity {
             Some(identity) => format!("{}/{}", identity.namespace, identity.name),
@@ -75,13 +86,16 @@ impl PodFacts {
 /// What can be read of a pod through one of its processes.
 #[derive(Clone, Debug, Default)]
 pub struct Inside {
-    /// From its resolv.conf, if it has one.
+    /// The nameservers in its resolv.conf, if it has that file.
     pub nameservers: Option<Vec<IpAddr>>,
+    /// Whether it has a socket on a DNS port.
     pub listens: bool,
+    /// Whether it has routes for each address family.
     pub routes_v4: bool,
     pub routes_v6: bool,
 }
 
+/// An interface that faces the network.
 #[derive(Clone, Debug, Default)]
 pub struct Uplink {
     pub name: Arc<str>,
@@ -89,8 +103,11 @@ pub struct Uplink {
     pub outer: Option<String>,
 }
 
-/// A counter whose rise is evidence.
-#[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd, strum::Display)]
+/// A counter of conntrack or of EC2's network driver, whose rise is evidence for a cause. Each is
+/// displayed by the name that its source has for it.
+#[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
+#[derive(Deserialize, Serialize, strum::Display, strum::IntoStaticStr)]
+#[serde(rename_all = "snake_case")]
 pub enum Counter {
     #[strum(to_string = "drop")]
     ConntrackFull,
@@ -104,19 +121,23 @@ pub enum Counter {
     PacketAllowance,
 }
 
+/// What is known about the node itself.
 #[derive(Clone, Debug, Default)]
 pub struct NodeFacts {
-    /// `None` for a capture file.
+    /// Its name, which a capture file lacks.
     pub name: Option<Arc<str>>,
     /// Its node group, by the labels that the cluster gives it.
     pub group: Option<String>,
     pub addresses: HashSet<IpAddr>,
+    /// The nameservers in the node's own resolv.conf.
     pub nameservers: Vec<IpAddr>,
-    /// Settings that can make the kernel drop a packet, by their dotted names.
+    /// The settings that can make the kernel drop a packet, by their dotted names.
     pub sysctls: BTreeMap<String, i64>,
+    /// When each counter rose.
     pub rises: BTreeMap<Counter, Periods>,
     /// Whether TC programs that are not ours may rewrite or redirect packets here.
     pub shares_tc: bool,
+    /// Whether the kernel's drops are being traced.
     pub sees_drops: bool,
 }
 
@@ -135,7 +156,7 @@ pub struct Facts {
 }
 
 impl Facts {
-    /// The addresses that pods should ask; empty if unknown.
+    /// The addresses that pods should ask. The list is empty if they are not known.
     pub fn cluster_dns(&self) -> &[IpAddr] {
         match &self.cluster.service {
             Some(service) if self.settings.cluster_dns.is_empty() => &service.addresses,
@@ -151,6 +172,7 @@ impl Facts {
         self.settings.ports.contains(&port)
     }
 
+    /// Whether `ip` is one of the node's own addresses.
     pub fn is_local(&self, ip: IpAddr) -> bool {
         ip.is_loopback() || self.node.addresses.contains(&ip)
     }
@@ -158,7 +180,8 @@ impl Facts {
     /// Whether `ip` may be the cloud's own resolver, which no security group or network ACL filters.
     pub fn is_cloud_resolver(&self, ip: IpAddr) -> bool {
         match ip {
-            // The smallest VPC is a /28, so its base plus two ends in these four bits.
+            // A VPC's resolver is at its base address plus two. The smallest VPC is a /28, so the
+            // last four bits of that address are always 2.
             IpAddr::V4(v4) => {
                 v4.is_link_local()
                     || (v4.to_bits() & 0xf == 2 && self.node.nameservers.contains(&ip))
@@ -169,6 +192,7 @@ impl Facts {
         }
     }
 
+    /// Whether `pod` serves DNS, so that its own queries are the upstream leg.
     pub fn is_resolver(&self, pod: &PodFacts) -> bool {
         pod.answers
             || pod.inside.as_ref().is_some_and(|inside| inside.listens)
@@ -177,8 +201,8 @@ impl Facts {
             })
     }
 
-    /// Gives each pod the identity that the cluster has for its UID. An address plays no part: the
-    /// API learns it late, and the next pod may get the same one.
+    /// Gives each pod the identity that the cluster has for its UID. Addresses are not used for
+    /// this, because the API learns them late and the next pod may get the same one.
     pub fn name_pods(&mut self) {
         for pod in self.pods.values_mut() {
             if let Some(identity) = pod.uid.as_ref().and_then(|uid| self.cluster.pods.get(uid)) {
@@ -191,6 +215,7 @@ impl Facts {
         self.pods.get(&pod).is_some_and(|pod| pod.gone.is_none())
     }
 
+    /// Whether `counter` rose at some time in `from..=to`.
     pub fn rose(&self, counter: Counter, from: Time, to: Time) -> bool {
         self.node.rises.get(&counter).is_some_and(|rises| rises.overlap(from, to))
     }

@@ -1,7 +1,7 @@
 //! Exact counts of the queries that crossed an uplink, by source, backend and second.
 //!
-//! Two nodes' ledgers for the same seconds show whether lost queries arrived. Samples could not:
-//! that none was sampled does not prove that none came.
+//! Two nodes' ledgers for the same seconds show whether lost queries arrived. Samples could not show
+//! that, because a query that was not sampled may still have come.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -14,35 +14,61 @@ use serde::{Deserialize, Serialize};
 use super::SPAN;
 use crate::{
     correlate::Direction,
-    diagnose::{Judged, Reason, Verdict},
+    diagnose::{
+        Judged, Outcome, Verdict,
+        causes::{lost_in_network::Loss, resolver_unavailable::Unavailability},
+    },
     facts::Facts,
     time::Time,
+    versions::{ExtraFields, Word},
     wire::packet::{Endpoint, Route, Transport},
 };
 
 /// Past this many counts, the oldest seconds are joined into minutes, and then forgotten.
 const MAX_ENTRIES: usize = 24_000;
-/// Sources in one second. A second with more proves nothing.
+/// The most counts in one bucket. A bucket that needed more proves nothing.
 const MAX_KEYS: usize = 4096;
-/// How far apart two nodes' clocks may be, in seconds.
+/// How many of the latest seconds are never joined into minutes.
+const ALWAYS_EXACT: i64 = 120;
+/// How many seconds apart two nodes' clocks may be.
 pub const SKEW: i64 = 1;
 /// The most seconds and sources that one claim covers.
 const CLAIM_SECONDS: i64 = 30;
 const CLAIM_SOURCES: usize = 16;
 
+/// A source address, a backend and a transport.
 type LedgerKey = (IpAddr, Endpoint, Transport);
 
+/// How some queries ended.
 #[derive(Clone, Copy, Debug, Default)]
 struct Fates {
     all: u32,
-    /// A reply was seen, and not dropped here.
+    /// Those whose reply was seen, and was not dropped on this node.
     answered: u32,
     dropped: u32,
-    /// Lost in the network for a client; ignored by the resolver for a server.
+    /// On a client's node, those that were lost in the network. On a server's node, those that the
+    /// resolver did not answer.
     silent: u32,
 }
 
 impl Fates {
+    fn of(judged: &Judged<'_>) -> Self {
+        use Unavailability::{Overloaded, Silent};
+        let is_answered =
+            judged.journey.reply.is_some() && judged.direction() != Some(Direction::Reply);
+        let is_silent = matches!(
+            judged.outcome,
+            Outcome::LostInNetwork(Loss::NoReply)
+                | Outcome::ResolverUnavailable(Silent | Overloaded)
+        );
+        Self {
+            all: 1,
+            answered: is_answered.into(),
+            dropped: (judged.outcome.verdict() == Verdict::DroppedOnNode).into(),
+            silent: is_silent.into(),
+        }
+    }
+
     fn add(&mut self, other: &Self) {
         self.all += other.all;
         self.answered += other.answered;
@@ -51,6 +77,7 @@ impl Fates {
     }
 }
 
+/// The counts of one second, or of one minute.
 #[derive(Default)]
 struct Bucket {
     /// The last second that it covers.
@@ -74,17 +101,36 @@ impl Bucket {
 pub struct Claim {
     pub backend: IpAddr,
     pub port: u16,
-    pub transport: Transport,
+    pub transport: Word<Transport>,
     pub sources: Vec<IpAddr>,
-    /// The first and the last second since 1970 that it covers.
+    /// The first and the last second that it covers, counted from 1970.
     pub seconds: (i64, i64),
-    /// What those sources sent there in that time.
+    /// How many queries those sources sent there in that time, and how many of them were lost.
     pub sent: u64,
     pub lost: u64,
+    #[serde(flatten)]
+    pub extra: ExtraFields,
+}
+
+#[cfg(any(test, feature = "testing"))]
+impl Claim {
+    /// A claim about UDP port 53 that names no source.
+    pub fn for_test(backend: IpAddr, sent: u64, lost: u64) -> Self {
+        Self {
+            backend,
+            port: 53,
+            transport: Transport::Udp.into(),
+            sources: Vec::new(),
+            seconds: (0, 9),
+            sent,
+            lost,
+            extra: ExtraFields::default(),
+        }
+    }
 }
 
 /// What a backend's node saw of a [`Claim`]'s queries.
-#[derive(Clone, Copy, Debug, Default, Deserialize, Serialize)]
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
 pub struct Arrivals {
     /// Whether nothing can have arrived unseen.
     pub complete: bool,
@@ -94,10 +140,19 @@ pub struct Arrivals {
     pub answered: u64,
     pub dropped: u64,
     pub silent: u64,
+    #[serde(flatten)]
+    pub extra: ExtraFields,
+}
+
+/// The latest stretch of losses on one path, while a claim is being put together.
+struct LatestLosses {
+    sources: BTreeSet<IpAddr>,
+    first: i64,
+    last: i64,
 }
 
 pub struct Ledger {
-    /// By first second.
+    /// The buckets, by their first seconds.
     buckets: BTreeMap<i64, Bucket>,
     /// The first second that is wholly covered.
     since: i64,
@@ -108,48 +163,26 @@ impl Ledger {
         Self { buckets: BTreeMap::new(), since: now + 1 }
     }
 
-    pub fn add(
-        &mut self,
-        Judged { journey, outcome, .. }: &Judged<'_>,
-        route: Route,
-        facts: &Facts,
-    ) {
-        let dropped = outcome.verdict == Verdict::DroppedOnNode;
-        let counts = Fates {
-            all: 1,
-            answered: (journey.reply.is_some() && outcome.direction != Some(Direction::Reply))
-                .into(),
-            dropped: dropped.into(),
-            silent: matches!(
-                outcome.reason,
-                Some(Reason::NoReply | Reason::Silent | Reason::Overloaded)
-            )
-            .into(),
-        };
+    /// Counts a query, which had the addresses in `route` when it crossed the uplink.
+    pub fn add(&mut self, judged: &Judged<'_>, route: Route, facts: &Facts) {
+        let journey = judged.journey;
         let second = facts.calendar.date(journey.sent).as_second();
-        let first = self
-            .buckets
-            .range(..=second)
-            .next_back()
-            .filter(|(_, it)| it.last >= second)
-            .map_or(second, |(first, _)| *first);
-        let bucket = self
-            .buckets
-            .entry(first)
-            .or_insert_with(|| Bucket { last: second, ..Bucket::default() });
-        bucket.add((route.from.ip, route.to, journey.transport), &counts);
+        let first = match self.buckets.range(..=second).next_back() {
+            Some((first, bucket)) if bucket.last >= second => *first,
+            _ => second,
+        };
+        let new_bucket = || Bucket { last: second, ..Bucket::default() };
+        let bucket = self.buckets.entry(first).or_insert_with(new_bucket);
+        bucket.add((route.from.ip, route.to, journey.transport), &Fates::of(judged));
     }
 
+    /// Keeps the ledger within its size and its span, first by making it coarser.
     pub fn expire(&mut self, now: i64) {
         let mut entries: usize = self.buckets.values().map(|bucket| bucket.counts.len()).sum();
         while entries > MAX_ENTRIES
-            && let Some(first) = self
-                .buckets
-                .iter()
-                .find(|(first, it)| it.last == **first && **first < now - 120)
-                .map(|(first, _)| *first)
+            && let Some(second) = self.oldest_single_second(now - ALWAYS_EXACT)
         {
-            let minute = first - first.rem_euclid(60);
+            let minute = second - second.rem_euclid(60);
             let mut joined = Bucket { last: minute + 59, ..Bucket::default() };
             for (_, bucket) in self.buckets.extract_if(minute..=minute + 59, |_, _| true) {
                 entries -= bucket.counts.len();
@@ -160,10 +193,8 @@ impl Ledger {
             self.buckets.insert(minute, joined);
         }
         let too_old = now - SPAN.as_secs().cast_signed();
-        while let Some(oldest) = self
-            .buckets
-            .first_entry()
-            .filter(|oldest| entries > MAX_ENTRIES || oldest.get().last < too_old)
+        while let Some(oldest) = self.buckets.first_entry()
+            && (entries > MAX_ENTRIES || oldest.get().last < too_old)
         {
             let bucket = oldest.remove();
             entries -= bucket.counts.len();
@@ -172,116 +203,126 @@ impl Ledger {
         self.since = self.since.max(too_old);
     }
 
-    fn overlapping(&self, (from, to): (i64, i64)) -> impl Iterator<Item = (i64, &Bucket)> {
-        self.buckets
-            .range(..=to)
-            .rev()
-            .take_while(move |(_, it)| it.last >= from)
-            .map(|(first, bucket)| (*first, bucket))
+    /// The oldest second before `limit` that has not been joined into a minute.
+    fn oldest_single_second(&self, limit: i64) -> Option<i64> {
+        let mut buckets = self.buckets.range(..limit);
+        buckets.find(|(first, bucket)| bucket.last == **first).map(|(first, _)| *first)
     }
 
-    fn sum(&self, claim: &Claim) -> Fates {
+    /// The buckets that cover any of these seconds, each with its first second. The newest is first.
+    fn overlapping(&self, (from, to): (i64, i64)) -> impl Iterator<Item = (i64, &Bucket)> {
+        let newest_first = self.buckets.range(..=to).rev().map(|(first, bucket)| (*first, bucket));
+        newest_first.take_while(move |(_, bucket)| bucket.last >= from)
+    }
+
+    fn has_overflowed(&self, seconds: (i64, i64)) -> bool {
+        self.overlapping(seconds).any(|(_, bucket)| bucket.overflowed)
+    }
+
+    /// How the queries that `claim` is about ended, by this ledger.
+    fn sum(&self, claim: &Claim, transport: Transport) -> Fates {
         let backend = Endpoint { ip: claim.backend, port: claim.port };
         let mut sum = Fates::default();
         for (_, bucket) in self.overlapping(claim.seconds) {
-            let of_source =
-                |source: &IpAddr| bucket.counts.get(&(*source, backend, claim.transport));
-            claim
-                .sources
-                .iter()
-                .take(CLAIM_SOURCES)
-                .filter_map(of_source)
-                .for_each(|counts| sum.add(counts));
+            for &source in claim.sources.iter().take(CLAIM_SOURCES) {
+                if let Some(counts) = bucket.counts.get(&(source, backend, transport)) {
+                    sum.add(counts);
+                }
+            }
         }
         sum
     }
 
-    /// A claim for the latest losses on each path since `from`, by the sources that are `wanted`.
+    /// A claim for each path's latest losses since the second `from`, by the sources that are wanted.
     pub fn claims(
         &self,
         from: i64,
         now: Time,
         facts: &Facts,
-        wanted: impl Fn(IpAddr) -> bool,
+        is_wanted: impl Fn(IpAddr) -> bool,
     ) -> Vec<Claim> {
-        let mut paths: BTreeMap<(Endpoint, Transport), (BTreeSet<IpAddr>, i64, i64)> =
-            BTreeMap::new();
-        for (first, bucket) in self.overlapping((from, settled(now, facts) - SKEW)) {
-            for (&(source, backend, transport), _) in
-                bucket.counts.iter().filter(|((source, ..), it)| it.silent > 0 && wanted(*source))
-            {
-                // Only a DNS pod has an agent beside it to ask.
-                if facts.cluster.known_backend(backend.ip).is_some() {
-                    let (sources, earliest, latest) = paths
-                        .entry((backend, transport))
-                        .or_insert((BTreeSet::new(), first, bucket.last));
-                    if bucket.last > *latest - CLAIM_SECONDS {
-                        *earliest = first;
-                        sources.extend((sources.len() < CLAIM_SOURCES).then_some(source));
+        let mut paths = BTreeMap::new();
+        for (first, bucket) in self.overlapping((from, last_settled_second(now, facts) - SKEW)) {
+            for (&(source, backend, transport), fates) in &bucket.counts {
+                // Only a DNS pod has an agent beside it that can check a claim.
+                let is_dns_pod = || facts.cluster.known_backend(backend.ip).is_some();
+                if fates.silent == 0 || !is_wanted(source) || !is_dns_pod() {
+                    continue;
+                }
+                let new = || LatestLosses { sources: BTreeSet::new(), first, last: bucket.last };
+                let losses = paths.entry((backend, transport)).or_insert_with(new);
+                if bucket.last > losses.last - CLAIM_SECONDS {
+                    losses.first = first;
+                    if losses.sources.len() < CLAIM_SOURCES {
+                        losses.sources.insert(source);
                     }
                 }
             }
         }
-        let claim = |((backend, transport), (sources, earliest, latest)): (
-            (Endpoint, _),
-            (BTreeSet<_>, i64, i64),
-        )| {
-            // The margin may reach into a joined minute, which is then counted whole.
-            let around = (earliest - SKEW, latest + SKEW);
-            let seconds = self
-                .overlapping(around)
-                .fold(around, |(from, to), (first, it)| (from.min(first), to.max(it.last)));
-            let claim = Claim {
-                backend: backend.ip,
-                port: backend.port,
-                transport,
-                sources: Vec::from_iter(sources),
-                seconds,
-                sent: 0,
-                lost: 0,
-            };
-            let Fates { all, silent, .. } = self.sum(&claim);
-            self.overlapping(seconds).all(|(_, it)| !it.overflowed).then_some(Claim {
-                sent: all.into(),
-                lost: silent.into(),
-                ..claim
-            })
-        };
-        paths.into_iter().filter_map(claim).collect()
+        let claims = paths.into_iter();
+        claims.filter_map(|((to, transport), losses)| self.claim(to, transport, losses)).collect()
     }
 
-    pub fn arrivals(&self, claim: &Claim, now: Time, facts: &Facts) -> Arrivals {
-        let (from, to) = claim.seconds;
-        let sum = self.sum(claim);
-        let moment = |second: i64| {
-            Time(
-                (i128::from(second) * 1_000_000_000 - facts.calendar.offset)
-                    .clamp(0, u64::MAX.into()) as u64,
-            )
+    /// The claim for some losses, unless the counts of their seconds are incomplete.
+    fn claim(
+        &self,
+        backend: Endpoint,
+        transport: Transport,
+        losses: LatestLosses,
+    ) -> Option<Claim> {
+        // The margin for the clocks may reach into a joined minute, which is then counted whole.
+        let with_margin = (losses.first - SKEW, losses.last + SKEW);
+        let widen = |(from, to): (i64, i64), (first, bucket): (i64, &Bucket)| {
+            (from.min(first), to.max(bucket.last))
         };
-        let start = moment(from);
-        let end = moment(to.saturating_add(1));
-        let unbroken = !facts.uplinks.is_empty()
+        let seconds = self.overlapping(with_margin).fold(with_margin, widen);
+        let mut claim = Claim {
+            backend: backend.ip,
+            port: backend.port,
+            transport: transport.into(),
+            sources: Vec::from_iter(losses.sources),
+            seconds,
+            sent: 0,
+            lost: 0,
+            extra: ExtraFields::default(),
+        };
+        let fates = self.sum(&claim, transport);
+        claim.sent = fates.all.into();
+        claim.lost = fates.silent.into();
+        (!self.has_overflowed(seconds)).then_some(claim)
+    }
+
+    /// What this ledger has of the queries that another node's `claim` is about.
+    pub fn arrivals(&self, claim: &Claim, now: Time, facts: &Facts) -> Arrivals {
+        // This version cannot have counted a transport that it does not know, so it proves nothing.
+        let Some(transport) = claim.transport.known() else { return Arrivals::default() };
+        let (from, to) = claim.seconds;
+        let start_of = |second: i64| {
+            let nanoseconds = i128::from(second) * 1_000_000_000 - facts.calendar.offset;
+            Time(nanoseconds.clamp(0, u64::MAX.into()) as u64)
+        };
+        let start = start_of(from);
+        let end = start_of(to.saturating_add(1));
+        let is_covered = self.since <= from && to <= last_settled_second(now, facts);
+        let was_watching = !facts.uplinks.is_empty()
             && !facts.losses.overlap(start, end)
             && !facts.shedding.overlap(start, end);
+        let is_within = |(first, bucket): (i64, &Bucket)| from <= first && bucket.last <= to;
+        let fates = self.sum(claim, transport);
         Arrivals {
-            complete: self.since <= from
-                && to <= settled(now, facts)
-                && unbroken
-                && self.overlapping(claim.seconds).all(|(_, it)| !it.overflowed),
-            exact: self
-                .overlapping(claim.seconds)
-                .all(|(first, it)| from <= first && it.last <= to),
-            arrived: sum.all.into(),
-            answered: sum.answered.into(),
-            dropped: sum.dropped.into(),
-            silent: sum.silent.into(),
+            complete: is_covered && was_watching && !self.has_overflowed(claim.seconds),
+            exact: self.overlapping(claim.seconds).all(is_within),
+            arrived: fates.all.into(),
+            answered: fates.answered.into(),
+            dropped: fates.dropped.into(),
+            silent: fates.silent.into(),
+            extra: ExtraFields::default(),
         }
     }
 }
 
 /// The last second whose queries have all had their verdicts.
-fn settled(now: Time, facts: &Facts) -> i64 {
+fn last_settled_second(now: Time, facts: &Facts) -> i64 {
     facts.calendar.date(now.before(facts.settings.timeout)).as_second() - 1
 }
 
@@ -312,13 +353,9 @@ mod tests {
                 );
             }
             let claim = |seconds| Claim {
-                backend: backend.ip,
-                port: 53,
-                transport: Transport::Udp,
                 sources: vec![[0; 4].into()],
                 seconds,
-                sent: 0,
-                lost: 0,
+                ..Claim::for_test(backend.ip, 0, 0)
             };
             let now = Time(seconds.end as u64 * 1_000_000_000);
             [(70, 79), (seconds.end - 20, seconds.end - 11)]

@@ -14,23 +14,27 @@ use self::{
 };
 use crate::{
     correlate::{Exit, Origin, Stage},
-    diagnose::{Asker, Change, Finding, Judged, Update, Verdict},
+    diagnose::{Asker, Change, Finding, FindingState, Judged, Outcome, Update, Verdict},
     facts::{Facts, PodIdentity},
-    record::{BackendRef, FindingState, Query},
+    record::Query,
     time::{Calendar, Time},
-    wire::packet::Endpoint,
 };
 
 pub use ledger::{Arrivals, Claim, SKEW};
 pub use report::{Hops, NodeReport, PathCount, PodPath, ReportRequest};
 
+/// How far back the memory reaches.
 pub const SPAN: Duration = Duration::from_secs(65 * 60);
 const MAX_RESOLVED: usize = 512;
+/// The most pods that a resolved finding remembers having hit.
+const MAX_PODS_PER_FINDING: usize = 256;
 /// A change of the wall clock by more than this is a jump.
 const CLOCK_STEP: Duration = Duration::from_millis(500);
-/// Sample failures: a few for each client, so that a noisy one does not push out the rest.
+/// Each client keeps a few sample failures of its own, so that a noisy one cannot push out the rest.
 const SAMPLES_PER_CLIENT: usize = 3;
 const MAX_SAMPLED_CLIENTS: usize = 512;
+/// Once a client has its samples, they are replaced no more often than this, to keep a flood cheap.
+const SAMPLE_SPACING: Duration = Duration::from_secs(1);
 
 /// A pod's namespace and name, which outlive its interface.
 type PodName = (Arc<str>, Arc<str>);
@@ -39,15 +43,23 @@ fn name_of(identity: &PodIdentity) -> PodName {
     (identity.namespace.clone(), identity.name.clone())
 }
 
+/// A finding that has resolved, with when it did and the pods that it had hit.
+struct PastFinding {
+    time: Time,
+    finding: Finding,
+    pods: Vec<PodName>,
+}
+
 pub struct History {
     started: Time,
     counts: HopCounts,
-    resolved: VecDeque<(Time, Finding, Vec<PodName>)>,
+    resolved: VecDeque<PastFinding>,
+    /// Each pod's latest failures. Clients that have no name share the key `None`.
     samples: HashMap<Option<PodName>, VecDeque<(Time, Query)>>,
-    /// Queries that left by an uplink, and those that came in by one.
+    /// The queries that left by an uplink, and those that came in by one.
     sent: Ledger,
     received: Ledger,
-    /// The calendar that the ledgers' seconds are by.
+    /// The calendar by which the ledgers' seconds were counted.
     calendar: Calendar,
     now: Time,
 }
@@ -55,15 +67,14 @@ pub struct History {
 impl History {
     pub fn new(now: Time, facts: &Facts) -> Self {
         let second = facts.calendar.date(now).as_second();
-        let (counts, resolved, samples) = Default::default();
         Self {
             started: now,
-            counts,
-            calendar: facts.calendar,
-            resolved,
-            samples,
+            counts: HopCounts::default(),
+            resolved: VecDeque::new(),
+            samples: HashMap::default(),
             sent: Ledger::new(second),
             received: Ledger::new(second),
+            calendar: facts.calendar,
             now,
         }
     }
@@ -71,14 +82,14 @@ impl History {
     /// Takes in a query, or a TCP handshake that was accepted.
     pub fn add(&mut self, judged: &Judged<'_>, facts: &Facts) {
         let Judged { journey, backend, outcome, .. } = *judged;
-        let usual = facts.is_cluster_dns(journey.asked.to.ip)
-            || backend.is_some_and(|backend| facts.cluster.known_backend(backend.ip).is_some());
-        let left = matches!(journey.exit, Some(Exit::Uplink(_)));
         if journey.origin == Origin::Network {
             return self.received.add(judged, journey.asked, facts);
         }
-        // Only a DNS pod has an agent beside it to ask.
-        if let Some(route) = journey.forwarded.filter(|_| left && usual) {
+        let is_to_cluster_dns = facts.is_cluster_dns(journey.asked.to.ip)
+            || backend.is_some_and(|backend| facts.cluster.known_backend(backend.ip).is_some());
+        let outside = journey.forwarded.filter(|_| matches!(journey.exit, Some(Exit::Uplink(_))));
+        // Only a DNS pod has an agent beside it whose ledger this one can be compared with.
+        if let Some(route) = outside.filter(|_| is_to_cluster_dns) {
             self.sent.add(judged, route, facts);
         }
         if judged.is_handshake() {
@@ -86,68 +97,73 @@ impl History {
         }
 
         let pod = Asker::of(journey).identity(facts).map(name_of);
-        let failed = outcome.verdict.is_failure();
-        if failed && (self.samples.len() < MAX_SAMPLED_CLIENTS || self.samples.contains_key(&pod)) {
-            let samples = self.samples.entry(pod.clone()).or_default();
-            // One a second is plenty, and keeps a flood cheap.
-            if samples.len() < SAMPLES_PER_CLIENT
-                || samples
-                    .back()
-                    .is_some_and(|(sent, _)| *sent + Duration::from_secs(1) < journey.sent)
-            {
-                samples.push_back((
-                    journey.sent,
-                    Query { answers: Vec::new(), ..Query::of(judged, false, facts) },
-                ));
-                samples.drain(..samples.len().saturating_sub(SAMPLES_PER_CLIENT));
-            }
+        let failed = outcome.verdict().is_failure();
+        if failed {
+            self.keep_sample(&pod, judged, facts);
         }
-        let handed = journey.reply.as_ref().is_some_and(|reply| reply.stage > Stage::OnNode)
-            && journey.dropped.is_none();
+        let was_handed_over = journey.dropped.is_none()
+            && journey.reply.as_ref().is_some_and(|reply| reply.stage > Stage::OnNode);
         let hops = Hops {
             asked: 1,
             translated: backend.is_some_and(|backend| backend != journey.asked.to).into(),
             left: (journey.exit.is_some() || journey.reply.is_some()).into(),
             came_back: journey.reply.is_some().into(),
-            returned: (handed || outcome.verdict == Verdict::Ok).into(),
+            returned: (was_handed_over || outcome == Outcome::Ok).into(),
             failed: failed.into(),
-            unknown: (outcome.verdict == Verdict::Unanswered).into(),
+            unknown: (outcome.verdict() == Verdict::Unanswered).into(),
         };
-        let source = journey.forwarded.filter(|_| left && pod.is_some()).map(|route| route.from.ip);
         let row = Row {
             transport: journey.transport,
             nameserver: Some(journey.asked.to.ip),
             backend,
-            source,
+            source: outside.filter(|_| pod.is_some()).map(|route| route.from.ip),
         };
-        self.counts.add(pod, row, usual, journey.sent, &hops);
+        self.counts.add(pod, row, is_to_cluster_dns, journey.sent, &hops);
     }
 
-    pub fn finding(&mut self, update: &Update, change: Change, facts: &Facts) {
-        if change == Change::State && update.finding.state == FindingState::Resolved {
-            self.resolved.push_back((self.now, update.finding.clone(), pods_of(update, facts)));
-            // A finding that flaps must not push the others out, so its earlier rounds go first.
-            if self.resolved.len() > MAX_RESOLVED {
-                let repeated = self
-                    .resolved
-                    .iter()
-                    .position(|(_, old, _)| old.title() == update.finding.title());
-                self.resolved.remove(repeated.filter(|&at| at < MAX_RESOLVED).unwrap_or(0));
-            }
+    fn keep_sample(&mut self, pod: &Option<PodName>, judged: &Judged<'_>, facts: &Facts) {
+        if self.samples.len() >= MAX_SAMPLED_CLIENTS && !self.samples.contains_key(pod) {
+            return;
         }
+        let sent = judged.journey.sent;
+        let samples = self.samples.entry(pod.clone()).or_default();
+        if samples.len() == SAMPLES_PER_CLIENT {
+            if samples.back().is_some_and(|(last, _)| sent <= *last + SAMPLE_SPACING) {
+                return;
+            }
+            samples.pop_front();
+        }
+        samples.push_back((sent, Query { answers: Vec::new(), ..Query::of(judged, false, facts) }));
     }
 
+    /// Takes in a change to a finding, and remembers the finding if it has resolved.
+    pub fn finding(&mut self, update: &Update, change: Change, facts: &Facts) {
+        let finding = &update.finding;
+        if change != Change::State || finding.state != FindingState::Resolved {
+            return;
+        }
+        if self.resolved.len() == MAX_RESOLVED {
+            // A finding that flaps must not push the others out, so its own earlier rounds go first.
+            let title = finding.title();
+            let earlier_round = self.resolved.iter().position(|past| past.finding.title() == title);
+            self.resolved.remove(earlier_round.unwrap_or(0));
+        }
+        let pods = pods_of(update, facts);
+        self.resolved.push_back(PastFinding { time: self.now, finding: finding.clone(), pods });
+    }
+
+    /// Forgets what is older than [`SPAN`].
     pub fn expire(&mut self, now: Time, facts: &Facts) {
         self.now = now;
         self.counts.expire(now);
-        self.resolved.retain(|&(time, ..)| now < time + SPAN);
+        self.resolved.retain(|past| now < past.time + SPAN);
         self.samples
             .retain(|_, samples| samples.back().is_some_and(|&(time, _)| now < time + SPAN));
         let second = facts.calendar.date(now).as_second();
-        let step =
-            std::mem::replace(&mut self.calendar, facts.calendar).offset - facts.calendar.offset;
+        let clock_step = self.calendar.offset - facts.calendar.offset;
+        self.calendar = facts.calendar;
         // The seconds that a clock skips would look like seconds in which nothing arrived.
-        if step.unsigned_abs() > CLOCK_STEP.as_nanos() {
+        if clock_step.unsigned_abs() > CLOCK_STEP.as_nanos() {
             self.sent = Ledger::new(second);
             self.received = Ledger::new(second);
         }
@@ -155,30 +171,24 @@ impl History {
         self.received.expire(second);
     }
 
-    /// What this node saw of the queries that another node claims to have sent it.
+    /// What this node saw of the queries that another node claims to have sent to it.
     pub fn arrivals(&self, claim: &Claim, now: Time, facts: &Facts) -> Arrivals {
         self.received.arrivals(claim, now, facts)
     }
 }
 
+/// The pods that a finding has hit. Those that have gone are known only from the finding's own list.
 fn pods_of(update: &Update, facts: &Facts) -> Vec<PodName> {
-    let known = update.askers.iter().filter_map(|asker| asker.identity(facts));
-    let listed = update
-        .finding
-        .affected
-        .iter()
-        .filter_map(|client| client.namespace.clone().zip(client.pod.clone()));
-    known.map(name_of).chain(listed).take(256).collect()
-}
-
-fn named(backend: Option<Endpoint>, facts: &Facts) -> Option<BackendRef> {
-    backend.map(|backend| BackendRef::new(backend, facts))
+    let present = update.askers.iter().filter_map(|asker| asker.identity(facts)).map(name_of);
+    let affected = update.finding.impact.affected.iter();
+    let listed = affected.filter_map(|client| client.namespace.clone().zip(client.pod.clone()));
+    present.chain(listed).take(MAX_PODS_PER_FINDING).collect()
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{testing::rig, wire::packet::Transport};
+    use crate::testing::rig;
 
     #[test]
     fn seconds_that_the_clock_skipped_prove_nothing() {
@@ -188,10 +198,7 @@ mod tests {
         let mut complete = |now, offset: i128, seconds| {
             facts.calendar.offset = offset * 1_000_000_000;
             history.expire(at(now), &facts);
-            let backend = rig::NODE.into();
-            let transport = Transport::Udp;
-            let claim =
-                Claim { backend, port: 53, transport, sources: vec![], seconds, sent: 1, lost: 1 };
+            let claim = Claim { seconds, ..Claim::for_test(rig::NODE.into(), 1, 1) };
             history.arrivals(&claim, at(now), &facts).complete
         };
         assert_eq!(

@@ -1,23 +1,26 @@
-//! What an agent tells `status`, `paths` and `explain`.
+//! The report that an agent gives to `status`, `paths` and `explain`.
 
 use std::{collections::BTreeMap, net::IpAddr, time::Duration};
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::{Claim, History, PodName, SPAN, named, pods_of};
+use super::{Claim, History, PodName, SPAN, pods_of};
 use crate::{
-    diagnose::{BlindSpot, Finding, Kind},
+    diagnose::{BlindSpot, Kind, ReportedFinding},
     engine::Engine,
-    record::{BackendRef, Query},
+    facts::BackendRef,
+    record::Query,
     time::Time,
-    wire::packet::Transport,
+    versions::{ExtraFields, Word},
+    wire::packet::{Endpoint, Transport},
 };
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct ReportRequest {
+    /// How far back to look.
     pub since: Duration,
-    /// Only this pod's queries and findings.
+    /// If this is set, the report has only that pod's findings, and also has its paths and samples.
     pub pod: Option<PodName>,
 }
 
@@ -25,15 +28,16 @@ pub struct ReportRequest {
 #[derive(Clone, Copy, Debug, Default, Deserialize, Serialize)]
 pub struct Hops {
     pub asked: u64,
+    /// Those that the node sent on to another address than the one that was asked.
     pub translated: u64,
-    /// Went out of an uplink, or to a resolver on the node.
+    /// Those that went out of an uplink, or to a resolver on the node.
     pub left: u64,
-    /// A reply reached the node.
+    /// Those whose reply reached the node.
     pub came_back: u64,
-    /// And the client.
+    /// Those whose reply reached the client.
     pub returned: u64,
     pub failed: u64,
-    /// Had no verdict.
+    /// Those whose end could not be seen.
     pub unknown: u64,
 }
 
@@ -49,37 +53,55 @@ impl Hops {
     }
 }
 
+/// The queries that all of a node's clients sent to one backend over one transport.
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct PathCount {
+    /// This is `None` for queries that did not get as far as a backend.
     pub backend: Option<BackendRef>,
-    pub transport: Transport,
+    pub transport: Word<Transport>,
     pub queries: u64,
     pub failed: u64,
+    #[serde(flatten)]
+    pub extra: ExtraFields,
 }
 
+/// The queries that one pod sent along one way.
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct PodPath {
     pub nameserver: Option<IpAddr>,
     pub backend: Option<BackendRef>,
-    pub transport: Transport,
-    /// The pod's address beyond the node, if its queries left it.
+    pub transport: Word<Transport>,
+    /// The pod's address beyond the node, if its queries left the node.
     pub source: Option<IpAddr>,
-    pub hops: Hops,
+    pub hops: ReportedHops,
+    #[serde(flatten)]
+    pub extra: ExtraFields,
+}
+
+/// [`Hops`], with any further hops that a newer agent counts.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct ReportedHops {
+    #[serde(flatten)]
+    pub counts: Hops,
+    #[serde(flatten)]
+    pub extra: ExtraFields,
 }
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct NodeReport {
     pub now: Timestamp,
-    /// Later than was asked for, if the agent's memory does not reach so far.
+    /// When the report begins. That is later than was asked if the agent's memory is too short.
     pub covers_from: Timestamp,
-    /// Open ones, and those resolved in that time.
-    pub findings: Vec<Finding>,
+    /// The findings that are open, and those that resolved in that time.
+    pub findings: Vec<ReportedFinding>,
     pub blind_spots: Vec<BlindSpot>,
     pub paths: Vec<PathCount>,
     pub claims: Vec<Claim>,
-    /// These two only for a pod.
+    /// These two lists are empty unless the request named a pod.
     pub pod_paths: Vec<PodPath>,
     pub samples: Vec<Query>,
+    #[serde(flatten)]
+    pub extra: ExtraFields,
 }
 
 impl History {
@@ -92,51 +114,67 @@ impl History {
         for (owner, row, hops) in self.counts.since(from) {
             paths.entry((row.backend, row.transport)).or_default().add(&hops);
             if pod.is_some() && owner == pod.as_ref() {
-                pod_paths
-                    .entry((row.nameserver, row.backend, row.transport, row.source))
-                    .or_default()
-                    .add(&hops);
+                let way = (row.nameserver, row.backend, row.transport, row.source);
+                pod_paths.entry(way).or_default().add(&hops);
             }
         }
 
-        let involves = |pods: &[PodName]| pod.as_ref().is_none_or(|pod| pods.contains(pod));
-        let open = engine
-            .findings
-            .open()
-            .filter(|update| involves(&pods_of(update, facts)))
-            .map(|update| &update.finding);
-        let resolved = self.resolved.iter().filter(|(time, it, pods)| {
-            *time >= from && it.kind != Kind::BlindSpot && involves(pods)
-        });
-        let own = |ip| pod.is_none() || pod_paths.keys().any(|&(.., source)| source == Some(ip));
+        let is_wanted_source =
+            |ip| pod.is_none() || pod_paths.keys().any(|&(.., source)| source == Some(ip));
+        let covers_from = facts.calendar.date(from);
+        let claims = self.sent.claims(covers_from.as_second(), now, facts, is_wanted_source);
+
         let samples = self.samples.get(pod).filter(|_| pod.is_some()).into_iter().flatten();
+        let samples = samples.filter(|(sent, _)| *sent >= from).map(|(_, query)| query.clone());
+
+        let named = |backend: Option<Endpoint>| Some(BackendRef::new(backend?, facts));
+        let paths = paths.into_iter().map(|((backend, transport), hops)| PathCount {
+            backend: named(backend),
+            transport: transport.into(),
+            queries: hops.asked,
+            failed: hops.failed,
+            extra: ExtraFields::default(),
+        });
+        let pod_paths =
+            pod_paths.into_iter().map(|((nameserver, backend, transport, source), counts)| {
+                PodPath {
+                    nameserver,
+                    backend: named(backend),
+                    transport: transport.into(),
+                    source,
+                    hops: ReportedHops { counts, extra: ExtraFields::default() },
+                    extra: ExtraFields::default(),
+                }
+            });
         NodeReport {
             now: facts.calendar.date(now),
-            covers_from: facts.calendar.date(from),
-            findings: open.chain(resolved.map(|(_, finding, _)| finding)).cloned().collect(),
+            covers_from,
+            findings: self.findings_since(from, pod.as_ref(), engine),
             blind_spots: engine.findings.blind_spots(),
-            claims: self.sent.claims(facts.calendar.date(from).as_second(), now, facts, own),
-            samples: samples
-                .filter(|(sent, _)| *sent >= from)
-                .map(|(_, query)| query.clone())
-                .collect(),
-            paths: (paths.into_iter())
-                .map(|((backend, transport), hops)| PathCount {
-                    backend: named(backend, facts),
-                    transport,
-                    queries: hops.asked,
-                    failed: hops.failed,
-                })
-                .collect(),
-            pod_paths: (pod_paths.into_iter())
-                .map(|((nameserver, backend, transport, source), hops)| PodPath {
-                    nameserver,
-                    backend: named(backend, facts),
-                    transport,
-                    source,
-                    hops,
-                })
-                .collect(),
+            paths: paths.collect(),
+            claims,
+            pod_paths: pod_paths.collect(),
+            samples: samples.collect(),
+            extra: ExtraFields::default(),
         }
+    }
+
+    /// The open findings and then those that resolved since `from`, of one pod or of all.
+    fn findings_since(
+        &self,
+        from: Time,
+        pod: Option<&PodName>,
+        engine: &Engine,
+    ) -> Vec<ReportedFinding> {
+        let is_wanted = |pods: &[PodName]| pod.is_none_or(|pod| pods.contains(pod));
+        let open =
+            engine.findings.open().filter(|update| is_wanted(&pods_of(update, &engine.facts)));
+        let resolved = self.resolved.iter().filter(|past| {
+            past.time >= from
+                && past.finding.cause.kind() != Kind::BlindSpot
+                && is_wanted(&past.pods)
+        });
+        let all = open.map(|update| &update.finding).chain(resolved.map(|past| &past.finding));
+        all.map(ReportedFinding::from).collect()
     }
 }

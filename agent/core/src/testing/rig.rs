@@ -3,9 +3,10 @@
 use std::time::Duration;
 
 use super::build::{self, endpoint};
+use crate::history::History;
 use crate::{
     correlate::{DropCause, Journey, KernelDrop, Point, Sighting},
-    diagnose::{Change, Finding, Judged, Update},
+    diagnose::{Change, Finding, FindingState, Judged, Update},
     engine::{Engine, Sink},
     facts::{Facts, NodeFacts, PodFacts, PodId, Settings, Uplink, UplinkId},
     record::Query,
@@ -16,11 +17,21 @@ use crate::{
     },
 };
 
+/// The DNS Service's address.
 pub const SERVICE: &str = "172.20.0.10:53";
+/// Its backends: two on other nodes, and one that is a pod on this node.
 pub const BACKEND: &str = "10.0.2.4:53";
+pub const OTHER_BACKEND: &str = "10.0.3.4:53";
+pub const LOCAL_BACKEND: &str = "10.0.1.15:53";
+/// The node's own nameserver.
 pub const VPC_RESOLVER: &str = "10.0.0.2:53";
 pub const NODE: [u8; 4] = [10, 0, 101, 10];
+/// The number of pods on the node. Pod number N has the address 10.0.1.N.
 pub const PODS: u32 = 16;
+/// The pod that asks in most tests, and the number of the one at [`LOCAL_BACKEND`].
+pub const POD: PodId = PodId(1);
+pub const RESOLVER_POD: u32 = 15;
+/// The two directions of the node's uplink.
 pub const OUT: Point = Point::Out(UplinkId(2));
 pub const IN: Point = Point::In(UplinkId(2));
 
@@ -28,6 +39,7 @@ pub fn ms(count: u64) -> Duration {
     Duration::from_millis(count)
 }
 
+/// A drop on the node, of a packet that is `tracked` by conntrack or not.
 pub fn dropped(cause: DropCause, tracked: bool) -> Point {
     Point::Dropped(KernelDrop { pod: None, cause, name: None, tracked })
 }
@@ -36,10 +48,12 @@ pub fn client(pod: u32, port: u16) -> Endpoint {
     Endpoint { ip: [10, 0, 1, pod as u8].into(), port }
 }
 
+/// The addresses that a reply has to a query on `route`.
 pub fn back(route: Route) -> Route {
     Route { from: route.to, to: route.from }
 }
 
+/// A healthy node with one uplink, which knows cluster DNS but has no Kubernetes API.
 pub fn facts() -> Facts {
     let pod = |id| {
         (
@@ -62,23 +76,32 @@ pub fn facts() -> Facts {
     }
 }
 
+/// A sink that keeps what it is told.
 #[derive(Default)]
 pub struct Heard {
     pub queries: Vec<Query>,
     pub late: usize,
     pub findings: Vec<Finding>,
+    /// An agent's memory, for tests that ask for its report.
+    pub history: Option<History>,
 }
 
 impl Sink for Heard {
     fn query(&mut self, judged: &Judged<'_>, facts: &Facts) {
         self.queries.push(Query::of(judged, false, facts));
+        if let Some(history) = &mut self.history {
+            history.add(judged, facts);
+        }
     }
 
     fn late_reply(&mut self, _: &Journey, _: Time, _: ReplyStatus, _: &Facts) {
         self.late += 1;
     }
 
-    fn finding(&mut self, update: &Update, change: Change, _: &Facts) {
+    fn finding(&mut self, update: &Update, change: Change, facts: &Facts) {
+        if let Some(history) = &mut self.history {
+            history.finding(update, change, facts);
+        }
         self.findings.extend((change == Change::State).then(|| update.finding.clone()));
     }
 }
@@ -102,6 +125,7 @@ impl Sent {
     }
 }
 
+/// An engine, with its clock and its sink.
 pub struct Rig {
     pub engine: Engine,
     pub heard: Heard,
@@ -121,6 +145,7 @@ impl Default for Rig {
 }
 
 impl Rig {
+    /// Shows the engine a packet, five microseconds after the last one.
     pub fn see(&mut self, point: Point, packet: &[u8]) {
         self.now += Duration::from_micros(5);
         self.engine.observe(&Sighting { time: self.now, point, skb: 0xff00, packet });
@@ -131,14 +156,22 @@ impl Rig {
         let until = self.now + span;
         while self.now < until {
             self.now = until.min(self.now + ms(20));
+            if let Some(history) = &mut self.heard.history {
+                history.expire(self.now, &self.engine.facts);
+            }
             self.engine.advance(self.now, &mut self.heard);
         }
     }
 
-    /// A new flow's query, as far as leaving the pod.
-    pub fn enter(&mut self, pod: u32, nameserver: &str, backend: &str) -> Sent {
+    /// A number for a new flow, which serves as its source port and as its query's ID.
+    pub fn new_flow(&mut self) -> u16 {
         self.flows = self.flows.wrapping_add(1);
-        let from = client(pod, self.flows);
+        self.flows
+    }
+
+    /// Sends a new flow's query as far as out of its pod.
+    pub fn enter(&mut self, pod: u32, nameserver: &str, backend: &str) -> Sent {
+        let from = client(pod, self.new_flow());
         let asked = Route { from, to: endpoint(nameserver) };
         let forwarded = Route { from, to: endpoint(backend) };
         let sent = Sent {
@@ -151,7 +184,7 @@ impl Rig {
         sent
     }
 
-    /// The same, as far as leaving the node.
+    /// Sends a new flow's query as far as out of the node.
     pub fn ask_of(&mut self, pod: u32, nameserver: &str, backend: &str) -> Sent {
         let sent = self.enter(pod, nameserver, backend);
         self.see(OUT, &sent.packet(sent.forwarded));
@@ -175,7 +208,7 @@ impl Rig {
     /// The changes to findings since this was last asked, such as `+path_blocked`.
     pub fn news(&mut self) -> Vec<String> {
         let sign = |finding: &Finding| {
-            if finding.state == crate::record::FindingState::Open { '+' } else { '-' }
+            if finding.state == FindingState::Open { '+' } else { '-' }
         };
         self.heard
             .findings

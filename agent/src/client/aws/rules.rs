@@ -7,8 +7,10 @@
 use std::{collections::BTreeMap, net::IpAddr};
 
 use ipnet::IpNet;
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 use whydns_core::{phrases::quoted, wire::packet::Transport};
+
+use crate::protocol::answers::Denial;
 
 /// The address ranges of managed prefix lists, by the lists' IDs.
 pub type PrefixLists = BTreeMap<String, Vec<IpNet>>;
@@ -82,16 +84,6 @@ pub struct End {
     pub subnet: String,
     pub groups: Vec<Group>,
     pub acl: Acl,
-}
-
-/// A rule that is missing or in the way.
-#[derive(Clone, Debug, Serialize)]
-pub struct Denial {
-    /// The security group's or network ACL's ID.
-    pub id: String,
-    pub message: String,
-    /// The `aws` command that would let the path through. whydns never runs it.
-    pub command: String,
 }
 
 /// The number of a network ACL's default rule, which denies whatever no other rule matches.

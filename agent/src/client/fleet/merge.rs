@@ -1,182 +1,161 @@
-//! Merges the nodes' findings into one for each cause, and says what its victims share.
+//! Merges the nodes' findings into one for each cause, and finds what its victims have in common.
 
 use std::{
+    cmp::Reverse,
     collections::{BTreeMap, BTreeSet},
-    io::{self, Write},
+    sync::Arc,
 };
 
-use serde::{Serialize, Serializer};
+use jiff::Timestamp;
 use whydns_core::{
-    diagnose::{Finding, Kind},
-    phrases::{count, listed},
-    record::{FindingState, MAX_AFFECTED},
+    diagnose::{MAX_AFFECTED, ReportedFinding},
+    facts::{BackendRef, ClientRef},
 };
 
-use super::survey::Survey;
-use crate::render::paint::Paint;
+use super::NodeGroups;
+use crate::protocol::answers::{CloudVerdict, LossCause, PodTrouble};
 
-/// Why queries that left their node were not answered, once the backend's agent has been asked.
-#[derive(Clone, Copy, Debug, Eq, PartialEq, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Cause {
-    PathBlocked,
-    ReturnPathBlocked,
-    DroppedOnBackendNode,
-    SilentResolver,
-}
-
+/// All the evidence for one cause.
 #[derive(Clone, Debug)]
 pub struct Merged {
-    /// The hardest-hit node's finding, with the figures of all.
-    pub finding: Finding,
-    /// The hardest hit first.
+    /// The finding of the node that was hit hardest.
+    pub lead: ReportedFinding,
+    /// All the nodes that have it, with the hardest hit first.
     pub nodes: Vec<String>,
-    /// The node group that all of them are in, if the cluster has others.
-    pub group: Option<String>,
-    /// What the victims have in common, in words.
-    pub shared: Option<String>,
-    pub cause: Option<Cause>,
+    /// The figures of all those nodes together.
+    pub since: Timestamp,
+    pub time: Timestamp,
+    pub queries: u64,
+    pub clients: usize,
+    pub affected: Vec<ClientRef>,
+    pub common_group: Option<CommonGroup>,
+    pub common_owner: Option<CommonOwner>,
+    /// What the backend's agent, the Kubernetes API and the cloud's rules add.
+    pub corroboration: Option<Corroboration>,
+    pub outage: Option<Outage>,
+    pub cloud: Vec<CloudVerdict>,
 }
 
-impl Serialize for Merged {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let Ok(serde_json::Value::Object(mut fields)) = serde_json::to_value(&self.finding) else {
-            return serializer.serialize_none();
-        };
-        fields.remove("node");
-        let more = serde_json::json!({"type": "finding", "nodes": self.nodes, "group": self.group, "shared": self.shared, "cause": self.cause});
-        fields.extend(more.as_object().cloned().unwrap_or_default());
-        fields.serialize(serializer)
-    }
+/// The node group that all the affected nodes are in, in a cluster that has other nodes too.
+#[derive(Clone, Debug)]
+pub struct CommonGroup {
+    pub name: String,
+    pub size: usize,
+}
+
+/// The namespace that all the affected pods are in, and their workload if they share that too.
+#[derive(Clone, Debug)]
+pub struct CommonOwner {
+    pub namespace: Arc<str>,
+    pub workload: Option<Arc<str>>,
+}
+
+/// What the agent on a backend's node saw of the queries that another node lost.
+#[derive(Clone, Debug)]
+pub struct Corroboration {
+    pub cause: LossCause,
+    pub client_node: String,
+    pub lost: u64,
+    pub backend: BackendRef,
+    /// The backend's node's own finding about those queries, which knows the details.
+    pub counterpart: Option<ReportedFinding>,
+}
+
+/// The state of cluster DNS when none of its pods is ready.
+#[derive(Clone, Debug)]
+pub struct Outage {
+    pub pods: usize,
+    /// The first of those pods, and what is wrong with it.
+    pub example: String,
+    pub trouble: PodTrouble,
 }
 
 impl Merged {
-    pub fn new(finding: Finding) -> Self {
-        let nodes = finding.node.iter().map(ToString::to_string).collect();
-        Self { finding, nodes, group: None, shared: None, cause: None }
-    }
-
-    pub fn is_open_fault(&self) -> bool {
-        self.finding.state == FindingState::Open && self.finding.kind.is_fault()
-    }
-
-    /// Takes in another finding of the same cause, which has hit no harder.
-    pub fn absorb(&mut self, other: &Finding) {
-        let own = &mut self.finding;
-        own.since = own.since.min(other.since);
-        own.time = own.time.max(other.time);
-        own.queries = own.queries.saturating_add(other.queries);
-        let new: Vec<_> = other
-            .affected
-            .iter()
-            .filter(|client| !own.affected.contains(client))
-            .cloned()
-            .collect();
-        let in_both = other.affected.len() - new.len();
-        own.clients = own.clients.saturating_add(other.clients.saturating_sub(in_both));
-        own.affected.extend(new);
-        let node =
-            other.node.iter().map(ToString::to_string).filter(|node| !self.nodes.contains(node));
-        self.nodes.extend(node.collect::<Vec<_>>());
-    }
-
-    fn find_what_is_shared(&mut self, groups: &BTreeMap<String, Option<String>>) {
-        let mut shared = Vec::new();
-        let group =
-            only(self.nodes.iter().map(|node| groups.get(node).and_then(Option::as_ref))).flatten();
-        let members = groups.values().filter(|it| it.as_ref() == group).count();
-        if let Some(group) = group.filter(|_| members < groups.len()) {
-            shared.push(format!(
-                "every affected node is in node group {group} ({} of {})",
-                self.nodes.len(),
-                count(members, "node")
-            ));
-            self.group = Some(group.clone());
+    pub fn new(lead: ReportedFinding) -> Self {
+        let record = &lead.record;
+        Self {
+            nodes: record.node.iter().map(ToString::to_string).collect(),
+            since: record.since,
+            time: record.time,
+            queries: record.queries,
+            clients: record.clients,
+            affected: record.affected.clone(),
+            common_group: None,
+            common_owner: None,
+            corroboration: None,
+            outage: None,
+            cloud: Vec::new(),
+            lead,
         }
-        let affected = &self.finding.affected;
-        let all_listed = self.finding.affected.len() == self.finding.clients;
-        if let Some(Some(namespace)) = only(affected.iter().map(|client| client.namespace.as_ref()))
-            .filter(|_| all_listed && affected.len() > 1)
-        {
-            shared.push(
-                match only(affected.iter().map(|client| client.workload.as_ref())).flatten() {
-                    Some(workload) => {
-                        format!("every affected pod belongs to {namespace}/{workload}")
-                    }
-                    None => format!("every affected pod is in namespace {namespace}"),
-                },
-            );
-        }
-        self.shared = (!shared.is_empty()).then(|| shared.join("; "));
-        self.finding.affected.truncate(MAX_AFFECTED);
     }
 
-    pub fn print(&self, out: &mut impl Write, paint: Paint) -> io::Result<()> {
-        let finding = &self.finding;
-        let mut lines = Vec::new();
-        if finding.queries > 0 {
-            let queries = count(finding.queries, "query");
-            let clients = count(finding.clients, "client");
-            lines.push((
-                "  hit: ",
-                format!(
-                    "{queries} from {clients} ({}) on {}",
-                    listed(&finding.affected),
-                    listed(&self.nodes)
-                ),
-            ));
+    /// Merges findings that have one cause. It returns `None` if there are none.
+    fn of(mut findings: Vec<&ReportedFinding>, groups: &NodeGroups) -> Option<Self> {
+        findings.sort_by_key(|finding| Reverse(finding.record.queries));
+        let (&lead, others) = findings.split_first()?;
+        let mut merged = Self::new(lead.clone());
+        // One node can have several findings of one cause, if it resolved and came back.
+        let mut nodes = BTreeSet::from([&lead.record.node]);
+        let mut clients = BTreeSet::from_iter(&lead.record.affected);
+        for ReportedFinding { record, .. } in others {
+            merged.since = merged.since.min(record.since);
+            merged.time = merged.time.max(record.time);
+            merged.queries = merged.queries.saturating_add(record.queries);
+            let new: Vec<_> = record.affected.iter().filter(|it| !clients.contains(it)).collect();
+            let counted_already = record.affected.len() - new.len();
+            merged.clients =
+                merged.clients.saturating_add(record.clients.saturating_sub(counted_already));
+            merged.affected.extend(new.iter().copied().cloned());
+            clients.extend(new);
+            if nodes.insert(&record.node) {
+                merged.nodes.extend(record.node.as_deref().map(String::from));
+            }
         }
-        lines.extend(self.shared.clone().map(|shared| ("  clue:", shared)));
-        writeln!(out)?;
-        paint.finding_with(out, finding, &lines)
+        merged.common_group = common_group(&merged.nodes, groups);
+        // What the listed clients share says nothing if some clients are not listed.
+        if merged.affected.len() == merged.clients {
+            merged.common_owner = common_owner(&merged.affected);
+        }
+        merged.affected.truncate(MAX_AFFECTED);
+        Some(merged)
     }
 }
 
-/// The value that all items have.
-fn only<T: Ord>(items: impl Iterator<Item = T>) -> Option<T> {
-    let mut distinct: BTreeSet<_> = items.collect();
-    distinct.pop_first().filter(|_| distinct.is_empty())
+/// One finding for each cause. Those that are open come first, and each part is ordered by kind.
+pub fn merge<'a>(
+    findings: impl Iterator<Item = &'a ReportedFinding>,
+    groups: &NodeGroups,
+) -> Vec<Merged> {
+    let mut findings: Vec<_> = findings.collect();
+    // Findings with evidence go first, so that it is they which the later ones are compared with.
+    findings.sort_by_key(|finding| (!finding.has_evidence(), Reverse(finding.record.queries)));
+    let mut by_subject = BTreeMap::<_, Vec<Vec<_>>>::new();
+    for finding in findings {
+        let record = &finding.record;
+        let key = (!record.is_open(), &record.kind, &record.reason, record.subject());
+        let causes = by_subject.entry(key).or_default();
+        match causes.iter_mut().find(|members| finding.agrees_with(members[0])) {
+            Some(members) => members.push(finding),
+            None => causes.push(vec![finding]),
+        }
+    }
+    by_subject.into_values().flatten().filter_map(|members| Merged::of(members, groups)).collect()
 }
 
-/// What tells two findings of one kind and reason apart.
-fn subject(finding: &Finding) -> String {
-    let backend = finding.backend.as_ref().map(|backend| backend.endpoint());
-    match (finding.kind, finding.reason.as_deref()) {
-        (Kind::WrongNameserver | Kind::ServiceNotProgrammed | Kind::BadReply, _) => {
-            format!("{:?}", finding.nameserver)
-        }
-        (Kind::DroppedOnNode, _) => format!("{:?}", finding.direction),
-        (Kind::SearchPath, _) => format!(
-            "{:?}",
-            finding.affected.first().map(|client| (&client.namespace, &client.workload))
-        ),
-        (Kind::PathBlocked | Kind::LostInNetwork, _) => {
-            format!("{backend:?} {:?}", finding.transport)
-        }
-        (Kind::ErrorAnswer | Kind::AllowanceExceeded | Kind::BlindSpot, _)
-        | (_, Some("no_endpoints")) => String::new(),
-        _ => format!("{backend:?}"),
-    }
+fn common_group(nodes: &[String], groups: &NodeGroups) -> Option<CommonGroup> {
+    let name = only(nodes.iter().map(|node| groups.get(node)?.as_ref()))?;
+    let size = groups.values().filter(|group| group.as_ref() == Some(name)).count();
+    (size < groups.len()).then(|| CommonGroup { name: name.clone(), size })
 }
 
-/// One finding for each cause: those that are open, by kind, and then those that are over.
-pub fn merge(survey: &Survey, groups: &BTreeMap<String, Option<String>>) -> Vec<Merged> {
-    let mut all: Vec<_> =
-        survey.reports.values().flat_map(|reported| &reported.report.findings).collect();
-    all.sort_by_key(|finding| std::cmp::Reverse(finding.queries));
-    let mut causes = BTreeMap::<_, Merged>::new();
-    for finding in all {
-        let key = (
-            finding.state == FindingState::Resolved,
-            finding.kind,
-            finding.reason.clone(),
-            subject(finding),
-        );
-        causes
-            .entry(key)
-            .and_modify(|merged| merged.absorb(finding))
-            .or_insert_with(|| Merged::new(finding.clone()));
-    }
-    causes.values_mut().for_each(|merged| merged.find_what_is_shared(groups));
-    causes.into_values().collect()
+fn common_owner(clients: &[ClientRef]) -> Option<CommonOwner> {
+    let namespace = only(clients.iter().map(|client| client.namespace.clone()))?;
+    let workload = only(clients.iter().map(|client| client.workload.clone()));
+    (clients.len() > 1).then_some(CommonOwner { namespace, workload })
+}
+
+/// The value that every item has, if each has one and they are all the same.
+fn only<T: PartialEq>(mut items: impl Iterator<Item = Option<T>>) -> Option<T> {
+    let first = items.next()??;
+    items.all(|item| item.as_ref() == Some(&first)).then_some(first)
 }

@@ -1,54 +1,41 @@
-//! The whole cluster's answer: asks the agents, merges their findings, and has one node's agent
-//! check another's story.
+//! The whole cluster's answer. It asks the agents, merges their findings, and has one node's agent
+//! check what another's says.
+//!
+//! Findings stay evidence throughout: [`merge`] gathers it, [`corroborate`] and [`dns_pods`] add to
+//! it, and only [`wording`] makes the sentences.
 
-#![forbid(unsafe_code)]
-
+mod agents;
 mod corroborate;
 pub mod coverage;
-mod dns_pods;
+pub mod dns_pods;
 pub mod explain;
 pub mod merge;
 pub mod paths;
-mod prometheus;
+pub mod prometheus;
 pub mod status;
 pub mod survey;
+mod wording;
 
-use std::time::Duration;
+use std::collections::BTreeMap;
 
-use super::remote::ClusterOptions;
-use crate::{protocol::values::duration, render::output::Format};
+use anyhow::Result;
+use serde::de::DeserializeOwned;
+use tokio::time::Instant;
 
-pub use merge::Merged;
-pub use survey::Fleet;
+use crate::protocol::answers::DnsPod;
 
-/// The flags of every command that looks back.
-#[derive(Clone, Debug, clap::Args)]
-pub struct Window {
-    /// How far to look back; agents remember an hour
-    #[arg(long, value_name = "DURATION", default_value = "15m", value_parser = duration)]
-    pub since: Duration,
+pub use agents::LiveFleet;
 
-    /// Text, or one JSON object
-    #[arg(short, long, value_enum, default_value_t, ignore_case = true)]
-    pub output: Format,
+/// Each node's name, with its node group if it has one.
+pub type NodeGroups = BTreeMap<String, Option<String>>;
 
-    #[command(flatten)]
-    pub cluster: ClusterOptions,
-}
+/// A cluster's nodes, and the means to ask about them.
+pub trait Fleet {
+    fn nodes(&self) -> &NodeGroups;
 
-/// The flags of the commands that ask every node.
-#[derive(Clone, Debug, clap::Args)]
-pub struct Scope {
-    /// The node label that names its group [default: EKS's, eksctl's, Karpenter's, GKE's or AKS's]
-    #[arg(long, value_name = "LABEL", value_parser = |text: &str| Ok::<_, String>(text.trim().to_owned()))]
-    pub group_by: Option<String>,
+    /// Asks the agent on `node` one question.
+    async fn get<T: DeserializeOwned>(&self, node: &str, url: &str, deadline: Instant)
+    -> Result<T>;
 
-    /// Read the Prometheus that scrapes the agents, instead of asking each node
-    #[arg(long, value_name = "URL", value_parser = prometheus::url)]
-    pub prometheus: Option<hyper::Uri>,
-}
-
-/// `false` for an open fault; `None` if there is none, but not everything was seen.
-fn health<'a>(mut findings: impl Iterator<Item = &'a Merged>, all_seen: bool) -> Option<bool> {
-    if findings.any(Merged::is_open_fault) { Some(false) } else { all_seen.then_some(true) }
+    async fn dns_pods(&self) -> Result<Vec<DnsPod>>;
 }

@@ -14,7 +14,7 @@ use serde::de::DeserializeOwned;
 use super::{ApiServer, ask};
 use crate::protocol::api;
 
-/// `check` can wait six seconds for a lookup.
+/// How long an agent may take. It must cover `check`, which can wait six seconds for a lookup.
 const PATIENCE: Duration = Duration::from_secs(20);
 const MAX_ANSWER: usize = 16 << 20;
 
@@ -23,9 +23,10 @@ pub struct AgentPod {
     pub namespace: String,
     pub name: String,
     pub node: String,
+    /// The name of the ServiceAccount whose tokens it accepts.
     pub reader: String,
     port: u16,
-    /// Why it cannot be asked.
+    /// Why it cannot be asked, if it is not running.
     pub trouble: Option<String>,
 }
 
@@ -39,6 +40,7 @@ impl Drop for Tunnel {
 }
 
 impl AgentPod {
+    /// The agent that runs in `pod`, if that has a node and the annotations of one.
     pub fn of(pod: &Pod) -> Option<Self> {
         let state = pod
             .status

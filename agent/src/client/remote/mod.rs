@@ -1,6 +1,4 @@
-//! The laptop's side: finds agents with the operator's kubeconfig, and asks them over port-forward.
-
-#![forbid(unsafe_code)]
+//! Finds the agents with the operator's kubeconfig, and reaches them by port-forward.
 
 mod agent;
 pub mod trace;
@@ -43,7 +41,7 @@ pub struct ClusterOptions {
 }
 
 impl ClusterOptions {
-    /// For a command that is about to work locally, where these flags would do nothing.
+    /// Refuses these flags for a command that works on this machine, where they would do nothing.
     pub fn refuse_without_node(&self) -> Result<()> {
         let given =
             self.kubeconfig.is_some() || self.context.is_some() || self.agent_namespace.is_some();
@@ -55,7 +53,7 @@ impl ClusterOptions {
     }
 }
 
-/// The operator may not do this.
+/// The error for something that RBAC does not let the operator do. It holds a phrase for that act.
 #[derive(Debug)]
 pub struct Forbidden(String);
 
@@ -71,12 +69,13 @@ impl std::fmt::Display for Forbidden {
 
 impl std::error::Error for Forbidden {}
 
+/// A connection to the cluster's API server, with the operator's credentials.
 pub struct ApiServer {
     pub client: Client,
     agent_namespace: Option<String>,
 }
 
-/// Waits for an attempt to `act`, and explains its failure.
+/// Waits for a request, and explains its failure. `act` says what it does, such as "list nodes".
 pub async fn ask<T>(act: &str, request: impl Future<Output = kube::Result<T>>) -> Result<T> {
     let answer = tokio::time::timeout(PATIENCE, request).await;
     answer.map_err(|_| anyhow!("the API server does not answer an attempt to {act}"))?.map_err(
@@ -131,7 +130,7 @@ impl ApiServer {
         selection.field_selector = node.map(|node| format!("spec.nodeName={node}"));
         let agents: Vec<_> =
             ask(&act, pods.list(&selection)).await?.iter().filter_map(AgentPod::of).collect();
-        // Anyone can put the label on a pod of their own, so we must not pick for the operator.
+        // Anyone can put the label on a pod of their own, so only the operator can say which are real.
         let namespaces: std::collections::BTreeSet<_> =
             agents.iter().map(|agent| &agent.namespace).collect();
         ensure!(
@@ -145,7 +144,7 @@ impl ApiServer {
     /// The running agent on `node`.
     pub async fn agent_on(&self, node: &str) -> Result<AgentPod> {
         let mut agents = self.agents(Some(node)).await?;
-        // During an upgrade, the one that is not on its way out.
+        // During an upgrade a node has two agents. The one that runs is sorted last.
         agents.sort_by_key(|agent| agent.trouble.is_none());
         match agents.pop() {
             Some(AgentPod { trouble: Some(trouble), namespace, name, .. }) => {
@@ -167,6 +166,7 @@ impl ApiServer {
                     !names.iter().any(|name| name == node),
                     "{node} has no whydns agent: install the chart, or check that its DaemonSet selects this node"
                 );
+                // The names that begin most like the one that was typed come first.
                 names.sort_by_key(|name| {
                     std::cmp::Reverse(
                         name.bytes().zip(node.bytes()).take_while(|(a, b)| a == b).count(),
@@ -195,7 +195,7 @@ impl ApiServer {
         Ok(node)
     }
 
-    /// A token that `agent` and its fellows accept.
+    /// Asks Kubernetes for a token that `agent` and the other agents of its release accept.
     pub async fn token(&self, agent: &AgentPod) -> Result<String> {
         let accounts = Api::<ServiceAccount>::namespaced(self.client.clone(), &agent.namespace);
         let spec = TokenRequestSpec {

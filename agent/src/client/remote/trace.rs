@@ -1,4 +1,4 @@
-//! A trace streamed from an agent, through broken connections and restarts.
+//! Streams a trace from an agent, and carries on after a broken connection or the agent's restart.
 
 use std::time::Duration;
 
@@ -16,7 +16,7 @@ use crate::protocol::{
 };
 
 const RETRY: Duration = Duration::from_secs(1);
-/// The largest record has a few 64 KiB packets.
+/// The longest line that is accepted. The largest real record has a few packets of 64 KiB.
 const MAX_LINE: usize = 8 << 20;
 
 pub struct RemoteTrace<'a> {
@@ -24,33 +24,31 @@ pub struct RemoteTrace<'a> {
     node: String,
     request: TraceRequest,
     connection: Option<(Incoming, Tunnel)>,
-    /// The totals of sessions that have ended, and of this one so far.
+    /// The totals of the sessions that have ended, and those of this session so far.
     earlier: Summary,
     current: Summary,
     last_heard: Timestamp,
+    /// Whether a `ready` record has been passed on. Those of later sessions are not.
     is_ready: bool,
     /// A gap that the reader has not been told of.
     gap: Option<Record>,
 }
 
 impl<'a> RemoteTrace<'a> {
-    /// Connects. This is the only failure that is reported; later ones are retried.
+    /// Connects to the agent. Only this first attempt can fail; later ones are repeated.
     pub async fn start(
         cluster: &'a ApiServer,
         node: String,
         request: TraceRequest,
     ) -> Result<Self> {
-        let earlier = Summary::default();
-        let current = Summary::default();
-        let last_heard = Timestamp::now();
         let mut this = Self {
             cluster,
             node,
             request,
             connection: None,
-            earlier,
-            current,
-            last_heard,
+            earlier: Summary::default(),
+            current: Summary::default(),
+            last_heard: Timestamp::now(),
             is_ready: false,
             gap: None,
         };
@@ -72,17 +70,18 @@ impl<'a> RemoteTrace<'a> {
             if self.request.resume.replace((session.to_owned(), 0)).is_some() {
                 self.gap = Some(self.gap_until_now("restarted, or was out of reach for too long"));
             }
-            self.earlier.add(&std::mem::take(&mut self.current));
+            self.earlier.add(std::mem::take(&mut self.current));
         }
         self.connection = Some((response.into_body(), tunnel));
         Ok(())
     }
 
     fn gap_until_now(&self, why: &str) -> Record {
-        let [from, to] = [self.last_heard, Timestamp::now()].map(|time| time.strftime("%T"));
+        let from = self.last_heard.strftime("%T");
+        let to = Timestamp::now().strftime("%T");
         let message =
             format!("no records from {from} to {to} UTC: the agent on {} {why}", self.node);
-        Record::Gap(Gap { reason: GapReason::Reconnected, records_lost: None, message })
+        Record::Gap(Gap::new(GapReason::Reconnected, None, message))
     }
 
     /// Sends batches of records to `out` until that closes.
@@ -112,7 +111,8 @@ impl<'a> RemoteTrace<'a> {
         // Room is reserved first, so that a record is counted only if it will be printed.
         while let Ok(room) = out.reserve().await {
             let (body, _) = self.connection.as_mut().context("not connected")?;
-            // In short waits, so that a process that was suspended does not take that for silence.
+            // Several short waits are used in place of one long one. If this process is suspended,
+            // only one of them runs out, and the agent is not taken to be silent.
             let mut missed = 0;
             let frame = loop {
                 match tokio::time::timeout(HEARTBEAT, body.frame()).await {
@@ -138,18 +138,16 @@ impl<'a> RemoteTrace<'a> {
         Ok(())
     }
 
-    /// The record in `line`, if it is one to print.
+    /// Takes in one line, and returns its record if that is one to print.
     fn take(&mut self, line: &[u8]) -> Option<Record> {
         self.request.resume.iter_mut().for_each(|(_, offset)| *offset += line.len() as u64);
-        match serde_json::from_slice(line) {
+        match Record::parse(line) {
             Ok(Record::Summary(summary)) => self.current = summary,
             Ok(Record::Ready(_)) if std::mem::replace(&mut self.is_ready, true) => {}
             Ok(record) => return Some(record),
             Err(_) => {
                 if self.earlier.records_lost == 0 {
-                    tracing::warn!(
-                        "the agent sends records that this version does not understand; upgrade this command"
-                    );
+                    tracing::warn!("the agent sends lines that are not JSON records");
                 }
                 self.earlier.records_lost += 1;
             }
@@ -163,7 +161,7 @@ impl<'a> RemoteTrace<'a> {
             .gap
             .take()
             .or(self.connection.is_none().then(|| self.gap_until_now("is out of reach")));
-        self.earlier.add(&self.current);
+        self.earlier.add(self.current);
         gap.into_iter().chain([Record::Summary(self.earlier)]).collect()
     }
 }

@@ -6,9 +6,14 @@ use std::{collections::BTreeMap, net::IpAddr};
 
 use anyhow::Result;
 use whydns_core::{
-    diagnose::{Finding, Reason, misconfigured, wrongly_given},
+    diagnose::{
+        BlindSpot, FindingRecord,
+        causes::wrong_nameserver::{misconfigured, wrongly_given},
+    },
     facts::{Contact, Facts, PodId},
+    health::Health,
     phrases::{count, listed},
+    versions::ExtraFields,
 };
 
 use crate::{
@@ -16,7 +21,7 @@ use crate::{
         capture::{Capture, Control, now},
         node::{counters, ethtool},
     },
-    protocol::audit::{Audit, Grade, Item},
+    protocol::audit::{Audit, Grade, Item, UplinkCounters},
 };
 
 pub async fn audit(control: &Control) -> Result<Audit> {
@@ -25,46 +30,47 @@ pub async fn audit(control: &Control) -> Result<Audit> {
         .ask(|capture: &mut Capture| {
             capture.refresh();
             let findings = &capture.engine.findings;
-            let open: Vec<_> = findings.open().map(|update| update.finding.clone()).collect();
+            let open: Vec<_> = findings.open().map(|update| update.finding.record()).collect();
             (capture.engine.facts.clone(), open, findings.blind_spots(), capture.has_bridged_pods())
         })
         .await?;
 
-    let mut uplink_counters = BTreeMap::new();
+    let mut uplink_counters = UplinkCounters::new();
     for uplink in facts.uplinks.values() {
-        uplink_counters.extend(
-            ethtool::statistics(&uplink.name)
-                .map(|all| (uplink.name.clone(), all.into_iter().collect())),
-        );
+        let counters = ethtool::statistics(&uplink.name);
+        uplink_counters
+            .extend(counters.map(|all| (uplink.name.clone(), all.into_iter().collect())));
     }
-    let (pods, misdirected) = pods(&facts);
-    // A finding from real queries says the same with more evidence.
-    let is_new = |new: &Finding| {
-        !findings.iter().any(|old| (old.kind, old.nameserver) == (new.kind, new.nameserver))
-    };
-    let misdirected: Vec<_> = misdirected.into_iter().filter(is_new).collect();
-    findings.extend(misdirected);
+    let (pods, mut misconfigured) = pods(&facts);
+    // If the pods have asked that nameserver already, their finding says the same with more evidence.
+    misconfigured.retain(|new| {
+        !findings.iter().any(|old| old.kind == new.kind && old.nameserver == new.nameserver)
+    });
+    findings.extend(misconfigured);
 
-    let mut checks =
-        vec![kubernetes(&facts), cluster_dns(&facts), pods, node_resolver(&facts), hostname];
-    checks.extend([
+    let checks = vec![
+        kubernetes(&facts),
+        cluster_dns(&facts),
+        pods,
+        node_resolver(&facts),
+        hostname,
         forwarding(&facts),
         reverse_path(&facts),
         bridge(&facts, bridged),
         conntrack(&facts),
         allowances(&uplink_counters),
-    ]);
-    let fault = checks.iter().any(|item| item.status == Grade::Fault)
-        || findings.iter().any(|it| it.kind.is_fault());
-    let blind = blind_spots.iter().any(|spot| spot.code.hides_outcomes());
-    let healthy = if fault { Some(false) } else { (!blind).then_some(true) };
+    ];
+    let fault_is_open = checks.iter().any(|item| item.status == Grade::Fault)
+        || findings.iter().any(FindingRecord::is_fault);
+    let saw_everything = !blind_spots.iter().any(BlindSpot::hides_outcomes);
     Ok(Audit {
         node: facts.node.name.clone(),
-        healthy,
+        healthy: Health::judge(fault_is_open, saw_everything),
         checks,
         findings,
         blind_spots,
         uplink_counters,
+        extra: ExtraFields::default(),
     })
 }
 
@@ -98,8 +104,8 @@ fn cluster_dns(facts: &Facts) -> Item {
 }
 
 /// Judges each pod's resolv.conf, without waiting for it to ask.
-fn pods(facts: &Facts) -> (Item, Vec<Finding>) {
-    let mut wrong: BTreeMap<(IpAddr, Reason), Vec<PodId>> = BTreeMap::new();
+fn pods(facts: &Facts) -> (Item, Vec<FindingRecord>) {
+    let mut wrong: BTreeMap<_, Vec<PodId>> = BTreeMap::new();
     let present = || facts.pods.iter().filter(|(_, pod)| pod.gone.is_none());
     let mut read = 0;
     for (&id, pod) in present() {
@@ -127,7 +133,7 @@ fn pods(facts: &Facts) -> (Item, Vec<Finding>) {
         }
     };
     let finding = |((nameserver, reason), pods): (_, Vec<_>)| {
-        misconfigured(nameserver, reason, &pods, now(), facts)
+        misconfigured(nameserver, reason, &pods, now(), facts).record()
     };
     (item, wrong.into_iter().map(finding).collect())
 }
@@ -170,7 +176,7 @@ fn reverse_path(facts: &Facts) -> Item {
             .get(&format!("net.ipv4.conf.{}.rp_filter", interface.replace('.', "/")))
             .copied()
     };
-    // The kernel uses the larger of the two values.
+    // The kernel uses the larger of an interface's own value and the one for all interfaces.
     let mut strict: Vec<_> = facts
         .uplinks
         .values()
@@ -236,7 +242,7 @@ fn conntrack(facts: &Facts) -> Item {
     Item::new("conntrack", status, format!("{used} of {limit} entries in use; {history}"))
 }
 
-fn allowances(uplinks: &BTreeMap<std::sync::Arc<str>, BTreeMap<String, u64>>) -> Item {
+fn allowances(uplinks: &UplinkCounters) -> Item {
     let of_uplink = |(name, all): (_, &BTreeMap<String, u64>)| {
         let all: Vec<_> = all.clone().into_iter().collect();
         counters::allowances(&all).into_iter().map(move |(counter, value)| (name, counter, value))

@@ -10,21 +10,20 @@ use k8s_openapi::{
 use kube::{Api, Client, api::PostParams};
 use tokio::sync::mpsc;
 use whydns_core::{
-    diagnose::{Finding, Kind, Update},
+    diagnose::{FindingRecord, FindingState, Kind, Severity, Update},
     facts::Facts,
-    record::FindingState,
     time::Time,
 };
 
 use crate::{daemon::hub::Listener, protocol::kubernetes};
 
-/// This node's allowance: a burst, and then one Event for each interval.
+/// A node may post this many Events at once, and after that one for each interval.
 const BURST: u32 = 25;
 const INTERVAL: Duration = Duration::from_secs(12);
 /// How soon one object can get an Event for the same kind of fault again.
 const REPEAT: Duration = Duration::from_secs(300);
 const PODS_PER_FINDING: usize = 3;
-/// The API server's own limit for the newer Events API, which readers may assume.
+/// The longest message. It is the limit of the newer Events API, which readers may rely on.
 const MAX_MESSAGE: usize = 1024;
 
 /// Posts Events in the background. Those that cannot be posted are dropped.
@@ -48,12 +47,13 @@ pub fn listener(client: Client, clock: fn() -> Time) -> Listener {
     Box::new(move |update, _, facts| {
         for object in objects(update, facts) {
             if limit.allows((object.uid.clone(), update.finding.title()), clock()) {
-                let _ = sender.try_send(event(&update.finding, object));
+                let _ = sender.try_send(event(&update.finding.record(), object));
             }
         }
     })
 }
 
+/// The objects that get an Event for a finding: the node if it is a fault, and a few of its pods.
 fn objects(Update { finding, askers }: &Update, facts: &Facts) -> Vec<ObjectReference> {
     let reference = |kind: &str, namespace: Option<&str>, name: &str, uid: &str| ObjectReference {
         api_version: Some("v1".into()),
@@ -63,7 +63,7 @@ fn objects(Update { finding, askers }: &Update, facts: &Facts) -> Vec<ObjectRefe
         uid: Some(uid.into()),
         ..ObjectReference::default()
     };
-    if finding.state != FindingState::Open || finding.kind == Kind::BlindSpot {
+    if finding.state != FindingState::Open || finding.cause.kind() == Kind::BlindSpot {
         return Vec::new();
     }
     let pods = askers.iter().filter_map(|asker| {
@@ -73,16 +73,18 @@ fn objects(Update { finding, askers }: &Update, facts: &Facts) -> Vec<ObjectRefe
         .take(PODS_PER_FINDING)
         .map(|pod| reference("Pod", Some(&pod.namespace), &pod.name, &pod.uid));
     // `kubectl describe node` looks for the name in place of the UID, as the kubelet writes it.
+    let is_fault = finding.cause.kind().severity() == Severity::Fault;
     let node = finding
+        .impact
         .node
         .as_deref()
-        .filter(|_| finding.kind.is_fault())
+        .filter(|_| is_fault)
         .map(|node| reference("Node", None, node, node));
     node.into_iter().chain(pods).collect()
 }
 
-fn event(finding: &Finding, object: ObjectReference) -> Event {
-    let word = |word: &str| word[..1].to_uppercase() + &word[1..];
+fn event(finding: &FindingRecord, object: ObjectReference) -> Event {
+    let capitalised = |word: &str| word[..1].to_uppercase() + &word[1..];
     let mut message = format!("{}. Next: {}", finding.message, finding.next_step);
     message.truncate(message.floor_char_boundary(MAX_MESSAGE));
     let node = finding.node.as_deref().map(String::from);
@@ -93,10 +95,10 @@ fn event(finding: &Finding, object: ObjectReference) -> Event {
             ..ObjectMeta::default()
         },
         involved_object: object,
-        type_: Some(if finding.kind.is_fault() { "Warning" } else { "Normal" }.into()),
+        type_: Some(if finding.is_fault() { "Warning" } else { "Normal" }.into()),
         reason: Some(format!(
             "DNS{}",
-            finding.kind.to_string().split('_').map(word).collect::<String>()
+            finding.kind.to_string().split('_').map(capitalised).collect::<String>()
         )),
         message: Some(message),
         count: Some(1),
@@ -109,11 +111,13 @@ fn event(finding: &Finding, object: ObjectReference) -> Event {
     }
 }
 
+/// The limits on how many Events this node posts.
 #[derive(Default)]
 struct Limit {
     /// When the allowance will be whole again.
     refilled: Time,
-    /// Only Events that were allowed, so the allowance bounds this too.
+    /// When each object last got an Event with each title. Only Events that were allowed are kept,
+    /// so the allowance also bounds the size of this map.
     recent: HashMap<(Option<String>, String), Time>,
 }
 
@@ -133,6 +137,21 @@ impl Limit {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_fault_is_told_to_the_node_and_to_the_pods_that_it_hits() {
+        use whydns_core::testing::{
+            rig::Rig,
+            scenario::{play, prelude::*},
+        };
+        let mut rig = Rig::default();
+        play(&mut rig, &[Given(kubernetes), Ask(Queries { fate: QueryDropped(NETFILTER), ..ONE })]);
+        let update = rig.engine.findings.open().next().unwrap();
+        let objects = objects(update, &rig.engine.facts).into_iter();
+        let events: Vec<_> =
+            objects.map(|object| event(&update.finding.record(), object)).collect();
+        insta::assert_snapshot!("events", serde_json::to_string_pretty(&events).unwrap());
+    }
 
     #[test]
     fn events_are_limited_for_each_object_and_in_all() {

@@ -1,4 +1,4 @@
-//! The Prometheus metrics, as the plain counts that capture keeps.
+//! The Prometheus metrics. The capture thread keeps them as plain counts, and a scrape takes a copy.
 
 mod scrape;
 
@@ -6,7 +6,7 @@ use std::{collections::BTreeMap, fmt, net::IpAddr, sync::Arc, time::Duration};
 
 use foldhash::{HashMap, HashSet};
 use whydns_core::{
-    diagnose::{Asker, Judged, Leg, Reason, Verdict},
+    diagnose::{Asker, Judged, Leg, Outcome, Verdict},
     facts::Facts,
     time::Time,
     wire::{dns::Rcode, packet::Transport},
@@ -15,8 +15,9 @@ use whydns_core::{
 pub use scrape::Scrape;
 
 const MAX_NAMESPACES: usize = 128;
-/// Backends of cluster DNS, and as many others.
+/// The most backends that get a label of their own. Those of cluster DNS may use twice as many.
 const MAX_BACKENDS: usize = 64;
+/// The label that stands for all the values past a limit.
 const OVERFLOW: &str = "_other";
 /// How long series outlive their namespace's last pod or their backend's last query.
 const KEEP: Duration = Duration::from_secs(600);
@@ -31,11 +32,11 @@ pub enum LossStage {
     Ring,
     /// A table of queries, connections or fragments was full.
     Table,
-    /// A hook was removed or displaced; one for each time.
+    /// A hook was removed or displaced. The events cannot be counted, so each time counts as one.
     Hook,
 }
 
-/// A label's value, of which there is a limited number.
+/// The value of a label that may have only so many different values.
 #[derive(Clone, Debug, Eq, Hash, PartialEq)]
 enum Capped<T> {
     Absent,
@@ -44,6 +45,8 @@ enum Capped<T> {
 }
 
 impl<T: Clone + Eq + std::hash::Hash + fmt::Display> Capped<T> {
+    /// Gives `value` a label of its own if it has one already, or if `used` has `room` for another.
+    /// `used` has each value with the time at which it was last seen.
     fn admit(value: Option<&T>, used: &mut HashMap<T, Time>, room: usize, now: Time) -> Self {
         let Some(value) = value else { return Self::Absent };
         if let Some(last) = used.get_mut(value) {
@@ -75,7 +78,7 @@ struct Latency {
     sum: f64,
 }
 
-type QueryLabels = (Leg, Capped<Arc<str>>, Verdict, Option<Reason>);
+type QueryLabels = (Leg, Capped<Arc<str>>, Outcome);
 
 #[derive(Clone, Debug, Default)]
 pub struct Metrics {
@@ -98,7 +101,7 @@ impl Metrics {
             MAX_NAMESPACES,
             journey.sent,
         );
-        *self.queries.entry((leg, namespace, outcome.verdict, outcome.reason)).or_default() += 1;
+        *self.queries.entry((leg, namespace, outcome)).or_default() += 1;
 
         let room = MAX_BACKENDS * if facts.is_cluster_dns(journey.asked.to.ip) { 2 } else { 1 };
         let backend = Capped::admit(
@@ -107,7 +110,7 @@ impl Metrics {
             room,
             journey.sent,
         );
-        *self.paths.entry((leg, backend, journey.transport, outcome.verdict)).or_default() += 1;
+        *self.paths.entry((leg, backend, journey.transport, outcome.verdict())).or_default() += 1;
 
         if let Some(reply) = &journey.reply {
             let qtype = journey.question.as_ref().and_then(|question| question.qtype.known());
@@ -176,7 +179,7 @@ mod tests {
         }
         rig.engine.facts.pods.remove(&PodId(1));
         let mut metrics = hub.metrics.unwrap();
-        // In each case one of them is the overflow's.
+        // In each family, one of the series is the overflow's.
         assert_eq!([metrics.queries.len(), metrics.paths.len()], [129, 129]);
         metrics.expire(rig.now + KEEP, &rig.engine.facts);
         assert_eq!([metrics.queries.len(), metrics.paths.len()], [1, 1]);

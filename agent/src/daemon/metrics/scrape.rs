@@ -16,13 +16,15 @@ use super::{BUCKETS, Latency, LossStage, Metrics};
 #[derive(Debug)]
 pub struct Scrape {
     counts: Metrics,
-    findings: BTreeMap<(String, String), u64>,
+    /// How many findings are open, by kind and reason.
+    findings: BTreeMap<(&'static str, &'static str), u64>,
     interfaces: Vec<(&'static str, &'static str, u64)>,
+    /// The node's name and its group.
     node: [String; 2],
 }
 
 impl Scrape {
-    /// `interfaces` has each role, state and count.
+    /// `interfaces` says how many interfaces there are in each role and state.
     pub fn new(
         counts: Metrics,
         engine: &Engine,
@@ -36,7 +38,7 @@ impl Scrape {
             .chain(engine.findings.blind_findings())
         {
             *findings
-                .entry((finding.kind.to_string(), finding.reason.clone().unwrap_or_default()))
+                .entry((finding.cause.kind().into(), finding.cause.reason().unwrap_or_default()))
                 .or_default() += 1;
         }
         let node = &engine.facts.node;
@@ -56,6 +58,7 @@ impl Scrape {
     }
 }
 
+/// Encodes one family of counters or gauges, with its series sorted by their labels.
 fn family<const N: usize>(
     encoder: &mut DescriptorEncoder<'_>,
     (name, help, kind): (&str, &str, MetricType),
@@ -64,7 +67,7 @@ fn family<const N: usize>(
 ) -> fmt::Result {
     let mut family = encoder.encode_descriptor(name, help, None, kind)?;
     for (values, count) in series.collect::<BTreeMap<_, _>>() {
-        // Real values have none of these, and the encoder would write them as they are.
+        // The encoder does not escape these characters, and no real value has them.
         let values = values
             .map(|value| value.replace(|c: char| c == '"' || c == '\\' || c.is_control(), "_"));
         let labels: Vec<_> = labels.into_iter().zip(values).collect();
@@ -87,9 +90,10 @@ impl Collector for Scrape {
             encoder,
             ("queries", "DNS queries, by how they ended.", Counter),
             ["leg", "namespace", "verdict", "reason"],
-            counts.queries.iter().map(|((leg, namespace, verdict, reason), &count)| {
-                let reason = reason.map(|reason| reason.to_string()).unwrap_or_default();
-                ([leg.to_string(), namespace.label(), verdict.to_string(), reason], count)
+            counts.queries.iter().map(|((leg, namespace, outcome), &count)| {
+                let verdict = outcome.verdict().to_string();
+                let reason = outcome.reason().unwrap_or_default().to_owned();
+                ([leg.to_string(), namespace.label(), verdict, reason], count)
             }),
         )?;
         family(
@@ -133,7 +137,7 @@ impl Collector for Scrape {
             ["kind", "reason"],
             self.findings
                 .iter()
-                .map(|((kind, reason), &count)| ([kind.clone(), reason.clone()], count)),
+                .map(|(&(kind, reason), &count)| ([kind, reason].map(String::from), count)),
         )?;
         let stages = [LossStage::Ring, LossStage::Table, LossStage::Hook];
         family(

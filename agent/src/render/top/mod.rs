@@ -1,7 +1,5 @@
 //! `top`: a live view of one node's trace.
 
-#![forbid(unsafe_code)]
-
 pub mod model;
 pub mod view;
 
@@ -37,7 +35,8 @@ pub fn run(mut records: Receiver<Vec<Record>>) -> Result<()> {
             };
             if drawn.is_none_or(|drawn| drawn.elapsed() >= REDRAW) {
                 model.expire(second);
-                terminal.draw(|frame| view::draw(frame, &model, Paint::for_stdout().0))?;
+                terminal
+                    .draw(|frame| view::draw(frame, &model, Paint::for_stdout().is_coloured))?;
                 drawn = Some(Instant::now());
             }
             if event::poll(if idle { POLL } else { Duration::ZERO })? {

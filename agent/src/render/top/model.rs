@@ -3,14 +3,14 @@
 use std::collections::{BTreeMap, VecDeque};
 
 use whydns_core::{
-    diagnose::{Finding, Leg},
-    record::{FindingState, Query},
+    diagnose::{FindingRecord, Leg},
+    record::Query,
 };
 
-use crate::protocol::stream::{Ready, Record};
+use crate::protocol::stream::{GapReason, Ready, Record};
 
 pub const WINDOW_SECONDS: u64 = 60;
-/// Rows of one table in one second; the rest are counted together.
+/// The most rows that one table gets in one second. Further ones are counted together.
 const MAX_ROWS: usize = 256;
 /// The upper bounds of the latency bars, in microseconds.
 pub const LATENCIES: [(u64, &str); 5] = [
@@ -27,6 +27,7 @@ pub struct RowTally {
     pub failed: u64,
 }
 
+/// One of the tables, with a tally for each name.
 #[derive(Default)]
 pub struct Ranking(BTreeMap<String, RowTally>);
 
@@ -50,6 +51,7 @@ impl Ranking {
     }
 }
 
+/// The counts of one second, or of the whole window.
 #[derive(Default)]
 pub struct TopCounts {
     pub paths: Ranking,
@@ -61,8 +63,8 @@ pub struct TopCounts {
 #[derive(Default)]
 pub struct Model {
     pub ready: Option<Ready>,
-    pub findings: Vec<Finding>,
-    /// The latest word of missing records, and the second that it came in.
+    pub findings: Vec<FindingRecord>,
+    /// The latest notice of missing records, with the second that it came in.
     pub gap: Option<(u64, String)>,
     seconds: VecDeque<(u64, TopCounts)>,
 }
@@ -74,17 +76,17 @@ impl Model {
             Record::Query(query) => self.count(&query, second),
             Record::Finding(finding) => {
                 self.findings.retain(|known| known.id != finding.id);
-                self.findings.extend((finding.state == FindingState::Open).then_some(finding));
-                self.findings.sort_by_key(|finding| finding.kind);
+                self.findings.extend(finding.is_open().then_some(finding));
+                self.findings.sort_by(|a, b| a.kind.cmp(&b.kind));
             }
             Record::Gap(gap) => {
                 // A new agent sends its own findings, and will never resolve the old one's.
-                if gap.records_lost.is_none() {
+                if gap.reason == GapReason::Reconnected {
                     self.findings.clear();
                 }
                 self.gap = Some((second, gap.message));
             }
-            Record::LateReply(_) | Record::Summary(_) => {}
+            Record::LateReply(_) | Record::Summary(_) | Record::Unknown(_) => {}
         }
     }
 
@@ -96,10 +98,10 @@ impl Model {
         let asked = &query.asked;
         let tally = RowTally { queries: 1, failed: query.verdict.is_failure().into() };
         counts.paths.add(asked.server_label(), tally, MAX_ROWS);
-        let workload = match (asked.leg, &asked.client.namespace, &asked.client.workload) {
+        let workload = match (asked.leg.known(), &asked.client.namespace, &asked.client.workload) {
             (_, Some(namespace), Some(workload)) => format!("{namespace}/{workload}"),
-            (Leg::Node, ..) => "(the node)".into(),
-            (Leg::Server, ..) => "(other nodes)".into(),
+            (Some(Leg::Node), ..) => "(the node)".into(),
+            (Some(Leg::Server), ..) => "(other nodes)".into(),
             _ => asked.client.label(),
         };
         counts.workloads.add(workload, tally, MAX_ROWS);
@@ -107,9 +109,8 @@ impl Model {
             counts.failing.add(name, tally, MAX_ROWS);
         }
         if let Some(latency) = asked.latency_us {
-            counts.latencies[LATENCIES
-                .partition_point(|&(bound, _)| bound <= latency)
-                .min(LATENCIES.len() - 1)] += 1;
+            let bar = LATENCIES.partition_point(|&(bound, _)| bound <= latency);
+            counts.latencies[bar.min(LATENCIES.len() - 1)] += 1;
         }
     }
 

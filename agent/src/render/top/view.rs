@@ -25,7 +25,7 @@ pub fn draw(frame: &mut Frame<'_>, model: &Model, coloured: bool) {
     let totals = model.totals();
     let area = frame.area();
     let lines = findings(model, palette);
-    // Wrapping at words takes a little more than the characters alone.
+    // Lines are wrapped between words, which takes about a twelfth more room than their width.
     let wrapped: usize = lines
         .iter()
         .map(|line| {
@@ -90,7 +90,7 @@ fn findings(model: &Model, palette: Palette) -> Vec<Line<'static>> {
         model.gap.iter().map(|(_, message)| labelled("gap".into(), Color::Yellow, message)),
     );
     for (at, finding) in model.findings.iter().enumerate() {
-        let colour = if finding.kind.is_fault() { Color::Red } else { Color::Yellow };
+        let colour = if finding.is_fault() { Color::Red } else { Color::Yellow };
         lines.push(labelled(printable(&finding.title()).into(), colour, &finding.message));
         lines.extend((at == 0).then(|| labelled("next:".into(), Color::Cyan, &finding.next_step)));
     }
@@ -98,7 +98,7 @@ fn findings(model: &Model, palette: Palette) -> Vec<Line<'static>> {
         .ready
         .iter()
         .flat_map(|ready| &ready.blind_spots)
-        .filter(|spot| spot.code.hides_outcomes());
+        .filter(|spot| spot.hides_outcomes());
     lines.extend(hiding.map(|spot| labelled("blind".into(), Color::Yellow, &spot.message)));
     if lines.is_empty() {
         lines.push(Line::styled("None", palette.of(Color::Green)));

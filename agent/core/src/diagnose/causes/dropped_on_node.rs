@@ -1,0 +1,455 @@
+//! This node's kernel dropped the query or its reply.
+
+use std::{net::IpAddr, sync::Arc};
+
+use serde::{Deserialize, Serialize};
+use strum::{IntoStaticStr, VariantNames};
+
+use super::Cause;
+use crate::{
+    correlate::{Direction, DropCause, Origin},
+    diagnose::{
+        case::Example,
+        evidence::{Evidence, Impact, Particulars, Subject, Words},
+        published::FindingRecord,
+        rule::{Brief, Clue, Rule, Scene},
+        verdict::{Ended, Judged, Outcome},
+    },
+    facts::{Contact, Counter, Facts},
+    phrases::{listed, quoted},
+    wire::packet::Transport,
+};
+
+/// The part of the kernel that dropped a packet.
+#[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
+#[derive(Deserialize, Serialize, IntoStaticStr, VariantNames)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum Dropper {
+    Netfilter,
+    Tc,
+    Routing,
+    Neighbour,
+    ConntrackFull,
+    ConntrackRace,
+    Checksum,
+    Fragment,
+    Other,
+}
+
+pub(crate) fn judge(ended: &Ended<'_>) -> Option<Outcome> {
+    let dropped = ended.journey.dropped?;
+    let rose = |counter| ended.facts.rose(counter, dropped.time, dropped.time);
+    let is_one_of_a_pair = dropped.direction == Direction::Query && ended.journey.paired;
+    Some(Outcome::DroppedOnNode(match dropped.by.cause {
+        // The kernel gives conntrack's drops the same name as a firewall's, so its counters must
+        // tell them apart. A full table drops a packet before that has an entry.
+        DropCause::Netfilter if !dropped.by.tracked && rose(Counter::ConntrackFull) => {
+            Dropper::ConntrackFull
+        }
+        DropCause::Netfilter
+            if dropped.by.tracked && is_one_of_a_pair && rose(Counter::ConntrackRace) =>
+        {
+            Dropper::ConntrackRace
+        }
+        DropCause::Netfilter => Dropper::Netfilter,
+        DropCause::Tc => Dropper::Tc,
+        DropCause::Routing => Dropper::Routing,
+        DropCause::Neighbour => Dropper::Neighbour,
+        DropCause::Checksum => Dropper::Checksum,
+        DropCause::Fragment => Dropper::Fragment,
+        _ => Dropper::Other,
+    }))
+}
+
+#[derive(Default)]
+pub struct DroppedOnNodeRule;
+
+impl Rule for DroppedOnNodeRule {
+    type Reason = Dropper;
+    /// What was dropped, and the kernel's name for the drop.
+    type Detail = (Direction, Option<&'static str>);
+
+    fn observe(&mut self, judged: &Judged<'_>, _: &Scene<'_>) -> Option<Clue<Self>> {
+        let Outcome::DroppedOnNode(reason) = judged.outcome else { return None };
+        let detail = (judged.direction()?, judged.drop_reason());
+        Some(Clue { reason, server: None, detail, amount: 0 })
+    }
+
+    fn is_same_traffic(brief: &Brief<'_, Self>, judged: &Judged<'_>) -> bool {
+        brief.is_same_client_and_nameserver(judged)
+    }
+
+    fn conclude(brief: &Brief<'_, Self>) -> Cause {
+        let facts = brief.facts;
+        let example = &brief.case.example;
+        let (direction, kernel_name) = *brief.detail;
+        let target = match direction {
+            Direction::Query => example.destination().ip,
+            Direction::Reply => example.client.ip,
+        };
+        let pod = example.dropped_in.and_then(|pod| facts.pods.get(&pod));
+        let was_untranslated_query = direction == Direction::Query
+            && example.backend.is_none()
+            && example.dropped_in.is_none();
+        Cause::from(DroppedOnNode {
+            reason: brief.reason,
+            direction,
+            kernel_name: kernel_name.map(Into::into),
+            pod_interface: pod.map(|pod| pod.interface.clone()),
+            client: example.client.ip,
+            nameserver: example.nameserver.ip,
+            port: example.destination().port,
+            transport: example.transport,
+            target,
+            service_may_be_empty: was_untranslated_query && facts.cluster.contact != Contact::Live,
+            conntrack_limit: facts.node.sysctls.get("net.netfilter.nf_conntrack_max").copied(),
+            routing: (brief.reason == Dropper::Routing)
+                .then(|| RoutingSetting::behind(example, kernel_name, target, facts))
+                .flatten(),
+        })
+    }
+}
+
+/// A setting of the node that makes routing drop packets.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+#[serde(rename_all = "snake_case")]
+enum RoutingSetting {
+    /// This sysctl is zero.
+    ForwardingOff(String),
+    /// These `rp_filter` sysctls are not zero.
+    ReversePathFilter(Vec<(String, i64)>),
+}
+
+impl RoutingSetting {
+    /// The setting that explains why routing dropped a packet to `target`, if one does.
+    fn behind(
+        example: &Example,
+        kernel_name: Option<&str>,
+        target: IpAddr,
+        facts: &Facts,
+    ) -> Option<Self> {
+        // A pod's network namespace has settings of its own, which whydns does not read.
+        if example.dropped_in.is_some() {
+            return None;
+        }
+        let sysctls = &facts.node.sysctls;
+        let forwarding =
+            if target.is_ipv4() { "net.ipv4.ip_forward" } else { "net.ipv6.conf.all.forwarding" };
+        if example.origin != Origin::Node && sysctls.get(forwarding) == Some(&0) {
+            return Some(Self::ForwardingOff(forwarding.into()));
+        }
+        let filters =
+            sysctls.iter().filter(|(name, value)| name.ends_with(".rp_filter") && **value != 0);
+        let filters = filters.map(|(name, value)| (name.clone(), *value));
+        (kernel_name == Some("IP_RPFILTER")).then(|| Self::ReversePathFilter(filters.collect()))
+    }
+}
+
+#[derive(Clone, Debug, Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+pub struct DroppedOnNode {
+    reason: Dropper,
+    direction: Direction,
+    /// The kernel's own name for the drop, such as `NETFILTER_DROP`.
+    kernel_name: Option<String>,
+    /// The interface of the pod that the packet was dropped in, if it was not dropped by the node.
+    pod_interface: Option<Arc<str>>,
+    client: IpAddr,
+    nameserver: IpAddr,
+    /// The server's port, after Service translation.
+    port: u16,
+    transport: Transport,
+    /// The address that the dropped packet was on its way to.
+    target: IpAddr,
+    /// Whether the drop could be kube-proxy's rejection of a Service that has no endpoints. Only
+    /// the Kubernetes API can rule that out.
+    service_may_be_empty: bool,
+    conntrack_limit: Option<i64>,
+    routing: Option<RoutingSetting>,
+}
+
+impl Evidence for DroppedOnNode {
+    const REASONS: &[&str] = Dropper::VARIANTS;
+
+    fn reason(&self) -> Option<&'static str> {
+        Some(self.reason.into())
+    }
+
+    fn particulars(&self) -> Particulars {
+        Particulars {
+            direction: Some(self.direction),
+            drop_reason: self.kernel_name.clone(),
+            ..Particulars::default()
+        }
+    }
+
+    fn subject(record: &FindingRecord) -> Subject {
+        Subject::of((&record.direction, &record.drop_reason))
+    }
+
+    fn variant(&self) -> &'static str {
+        match (&self.pod_interface, &self.routing) {
+            (Some(_), _) => "in_pod",
+            (None, Some(RoutingSetting::ForwardingOff(_))) => "forwarding_off",
+            (None, Some(RoutingSetting::ReversePathFilter(_))) => "reverse_path_filter",
+            (None, None) => "",
+        }
+    }
+
+    fn words(&self, impact: &Impact) -> Words {
+        let place = match &self.pod_interface {
+            Some(interface) => format!("inside the pod on {interface}"),
+            None => format!("on {}", impact.node()),
+        };
+        let mut packets = match self.direction {
+            Direction::Query => format!("{} to {}", impact.queries(), self.nameserver),
+            Direction::Reply => format!("the replies to {}", impact.queries()),
+        };
+        if let Some(name) = &self.kernel_name {
+            packets += &format!(" ({name})");
+        }
+        let dropped_by = |dropper| format!("{dropper} {place} dropped {packets}");
+        let failed = |step| format!("{step} failed {place}, and the kernel dropped {packets}");
+        let seen = match self.reason {
+            Dropper::Netfilter => dropped_by("A firewall rule or network policy"),
+            Dropper::Tc => dropped_by("A TC or XDP program"),
+            Dropper::Routing => failed("Routing"),
+            Dropper::Neighbour => failed("Neighbour discovery"),
+            Dropper::ConntrackFull => dropped_by("A full conntrack table"),
+            Dropper::ConntrackRace => dropped_by("The conntrack insert race"),
+            Dropper::Checksum => failed("The checksum test"),
+            Dropper::Fragment => failed("Fragmentation"),
+            Dropper::Other => dropped_by("The kernel"),
+        };
+        Words::new(seen, self.next_step(impact.node(), &place))
+    }
+}
+
+impl DroppedOnNode {
+    fn next_step(&self, node: &str, place: &str) -> String {
+        let Self { port, target, .. } = self;
+        match self.reason {
+            Dropper::Netfilter => self.firewall_step(place),
+            Dropper::Tc => format!(
+                "This is usually the CNI enforcing a NetworkPolicy: allow port {port} for these \
+                 pods. `bpftool net` {place} lists the programs"
+            ),
+            Dropper::Routing => self.routing_step(node, place),
+            Dropper::Neighbour => format!(
+                "The next hop towards {target} does not answer ARP or NDP: see \
+                 `ip route get {target}` and `ip neigh` {place}, and check that it still exists"
+            ),
+            Dropper::ConntrackFull => {
+                let from = self.conntrack_limit.map(|limit| format!(" from {limit}"));
+                format!(
+                    "Raise net.netfilter.nf_conntrack_max{} on {node} (kube-proxy's \
+                     --conntrack-max-per-core), or find what fills it with `conntrack -L`",
+                    from.unwrap_or_default()
+                )
+            }
+            Dropper::ConntrackRace => "Parallel A and AAAA queries collide: set the dnsConfig \
+                 option single-request-reopen, run a node-local cache, or upgrade the kernel"
+                .into(),
+            Dropper::Checksum => format!(
+                "Suspect checksum offload on the sender's tunnel or NIC: try \
+                 `ethtool -K DEVICE tx-checksum-ip-generic off` there and on {node}"
+            ),
+            Dropper::Fragment => format!(
+                "Compare the MTUs in `ip link` {place}, or lower the resolver's EDNS size to 1232"
+            ),
+            Dropper::Other => format!(
+                "Look the reason up in the kernel's dropreason-core.h, and watch `nstat` {place}"
+            ),
+        }
+    }
+
+    fn firewall_step(&self, place: &str) -> String {
+        let Self { port, client, .. } = self;
+        let transport = self.transport.name();
+        let side = if self.direction == Direction::Query { "to" } else { "from" };
+        let mut step = format!(
+            "Allow {transport} {side} port {port} for {client}: find the rule whose counter rises \
+             in `nft list ruleset` or `iptables-save -c` {place}, or the NetworkPolicy behind it"
+        );
+        if self.service_may_be_empty {
+            step += ". kube-proxy also rejects a Service that has no ready endpoints: \
+                     `kubectl -n kube-system get endpointslices -l k8s-app=kube-dns`";
+        }
+        step
+    }
+
+    fn routing_step(&self, node: &str, place: &str) -> String {
+        let target = self.target;
+        match &self.routing {
+            Some(RoutingSetting::ForwardingOff(sysctl)) => format!(
+                "Forwarding is off on {node}: `sysctl -w {sysctl}=1`, and find what turned it off \
+                 in /etc/sysctl.d"
+            ),
+            Some(RoutingSetting::ReversePathFilter(sysctls)) => format!(
+                "The reverse-path filter ({}) found no route back to the sender by the interface \
+                 that the packet came in on: fix that route, or set rp_filter to 2 (loose) or 0",
+                listed(sysctls.iter().map(|(name, value)| quoted(&format!("{name}={value}"))))
+            ),
+            None => format!(
+                "There is no usable route to {target}: see `ip route get {target}` and `ip rule` \
+                 {place}, and the CNI agent's log"
+            ),
+        }
+    }
+}
+
+#[cfg(test)]
+pub(super) mod tests {
+    use crate::testing::scenario::prelude::*;
+
+    const fn query_dropped(cause: DropCause, name: &'static &'static str) -> Step {
+        Ask(Queries { fate: QueryDropped(kernel_drop(cause, name)), ..ONE })
+    }
+
+    pub const SCENARIOS: &[Scenario] = &[
+        Scenario {
+            name: "a firewall's drop stays open until the same pod is answered",
+            steps: &[
+                Given(kubernetes),
+                Ask(Queries { fate: QueryDropped(NETFILTER), ..ONE }),
+                Wait(200),
+                Ask(Queries { pod: 2, ..ONE }),
+                Wait(9000),
+                Ask(Queries { fate: QueryDropped(NETFILTER), ..ONE }),
+                Wait(200),
+                Ask(ONE),
+                Wait(8000),
+            ],
+            verdicts: &[("dropped_on_node/netfilter", 2), ("ok", 2)],
+            findings: &["+dropped_on_node/netfilter", "-dropped_on_node/netfilter"],
+        },
+        Scenario {
+            name: "without the API, a drop before translation may be a Service without endpoints",
+            steps: &[Ask(Queries { backend: SERVICE, fate: QueryDropped(NETFILTER), ..ONE })],
+            verdicts: &[("dropped_on_node/netfilter", 1)],
+            findings: &["+dropped_on_node/netfilter"],
+        },
+        Scenario {
+            name: "dropped queries and dropped replies are two findings",
+            steps: &[
+                Ask(Queries { fate: QueryDropped(NETFILTER), ..ONE }),
+                Ask(Queries { fate: ReplyDropped(NETFILTER), pod: 2, ..ONE }),
+            ],
+            verdicts: &[("dropped_on_node/netfilter", 2)],
+            findings: &["+dropped_on_node/netfilter", "+dropped_on_node/netfilter"],
+        },
+        Scenario {
+            name: "a drop inside a pod names the pod",
+            steps: &[Ask(Queries { fate: DroppedInClient(NETFILTER), ..ONE })],
+            verdicts: &[("dropped_on_node/netfilter", 1)],
+            findings: &["+dropped_on_node/netfilter"],
+        },
+        Scenario {
+            name: "a TC program's drop points to the CNI",
+            steps: &[query_dropped(DropCause::Tc, &"TC_INGRESS")],
+            verdicts: &[("dropped_on_node/tc", 1)],
+            findings: &["+dropped_on_node/tc"],
+        },
+        Scenario {
+            name: "a missing route names the address",
+            steps: &[query_dropped(DropCause::Routing, &"IP_INNOROUTES")],
+            verdicts: &[("dropped_on_node/routing", 1)],
+            findings: &["+dropped_on_node/routing"],
+        },
+        Scenario {
+            name: "forwarding that is off names the sysctl",
+            steps: &[
+                Given(|facts, _| sysctl(facts, "net.ipv4.ip_forward", 0)),
+                query_dropped(DropCause::Routing, &"IP_INADDRERRORS"),
+            ],
+            verdicts: &[("dropped_on_node/routing", 1)],
+            findings: &["+dropped_on_node/routing"],
+        },
+        Scenario {
+            name: "the reverse-path filter names its sysctls",
+            steps: &[
+                Given(|facts, _| sysctl(facts, "net.ipv4.conf.eth0.rp_filter", 1)),
+                Ask(Queries {
+                    fate: ReplyDropped(kernel_drop(DropCause::Routing, &"IP_RPFILTER")),
+                    ..ONE
+                }),
+            ],
+            verdicts: &[("dropped_on_node/routing", 1)],
+            findings: &["+dropped_on_node/routing"],
+        },
+        Scenario {
+            name: "a send to a configured nameserver that finds no route is a drop",
+            steps: &[
+                Given(|facts, _| resolv_conf(facts, SERVICE)),
+                Ask(Queries { fate: Unroutable, ..ONE }),
+            ],
+            verdicts: &[("dropped_on_node/routing", 1)],
+            findings: &["+dropped_on_node/routing"],
+        },
+        Scenario {
+            name: "a program that only tests for a route has no record",
+            steps: &[
+                Given(|facts, _| resolv_conf(facts, SERVICE)),
+                Ask(Queries { fate: Unroutable, ..direct("[2001:db8::1]:53") }),
+            ],
+            verdicts: &[],
+            findings: &[],
+        },
+        Scenario {
+            name: "a dead next hop points to neighbour discovery",
+            steps: &[query_dropped(DropCause::Neighbour, &"NEIGH_FAILED")],
+            verdicts: &[("dropped_on_node/neighbour", 1)],
+            findings: &["+dropped_on_node/neighbour"],
+        },
+        Scenario {
+            name: "an untracked packet that is dropped while the counter rises met a full table",
+            steps: &[
+                Given(|facts, _| sysctl(facts, "net.netfilter.nf_conntrack_max", 131_072)),
+                Given(|facts, now| rising(facts, now, Counter::ConntrackFull)),
+                Ask(Queries {
+                    fate: QueryDropped(KernelDrop { tracked: false, ..NETFILTER }),
+                    ..ONE
+                }),
+            ],
+            verdicts: &[("dropped_on_node/conntrack_full", 1)],
+            findings: &["+dropped_on_node/conntrack_full"],
+        },
+        Scenario {
+            name: "one of a parallel pair that is dropped while the counter rises lost the race",
+            steps: &[
+                Given(|facts, now| rising(facts, now, Counter::ConntrackRace)),
+                Ask(Queries { fate: QueryDropped(NETFILTER), with_twin: true, ..ONE }),
+            ],
+            verdicts: &[("dropped_on_node/conntrack_race", 1), ("ok", 1)],
+            findings: &["+dropped_on_node/conntrack_race"],
+        },
+        Scenario {
+            name: "a bad checksum points to offload",
+            steps: &[Ask(Queries {
+                fate: ReplyDropped(kernel_drop(DropCause::Checksum, &"UDP_CSUM")),
+                ..ONE
+            })],
+            verdicts: &[("dropped_on_node/checksum", 1)],
+            findings: &["+dropped_on_node/checksum"],
+        },
+        Scenario {
+            name: "a packet that is too big points to the MTU",
+            steps: &[query_dropped(DropCause::Fragment, &"PKT_TOO_BIG")],
+            verdicts: &[("dropped_on_node/fragment", 1)],
+            findings: &["+dropped_on_node/fragment"],
+        },
+        Scenario {
+            name: "any other drop gives the kernel's name for it",
+            steps: &[query_dropped(DropCause::Other, &"QDISC_DROP")],
+            verdicts: &[("dropped_on_node/other", 1)],
+            findings: &["+dropped_on_node/other"],
+        },
+        Scenario {
+            name: "a reply that finds its client's socket closed counts as delivered",
+            steps: &[Ask(Queries { fate: ReplyDroppedInClient(NO_SOCKET), ..ONE })],
+            verdicts: &[("ok", 1)],
+            findings: &[],
+        },
+    ];
+}

@@ -1,0 +1,232 @@
+//! The query got as far as it could, but no resolver was there to answer it.
+
+use serde::{Deserialize, Serialize};
+use strum::{IntoStaticStr, VariantNames};
+
+use super::Cause;
+use crate::{
+    correlate::{Direction, DropCause, Exit, Refusal},
+    diagnose::{
+        evidence::{Blamed, Evidence, Impact, Subject, Words},
+        published::FindingRecord,
+        rule::{Brief, Clue, Rule, Scene},
+        verdict::{Ended, Judged, Outcome},
+    },
+    phrases::quoted,
+};
+
+/// The way in which a resolver was unavailable.
+#[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
+#[derive(Deserialize, Serialize, IntoStaticStr, VariantNames)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum Unavailability {
+    /// The DNS Service had no ready endpoint.
+    NoEndpoints,
+    /// No socket was bound to the backend's port.
+    NotListening,
+    /// The resolver's receive buffer was full.
+    Overloaded,
+    /// The resolver took the query and never answered.
+    Silent,
+}
+
+/// Recognises a query that was sent to the DNS Service while that had no endpoints.
+pub(crate) fn judge_endpoints(ended: &Ended<'_>) -> Option<Outcome> {
+    let had_none = ended.service_that_did_not_answer()?.had_no_endpoints(ended.journey.sent);
+    had_none.then_some(Outcome::ResolverUnavailable(Unavailability::NoEndpoints))
+}
+
+/// Recognises a query that found no socket, or no room in one.
+pub(crate) fn judge_socket(ended: &Ended<'_>) -> Option<Outcome> {
+    let journey = ended.journey;
+    let was_refused = journey.reply.is_none() && journey.refusal == Some(Refusal::Closed);
+    let reason = match journey.dropped.map(|dropped| (dropped.by.cause, dropped.direction)) {
+        Some((DropCause::NoSocket, _)) => Unavailability::NotListening,
+        Some((DropCause::BufferFull, Direction::Query)) => Unavailability::Overloaded,
+        None if was_refused => Unavailability::NotListening,
+        _ => return None,
+    };
+    Some(Outcome::ResolverUnavailable(reason))
+}
+
+/// Recognises a query without a reply that was delivered to a resolver on this node.
+pub(crate) fn judge_silence(ended: &Ended<'_>) -> Option<Outcome> {
+    let Ended { journey, facts, .. } = *ended;
+    // Unless drops can be seen there, a query that was dropped on its way in looks the same.
+    let is_in_sight = match journey.exit {
+        Some(Exit::Pod(pod)) => facts.pods.get(&pod).is_some_and(|pod| pod.entered),
+        Some(Exit::Uplink(_)) => false,
+        None => facts.is_local(journey.forwarded.unwrap_or(journey.asked).to.ip),
+    };
+    (is_in_sight && facts.node.sees_drops)
+        .then_some(Outcome::ResolverUnavailable(Unavailability::Silent))
+}
+
+#[derive(Default)]
+pub struct ResolverUnavailableRule;
+
+impl Rule for ResolverUnavailableRule {
+    type Reason = Unavailability;
+    type Detail = ();
+
+    fn observe(&mut self, judged: &Judged<'_>, _: &Scene<'_>) -> Option<Clue<Self>> {
+        let Outcome::ResolverUnavailable(reason) = judged.outcome else { return None };
+        let server = match reason {
+            Unavailability::NoEndpoints => judged.journey.asked.to,
+            _ => judged.destination(),
+        };
+        Some(Clue::against(server, reason))
+    }
+
+    fn is_same_traffic(brief: &Brief<'_, Self>, judged: &Judged<'_>) -> bool {
+        match brief.reason {
+            Unavailability::NoEndpoints => brief.case.has_same_nameserver(judged),
+            _ => brief.is_same_path(judged),
+        }
+    }
+
+    fn conclude(brief: &Brief<'_, Self>) -> Cause {
+        let service = brief.facts.cluster.service.as_ref();
+        Cause::from(ResolverUnavailable {
+            reason: brief.reason,
+            server: brief.blamed(),
+            service_namespace: service.map(|service| service.namespace.clone()).unwrap_or_default(),
+            service_name: service.map(|service| service.name.clone()).unwrap_or_default(),
+        })
+    }
+}
+
+#[derive(Clone, Debug, Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+pub struct ResolverUnavailable {
+    reason: Unavailability,
+    server: Blamed,
+    service_namespace: String,
+    service_name: String,
+}
+
+impl Evidence for ResolverUnavailable {
+    const REASONS: &[&str] = Unavailability::VARIANTS;
+
+    fn reason(&self) -> Option<&'static str> {
+        Some(self.reason.into())
+    }
+
+    fn subject(record: &FindingRecord) -> Subject {
+        // A cluster has one DNS Service, whichever of its addresses was asked.
+        if record.has_reason(Unavailability::NoEndpoints) {
+            Subject::default()
+        } else {
+            Subject::backend(record)
+        }
+    }
+
+    fn words(&self, impact: &Impact) -> Words {
+        let Self { server, service_namespace, service_name, .. } = self;
+        let queries = impact.queries();
+        let were = impact.were();
+        match self.reason {
+            Unavailability::NoEndpoints => Words::new(
+                format!(
+                    "The DNS Service {service_namespace}/{service_name} had no ready endpoint \
+                     for {queries}"
+                ),
+                format!(
+                    "See why its pods are not ready: \
+                     `kubectl -n {} describe pods -l k8s-app=kube-dns`",
+                    quoted(service_namespace)
+                ),
+            ),
+            Unavailability::NotListening => Words::new(
+                format!("Nothing listens at {server}: {queries} reached it and {were} turned away"),
+                "The resolver there has stopped, or listens on another port or address: check its \
+                 restarts and its log, and the Service's targetPort",
+            ),
+            Unavailability::Overloaded => Words::new(
+                format!("{server} is not keeping up: its receive buffer was full for {queries}"),
+                "Give the resolver more CPU or more replicas (look for CPU throttling), or raise \
+                 net.core.rmem_default",
+            ),
+            Unavailability::Silent => Words::new(
+                format!(
+                    "{queries} {were} delivered to {server} on {} and never answered",
+                    impact.node()
+                ),
+                "The network is not at fault. Read that resolver's log: it is stuck, or waiting \
+                 for an upstream that does not answer",
+            ),
+        }
+    }
+}
+
+#[cfg(test)]
+pub(super) mod tests {
+    use crate::testing::scenario::prelude::*;
+
+    const LOCAL: Queries = Queries { backend: LOCAL_BACKEND, ..ONE };
+
+    pub const SCENARIOS: &[Scenario] = &[
+        Scenario {
+            name: "a Service without endpoints is blamed, and not the rule that rejects for it",
+            steps: &[
+                Given(kubernetes),
+                Given(|facts, now| endpoints(facts, now, &[])),
+                Ask(Queries { backend: SERVICE, fate: QueryDropped(NETFILTER), count: 2, ..ONE }),
+                Wait(1000),
+                Given(kubernetes),
+                Wait(100),
+                Ask(ONE),
+                Wait(8000),
+            ],
+            verdicts: &[("ok", 1), ("resolver_unavailable/no_endpoints", 2)],
+            findings: &["+resolver_unavailable/no_endpoints", "-resolver_unavailable/no_endpoints"],
+        },
+        Scenario {
+            name: "a resolver on this node has no socket",
+            steps: &[
+                Given(kubernetes),
+                Ask(Queries { fate: DroppedInBackend(NO_SOCKET), ..LOCAL }),
+            ],
+            verdicts: &[("resolver_unavailable/not_listening", 1)],
+            findings: &["+resolver_unavailable/not_listening"],
+        },
+        Scenario {
+            name: "one ICMP error from a closed port explains the silence that follows it",
+            steps: &[
+                Ask(Queries { fate: PortUnreachable, ..ONE }),
+                Wait(200),
+                Ask(Queries { fate: Lost, count: 5, ..ONE }),
+            ],
+            verdicts: &[("lost_in_network/no_reply", 5), ("resolver_unavailable/not_listening", 1)],
+            findings: &["+resolver_unavailable/not_listening"],
+        },
+        Scenario {
+            name: "a full receive buffer is overload",
+            steps: &[Ask(Queries { fate: DroppedInBackend(BUFFER_FULL), count: 4, ..LOCAL })],
+            verdicts: &[("resolver_unavailable/overloaded", 4)],
+            findings: &["+resolver_unavailable/overloaded"],
+        },
+        Scenario {
+            name: "a resolver on this node that never answers is silent",
+            steps: &[Given(kubernetes), Ask(Queries { fate: Lost, count: 3, ..LOCAL })],
+            verdicts: &[("resolver_unavailable/silent", 3)],
+            findings: &["+resolver_unavailable/silent"],
+        },
+        Scenario {
+            name: "a resolver is not called silent where drops cannot be seen",
+            steps: &[
+                Given(|facts, _| facts.node.sees_drops = false),
+                Ask(Queries { fate: Lost, ..LOCAL }),
+            ],
+            verdicts: &[("unanswered/no_visibility", 1)],
+            findings: &[],
+        },
+        Scenario {
+            name: "a resolver on this node that answers raises nothing",
+            steps: &[Given(kubernetes), Ask(Queries { count: 3, ..LOCAL })],
+            verdicts: &[("ok", 3)],
+            findings: &[],
+        },
+    ];
+}

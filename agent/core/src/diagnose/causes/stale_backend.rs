@@ -1,0 +1,123 @@
+//! The node sent a query on to a DNS pod that had left the Service some time before.
+
+use std::{net::IpAddr, time::Duration};
+
+use serde::{Deserialize, Serialize};
+
+use super::Cause;
+use crate::{
+    diagnose::{
+        evidence::{Blamed, Evidence, Impact, Words},
+        rule::{Brief, Clue, Rule, Scene},
+        verdict::{Ended, Judged, Outcome},
+    },
+    wire::packet::Transport,
+};
+
+pub(crate) const REASON: &str = "endpoint_gone";
+
+/// How long kube-proxy may take to stop using an endpoint.
+const ENDPOINT_GRACE: Duration = Duration::from_secs(5);
+
+pub(crate) fn judge(ended: &Ended<'_>) -> Option<Outcome> {
+    ended.service_that_did_not_answer()?;
+    let (left, _) = ended.facts.cluster.former(ended.backend?.ip)?;
+    (*left + ENDPOINT_GRACE < ended.journey.sent).then_some(Outcome::StaleBackend)
+}
+
+#[derive(Default)]
+pub struct StaleBackendRule;
+
+impl Rule for StaleBackendRule {
+    type Reason = ();
+    type Detail = ();
+
+    fn observe(&mut self, judged: &Judged<'_>, _: &Scene<'_>) -> Option<Clue<Self>> {
+        (judged.outcome == Outcome::StaleBackend).then(|| Clue::against(judged.destination(), ()))
+    }
+
+    /// The stale conntrack entry is one client's, so other clients' answers show nothing.
+    fn is_same_traffic(brief: &Brief<'_, Self>, judged: &Judged<'_>) -> bool {
+        brief.is_same_client_and_nameserver(judged)
+    }
+
+    fn conclude(brief: &Brief<'_, Self>) -> Cause {
+        let example = &brief.case.example;
+        Cause::from(StaleBackend {
+            server: brief.blamed(),
+            service: example.nameserver.ip,
+            backend: example.destination().ip,
+            transport: example.transport,
+        })
+    }
+}
+
+#[derive(Clone, Debug, Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+pub struct StaleBackend {
+    server: Blamed,
+    /// These three fields identify the conntrack entries to delete.
+    service: IpAddr,
+    backend: IpAddr,
+    transport: Transport,
+}
+
+impl Evidence for StaleBackend {
+    const REASONS: &[&str] = &[REASON];
+
+    fn reason(&self) -> Option<&'static str> {
+        Some(REASON)
+    }
+
+    fn words(&self, impact: &Impact) -> Words {
+        let Self { server, service, backend, transport } = self;
+        Words::new(
+            format!(
+                "{} to {service} {} sent on to {server}, which has left the DNS Service; an old \
+                 conntrack entry likely still points there",
+                impact.queries(),
+                impact.were()
+            ),
+            format!(
+                "On {}: `conntrack -D -p {transport} --orig-dst {service} --reply-src {backend}`. \
+                 If it comes back, kube-proxy there is not syncing",
+                impact.node()
+            ),
+        )
+    }
+}
+
+#[cfg(test)]
+pub(super) mod tests {
+    use crate::testing::scenario::prelude::*;
+
+    const REPLACE_THE_BACKEND: Step = Given(|facts, now| endpoints(facts, now, &[OTHER_BACKEND]));
+
+    pub const SCENARIOS: &[Scenario] = &[
+        Scenario {
+            name: "a backend that left long ago is stale until the same pod is answered",
+            steps: &[
+                Given(kubernetes),
+                REPLACE_THE_BACKEND,
+                Wait(6000),
+                Ask(Queries { fate: Lost, count: 2, ..ONE }),
+                Wait(6000),
+                Ask(Queries { backend: OTHER_BACKEND, ..ONE }),
+            ],
+            verdicts: &[("ok", 1), ("stale_backend/endpoint_gone", 2)],
+            findings: &["+stale_backend/endpoint_gone", "-stale_backend/endpoint_gone"],
+        },
+        Scenario {
+            name: "a backend that has only just left is not stale",
+            steps: &[Given(kubernetes), REPLACE_THE_BACKEND, Ask(Queries { fate: Lost, ..ONE })],
+            verdicts: &[("lost_in_network/no_reply", 1)],
+            findings: &["+lost_in_network/no_reply"],
+        },
+        Scenario {
+            name: "a backend that has left but still answers raises nothing",
+            steps: &[Given(kubernetes), REPLACE_THE_BACKEND, Wait(6000), Ask(ONE)],
+            verdicts: &[("ok", 1)],
+            findings: &[],
+        },
+    ];
+}

@@ -1,0 +1,156 @@
+//! The trait behind which each cause watches the stream of judged queries.
+
+use std::time::Duration;
+
+use super::{
+    answering::Answering,
+    case::{Asker, Case},
+    causes::Cause,
+    evidence::Blamed,
+    paths::PathTable,
+    verdict::Judged,
+};
+use crate::{
+    facts::{BackendRef, Facts},
+    time::Time,
+    wire::packet::Endpoint,
+};
+
+/// A rule picks out the queries that point to its cause, and says what they prove.
+///
+/// The value that implements this holds whatever the rule must remember between queries. Counting,
+/// the limits on size, and opening and resolving findings are done for it by its
+/// [`Casebook`](super::casebook::Casebook).
+pub trait Rule: Default + Sized {
+    /// The reasons that the rule tells apart, or `()` if it has none.
+    type Reason: Copy + Ord;
+    /// Whatever else, besides the reason and the server, keeps two of its cases apart.
+    type Detail: Clone + Ord;
+
+    /// Whether there is no end to the values of `Detail`. If so, clues are ignored once the rule
+    /// has its share of cases.
+    const DETAIL_IS_UNBOUNDED: bool = false;
+
+    /// Looks at a judged query. Every rule is given every query, so this must be quick to decline.
+    fn observe(&mut self, _judged: &Judged<'_>, _scene: &Scene<'_>) -> Option<Clue<Self>> {
+        None
+    }
+
+    /// Looks at a query whose reply came after the timeout, `latency` after it was sent.
+    fn observe_late(&mut self, _judged: &Judged<'_>, _latency: Duration) -> Option<Clue<Self>> {
+        None
+    }
+
+    /// Forgets what has grown too old. It is called every few seconds.
+    fn expire(&mut self, _now: Time, _facts: &Facts) {}
+
+    /// Whether the case has enough evidence to become a finding.
+    fn is_proven(_brief: &Brief<'_, Self>) -> bool {
+        true
+    }
+
+    /// Says where the case stands, for a rule that knows more than the case's own counts show.
+    fn overrule(_brief: &mut Brief<'_, Self>) -> Option<Standing> {
+        None
+    }
+
+    /// Whether `judged`, which ended in another way, is the same traffic as the case's. Only such
+    /// traffic can show that the fault has gone.
+    fn is_same_traffic(brief: &Brief<'_, Self>, judged: &Judged<'_>) -> bool {
+        brief.is_same_path(judged)
+    }
+
+    /// Whether the finding is about this one of the case's clients.
+    fn involves(_brief: &Brief<'_, Self>, _asker: Asker) -> bool {
+        true
+    }
+
+    /// Turns a proven case into the evidence for its finding.
+    fn conclude(brief: &Brief<'_, Self>) -> Cause;
+}
+
+/// A rule's statement that a query belongs to a case. Clues that agree in their reason, server and
+/// detail belong to the same case.
+pub struct Clue<R: Rule> {
+    pub reason: R::Reason,
+    /// The nameserver or backend that is at fault, unless that is beside the point.
+    pub server: Option<Endpoint>,
+    pub detail: R::Detail,
+    /// A quantity of the rule's choosing, which the case adds up.
+    pub amount: u64,
+}
+
+impl<R: Rule<Detail = ()>> Clue<R> {
+    /// The usual clue, which blames one server for one reason.
+    pub fn against(server: Endpoint, reason: R::Reason) -> Self {
+        Self { reason, server: Some(server), detail: (), amount: 0 }
+    }
+}
+
+/// Where a case stands.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub enum Standing {
+    /// It needs more evidence before it is published.
+    Unproven,
+    /// It is an open finding.
+    Holds,
+    /// It is forgotten, and its finding is resolved if it had one.
+    Over,
+}
+
+/// What every rule may know at one moment.
+pub struct Scene<'a> {
+    pub now: Time,
+    pub facts: &'a Facts,
+    pub paths: &'a mut PathTable,
+    pub answering: &'a Answering,
+    /// How many cases all the rules have together.
+    pub case_count: &'a mut usize,
+}
+
+/// One case, with all that its rule may need to know about it.
+pub struct Brief<'a, R: Rule> {
+    pub reason: R::Reason,
+    /// The server that the case blames. It is `None` if the clues named none, or too many.
+    pub server: Option<Endpoint>,
+    pub detail: &'a R::Detail,
+    pub case: &'a Case,
+    pub now: Time,
+    pub facts: &'a Facts,
+    pub paths: &'a mut PathTable,
+    pub answering: &'a Answering,
+}
+
+impl<R: Rule> Brief<'_, R> {
+    /// The server that the case blames, with its names.
+    pub fn blamed(&self) -> Blamed {
+        match self.server {
+            Some(server) => Blamed::One(BackendRef::new(server, self.facts)),
+            None => Blamed::Many { example: self.case.example.destination().ip },
+        }
+    }
+
+    /// Where the case's latest query was last sent to, with its names.
+    pub fn destination(&self) -> BackendRef {
+        BackendRef::new(self.case.example.destination(), self.facts)
+    }
+
+    /// Whether the blamed server has left the DNS Service, so that it will never answer again.
+    pub fn server_was_replaced(&self) -> bool {
+        self.server.is_some_and(|server| self.facts.cluster.former(server.ip).is_some())
+    }
+
+    /// Whether `judged` went to the case's backend, or to its Service if that backend was replaced.
+    pub fn is_same_path(&self, judged: &Judged<'_>) -> bool {
+        if self.server_was_replaced() {
+            self.case.has_same_nameserver(judged)
+        } else {
+            self.case.has_same_backend(judged)
+        }
+    }
+
+    /// Whether `judged` is one of the case's clients asking the case's nameserver again.
+    pub fn is_same_client_and_nameserver(&self, judged: &Judged<'_>) -> bool {
+        self.case.has_same_nameserver(judged) && self.case.has_same_client(judged, self.facts)
+    }
+}

@@ -1,0 +1,70 @@
+//! Changes to the facts of the test node, for a scenario's `Given` steps.
+
+use std::{sync::Arc, time::Duration};
+
+use super::{
+    build::endpoint,
+    rig::{BACKEND, LOCAL_BACKEND, OTHER_BACKEND, POD, RESOLVER_POD, SERVICE, client},
+};
+use crate::{
+    facts::{Backend, Contact, Counter, Facts, Inside, PodIdentity, ServiceView},
+    time::Time,
+};
+
+/// The DNS pods, each with its address and its node.
+const DNS_PODS: [(&str, &str, &str); 3] = [
+    (LOCAL_BACKEND, "coredns-a", "node-a"),
+    (BACKEND, "coredns-b", "node-b"),
+    (OTHER_BACKEND, "coredns-c", "node-c"),
+];
+
+/// The Kubernetes API is in contact. It names the DNS Service, its three pods, and this node's
+/// other pods, which are `shop/api-0`, `shop/api-1` and so on.
+pub fn kubernetes(facts: &mut Facts, now: Time) {
+    facts.cluster.contact = Contact::Live;
+    endpoints(facts, now, &DNS_PODS.map(|(address, ..)| address));
+    for (id, pod) in &mut facts.pods {
+        let is_resolver = id.0 == RESOLVER_POD;
+        pod.identity = Some(Arc::new(PodIdentity {
+            namespace: if is_resolver { "kube-system" } else { "shop" }.into(),
+            name: if is_resolver { "coredns-a".into() } else { format!("api-{}", id.0).into() },
+            workload: if is_resolver { "coredns" } else { "api" }.into(),
+            addresses: vec![client(id.0, 0).ip],
+            cluster_first: !is_resolver,
+            ..PodIdentity::default()
+        }));
+    }
+}
+
+/// The DNS Service has only the DNS pods at these addresses from `now` on.
+pub fn endpoints(facts: &mut Facts, now: Time, addresses: &[&str]) {
+    let pods = DNS_PODS.into_iter().filter(|(address, ..)| addresses.contains(address));
+    let backends = pods.map(|(address, pod, node)| {
+        let backend = Backend { pod: Some(pod.into()), node: Some(node.into()), serving: true };
+        (endpoint(address).ip, backend)
+    });
+    let service = ServiceView {
+        namespace: "kube-system".into(),
+        name: "kube-dns".into(),
+        addresses: vec![endpoint(SERVICE).ip],
+        ports: vec![53],
+        backends: backends.collect(),
+    };
+    facts.cluster.set_service(now, Some(service));
+}
+
+/// The usual client's resolv.conf names only `nameserver`, and it has only IPv4 routes.
+pub fn resolv_conf(facts: &mut Facts, nameserver: &str) {
+    let nameservers = Some(vec![endpoint(nameserver).ip]);
+    let inside = Inside { nameservers, routes_v4: true, ..Inside::default() };
+    facts.pods.entry(POD).or_default().inside = Some(inside);
+}
+
+pub fn sysctl(facts: &mut Facts, name: &str, value: i64) {
+    facts.node.sysctls.insert(name.into(), value);
+}
+
+/// One of the node's counters rises throughout the next second.
+pub fn rising(facts: &mut Facts, now: Time, counter: Counter) {
+    facts.node.rises.entry(counter).or_default().add(now, now + Duration::from_secs(1));
+}

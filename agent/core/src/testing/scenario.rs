@@ -1,0 +1,130 @@
+//! Scenarios written as data: what happens on a node, and what whydns must make of it.
+
+use std::collections::BTreeMap;
+
+use super::{
+    rig::{Rig, ms},
+    traffic::{Exchange, Fate, Queries},
+};
+use crate::{
+    diagnose::{BlindCode, BlindSpot, FindingState, ReportedFinding},
+    facts::Facts,
+    time::Time,
+};
+
+/// All that a table of scenarios needs to import.
+pub mod prelude {
+    pub use super::{Scenario, Step, Step::*};
+    pub use crate::{
+        correlate::{DropCause, KernelDrop},
+        facts::{Counter, PodIdentity, Uplink, UplinkId},
+        testing::{
+            build::endpoint,
+            given::*,
+            rig::{
+                BACKEND, LOCAL_BACKEND, OTHER_BACKEND, POD, RESOLVER_POD, SERVICE, VPC_RESOLVER,
+            },
+            traffic::{
+                BUFFER_FULL, Fate, Fate::*, NETFILTER, NO_SOCKET, NXDOMAIN, ONE, Queries, direct,
+                kernel_drop,
+            },
+        },
+    };
+}
+
+/// How many milliseconds pass after the last step, so that every query has timed out and every
+/// finding that rests on it has opened.
+const SETTLING: u64 = 7000;
+
+pub struct Scenario {
+    /// A sentence that says what must hold.
+    pub name: &'static str,
+    pub steps: &'static [Step],
+    /// Every verdict that must be given, with its reason, and how many queries must get it.
+    pub verdicts: &'static [(&'static str, usize)],
+    /// Every finding that must open (`+title`) or resolve (`-title`), in order.
+    pub findings: &'static [&'static str],
+}
+
+#[derive(Clone, Copy)]
+pub enum Step {
+    /// The facts change. The function is also told the time.
+    Given(fn(&mut Facts, Time)),
+    Ask(Queries),
+    /// This many milliseconds pass.
+    Wait(u64),
+    /// Every query that was lost so far gets its reply after all.
+    AnswerTheLost,
+    /// Capture reports that it has exactly these blind spots.
+    Blind(&'static [BlindCode]),
+    /// Capture ends.
+    Stop,
+    Repeat(u32, &'static [Step]),
+}
+
+/// Plays `steps` on `rig`, and then lets everything settle.
+pub fn play(rig: &mut Rig, steps: &[Step]) {
+    take(rig, steps, &mut Vec::new());
+    rig.wait(ms(SETTLING));
+}
+
+fn take(rig: &mut Rig, steps: &[Step], lost: &mut Vec<Exchange>) {
+    for step in steps {
+        match *step {
+            Step::Given(change) => change(&mut rig.engine.facts, rig.now),
+            Step::Ask(queries) => {
+                for _ in 0..queries.count {
+                    let exchange = Exchange::play(&queries, rig);
+                    lost.extend(matches!(queries.fate, Fate::Lost).then_some(exchange));
+                }
+            }
+            Step::Wait(milliseconds) => rig.wait(ms(milliseconds)),
+            Step::AnswerTheLost => lost.drain(..).for_each(|exchange| exchange.answer(rig)),
+            Step::Blind(codes) => {
+                let spots = codes.iter().map(|&code| BlindSpot::new(code, "what capture lacks"));
+                rig.engine.set_blind_spots(spots.collect(), rig.now, &mut rig.heard);
+            }
+            Step::Stop => rig.engine.stop(rig.now, &mut rig.heard),
+            Step::Repeat(times, steps) => (0..times).for_each(|_| take(rig, steps, lost)),
+        }
+    }
+}
+
+/// Plays each scenario on a new node and asserts what it expects. It returns the words of the
+/// findings that opened, for a snapshot.
+pub fn check(scenarios: &[Scenario]) -> String {
+    let mut text = String::new();
+    for scenario in scenarios {
+        let name = scenario.name;
+        let mut rig = Rig::default();
+        play(&mut rig, scenario.steps);
+
+        let opened = rig.heard.findings.iter().filter(|it| it.state == FindingState::Open);
+        for finding in opened {
+            let record = finding.record();
+            text += &format!(
+                "# {name}\n{} ({})\nseen: {}\nnext: {}\n\n",
+                record.title(),
+                record.confidence,
+                record.message,
+                record.next_step
+            );
+            // A command must find the same words in the evidence that an agent sends it.
+            let mut sent = serde_json::to_value(ReportedFinding::from(finding)).unwrap();
+            sent["message"] = "not to be used".into();
+            let words = serde_json::from_value::<ReportedFinding>(sent).unwrap().words();
+            assert_eq!(words.message(), record.message, "the evidence of: {name}");
+            assert_eq!(words.next_step, record.next_step, "the evidence of: {name}");
+        }
+
+        let verdicts = rig.verdicts();
+        let mut counts = BTreeMap::new();
+        for verdict in &verdicts {
+            *counts.entry(verdict.as_str()).or_default() += 1;
+        }
+        let expected = BTreeMap::from_iter(scenario.verdicts.iter().copied());
+        assert_eq!(counts, expected, "the verdicts of: {name}");
+        assert_eq!(rig.news(), scenario.findings, "the findings of: {name}");
+    }
+    text
+}

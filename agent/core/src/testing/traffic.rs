@@ -1,0 +1,229 @@
+//! Turns a description of queries and their fate into the sightings that capture would make.
+
+use super::{
+    build::{self, endpoint},
+    rig::{BACKEND, LOCAL_BACKEND, POD, RESOLVER_POD, Rig, SERVICE, back, client},
+};
+use crate::{
+    correlate::{DropCause, KernelDrop, Point, SocketUse},
+    facts::{PodId, UplinkId},
+    wire::packet::{Route, Transport},
+};
+
+/// Some queries that are all alike, each from a socket of its own.
+#[derive(Clone, Copy, Debug)]
+pub struct Queries {
+    pub count: u32,
+    /// The number of the pod that asks.
+    pub pod: u32,
+    pub name: &'static str,
+    /// The address that the pod asks, and the one that the node translates it to.
+    pub nameserver: &'static str,
+    pub backend: &'static str,
+    /// The index of the uplink that the queries leave by, unless the backend is on this node.
+    pub uplink: u32,
+    /// Whether the socket asks for AAAA at the same moment. That query is always answered.
+    pub with_twin: bool,
+    pub fate: Fate,
+}
+
+/// One healthy query to the DNS Service, which a backend on another node answers.
+pub const ONE: Queries = Queries {
+    count: 1,
+    pod: POD.0,
+    name: "db.shop",
+    nameserver: SERVICE,
+    backend: BACKEND,
+    uplink: 2,
+    with_twin: false,
+    fate: Fate::Answered(0),
+};
+
+/// One healthy query to an address that the node does not translate.
+pub const fn direct(nameserver: &'static str) -> Queries {
+    Queries { nameserver, backend: nameserver, ..ONE }
+}
+
+/// What becomes of a query.
+#[derive(Clone, Copy, Debug)]
+pub enum Fate {
+    /// The client gets a reply with this code.
+    Answered(u8),
+    /// The client gets a reply from this address.
+    AnsweredFrom(&'static str),
+    /// The client gets a reply that ends in the middle of a record.
+    CutShort { marked_truncated: bool },
+    /// Only the first fragment of the reply reaches the node.
+    OnlyFirstFragment,
+    /// The query goes to its backend, and nothing comes back.
+    Lost,
+    /// The client opens a TCP connection, and nothing comes back.
+    HandshakeLost,
+    /// The backend sends an ICMP port unreachable.
+    PortUnreachable,
+    /// A router sends an ICMP host unreachable.
+    HostUnreachable,
+    /// The send fails for lack of a route, so there is no packet.
+    Unroutable,
+    /// The query is dropped before it leaves the client's pod.
+    DroppedInClient(KernelDrop),
+    /// The node drops the query.
+    QueryDropped(KernelDrop),
+    /// The query is dropped inside the DNS pod on this node.
+    DroppedInBackend(KernelDrop),
+    /// The node drops the reply.
+    ReplyDropped(KernelDrop),
+    /// The reply is dropped inside the client's pod.
+    ReplyDroppedInClient(KernelDrop),
+}
+
+pub const NXDOMAIN: Fate = Fate::Answered(3);
+
+pub const NETFILTER: KernelDrop = kernel_drop(DropCause::Netfilter, &"NETFILTER_DROP");
+pub const NO_SOCKET: KernelDrop = kernel_drop(DropCause::NoSocket, &"NO_SOCKET");
+pub const BUFFER_FULL: KernelDrop = kernel_drop(DropCause::BufferFull, &"SOCKET_RCVBUFF");
+
+/// The drop of a packet that has a conntrack entry, with the kernel's name for it.
+pub const fn kernel_drop(cause: DropCause, name: &'static &'static str) -> KernelDrop {
+    KernelDrop { pod: None, cause, name: Some(name), tracked: true }
+}
+
+/// One query, and the way that it takes through the node.
+#[derive(Clone, Debug)]
+pub struct Exchange {
+    pod: PodId,
+    /// The query's addresses as the client sends it, and after translation.
+    asked: Route,
+    forwarded: Route,
+    /// Where the query leaves the node's stack, and where the reply enters it.
+    exit: Point,
+    entry: Point,
+    query: Vec<u8>,
+    /// The IP identification of the query's packet.
+    mark: u16,
+}
+
+impl Exchange {
+    /// Makes one of `queries`, on a new flow, and plays it out on `rig`.
+    pub fn play(queries: &Queries, rig: &mut Rig) -> Self {
+        let flow = rig.new_flow();
+        let from = client(queries.pod, flow);
+        let is_local = queries.backend == LOCAL_BACKEND;
+        let resolver = PodId(RESOLVER_POD);
+        let uplink = UplinkId(queries.uplink);
+        let this = Self {
+            pod: PodId(queries.pod),
+            asked: Route { from, to: endpoint(queries.nameserver) },
+            forwarded: Route { from, to: endpoint(queries.backend) },
+            exit: if is_local { Point::ToPod(resolver) } else { Point::Out(uplink) },
+            entry: if is_local { Point::FromPod(resolver) } else { Point::In(uplink) },
+            query: build::query(flow, queries.name, 1),
+            mark: flow,
+        };
+        if queries.with_twin {
+            let query = build::query(!flow, queries.name, 28);
+            let twin = Self { query, mark: !flow, ..this.clone() };
+            twin.leave_the_pod(rig);
+            this.meet(queries.fate, rig);
+            rig.see(twin.exit, &twin.packet(twin.forwarded));
+            twin.answer(rig);
+        } else {
+            this.meet(queries.fate, rig);
+        }
+        this
+    }
+
+    /// Delivers a healthy reply to the client.
+    pub fn answer(&self, rig: &mut Rig) {
+        self.deliver(&build::reply(&self.query, 0), self.asked, rig);
+    }
+
+    fn meet(&self, fate: Fate, rig: &mut Rig) {
+        let inside = |pod, drop| Point::Dropped(KernelDrop { pod: Some(pod), ..drop });
+        match fate {
+            Fate::Unroutable => rig.engine.socket_used(&SocketUse {
+                time: rig.now,
+                pod: Some(self.pod),
+                process: *b"curl\0\0\0\0\0\0\0\0\0\0\0\0",
+                transport: Transport::Udp,
+                local_port: self.asked.from.port,
+                to: self.asked.to,
+                unroutable: true,
+            }),
+            Fate::HandshakeLost => {
+                rig.see(Point::FromPod(self.pod), &build::tcp(self.asked, "S", 0, 0, &[]));
+                rig.see(self.exit, &build::tcp(self.forwarded, "S", 0, 0, &[]));
+            }
+            Fate::DroppedInClient(drop) => {
+                rig.see(inside(self.pod, drop), &self.packet(self.asked))
+            }
+            Fate::QueryDropped(drop) => {
+                self.leave_the_pod(rig);
+                rig.see(Point::Dropped(drop), &self.packet(self.forwarded));
+            }
+            _ => {
+                self.leave_the_pod(rig);
+                rig.see(self.exit, &self.packet(self.forwarded));
+                self.meet_beyond_the_exit(fate, rig);
+            }
+        }
+    }
+
+    fn meet_beyond_the_exit(&self, fate: Fate, rig: &mut Rig) {
+        let inside = |pod, drop| Point::Dropped(KernelDrop { pod: Some(pod), ..drop });
+        let query = self.packet(self.forwarded);
+        let mut reply = build::reply(&self.query, 0);
+        let incoming = reply_packet(self.forwarded, &reply);
+        match fate {
+            Fate::Answered(rcode) => {
+                self.deliver(&build::reply(&self.query, rcode), self.asked, rig)
+            }
+            Fate::AnsweredFrom(source) => {
+                self.deliver(&reply, Route { to: endpoint(source), ..self.asked }, rig)
+            }
+            Fate::CutShort { marked_truncated } => {
+                reply.truncate(reply.len() - 6);
+                reply[2] |= u8::from(marked_truncated) << 1;
+                self.deliver(&reply, self.asked, rig);
+            }
+            Fate::OnlyFirstFragment => rig.see(self.entry, &build::fragments(&incoming, 40)[0]),
+            Fate::PortUnreachable => {
+                rig.see(self.entry, &build::icmp(back(self.forwarded), 3, &query, query.len()))
+            }
+            Fate::HostUnreachable => {
+                let from_router = Route { from: endpoint("10.0.101.1:0"), to: self.asked.from };
+                rig.see(self.entry, &build::icmp(from_router, 1, &query, query.len()));
+            }
+            Fate::DroppedInBackend(drop) => rig.see(inside(PodId(RESOLVER_POD), drop), &query),
+            Fate::ReplyDropped(drop) => {
+                rig.see(self.entry, &incoming);
+                rig.see(Point::Dropped(drop), &incoming);
+            }
+            Fate::ReplyDroppedInClient(drop) => {
+                self.answer(rig);
+                rig.see(inside(self.pod, drop), &reply_packet(self.asked, &reply));
+            }
+            // The query is lost, or it never came this far.
+            _ => {}
+        }
+    }
+
+    fn leave_the_pod(&self, rig: &mut Rig) {
+        rig.see(Point::FromPod(self.pod), &self.packet(self.asked));
+    }
+
+    /// Brings `reply` into the node, and hands it to the client as an answer on `route`.
+    fn deliver(&self, reply: &[u8], route: Route, rig: &mut Rig) {
+        rig.see(self.entry, &reply_packet(self.forwarded, reply));
+        rig.see(Point::ToPod(self.pod), &reply_packet(route, reply));
+    }
+
+    fn packet(&self, route: Route) -> Vec<u8> {
+        build::udp(route, self.mark, &self.query)
+    }
+}
+
+/// The packet that carries `reply` back along a query's `route`.
+fn reply_packet(route: Route, reply: &[u8]) -> Vec<u8> {
+    build::udp(back(route), 9, reply)
+}

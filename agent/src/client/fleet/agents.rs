@@ -1,0 +1,78 @@
+//! The agents of a real cluster, which are reached through its API server.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use k8s_openapi::api::core::v1::Node;
+use kube::{Api, ResourceExt, api::ListParams};
+use serde::de::DeserializeOwned;
+use tokio::time::{Instant, timeout_at};
+
+use super::{Fleet, NodeGroups, dns_pods};
+use crate::{
+    client::remote::{AgentPod, ApiServer, ask},
+    protocol::{answers::DnsPod, kubernetes::group_of},
+};
+
+/// How long one agent may take to answer.
+const PER_AGENT: Duration = Duration::from_secs(4);
+
+pub struct LiveFleet<'a> {
+    cluster: &'a ApiServer,
+    nodes: NodeGroups,
+    /// The agents, by the names of their nodes.
+    agents: BTreeMap<String, AgentPod>,
+    /// A token that all of them accept.
+    token: String,
+}
+
+impl<'a> LiveFleet<'a> {
+    /// Lists the nodes and the agents. `group_by` is the label that names a node's group.
+    pub async fn find(cluster: &'a ApiServer, group_by: Option<&str>) -> Result<Self> {
+        let api = Api::<Node>::all(cluster.client.clone());
+        let all = ListParams::default();
+        let (nodes, mut agents) =
+            tokio::try_join!(ask("list nodes", api.list_metadata(&all)), cluster.agents(None))?;
+        let nodes: NodeGroups =
+            nodes.iter().map(|node| (node.name_any(), group_of(node.labels(), group_by))).collect();
+        if let Some(label) = group_by {
+            let is_in_use = nodes.is_empty() || nodes.values().any(Option::is_some);
+            ensure!(is_in_use, "no node has the label {label}");
+        }
+        // During an upgrade a node has two agents. The one that runs is sorted last, so that it
+        // replaces the other in the map.
+        agents.sort_by_key(|agent| agent.trouble.is_none());
+        let token = match agents.last().filter(|agent| agent.trouble.is_none()) {
+            Some(agent) => cluster.token(agent).await?,
+            None => String::new(),
+        };
+        let agents = agents.into_iter().map(|agent| (agent.node.clone(), agent)).collect();
+        Ok(Self { cluster, nodes, agents, token })
+    }
+}
+
+impl Fleet for LiveFleet<'_> {
+    fn nodes(&self) -> &NodeGroups {
+        &self.nodes
+    }
+
+    async fn get<T: DeserializeOwned>(
+        &self,
+        node: &str,
+        url: &str,
+        deadline: Instant,
+    ) -> Result<T> {
+        let agent = self.agents.get(node).context("it has no agent")?;
+        if let Some(trouble) = &agent.trouble {
+            bail!("its agent is not running ({trouble})");
+        }
+        ensure!(Instant::now() < deadline, "there was no time left to ask it; try --prometheus");
+        let deadline = deadline.min(Instant::now() + PER_AGENT);
+        let answer = timeout_at(deadline, agent.get(self.cluster, &self.token, url)).await;
+        answer.map_err(|_| anyhow!("its agent did not answer in time"))?
+    }
+
+    async fn dns_pods(&self) -> Result<Vec<DnsPod>> {
+        dns_pods::list(self.cluster).await
+    }
+}

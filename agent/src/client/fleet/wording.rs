@@ -1,0 +1,179 @@
+//! Puts a merged finding into words, once all of its evidence is in.
+//!
+//! The words begin as the hardest-hit node's. Each further source then replaces what it knows
+//! better: the backend's agent, the Kubernetes API, and the cloud's rules.
+
+use whydns_core::{
+    correlate::Direction,
+    diagnose::{
+        Confidence, FindingRecord, Kind, Words,
+        causes::{dropped_on_node::Dropper, resolver_unavailable::Unavailability},
+    },
+    phrases::{count, quoted},
+};
+
+use super::merge::{CommonGroup, CommonOwner, Corroboration, Merged, Outage};
+use crate::protocol::{
+    answers::{CloudVerdict, FleetFinding, LossCause},
+    kubernetes::DNS_NAMESPACE,
+};
+
+impl Merged {
+    pub fn in_words(&self) -> FleetFinding {
+        let mut record = FindingRecord {
+            since: self.since,
+            time: self.time,
+            queries: self.queries,
+            clients: self.clients,
+            affected: self.affected.clone(),
+            ..self.lead.record.clone()
+        };
+        let mut words = self.lead.words();
+        if let Some(corroboration) = &self.corroboration {
+            corroboration.revise(&mut record, &mut words);
+        }
+        if let Some(outage) = &self.outage {
+            words = outage.words();
+        }
+        for verdict in &self.cloud {
+            revise_by_cloud(verdict, &mut record, &mut words);
+        }
+        record.message = words.message();
+        record.next_step = words.next_step;
+        FleetFinding {
+            record,
+            nodes: self.nodes.clone(),
+            group: self.common_group.as_ref().map(|group| group.name.clone()),
+            shared: self.what_victims_share(),
+            cause: self.corroboration.as_ref().map(|corroboration| corroboration.cause),
+        }
+    }
+
+    fn what_victims_share(&self) -> Option<String> {
+        let group = self.common_group.as_ref().map(|CommonGroup { name, size }| {
+            let affected = self.nodes.len();
+            let all = count(*size, "node");
+            format!("every affected node is in node group {name} ({affected} of {all})")
+        });
+        let owner =
+            self.common_owner.as_ref().map(|CommonOwner { namespace, workload }| match workload {
+                Some(workload) => format!("every affected pod belongs to {namespace}/{workload}"),
+                None => format!("every affected pod is in namespace {namespace}"),
+            });
+        group.into_iter().chain(owner).reduce(|first, second| format!("{first}; {second}"))
+    }
+}
+
+impl Corroboration {
+    fn revise(&self, record: &mut FindingRecord, words: &mut Words) {
+        let backend = &self.backend;
+        let server = backend.host();
+        let queries =
+            format!("the last {} that {} lost", count(self.lost, "query"), self.client_node);
+        let is_block = record.kind == Kind::PathBlocked;
+        if is_block {
+            record.confidence = Confidence::Corroborated.into();
+        }
+        words.guess = None;
+        match self.cause {
+            LossCause::PathBlocked => {
+                record.direction = Some(Direction::Query.into());
+                words.seen += &format!(". Of {queries}, the agent on {server} saw none arrive");
+            }
+            LossCause::ReturnPathBlocked => {
+                record.direction = Some(Direction::Reply.into());
+                words.seen = format!(
+                    "The replies are lost on their way back: the agent on {server} saw {backend} \
+                     answer {queries}"
+                );
+                words.next_step = if is_block {
+                    format!(
+                        "Security groups always let replies back, so check the network ACLs of \
+                         both subnets: out of {server}'s and into the clients', from port {} to \
+                         ports 1024-65535",
+                        backend.port
+                    )
+                } else {
+                    format!(
+                        "Look at the path back from {server}: its routes, and its interface's \
+                         drop and allowance counters"
+                    )
+                };
+            }
+            LossCause::DroppedOnBackendNode => {
+                reclassify(record, Kind::DroppedOnNode, Dropper::Other.into());
+                record.direction = Some(Direction::Query.into());
+                words.seen = format!(
+                    "The network is not at fault: {queries} reached {server}, whose kernel dropped \
+                     them or their replies"
+                );
+                words.next_step = format!(
+                    "Run `whydns trace --node {} --failures` to see what drops them",
+                    quoted(&server)
+                );
+            }
+            LossCause::SilentResolver => {
+                reclassify(record, Kind::ResolverUnavailable, Unavailability::Silent.into());
+                record.direction = None;
+                words.seen = format!(
+                    "The network is not at fault: {queries} reached {backend} on {server}, which \
+                     never answered"
+                );
+                words.next_step = "Read that resolver's log: it is stuck, or waiting for an \
+                                   upstream that does not answer"
+                    .into();
+            }
+        }
+        if let Some(counterpart) = &self.counterpart {
+            record.reason.clone_from(&counterpart.record.reason);
+            record.direction.clone_from(&counterpart.record.direction);
+            record.drop_reason.clone_from(&counterpart.record.drop_reason);
+            words.next_step = counterpart.words().next_step;
+        }
+    }
+}
+
+/// Turns a finding of loss in the network into what the backend's node observed in its place.
+fn reclassify(record: &mut FindingRecord, kind: Kind, reason: &str) {
+    record.kind = kind.into();
+    record.reason = Some(reason.into());
+    record.scope = None;
+    record.confidence = Confidence::Observed.into();
+}
+
+impl Outage {
+    pub(super) fn words(&self) -> Words {
+        let Self { pods, trouble, .. } = self;
+        let name = quoted(&self.example);
+        let next_step = if trouble.is_pending() {
+            "DNS is the victim here, not the cause: give these pods a node. If nodes never join, \
+             run `whydns check` on one"
+                .into()
+        } else {
+            format!(
+                "Read `kubectl -n {DNS_NAMESPACE} logs {name} --previous` and \
+                 `kubectl -n {DNS_NAMESPACE} describe pod {name}`"
+            )
+        };
+        Words::new(format!("None of the {pods} DNS pods is ready. {name} {trouble}"), next_step)
+    }
+}
+
+fn revise_by_cloud(verdict: &CloudVerdict, record: &mut FindingRecord, words: &mut Words) {
+    match verdict.allowed {
+        Some(false) => {
+            let commands: Vec<_> =
+                verdict.denials.iter().map(|denial| format!("`{}`", denial.command)).collect();
+            record.confidence = Confidence::Confirmed.into();
+            words.seen += &format!(". {}", verdict.message);
+            words.guess = None;
+            words.next_step = format!("Add what is missing: {}", commands.join(" and "));
+        }
+        Some(true) => {
+            words.next_step = "AWS's rules allow this path. If they were just changed, try again; \
+                               if not, look at route tables and at firewalls between the nodes"
+                .into();
+        }
+        None => {}
+    }
+}

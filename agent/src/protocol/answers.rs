@@ -1,0 +1,260 @@
+//! The answers of `status`, `paths` and `explain`, which `-o json` prints as they are.
+
+use std::{collections::BTreeMap, fmt, net::IpAddr};
+
+use jiff::Timestamp;
+use serde::{Serialize, Serializer, ser::Error};
+use serde_json::json;
+use whydns_core::{
+    diagnose::{BlindSpot, FindingRecord},
+    facts::BackendRef,
+    health::Health,
+    history::{Arrivals, Claim, PathCount},
+    record::Query,
+    versions::{ExtraFields, Word},
+    wire::packet::Transport,
+};
+
+/// The answer of `status`.
+#[derive(Serialize)]
+pub struct Status {
+    pub healthy: Health,
+    #[serde(flatten)]
+    pub coverage: Coverage,
+    pub findings: Vec<FleetFinding>,
+    pub dns_pods: Vec<DnsPod>,
+}
+
+/// The answer of `paths`.
+#[derive(Serialize)]
+pub struct PathMatrix {
+    #[serde(flatten)]
+    pub status: Status,
+    pub paths: Vec<MatrixCell>,
+}
+
+/// The queries that one node group sent to one backend.
+#[derive(Serialize)]
+pub struct MatrixCell {
+    pub group: String,
+    #[serde(flatten)]
+    pub count: PathCount,
+}
+
+/// The answer of `explain`.
+#[derive(Serialize)]
+pub struct Explanation {
+    pub pod: String,
+    pub node: String,
+    pub healthy: Health,
+    #[serde(flatten)]
+    pub coverage: Coverage,
+    /// The ways that the pod's queries took, with those that failed most first.
+    pub paths: Vec<PodRoute>,
+    pub findings: Vec<FleetFinding>,
+    /// The pod's latest failures.
+    pub samples: Vec<Query>,
+    /// What the cloud's rules say of each path. It is `None` unless `--aws` was given.
+    pub aws: Option<Vec<CloudVerdict>>,
+}
+
+/// How much of the cluster an answer rests on.
+#[derive(Serialize)]
+pub struct Coverage {
+    pub nodes_total: usize,
+    pub nodes_reporting: usize,
+    pub silent_nodes: Vec<SilentNode>,
+    pub blind_spots: Vec<SharedBlindSpot>,
+    /// When the shortest memory of any agent begins, if that is later than was asked for.
+    pub history_from: Option<Timestamp>,
+    /// For each node with a newer agent, the parts of its report that this version cannot merge.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub unknown_fields: BTreeMap<String, ExtraFields>,
+}
+
+/// A node that gave no report.
+#[derive(Clone, Debug, Serialize)]
+pub struct SilentNode {
+    pub node: String,
+    pub reason: String,
+}
+
+/// A blind spot as the first node described it, and all the nodes that have one with its code.
+#[derive(Serialize)]
+pub struct SharedBlindSpot {
+    #[serde(flatten)]
+    pub spot: BlindSpot,
+    pub nodes: Vec<String>,
+}
+
+/// One cause, however many nodes have a finding for it.
+#[derive(Clone, Debug)]
+pub struct FleetFinding {
+    /// The words of the hardest-hit node's finding, with the figures of all the nodes.
+    pub record: FindingRecord,
+    /// The nodes, with the hardest hit first.
+    pub nodes: Vec<String>,
+    /// The node group that all of them are in, if the cluster has other groups too.
+    pub group: Option<String>,
+    /// What the victims have in common, in words.
+    pub shared: Option<String>,
+    pub cause: Option<LossCause>,
+}
+
+impl FleetFinding {
+    pub fn is_open_fault(&self) -> bool {
+        self.record.is_open() && self.record.is_fault()
+    }
+}
+
+/// It is written as one flat object, like a finding in a trace but with `nodes` in place of `node`.
+impl Serialize for FleetFinding {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let mut object = serde_json::to_value(&self.record).map_err(S::Error::custom)?;
+        if let Some(fields) = object.as_object_mut() {
+            fields.remove("node");
+            fields.insert("type".into(), json!("finding"));
+            fields.insert("nodes".into(), json!(self.nodes));
+            fields.insert("group".into(), json!(self.group));
+            fields.insert("shared".into(), json!(self.shared));
+            fields.insert("cause".into(), json!(self.cause));
+        }
+        object.serialize(serializer)
+    }
+}
+
+/// Why queries that left their node were not answered, as the backend's agent has shown.
+#[derive(Clone, Copy, Debug, Eq, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum LossCause {
+    PathBlocked,
+    ReturnPathBlocked,
+    DroppedOnBackendNode,
+    SilentResolver,
+}
+
+/// A pod of cluster DNS, as the Kubernetes API describes it.
+#[derive(Clone, Debug, Serialize)]
+pub struct DnsPod {
+    pub name: String,
+    pub node: Option<String>,
+    pub ip: Option<String>,
+    /// Why it is not ready, if it is not.
+    pub trouble: Option<PodTrouble>,
+    /// When it last became ready or unready.
+    #[serde(skip)]
+    pub since: Option<Timestamp>,
+}
+
+/// Why a pod is not ready. It is displayed, and written as JSON, as a phrase such as "is Pending".
+#[derive(Clone, Debug)]
+pub enum PodTrouble {
+    /// It has no node, for the reason that the scheduler gives.
+    Unschedulable(Option<String>),
+    /// A container has ended.
+    Crashing { exit_code: i32, reason: Option<String>, restarts: i32 },
+    /// A container is not ready. It has the reason that the container is waiting, if it is.
+    Unready(Option<String>),
+    /// Nothing is known but the pod's phase, or the reason for that phase.
+    Phase(String),
+}
+
+impl PodTrouble {
+    /// Whether the pod has yet to be started on a node.
+    pub fn is_pending(&self) -> bool {
+        match self {
+            Self::Unschedulable(_) => true,
+            Self::Phase(phase) => phase == "Pending",
+            Self::Crashing { .. } | Self::Unready(_) => false,
+        }
+    }
+}
+
+impl fmt::Display for PodTrouble {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Unschedulable(why) => {
+                write!(f, "is Pending: {}", why.as_deref().unwrap_or("it cannot be scheduled"))
+            }
+            Self::Crashing { exit_code, reason, restarts } => write!(
+                f,
+                "is crashing: it ended with status {exit_code} ({}), and has restarted {restarts} times",
+                reason.as_deref().unwrap_or("Error")
+            ),
+            Self::Unready(why) => {
+                write!(
+                    f,
+                    "is not ready ({})",
+                    why.as_deref().unwrap_or("its readiness probe fails")
+                )
+            }
+            Self::Phase(phase) => write!(f, "is {phase}"),
+        }
+    }
+}
+
+impl Serialize for PodTrouble {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(self)
+    }
+}
+
+/// One way that a pod's queries took.
+#[derive(Serialize)]
+pub struct PodRoute {
+    pub nameserver: Option<IpAddr>,
+    pub backend: Option<BackendRef>,
+    pub transport: Word<Transport>,
+    /// The pod's address beyond its node, if the queries left the node.
+    pub source: Option<IpAddr>,
+    pub hops: RouteHops,
+    pub failed: u64,
+    pub witness: Option<Witness>,
+    #[serde(flatten)]
+    pub extra: ExtraFields,
+}
+
+/// How many of a pod's queries passed each hop. A count is `None` if nobody saw that hop.
+#[derive(Serialize)]
+pub struct RouteHops {
+    pub asked: u64,
+    pub translated: u64,
+    pub left: u64,
+    pub arrived: Option<u64>,
+    pub answered: Option<u64>,
+    pub returned: u64,
+    #[serde(flatten)]
+    pub extra: ExtraFields,
+}
+
+/// The lost queries that the backend's agent was asked about, and what it saw of them.
+#[derive(Serialize)]
+pub struct Witness {
+    pub claim: Claim,
+    pub seen: Arrivals,
+}
+
+/// What the cloud's rules say of one path.
+#[derive(Clone, Debug, Serialize)]
+pub struct CloudVerdict {
+    pub source: IpAddr,
+    pub backend: IpAddr,
+    pub transport: Transport,
+    /// This is `None` if an end of the path is not on a network interface of the VPC.
+    pub allowed: Option<bool>,
+    pub message: String,
+    pub denials: Vec<Denial>,
+    /// Whether a finding says all this already, so that text need not repeat it.
+    #[serde(skip)]
+    pub confirms_a_finding: bool,
+}
+
+/// A rule of the cloud that is missing or in the way.
+#[derive(Clone, Debug, Serialize)]
+pub struct Denial {
+    /// The ID of the security group or network ACL.
+    pub id: String,
+    pub message: String,
+    /// A command that would let the path through. whydns never runs it.
+    pub command: String,
+}

@@ -1,0 +1,114 @@
+//! The text of `explain`.
+
+use std::io::{self, Write};
+
+use anstyle::Style;
+use whydns_core::{health::Health, phrases::count, versions::Word};
+
+use super::{
+    finding,
+    paint::{BAD, BOLD, DIM, DOUBT, GOOD, Paint},
+    status::print_coverage,
+};
+use crate::protocol::answers::{CloudVerdict, Explanation, PodRoute};
+
+/// The most paths that are shown. Those that failed most come first.
+const MAX_SHOWN: usize = 8;
+
+pub fn print(out: &mut impl Write, paint: Paint, explanation: &Explanation) -> io::Result<()> {
+    let Explanation { pod, node, paths, .. } = explanation;
+    let (style, verdict) = match explanation.healthy {
+        Health::Failing => (BAD, "DNS is failing"),
+        Health::Healthy if paths.is_empty() => (DOUBT, "No queries and no faults in that time"),
+        Health::Healthy => (GOOD, "DNS is healthy now"),
+        Health::Uncertain => (DOUBT, "No fault found, but not everything could be seen"),
+    };
+    writeln!(out, "{}", paint.with(style, &format!("{verdict} for {pod} on {node}.")))?;
+    print_coverage(out, paint, &explanation.coverage)?;
+
+    for route in paths.iter().take(MAX_SHOWN) {
+        print_route(out, paint, route)?;
+    }
+    if paths.len() > MAX_SHOWN {
+        let others = count(paths.len() - MAX_SHOWN, "other path");
+        writeln!(out, "\nand {others}, which -o json lists")?;
+    }
+    if let Some(last) = explanation.samples.last() {
+        let time = last.asked.time.strftime("%T");
+        let name = last.asked.name.as_deref().unwrap_or("a connection");
+        let line = format!("Last failure: {time} {name} {}", last.title());
+        writeln!(out, "\n{}", paint.with(DIM, &line))?;
+    }
+    for merged in &explanation.findings {
+        finding::print_merged(out, paint, merged)?;
+    }
+    for verdict in explanation.aws.iter().flatten().filter(|verdict| !verdict.confirms_a_finding) {
+        print_cloud_verdict(out, paint, verdict)?;
+    }
+    Ok(())
+}
+
+/// Prints where a route leads, and how many queries passed each of its hops.
+fn print_route(out: &mut impl Write, paint: Paint, route: &PodRoute) -> io::Result<()> {
+    let hops = &route.hops;
+    let was_translated = hops.translated > 0;
+    let mut title = route.nameserver.map_or("other servers".into(), |ip| ip.to_string());
+    if let Some(backend) = route.backend.as_ref().filter(|_| was_translated) {
+        title += &format!(" -> {backend}");
+        if let Some(node) = &backend.node {
+            title += &format!(" on {node}");
+        }
+    }
+    let transport = match &route.transport {
+        Word::Known(transport) => transport.name(),
+        Word::Unknown(word) => word,
+    };
+    writeln!(out, "\n{}", paint.with(BOLD, &format!("{title}, {transport}")))?;
+
+    let mut counts = vec![("asked", Some(hops.asked))];
+    counts.extend(was_translated.then_some(("translated", Some(hops.translated))));
+    counts.extend([
+        ("left", Some(hops.left)),
+        ("arrived", hops.arrived),
+        ("answered", hops.answered),
+        ("returned", Some(hops.returned)),
+    ]);
+    let mut shown = Vec::new();
+    let mut before = hops.asked;
+    for (name, passed) in counts {
+        let Some(passed) = passed else {
+            shown.push(paint.with(DOUBT, &format!("{name} ?")));
+            continue;
+        };
+        // The hop at which queries went missing is the one to look at.
+        let style = match passed {
+            _ if passed < before => BAD,
+            0 => DIM,
+            _ => GOOD,
+        };
+        shown.push(paint.with(style, &format!("{name} {passed}")));
+        before = passed;
+    }
+    writeln!(out, "  {}", shown.join(" > "))?;
+    paint.also(out, hops.extra.pairs("").chain(route.extra.pairs("")))
+}
+
+fn print_cloud_verdict(
+    out: &mut impl Write,
+    paint: Paint,
+    verdict: &CloudVerdict,
+) -> io::Result<()> {
+    let CloudVerdict { source, backend, transport, .. } = verdict;
+    let (style, word) = match verdict.allowed {
+        Some(true) => (GOOD, "AWS allows it"),
+        Some(false) => (BAD, "AWS denies it"),
+        None => (DOUBT, "AWS cannot tell"),
+    };
+    let title = format!("{word}: {} from {source} to {backend}", transport.name());
+    writeln!(out, "\n{}", paint.with(style, &title))?;
+    paint.paragraph(out, "  rule:", &verdict.message)?;
+    for denial in &verdict.denials {
+        writeln!(out, "  {}", paint.with(Style::new(), &denial.command))?;
+    }
+    Ok(())
+}

@@ -1,0 +1,172 @@
+//! A fleet of agents on the virtual clock, which answer as real ones do, in JSON.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use anyhow::{Context, Result};
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+use tokio::time::Instant;
+use whydns_core::{
+    correlate::Point,
+    facts::PodId,
+    history::History,
+    testing::{
+        build,
+        rig::{IN, OUT, Rig, back, client},
+        scenario::{play, prelude::*},
+    },
+    time::Time,
+    wire::packet::Route,
+};
+
+use crate::{
+    client::fleet::{Fleet, NodeGroups, explain::PodInquiry, status},
+    protocol::{
+        answers::{DnsPod, Status},
+        api,
+    },
+};
+
+pub const SINCE: Duration = Duration::from_secs(900);
+
+/// Three queries from the usual pod that the backend on `node-b` never answers.
+pub const THREE_LOST: &[Step] = &[Ask(Queries { fate: Lost, count: 3, ..ONE })];
+
+#[derive(Default)]
+pub struct VirtualFleet {
+    groups: NodeGroups,
+    agents: BTreeMap<String, VirtualAgent>,
+    pub dns_pods: Vec<DnsPod>,
+}
+
+struct VirtualAgent {
+    rig: Rig,
+    /// Changes each answer, to imitate another version of the agent.
+    disguise: fn(&mut Value),
+}
+
+/// What the node of a backend does with the queries that come to it.
+#[derive(Clone, Copy)]
+pub enum Reception {
+    Answers,
+    Drops,
+    Ignores,
+}
+
+impl VirtualFleet {
+    /// Adds a node on which `steps` have happened.
+    pub fn node(self, name: &str, steps: &[Step]) -> Self {
+        self.agent(name, steps, |_| {})
+    }
+
+    /// The same, with an agent whose answers are changed by `disguise`.
+    pub fn agent(self, name: &str, steps: &[Step], disguise: fn(&mut Value)) -> Self {
+        let mut rig = rig_for(name);
+        play(&mut rig, steps);
+        self.with(name, VirtualAgent { rig, disguise })
+    }
+
+    /// Adds `node-b`, which the queries of [`THREE_LOST`] have reached.
+    pub fn backend(self, reception: Reception) -> Self {
+        let mut rig = rig_for("node-b");
+        let resolver = PodId(RESOLVER_POD);
+        for flow in 1..=3 {
+            let route = Route { from: client(POD.0, flow), to: endpoint(BACKEND) };
+            let message = build::query(flow, ONE.name, 1);
+            let query = build::udp(route, flow, &message);
+            let reply = build::udp(back(route), 9, &build::reply(&message, 0));
+            rig.see(IN, &query);
+            match reception {
+                Reception::Drops => rig.see(Point::Dropped(NETFILTER), &query),
+                Reception::Ignores => rig.see(Point::ToPod(resolver), &query),
+                Reception::Answers => {
+                    rig.see(Point::ToPod(resolver), &query);
+                    rig.see(Point::FromPod(resolver), &reply);
+                    rig.see(OUT, &reply);
+                }
+            }
+        }
+        play(&mut rig, &[]);
+        self.with("node-b", VirtualAgent { rig, disguise: |_| {} })
+    }
+
+    /// Adds a node that has no agent.
+    pub fn silent(mut self, name: &str) -> Self {
+        self.groups.insert(name.into(), None);
+        self
+    }
+
+    pub fn group(mut self, group: &str, nodes: &[&str]) -> Self {
+        self.groups.extend(nodes.iter().map(|&node| (node.into(), Some(group.into()))));
+        self
+    }
+
+    fn with(mut self, name: &str, mut agent: VirtualAgent) -> Self {
+        // A claim is made only about seconds whose queries have all timed out.
+        agent.rig.wait(Duration::from_secs(2));
+        self.groups.insert(name.into(), None);
+        self.agents.insert(name.into(), agent);
+        self
+    }
+
+    pub async fn status(&self) -> Status {
+        status::gather(self, SINCE, None).await.unwrap()
+    }
+
+    /// Asks about the usual pod on `node-a`.
+    pub async fn inquiry(&self) -> PodInquiry {
+        PodInquiry::gather(self, "node-a".into(), ("shop", "api-1"), SINCE).await.unwrap()
+    }
+}
+
+/// A node of this name that is in contact with Kubernetes, and has kept history from the start.
+fn rig_for(name: &str) -> Rig {
+    let mut rig = Rig::default();
+    let facts = &mut rig.engine.facts;
+    facts.node.name = Some(name.into());
+    kubernetes(facts, rig.now);
+    rig.heard.history = Some(History::new(Time(0), facts));
+    rig
+}
+
+impl Fleet for VirtualFleet {
+    fn nodes(&self) -> &NodeGroups {
+        &self.groups
+    }
+
+    async fn get<T: DeserializeOwned>(&self, node: &str, url: &str, _: Instant) -> Result<T> {
+        let VirtualAgent { rig, disguise } = self.agents.get(node).context("it has no agent")?;
+        let history = rig.heard.history.as_ref().unwrap();
+        let (route, query) = url.split_once('?').unwrap();
+        let mut answer = match route {
+            api::REPORT => {
+                json!(history.report(&api::parameters(Some(query))?, rig.now, &rig.engine))
+            }
+            api::ARRIVALS => {
+                json!(history.arrivals(&api::parameters(Some(query))?, rig.now, &rig.engine.facts))
+            }
+            _ => panic!("no agent serves {route}"),
+        };
+        disguise(&mut answer);
+        Ok(serde_json::from_str(&answer.to_string())?)
+    }
+
+    async fn dns_pods(&self) -> Result<Vec<DnsPod>> {
+        Ok(self.dns_pods.clone())
+    }
+}
+
+/// The elements of the array at `field`, or nothing if `object` has no such field.
+pub fn each<'a>(
+    object: &'a mut Value,
+    field: &str,
+) -> impl Iterator<Item = &'a mut Value> + use<'a> {
+    object.get_mut(field).and_then(Value::as_array_mut).into_iter().flatten()
+}
+
+/// The disguise of an agent from before findings had evidence.
+pub fn without_evidence(answer: &mut Value) {
+    for finding in each(answer, "findings") {
+        finding.as_object_mut().unwrap().remove("evidence").unwrap();
+    }
+}

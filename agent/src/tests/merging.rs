@@ -1,0 +1,158 @@
+//! Which findings of different nodes become one, and which must stay apart.
+
+use whydns_core::testing::scenario::prelude::*;
+
+use super::{
+    fleet::{VirtualFleet, without_evidence},
+    text,
+};
+use crate::render;
+
+/// Two causes that give findings of the same kind and reason.
+struct LookAlikes {
+    title: &'static str,
+    first: &'static [Step],
+    second: &'static [Step],
+    /// Whether the findings' records tell them apart, even without their evidence.
+    differ_in_their_records: bool,
+}
+
+const fn routing_drop(name: &'static &'static str) -> Step {
+    Ask(Queries { fate: QueryDropped(kernel_drop(DropCause::Routing, name)), ..ONE })
+}
+
+const fn upstream_servfail(upstream: &'static str) -> Step {
+    Ask(Queries { pod: RESOLVER_POD, fate: Answered(2), ..direct(upstream) })
+}
+
+const LOST: Queries = Queries { fate: Lost, ..ONE };
+
+const LOOK_ALIKES: &[LookAlikes] = &[
+    LookAlikes {
+        title: "dropped_on_node/routing",
+        first: &[routing_drop(&"IP_RPFILTER")],
+        second: &[routing_drop(&"IP_INNOROUTES")],
+        differ_in_their_records: true,
+    },
+    LookAlikes {
+        title: "dropped_on_node/netfilter",
+        first: &[Ask(Queries { fate: QueryDropped(NETFILTER), ..ONE })],
+        second: &[Ask(Queries { fate: DroppedInClient(NETFILTER), ..ONE })],
+        differ_in_their_records: false,
+    },
+    LookAlikes {
+        title: "error_answer/servfail",
+        first: &[upstream_servfail(VPC_RESOLVER)],
+        second: &[upstream_servfail("192.0.2.53:53")],
+        differ_in_their_records: true,
+    },
+    LookAlikes {
+        title: "allowance_exceeded",
+        first: &[Given(|facts, now| rising(facts, now, Counter::ConntrackAllowance)), Ask(LOST)],
+        second: &[Given(|facts, now| rising(facts, now, Counter::PacketAllowance)), Ask(LOST)],
+        differ_in_their_records: true,
+    },
+    LookAlikes {
+        title: "path_blocked",
+        first: &[Ask(Queries { count: 3, ..LOST })],
+        second: &[Repeat(
+            6,
+            &[Ask(LOST), Wait(20), Ask(Queries { pod: 2, count: 4, ..ONE }), Wait(20)],
+        )],
+        differ_in_their_records: true,
+    },
+    LookAlikes {
+        title: "lost_in_network/no_reply",
+        first: &[Ask(LOST)],
+        second: &[Ask(Queries { fate: OnlyFirstFragment, ..ONE })],
+        differ_in_their_records: false,
+    },
+    LookAlikes {
+        title: "bad_reply/wrong_source",
+        first: &[Ask(Queries { fate: AnsweredFrom(BACKEND), ..ONE })],
+        second: &[Ask(Queries { fate: AnsweredFrom("10.0.2.99:53"), ..ONE })],
+        differ_in_their_records: false,
+    },
+    LookAlikes {
+        title: "wrong_nameserver/not_cluster_dns",
+        first: &[Ask(direct("10.100.0.10:53"))],
+        second: &[Ask(direct("10.96.0.10:53"))],
+        differ_in_their_records: true,
+    },
+];
+
+/// The nodes of each merged finding that has this title, sorted.
+async fn nodes_by_finding(fleet: VirtualFleet, title: &str) -> Vec<String> {
+    let findings = fleet.status().await.findings.into_iter();
+    let titled = findings.filter(|finding| finding.record.title() == title);
+    let mut nodes: Vec<_> = titled.map(|finding| finding.nodes.join(" ")).collect();
+    nodes.sort();
+    nodes
+}
+
+#[tokio::test]
+async fn findings_are_merged_if_and_only_if_they_have_the_same_cause() {
+    for LookAlikes { title, first, second, .. } in LOOK_ALIKES {
+        let fleet =
+            VirtualFleet::default().node("one", first).node("other", second).node("two", first);
+        assert_eq!(nodes_by_finding(fleet, title).await, ["one two", "other"], "{title}");
+    }
+}
+
+#[tokio::test]
+async fn older_agents_findings_are_kept_apart_as_far_as_their_records_allow() {
+    for LookAlikes { title, first, second, differ_in_their_records } in LOOK_ALIKES {
+        let fleet = VirtualFleet::default().agent("one", first, without_evidence).agent(
+            "other",
+            second,
+            without_evidence,
+        );
+        let expected = if *differ_in_their_records { 2 } else { 1 };
+        assert_eq!(nodes_by_finding(fleet, title).await.len(), expected, "{title}");
+    }
+}
+
+#[tokio::test]
+async fn an_older_agent_neither_splits_one_cause_nor_joins_two() {
+    for LookAlikes { title, first, second, .. } in LOOK_ALIKES {
+        let fleet = VirtualFleet::default()
+            .agent("old", first, without_evidence)
+            .node("one", first)
+            .node("other", second);
+        let nodes = nodes_by_finding(fleet, title).await;
+        assert_eq!(nodes.len(), 2, "{title}");
+        assert!(
+            !nodes.iter().any(|nodes| nodes.contains("one") && nodes.contains("other")),
+            "{title}"
+        );
+    }
+}
+
+#[tokio::test]
+async fn errors_from_any_backend_of_cluster_dns_are_one_finding() {
+    const SERVFAIL: Queries = Queries { fate: Answered(2), ..ONE };
+    let fleet = VirtualFleet::default().node("one", &[Ask(SERVFAIL)]).node(
+        "two",
+        &[Ask(Queries { nameserver: OTHER_BACKEND, backend: OTHER_BACKEND, ..SERVFAIL })],
+    );
+    assert_eq!(nodes_by_finding(fleet, "error_answer/servfail").await, ["one two"]);
+}
+
+#[tokio::test]
+async fn a_merged_finding_adds_up_its_nodes_and_says_what_they_share() {
+    const WRONG: Queries = direct("10.100.0.10:53");
+    let fleet = VirtualFleet::default()
+        .node("node-a", &[Ask(Queries { count: 2, ..WRONG })])
+        .node("node-b", &[Ask(ONE)])
+        .node(
+            "node-c",
+            &[Ask(Queries { pod: 2, count: 4, ..WRONG }), Ask(Queries { pod: 3, ..WRONG })],
+        )
+        .group("apps", &["node-a", "node-c"])
+        .group("system", &["node-b"]);
+    let status = fleet.status().await;
+    let finding = &status.findings[0];
+    assert_eq!((finding.record.queries, finding.record.clients), (7, 3));
+    assert_eq!(finding.nodes, ["node-c", "node-a"]);
+    insta::assert_snapshot!(text(render::status::print, &status));
+}

@@ -1,0 +1,22 @@
+//! Tests that span several modules. None needs root or a network: the agents in them run on the
+//! core's virtual clock, and are asked in this process.
+
+mod answers;
+mod fleet;
+mod merging;
+mod shape;
+mod traces;
+mod versions;
+
+use std::io;
+
+use crate::render::paint::Paint;
+
+const PLAIN: Paint = Paint { is_coloured: false };
+
+/// The text that `print` makes of `answer`.
+fn text<T>(print: impl FnOnce(&mut Vec<u8>, Paint, &T) -> io::Result<()>, answer: &T) -> String {
+    let mut out = Vec::new();
+    print(&mut out, PLAIN, answer).unwrap();
+    String::from_utf8(out).unwrap()
+}

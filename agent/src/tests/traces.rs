@@ -1,0 +1,124 @@
+//! What `trace`, `top` and the metrics show of one node's traffic.
+
+use insta::assert_snapshot;
+use ratatui::{Terminal, backend::TestBackend};
+use whydns_core::{
+    correlate::Detail,
+    diagnose::{BlindCode, BlindSpot},
+    record::LateReply,
+    testing::{
+        rig::{Rig, ms},
+        scenario::{play, prelude::*},
+        traffic::Exchange,
+    },
+    versions::ExtraFields,
+};
+
+use super::PLAIN;
+use crate::{
+    daemon::{
+        hub::Hub,
+        metrics::{Metrics, Scrape},
+    },
+    protocol::stream::{Gap, GapReason, Ready, Record, SCHEMA, Summary},
+    render::{
+        top::{model::Model, view},
+        trace::Printer,
+    },
+};
+
+/// An answer, a denial, an error, a drop, a loss, and a resolver's query to its upstream.
+const TRAFFIC: [Queries; 6] = [
+    ONE,
+    Queries { name: "gone.shop", fate: NXDOMAIN, ..ONE },
+    Queries { name: "broken.example", fate: Answered(2), pod: 2, ..ONE },
+    Queries { fate: ReplyDropped(NETFILTER), pod: 3, ..ONE },
+    Queries { fate: HandshakeLost, backend: OTHER_BACKEND, ..ONE },
+    Queries { name: "example.com", pod: RESOLVER_POD, ..direct(VPC_RESOLVER) },
+];
+
+/// A trace of [`TRAFFIC`] with at least one record of every type.
+pub fn records() -> Vec<Record> {
+    let mut rig = Rig::default();
+    rig.engine.set_detail(Detail::Answers);
+    kubernetes(&mut rig.engine.facts, rig.now);
+    play(&mut rig, &TRAFFIC.map(Ask));
+    play(&mut rig, &[Ask(Queries { pod: 2, ..ONE })]);
+
+    let queries = rig.heard.queries;
+    let mut summary =
+        Summary { queries: queries.len() as u64, records_lost: 2, ..Summary::default() };
+    for query in &queries {
+        *summary.verdicts.entry(query.verdict.clone()).or_default() += 1;
+    }
+    let late = LateReply { asked: queries[0].asked.clone(), extra: ExtraFields::default() };
+    let mut records = vec![Record::Ready(Ready {
+        schema: SCHEMA,
+        node: Some("node-a".into()),
+        interfaces: vec!["eth0".into(), "eni1".into()],
+        blind_spots: vec![BlindSpot::new(BlindCode::Netkit, "1 netkit interface can bypass TC")],
+        extra: ExtraFields::default(),
+    })];
+    records.extend(queries.into_iter().map(Record::Query));
+    records.push(Record::LateReply(late));
+    records.extend(rig.heard.findings.iter().map(|finding| Record::Finding(finding.record())));
+    records.push(Record::Gap(Gap::new(
+        GapReason::SlowReader,
+        Some(2),
+        "2 records left out".into(),
+    )));
+    records.push(Record::Summary(summary));
+    records
+}
+
+pub fn as_text(records: &[Record]) -> String {
+    let mut printer = Printer::new(PLAIN);
+    let mut out = Vec::new();
+    records.iter().for_each(|record| printer.write(&mut out, record).unwrap());
+    String::from_utf8(out).unwrap()
+}
+
+pub fn as_json(records: &[Record]) -> String {
+    let mut out = Vec::new();
+    records.iter().for_each(|record| record.write_line(&mut out).unwrap());
+    String::from_utf8(out).unwrap()
+}
+
+pub fn as_top(records: Vec<Record>) -> String {
+    let mut model = Model::default();
+    records.into_iter().for_each(|record| model.add(record, 0));
+    let mut terminal = Terminal::new(TestBackend::new(100, 30)).unwrap();
+    terminal.draw(|frame| view::draw(frame, &model, false)).unwrap();
+    terminal.backend().to_string()
+}
+
+#[test]
+fn trace_prints_a_row_for_each_query_and_a_paragraph_for_each_finding() {
+    assert_snapshot!(as_text(&records()));
+}
+
+#[test]
+fn the_json_of_a_trace_has_its_released_fields_and_no_evidence() {
+    assert_snapshot!(as_json(&records()));
+}
+
+#[test]
+fn top_shows_the_open_findings_above_the_counts() {
+    assert_snapshot!(as_top(records()));
+}
+
+#[test]
+fn the_metrics_count_each_query_and_each_open_finding() {
+    let mut rig = Rig::default();
+    kubernetes(&mut rig.engine.facts, rig.now);
+    let mut hub = Hub::default();
+    hub.metrics = Some(Metrics::default());
+    for queries in &TRAFFIC {
+        Exchange::play(queries, &mut rig);
+    }
+    for seconds in [1, 6, 8] {
+        rig.engine.advance(rig.now + ms(seconds * 1000), &mut hub);
+    }
+    let scrape = Scrape::new(hub.metrics.unwrap(), &rig.engine, vec![("pod", "attached", 16)]);
+    assert_snapshot!(scrape.encode().replace(crate::VERSION, "VERSION"));
+}

@@ -1,0 +1,185 @@
+//! A command must keep and show whatever a newer agent adds, and must work with an older one.
+//!
+//! The newer agent is imitated by changing today's JSON. `cargo xtask test --full` also runs the
+//! released binary itself against today's, in both directions.
+
+use insta::assert_snapshot;
+use serde_json::{Value, json};
+use whydns_core::{diagnose::BlindCode, health::Health, testing::scenario::prelude::*};
+
+use super::{
+    answers::audit,
+    fleet::{SINCE, THREE_LOST, VirtualFleet, each, without_evidence},
+    text,
+    traces::{as_json, as_text, as_top, records},
+};
+use crate::{
+    client::fleet::paths,
+    protocol::{answers::LossCause, audit::Audit, stream::Record},
+    render,
+};
+
+const DROPPED: &[Step] =
+    &[Ask(Queries { fate: QueryDropped(NETFILTER), ..ONE }), Blind(&[BlindCode::NoKprobes])];
+
+/// The fields whose values come from a fixed list of words.
+const WORDS: [&str; 11] = [
+    "kind",
+    "reason",
+    "verdict",
+    "code",
+    "confidence",
+    "state",
+    "scope",
+    "leg",
+    "transport",
+    "direction",
+    "status",
+];
+
+/// Gives every object in `value` a new field, and replaces every word with a new one.
+fn from_the_future(value: &mut Value) {
+    match value {
+        Value::Array(items) => items.iter_mut().for_each(from_the_future),
+        Value::Object(fields) => {
+            for (name, value) in fields.iter_mut() {
+                match name.as_str() {
+                    "verdicts" => value["new_verdict"] = json!(1),
+                    "uplink_counters" => {}
+                    name if WORDS.contains(&name) => *value = json!(format!("new_{name}")),
+                    _ => from_the_future(value),
+                }
+            }
+            fields.insert("zone".into(), json!("a\u{1b}[2J"));
+        }
+        _ => {}
+    }
+}
+
+fn future_trace() -> Vec<Value> {
+    let mut lines: Vec<_> = records().iter().map(|record| json!(record)).collect();
+    lines.iter_mut().for_each(from_the_future);
+    lines.insert(2, json!({"type": "lookup", "name": "db", "queries": 4}));
+    lines
+}
+
+fn read(lines: &[Value]) -> Vec<Record> {
+    lines.iter().map(|line| Record::parse(line.to_string().as_bytes()).unwrap()).collect()
+}
+
+#[test]
+fn a_newer_agents_trace_is_passed_on_whole_as_json() {
+    let sent = future_trace();
+    let records = read(&sent);
+    let unread = records.iter().filter(|record| matches!(record, Record::Unknown(_)));
+    assert_eq!(unread.count(), 1, "only the new type of record is unknown");
+    let printed: Vec<Value> =
+        as_json(&records).lines().map(|line| serde_json::from_str(line).unwrap()).collect();
+    assert_eq!(printed, sent);
+}
+
+#[test]
+fn a_newer_agents_trace_is_shown_as_text() {
+    assert_snapshot!(as_text(&read(&future_trace())));
+}
+
+#[test]
+fn top_counts_an_unknown_verdict_as_a_failure_and_shows_an_unknown_kind() {
+    let screen = as_top(read(&future_trace()));
+    assert!(screen.contains("7 queries, 7 failed"), "{screen}");
+    assert!(screen.contains("new_kind/new_reason"), "{screen}");
+}
+
+#[test]
+fn a_newer_agents_audit_is_kept_whole_and_shown() {
+    let mut sent = json!(audit());
+    from_the_future(&mut sent);
+    let audit: Audit = serde_json::from_str(&sent.to_string()).unwrap();
+    assert_eq!(json!(audit), sent);
+    assert_snapshot!(text(render::audit::print, &audit));
+}
+
+#[tokio::test]
+async fn a_newer_agents_report_counts_and_is_shown() {
+    let fleet = VirtualFleet::default()
+        .agent("node-a", DROPPED, from_the_future)
+        .agent("node-b", DROPPED, from_the_future)
+        .node("node-c", DROPPED);
+    let matrix = paths::gather(&fleet, SINCE, None).await.unwrap();
+    let answer = json!(matrix);
+    assert_eq!(answer["nodes_reporting"], 3);
+    assert_eq!(answer["findings"][0]["kind"], "dropped_on_node");
+    let newer = &answer["findings"][1];
+    assert_eq!(
+        (&newer["kind"], &newer["nodes"]),
+        (&json!("new_kind"), &json!(["node-a", "node-b"]))
+    );
+    let of_node = &answer["unknown_fields"]["node-a"];
+    let spot = &answer["blind_spots"][1];
+    for object in
+        [newer, &newer["backend"], &newer["affected"][0], spot, of_node, &of_node["paths"][0]]
+    {
+        assert!(object["zone"].is_string(), "{object}");
+    }
+
+    let explanation = fleet.inquiry().await.into_answer();
+    assert_snapshot!(
+        [
+            text(render::status::print, &matrix.status),
+            text(render::paths::print, &matrix),
+            text(render::explain::print, &explanation),
+        ]
+        .join("\n")
+    );
+}
+
+#[tokio::test]
+async fn what_a_command_cannot_judge_is_never_called_healthy() {
+    type Disguise = fn(&mut Value);
+    fn set(answer: &mut Value, list: &str, field: &str, word: &str) {
+        each(answer, list).for_each(|object| object[field] = json!(word));
+    }
+    let disguises: [(Disguise, Health); 6] = [
+        (|answer| set(answer, "findings", "kind", "new"), Health::Failing),
+        (|answer| set(answer, "findings", "state", "new"), Health::Failing),
+        (|answer| set(answer, "findings", "severity", "new"), Health::Failing),
+        (|answer| set(answer, "findings", "severity", "fault"), Health::Failing),
+        (|answer| set(answer, "findings", "severity", "notice"), Health::Healthy),
+        (
+            |answer| {
+                answer["findings"] = json!([]);
+                set(answer, "blind_spots", "code", "new");
+            },
+            Health::Uncertain,
+        ),
+    ];
+    for (row, (disguise, expected)) in disguises.into_iter().enumerate() {
+        let status = VirtualFleet::default().agent("node-a", DROPPED, disguise).status().await;
+        assert_eq!(status.healthy, expected, "row {row}");
+    }
+}
+
+#[tokio::test]
+async fn evidence_that_is_not_wholly_understood_gives_way_to_the_agents_own_words() {
+    let fleet = VirtualFleet::default().agent("node-a", DROPPED, |answer| {
+        for finding in each(answer, "findings") {
+            finding["evidence"]["cause"]["dropped_on_node"]["chain"] = json!("FORWARD");
+            finding["message"] = json!("A rule in FORWARD dropped it");
+        }
+    });
+    assert_eq!(fleet.status().await.findings[0].record.message, "A rule in FORWARD dropped it");
+}
+
+#[tokio::test]
+async fn an_older_agents_finding_is_corroborated_and_keeps_its_whole_sentence() {
+    let fleet =
+        VirtualFleet::default().agent("node-a", THREE_LOST, without_evidence).node("node-b", &[]);
+    let finding = &fleet.status().await.findings[0];
+    assert_eq!(finding.cause, Some(LossCause::PathBlocked));
+    assert_eq!(
+        finding.record.message,
+        "3 queries from shop/api-1 left node-a for coredns-b (10.0.2.4) over UDP and none was \
+         answered. A security group or network ACL is the likely cause. Of the last 3 queries that \
+         node-a lost, the agent on node-b saw none arrive"
+    );
+}
