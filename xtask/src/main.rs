@@ -1,18 +1,13 @@
 //! Builds, tests, demonstrates and packages whydns. None of this ships in the binary.
 
 mod bench;
-mod chart;
+mod check;
 mod cluster;
 mod demo;
-mod ebpf;
-mod fuzz;
 mod lab;
 mod package;
 mod process;
-mod scenarios;
-mod screen;
-mod test;
-mod tools;
+mod setup;
 mod vm;
 mod workers;
 
@@ -21,13 +16,14 @@ use std::{
     process::ExitCode,
 };
 
-use anyhow::Result;
 use clap::Parser;
 
 use crate::{
+    check::fuzz,
     cluster::runner::Job,
     lab::runner::{self, Selection},
-    process::{Run, cargo},
+    package::{archive, chart, image},
+    setup::{build, build_agent, ebpf},
 };
 
 #[derive(Parser)]
@@ -97,23 +93,11 @@ fn target() -> PathBuf {
         .map_or_else(|| root().join("target"), |folder| root().join(folder))
 }
 
-/// Builds the release binary, on a fresh build of the kernel programs.
-fn build() -> Result<PathBuf> {
-    ebpf::build()?;
-    build_agent()
-}
-
-/// Builds the release binary with the checked-in kernel programs, which needs only stable Rust.
-fn build_agent() -> Result<PathBuf> {
-    cargo("build --release --locked --package whydns").run()?;
-    Ok(target().join("release/whydns"))
-}
-
 fn main() -> ExitCode {
     fuzz::wrap_rustc();
     let result = match Task::parse() {
         Task::Demo(demo) => demo.start(),
-        Task::Test { full } => test::run(full),
+        Task::Test { full } => check::run(full),
         Task::Lab(selection) => build().and_then(|whydns| runner::start(&whydns, &selection)),
         Task::Vm { kernel, selection } => build().and_then(|whydns| {
             let mut kernels = vm::KERNELS
@@ -124,15 +108,15 @@ fn main() -> ExitCode {
         Task::Bench { parts } => build().and_then(|whydns| bench::run(&whydns, &parts)),
         Task::Cluster(selection) => build().and_then(|whydns| Job::test(&selection).start(&whydns)),
         Task::Fuzz(fuzz) => fuzz::Fuzz::build().and_then(|()| fuzz.run()),
-        Task::Image => build_agent().and_then(|whydns| package::image(&whydns)).map(drop),
-        Task::Dist => build_agent().and_then(|whydns| package::dist(&whydns)).map(drop),
+        Task::Image => build_agent().and_then(|whydns| image::build(&whydns)).map(drop),
+        Task::Dist => build_agent().and_then(|whydns| archive::build(&whydns)).map(drop),
         Task::Manifest => chart::write_manifest(),
         Task::Inner(Inner::RunCluster(job)) => job.run(),
         Task::Ebpf => ebpf::build(),
         Task::Inner(Inner::RunScenarios(selection)) => runner::run(&selection),
         Task::Inner(Inner::RunScenario { name }) => runner::run_one(&name),
         Task::Inner(Inner::RunDemo(demo)) => demo.run(),
-        Task::Inner(Inner::VmInit(selection)) => vm::init(&selection),
+        Task::Inner(Inner::VmInit(selection)) => vm::guest::init(&selection),
     };
     match result {
         Ok(()) => ExitCode::SUCCESS,

@@ -46,7 +46,7 @@ pub fn variable(name: &str, value: impl AsRef<OsStr>) -> std::ffi::OsString {
 
 /// Where `program` is, on the path or in the system's folders.
 pub fn find(program: &str) -> Option<PathBuf> {
-    std::env::split_paths(&crate::tools::path())
+    std::env::split_paths(&crate::setup::tools::path())
         .map(|folder| folder.join(program))
         .find(|path| path.is_file())
 }

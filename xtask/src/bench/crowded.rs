@@ -3,10 +3,7 @@
 use std::time::{Duration, Instant};
 
 use super::figures::{Series, Target};
-use crate::{
-    lab::{Lab, crowd::Crowd, load, usage},
-    scenarios::scenarios,
-};
+use crate::lab::{Lab, crowd::Crowd, load, scenarios::scenarios, usage};
 
 scenarios! {
     bench_250_pods: V4, Bench;

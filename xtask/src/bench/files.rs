@@ -11,10 +11,7 @@ use std::{
 use etherparse::PacketBuilder;
 
 use super::figures::{Series, Target};
-use crate::{
-    lab::{Lab, clients, sandbox, usage, whydns::binary},
-    scenarios::scenarios,
-};
+use crate::lab::{Lab, clients, sandbox, scenarios::scenarios, usage, whydns::binary};
 
 scenarios! {
     bench_files: V4, Bench;

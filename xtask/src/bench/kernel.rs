@@ -18,10 +18,7 @@ use super::{
     figures::{Series, Target},
     tracers::{Printing, microseconds},
 };
-use crate::{
-    lab::{Lab, cni, load::Load, slowness, usage},
-    scenarios::scenarios,
-};
+use crate::lab::{Lab, cni, load::Load, scenarios::scenarios, slowness, usage};
 
 scenarios! {
     bench_kernel_other_packets: V4, Bench;

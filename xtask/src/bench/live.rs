@@ -6,13 +6,11 @@ use super::{
     figures::{Series, Target},
     tracers::{Printing, cpu_per_query},
 };
-use crate::{
-    lab::{
-        Lab,
-        agent::Agent,
-        crowd::Crowd,
-        load::{self, Load},
-    },
+use crate::lab::{
+    Lab,
+    agent::Agent,
+    crowd::Crowd,
+    load::{self, Load},
     scenarios::scenarios,
 };
 

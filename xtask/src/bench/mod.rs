@@ -15,9 +15,12 @@ use std::path::Path;
 use anyhow::Result;
 
 use crate::{
-    lab::runner::{self, Selection},
-    scenarios::Scenario,
-    tools, vm,
+    lab::{
+        runner::{self, Selection},
+        scenarios::Scenario,
+    },
+    setup::tools,
+    vm,
 };
 
 pub const ALL: [&[Scenario]; 4] = [live::ALL, kernel::ALL, files::ALL, crowded::ALL];

@@ -2,8 +2,7 @@
 //! kubelet, containerd and kube-proxy on each node, with whydns installed from its chart and image.
 
 mod cgroups;
-pub mod demo;
-mod ec2;
+pub mod ec2;
 mod node;
 pub mod plane;
 pub mod runner;
@@ -49,7 +48,7 @@ fn path(name: &str) -> PathBuf {
 }
 
 #[track_caller]
-fn answer_of(command: &mut Command) -> (i32, Value) {
+pub fn answer_of(command: &mut Command) -> (i32, Value) {
     let output = command.output().unwrap();
     let answer = serde_json::from_slice(&output.stdout).unwrap_or_else(|_| panic!("{output:?}"));
     (output.status.code().unwrap(), answer)

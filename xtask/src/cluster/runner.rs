@@ -13,15 +13,16 @@ use nix::sys::{
     signal::{SigSet, Signal},
 };
 
-use super::{Cluster, cgroups, demo, steps};
+use super::{Cluster, cgroups, steps};
 use crate::{
+    demo,
     lab::{
         runner::{Selection, limit_time, xtask_as_root},
         sandbox::{self, SCRATCH},
     },
     package,
     process::Run,
-    tools,
+    setup::tools,
 };
 
 const TIME_LIMIT: Duration = Duration::from_secs(30 * 60);
@@ -49,7 +50,7 @@ impl Job {
 
     pub fn start(&self, whydns: &Path) -> Result<()> {
         tools::for_cluster()?;
-        package::image(whydns)?;
+        package::image::build(whydns)?;
         xtask_as_root(whydns)?.args(self.arguments()).run().ok().context("the cluster run failed")
     }
 
@@ -74,8 +75,8 @@ impl Job {
             cluster.inspect_err(|_| show_logs()).ok().context("the cluster did not start")?;
         eprintln!("The cluster and whydns are up after {} s", started.elapsed().as_secs());
         match (self.demo, self.shell) {
-            (_, true) => demo::shell(&cluster),
-            (true, _) => demo::tour(&cluster),
+            (_, true) => demo::cluster::shell(&cluster),
+            (true, _) => demo::cluster::tour(&cluster),
             _ => run_steps(&cluster, &self.selection),
         }
     }

@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use super::{Cluster, FAMILY, path};
 use crate::{
     lab::{host::Host, wait_for, wait_until},
-    package::{install, write_image},
+    package::{image::write_image, install},
     process::find,
 };
 

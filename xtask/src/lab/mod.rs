@@ -17,6 +17,7 @@ pub mod network;
 pub mod raw;
 pub mod runner;
 pub mod sandbox;
+pub mod scenarios;
 pub mod servers;
 pub mod terminal;
 pub mod usage;

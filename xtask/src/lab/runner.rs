@@ -12,13 +12,16 @@ use std::{
 use anyhow::{Context, Result, bail, ensure};
 use wildmatch::WildMatch;
 
-use super::{Lab, sandbox, slowness};
+use super::{
+    Lab, sandbox,
+    scenarios::{self, Case, Needs},
+    slowness,
+};
 use crate::{
-    ebpf,
     process::{Run, as_root, variable},
     root,
-    scenarios::{self, Case, Needs},
-    tools, vm, workers,
+    setup::{ebpf, tools},
+    vm, workers,
 };
 
 /// Scenarios mostly wait for timeouts, so more run at once than there are cores.

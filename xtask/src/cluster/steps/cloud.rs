@@ -5,9 +5,8 @@ use serde_json::json;
 use super::steps;
 use crate::{
     cluster::{Cluster, answer_of, ec2::Ec2},
-    lab::whydns::assert_fits,
+    lab::{scenarios::containing, whydns::assert_fits},
     process::Run,
-    scenarios::containing,
 };
 
 steps! {

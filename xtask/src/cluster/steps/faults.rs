@@ -7,10 +7,10 @@ use crate::{
     cluster::{Cluster, FAMILY, plane, workloads::NAME},
     lab::{
         clients::{answered, exchange},
+        scenarios::containing,
         wait_for, wait_until,
         whydns::{assert_fits, fits},
     },
-    scenarios::containing,
 };
 
 steps! {

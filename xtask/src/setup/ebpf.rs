@@ -10,9 +10,10 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use sha2::{Digest, Sha256};
 
+use super::tools;
 use crate::{
     process::{Run, cargo, command, find},
-    root, target, tools,
+    root, target,
 };
 
 const LINKER_VERSION: &str = "0.13.0";

@@ -3,11 +3,11 @@
 use anyhow::{Context, Result, ensure};
 use serde_json::json;
 
-use super::{Cluster, answer_of, ec2::Ec2};
+use super::screen::{Screen, say};
 use crate::{
+    cluster::{Cluster, answer_of, ec2::Ec2},
     lab::{sandbox, whydns::binary},
     process::Run,
-    screen::{Screen, say},
 };
 
 pub fn tour(cluster: &Cluster) -> Result<()> {

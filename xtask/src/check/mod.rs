@@ -1,18 +1,20 @@
 //! `cargo xtask test`: every check, the quickest first.
 
+pub mod fuzz;
+
 use std::{thread, time::Instant};
 
 use anyhow::{Context, Result, ensure};
 
+use self::fuzz::Fuzz;
 use crate::{
-    chart,
     cluster::runner::Job,
-    ebpf,
-    fuzz::Fuzz,
     lab::runner::{self, Selection},
-    package,
+    package::{archive, chart},
     process::{Run, cargo, command},
-    root, target, tools, vm,
+    root,
+    setup::{ebpf, tools},
+    target, vm,
 };
 
 pub fn run(full: bool) -> Result<()> {
@@ -37,8 +39,8 @@ pub fn run(full: bool) -> Result<()> {
     step("unit and property tests", &|| cargo("test --locked").run())?;
 
     eprintln!("\n== release build (at {} s)", started.elapsed().as_secs());
-    let whydns = &crate::build()?;
-    step("the release archive", &|| package::check_dist(&package::dist(whydns)?))?;
+    let whydns = &crate::setup::build()?;
+    step("the release archive", &|| archive::check(&archive::build(whydns)?))?;
     step("the fuzzer's build", &Fuzz::build)?;
     tools::for_cluster()?;
 

@@ -105,8 +105,8 @@ fn read_public_captures(lab: &Lab) {
         ours.sort();
         theirs.sort();
         assert_eq!(ours, theirs, "{file}");
-        files = files + 1;
-        total = total + records.len();
+        files += 1;
+        total += records.len();
     }
     assert!(files > 0);
     println!("measured: {total} queries in {files} files agree with tshark");

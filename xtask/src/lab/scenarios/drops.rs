@@ -110,11 +110,11 @@ fn b3_conntrack_full(lab: &Lab) {
         .collect();
     let trace = lab.trace();
     let before = std::fs::read_to_string(LIMIT).unwrap();
-    crate::vm::set_machine_wide(LIMIT, &(held.len() / 2).to_string());
+    crate::vm::guest::set_machine_wide(LIMIT, &(held.len() / 2).to_string());
     let finding = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
         expect_drop(lab, trace, "conntrack_full", "query")
     }));
-    crate::vm::set_machine_wide(LIMIT, &before);
+    crate::vm::guest::set_machine_wide(LIMIT, &before);
     assert_fits(&finding.unwrap(), json!({"next_step": "~net.netfilter.nf_conntrack_max"}));
 }
 

@@ -57,8 +57,8 @@ pub type Scenario = (&'static str, fn(&Lab), Labs, Needs);
 /// Lists a module's scenarios: each function, with its labs and its needs.
 macro_rules! scenarios {
     ($($function:ident: $labs:ident, $needs:ident;)*) => {
-        pub const ALL: &[$crate::scenarios::Scenario] = &[$(
-            (stringify!($function), $function, $crate::scenarios::$labs, $crate::scenarios::Needs::$needs)
+        pub const ALL: &[$crate::lab::scenarios::Scenario] = &[$(
+            (stringify!($function), $function, $crate::lab::scenarios::$labs, $crate::lab::scenarios::Needs::$needs)
         ),*];
     };
 }

@@ -19,7 +19,8 @@ use nix::{
 use crate::{
     lab::{agent::number_after, usage},
     process::{Run, cargo, command},
-    target, tools, workers,
+    setup::tools,
+    target, workers,
 };
 
 const TARGETS: [&str; 4] = ["packets", "captures", "messages", "settings"];

@@ -6,7 +6,8 @@ use anyhow::{Result, ensure};
 
 use crate::{
     process::{Run, command},
-    root, tools,
+    root,
+    setup::tools,
 };
 
 const MANIFEST: &str = "deploy/whydns.yaml";

@@ -1,64 +1,13 @@
-//! `cargo xtask demo`: breaks DNS in three ways, and shows whydns naming each cause.
+//! The demo in the lab: a tour of three faults, or a shell on the node.
 
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 
-use crate::{
-    cluster::runner::Job,
-    lab::{
-        Lab,
-        network::{Family, Pod},
-        runner::{limit_time, xtask_as_root},
-        sandbox,
-        servers::DB,
-        whydns::binary,
-    },
-    process::Run,
-    screen::{Screen, say},
-    tools,
-};
+use super::screen::{Screen, say};
+use crate::lab::{Lab, network::Pod, runner::limit_time, sandbox, servers::DB, whydns::binary};
 
-#[derive(clap::Args)]
-pub struct Demo {
-    /// Leave a shell on the lab's node instead, to try things in
-    #[arg(long)]
-    shell: bool,
-    /// Use a real Kubernetes of two nodes, with whydns installed from its chart
-    #[arg(long)]
-    cluster: bool,
-}
-
-impl Demo {
-    pub fn start(&self) -> Result<()> {
-        let whydns = crate::build_agent()?;
-        if self.cluster {
-            return Job { demo: true, shell: self.shell, selection: Default::default() }
-                .start(&whydns);
-        }
-        tools::for_demo()?;
-        xtask_as_root(&whydns)?
-            .arg("run-demo")
-            .args(self.shell.then_some("--shell"))
-            .run()
-            .ok()
-            .context("the demo failed")
-    }
-
-    /// Runs as root, first outside the sandbox and then inside it.
-    pub fn run(&self) -> Result<()> {
-        if std::process::id() != 1 {
-            return sandbox::xtask()?.arg("run-demo").args(self.shell.then_some("--shell")).run();
-        }
-        sandbox::enter()?;
-        let lab = Lab::new(&[Family::V4]);
-        let near = lab.node.coredns();
-        lab.node.route_service(&[&lab.dns, &near]);
-        if self.shell { shell(&lab) } else { tour(&lab, &near) }
-    }
-}
-
-fn tour(lab: &Lab, near: &Pod) -> Result<()> {
+pub fn tour(lab: &Lab, near: &Pod) -> Result<()> {
     limit_time(Duration::from_secs(120));
     let arguments = format!("trace --cluster-dns {}", lab.service);
     say(&format!(
@@ -97,7 +46,7 @@ fn tour(lab: &Lab, near: &Pod) -> Result<()> {
     screen.stop()
 }
 
-fn shell(lab: &Lab) -> Result<()> {
+pub fn shell(lab: &Lab) -> Result<()> {
     let enter = |name: &str, pid: u32| {
         format!("{name}() {{ nsenter --target {pid} --net --mount --uts \"$@\"; }}\n")
     };

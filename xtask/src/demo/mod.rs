@@ -1,0 +1,53 @@
+//! `cargo xtask demo`: breaks DNS, and shows whydns naming each cause.
+
+pub mod cluster;
+mod lab;
+mod screen;
+
+use anyhow::{Context, Result};
+
+use crate::{
+    cluster::runner::Job,
+    lab::{Lab, network::Family, runner::xtask_as_root, sandbox},
+    process::Run,
+    setup::tools,
+};
+
+#[derive(clap::Args)]
+pub struct Demo {
+    /// Leave a shell on the lab's node instead, to try things in
+    #[arg(long)]
+    shell: bool,
+    /// Use a real Kubernetes of two nodes, with whydns installed from its chart
+    #[arg(long)]
+    cluster: bool,
+}
+
+impl Demo {
+    pub fn start(&self) -> Result<()> {
+        let whydns = crate::setup::build_agent()?;
+        if self.cluster {
+            return Job { demo: true, shell: self.shell, selection: Default::default() }
+                .start(&whydns);
+        }
+        tools::for_demo()?;
+        xtask_as_root(&whydns)?
+            .arg("run-demo")
+            .args(self.shell.then_some("--shell"))
+            .run()
+            .ok()
+            .context("the demo failed")
+    }
+
+    /// Runs as root, first outside the sandbox and then inside it.
+    pub fn run(&self) -> Result<()> {
+        if std::process::id() != 1 {
+            return sandbox::xtask()?.arg("run-demo").args(self.shell.then_some("--shell")).run();
+        }
+        sandbox::enter()?;
+        let lab = Lab::new(&[Family::V4]);
+        let near = lab.node.coredns();
+        lab.node.route_service(&[&lab.dns, &near]);
+        if self.shell { lab::shell(&lab) } else { lab::tour(&lab, &near) }
+    }
+}

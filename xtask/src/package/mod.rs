@@ -1,0 +1,60 @@
+//! What is shipped: the image, the release archive and the chart.
+
+pub mod archive;
+pub mod chart;
+pub mod image;
+
+use std::{
+    collections::BTreeSet,
+    fs,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result};
+
+use crate::{
+    process::{Run, command},
+    target,
+};
+
+const LICENCES: [&str; 2] = ["LICENSE-MIT", "LICENSE-APACHE"];
+
+fn dist_folder() -> Result<PathBuf> {
+    let folder = target().join("dist");
+    fs::create_dir_all(&folder)?;
+    Ok(folder)
+}
+
+/// Copies `program` to `destination` below `root`, with the shared libraries that it needs.
+pub fn install(program: &Path, root: &Path, destination: &str) -> Result<()> {
+    // ldd fails on a static program, which needs nothing.
+    let needs = command("ldd").arg(program).read().unwrap_or_default();
+    let libraries: BTreeSet<_> =
+        needs.split_whitespace().filter(|word| word.starts_with('/')).collect();
+    libraries.into_iter().try_for_each(|library| copy(Path::new(library), root, library))?;
+    copy(program, root, destination)
+}
+
+fn copy(from: &Path, root: &Path, to: &str) -> Result<()> {
+    let to = root.join(to.trim_start_matches('/'));
+    fs::create_dir_all(to.parent().context("no folder")?)?;
+    fs::copy(from, to).with_context(|| format!("cannot copy {}", from.display())).map(drop)
+}
+
+/// A tar of `folder`, under `prefix`, that is the same whenever and by whomever it is made.
+fn tar(folder: &Path, prefix: &str) -> Result<Vec<u8>> {
+    let mut archive = tar::Builder::new(Vec::new());
+    archive.mode(tar::HeaderMode::Deterministic);
+    archive.follow_symlinks(false);
+    archive.append_dir_all(prefix, folder)?;
+    Ok(archive.into_inner()?)
+}
+
+fn report(path: PathBuf) -> Result<PathBuf> {
+    eprintln!(
+        "Wrote {} ({:.1} MiB)",
+        path.display(),
+        fs::metadata(&path)?.len() as f64 / f64::from(1 << 20)
+    );
+    Ok(path)
+}

@@ -1,0 +1,51 @@
+//! The part of xtask that runs inside the VM.
+
+use std::{env, fs};
+
+use anyhow::{Result, ensure};
+use nix::{
+    mount::{MsFlags, mount},
+    sched::{CloneFlags, setns},
+    sys::reboot::{RebootMode, reboot},
+};
+
+use crate::{
+    lab::runner::{self, Selection},
+    process::{Run, command},
+};
+
+/// The VM's first network namespace, the only one from which machine-wide settings can be changed.
+const NETWORK: &str = "/first-network";
+/// The line on the console by which the guest reports success.
+pub const PASSED: &str = "The VM's scenarios passed.";
+
+/// Changes a machine-wide setting, which works only inside the VM.
+pub fn set_machine_wide(path: &str, value: &str) {
+    let write = || -> Result<()> {
+        setns(fs::File::open(NETWORK)?, CloneFlags::CLONE_NEWNET)?;
+        Ok(fs::write(path, value)?)
+    };
+    std::thread::scope(|scope| scope.spawn(write).join())
+        .unwrap()
+        .expect("cannot change the VM's setting");
+}
+
+/// The VM's first process.
+pub fn init(selection: &Selection) -> Result<()> {
+    ensure!(
+        std::process::id() == 1 && env::var_os("LAB_IN_VM").is_some(),
+        "this step runs only inside the VM"
+    );
+    for (kind, place) in [("proc", "/proc"), ("sysfs", "/sys"), ("devtmpfs", "/dev")] {
+        mount(Some(kind), place, Some(kind), MsFlags::empty(), None::<&str>)?;
+    }
+    command("/sbin/modprobe -a br_netfilter nf_conntrack").run()?;
+    fs::write(NETWORK, "")?;
+    mount(Some("/proc/1/ns/net"), NETWORK, None::<&str>, MsFlags::MS_BIND, None::<&str>)?;
+    println!();
+    match runner::run(selection) {
+        Ok(()) => println!("{PASSED}"),
+        Err(error) => println!("{error:#}"),
+    }
+    match reboot(RebootMode::RB_AUTOBOOT)? {}
+}

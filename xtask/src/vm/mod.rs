@@ -1,0 +1,72 @@
+//! Boots one of Debian's kernels under QEMU and runs scenarios in it: for kprobes, clsact, IPVS and
+//! settings that are machine-wide. The VM has no network device and no disk.
+
+pub mod guest;
+mod kernel;
+
+use std::{
+    io::{BufRead, BufReader},
+    path::Path,
+    process::Stdio,
+};
+
+use anyhow::{Context, Result, ensure};
+
+use crate::{
+    lab::runner::Selection,
+    process::{Run, command},
+    setup::tools,
+};
+
+pub const KERNELS: [&str; 2] = ["6.1", "6.12"];
+/// In seconds; each scenario has a limit of its own, so this is for a kernel that hangs.
+const TIME_LIMIT: u32 = 3600;
+
+pub fn run(whydns: &Path, series: &str, selection: &Selection) -> Result<()> {
+    ensure!(
+        cfg!(target_arch = "x86_64"),
+        "the VM runs this machine's programs, so it needs an x86-64 machine"
+    );
+    tools::for_scenarios()?;
+    tools::apt(&[
+        ("qemu-system-x86_64", "qemu-system-x86"),
+        ("busybox", "busybox-static"),
+        ("depmod", "kmod"),
+        ("cpio", "cpio"),
+        ("ipvsadm", "ipvsadm"),
+    ])?;
+    let (kernel, release) = kernel::fetch(series)?;
+    let folder = tempfile::tempdir_in(crate::target())?;
+    let initramfs = kernel::initramfs(folder.path(), whydns, &kernel, &release)?;
+
+    // On two emulated CPUs 6.12 sometimes panics at boot: one runs code that the other is patching.
+    let cpus = if series == KERNELS[0] { 2 } else { 1 };
+    eprintln!("Booting Linux {release}");
+    let mut qemu = command(&format!(
+        "timeout --foreground {TIME_LIMIT} qemu-system-x86_64 -accel tcg -smp {cpus} -m 3G -nic none -nographic -no-reboot"
+    ));
+    let environment =
+        format!("PATH=/bin LAB_IN_VM={series} LAB_WHYDNS=/bin/whydns LAB_CNI=/bin/lab-cni");
+    let arguments = selection.arguments().join(" ");
+    let line = format!(
+        "console=ttyS0 loglevel=1 panic=-1 mitigations=off rdinit=/bin/xtask {environment} -- vm-init {arguments}"
+    );
+    qemu.arg("-kernel")
+        .arg(kernel.join(format!("boot/vmlinuz-{release}")))
+        .arg("-initrd")
+        .arg(initramfs)
+        .args(["-append", &line]);
+    let mut qemu = qemu.stdin(Stdio::null()).stdout(Stdio::piped()).tied().spawn()?;
+    let mut passed = false;
+    for line in BufReader::new(qemu.stdout.take().context("QEMU has no output")?).split(b'\n') {
+        let line = String::from_utf8_lossy(&line?).trim_end().to_owned();
+        passed |= line == guest::PASSED;
+        // The firmware resets the terminal.
+        if !line.contains('\x1b') && !line.is_empty() {
+            println!("{line}");
+        }
+    }
+    qemu.wait()?;
+    ensure!(passed, "the VM's scenarios failed");
+    Ok(())
+}
