@@ -20,8 +20,8 @@ use clap::Parser;
 
 use crate::{
     check::fuzz,
-    cluster::runner::Job,
-    lab::runner::{self, Selection},
+    cluster::runner::ClusterRun,
+    lab::runner::{self, TestChoice},
     package::{archive, chart, image},
     setup::{build, build_agent, ebpf},
 };
@@ -38,14 +38,14 @@ enum Task {
         full: bool,
     },
     /// Run the lab's scenarios on this kernel
-    Lab(Selection),
+    Lab(TestChoice),
     /// Run the lab's scenarios on Debian's 6.1 and 6.12 kernels, under QEMU
     Vm {
         /// Only this kernel
         #[arg(long, value_parser = vm::KERNELS)]
         kernel: Option<String>,
         #[command(flatten)]
-        selection: Selection,
+        selection: TestChoice,
     },
     /// Measure what whydns costs, beside tcpdump and dnscap
     Bench {
@@ -55,7 +55,7 @@ enum Task {
     /// Fuzz everything that reads packets, files or requests
     Fuzz(fuzz::Fuzz),
     /// Run the steps on a real Kubernetes of two nodes
-    Cluster(Selection),
+    Cluster(TestChoice),
     /// Build target/dist/whydns-image.tar, tagged whydns:dev
     Image,
     /// Build the release archive in target/dist
@@ -72,15 +72,15 @@ enum Task {
 #[derive(clap::Subcommand)]
 enum Inner {
     #[command(hide = true)]
-    RunScenarios(Selection),
+    RunScenarios(TestChoice),
     #[command(hide = true)]
     RunScenario { name: String },
     #[command(hide = true)]
     RunDemo(demo::Demo),
     #[command(hide = true)]
-    RunCluster(Job),
+    RunCluster(ClusterRun),
     #[command(hide = true)]
-    VmInit(Selection),
+    VmInit(TestChoice),
 }
 
 /// The top of the checkout.
@@ -106,7 +106,9 @@ fn main() -> ExitCode {
             kernels.try_for_each(|kernel| vm::run(&whydns, kernel, &selection))
         }),
         Task::Bench { parts } => build().and_then(|whydns| bench::run(&whydns, &parts)),
-        Task::Cluster(selection) => build().and_then(|whydns| Job::test(&selection).start(&whydns)),
+        Task::Cluster(selection) => {
+            build().and_then(|whydns| ClusterRun::test(&selection).start(&whydns))
+        }
         Task::Fuzz(fuzz) => fuzz::Fuzz::build().and_then(|()| fuzz.run()),
         Task::Image => build_agent().and_then(|whydns| image::build(&whydns)).map(drop),
         Task::Dist => build_agent().and_then(|whydns| archive::build(&whydns)).map(drop),

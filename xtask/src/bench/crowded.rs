@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use super::figures::{Series, Target};
+use super::figures::{Goal, Series};
 use crate::lab::{Lab, crowd::Crowd, load, scenarios::scenarios, usage};
 
 scenarios! {
@@ -36,9 +36,9 @@ fn bench_250_pods(lab: &Lab) {
     };
     // Long enough to fill the 90 seconds of history that are kept by the second.
     percent(7, &asking(10_000)).show("10,000 queries a second: % of a core");
-    Series::from(usage::resident(agent.pid())).judge("MiB resident", Target::AtMost(40.0));
+    Series::from(usage::resident(agent.pid())).judge("MiB resident", Goal::AtMost(40.0));
     Series::from(agent.map_memory() as f64 / f64::from(1 << 20)).show("MiB in kernel maps");
-    percent(3, &std::thread::sleep).judge("idle: % of a core", Target::AtMost(0.2));
+    percent(3, &std::thread::sleep).judge("idle: % of a core", Goal::AtMost(0.2));
     percent(2, &asking(100)).show("100 queries a second: % of a core");
     assert_eq!([agent.metric("events_lost_total"), unnamed()], [0, unnamed_at_first]);
     let stopping = Instant::now();

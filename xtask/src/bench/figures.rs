@@ -8,7 +8,7 @@ pub struct Series(pub Vec<f64>);
 
 /// What a median should be.
 #[derive(Clone, Copy)]
-pub enum Target {
+pub enum Goal {
     AtMost(f64),
     AtLeast(f64),
 }
@@ -35,11 +35,11 @@ impl Series {
         println!("measured: {what:58} {self}");
     }
 
-    pub fn judge(&self, what: &str, target: Target) {
+    pub fn judge(&self, what: &str, target: Goal) {
         let median = self.spread()[1];
         let (met, words, bound) = match target {
-            Target::AtMost(bound) => (median <= bound, "at most", bound),
-            Target::AtLeast(bound) => (median >= bound, "at least", bound),
+            Goal::AtMost(bound) => (median <= bound, "at most", bound),
+            Goal::AtLeast(bound) => (median >= bound, "at least", bound),
         };
         let outcome = if met { "met" } else { "MISSED" };
         println!("measured: {what:58} {self}; {words} {}: {outcome}", rounded(bound));

@@ -10,7 +10,7 @@ use std::{
 
 use etherparse::PacketBuilder;
 
-use super::figures::{Series, Target};
+use super::figures::{Goal, Series};
 use crate::lab::{Lab, clients, sandbox, scenarios::scenarios, usage, whydns::binary};
 
 scenarios! {
@@ -77,7 +77,7 @@ fn bench_files(lab: &Lab) {
     readers.iter().zip(&times).for_each(|((what, _), it)| it.show(&format!("{what}: seconds")));
     for (reader, least) in [(1, 3.0), (2, 1.0), (3, 1.0)] {
         let what = format!("{}: times as fast as tcpdump", readers[reader].0);
-        times[0].over(&times[reader]).judge(&what, Target::AtLeast(least));
+        times[0].over(&times[reader]).judge(&what, Goal::AtLeast(least));
     }
 
     // Through a pipe, since the larger capture is over 2 GiB.
@@ -93,5 +93,5 @@ fn bench_files(lab: &Lab) {
         peak.show(&format!("{queries} queries: MiB resident at most"));
         peak
     });
-    large.over(&small).judge("memory at ten times the size", Target::AtMost(1.1));
+    large.over(&small).judge("memory at ten times the size", Goal::AtMost(1.1));
 }

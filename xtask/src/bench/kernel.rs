@@ -15,7 +15,7 @@ use etherparse::PacketBuilder;
 use nix::time::ClockId;
 
 use super::{
-    figures::{Series, Target},
+    figures::{Goal, Series},
     tracers::{Printing, microseconds},
 };
 use crate::lab::{Lab, cni, load::Load, scenarios::scenarios, slowness, usage};
@@ -66,7 +66,7 @@ fn bench_kernel_other_packets(lab: &Lab) {
         }
         base.show(&format!("{what} HTTPS packet, empty program: ns"));
         spent.show(&format!("{what} HTTPS packet, whydns: ns"));
-        spent.over(&base).judge("whydns / empty", Target::AtMost(1.15));
+        spent.over(&base).judge("whydns / empty", Goal::AtMost(1.15));
     }
     agent.stop();
     dropped_packets(lab);
@@ -120,7 +120,7 @@ fn per_query(lab: &Lab, rounds: usize, flags: &str, kernel: impl Fn(&dyn Fn() ->
     }
     theirs.show("tcpdump: µs of CPU per query");
     ours.show("whydns: µs in its kernel programs per query");
-    ours.over(&theirs).judge("whydns / tcpdump", Target::AtMost(1.0 / 3.0));
+    ours.over(&theirs).judge("whydns / tcpdump", Goal::AtMost(1.0 / 3.0));
 }
 
 /// BPF's run-time statistics are a switch for the whole machine. So here each hook stands between two

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::{
-    figures::{Series, Target},
+    figures::{Goal, Series},
     tracers::{Printing, cpu_per_query},
 };
 use crate::lab::{
@@ -54,8 +54,8 @@ fn compare(lab: &Lab, rounds: usize, flags: &str) -> ([Series; 5], u64) {
         }
     }
     (1..5).for_each(|it| cpu[it].show(&format!("{}: µs of CPU per query", TRACERS[it])));
-    cpu[1].over(&cpu[2]).judge("agent / tcpdump", Target::AtMost(1.0 / 3.0));
-    cpu[3].over(&cpu[2]).judge("trace -o json / tcpdump", Target::AtMost(1.0));
+    cpu[1].over(&cpu[2]).judge("agent / tcpdump", Goal::AtMost(1.0 / 3.0));
+    cpu[3].over(&cpu[2]).judge("trace -o json / tcpdump", Goal::AtMost(1.0));
     (rates, lost)
 }
 
@@ -77,9 +77,9 @@ fn bench_flat_out(lab: &Lab) {
     let (rates, lost) = compare(lab, 21, "-c 4 -l 2");
     rates[0].show("no tracer: queries a second");
     let kept = |tracer: usize| rates[tracer].over(&rates[0]);
-    kept(1).judge("whydns agent: share of that rate", Target::AtLeast(0.9));
+    kept(1).judge("whydns agent: share of that rate", Goal::AtLeast(0.9));
     (2..5).for_each(|it| kept(it).show(&format!("{}: share of that rate", TRACERS[it])));
-    Series::from(lost as f64).judge("agent: events lost in all rounds", Target::AtMost(0.0));
+    Series::from(lost as f64).judge("agent: events lost in all rounds", Goal::AtMost(0.0));
 }
 
 fn bench_light_generator(lab: &Lab) {
@@ -101,6 +101,6 @@ fn bench_light_generator(lab: &Lab) {
         }
         rates.show(&format!("{what}: queries a second"));
         cpu.show(&format!("{what}: agent's µs of CPU per query"));
-        Series::from(lost as f64).judge(&format!("{what}: events lost"), Target::AtMost(0.0));
+        Series::from(lost as f64).judge(&format!("{what}: events lost"), Goal::AtMost(0.0));
     }
 }

@@ -16,33 +16,33 @@ use anyhow::Result;
 
 use crate::{
     lab::{
-        runner::{self, Selection},
-        scenarios::Scenario,
+        runner::{self, TestChoice},
+        scenarios::ListedScenario,
     },
     setup::tools,
     vm,
 };
 
-pub const ALL: [&[Scenario]; 4] = [live::ALL, kernel::ALL, files::ALL, crowded::ALL];
+pub const ALL: [&[ListedScenario]; 4] = [live::ALL, kernel::ALL, files::ALL, crowded::ALL];
 
 /// Runs the parts whose names start with one of `parts`, or else all.
 pub fn run(whydns: &Path, parts: &[String]) -> Result<()> {
     tools::apt(&[("dnscap", "dnscap")])?;
     let wanted = |name: &str| parts.is_empty() || parts.iter().any(|part| name.starts_with(part));
     let patterns = |in_vm| {
-        let names = ALL.into_iter().flatten().map(|(name, ..)| *name);
+        let names = ALL.into_iter().flatten().filter_map(|it| it.path.rsplit("::").next());
         let names = names.filter(|name| name.ends_with("_in_vm") == in_vm);
         let patterns = names.filter(|name| wanted(name.trim_start_matches("bench_")));
-        patterns.map(|name| format!("{name}/")).collect::<Vec<_>>()
+        patterns.map(|name| format!("::{name}/")).collect::<Vec<_>>()
     };
     let here = patterns(false);
     let in_vm = patterns(true);
     anyhow::ensure!(here.len() + in_vm.len() > 0, "no benchmark has such a name");
     if !here.is_empty() {
-        runner::start(whydns, &Selection { full: false, patterns: here })?;
+        runner::start(whydns, &TestChoice { full: false, patterns: here })?;
     }
     if !in_vm.is_empty() {
-        vm::run(whydns, vm::KERNELS[1], &Selection { full: false, patterns: in_vm })?;
+        vm::run(whydns, vm::KERNELS[1], &TestChoice { full: false, patterns: in_vm })?;
     }
     Ok(())
 }

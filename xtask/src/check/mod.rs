@@ -8,8 +8,8 @@ use anyhow::{Context, Result, ensure};
 
 use self::fuzz::Fuzz;
 use crate::{
-    cluster::runner::Job,
-    lab::runner::{self, Selection},
+    cluster::runner::ClusterRun,
+    lab::runner::{self, TestChoice},
     package::{archive, chart},
     process::{Run, cargo, command},
     root,
@@ -45,7 +45,7 @@ pub fn run(full: bool) -> Result<()> {
     tools::for_cluster()?;
 
     // From here on steps are long, so one failure does not keep the others from running.
-    let only = |full, patterns: &[&str]| Selection {
+    let only = |full, patterns: &[&str]| TestChoice {
         full,
         patterns: patterns.iter().map(|&it| it.into()).collect(),
     };
@@ -54,13 +54,13 @@ pub fn run(full: bool) -> Result<()> {
         let fuzz = Fuzz { seconds: if full { 600 } else { 10 }, targets: Vec::new() };
         let mut beside = vec![scope.spawn(move || fuzz.run().context("fuzzing failed"))];
         if full {
-            let soak = || runner::start(whydns, &only(true, &["soak_for_half"]));
+            let soak = || runner::start(whydns, &only(true, &["churn::a_soak_for_half_an_hour"]));
             beside.push(scope.spawn(move || soak().context("the soak failed")));
         }
         let [old, new] = vm::KERNELS;
         let mut results = vec![
             step("lab", &|| runner::start(whydns, &only(full, &[]))),
-            step("cluster", &|| Job::test(&only(full, &[])).start(whydns)),
+            step("cluster", &|| ClusterRun::test(&only(full, &[])).start(whydns)),
             step("VM", &|| vm::run(whydns, old, &only(full, &[]))),
         ];
         if full {
@@ -69,7 +69,9 @@ pub fn run(full: bool) -> Result<()> {
                 step("the demo", &|| cargo("xtask demo").run()),
                 step("the cluster demo", &|| cargo("xtask demo --cluster").run()),
                 step("types for arm64", &check_arm64),
-                step("installing from git", &|| install_from_git(&only(false, &["a3"]))),
+                step("installing from git", &|| {
+                    install_from_git(&only(false, &["incidents::one_blocked_backend_is_named/"]))
+                }),
             ]);
         }
         results.extend(beside.into_iter().map(|work| work.join().unwrap()));
@@ -92,7 +94,7 @@ fn check_arm64() -> Result<()> {
 }
 
 /// Installs the last commit as a user would, and runs scenarios against that binary.
-fn install_from_git(selection: &Selection) -> Result<()> {
+fn install_from_git(selection: &TestChoice) -> Result<()> {
     let elsewhere = tempfile::tempdir()?;
     let mut install = cargo("install --locked whydns --root . --git");
     // Not in the checkout's target folder, where cargo would take the binary that is there.

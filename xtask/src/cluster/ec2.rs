@@ -30,7 +30,7 @@ pub struct Relay {
     pub pages: u32,
 }
 
-pub struct Ec2<'a> {
+pub struct MockEc2<'a> {
     cluster: &'a Cluster,
     endpoint: String,
     pub relay: Arc<Mutex<Relay>>,
@@ -43,7 +43,7 @@ pub struct Ec2<'a> {
     pub vpc: String,
 }
 
-impl<'a> Ec2<'a> {
+impl<'a> MockEc2<'a> {
     /// Starts it, with the addresses of the pods that are running now.
     pub fn start(cluster: &'a Cluster) -> Self {
         cluster.router.daemon("moto", "moto_server --host 127.0.0.1 --port 5000");
@@ -124,7 +124,7 @@ impl<'a> Ec2<'a> {
     }
 }
 
-impl Drop for Ec2<'_> {
+impl Drop for MockEc2<'_> {
     fn drop(&mut self) {
         self.cluster.router.stop_daemon("moto");
     }

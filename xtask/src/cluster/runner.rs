@@ -17,7 +17,7 @@ use super::{Cluster, cgroups, steps};
 use crate::{
     demo,
     lab::{
-        runner::{Selection, limit_time, xtask_as_root},
+        runner::{TestChoice, limit_time, xtask_as_root},
         sandbox::{self, SCRATCH},
     },
     package,
@@ -28,17 +28,17 @@ use crate::{
 const TIME_LIMIT: Duration = Duration::from_secs(30 * 60);
 
 #[derive(clap::Args)]
-pub struct Job {
+pub struct ClusterRun {
     #[arg(long)]
     pub demo: bool,
     #[arg(long)]
     pub shell: bool,
     #[command(flatten)]
-    pub selection: Selection,
+    pub selection: TestChoice,
 }
 
-impl Job {
-    pub fn test(selection: &Selection) -> Self {
+impl ClusterRun {
+    pub fn test(selection: &TestChoice) -> Self {
         Self { demo: false, shell: false, selection: selection.clone() }
     }
 
@@ -109,7 +109,7 @@ impl Job {
     }
 }
 
-fn run_steps(cluster: &Cluster, selection: &Selection) -> Result<()> {
+fn run_steps(cluster: &Cluster, selection: &TestChoice) -> Result<()> {
     let mut passed = 0;
     let mut failed = 0;
     for step in steps::all()

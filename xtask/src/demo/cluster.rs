@@ -5,7 +5,7 @@ use serde_json::json;
 
 use super::screen::{Screen, say};
 use crate::{
-    cluster::{Cluster, answer_of, ec2::Ec2},
+    cluster::{Cluster, answer_of, ec2::MockEc2},
     lab::{sandbox, whydns::binary},
     process::Run,
 };
@@ -25,7 +25,7 @@ pub fn tour(cluster: &Cluster) -> Result<()> {
 
     // The backend's agent can be asked once its own timeouts have passed too.
     cluster.await_answer("status", json!({"findings": [{"confidence": "corroborated"}]}));
-    let ec2 = Ec2::start(cluster);
+    let ec2 = MockEc2::start(cluster);
     for arguments in ["status", "paths", "explain shop/api --aws"] {
         say(&format!("whydns {arguments}"));
         ensure!(

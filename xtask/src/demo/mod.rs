@@ -7,7 +7,7 @@ mod screen;
 use anyhow::{Context, Result};
 
 use crate::{
-    cluster::runner::Job,
+    cluster::runner::ClusterRun,
     lab::{Lab, network::Family, runner::xtask_as_root, sandbox},
     process::Run,
     setup::tools,
@@ -27,7 +27,7 @@ impl Demo {
     pub fn start(&self) -> Result<()> {
         let whydns = crate::setup::build_agent()?;
         if self.cluster {
-            return Job { demo: true, shell: self.shell, selection: Default::default() }
+            return ClusterRun { demo: true, shell: self.shell, selection: Default::default() }
                 .start(&whydns);
         }
         tools::for_demo()?;

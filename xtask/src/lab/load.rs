@@ -43,7 +43,7 @@ impl Host {
         let socket = self.listen(ip);
         setsockopt(&socket, sockopt::RcvBufForce, &(4 << 20)).unwrap();
         thread::spawn(move || {
-            let mut inbox = Inbox::new();
+            let mut inbox = ReceiveBatch::new();
             let mut outbox = MultiHeaders::preallocate(BATCH, None);
             loop {
                 let (clients, lengths): (Vec<_>, Vec<_>) =
@@ -69,7 +69,7 @@ impl Host {
 pub fn send(sockets: &[UdpSocket], rate: u32, span: Duration) -> Load {
     let burst = (rate as usize / 2000).clamp(1, BATCH);
     let mut queries = vec![clients::query(0, servers::DB); burst];
-    let mut inbox = Inbox::new();
+    let mut inbox = ReceiveBatch::new();
     let mut outbox = MultiHeaders::preallocate(BATCH, None);
     let started = Instant::now();
     let mut sent = 0_u64;
@@ -104,12 +104,12 @@ pub fn send(sockets: &[UdpSocket], rate: u32, span: Duration) -> Load {
     Load { answered, rate: answered as f64 / started.elapsed().as_secs_f64() }
 }
 
-struct Inbox {
+struct ReceiveBatch {
     headers: MultiHeaders<SockaddrStorage>,
     buffers: Vec<[u8; 256]>,
 }
 
-impl Inbox {
+impl ReceiveBatch {
     fn new() -> Self {
         Self { headers: MultiHeaders::preallocate(BATCH, None), buffers: vec![[0; _]; BATCH] }
     }

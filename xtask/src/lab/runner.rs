@@ -14,7 +14,7 @@ use wildmatch::WildMatch;
 
 use super::{
     Lab, sandbox,
-    scenarios::{self, Case, Needs},
+    scenarios::{self, LabTest, Needs},
     slowness,
 };
 use crate::{
@@ -32,15 +32,15 @@ const LONG_TIME_LIMIT: Duration = Duration::from_secs(40 * 60);
 const SKIPPED: i32 = 77;
 
 #[derive(Clone, Default, clap::Args)]
-pub struct Selection {
+pub struct TestChoice {
     /// Also run the long scenarios
     #[arg(long)]
     pub full: bool,
-    /// Run only the scenarios whose names start with one of these, such as b7 or 'c*/v6'
+    /// Run only the scenarios whose names contain one of these, such as drops:: or 'healthy::*/v6'
     pub patterns: Vec<String>,
 }
 
-impl Selection {
+impl TestChoice {
     pub fn arguments(&self) -> Vec<String> {
         self.full.then(|| "--full".into()).into_iter().chain(self.patterns.clone()).collect()
     }
@@ -52,7 +52,7 @@ impl Selection {
             patterns => {
                 in_full
                     && patterns.iter().any(|pattern| {
-                        WildMatch::new(&format!("{}*", pattern.to_lowercase())).matches(name)
+                        WildMatch::new(&format!("*{}*", pattern.to_lowercase())).matches(name)
                     })
             }
         }
@@ -77,7 +77,7 @@ pub fn xtask_as_root(whydns: &Path) -> Result<Command> {
     Ok(command)
 }
 
-pub fn start(whydns: &Path, selection: &Selection) -> Result<()> {
+pub fn start(whydns: &Path, selection: &TestChoice) -> Result<()> {
     tools::for_scenarios()?;
     tools::kubernetes()?;
     xtask_as_root(whydns)?
@@ -89,10 +89,10 @@ pub fn start(whydns: &Path, selection: &Selection) -> Result<()> {
 }
 
 /// Runs the selected scenarios. It needs root.
-pub fn run(selection: &Selection) -> Result<()> {
+pub fn run(selection: &TestChoice) -> Result<()> {
     let in_vm = slowness() > 1;
     let vm_has_tcx = env::var("LAB_IN_VM").is_ok_and(|kernel| kernel != vm::KERNELS[0]);
-    let wanted = |case: &Case| {
+    let wanted = |case: &LabTest| {
         let (by_default, in_full) = match case.needs {
             Needs::Vm => (in_vm, in_vm),
             Needs::Long => (false, !in_vm),
@@ -132,13 +132,13 @@ pub fn run(selection: &Selection) -> Result<()> {
 }
 
 #[derive(Clone, Copy)]
-enum Outcome {
+enum TestResult {
     Passed,
     Failed,
     Skipped,
 }
 
-fn supervise(name: &str) -> Outcome {
+fn supervise(name: &str) -> TestResult {
     let started = Instant::now();
     let attempt = || -> Result<_> {
         let (mut reader, writer) = std::io::pipe()?;
@@ -154,9 +154,9 @@ fn supervise(name: &str) -> Outcome {
     };
     let (status, output) = attempt().unwrap_or_else(|error| (None, format!("{error:#}\n")));
     let (outcome, word) = match status {
-        Some(0) => (Outcome::Passed, "ok"),
-        Some(SKIPPED) => (Outcome::Skipped, "SKIPPED"),
-        _ => (Outcome::Failed, "FAILED"),
+        Some(0) => (TestResult::Passed, "ok"),
+        Some(SKIPPED) => (TestResult::Skipped, "SKIPPED"),
+        _ => (TestResult::Failed, "FAILED"),
     };
     let shown = output.lines().filter(|line| status != Some(0) || line.starts_with("measured:"));
     let shown: String = shown.map(|line| format!("        {line}\n")).collect();
@@ -189,4 +189,11 @@ pub fn limit_time(limit: Duration) {
 pub fn skip(why: &str) -> ! {
     eprintln!("{why}");
     std::process::exit(SKIPPED)
+}
+
+/// The name that a test is printed and chosen by, `MODULE::NAME/VARIANT`, from its function's path.
+pub fn test_name(path: &str, variant: &str) -> String {
+    let (modules, function) = path.rsplit_once("::").expect("a test is inside a module");
+    let module = modules.rsplit("::").next().unwrap_or(modules);
+    format!("{module}::{function}/{variant}")
 }

@@ -10,7 +10,7 @@ use nix::{
 };
 
 use crate::{
-    lab::runner::{self, Selection},
+    lab::runner::{self, TestChoice},
     process::{Run, command},
 };
 
@@ -31,7 +31,7 @@ pub fn set_machine_wide(path: &str, value: &str) {
 }
 
 /// The VM's first process.
-pub fn init(selection: &Selection) -> Result<()> {
+pub fn init(selection: &TestChoice) -> Result<()> {
     ensure!(
         std::process::id() == 1 && env::var_os("LAB_IN_VM").is_some(),
         "this step runs only inside the VM"

@@ -13,7 +13,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 
 use crate::{
-    lab::runner::Selection,
+    lab::runner::TestChoice,
     process::{Run, command},
     setup::tools,
 };
@@ -22,7 +22,7 @@ pub const KERNELS: [&str; 2] = ["6.1", "6.12"];
 /// In seconds; each scenario has a limit of its own, so this is for a kernel that hangs.
 const TIME_LIMIT: u32 = 3600;
 
-pub fn run(whydns: &Path, series: &str, selection: &Selection) -> Result<()> {
+pub fn run(whydns: &Path, series: &str, selection: &TestChoice) -> Result<()> {
     ensure!(
         cfg!(target_arch = "x86_64"),
         "the VM runs this machine's programs, so it needs an x86-64 machine"

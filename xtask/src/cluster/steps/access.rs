@@ -14,13 +14,13 @@ use crate::{
 };
 
 steps! {
-    privacy: Iptables;
+    query_names_reach_only_authorised_readers: Iptables;
     mistakes_have_their_own_messages: Iptables;
     check_explains_credentials: Iptables;
-    kubectl_plugin_filters_and_pcap: Iptables;
+    a_remote_trace_filters_by_pod_and_writes_pcapng: Iptables;
 }
 
-fn privacy(cluster: &Cluster) {
+fn query_names_reach_only_authorised_readers(cluster: &Cluster) {
     let api = cluster.client("api");
     let host = cluster.client_with("host", json!({"hostNetwork": true}));
     let trace = cluster.trace("--node node-a");
@@ -138,7 +138,7 @@ fn check_explains_credentials(cluster: &Cluster) {
     }
 }
 
-fn kubectl_plugin_filters_and_pcap(cluster: &Cluster) {
+fn a_remote_trace_filters_by_pod_and_writes_pcapng(cluster: &Cluster) {
     let api = cluster.client("api");
     let web = cluster.client("web");
     std::fs::create_dir_all(path("plugins")).unwrap();

@@ -4,7 +4,7 @@ use serde_json::json;
 
 use super::steps;
 use crate::{
-    cluster::{Cluster, answer_of, ec2::Ec2},
+    cluster::{Cluster, answer_of, ec2::MockEc2},
     lab::{scenarios::containing, whydns::assert_fits},
     process::Run,
 };
@@ -18,7 +18,7 @@ fn explain_names_the_security_group(cluster: &Cluster) {
     let backends = cluster.scale_dns(0, 1);
     cluster.block();
     assert_eq!(api.ask(cluster.service, 6), 0);
-    let ec2 = Ec2::start(cluster);
+    let ec2 = MockEc2::start(cluster);
     cluster.await_answer(
         "explain shop/api",
         json!({"findings": [{"confidence": "corroborated"}], "aws": null}),

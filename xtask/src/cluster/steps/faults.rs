@@ -14,20 +14,20 @@ use crate::{
 };
 
 steps! {
-    a1_a2_misconfigured_kubelet: BothInFull;
-    a3_one_backend_blocked: Both;
-    a4_tainted_node_without_dns: BothInFull;
-    a6_firewall_on_the_node: Both;
-    b4_no_service_rules: Both;
-    b5_stale_conntrack_entry: Both;
-    b6_no_endpoints: Both;
+    a_misconfigured_kubelet_is_named: BothInFull;
+    one_blocked_backend_is_named: Both;
+    a_tainted_node_without_dns_is_diagnosed: BothInFull;
+    a_firewall_on_the_node_is_named: Both;
+    missing_service_rules_are_named: Both;
+    a_stale_conntrack_entry_is_named: Both;
+    a_service_without_endpoints_is_named: Both;
 }
 
 fn from(pod: &str) -> Value {
     json!({"namespace": "shop", "pod": pod, "workload": pod})
 }
 
-fn a1_a2_misconfigured_kubelet(cluster: &Cluster) {
+fn a_misconfigured_kubelet_is_named(cluster: &Cluster) {
     let clients = [("typo", "10.100.0.10"), ("joined", "169.254.20.10,172.20.0.10")].map(
         |(name, setting)| {
             cluster.near.start_kubelet(&[setting.into()]);
@@ -61,7 +61,7 @@ fn a1_a2_misconfigured_kubelet(cluster: &Cluster) {
     }
 }
 
-fn a3_one_backend_blocked(cluster: &Cluster) {
+fn one_blocked_backend_is_named(cluster: &Cluster) {
     let api = cluster.client("api");
     let backends = cluster.scale_dns(1, 1);
     let on = |node: &str| {
@@ -88,7 +88,7 @@ fn a3_one_backend_blocked(cluster: &Cluster) {
     trace.found_only(&["path_blocked"]);
 }
 
-fn a4_tainted_node_without_dns(cluster: &Cluster) {
+fn a_tainted_node_without_dns_is_diagnosed(cluster: &Cluster) {
     cluster.kubectl("taint node node-a dedicated=batch:NoExecute");
     cluster.restart_agents();
     let job = cluster.client("job");
@@ -103,7 +103,7 @@ fn a4_tainted_node_without_dns(cluster: &Cluster) {
     trace.found_only(&["path_blocked"]);
 }
 
-fn a6_firewall_on_the_node(cluster: &Cluster) {
+fn a_firewall_on_the_node_is_named(cluster: &Cluster) {
     let api = cluster.client("api");
     let trace = cluster.trace("-n shop --pod api");
     cluster.near.firewall("forward", "udp dport 53 drop");
@@ -114,7 +114,7 @@ fn a6_firewall_on_the_node(cluster: &Cluster) {
     trace.found_only(&["dropped_on_node"]);
 }
 
-fn b4_no_service_rules(cluster: &Cluster) {
+fn missing_service_rules_are_named(cluster: &Cluster) {
     let api = cluster.client("api");
     cluster.near.stop_proxy();
     // An agent that starts now cannot reach the API server by its Service either.
@@ -129,7 +129,7 @@ fn b4_no_service_rules(cluster: &Cluster) {
     cluster.install_whydns("--reset-values");
 }
 
-fn b5_stale_conntrack_entry(cluster: &Cluster) {
+fn a_stale_conntrack_entry_is_named(cluster: &Cluster) {
     let api = cluster.client("api");
     let trace = cluster.trace("--node node-a");
     let socket = api.socket(cluster.service);
@@ -161,7 +161,7 @@ fn b5_stale_conntrack_entry(cluster: &Cluster) {
     cluster.near.stop_proxy();
 }
 
-fn b6_no_endpoints(cluster: &Cluster) {
+fn a_service_without_endpoints_is_named(cluster: &Cluster) {
     let api = cluster.client("api");
     cluster.scale_dns(0, 0);
     wait_until("kube-proxy to reject the Service", || {

@@ -13,12 +13,12 @@ use crate::{
 };
 
 steps! {
-    a3_from_the_whole_cluster: Iptables;
-    four_look_alikes: Iptables;
-    a5_dns_pods_without_agents: Iptables;
+    every_cluster_view_shows_a_blocked_backend: Iptables;
+    four_look_alike_faults_are_told_apart: Iptables;
+    broken_dns_pods_are_named_without_agents: Iptables;
 }
 
-fn a3_from_the_whole_cluster(cluster: &Cluster) {
+fn every_cluster_view_shows_a_blocked_backend(cluster: &Cluster) {
     let api = cluster.client("api");
     let _ = cluster.scale_dns(1, 1);
     assert_eq!(api.ask(cluster.service, 4), 4);
@@ -105,7 +105,7 @@ fn a3_from_the_whole_cluster(cluster: &Cluster) {
     cluster.await_answer("status --since 1s", json!({"findings": []}));
 }
 
-fn four_look_alikes(cluster: &Cluster) {
+fn four_look_alike_faults_are_told_apart(cluster: &Cluster) {
     let backend = cluster.scale_dns(0, 1).remove(0);
     let signal = |signal| {
         for pid in crate::lab::sandbox::processes("coredns\0-conf") {
@@ -113,8 +113,8 @@ fn four_look_alikes(cluster: &Cluster) {
         }
     };
     // The cause, how to bring it about, its finding, and how many queries arrive and are answered.
-    type Case<'a> = (&'a str, &'a dyn Fn(), Value, [u32; 2]);
-    let cases: [Case<'_>; 4] = [
+    type LookAlike<'a> = (&'a str, &'a dyn Fn(), Value, [u32; 2]);
+    let cases: [LookAlike<'_>; 4] = [
         (
             "path_blocked",
             &|| cluster.block(),
@@ -178,7 +178,7 @@ fn four_look_alikes(cluster: &Cluster) {
     }
 }
 
-fn a5_dns_pods_without_agents(cluster: &Cluster) {
+fn broken_dns_pods_are_named_without_agents(cluster: &Cluster) {
     let patch = |patch: Value| {
         cluster.kubectl("-n kube-system scale deployment coredns --replicas 0");
         cluster.kubectl(&format!(

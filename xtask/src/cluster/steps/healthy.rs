@@ -21,12 +21,12 @@ use crate::{
 };
 
 steps! {
-    c7_dns_policies: Iptables;
-    c8_c9_caches_and_other_ports: Iptables;
-    c13_rollout_and_churn: BothInFull;
+    no_dns_policy_raises_anything: Iptables;
+    caches_and_other_ports_raise_nothing: Iptables;
+    a_rollout_and_churn_raise_nothing: BothInFull;
 }
 
-fn c7_dns_policies(cluster: &Cluster) {
+fn no_dns_policy_raises_anything(cluster: &Cluster) {
     let resolver = FAMILY.vpc_resolver();
     let chosen = json!({"nameservers": [resolver]});
     let [default, none, extra, plain, host] = [
@@ -59,7 +59,7 @@ fn c7_dns_policies(cluster: &Cluster) {
     );
 }
 
-fn c8_c9_caches_and_other_ports(cluster: &Cluster) {
+fn caches_and_other_ports_raise_nothing(cluster: &Cluster) {
     let cache = "169.254.20.10".parse().unwrap();
     cluster.near.ip(&format!("addr add {cache} dev lo"));
     servers::coredns_bound(&cluster.near, cache, cluster.service);
@@ -93,7 +93,7 @@ fn c8_c9_caches_and_other_ports(cluster: &Cluster) {
     wait_until("kube-proxy to use the old port", || !cluster.near.proxy_rules().contains(":5353"));
 }
 
-fn c13_rollout_and_churn(cluster: &Cluster) {
+fn a_rollout_and_churn_raise_nothing(cluster: &Cluster) {
     let steady = cluster.client("steady");
     let done = AtomicBool::new(false);
     let trace = cluster.trace("--node node-a");

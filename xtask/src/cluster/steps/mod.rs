@@ -9,7 +9,7 @@ mod monitoring;
 mod operations;
 
 use super::Cluster;
-use crate::lab::host::Host;
+use crate::lab::{host::Host, runner::test_name};
 
 /// In which of kube-proxy's modes a step runs.
 #[derive(Clone, Copy, PartialEq)]
@@ -20,29 +20,31 @@ enum Modes {
     BothInFull,
 }
 
-type Entry = (&'static str, fn(&Cluster), Modes);
+type ListedStep = (&'static str, fn(&Cluster), Modes);
 
 macro_rules! steps {
     ($($function:ident: $modes:ident;)*) => {
-        pub const ALL: &[super::Entry] = &[$((stringify!($function), $function, super::Modes::$modes)),*];
+        pub const ALL: &[super::ListedStep] = &[$(
+            (concat!(module_path!(), "::", stringify!($function)), $function, super::Modes::$modes)
+        ),*];
     };
 }
 use steps;
 
-pub struct Step {
+pub struct ClusterTest {
     pub name: String,
     pub by_default: bool,
     function: fn(&Cluster),
     mode: &'static str,
 }
 
-pub fn all() -> Vec<Step> {
-    let in_mode = |mode: &'static str, entries: Vec<Entry>| {
+pub fn all() -> Vec<ClusterTest> {
+    let in_mode = |mode: &'static str, entries: Vec<ListedStep>| {
         let wanted = entries
             .into_iter()
             .filter(move |(.., modes)| mode == "iptables" || *modes != Modes::Iptables);
-        wanted.map(move |(name, function, modes)| Step {
-            name: format!("{name}/{mode}"),
+        wanted.map(move |(path, function, modes)| ClusterTest {
+            name: test_name(path, mode),
             by_default: mode == "iptables" || modes == Modes::Both,
             function,
             mode,
@@ -56,7 +58,7 @@ pub fn all() -> Vec<Step> {
         .collect()
 }
 
-impl Step {
+impl ClusterTest {
     pub fn run(&self, cluster: &Cluster) {
         cluster.unblock();
         for node in [&cluster.near, &cluster.far] {

@@ -13,10 +13,10 @@ use crate::{
 };
 
 steps! {
-    prometheus_alerts_and_dashboard: Iptables;
+    alerts_and_the_dashboard_work_with_prometheus: Iptables;
 }
 
-fn prometheus_alerts_and_dashboard(cluster: &Cluster) {
+fn alerts_and_the_dashboard_work_with_prometheus(cluster: &Cluster) {
     let files = root().join("deploy/chart/files");
     // The third target is an agent that has gone.
     let targets =

@@ -17,9 +17,9 @@ use crate::{
 };
 
 steps! {
-    a_stalled_reader_loses_only_its_own: Iptables;
-    agent_restart_leaves_a_gap: Iptables;
-    api_server_outage: Iptables;
+    a_stalled_reader_loses_only_its_own_records: Iptables;
+    an_agent_restart_is_reported_as_a_gap: Iptables;
+    capture_outlasts_an_api_server_outage: Iptables;
     uninstall_leaves_nothing: Iptables;
 }
 
@@ -30,7 +30,7 @@ fn total(node: &Host, name: &str, label: &str) -> u64 {
     series.map(|line| line.rsplit(' ').next().unwrap().parse::<u64>().unwrap()).sum()
 }
 
-fn a_stalled_reader_loses_only_its_own(cluster: &Cluster) {
+fn a_stalled_reader_loses_only_its_own_records(cluster: &Cluster) {
     const QUERIES: usize = 60_000;
     let api = cluster.client("api");
     let mut stalled = cluster.trace("-n shop --pod api");
@@ -82,7 +82,7 @@ fn usage(cluster: &Cluster) -> String {
     )
 }
 
-fn agent_restart_leaves_a_gap(cluster: &Cluster) {
+fn an_agent_restart_is_reported_as_a_gap(cluster: &Cluster) {
     let api = cluster.client("api");
     let trace = cluster.trace("-n shop --pod api");
     assert!(cluster.resolves(&api, NAME));
@@ -95,7 +95,7 @@ fn agent_restart_leaves_a_gap(cluster: &Cluster) {
     trace.healthy(4);
 }
 
-fn api_server_outage(cluster: &Cluster) {
+fn capture_outlasts_an_api_server_outage(cluster: &Cluster) {
     let api = cluster.client("api");
     let trace = cluster.trace("-n shop --pod api");
     let counted =

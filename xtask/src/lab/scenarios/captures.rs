@@ -16,10 +16,10 @@ use crate::lab::{
 };
 
 scenarios! {
-    read_public_captures: V4, Tools;
-    read_tcpdump_any: EACH, Tools;
-    read_damaged_and_wrapped_files: V4, Tools;
-    write_pcapng: EACH, Tools;
+    public_captures_are_read_as_tshark_reads_them: V4, Tools;
+    captures_of_any_interface_give_one_record_a_query: EACH, Tools;
+    wrapped_files_are_read_and_damaged_ones_reported: V4, Tools;
+    a_written_pcapng_holds_every_query_and_verdict: EACH, Tools;
 }
 
 /// The query records, in the order that they were sent. They are printed as they end.
@@ -44,7 +44,7 @@ fn tshark(lab: &Lab, path: &str, arguments: &str) -> Vec<String> {
 }
 
 /// The files of other projects' test suites, which are not part of this repository.
-fn read_public_captures(lab: &Lab) {
+fn public_captures_are_read_as_tshark_reads_them(lab: &Lab) {
     let folder = PathBuf::from(std::env::var("LAB_CAPTURES").unwrap());
     let Ok(expected) = fs::read_to_string(folder.join("expected.tsv")) else {
         skip(&format!(
@@ -133,7 +133,7 @@ fn record(lab: &Lab, captures: &[(&str, &str)]) {
     }
 }
 
-fn read_tcpdump_any(lab: &Lab) {
+fn captures_of_any_interface_give_one_record_a_query(lab: &Lab) {
     lab.node.nft("add rule inet proxy postrouting oifname eth0 masquerade fully-random");
     let snapped = format!("-i any -s {}", lab.family.pick(125, 145));
     let captures =
@@ -157,7 +157,7 @@ fn read_tcpdump_any(lab: &Lab) {
     }
 }
 
-fn read_damaged_and_wrapped_files(lab: &Lab) {
+fn wrapped_files_are_read_and_damaged_ones_reported(lab: &Lab) {
     record(lab, &[("plain", "-i eth0")]);
     let shell = |script: &str| {
         lab.node
@@ -213,7 +213,7 @@ fn read_damaged_and_wrapped_files(lab: &Lab) {
     assert_refused(&shell("whydns --read plain --pcap ./plain"), "would overwrite");
 }
 
-fn write_pcapng(lab: &Lab) {
+fn a_written_pcapng_holds_every_query_and_verdict(lab: &Lab) {
     let path = format!("{SCRATCH}/out.pcapng");
     let trace = lab.trace_with(&format!("--pcap {path}"));
     assert!(lab.pod.dig(DB).contains("NOERROR"));

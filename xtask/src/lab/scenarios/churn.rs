@@ -19,11 +19,11 @@ use crate::lab::{
 };
 
 scenarios! {
-    churn_of_a_hundred_pods: V4, Quiet;
-    churn_of_two_thousand_pods: V4, Long;
-    churn_overruns_netlink: V4, Tools;
-    soak_for_a_moment: V4, Quiet;
-    soak_for_half_an_hour: V4, Soak;
+    churn_of_a_hundred_pods_leaves_nothing_behind: V4, Quiet;
+    churn_of_two_thousand_pods_leaves_nothing_behind: V4, Long;
+    churn_that_overruns_netlink_is_caught_up_with: V4, Tools;
+    a_soak_for_a_moment_keeps_memory_flat: V4, Quiet;
+    a_soak_for_half_an_hour_keeps_memory_flat: V4, Soak;
 }
 
 const ATTACHED: &str = r#"whydns_interfaces "pod" "attached""#;
@@ -124,15 +124,15 @@ fn churn(lab: &Lab, present: u32, rounds: u32) {
     assert!(after < resident + 3.0 && agent.metric("events_lost_total") == 0);
 }
 
-fn churn_of_a_hundred_pods(lab: &Lab) {
+fn churn_of_a_hundred_pods_leaves_nothing_behind(lab: &Lab) {
     churn(lab, 25, 4);
 }
 
-fn churn_of_two_thousand_pods(lab: &Lab) {
+fn churn_of_two_thousand_pods_leaves_nothing_behind(lab: &Lab) {
     churn(lab, 250, 80);
 }
 
-fn churn_overruns_netlink(lab: &Lab) {
+fn churn_that_overruns_netlink_is_caught_up_with(lab: &Lab) {
     let leaver = lab.node.pod();
     let agent = lab.agent("");
     agent.await_metric(ATTACHED, 2);
@@ -218,12 +218,12 @@ fn soak(lab: &Lab, present: u32, span: Duration, round: Duration) -> Vec<f64> {
     resident
 }
 
-fn soak_for_a_moment(lab: &Lab) {
+fn a_soak_for_a_moment_keeps_memory_flat(lab: &Lab) {
     let resident = soak(lab, 10, Duration::ZERO, Duration::from_secs(1));
     assert!(resident[4] < resident[0] + 3.0, "{resident:?}");
 }
 
-fn soak_for_half_an_hour(lab: &Lab) {
+fn a_soak_for_half_an_hour_keeps_memory_flat(lab: &Lab) {
     let resident = soak(lab, 100, Duration::from_secs(30 * 60), Duration::from_secs(5));
     let most = |part: &[f64]| part.iter().copied().fold(0.0, f64::max);
     let peaks: Vec<_> = resident.chunks(resident.len().div_ceil(6)).map(most).collect();

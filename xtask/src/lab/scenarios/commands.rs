@@ -14,14 +14,14 @@ use crate::lab::{
 };
 
 scenarios! {
-    cli_text_and_colour: V4, Nothing;
-    cli_filters_and_endings: V4, Tools;
-    cli_errors: V4, Tools;
-    cli_top: V4, Tools;
+    text_is_aligned_and_coloured_only_on_request: V4, Nothing;
+    a_trace_obeys_its_filters_and_ends_cleanly: V4, Tools;
+    each_mistake_gets_one_clear_message: V4, Tools;
+    top_shows_a_fault_and_gives_the_screen_back: V4, Tools;
     check_audits_the_node: EACH, Tools;
 }
 
-fn cli_text_and_colour(lab: &Lab) {
+fn text_is_aligned_and_coloured_only_on_request(lab: &Lab) {
     for (environment, coloured) in [
         (vec![], false),
         (vec!["CLICOLOR_FORCE"], true),
@@ -49,7 +49,7 @@ fn cli_text_and_colour(lab: &Lab) {
     }
 }
 
-fn cli_filters_and_endings(lab: &Lab) {
+fn a_trace_obeys_its_filters_and_ends_cleanly(lab: &Lab) {
     let named = lab.trace_with("--name '*.Example.COM'");
     let failures = lab.trace_with("--failures");
     let mut head =
@@ -74,7 +74,7 @@ fn cli_filters_and_endings(lab: &Lab) {
     assert_eq!(failures.found_only(&["dropped_on_node"]).len(), 1);
 }
 
-fn cli_errors(lab: &Lab) {
+fn each_mistake_gets_one_clear_message(lab: &Lab) {
     let whydns = |arguments: &str| lab.node.attempt(&format!("{} {arguments}", binary()));
     assert_refused(&whydns("trace --cluster-dns kube-dns"), "\"kube-dns\" is not an IP address");
     assert_refused(&whydns("trace --no-such-flag"), "--no-such-flag");
@@ -120,7 +120,7 @@ fn refuse_bpf(command: &mut std::process::Command) {
     }
 }
 
-fn cli_top(lab: &Lab) {
+fn top_shows_a_fault_and_gives_the_screen_back(lab: &Lab) {
     assert_refused(&lab.node.attempt(&format!("{} top", binary())), "needs a terminal");
     let terminal = Terminal::start(
         &lab.node,

@@ -19,12 +19,12 @@ use crate::lab::{
 };
 
 scenarios! {
-    exit_on_a_signal: V4, BothKernels;
-    exit_in_any_order: V4, Nothing;
-    crash_leftovers: V4, BothKernels;
-    crash_under_load: V4, BothKernels;
-    restart_under_load: V4, Nothing;
-    trace_beside_the_agent: V4, Nothing;
+    an_exit_on_a_signal_leaves_nothing_attached: V4, BothKernels;
+    exits_in_any_order_leave_nothing_attached: V4, Nothing;
+    only_the_leftovers_of_a_crash_are_removed: V4, BothKernels;
+    a_crash_under_load_loses_no_packet: V4, BothKernels;
+    a_restart_under_load_loses_no_packet: V4, Nothing;
+    a_trace_beside_the_agent_takes_nothing_from_it: V4, Nothing;
 }
 
 /// How many programs are on the uplink and the pod's veth, and how many clsact qdiscs.
@@ -42,7 +42,7 @@ pub fn ways_to_attach(lab: &Lab) -> &'static [&'static str] {
     if lab.node.has_tcx() { &["", "--disable tcx"] } else { &[""] }
 }
 
-fn exit_on_a_signal(lab: &Lab) {
+fn an_exit_on_a_signal_leaves_nothing_attached(lab: &Lab) {
     for (signal, flags) in [(Signal::SIGINT, ""), (Signal::SIGTERM, "--disable tcx")] {
         for (command, ready) in [("trace", "~Tracing DNS"), ("agent", "~is capturing")] {
             let mut whydns =
@@ -55,7 +55,7 @@ fn exit_on_a_signal(lab: &Lab) {
     }
 }
 
-fn crash_leftovers(lab: &Lab) {
+fn only_the_leftovers_of_a_crash_are_removed(lab: &Lab) {
     let crash = || {
         let mut trace = lab.trace_with("--disable tcx");
         trace.0.signal(Signal::SIGKILL);
@@ -79,7 +79,7 @@ fn crash_leftovers(lab: &Lab) {
     assert_eq!(attached(lab), (0, 1));
 }
 
-fn exit_in_any_order(lab: &Lab) {
+fn exits_in_any_order_leave_nothing_attached(lab: &Lab) {
     let [maker, guest] = [(); 2].map(|()| lab.trace_with("--disable tcx"));
     maker.found_only(&[]);
     assert_eq!((attached(lab).0, lab.pod.ask(lab.service, 1)), (4, 1));
@@ -104,7 +104,7 @@ fn without_losing_a_packet(lab: &Lab, work: impl FnOnce()) {
     });
 }
 
-fn crash_under_load(lab: &Lab) {
+fn a_crash_under_load_loses_no_packet(lab: &Lab) {
     for flags in ways_to_attach(lab) {
         let crash = |mut agent: Agent<'_>| {
             await_traffic(&agent);
@@ -128,7 +128,7 @@ fn await_traffic(agent: &Agent<'_>) {
     wait_until("traffic to be counted", || agent.metric("whydns_queries_total") > 200);
 }
 
-fn restart_under_load(lab: &Lab) {
+fn a_restart_under_load_loses_no_packet(lab: &Lab) {
     for flags in ways_to_attach(lab) {
         let flags = format!("{flags} --keep-qdiscs");
         lab.agent(&flags).stop();
@@ -145,7 +145,7 @@ fn restart_under_load(lab: &Lab) {
     assert_eq!(attached(lab), (0, 0));
 }
 
-fn trace_beside_the_agent(lab: &Lab) {
+fn a_trace_beside_the_agent_takes_nothing_from_it(lab: &Lab) {
     let ways = ways_to_attach(lab);
     for (agents, traces) in ways.iter().flat_map(|it| ways.iter().map(move |other| (it, other))) {
         let agent = lab.agent(agents);

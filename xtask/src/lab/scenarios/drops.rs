@@ -10,22 +10,22 @@ use crate::lab::{
 };
 
 scenarios! {
-    b1_reply_dropped_by_netfilter: EACH, Nothing;
-    b1_reply_dropped_by_tc: EACH, BothKernels;
-    b2_no_route: EACH, Nothing;
-    b2_blackhole_route: EACH, Nothing;
-    b2_forwarding_off: EACH, Nothing;
-    b2_reverse_path_filter: V4, Nothing;
-    b2_dead_neighbour: EACH, Nothing;
-    b3_conntrack_full: EACH, Vm;
-    b14_fragment_dropped_on_the_node: EACH, Nothing;
-    b17_overlay_port_dropped_on_the_node: V4, Nothing;
-    drop_inside_the_pod: EACH, Nothing;
-    drop_of_the_nodes_own_query: EACH, Nothing;
-    drop_by_a_reject_rule: EACH, Nothing;
-    drop_without_reasons: V4, BothKernels;
-    drop_without_kprobes: V4, Vm;
-    drop_without_btf: V4, Nothing;
+    a_reply_dropped_by_netfilter_is_named: EACH, Nothing;
+    a_reply_dropped_by_tc_is_named: EACH, BothKernels;
+    a_missing_route_is_named: EACH, Nothing;
+    a_blackhole_route_is_named: EACH, Nothing;
+    disabled_forwarding_is_named: EACH, Nothing;
+    the_reverse_path_filter_is_named: V4, Nothing;
+    a_dead_neighbour_is_named: EACH, Nothing;
+    a_full_conntrack_table_is_named: EACH, Vm;
+    a_fragment_dropped_on_the_node_is_named: EACH, Nothing;
+    an_overlay_port_closed_on_the_node_is_named: V4, Nothing;
+    a_drop_inside_the_pod_is_named: EACH, Nothing;
+    a_drop_of_the_nodes_own_query_is_named: EACH, Nothing;
+    a_reject_rule_points_to_missing_endpoints: EACH, Nothing;
+    a_drop_is_named_without_drop_reasons: V4, BothKernels;
+    a_drop_is_named_without_kprobes: V4, Vm;
+    a_drop_without_btf_is_blamed_on_nothing: V4, Nothing;
 }
 
 /// Checks that one query fails and is put down to this drop, and returns the finding.
@@ -42,7 +42,7 @@ fn expect_drop(lab: &Lab, trace: Trace, reason: &str, direction: &str) -> Value 
     finding
 }
 
-fn b1_reply_dropped_by_netfilter(lab: &Lab) {
+fn a_reply_dropped_by_netfilter_is_named(lab: &Lab) {
     lab.node.firewall("forward", "udp sport 53 drop");
     expect_drop(lab, lab.trace(), "netfilter", "reply");
 
@@ -56,24 +56,24 @@ fn b1_reply_dropped_by_netfilter(lab: &Lab) {
     );
 }
 
-fn b1_reply_dropped_by_tc(lab: &Lab) {
+fn a_reply_dropped_by_tc_is_named(lab: &Lab) {
     let trace = lab.trace();
     let _policy = cni::policy(&lab.node, &lab.pod, cni::Manner::Polite);
     assert_fits(&expect_drop(lab, trace, "tc", "reply"), json!({"drop_reason": "TC_EGRESS"}));
 }
 
-fn b2_no_route(lab: &Lab) {
+fn a_missing_route_is_named(lab: &Lab) {
     lab.node.ip(&format!("route del {}", lab.family.default_route()));
     let finding = expect_drop(lab, lab.trace(), "routing", "query");
     assert_fits(&finding, json!({"next_step": containing(format!("ip route get {}", lab.dns.ip))}));
 }
 
-fn b2_blackhole_route(lab: &Lab) {
+fn a_blackhole_route_is_named(lab: &Lab) {
     lab.node.ip(&format!("route add blackhole {}", lab.dns.ip));
     expect_drop(lab, lab.trace(), "routing", "query");
 }
 
-fn b2_forwarding_off(lab: &Lab) {
+fn disabled_forwarding_is_named(lab: &Lab) {
     let trace = lab.trace();
     let sysctl = lab.family.pick("net/ipv4/ip_forward", "net/ipv6/conf/all/forwarding");
     lab.node.sysctl(sysctl, 0);
@@ -84,7 +84,7 @@ fn b2_forwarding_off(lab: &Lab) {
     );
 }
 
-fn b2_reverse_path_filter(lab: &Lab) {
+fn the_reverse_path_filter_is_named(lab: &Lab) {
     // The reply comes back by a second uplink, through which the node has no route to the backend.
     lab.node.add_uplink(&lab.router, "eth1", 111, "2");
     lab.router.ip(&format!("route add {} via {}", lab.pod.ip, lab.family.ip(111, 10)));
@@ -96,12 +96,12 @@ fn b2_reverse_path_filter(lab: &Lab) {
     );
 }
 
-fn b2_dead_neighbour(lab: &Lab) {
+fn a_dead_neighbour_is_named(lab: &Lab) {
     lab.node.ip(&format!("route add {} via {}", lab.dns.ip, lab.family.ip(101, 99)));
     expect_drop(lab, lab.trace_with("--query-timeout 20s"), "neighbour", "query");
 }
 
-fn b3_conntrack_full(lab: &Lab) {
+fn a_full_conntrack_table_is_named(lab: &Lab) {
     const LIMIT: &str = "/proc/sys/net/netfilter/nf_conntrack_max";
     // Established connections, which the kernel will not evict to make room.
     let listener = lab.node.within(|| std::net::TcpListener::bind((lab.node.ip, 53))).unwrap();
@@ -122,7 +122,7 @@ pub fn later_fragments(lab: &Lab) -> &'static str {
     lab.family.pick("ip frag-off & 0x1fff != 0", "frag frag-off != 0")
 }
 
-fn b14_fragment_dropped_on_the_node(lab: &Lab) {
+fn a_fragment_dropped_on_the_node_is_named(lab: &Lab) {
     lab.node.firewall("early", &format!("{} drop", later_fragments(lab)));
     let trace = lab.trace();
     assert!(lab.pod.dig(&format!("+bufsize=4096 {BIG} TXT")).contains("timed out"));
@@ -132,13 +132,13 @@ fn b14_fragment_dropped_on_the_node(lab: &Lab) {
     );
 }
 
-fn b17_overlay_port_dropped_on_the_node(lab: &Lab) {
+fn an_overlay_port_closed_on_the_node_is_named(lab: &Lab) {
     super::topologies::overlay(lab);
     lab.node.firewall("input", "udp dport 8472 drop");
     expect_drop(lab, lab.trace(), "netfilter", "reply");
 }
 
-fn drop_inside_the_pod(lab: &Lab) {
+fn a_drop_inside_the_pod_is_named(lab: &Lab) {
     lab.pod.nft("table inet mesh { chain output { type filter hook output priority 0; udp dport 53 drop; }; }");
     let finding = expect_drop(lab, lab.trace(), "netfilter", "query");
     assert_fits(
@@ -147,7 +147,7 @@ fn drop_inside_the_pod(lab: &Lab) {
     );
 }
 
-fn drop_of_the_nodes_own_query(lab: &Lab) {
+fn a_drop_of_the_nodes_own_query_is_named(lab: &Lab) {
     lab.node.firewall("output", "udp dport 53 drop");
     let trace = lab.trace();
     assert_eq!(lab.node.ask(lab.vpc_resolver, 1), 0);
@@ -158,7 +158,7 @@ fn drop_of_the_nodes_own_query(lab: &Lab) {
 }
 
 /// This is what kube-proxy does for a Service without endpoints.
-fn drop_by_a_reject_rule(lab: &Lab) {
+fn a_reject_rule_points_to_missing_endpoints(lab: &Lab) {
     lab.node.route_service(&[]);
     lab.node.firewall("forward", "udp dport 53 reject");
     assert_fits(
@@ -167,7 +167,7 @@ fn drop_by_a_reject_rule(lab: &Lab) {
     );
 }
 
-fn drop_without_reasons(lab: &Lab) {
+fn a_drop_is_named_without_drop_reasons(lab: &Lab) {
     lab.node.firewall("forward", "udp dport 53 drop");
     let trace = lab.trace_with("--disable drop-reasons");
     assert_fits(&trace.ready(), json!({"blind_spots": [{"code": "no_drop_reasons"}]}));
@@ -181,7 +181,7 @@ fn drop_without_reasons(lab: &Lab) {
     trace.found_only(&["path_blocked"]);
 }
 
-fn drop_without_kprobes(lab: &Lab) {
+fn a_drop_is_named_without_kprobes(lab: &Lab) {
     lab.node.firewall("forward", "udp dport 53 drop");
     assert_fits(&lab.trace().ready(), json!({"blind_spots": []}));
     let trace = lab.trace_with("--disable kprobes");
@@ -189,7 +189,7 @@ fn drop_without_kprobes(lab: &Lab) {
     expect_drop(lab, trace, "netfilter", "query");
 }
 
-fn drop_without_btf(lab: &Lab) {
+fn a_drop_without_btf_is_blamed_on_nothing(lab: &Lab) {
     let trace = lab.trace_with("--disable btf");
     assert_fits(
         &trace.ready(),

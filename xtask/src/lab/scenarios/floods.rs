@@ -12,10 +12,10 @@ use super::{containing, scenarios};
 use crate::lab::{Lab, agent::Agent, crowd::Crowd, network::Pod, raw, usage, wait_until};
 
 scenarios! {
-    flood_of_each_kind: V4, Quiet;
-    flood_of_a_million_of_each_kind: V4, Long;
-    flood_leaves_the_ring_to_its_neighbours: V4, Quiet;
-    flood_of_the_longest_packets: V4, BothKernels;
+    a_flood_of_each_kind_stays_within_bounds: V4, Quiet;
+    a_flood_of_a_million_of_each_kind_stays_within_bounds: V4, Long;
+    a_flood_leaves_the_ring_to_its_neighbours: V4, Quiet;
+    a_flood_of_the_longest_packets_loses_no_event: V4, BothKernels;
 }
 
 const LIMIT_MIB: f64 = 100.0;
@@ -112,16 +112,16 @@ fn flood(lab: &Lab, count: u32) {
     }
 }
 
-fn flood_of_each_kind(lab: &Lab) {
+fn a_flood_of_each_kind_stays_within_bounds(lab: &Lab) {
     flood(lab, 100_000);
 }
 
-fn flood_of_a_million_of_each_kind(lab: &Lab) {
+fn a_flood_of_a_million_of_each_kind_stays_within_bounds(lab: &Lab) {
     flood(lab, 1_000_000);
 }
 
 /// No sender on two cores outruns whydns, so it is stopped while the flood lasts.
-fn flood_leaves_the_ring_to_its_neighbours(lab: &Lab) {
+fn a_flood_leaves_the_ring_to_its_neighbours(lab: &Lab) {
     let noisy = noisy_pod(lab);
     let other = lab.far.coredns();
     lab.block(&other);
@@ -152,7 +152,7 @@ fn flood_leaves_the_ring_to_its_neighbours(lab: &Lab) {
 }
 
 /// Enough to go round the ring three times, so that some lie across its end.
-fn flood_of_the_longest_packets(lab: &Lab) {
+fn a_flood_of_the_longest_packets_loses_no_event(lab: &Lab) {
     let agent = lab.agent("");
     let server = SocketAddr::from(([127, 0, 0, 1], 53));
     // A fragment's every byte is copied, and loopback takes one of any size.

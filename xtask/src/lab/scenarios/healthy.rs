@@ -22,22 +22,22 @@ use crate::lab::{
 };
 
 scenarios! {
-    c1_ordinary_variety: EACH, Nothing;
-    c1_stub_resolver_on_the_node: EACH, Nothing;
-    c2_parallel_and_identical_queries: EACH, Nothing;
-    c2_retransmission: EACH, Nothing;
-    c3_source_nat: EACH, BothKernels;
-    c4_truncation_then_tcp: EACH, Nothing;
-    c4_tcp_segments_in_any_shape: EACH, Nothing;
-    c5_fragmented_replies: EACH, Nothing;
-    c5_extension_headers: V6, Nothing;
-    c5_dual_stack: DUAL, Nothing;
-    c6_resolvers_and_the_node: EACH, Nothing;
-    c10_musl_asks_every_nameserver: EACH, Nothing;
-    c14_other_traffic_being_dropped: EACH, Nothing;
+    ordinary_queries_get_complete_records: EACH, Nothing;
+    a_stub_resolver_on_the_node_raises_nothing: EACH, Nothing;
+    identical_queries_in_parallel_are_told_apart: EACH, Nothing;
+    a_retransmission_counts_as_a_second_attempt: EACH, Nothing;
+    source_nat_raises_nothing: EACH, BothKernels;
+    truncation_and_a_retry_over_tcp_raise_nothing: EACH, Nothing;
+    tcp_segments_of_any_shape_are_reassembled: EACH, Nothing;
+    fragmented_replies_are_reassembled: EACH, Nothing;
+    extension_headers_hide_no_query: V6, Nothing;
+    dual_stack_raises_nothing: DUAL, Nothing;
+    resolvers_and_the_node_have_legs_of_their_own: EACH, Nothing;
+    musl_asking_every_nameserver_raises_nothing: EACH, Nothing;
+    drops_of_other_traffic_raise_nothing: EACH, Nothing;
 }
 
-fn c1_ordinary_variety(lab: &Lab) {
+fn ordinary_queries_get_complete_records(lab: &Lab) {
     lab.pod.set_resolv_conf(&resolv_conf(
         &[lab.service],
         "search web.svc.cluster.local svc.cluster.local\noptions ndots:5",
@@ -77,7 +77,7 @@ fn c1_ordinary_variety(lab: &Lab) {
     trace.healthy(7);
 }
 
-fn c1_stub_resolver_on_the_node(lab: &Lab) {
+fn a_stub_resolver_on_the_node_raises_nothing(lab: &Lab) {
     let stub = lab.family.pick("127.0.0.53", "::1").parse().unwrap();
     servers::coredns_bound(&lab.node, stub, lab.vpc_resolver);
     lab.node.use_nameservers(&[stub]);
@@ -112,11 +112,11 @@ fn twins(lab: &Lab) {
     trace.healthy(403);
 }
 
-fn c2_parallel_and_identical_queries(lab: &Lab) {
+fn identical_queries_in_parallel_are_told_apart(lab: &Lab) {
     twins(lab);
 }
 
-fn c2_retransmission(lab: &Lab) {
+fn a_retransmission_counts_as_a_second_attempt(lab: &Lab) {
     lab.router.nft("add rule inet filter acls udp dport 53 numgen inc mod 2 == 0 drop");
     let trace = lab.trace_with("--query-timeout 30s");
     let socket = lab.pod.socket(lab.service);
@@ -124,14 +124,14 @@ fn c2_retransmission(lab: &Lab) {
     assert_fits(&trace.healthy(1)[0], json!({"attempts": 2, "id": 7}));
 }
 
-fn c3_source_nat(lab: &Lab) {
+fn source_nat_raises_nothing(lab: &Lab) {
     lab.node.nft("add rule inet proxy postrouting oifname eth0 masquerade fully-random");
     let far = lab.trace_on(&lab.far, "");
     twins(lab);
     far.queries(403, json!({"leg": "server", "client": {"ip": lab.node.ip}}));
 }
 
-fn c4_truncation_then_tcp(lab: &Lab) {
+fn truncation_and_a_retry_over_tcp_raise_nothing(lab: &Lab) {
     let trace = lab.trace();
     assert!(lab.pod.dig(&format!("{BIG} TXT")).contains("ANSWER: 14"));
     // A connection that is opened, left idle past the timeout and closed has asked nothing.
@@ -150,7 +150,7 @@ fn c4_truncation_then_tcp(lab: &Lab) {
     trace.healthy(2);
 }
 
-fn c4_tcp_segments_in_any_shape(lab: &Lab) {
+fn tcp_segments_of_any_shape_are_reassembled(lab: &Lab) {
     let server = lab.far.pod();
     server.serve_tcp(server.ip, |query| {
         let mut reply = reply_to(query);
@@ -184,7 +184,7 @@ fn c4_tcp_segments_in_any_shape(lab: &Lab) {
     assert_eq!(ids, Vec::from_iter(0..30));
 }
 
-fn c5_fragmented_replies(lab: &Lab) {
+fn fragmented_replies_are_reassembled(lab: &Lab) {
     let trace = lab.trace();
     assert!(lab.pod.dig(&format!("+bufsize=4096 {BIG} TXT")).contains("ANSWER: 14"));
     let record = &trace.healthy(1)[0];
@@ -192,7 +192,7 @@ fn c5_fragmented_replies(lab: &Lab) {
     assert_eq!(record["answers"].as_array().unwrap().len(), 14);
 }
 
-fn c5_extension_headers(lab: &Lab) {
+fn extension_headers_hide_no_query(lab: &Lab) {
     let trace = lab.trace();
     let socket = lab.pod.socket(lab.service);
     add_destination_options(&socket);
@@ -217,7 +217,7 @@ fn add_destination_options(socket: &UdpSocket) {
     assert_eq!(result, 0);
 }
 
-fn c5_dual_stack(lab: &Lab) {
+fn dual_stack_raises_nothing(lab: &Lab) {
     let services = [Family::V4.service(), Family::V6.service()];
     lab.pod.use_nameservers(&services);
     let trace = lab.trace_with(&format!("--cluster-dns {}", services[1]));
@@ -230,7 +230,7 @@ fn c5_dual_stack(lab: &Lab) {
     trace.healthy(4);
 }
 
-fn c6_resolvers_and_the_node(lab: &Lab) {
+fn resolvers_and_the_node_have_legs_of_their_own(lab: &Lab) {
     let near = lab.node.coredns();
     near.use_nameservers(&[lab.vpc_resolver]);
     lab.node.route_service(&[&near]);
@@ -250,7 +250,7 @@ fn c6_resolvers_and_the_node(lab: &Lab) {
     trace.healthy(5);
 }
 
-fn c10_musl_asks_every_nameserver(lab: &Lab) {
+fn musl_asking_every_nameserver_raises_nothing(lab: &Lab) {
     let slower = lab.far.pod();
     slower.serve(slower.ip, |query| Some((Duration::from_millis(300), reply_to(query))));
     lab.pod.set_resolv_conf(&format!("nameserver {}\nnameserver {}\n", lab.service, slower.ip));
@@ -262,7 +262,7 @@ fn c10_musl_asks_every_nameserver(lab: &Lab) {
     trace.healthy(4);
 }
 
-fn c14_other_traffic_being_dropped(lab: &Lab) {
+fn drops_of_other_traffic_raise_nothing(lab: &Lab) {
     lab.node.firewall("forward", "udp dport 9999 drop");
     let trace = lab.trace_with("--query-timeout 20s");
     let done = AtomicBool::new(false);

@@ -12,16 +12,16 @@ use crate::lab::{
 };
 
 scenarios! {
-    a1_wrong_cluster_dns: EACH, Nothing;
-    a2_node_resolver_fallback: EACH, Nothing;
-    a3_one_backend_blocked: EACH, BothKernels;
-    a4_every_backend_blocked: EACH, Nothing;
-    a5_the_nodes_own_lookups: EACH, Nothing;
-    a6_firewall_on_the_node: EACH, BothKernels;
-    deadlines: V4, Long;
+    a_wrong_cluster_dns_address_is_named: EACH, Nothing;
+    a_fallback_to_the_nodes_resolver_is_named: EACH, Nothing;
+    one_blocked_backend_is_named: EACH, BothKernels;
+    every_blocked_backend_is_named: EACH, Nothing;
+    the_nodes_own_lookups_are_judged: EACH, Nothing;
+    a_firewall_on_the_node_is_named: EACH, BothKernels;
+    findings_meet_their_deadlines: V4, Long;
 }
 
-fn a1_wrong_cluster_dns(lab: &Lab) {
+fn a_wrong_cluster_dns_address_is_named(lab: &Lab) {
     let wrong = lab.family.ip(250, 10);
     lab.pod.use_nameservers(&[wrong]);
     let trace = lab.trace();
@@ -37,7 +37,7 @@ fn a1_wrong_cluster_dns(lab: &Lab) {
     trace.found_only(&["wrong_nameserver"]);
 }
 
-fn a2_node_resolver_fallback(lab: &Lab) {
+fn a_fallback_to_the_nodes_resolver_is_named(lab: &Lab) {
     lab.pod.use_nameservers(&[lab.vpc_resolver]);
     let trace = lab.trace();
     assert!(lab.pod.resolves(EXTERNAL) && !lab.pod.resolves(DB) && lab.node.resolves(EXTERNAL));
@@ -49,7 +49,7 @@ fn a2_node_resolver_fallback(lab: &Lab) {
     trace.found_only(&["wrong_nameserver"]);
 }
 
-fn a3_one_backend_blocked(lab: &Lab) {
+fn one_blocked_backend_is_named(lab: &Lab) {
     let near = lab.node.coredns();
     lab.node.route_service(&[&lab.dns, &near]);
     lab.block(&lab.dns);
@@ -72,7 +72,7 @@ fn a3_one_backend_blocked(lab: &Lab) {
     trace.found_only(&["path_blocked"]);
 }
 
-fn a4_every_backend_blocked(lab: &Lab) {
+fn every_blocked_backend_is_named(lab: &Lab) {
     let second = lab.far.coredns();
     lab.node.route_service(&[&lab.dns, &second]);
     lab.deny("th dport 53");
@@ -86,7 +86,7 @@ fn a4_every_backend_blocked(lab: &Lab) {
     trace.found_only(&["path_blocked"]);
 }
 
-fn a5_the_nodes_own_lookups(lab: &Lab) {
+fn the_nodes_own_lookups_are_judged(lab: &Lab) {
     let hostname = |expected: i32| {
         let output = lab.node.attempt(&format!("{} check -o json", binary()));
         assert_eq!(output.status.code(), Some(expected), "{output:?}");
@@ -126,7 +126,7 @@ fn a5_the_nodes_own_lookups(lab: &Lab) {
     );
 }
 
-fn a6_firewall_on_the_node(lab: &Lab) {
+fn a_firewall_on_the_node_is_named(lab: &Lab) {
     lab.node.firewall("forward", "th dport 53 drop");
     // With so long a timeout, only the drop itself can bring the records.
     let trace = lab.trace_with("--query-timeout 60s");
@@ -142,7 +142,7 @@ fn a6_firewall_on_the_node(lab: &Lab) {
 }
 
 /// Measures the interface's deadlines from outside, with the default timeout.
-fn deadlines(lab: &Lab) {
+fn findings_meet_their_deadlines(lab: &Lab) {
     let trace = Trace::start(&lab.node, &format!("trace --cluster-dns {}", lab.service));
     let measure = |what: &str, since: Instant, pattern: Value, limit: u64| {
         let took = trace.0.nth(1, &pattern).0.duration_since(since);

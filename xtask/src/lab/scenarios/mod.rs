@@ -18,6 +18,7 @@ mod resolvers;
 mod stalls;
 mod topologies;
 
+use super::runner::test_name;
 use crate::lab::{Lab, network::Family};
 
 /// Where a scenario runs.
@@ -52,27 +53,39 @@ const V6: Labs = &[&[Family::V6]];
 const EACH: Labs = &[&[Family::V4], &[Family::V6]];
 const DUAL: Labs = &[&[Family::V4, Family::V6]];
 
-pub type Scenario = (&'static str, fn(&Lab), Labs, Needs);
+/// One line of a [`scenarios!`] list.
+pub struct ListedScenario {
+    /// The function's name, behind the path of its module.
+    pub path: &'static str,
+    pub run: fn(&Lab),
+    pub labs: Labs,
+    pub needs: Needs,
+}
 
 /// Lists a module's scenarios: each function, with its labs and its needs.
 macro_rules! scenarios {
     ($($function:ident: $labs:ident, $needs:ident;)*) => {
-        pub const ALL: &[$crate::lab::scenarios::Scenario] = &[$(
-            (stringify!($function), $function, $crate::lab::scenarios::$labs, $crate::lab::scenarios::Needs::$needs)
+        pub const ALL: &[$crate::lab::scenarios::ListedScenario] = &[$(
+            $crate::lab::scenarios::ListedScenario {
+                path: concat!(module_path!(), "::", stringify!($function)),
+                run: $function,
+                labs: $crate::lab::scenarios::$labs,
+                needs: $crate::lab::scenarios::Needs::$needs,
+            }
         ),*];
     };
 }
 pub(crate) use scenarios;
 
 /// One scenario in one lab.
-pub struct Case {
+pub struct LabTest {
     pub name: String,
     pub run: fn(&Lab),
     pub families: &'static [Family],
     pub needs: Needs,
 }
 
-pub fn all() -> Vec<Case> {
+pub fn all() -> Vec<LabTest> {
     let modules = [
         incidents::ALL,
         drops::ALL,
@@ -91,10 +104,10 @@ pub fn all() -> Vec<Case> {
         metrics::ALL,
         fleet::ALL,
     ];
-    let cases = |&(name, run, labs, needs): &Scenario| {
+    let cases = |&ListedScenario { path, run, labs, needs }: &ListedScenario| {
         labs.iter().map(move |&families| {
             let suffix = if families.len() > 1 { "dual" } else { families[0].pick("v4", "v6") };
-            Case { name: format!("{name}/{suffix}"), run, families, needs }
+            LabTest { name: test_name(path, suffix), run, families, needs }
         })
     };
     modules.into_iter().chain(crate::bench::ALL).flatten().flat_map(cases).collect()

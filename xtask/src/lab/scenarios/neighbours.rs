@@ -17,23 +17,23 @@ use crate::lab::{
 };
 
 scenarios! {
-    beside_aws: V4, BothKernels;
-    beside_calico: V4, BothKernels;
-    beside_cilium: V4, Tcx;
-    beside_a_program_that_goes_first: V4, Tcx;
-    beside_tcx_on_clsact: V4, Tcx;
-    beside_filters_of_other_kinds: V4, BothKernels;
+    capture_works_beside_aws: V4, BothKernels;
+    capture_works_beside_calico: V4, BothKernels;
+    capture_works_beside_cilium: V4, Tcx;
+    capture_recovers_beside_a_program_that_goes_first: V4, Tcx;
+    clsact_beside_tcx_reports_a_blind_spot: V4, Tcx;
+    capture_works_beside_filters_of_other_kinds: V4, BothKernels;
 }
 
-fn beside_aws(lab: &Lab) {
+fn capture_works_beside_aws(lab: &Lab) {
     ways_to_attach(lab).iter().for_each(|flags| beside(lab, Manner::Aws, flags));
 }
 
-fn beside_calico(lab: &Lab) {
+fn capture_works_beside_calico(lab: &Lab) {
     ways_to_attach(lab).iter().for_each(|flags| beside(lab, Manner::Calico, flags));
 }
 
-fn beside_cilium(lab: &Lab) {
+fn capture_works_beside_cilium(lab: &Lab) {
     beside(lab, Manner::Cilium, "");
 }
 
@@ -92,7 +92,7 @@ fn beside(lab: &Lab, manner: Manner, flags: &str) {
     }
 }
 
-fn beside_a_program_that_goes_first(lab: &Lab) {
+fn capture_recovers_beside_a_program_that_goes_first(lab: &Lab) {
     // So many that going round them would take longer than the lab waits.
     let veths: Vec<_> = (0..400)
         .map(|n| format!("link add idle{n} type veth peer name idle{n} netns {}", lab.far.pid))
@@ -107,7 +107,7 @@ fn beside_a_program_that_goes_first(lab: &Lab) {
     policy_is_seen(lab, &pod, &trace);
 }
 
-fn beside_tcx_on_clsact(lab: &Lab) {
+fn clsact_beside_tcx_reports_a_blind_spot(lab: &Lab) {
     let _policy = cni::policy(&lab.node, &lab.pod, Manner::Cilium);
     let trace = lab.trace_with("--disable tcx");
     let spot = json!({"code": "interface_unattached", "message": "~tcx programs run before"});
@@ -117,7 +117,7 @@ fn beside_tcx_on_clsact(lab: &Lab) {
     trace.found_only(&["dropped_on_node"]);
 }
 
-fn beside_filters_of_other_kinds(lab: &Lab) {
+fn capture_works_beside_filters_of_other_kinds(lab: &Lab) {
     let tc = |arguments: &str| lab.node.run(&format!("tc {arguments}"));
     tc(&format!("qdisc add dev {} clsact", lab.pod.interface));
     tc("qdisc add dev eth0 clsact");

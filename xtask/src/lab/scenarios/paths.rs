@@ -14,20 +14,20 @@ use crate::lab::{
 };
 
 scenarios! {
-    b4_service_not_programmed: EACH, Nothing;
-    b9_tcp_blocked: EACH, Nothing;
-    b10_only_new_flows_fail: EACH, Nothing;
-    b11_random_loss: EACH, Nothing;
-    b14_fragment_lost_in_the_network: EACH, Nothing;
-    b16_vpc_resolver_limit: V4, Nothing;
-    b17_overlay_port_blocked: EACH, Nothing;
-    b20_return_path_blocked: EACH, Nothing;
-    b21_one_pod_blocked: EACH, Nothing;
-    b21_one_uplink_blocked: EACH, Nothing;
-    path_rejected_by_a_router: EACH, Nothing;
+    an_unprogrammed_service_is_named: EACH, Nothing;
+    a_block_of_tcp_alone_is_named: EACH, Nothing;
+    an_old_flow_does_not_hide_a_block_of_new_ones: EACH, Nothing;
+    random_loss_is_measured_and_is_no_block: EACH, Nothing;
+    a_fragment_lost_in_the_network_is_named: EACH, Nothing;
+    loss_at_the_vpc_resolver_points_to_its_limit: V4, Nothing;
+    a_blocked_overlay_port_is_named: EACH, Nothing;
+    a_blocked_return_path_is_named: EACH, Nothing;
+    a_block_of_one_pod_is_scoped_to_that_pod: EACH, Nothing;
+    a_block_of_one_uplink_is_scoped_to_that_uplink: EACH, Nothing;
+    a_rejection_by_a_router_is_named: EACH, Nothing;
 }
 
-fn b4_service_not_programmed(lab: &Lab) {
+fn an_unprogrammed_service_is_named(lab: &Lab) {
     lab.node.route_service(&[]);
     let trace = lab.trace();
     assert_eq!(lab.pod.ask(lab.service, 4), 0);
@@ -36,7 +36,7 @@ fn b4_service_not_programmed(lab: &Lab) {
     trace.found_only(&["service_not_programmed"]);
 }
 
-fn b9_tcp_blocked(lab: &Lab) {
+fn a_block_of_tcp_alone_is_named(lab: &Lab) {
     lab.deny("tcp dport 53");
     let trace = lab.trace();
     std::thread::scope(|scope| {
@@ -52,7 +52,7 @@ fn b9_tcp_blocked(lab: &Lab) {
     trace.found_only(&["path_blocked"]);
 }
 
-fn b10_only_new_flows_fail(lab: &Lab) {
+fn an_old_flow_does_not_hide_a_block_of_new_ones(lab: &Lab) {
     let trace = lab.trace();
     let old = lab.pod.socket(lab.service);
     assert!(exchange(&old, lab.service, 1));
@@ -79,7 +79,7 @@ fn steadily<const N: usize>(lab: &Lab, pods: [&Pod; N], rounds: usize) -> [Vec<U
     sockets
 }
 
-fn b11_random_loss(lab: &Lab) {
+fn random_loss_is_measured_and_is_no_block(lab: &Lab) {
     lab.router.nft("add rule inet filter acls udp dport 53 numgen random mod 10 < 3 drop");
     let other = lab.node.pod();
     let trace = lab.trace();
@@ -94,7 +94,7 @@ fn b11_random_loss(lab: &Lab) {
     assert_eq!(queries.iter().filter(|query| query["verdict"] == "lost_in_network").count(), lost);
 }
 
-fn b14_fragment_lost_in_the_network(lab: &Lab) {
+fn a_fragment_lost_in_the_network_is_named(lab: &Lab) {
     lab.router.nft(&format!("add rule inet filter early {} drop", later_fragments(lab)));
     // A router that tracks connections would hold the first fragment back too.
     lab.router.nft("flush chain inet filter input");
@@ -110,7 +110,7 @@ fn b14_fragment_lost_in_the_network(lab: &Lab) {
 }
 
 /// The lab has no ENA device, so `allowance_exceeded` itself is tested on supplied counters.
-fn b16_vpc_resolver_limit(lab: &Lab) {
+fn loss_at_the_vpc_resolver_points_to_its_limit(lab: &Lab) {
     lab.router.nft(
         "add rule inet filter input udp dport 53 limit rate over 1/hour burst 10 packets drop",
     );
@@ -128,7 +128,7 @@ fn b16_vpc_resolver_limit(lab: &Lab) {
     trace.found_only(&["lost_in_network"]);
 }
 
-fn b17_overlay_port_blocked(lab: &Lab) {
+fn a_blocked_overlay_port_is_named(lab: &Lab) {
     topologies::overlay(lab);
     let trace = lab.trace();
     assert!(lab.pod.resolves(DB));
@@ -140,7 +140,7 @@ fn b17_overlay_port_blocked(lab: &Lab) {
     trace.found_only(&["path_blocked"]);
 }
 
-fn b20_return_path_blocked(lab: &Lab) {
+fn a_blocked_return_path_is_named(lab: &Lab) {
     lab.router.nft("add rule inet filter acls udp sport 53 drop");
     let trace = lab.trace();
     let far = lab.trace_on(&lab.far, "");
@@ -154,7 +154,7 @@ fn b20_return_path_blocked(lab: &Lab) {
     }
 }
 
-fn b21_one_pod_blocked(lab: &Lab) {
+fn a_block_of_one_pod_is_scoped_to_that_pod(lab: &Lab) {
     let neighbour = lab.node.pod();
     lab.deny(&format!("{} saddr {}", lab.family.nft(), lab.pod.ip));
     let trace = lab.trace();
@@ -168,7 +168,7 @@ fn b21_one_pod_blocked(lab: &Lab) {
     trace.found_only(&["path_blocked"]);
 }
 
-fn b21_one_uplink_blocked(lab: &Lab) {
+fn a_block_of_one_uplink_is_scoped_to_that_uplink(lab: &Lab) {
     let second = topologies::pod_on_second_uplink(lab);
     lab.deny("iifname net111");
     let trace = lab.trace();
@@ -178,7 +178,7 @@ fn b21_one_uplink_blocked(lab: &Lab) {
     trace.found_only(&["path_blocked"]);
 }
 
-fn path_rejected_by_a_router(lab: &Lab) {
+fn a_rejection_by_a_router_is_named(lab: &Lab) {
     lab.router.nft("add rule inet filter acls udp dport 53 reject with icmpx admin-prohibited");
     let trace = lab.trace();
     assert_eq!(lab.pod.ask(lab.service, 1), 0);

@@ -22,24 +22,24 @@ use crate::lab::{
 };
 
 scenarios! {
-    b7_nothing_listens_on_a_far_backend: EACH, Nothing;
-    b7_nothing_listens_on_this_node: EACH, BothKernels;
-    b8_silent_resolver: EACH, Nothing;
-    b8_overloaded_resolver: EACH, BothKernels;
-    b12_slow_resolver: EACH, Nothing;
-    b13_reply_from_the_wrong_address: EACH, Nothing;
-    b15_silent_upstream: EACH, Nothing;
-    b18_loopback_nameserver: EACH, Nothing;
-    b18_wrong_family: V6, Vm;
-    b19_search_path: EACH, Nothing;
-    process_names: EACH, Vm;
-    process_names_on_a_reused_socket: V4, Vm;
-    process_hears_that_a_router_has_no_route: EACH, Vm;
-    process_sends_elsewhere_without_a_route: V6, Vm;
-    reply_malformed_or_refused: EACH, Nothing;
+    a_closed_port_on_a_far_backend_is_named: EACH, Nothing;
+    a_closed_port_on_this_node_is_named: EACH, BothKernels;
+    a_silent_resolver_is_named: EACH, Nothing;
+    an_overloaded_resolver_is_named: EACH, BothKernels;
+    a_slow_resolver_is_named: EACH, Nothing;
+    a_reply_from_the_wrong_address_is_named: EACH, Nothing;
+    a_silent_upstream_is_named: EACH, Nothing;
+    a_loopback_nameserver_is_named: EACH, Nothing;
+    a_nameserver_of_the_wrong_family_is_named: V6, Vm;
+    a_wasteful_search_path_is_named: EACH, Nothing;
+    the_process_that_asks_is_named: EACH, Vm;
+    each_process_on_a_reused_socket_is_named: V4, Vm;
+    a_routers_missing_route_is_not_blamed_on_the_pod: EACH, Vm;
+    a_failed_send_of_other_traffic_raises_nothing: V6, Vm;
+    malformed_and_refused_replies_are_named: EACH, Nothing;
 }
 
-fn b7_nothing_listens_on_a_far_backend(lab: &Lab) {
+fn a_closed_port_on_a_far_backend_is_named(lab: &Lab) {
     lab.dns.stop_programs();
     let trace = lab.trace();
     assert_eq!(lab.pod.ask(lab.service, 20), 0);
@@ -57,7 +57,7 @@ fn b7_nothing_listens_on_a_far_backend(lab: &Lab) {
     trace.found_only(&["resolver_unavailable"]);
 }
 
-fn b7_nothing_listens_on_this_node(lab: &Lab) {
+fn a_closed_port_on_this_node_is_named(lab: &Lab) {
     let empty = lab.node.pod();
     let cache = lab.family.pick("169.254.20.10", "fd00:21::a").parse().unwrap();
     lab.node.route_service(&[&empty]);
@@ -72,7 +72,7 @@ fn b7_nothing_listens_on_this_node(lab: &Lab) {
     assert_eq!(trace.found_only(&["resolver_unavailable"]).len(), 42);
 }
 
-fn b8_silent_resolver(lab: &Lab) {
+fn a_silent_resolver_is_named(lab: &Lab) {
     let silent = lab.node.pod();
     silent.serve(silent.ip, |_| None);
     lab.node.route_service(&[&silent]);
@@ -87,7 +87,7 @@ fn b8_silent_resolver(lab: &Lab) {
     trace.found_only(&["resolver_unavailable"]);
 }
 
-fn b8_overloaded_resolver(lab: &Lab) {
+fn an_overloaded_resolver_is_named(lab: &Lab) {
     let stuck = lab.node.pod();
     let socket = stuck.listen(stuck.ip);
     socket2::SockRef::from(&socket).set_recv_buffer_size(1).unwrap();
@@ -102,7 +102,7 @@ fn b8_overloaded_resolver(lab: &Lab) {
     trace.finding(json!({"reason": "overloaded"}));
 }
 
-fn b12_slow_resolver(lab: &Lab) {
+fn a_slow_resolver_is_named(lab: &Lab) {
     let slow = lab.far.pod();
     let delay = lab.timeout() * 3 / 2;
     slow.serve(slow.ip, move |query| Some((delay, reply_to(query))));
@@ -117,7 +117,7 @@ fn b12_slow_resolver(lab: &Lab) {
     trace.found_only(&["slow_resolver", "path_blocked"]);
 }
 
-fn b13_reply_from_the_wrong_address(lab: &Lab) {
+fn a_reply_from_the_wrong_address_is_named(lab: &Lab) {
     let client = lab.node.bridged_pod();
     let resolver = lab.node.bridged_pod();
     servers::coredns(&resolver, resolver.ip, 53, lab.vpc_resolver);
@@ -134,7 +134,7 @@ fn b13_reply_from_the_wrong_address(lab: &Lab) {
     trace.found_only(&["bad_reply"]);
 }
 
-fn b15_silent_upstream(lab: &Lab) {
+fn a_silent_upstream_is_named(lab: &Lab) {
     lab.router.nft("add rule inet filter input th dport 53 drop");
     let trace = lab.trace_with("--query-timeout 20s");
     let far = lab.trace_on(&lab.far, "");
@@ -145,7 +145,7 @@ fn b15_silent_upstream(lab: &Lab) {
     trace.found_only(&["error_answer"]);
 }
 
-fn b18_loopback_nameserver(lab: &Lab) {
+fn a_loopback_nameserver_is_named(lab: &Lab) {
     let stub = lab.family.pick("127.0.0.53", "::1").parse().unwrap();
     let sidecar = lab.node.pod();
     sidecar.serve(stub, |query| Some((Duration::ZERO, reply_to(query))));
@@ -164,7 +164,7 @@ fn b18_loopback_nameserver(lab: &Lab) {
     }
 }
 
-fn b18_wrong_family(lab: &Lab) {
+fn a_nameserver_of_the_wrong_family_is_named(lab: &Lab) {
     let nameserver = Family::V4.service();
     lab.pod.use_nameservers(&[nameserver]);
     let trace = lab.trace();
@@ -182,7 +182,7 @@ fn b18_wrong_family(lab: &Lab) {
     }
 }
 
-fn b19_search_path(lab: &Lab) {
+fn a_wasteful_search_path_is_named(lab: &Lab) {
     let search = "search shop.svc.cluster.local svc.cluster.local cluster.local ec2.internal\noptions ndots:5";
     lab.pod.set_resolv_conf(&resolv_conf(&[lab.service], search));
     let trace = lab.trace();
@@ -192,7 +192,7 @@ fn b19_search_path(lab: &Lab) {
     trace.healthy(50);
 }
 
-fn process_names(lab: &Lab) {
+fn the_process_that_asks_is_named(lab: &Lab) {
     let trace = lab.trace();
     assert_fits(&trace.ready(), json!({"blind_spots": []}));
     assert!(
@@ -211,7 +211,7 @@ fn process_names(lab: &Lab) {
     assert_fits(&without.healthy(2)[0], json!({"client": {"process": null}}));
 }
 
-fn process_names_on_a_reused_socket(lab: &Lab) {
+fn each_process_on_a_reused_socket_is_named(lab: &Lab) {
     let trace = lab.trace();
     // Two processes take turns on one socket, far faster than the kernel forgets either.
     let socket = lab.pod.load_socket(lab.service);
@@ -233,7 +233,7 @@ fn process_names_on_a_reused_socket(lab: &Lab) {
     }
 }
 
-fn process_hears_that_a_router_has_no_route(lab: &Lab) {
+fn a_routers_missing_route_is_not_blamed_on_the_pod(lab: &Lab) {
     lab.router.nft("add rule inet filter acls udp dport 53 reject with icmpx no-route");
     let trace = lab.trace();
     let socket = lab.pod.load_socket(lab.service);
@@ -250,7 +250,7 @@ fn process_hears_that_a_router_has_no_route(lab: &Lab) {
     assert_eq!(trace.found_only(&["lost_in_network"]).len(), 2);
 }
 
-fn process_sends_elsewhere_without_a_route(lab: &Lab) {
+fn a_failed_send_of_other_traffic_raises_nothing(lab: &Lab) {
     let unreachable = Family::V4.service();
     lab.pod.use_nameservers(&[unreachable]);
     let trace = lab.trace();
@@ -264,7 +264,7 @@ fn process_sends_elsewhere_without_a_route(lab: &Lab) {
     trace.healthy(2);
 }
 
-fn reply_malformed_or_refused(lab: &Lab) {
+fn malformed_and_refused_replies_are_named(lab: &Lab) {
     let broken = lab.far.pod();
     broken.serve(broken.ip, |query| {
         let mut reply = reply_to(query);

@@ -12,12 +12,12 @@ use super::scenarios;
 use crate::lab::{Lab, clients, servers::reply_to, whydns::Trace};
 
 scenarios! {
-    stall_until_the_ring_overflows: V4, Quiet;
-    stall_for_longer_than_the_timeout: V4, BothKernels;
-    stall_by_a_jump_of_the_clock: V4, Vm;
+    a_stall_that_overflows_the_ring_blames_no_path: V4, Quiet;
+    a_stall_longer_than_the_timeout_raises_nothing: V4, BothKernels;
+    a_jump_of_the_clock_raises_nothing: V4, Vm;
 }
 
-fn stall_until_the_ring_overflows(lab: &Lab) {
+fn a_stall_that_overflows_the_ring_blames_no_path(lab: &Lab) {
     let mut trace = lab.trace_with("--failures");
     trace.0.signal(Signal::SIGSTOP);
     // More than the ring holds, and for longer than the timeout.
@@ -63,7 +63,7 @@ fn catch_up(lab: &Lab, trace: &Trace, count: usize) {
     trace.queries(count, json!({"leg": "node"}));
 }
 
-fn stall_for_longer_than_the_timeout(lab: &Lab) {
+fn a_stall_longer_than_the_timeout_raises_nothing(lab: &Lab) {
     let trace = lab.trace();
     between_query_and_reply(lab, || {
         catch_up(lab, &trace, 1);
@@ -75,7 +75,7 @@ fn stall_for_longer_than_the_timeout(lab: &Lab) {
     trace.healthy(4);
 }
 
-fn stall_by_a_jump_of_the_clock(lab: &Lab) {
+fn a_jump_of_the_clock_raises_nothing(lab: &Lab) {
     const HOUR: i64 = 3600;
     assert!(crate::lab::slowness() > 1, "the clock is the whole machine's");
     let trace = lab.trace();

@@ -14,14 +14,14 @@ use crate::lab::{
 };
 
 scenarios! {
-    c8_node_local_cache: EACH, Nothing;
-    c9_socket_load_balancing_and_other_ports: EACH, Nothing;
-    c11_redirect_peer: EACH, BothKernels;
-    c11_redirect_peer_out_of_sight: V4, Nothing;
-    c12_pods_on_a_bridge: EACH, Nothing;
-    c12_other_tables_and_uplinks: EACH, Nothing;
-    ipvs: EACH, Vm;
-    pods_come_and_go: EACH, BothKernels;
+    a_node_local_cache_raises_nothing: EACH, Nothing;
+    socket_load_balancing_and_other_ports_raise_nothing: EACH, Nothing;
+    replies_by_redirect_peer_are_seen_in_the_pod: EACH, BothKernels;
+    redirect_peer_out_of_sight_blames_nothing: V4, Nothing;
+    pods_on_a_bridge_raise_nothing: EACH, Nothing;
+    other_tables_and_uplinks_raise_nothing: EACH, Nothing;
+    ipvs_is_followed_to_its_backends: EACH, Vm;
+    pods_that_come_and_go_raise_nothing: EACH, BothKernels;
 }
 
 /// Carries pod traffic between the nodes in VXLAN, as flannel does.
@@ -53,7 +53,7 @@ pub fn pod_on_second_uplink(lab: &Lab) -> Pod {
     pod
 }
 
-fn c8_node_local_cache(lab: &Lab) {
+fn a_node_local_cache_raises_nothing(lab: &Lab) {
     let link_local = lab.family.pick("169.254.20.10", "fd00:21::a").parse().unwrap();
     lab.node.nft(
         "table inet cache {
@@ -77,7 +77,7 @@ fn c8_node_local_cache(lab: &Lab) {
     }
 }
 
-fn c9_socket_load_balancing_and_other_ports(lab: &Lab) {
+fn socket_load_balancing_and_other_ports_raise_nothing(lab: &Lab) {
     let high = lab.far.pod();
     servers::coredns(&high, high.ip, 5353, lab.vpc_resolver);
     lab.node.route_service_to(&[&high], 5353);
@@ -99,7 +99,7 @@ fn forwarded_replies(lab: &Lab) -> u64 {
     rule.split("packets ").nth(1).unwrap().split(' ').next().unwrap().parse().unwrap()
 }
 
-fn c11_redirect_peer(lab: &Lab) {
+fn replies_by_redirect_peer_are_seen_in_the_pod(lab: &Lab) {
     let _cni = cni::deliver_directly(&lab.node, &lab.pod);
     lab.node.firewall("forward", "th sport 53 counter");
     // Only a sighting inside the pod can end a query before this timeout.
@@ -124,7 +124,7 @@ fn c11_redirect_peer(lab: &Lab) {
     assert!(!lab.pod.run("tc qdisc show").contains("clsact"));
 }
 
-fn c11_redirect_peer_out_of_sight(lab: &Lab) {
+fn redirect_peer_out_of_sight_blames_nothing(lab: &Lab) {
     let _cni = cni::deliver_directly(&lab.node, &lab.pod);
     let trace = lab.trace_with("--disable pod-side");
     assert_fits(&trace.ready(), json!({"blind_spots": [{"code": "pod_side_hidden"}]}));
@@ -136,7 +136,7 @@ fn c11_redirect_peer_out_of_sight(lab: &Lab) {
     trace.found_only(&[]);
 }
 
-fn c12_pods_on_a_bridge(lab: &Lab) {
+fn pods_on_a_bridge_raise_nothing(lab: &Lab) {
     let [client, resolver, _bystander] = [(); 3].map(|()| lab.node.bridged_pod());
     servers::coredns(&resolver, resolver.ip, 53, lab.vpc_resolver);
     lab.node.sysctl(
@@ -156,7 +156,7 @@ fn c12_pods_on_a_bridge(lab: &Lab) {
     trace.healthy(7);
 }
 
-fn c12_other_tables_and_uplinks(lab: &Lab) {
+fn other_tables_and_uplinks_raise_nothing(lab: &Lab) {
     let trace = lab.trace();
     // The uplink appears while whydns runs, and the pod's own route is only in a third table.
     let pod = pod_on_second_uplink(lab);
@@ -174,7 +174,7 @@ fn c12_other_tables_and_uplinks(lab: &Lab) {
 }
 
 /// kube-proxy's IPVS mode, in which the Service's address is one of the node's own.
-fn ipvs(lab: &Lab) {
+fn ipvs_is_followed_to_its_backends(lab: &Lab) {
     let near = lab.node.coredns();
     let service = lab.service;
     let address = |ip| SocketAddr::new(ip, 53);
@@ -213,7 +213,7 @@ fn ipvs(lab: &Lab) {
     trace.found_only(&["dropped_on_node"]);
 }
 
-fn pods_come_and_go(lab: &Lab) {
+fn pods_that_come_and_go_raise_nothing(lab: &Lab) {
     let trace = lab.trace();
     for _ in 0..3 {
         let pod = lab.node.pod();
