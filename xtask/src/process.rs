@@ -9,8 +9,11 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use nix::{
-    sys::{prctl, signal::Signal},
-    unistd::Uid,
+    sys::{
+        prctl,
+        signal::{Signal, kill},
+    },
+    unistd::{Pid, Uid},
 };
 
 /// A command from a line that is split into words as a shell would, and nothing more.
@@ -51,11 +54,23 @@ pub fn find(program: &str) -> Option<PathBuf> {
         .find(|path| path.is_file())
 }
 
+pub fn send_signal(pid: u32, signal: Signal) -> nix::Result<()> {
+    kill(Pid::from_raw(pid.cast_signed()), signal)
+}
+
 pub trait Run {
     /// Runs to the end, and fails unless it succeeds.
     fn run(&mut self) -> Result<()>;
     /// The same, returning its output and keeping its errors for the failure.
     fn read(&mut self) -> Result<String>;
+    /// Does as [`Self::read`] does, but panics on a failure, as test code should.
+    #[track_caller]
+    fn must_read(&mut self) -> String {
+        match self.read() {
+            Ok(output) => output,
+            Err(error) => panic!("{error:#}"),
+        }
+    }
     /// Has the kernel kill the program when the thread that starts it ends, however that happens.
     fn tied(&mut self) -> &mut Self;
 }

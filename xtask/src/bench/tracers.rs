@@ -6,12 +6,12 @@ use std::{
 };
 
 use aya::programs::TcAttachType;
-use nix::{
-    sys::signal::{Signal, kill},
-    unistd::Pid,
-};
+use nix::sys::signal::Signal;
 
-use crate::lab::{Lab, load::Load, usage, wait_until};
+use crate::{
+    lab::{Lab, load::Load, usage, wait_until},
+    process::send_signal,
+};
 
 /// A tracer that prints to /dev/null.
 pub struct Printing(Child);
@@ -48,7 +48,7 @@ impl Printing {
     pub fn measure(mut self, load: impl FnOnce() -> Load) -> (f64, Load) {
         let measured = cpu_per_query(self.0.id(), load);
         assert!(self.0.try_wait().unwrap().is_none(), "the tracer ended early");
-        kill(Pid::from_raw(self.0.id().cast_signed()), Signal::SIGINT).unwrap();
+        send_signal(self.0.id(), Signal::SIGINT).unwrap();
         self.0.wait().unwrap();
         measured
     }

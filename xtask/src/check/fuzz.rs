@@ -11,14 +11,11 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use nix::{
-    sys::signal::{Signal, kill},
-    unistd::Pid,
-};
+use nix::sys::signal::Signal;
 
 use crate::{
     lab::{agent::number_after, usage},
-    process::{Run, cargo, command},
+    process::{Run, cargo, command, send_signal},
     setup::tools,
     target, workers,
 };
@@ -111,7 +108,7 @@ impl Fuzz {
             thread::sleep(Duration::from_millis(200));
         }
         if survived {
-            kill(Pid::from_raw(fuzzer.id().cast_signed()), Signal::SIGINT)?;
+            send_signal(fuzzer.id(), Signal::SIGINT)?;
         }
         let status = fuzzer.wait()?;
         let log = String::from_utf8_lossy(&fs::read(log)?).into_owned();

@@ -12,12 +12,13 @@ fn hierarchies() -> Vec<PathBuf> {
     if Path::new(TOP).join("cgroup.controllers").exists() {
         return vec![TOP.into()];
     }
-    let folders = fs::read_dir(TOP)
-        .into_iter()
-        .flatten()
-        .flatten()
-        .filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
-    folders.map(|entry| entry.path()).collect()
+    subfolders(Path::new(TOP)).map(|folder| folder.path()).collect()
+}
+
+/// The folders in `folder`, without links to folders. An unreadable folder has none.
+fn subfolders(folder: &Path) -> impl Iterator<Item = fs::DirEntry> + use<> {
+    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+    entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()))
 }
 
 /// Makes the cgroup `name`, which has no slash, in every hierarchy.
@@ -37,16 +38,16 @@ pub fn create(name: &str) {
 /// Removes the cgroups whose names start with `prefix`, and says whether none is left.
 pub fn remove(prefix: &str) -> bool {
     fn remove_tree(folder: &Path) -> bool {
-        let children =
-            fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
-        children.filter(|path| path.is_dir()).for_each(|child| _ = remove_tree(&child));
+        for child in subfolders(folder) {
+            remove_tree(&child.path());
+        }
         fs::remove_dir(folder).is_ok()
     }
-    let all = hierarchies()
-        .into_iter()
-        .flat_map(|hierarchy| fs::read_dir(hierarchy).into_iter().flatten().flatten());
-    all.filter(|entry| entry.file_name().to_string_lossy().starts_with(prefix))
-        .filter(|entry| !remove_tree(&entry.path()))
-        .count()
-        == 0
+    let mut none_left = true;
+    for cgroup in hierarchies().iter().flat_map(|hierarchy| subfolders(hierarchy)) {
+        if cgroup.file_name().to_string_lossy().starts_with(prefix) {
+            none_left &= remove_tree(&cgroup.path());
+        }
+    }
+    none_left
 }

@@ -120,7 +120,7 @@ impl<'a> MockEc2<'a> {
     pub fn aws(&self, arguments: &str) -> String {
         let command =
             self.cluster.command(&format!("aws --region us-east-1 --output text ec2 {arguments}"));
-        self.around(command).read().unwrap_or_else(|error| panic!("{error:#}")).trim().into()
+        self.around(command).must_read().trim().into()
     }
 }
 

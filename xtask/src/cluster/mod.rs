@@ -27,7 +27,7 @@ use crate::{
         patience,
         sandbox::SCRATCH,
         wait_for, wait_until,
-        whydns::{Trace, binary, fits},
+        whydns::{Trace, answer_of, assert_refused, binary, fits},
     },
     process::Run,
 };
@@ -45,13 +45,6 @@ pub struct Cluster {
 
 fn path(name: &str) -> PathBuf {
     PathBuf::from(SCRATCH).join(name)
-}
-
-#[track_caller]
-pub fn answer_of(command: &mut Command) -> (i32, Value) {
-    let output = command.output().unwrap();
-    let answer = serde_json::from_slice(&output.stdout).unwrap_or_else(|_| panic!("{output:?}"));
-    (output.status.code().unwrap(), answer)
 }
 
 impl Cluster {
@@ -76,9 +69,7 @@ impl Cluster {
 
     #[track_caller]
     pub fn kubectl(&self, arguments: &str) -> String {
-        self.command(&format!("kubectl {arguments}"))
-            .read()
-            .unwrap_or_else(|error| panic!("{error:#}"))
+        self.command(&format!("kubectl {arguments}")).must_read()
     }
 
     /// The objects that `kubectl get` lists.
@@ -121,9 +112,7 @@ impl Cluster {
         let mut helm = self.command(&format!(
             "helm upgrade --install --namespace whydns --create-namespace {users} {flags} whydns"
         ));
-        helm.arg(crate::root().join("deploy/chart"))
-            .read()
-            .unwrap_or_else(|error| panic!("{error:#}"));
+        helm.arg(crate::root().join("deploy/chart")).must_read();
         self.restart_agents();
     }
 
@@ -163,6 +152,23 @@ impl Cluster {
             assert!(Instant::now() < deadline, "expected {pattern}\n  in {answer}");
             std::thread::sleep(Duration::from_millis(300));
         }
+    }
+
+    /// Repeats a command until its answer fits `pattern`, and checks its exit status.
+    #[track_caller]
+    pub fn await_status(&self, status: i32, arguments: &str, pattern: Value) {
+        let (actual, answer) = self.await_answer(arguments, pattern);
+        assert_eq!(actual, status, "{answer}");
+    }
+
+    /// Checks that whydns refuses these arguments with one message that contains `message`.
+    #[track_caller]
+    pub fn refuses(&self, arguments: &str, message: &str) {
+        assert_refused(&self.whydns(arguments).output().unwrap(), message);
+    }
+
+    pub fn dns_pods(&self) -> Vec<Value> {
+        self.list("pods -n kube-system -l k8s-app=kube-dns")
     }
 
     /// Sets how many CoreDNS pods each node has, and waits until `near` sends queries to them.

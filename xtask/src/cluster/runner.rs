@@ -17,7 +17,7 @@ use super::{Cluster, cgroups, steps};
 use crate::{
     demo,
     lab::{
-        runner::{TestChoice, limit_time, xtask_as_root},
+        runner::{TestChoice, TestResult, limit_time, xtask_as_root},
         sandbox::{self, SCRATCH},
     },
     package,
@@ -110,22 +110,18 @@ impl ClusterRun {
 }
 
 fn run_steps(cluster: &Cluster, selection: &TestChoice) -> Result<()> {
-    let mut passed = 0;
-    let mut failed = 0;
-    for step in steps::all()
-        .into_iter()
-        .filter(|step| selection.includes(&step.name, step.by_default, true))
+    let mut results = Vec::new();
+    for step in
+        steps::all().iter().filter(|step| selection.includes(&step.name, step.by_default, true))
     {
         let started = Instant::now();
         let outcome = catch_unwind(AssertUnwindSafe(|| step.run(cluster)));
-        println!(
-            "{:7} {} ({:.1} s)",
-            if outcome.is_ok() { "ok" } else { "FAILED" },
-            step.name,
-            started.elapsed().as_secs_f64()
-        );
-        *if outcome.is_ok() { &mut passed } else { &mut failed } += 1;
+        let result = if outcome.is_ok() { TestResult::Passed } else { TestResult::Failed };
+        result.print(&step.name, started, "");
+        results.push(result);
     }
+    let passed = TestResult::Passed.count(&results);
+    let failed = TestResult::Failed.count(&results);
     println!("cluster: {passed} passed, {failed} failed");
     ensure!(passed + failed > 0, "no step has such a name");
     ensure!(failed == 0, "a step failed");

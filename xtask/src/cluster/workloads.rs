@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 
 use super::{Cluster, FAMILY, path};
 use crate::{
-    lab::{host::Host, wait_for, wait_until},
+    lab::{host::Host, sandbox, wait_for, wait_until},
     package::{image::write_image, install},
     process::find,
 };
@@ -127,7 +127,7 @@ impl Cluster {
         self.apply([pod(name, &format!("exec sleep {seconds}"), spec)]);
         self.ready_pods(&format!("-n shop -l app={name}"), 1);
         let line = format!("sleep\0{seconds}\0");
-        let pid = wait_for("the pod's process", || crate::lab::sandbox::processes(&line).next());
+        let pid = wait_for("the pod's process", || sandbox::processes("cmdline", &line).next());
         Client(Host::of_process(name, pid))
     }
 

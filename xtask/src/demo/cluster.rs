@@ -5,14 +5,17 @@ use serde_json::json;
 
 use super::screen::{Screen, say};
 use crate::{
-    cluster::{Cluster, answer_of, ec2::MockEc2},
-    lab::{sandbox, whydns::binary},
+    cluster::{Cluster, ec2::MockEc2},
+    lab::{
+        sandbox,
+        whydns::{answer_of, binary},
+    },
     process::Run,
 };
 
 pub fn tour(cluster: &Cluster) -> Result<()> {
     let api = cluster.client("api");
-    let _ = cluster.scale_dns(1, 1);
+    cluster.scale_dns(1, 1);
     say("CoreDNS runs on node-a and node-b. From a laptop: whydns trace --node node-a --failures");
     let screen = Screen::start(&mut cluster.whydns("trace --node node-a --failures"))?;
 

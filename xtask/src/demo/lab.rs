@@ -14,7 +14,7 @@ pub fn tour(lab: &Lab, near: &Pod) -> Result<()> {
         "Two nodes, with CoreDNS on each ({} and {}). On node-a: whydns {arguments}",
         near.ip, lab.dns.ip
     ));
-    let screen = Screen::start(&mut lab.node.command(&format!("{} {arguments}", binary())))?;
+    let screen = Screen::start(&mut lab.node.whydns(&arguments))?;
     let works = |pod: &Pod| pod.dig(DB).contains("NOERROR");
 
     say("All is well: a pod looks up its database.");

@@ -8,12 +8,9 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use nix::{
-    sys::signal::{Signal, kill},
-    unistd::Pid,
-};
+use nix::sys::signal::Signal;
 
-use crate::lab::patience;
+use crate::{lab::patience, process::send_signal};
 
 pub fn say(text: &str) {
     if std::io::stdout().is_terminal() && std::env::var_os("NO_COLOR").is_none() {
@@ -62,7 +59,7 @@ impl Screen {
 
     pub fn stop(mut self) -> Result<()> {
         println!();
-        kill(Pid::from_raw(self.child.id().cast_signed()), Signal::SIGINT)?;
+        send_signal(self.child.id(), Signal::SIGINT)?;
         ensure!(self.child.wait()?.success(), "whydns failed");
         self.lines.iter().for_each(drop);
         Ok(())

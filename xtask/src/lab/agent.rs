@@ -13,12 +13,7 @@ use aya::maps::{HashMap, Map, MapData, MapInfo};
 use nix::sys::signal::Signal;
 use serde_json::json;
 
-use super::{
-    Lab,
-    host::Host,
-    sandbox, wait_until,
-    whydns::{Process, binary},
-};
+use super::{Lab, host::Host, metrics, sandbox, wait_until, whydns::Process};
 
 pub struct Agent<'a> {
     pub process: Process,
@@ -36,8 +31,8 @@ impl Deref for Agent<'_> {
 impl Lab {
     /// Starts an agent on the node under test, without Kubernetes.
     pub fn agent(&self, flags: &str) -> Agent<'_> {
-        let line = format!("{} agent --cluster-dns {} {flags}", binary(), self.service);
-        Agent::start(&self.node, &mut self.node.command(&line))
+        let arguments = format!("agent --cluster-dns {} {flags}", self.service);
+        Agent::start(&self.node, &mut self.node.whydns(&arguments))
     }
 }
 
@@ -48,24 +43,23 @@ impl<'a> Agent<'a> {
         Self { process, node }
     }
 
-    /// Each series of a scrape, with its value.
-    pub fn series(&self) -> Vec<(String, f64)> {
+    fn scrape(&self) -> String {
         let mut stream = self.node.within(|| TcpStream::connect("127.0.0.1:9653")).unwrap();
         let mut response = String::new();
         stream.write_all(b"GET /metrics HTTP/1.0\r\n\r\n").unwrap();
         stream.read_to_string(&mut response).unwrap();
         assert!(response.contains(" 200 OK"), "{response}");
-        let samples = response.lines().filter(|line| line.starts_with("whydns_"));
-        samples
-            .filter_map(|line| line.rsplit_once(' '))
-            .map(|(name, value)| (name.to_owned(), value.parse().unwrap()))
-            .collect()
+        response
+    }
+
+    /// Each series of a scrape, with its value.
+    pub fn series(&self) -> Vec<(String, f64)> {
+        metrics::series(&self.scrape()).map(|(name, value)| (name.to_owned(), value)).collect()
     }
 
     /// The sum of the series that contain every word of `words`.
     pub fn metric(&self, words: &str) -> u64 {
-        let fits = |name: &str| words.split(' ').all(|word| name.contains(word));
-        self.series().iter().filter(|(name, _)| fits(name)).map(|(_, it)| *it as u64).sum()
+        metrics::sum(&self.scrape(), words)
     }
 
     #[track_caller]

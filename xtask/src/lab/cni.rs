@@ -10,7 +10,10 @@ use aya::{
     },
 };
 
-use super::network::{Node, Pod};
+use super::{
+    host::tc_word,
+    network::{Node, Pod},
+};
 
 /// How a CNI attaches, and what it removes when it does.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
@@ -80,7 +83,7 @@ fn attach(
     let mut object = object(loader.override_global("POD_MAC", &mac[..], true));
     let classifier = load(&mut object, program);
 
-    let side = if direction == TcAttachType::Ingress { "ingress" } else { "egress" };
+    let side = tc_word(direction);
     let tc = |arguments: String| drop(node.attempt(&format!("tc {arguments}")));
     let filter = |priority, handle: u32| {
         TcAttachOptions::Netlink(NlOptions { priority, handle: handle.into(), classid: None })

@@ -165,7 +165,7 @@ impl<'a> Crowd<'a> {
         let list = sandbox::file("objects.json", list.to_string());
         let mut kubectl = self.lab.router.command(&format!("kubectl {verb} -f {}", list.display()));
         kubectl.env("KUBECONFIG", plane::kubeconfig("admin")).env("HOME", sandbox::SCRATCH);
-        kubectl.read().unwrap_or_else(|error| panic!("{error:#}"))
+        kubectl.must_read()
     }
 }
 

@@ -16,11 +16,10 @@ use nix::{
     mount::{MsFlags, mount},
     sched::{CloneFlags, setns, unshare},
     sys::signal::Signal,
-    unistd::Pid,
 };
 
 use super::sandbox;
-use crate::process::{Run, command};
+use crate::process::{Run, command, send_signal};
 
 pub struct Host {
     pub name: String,
@@ -75,13 +74,12 @@ impl Host {
 
     /// The network of a process that something else started, used with this machine's programs.
     pub fn of_process(name: &str, pid: u32) -> Self {
-        let (processes, daemons) = Default::default();
         Self {
             name: name.into(),
             pid,
             resolv_conf: PathBuf::new(),
-            processes,
-            daemons,
+            processes: Mutex::default(),
+            daemons: Mutex::default(),
             entered: &["net"],
         }
     }
@@ -179,8 +177,8 @@ impl Host {
     }
 
     pub fn signal_daemon(&self, name: &str, signal: Signal) {
-        let pid = Pid::from_raw(self.daemons.lock().unwrap()[name].id().cast_signed());
-        nix::sys::signal::kill(pid, signal).expect("cannot signal");
+        let pid = self.daemons.lock().unwrap()[name].id();
+        send_signal(pid, signal).expect("cannot signal");
     }
 
     /// Runs `work` on a thread in this host's network namespace. Sockets made there stay in it.
@@ -200,16 +198,24 @@ impl Host {
         let tcx = self.within(|| {
             SchedClassifier::query_tcx(interface, direction).map_or(0, |(_, all)| all.len())
         });
-        let word = if direction == TcAttachType::Ingress { "ingress" } else { "egress" };
-        tcx + self
-            .run(&format!("tc filter show dev {interface} {word}"))
-            .matches(" handle ")
-            .count()
+        let filters = self.run(&format!("tc filter show dev {interface} {}", tc_word(direction)));
+        tcx + filters.matches(" handle ").count()
+    }
+
+    /// How many TC programs `interface` has in both directions together.
+    pub fn all_programs(&self, interface: &str) -> usize {
+        self.programs(interface, TcAttachType::Ingress)
+            + self.programs(interface, TcAttachType::Egress)
     }
 
     pub fn set_resolv_conf(&self, text: &str) {
         fs::write(&self.resolv_conf, text).expect("cannot write resolv.conf");
     }
+}
+
+/// The word by which `tc` knows a direction.
+pub fn tc_word(direction: TcAttachType) -> &'static str {
+    if direction == TcAttachType::Ingress { "ingress" } else { "egress" }
 }
 
 fn kill(mut child: Child) {

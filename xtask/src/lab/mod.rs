@@ -13,6 +13,7 @@ pub mod cni;
 pub mod crowd;
 pub mod host;
 pub mod load;
+pub mod metrics;
 pub mod network;
 pub mod raw;
 pub mod runner;
@@ -25,6 +26,7 @@ pub mod whydns;
 
 use std::{
     net::IpAddr,
+    panic::{AssertUnwindSafe, catch_unwind, resume_unwind},
     time::{Duration, Instant},
 };
 
@@ -137,4 +139,11 @@ pub fn wait_for<T>(what: &str, mut attempt: impl FnMut() -> Option<T>) -> T {
 #[track_caller]
 pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
     wait_for(what, || condition().then_some(()));
+}
+
+/// Runs `work` and then `cleanup`, even if `work` panics. The panic then goes on.
+pub fn with_cleanup<T>(work: impl FnOnce() -> T, cleanup: impl FnOnce()) -> T {
+    let outcome = catch_unwind(AssertUnwindSafe(work));
+    cleanup();
+    outcome.unwrap_or_else(|panic| resume_unwind(panic))
 }

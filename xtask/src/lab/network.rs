@@ -51,6 +51,21 @@ impl Family {
         self.ip(0, 2)
     }
 
+    /// The loopback address of a stub resolver such as systemd's.
+    pub fn stub_resolver(self) -> IpAddr {
+        self.pick("127.0.0.53", "::1").parse().unwrap()
+    }
+
+    /// The address on which a node-local DNS cache listens.
+    pub fn node_local_cache(self) -> IpAddr {
+        self.pick("169.254.20.10", "fd00:21::a").parse().unwrap()
+    }
+
+    /// The sysctl that turns forwarding on.
+    pub fn forwarding(self) -> &'static str {
+        self.pick("net/ipv4/ip_forward", "net/ipv6/conf/all/forwarding")
+    }
+
     /// nftables' name for the family.
     pub fn nft(self) -> &'static str {
         self.pick("ip", "ip6")
@@ -59,8 +74,8 @@ impl Family {
 
 /// Gives a router or a node forwarding, and empty chains for scenarios to add rules to.
 fn make_gateway(host: &Host) {
-    host.sysctl("net/ipv4/ip_forward", 1);
-    host.sysctl("net/ipv6/conf/all/forwarding", 1);
+    host.sysctl(Family::V4.forwarding(), 1);
+    host.sysctl(Family::V6.forwarding(), 1);
     host.ip("link set lo up");
     host.nft(
         "table inet filter {

@@ -115,14 +115,14 @@ pub fn run(selection: &TestChoice) -> Result<()> {
         });
     ensure!(alone.len() + together.len() > 0, "no scenario has such a name");
 
-    let mut tally = [0; 3];
+    let mut results = Vec::new();
     let at_once = workers::cores() * if in_vm { 1 } else { PER_CORE };
     for (cases, width) in [(together, at_once), (alone, 1)] {
-        for outcome in workers::share(cases.into_iter(), width, |case| supervise(&case.name)) {
-            tally[outcome as usize] += 1;
-        }
+        results.extend(workers::share(cases.into_iter(), width, |case| supervise(&case.name)));
     }
-    let [passed, failed, skipped] = tally;
+    let passed = TestResult::Passed.count(&results);
+    let failed = TestResult::Failed.count(&results);
+    let skipped = TestResult::Skipped.count(&results);
     println!(
         "{}: {passed} passed, {failed} failed, {skipped} skipped",
         if in_vm { "vm" } else { "lab" }
@@ -131,11 +131,29 @@ pub fn run(selection: &TestChoice) -> Result<()> {
     Ok(())
 }
 
-#[derive(Clone, Copy)]
-enum TestResult {
+/// How a scenario or a cluster step ended.
+#[derive(Clone, Copy, PartialEq)]
+pub enum TestResult {
     Passed,
     Failed,
     Skipped,
+}
+
+impl TestResult {
+    /// Prints the test's line and its `details` in one write, which other threads cannot split.
+    pub fn print(self, name: &str, started: Instant, details: &str) {
+        let word = match self {
+            Self::Passed => "ok",
+            Self::Failed => "FAILED",
+            Self::Skipped => "SKIPPED",
+        };
+        print!("{word:7} {name} ({:.1} s)\n{details}", started.elapsed().as_secs_f64());
+    }
+
+    /// How many of `results` are this result.
+    pub fn count(self, results: &[Self]) -> usize {
+        results.iter().filter(|&&result| result == self).count()
+    }
 }
 
 fn supervise(name: &str) -> TestResult {
@@ -153,15 +171,15 @@ fn supervise(name: &str) -> TestResult {
         Ok((child.wait()?.code(), String::from_utf8_lossy(&output).into_owned()))
     };
     let (status, output) = attempt().unwrap_or_else(|error| (None, format!("{error:#}\n")));
-    let (outcome, word) = match status {
-        Some(0) => (TestResult::Passed, "ok"),
-        Some(SKIPPED) => (TestResult::Skipped, "SKIPPED"),
-        _ => (TestResult::Failed, "FAILED"),
+    let result = match status {
+        Some(0) => TestResult::Passed,
+        Some(SKIPPED) => TestResult::Skipped,
+        _ => TestResult::Failed,
     };
     let shown = output.lines().filter(|line| status != Some(0) || line.starts_with("measured:"));
     let shown: String = shown.map(|line| format!("        {line}\n")).collect();
-    print!("{word:7} {name} ({:.1} s)\n{shown}", started.elapsed().as_secs_f64());
-    outcome
+    result.print(name, started, &shown);
+    result
 }
 
 /// Runs one scenario, as the first process of its sandbox.

@@ -46,12 +46,13 @@ pub fn enter() -> Result<()> {
     Ok(())
 }
 
-/// The sandbox's processes whose command line, with a NUL after each word, starts with `start`.
-pub fn processes(start: &str) -> impl Iterator<Item = u32> {
-    let pids = fs::read_dir("/proc").unwrap().flatten();
-    pids.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).filter(|pid| {
-        fs::read(format!("/proc/{pid}/cmdline"))
-            .is_ok_and(|line| line.starts_with(start.as_bytes()))
+/// The sandbox's processes whose `file` in `/proc` starts with `start`. Each word of `cmdline` ends
+/// in a NUL, and `comm` ends in a newline.
+pub fn processes(file: &str, start: &str) -> impl Iterator<Item = u32> {
+    let entries = fs::read_dir("/proc").unwrap().flatten();
+    let pids = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+    pids.filter(move |pid| {
+        fs::read(format!("/proc/{pid}/{file}")).is_ok_and(|text| text.starts_with(start.as_bytes()))
     })
 }
 

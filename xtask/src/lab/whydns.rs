@@ -7,19 +7,40 @@ use std::{
     time::Instant,
 };
 
-use nix::{
-    sys::signal::{Signal, kill},
-    unistd::Pid,
-};
+use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
 use super::{host::Host, patience, wait_for};
+use crate::process::send_signal;
 
 /// The binary under test, quoted for a command line.
 pub fn binary() -> String {
     shlex::try_quote(&std::env::var("LAB_WHYDNS").expect("LAB_WHYDNS is not set"))
         .unwrap()
         .into_owned()
+}
+
+impl Host {
+    /// A command that runs the binary under test on this host.
+    pub fn whydns(&self, arguments: &str) -> Command {
+        self.command(&format!("{} {arguments}", binary()))
+    }
+}
+
+/// Runs a command that prints one JSON answer, and returns its exit status and that answer.
+#[track_caller]
+pub fn answer_of(command: &mut Command) -> (i32, Value) {
+    let output = command.output().unwrap();
+    let answer = serde_json::from_slice(&output.stdout).unwrap_or_else(|_| panic!("{output:?}"));
+    (output.status.code().unwrap(), answer)
+}
+
+/// Runs a command that must exit with `status`, and returns its JSON answer.
+#[track_caller]
+pub fn answer_with_status(command: &mut Command, status: i32) -> Value {
+    let (actual, answer) = answer_of(command);
+    assert_eq!(actual, status, "{answer}");
+    answer
 }
 
 /// Whether `value` has everything in `pattern`. A string that starts with `~` asks only for its
@@ -143,7 +164,7 @@ impl Process {
     }
 
     pub fn signal(&self, signal: Signal) {
-        kill(Pid::from_raw(self.pid().cast_signed()), signal).expect("cannot signal");
+        send_signal(self.pid(), signal).expect("cannot signal");
     }
 
     /// Waits for the process and its output to end.
@@ -188,7 +209,7 @@ impl Trace {
     /// Starts it, and waits until capture is live.
     #[track_caller]
     pub fn start(host: &Host, arguments: &str) -> Self {
-        Self::of(&mut host.command(&format!("{} {arguments} -o json", binary())))
+        Self::of(&mut host.whydns(&format!("{arguments} -o json")))
     }
 
     #[track_caller]
@@ -201,6 +222,18 @@ impl Trace {
     #[track_caller]
     pub fn ready(&self) -> Value {
         self.0.expect(json!({"type": "ready", "schema": 1}))
+    }
+
+    /// Checks that the record which announced the capture fits `pattern`.
+    #[track_caller]
+    pub fn assert_ready(&self, pattern: Value) {
+        assert_fits(&self.ready(), pattern);
+    }
+
+    /// Waits for the first query of all, and checks that it fits `pattern`.
+    #[track_caller]
+    pub fn first_query(&self, pattern: Value) {
+        assert_fits(&self.query(json!({})), pattern);
     }
 
     #[track_caller]
@@ -253,6 +286,14 @@ impl Trace {
         }
         assert_fits(&summary, json!({"events_lost": 0, "records_lost": 0}));
         self.0.seen(&json!({"type": "query"}))
+    }
+
+    /// Waits for a finding that fits `pattern`, stops the trace, and checks that it never found
+    /// another kind of fault than the pattern's `kind`.
+    #[track_caller]
+    pub fn sole_finding(self, pattern: Value) {
+        self.finding(pattern.clone());
+        self.found_only(&[pattern["kind"].as_str().expect("the pattern has no kind")]);
     }
 
     /// Checks that there were exactly `count` queries, all `ok`, and no fault.

@@ -4,13 +4,13 @@ use std::io::{Read, Write};
 
 use serde_json::json;
 
-use super::{metrics, steps};
+use super::{scrape, steps};
 use crate::{
     cluster::{
         Cluster, path, plane,
         workloads::{NAME, pod},
     },
-    lab::whydns::{Trace, assert_fits, assert_refused, binary},
+    lab::whydns::{Trace, answer_of, assert_fits},
 };
 
 steps! {
@@ -28,7 +28,7 @@ fn query_names_reach_only_authorised_readers(cluster: &Cluster) {
     assert!(!cluster.resolves(&api, "secret.example.com."));
     trace.finding(json!({"kind": "dropped_on_node"}));
     let public = [
-        metrics(&cluster.near),
+        scrape(&cluster.near),
         cluster.kubectl("-n whydns logs -l app.kubernetes.io/name=whydns --tail -1"),
         cluster.kubectl("get events -A"),
     ];
@@ -76,14 +76,11 @@ fn query_names_reach_only_authorised_readers(cluster: &Cluster) {
 }
 
 fn mistakes_have_their_own_messages(cluster: &Cluster) {
-    let refused = |arguments: &str, message: &str| {
-        assert_refused(&cluster.whydns(arguments).output().unwrap(), message)
-    };
-    refused("trace --node node-z", "no node called node-z; it has node-a and node-b");
-    refused("trace -n shop --pod nobody", "there is no pod shop/nobody");
-    refused("trace --node node-a --context elsewhere", "elsewhere");
+    cluster.refuses("trace --node node-z", "no node called node-z; it has node-a and node-b");
+    cluster.refuses("trace -n shop --pod nobody", "there is no pod shop/nobody");
+    cluster.refuses("trace --node node-a --context elsewhere", "elsewhere");
     let stranger = format!("--kubeconfig {}", plane::kubeconfig("stranger").display());
-    refused(&format!("trace --node node-a {stranger}"), "no permission to list pods");
+    cluster.refuses(&format!("trace --node node-a {stranger}"), "no permission to list pods");
     for (rule, message) in [
         ("--verb list --resource pods", "create a token"),
         ("--verb create --resource serviceaccounts/token", "port-forward"),
@@ -92,14 +89,14 @@ fn mistakes_have_their_own_messages(cluster: &Cluster) {
         cluster.kubectl(&format!("-n whydns create role {name} {rule}"));
         cluster
             .kubectl(&format!("-n whydns create rolebinding {name} --role {name} --user stranger"));
-        refused(
+        cluster.refuses(
             &format!("trace --node node-a --agent-namespace whydns {stranger}"),
             &format!("no permission to {message}"),
         );
     }
 
     cluster.apply([json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": "windows"}})]);
-    refused("trace --node windows", "windows has no whydns agent");
+    cluster.refuses("trace --node windows", "windows has no whydns agent");
     cluster.kubectl("delete node windows");
 
     // An agent from the future.
@@ -114,9 +111,9 @@ fn mistakes_have_their_own_messages(cluster: &Cluster) {
         json!({"whydns/reader": "default", "whydns/api-port": "9654"});
     cluster.apply([future]);
     cluster.ready_pods("-n shop", 1);
-    refused("trace --node node-a", "agents in shop and whydns");
+    cluster.refuses("trace --node node-a", "agents in shop and whydns");
     let admin = plane::kubeconfig("admin");
-    refused(
+    cluster.refuses(
         &format!("trace --node node-a --agent-namespace shop --kubeconfig {}", admin.display()),
         "is version 9.0.0",
     );
@@ -128,11 +125,8 @@ fn check_explains_credentials(cluster: &Cluster) {
         ("stranger", "403 Forbidden"),
         ("admin", "the API server answers"),
     ] {
-        let mut check =
-            cluster.near.command(&format!("{} check --node-name node-a -o json", binary()));
-        let output = check.env("KUBECONFIG", plane::kubeconfig(user)).output().unwrap();
-        let audit: serde_json::Value =
-            serde_json::from_slice(&output.stdout).unwrap_or_else(|_| panic!("{output:?}"));
+        let mut check = cluster.near.whydns("check --node-name node-a -o json");
+        let (_, audit) = answer_of(check.env("KUBECONFIG", plane::kubeconfig(user)));
         let said = audit["checks"][0]["message"].as_str().unwrap();
         assert!(said.contains(message) && (user == "admin" || said.contains("not DNS")), "{audit}");
     }

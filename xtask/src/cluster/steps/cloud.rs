@@ -4,8 +4,11 @@ use serde_json::json;
 
 use super::steps;
 use crate::{
-    cluster::{Cluster, answer_of, ec2::MockEc2},
-    lab::{scenarios::containing, whydns::assert_fits},
+    cluster::{Cluster, ec2::MockEc2},
+    lab::{
+        scenarios::containing,
+        whydns::{answer_of, assert_fits},
+    },
     process::Run,
 };
 

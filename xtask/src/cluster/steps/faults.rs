@@ -9,7 +9,7 @@ use crate::{
         clients::{answered, exchange},
         scenarios::containing,
         wait_for, wait_until,
-        whydns::{assert_fits, fits},
+        whydns::{answer_with_status, assert_fits},
     },
 };
 
@@ -37,14 +37,10 @@ fn a_misconfigured_kubelet_is_named(cluster: &Cluster) {
     // Pods keep their resolv.conf when the kubelet is put right.
     cluster.near.start_kubelet(&[cluster.service.to_string()]);
     let fixed = cluster.client("fixed");
-    let audit = cluster.whydns("check --node node-a -o json").output().unwrap();
+    let audit = answer_with_status(&mut cluster.whydns("check --node node-a -o json"), 1);
     let expected =
         json!({"findings": [{"reason": "not_cluster_dns"}, {"reason": "node_resolver_fallback"}]});
-    assert!(
-        audit.status.code() == Some(1)
-            && fits(&serde_json::from_slice(&audit.stdout).unwrap(), &expected),
-        "{audit:?}"
-    );
+    assert_fits(&audit, expected);
 
     let trace = cluster.trace("--node node-a");
     assert!(!cluster.resolves(&clients[0], NAME) && !cluster.resolves(&clients[1], NAME));
@@ -97,7 +93,7 @@ fn a_tainted_node_without_dns_is_diagnosed(cluster: &Cluster) {
     let answered = job.ask(cluster.service, 60);
     cluster.kubectl("taint node node-a dedicated-");
     assert_eq!(answered, 0);
-    for backend in cluster.list("pods -n kube-system -l k8s-app=kube-dns") {
+    for backend in cluster.dns_pods() {
         trace.finding(json!({"kind": "path_blocked", "backend": {"pod": backend["metadata"]["name"]}, "affected": [from("job")]}));
     }
     trace.found_only(&["path_blocked"]);
@@ -122,8 +118,7 @@ fn missing_service_rules_are_named(cluster: &Cluster) {
     let trace = cluster.trace("--node node-a");
     assert_eq!(api.ask(cluster.service, 4), 0);
     trace.queries(4, json!({"verdict": "service_not_programmed", "client": from("api")}));
-    trace.finding(json!({"kind": "service_not_programmed", "affected": [from("api")]}));
-    trace.found_only(&["service_not_programmed"]);
+    trace.sole_finding(json!({"kind": "service_not_programmed", "affected": [from("api")]}));
     cluster.near.start_proxy(cluster.near.proxy_mode());
     cluster.scale_dns(0, 2);
     cluster.install_whydns("--reset-values");

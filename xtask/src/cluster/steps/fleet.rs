@@ -7,9 +7,12 @@ use super::steps;
 use crate::{
     cluster::{Cluster, plane},
     lab::{
+        sandbox,
         terminal::Terminal,
-        whydns::{Process, assert_fits, assert_refused, binary},
+        whydns::{Process, assert_fits, binary},
+        with_cleanup,
     },
+    process::send_signal,
 };
 
 steps! {
@@ -20,7 +23,7 @@ steps! {
 
 fn every_cluster_view_shows_a_blocked_backend(cluster: &Cluster) {
     let api = cluster.client("api");
-    let _ = cluster.scale_dns(1, 1);
+    cluster.scale_dns(1, 1);
     assert_eq!(api.ask(cluster.service, 4), 4);
     cluster.await_answer("explain shop/api", json!({"paths": [{}]}));
     for command in ["status", "paths", "explain shop/api"] {
@@ -40,11 +43,8 @@ fn every_cluster_view_shows_a_blocked_backend(cluster: &Cluster) {
             json!({"status": 3, "answer": {"healthy": null, "nodes_total": 3, "nodes_reporting": 2}}),
         );
     }
-    assert_refused(&cluster.whydns("explain api").output().unwrap(), "NAMESPACE/POD");
-    assert_refused(
-        &cluster.whydns("status --group-by zone").output().unwrap(),
-        "no node has the label zone",
-    );
+    cluster.refuses("explain api", "NAMESPACE/POD");
+    cluster.refuses("status --group-by zone", "no node has the label zone");
 
     let watch = Process::spawn(&mut cluster.whydns("status --watch"));
     watch.expect(json!("DNS is healthy. 2 of 2 nodes reported."));
@@ -73,12 +73,7 @@ fn every_cluster_view_shows_a_blocked_backend(cluster: &Cluster) {
         "{answer}"
     );
     let cell = |node, failed| json!({"group": "spot", "backend": {"node": node}, "transport": "udp", "failed": failed});
-    assert_eq!(
-        cluster
-            .await_answer("paths", json!({"paths": [cell("node-b", lost), cell("node-a", 0)]}))
-            .0,
-        1
-    );
+    cluster.await_status(1, "paths", json!({"paths": [cell("node-b", lost), cell("node-a", 0)]}));
     cluster.await_answer(
         "paths --group-by kubernetes.io/hostname",
         json!({"paths": [{"group": "node-a", "failed": lost}]}),
@@ -101,15 +96,15 @@ fn every_cluster_view_shows_a_blocked_backend(cluster: &Cluster) {
     cluster.unblock();
     assert_eq!(api.ask(cluster.service, 40), 40);
     let over = json!({"healthy": true, "findings": [{"kind": "path_blocked", "state": "resolved", "queries": lost}]});
-    assert_eq!(cluster.await_answer("status", over).0, 0);
+    cluster.await_status(0, "status", over);
     cluster.await_answer("status --since 1s", json!({"findings": []}));
 }
 
 fn four_look_alike_faults_are_told_apart(cluster: &Cluster) {
     let backend = cluster.scale_dns(0, 1).remove(0);
     let signal = |signal| {
-        for pid in crate::lab::sandbox::processes("coredns\0-conf") {
-            nix::sys::signal::kill(nix::unistd::Pid::from_raw(pid.cast_signed()), signal).unwrap();
+        for pid in sandbox::processes("cmdline", "coredns\0-conf") {
+            send_signal(pid, signal).unwrap();
         }
     };
     // The cause, how to bring it about, its finding, and how many queries arrive and are answered.
@@ -152,16 +147,12 @@ fn four_look_alike_faults_are_told_apart(cluster: &Cluster) {
         finding["cause"] = cause.into();
         finding["backend"] = json!({"pod": backend["metadata"]["name"]});
         let hops = json!({"asked": 5, "translated": 5, "left": 5, "arrived": arrived, "answered": answered, "returned": 0});
-        let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
+        let diagnose = || {
             assert_eq!(got, 0);
-            assert_eq!(
-                cluster
-                    .await_answer(
-                        &format!("explain shop/{pod}"),
-                        json!({"findings": [finding], "paths": [{"hops": hops}]})
-                    )
-                    .0,
-                1
+            cluster.await_status(
+                1,
+                &format!("explain shop/{pod}"),
+                json!({"findings": [finding], "paths": [{"hops": hops}]}),
             );
             let (_, status) = cluster.await_answer("status", json!({"findings": [finding]}));
             let others = status["findings"]
@@ -170,11 +161,12 @@ fn four_look_alike_faults_are_told_apart(cluster: &Cluster) {
                 .iter()
                 .filter(|it| it["cause"] != cause && it["reason"] != "no_endpoints");
             assert_eq!(others.count(), 0, "{status}");
-        }));
-        signal(Signal::SIGCONT);
-        cluster.unblock();
-        cluster.far.open_firewall();
-        outcome.unwrap();
+        };
+        with_cleanup(diagnose, || {
+            signal(Signal::SIGCONT);
+            cluster.unblock();
+            cluster.far.open_firewall();
+        });
     }
 }
 
@@ -187,16 +179,15 @@ fn broken_dns_pods_are_named_without_agents(cluster: &Cluster) {
         ));
     };
     let on = |node: &str, command: &str| json!({"nodeSelector": {"kubernetes.io/hostname": node}, "containers": [{"name": "coredns", "command": [command, "-conf", "/etc/coredns/Corefile"]}]});
-    let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
+    let break_the_pods = || {
         for (spec, message) in [
             (on("nowhere", "coredns"), "~is Pending: 0/2 nodes are available"),
             (on("node-b", "sleep"), "~is crashing"),
         ] {
             patch(spec);
             let expected = json!({"nodes_reporting": 0, "findings": [{"kind": "resolver_unavailable", "reason": "no_endpoints", "message": message}]});
-            assert_eq!(cluster.await_answer("status --agent-namespace no-agents", expected).0, 1);
+            cluster.await_status(1, "status --agent-namespace no-agents", expected);
         }
-    }));
-    patch(on("node-b", "coredns"));
-    outcome.unwrap();
+    };
+    with_cleanup(break_the_pods, || patch(on("node-b", "coredns")));
 }

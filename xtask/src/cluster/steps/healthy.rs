@@ -7,7 +7,7 @@ use std::{
 
 use serde_json::json;
 
-use super::{metrics, steps};
+use super::{scrape, steps};
 use crate::{
     cluster::{
         Cluster, FAMILY,
@@ -17,6 +17,7 @@ use crate::{
         servers::{self, EXTERNAL},
         wait_until,
         whydns::assert_fits,
+        with_cleanup,
     },
 };
 
@@ -39,7 +40,7 @@ fn no_dns_policy_raises_anything(cluster: &Cluster) {
     .map(|(name, spec)| cluster.client_with(name, spec));
     let trace = cluster.trace("--node node-a");
     let far = cluster.trace("--node node-b");
-    assert_fits(&trace.ready(), json!({"node": "node-a"}));
+    trace.assert_ready(json!({"node": "node-a"}));
     let external = format!("{EXTERNAL}.");
     assert!([&default, &none, &host, &plain].iter().all(|pod| cluster.resolves(pod, &external)));
     assert_eq!(extra.ask(resolver, 1) + plain.ask(resolver, 1), 2);
@@ -51,7 +52,7 @@ fn no_dns_policy_raises_anything(cluster: &Cluster) {
     far.query(json!({"leg": "upstream", "name": external, "client": {"namespace": "kube-system", "workload": "coredns"}}));
     far.query(json!({"leg": "server", "name": external, "backend": {"node": "node-b"}}));
     far.found_only(&[]);
-    let metrics = metrics(&cluster.near);
+    let metrics = scrape(&cluster.near);
     assert!(
         metrics.contains(r#"namespace="shop",verdict="ok""#)
             && metrics.contains(r#"whydns_node_info{node="node-a",group="spot"} 1"#),
@@ -74,7 +75,7 @@ fn caches_and_other_ports_raise_nothing(cluster: &Cluster) {
     cluster.near.ip(&format!("addr del {cache}/32 dev lo"));
 
     // With socket load balancing, a pod seems to ask a backend itself.
-    let backend = cluster.list("pods -n kube-system -l k8s-app=kube-dns").remove(0);
+    let backend = cluster.dns_pods().remove(0);
     assert_eq!(api.ask(backend["status"]["podIP"].as_str().unwrap().parse().unwrap(), 1), 1);
     trace.query(json!({"nameserver": backend["status"]["podIP"], "backend": {"pod": backend["metadata"]["name"]}, "verdict": "ok"}));
 
@@ -106,7 +107,7 @@ fn a_rollout_and_churn_raise_nothing(cluster: &Cluster) {
                 .map(|_| assert_eq!(steady.ask(cluster.service, 1), 1))
                 .count()
         });
-        let churn = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
+        let churn = || {
             cluster.kubectl("-n kube-system rollout restart deployment coredns");
             // The resolvers' own agent starts in mid-flow.
             cluster.kubectl("-n whydns delete pods --field-selector spec.nodeName=node-b");
@@ -133,9 +134,8 @@ fn a_rollout_and_churn_raise_nothing(cluster: &Cluster) {
             }
             cluster.kubectl("-n kube-system rollout status deployment coredns --timeout 60s");
             cluster.ready_pods("-n kube-system -l k8s-app=kube-dns", 2);
-        }));
-        done.store(true, Ordering::Relaxed);
-        churn.unwrap();
+        };
+        with_cleanup(churn, || done.store(true, Ordering::Relaxed));
         traffic.join().unwrap()
     });
     trace.queries(sent, json!({"client": {"pod": "steady"}, "verdict": "ok"}));

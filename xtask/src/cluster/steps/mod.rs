@@ -78,14 +78,14 @@ impl ClusterTest {
 }
 
 /// What the agent on `node` serves to Prometheus.
-fn metrics(node: &Host) -> String {
+fn scrape(node: &Host) -> String {
     String::from_utf8_lossy(&node.attempt("curl --silent 127.0.0.1:9653/metrics").stdout)
         .into_owned()
 }
 
 /// Whether the agent on `node` has seen anything fail, or is out of touch.
 fn has_fault(node: &Host) -> bool {
-    let text = metrics(node);
+    let text = scrape(node);
     text.contains("api_unreachable")
         || text.lines().any(|line| {
             line.starts_with("whydns_queries_total") && !line.contains("verdict=\"ok\"")

@@ -7,7 +7,7 @@ use crate::{
     cluster::{Cluster, FAMILY, path},
     lab::{
         sandbox, wait_until,
-        whydns::{assert_fits, assert_refused, fits},
+        whydns::{assert_fits, fits},
     },
     root,
 };
@@ -43,14 +43,11 @@ fn alerts_and_the_dashboard_work_with_prometheus(cluster: &Cluster) {
     let with = |command: &str| format!("{command} --prometheus localhost:9090");
 
     let api = cluster.client("api");
-    let _ = cluster.scale_dns(1, 1);
+    cluster.scale_dns(1, 1);
     wait_until("Prometheus to scrape both agents", || {
         fits(&query("count(whydns_node_info)"), &json!([{"value": ["2"]}]))
     });
-    assert_eq!(
-        cluster.await_answer(&with("status"), json!({"healthy": true, "nodes_reporting": 2})).0,
-        0
-    );
+    cluster.await_status(0, &with("status"), json!({"healthy": true, "nodes_reporting": 2}));
     cluster.block();
     let mut lost = 0;
     wait_until("the alert to fire", || {
@@ -83,24 +80,16 @@ fn alerts_and_the_dashboard_work_with_prometheus(cluster: &Cluster) {
 
     let blocked =
         json!({"group": "spot", "backend": {"node": "node-b"}, "transport": "udp", "failed": lost});
-    assert_eq!(
-        cluster
-            .await_answer(
-                &with("paths"),
-                json!({"paths": [blocked, {"backend": {"node": "node-a"}, "failed": 0}]})
-            )
-            .0,
-        1
+    cluster.await_status(
+        1,
+        &with("paths"),
+        json!({"paths": [blocked, {"backend": {"node": "node-a"}, "failed": 0}]}),
     );
-    assert_eq!(
-        cluster
-            .await_answer(
-                &with("status"),
-                json!({"findings": [{"kind": "path_blocked", "confidence": "corroborated"}]})
-            )
-            .0,
-        1
+    cluster.await_status(
+        1,
+        &with("status"),
+        json!({"findings": [{"kind": "path_blocked", "confidence": "corroborated"}]}),
     );
     cluster.router.stop_daemon("prometheus");
-    assert_refused(&cluster.whydns(&with("status")).output().unwrap(), "cannot query Prometheus");
+    cluster.refuses(&with("status"), "cannot query Prometheus");
 }

@@ -1,19 +1,17 @@
 //! The agent through stalls, restarts, an outage of the API server, and its own removal.
 
-use std::fs;
-
-use aya::programs::TcAttachType;
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
-use super::{metrics, steps};
+use super::{scrape, steps};
 use crate::{
     cluster::{Cluster, Machine, plane, workloads::NAME},
     lab::{
-        host::Host,
-        sandbox, wait_until,
+        metrics, sandbox, wait_until,
         whydns::{Trace, assert_fits, binary},
+        with_cleanup,
     },
+    process::Run,
 };
 
 steps! {
@@ -21,13 +19,6 @@ steps! {
     an_agent_restart_is_reported_as_a_gap: Iptables;
     capture_outlasts_an_api_server_outage: Iptables;
     uninstall_leaves_nothing: Iptables;
-}
-
-/// The sum of the series of `name` that have `label`.
-fn total(node: &Host, name: &str, label: &str) -> u64 {
-    let text = metrics(node);
-    let series = text.lines().filter(|line| line.starts_with(name) && line.contains(label));
-    series.map(|line| line.rsplit(' ').next().unwrap().parse::<u64>().unwrap()).sum()
 }
 
 fn a_stalled_reader_loses_only_its_own_records(cluster: &Cluster) {
@@ -98,25 +89,23 @@ fn an_agent_restart_is_reported_as_a_gap(cluster: &Cluster) {
 fn capture_outlasts_an_api_server_outage(cluster: &Cluster) {
     let api = cluster.client("api");
     let trace = cluster.trace("-n shop --pod api");
-    let counted =
-        || total(&cluster.near, "whydns_queries_total", r#"namespace="shop",verdict="ok""#);
-    let out_of_touch = || total(&cluster.near, "whydns_findings", "api_unreachable") == 1;
+    let metric = |words| metrics::sum(&scrape(&cluster.near), words);
+    let counted = || metric(r#"whydns_queries_total namespace="shop",verdict="ok""#);
+    let out_of_touch = || metric("whydns_findings api_unreachable") == 1;
     let before = counted();
     cluster.router.stop_daemon("apiserver");
-    let outage = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
+    let during_the_outage = || {
         wait_until("the agent to miss the API server", out_of_touch);
         assert_eq!(api.ask(cluster.service, 50), 50);
         wait_until("the queries to be counted under their namespace", || counted() == before + 50);
         // A whydns that starts now captures all the same.
-        let mut local =
-            cluster.near.command(&format!("{} trace --node-name node-a -o json", binary()));
+        let mut local = cluster.near.whydns("trace --node-name node-a -o json");
         let local = Trace::of(local.env("KUBECONFIG", plane::kubeconfig("admin")));
         assert_eq!(api.ask(cluster.service, 1), 1);
         local.finding(json!({"kind": "blind_spot", "reason": "api_unreachable", "message": "~cannot reach the API server"}));
         local.query(json!({"verdict": "ok", "client": {"pod": null}}));
-    }));
-    plane::start_api_server(&cluster.router);
-    outage.unwrap();
+    };
+    with_cleanup(during_the_outage, || plane::start_api_server(&cluster.router));
 
     let away = trace.finding(
         json!({"reason": "api_unreachable", "message": "~the view of pods and endpoints is"}),
@@ -132,39 +121,21 @@ fn uninstall_leaves_nothing(cluster: &Cluster) {
     let hooks = || {
         let of_node = |node: &&Machine| {
             let links: Vec<Value> = serde_json::from_str(&node.run("ip -json link")).unwrap();
-            let both = |link: &Value| {
-                [TcAttachType::Ingress, TcAttachType::Egress]
-                    .map(|side| node.programs(link["ifname"].as_str().unwrap(), side))
-            };
-            links.iter().flat_map(both).sum::<usize>()
+            let programs = |link: &Value| node.all_programs(link["ifname"].as_str().unwrap());
+            links.iter().map(programs).sum::<usize>()
                 + node.run("tc qdisc").matches("clsact").count()
                 + node.run("ss -ltn").matches(":965").count()
         };
         [&cluster.near, &cluster.far].iter().map(of_node).sum::<usize>()
     };
-    let agents = || {
-        fs::read_dir("/proc")
-            .unwrap()
-            .flatten()
-            .filter(|entry| {
-                fs::read(entry.path().join("comm")).is_ok_and(|name| name == b"whydns\n")
-            })
-            .count()
-    };
+    let agents = || sandbox::processes("comm", "whydns\n").count();
     let gone = || {
         wait_until("the agents to go", || agents() == 0);
         assert_eq!(hooks(), 0);
         assert_eq!(cluster.list("clusterroles,clusterrolebindings,roles,rolebindings,serviceaccounts,daemonsets -A -l app.kubernetes.io/name=whydns").len(), 0);
     };
     assert!(hooks() > 0 && agents() == 2);
-    assert!(
-        cluster
-            .command("helm uninstall --namespace whydns whydns")
-            .output()
-            .unwrap()
-            .status
-            .success()
-    );
+    cluster.command("helm uninstall --namespace whydns whydns").must_read();
     gone();
 
     // The plain manifest, with clsact as on older kernels.

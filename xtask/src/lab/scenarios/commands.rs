@@ -3,14 +3,14 @@
 use std::os::unix::process::CommandExt;
 
 use nix::{libc, sys::signal::Signal};
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::{crashes::attached, scenarios};
 use crate::lab::{
     Lab, sandbox,
     servers::{DB, DB_ADDRESS, EXTERNAL},
     terminal::Terminal,
-    whydns::{Process, assert_fits, assert_refused, binary},
+    whydns::{Process, answer_with_status, assert_fits, assert_refused, binary},
 };
 
 scenarios! {
@@ -27,7 +27,7 @@ fn text_is_aligned_and_coloured_only_on_request(lab: &Lab) {
         (vec!["CLICOLOR_FORCE"], true),
         (vec!["CLICOLOR_FORCE", "NO_COLOR"], false),
     ] {
-        let mut command = lab.node.command(&format!("{} trace", binary()));
+        let mut command = lab.node.whydns("trace");
         let mut trace = Process::spawn(
             command.env_remove("NO_COLOR").envs(environment.iter().map(|name| (name, "1"))),
         );
@@ -75,7 +75,7 @@ fn a_trace_obeys_its_filters_and_ends_cleanly(lab: &Lab) {
 }
 
 fn each_mistake_gets_one_clear_message(lab: &Lab) {
-    let whydns = |arguments: &str| lab.node.attempt(&format!("{} {arguments}", binary()));
+    let whydns = |arguments: &str| lab.node.whydns(arguments).output().unwrap();
     assert_refused(&whydns("trace --cluster-dns kube-dns"), "\"kube-dns\" is not an IP address");
     assert_refused(&whydns("trace --no-such-flag"), "--no-such-flag");
     assert_refused(&whydns("trace --pcap /no/such/folder"), "cannot create /no/such/folder");
@@ -91,7 +91,7 @@ fn each_mistake_gets_one_clear_message(lab: &Lab) {
             "needs root",
         );
     }
-    let mut old = lab.node.command(&format!("{} trace", binary()));
+    let mut old = lab.node.whydns("trace");
     refuse_bpf(&mut old);
     assert_refused(&old.output().unwrap(), "this kernel is too old");
 }
@@ -148,13 +148,8 @@ fn top_shows_a_fault_and_gives_the_screen_back(lab: &Lab) {
 
 fn check_audits_the_node(lab: &Lab) {
     let check = |flags: &str, status: i32| {
-        let output = lab.node.attempt(&format!(
-            "{} check --cluster-dns {} -o json {flags}",
-            binary(),
-            lab.service
-        ));
-        assert_eq!(output.status.code(), Some(status), "{output:?}");
-        serde_json::from_slice::<Value>(&output.stdout).unwrap()
+        let arguments = format!("check --cluster-dns {} -o json {flags}", lab.service);
+        answer_with_status(&mut lab.node.whydns(&arguments), status)
     };
     let healthy = check("", 0);
     let checks = ["pod_nameservers", "forwarding", "conntrack", "node_resolver"]
@@ -182,7 +177,7 @@ fn check_audits_the_node(lab: &Lab) {
         "# written by hand\r\n  NameServer\t{} # the VPC's\r\n",
         lab.vpc_resolver
     ));
-    lab.node.sysctl(lab.family.pick("net/ipv4/ip_forward", "net/ipv6/conf/all/forwarding"), 0);
+    lab.node.sysctl(lab.family.forwarding(), 0);
     assert_fits(
         &check("", 1),
         json!({
@@ -193,6 +188,6 @@ fn check_audits_the_node(lab: &Lab) {
     );
     let (reader, writer) = std::io::pipe().unwrap();
     drop(reader);
-    let mut unread = lab.node.command(&format!("{} check --cluster-dns {}", binary(), lab.service));
+    let mut unread = lab.node.whydns(&format!("check --cluster-dns {}", lab.service));
     assert_eq!(unread.stdout(writer).status().unwrap().code(), Some(1));
 }

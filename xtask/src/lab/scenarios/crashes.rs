@@ -5,7 +5,6 @@ use std::{
     thread,
 };
 
-use aya::programs::TcAttachType;
 use nix::sys::signal::Signal;
 use serde_json::json;
 
@@ -16,6 +15,7 @@ use crate::lab::{
     clients::exchange,
     patience, wait_until,
     whydns::{Process, binary},
+    with_cleanup,
 };
 
 scenarios! {
@@ -29,11 +29,7 @@ scenarios! {
 
 /// How many programs are on the uplink and the pod's veth, and how many clsact qdiscs.
 pub fn attached(lab: &Lab) -> (usize, usize) {
-    let both = |interface| {
-        [TcAttachType::Ingress, TcAttachType::Egress]
-            .map(|direction| lab.node.programs(interface, direction))
-    };
-    let programs = [both("eth0"), both(&lab.pod.interface)].as_flattened().iter().sum();
+    let programs = lab.node.all_programs("eth0") + lab.node.all_programs(&lab.pod.interface);
     (programs, lab.node.run("tc qdisc show").matches("clsact").count())
 }
 
@@ -45,8 +41,7 @@ pub fn ways_to_attach(lab: &Lab) -> &'static [&'static str] {
 fn an_exit_on_a_signal_leaves_nothing_attached(lab: &Lab) {
     for (signal, flags) in [(Signal::SIGINT, ""), (Signal::SIGTERM, "--disable tcx")] {
         for (command, ready) in [("trace", "~Tracing DNS"), ("agent", "~is capturing")] {
-            let mut whydns =
-                Process::spawn(&mut lab.node.command(&format!("{} {command} {flags}", binary())));
+            let mut whydns = Process::spawn(&mut lab.node.whydns(&format!("{command} {flags}")));
             whydns.expect(json!(ready));
             assert_eq!((attached(lab).0, lab.pod.ask(lab.service, 1)), (4, 1));
             whydns.signal(signal);
@@ -98,9 +93,7 @@ fn without_losing_a_packet(lab: &Lab, work: impl FnOnce()) {
                 assert!(exchange(&socket, lab.service, id), "a query was lost");
             }
         });
-        let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(work));
-        done.store(true, Ordering::Relaxed);
-        outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+        with_cleanup(work, || done.store(true, Ordering::Relaxed));
     });
 }
 

@@ -3,10 +3,14 @@
 use serde_json::{Value, json};
 
 use super::{containing, scenarios};
-use crate::lab::{
-    Lab, cni,
-    servers::BIG,
-    whydns::{Trace, assert_fits},
+use crate::{
+    lab::{
+        Lab, cni,
+        servers::BIG,
+        whydns::{Trace, assert_fits},
+        with_cleanup,
+    },
+    vm::guest::set_machine_wide,
 };
 
 scenarios! {
@@ -32,8 +36,7 @@ scenarios! {
 #[track_caller]
 fn expect_drop(lab: &Lab, trace: Trace, reason: &str, direction: &str) -> Value {
     assert_eq!(lab.pod.ask(lab.service, 1), 0);
-    assert_fits(
-        &trace.query(json!({})),
+    trace.first_query(
         json!({"verdict": "dropped_on_node", "reason": reason, "direction": direction}),
     );
     let finding =
@@ -50,9 +53,7 @@ fn a_reply_dropped_by_netfilter_is_named(lab: &Lab) {
     let trace = lab.trace();
     lab.node.firewall("forward", "tcp sport 53 tcp flags & psh == psh drop");
     assert!(!lab.pod.dig("+tcp db.shop.svc.cluster.local").contains("NOERROR"));
-    assert_fits(
-        &trace.query(json!({})),
-        json!({"transport": "tcp", "verdict": "dropped_on_node", "direction": "reply", "qtype": "A"}),
+    trace.first_query(json!({"transport": "tcp", "verdict": "dropped_on_node", "direction": "reply", "qtype": "A"}),
     );
 }
 
@@ -75,7 +76,7 @@ fn a_blackhole_route_is_named(lab: &Lab) {
 
 fn disabled_forwarding_is_named(lab: &Lab) {
     let trace = lab.trace();
-    let sysctl = lab.family.pick("net/ipv4/ip_forward", "net/ipv6/conf/all/forwarding");
+    let sysctl = lab.family.forwarding();
     lab.node.sysctl(sysctl, 0);
     let finding = expect_drop(lab, trace, "routing", "query");
     assert_fits(
@@ -110,12 +111,12 @@ fn a_full_conntrack_table_is_named(lab: &Lab) {
         .collect();
     let trace = lab.trace();
     let before = std::fs::read_to_string(LIMIT).unwrap();
-    crate::vm::guest::set_machine_wide(LIMIT, &(held.len() / 2).to_string());
-    let finding = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
-        expect_drop(lab, trace, "conntrack_full", "query")
-    }));
-    crate::vm::guest::set_machine_wide(LIMIT, &before);
-    assert_fits(&finding.unwrap(), json!({"next_step": "~net.netfilter.nf_conntrack_max"}));
+    set_machine_wide(LIMIT, &(held.len() / 2).to_string());
+    let finding = with_cleanup(
+        || expect_drop(lab, trace, "conntrack_full", "query"),
+        || set_machine_wide(LIMIT, &before),
+    );
+    assert_fits(&finding, json!({"next_step": "~net.netfilter.nf_conntrack_max"}));
 }
 
 pub fn later_fragments(lab: &Lab) -> &'static str {
@@ -126,8 +127,7 @@ fn a_fragment_dropped_on_the_node_is_named(lab: &Lab) {
     lab.node.firewall("early", &format!("{} drop", later_fragments(lab)));
     let trace = lab.trace();
     assert!(lab.pod.dig(&format!("+bufsize=4096 {BIG} TXT")).contains("timed out"));
-    assert_fits(
-        &trace.query(json!({})),
+    trace.first_query(
         json!({"verdict": "dropped_on_node", "reason": "netfilter", "direction": "reply"}),
     );
 }
@@ -151,9 +151,7 @@ fn a_drop_of_the_nodes_own_query_is_named(lab: &Lab) {
     lab.node.firewall("output", "udp dport 53 drop");
     let trace = lab.trace();
     assert_eq!(lab.node.ask(lab.vpc_resolver, 1), 0);
-    assert_fits(
-        &trace.query(json!({})),
-        json!({"leg": "node", "verdict": "dropped_on_node", "reason": "netfilter", "backend": null}),
+    trace.first_query(json!({"leg": "node", "verdict": "dropped_on_node", "reason": "netfilter", "backend": null}),
     );
 }
 
@@ -170,29 +168,27 @@ fn a_reject_rule_points_to_missing_endpoints(lab: &Lab) {
 fn a_drop_is_named_without_drop_reasons(lab: &Lab) {
     lab.node.firewall("forward", "udp dport 53 drop");
     let trace = lab.trace_with("--disable drop-reasons");
-    assert_fits(&trace.ready(), json!({"blind_spots": [{"code": "no_drop_reasons"}]}));
+    trace.assert_ready(json!({"blind_spots": [{"code": "no_drop_reasons"}]}));
     assert_fits(&expect_drop(lab, trace, "netfilter", "query"), json!({"drop_reason": null}));
 
     lab.node.open_firewall();
     let trace = lab.trace_with("--disable drop-reasons");
     lab.block(&lab.dns);
     assert_eq!(lab.pod.ask(lab.service, 3), 0);
-    trace.finding(json!({"kind": "path_blocked"}));
-    trace.found_only(&["path_blocked"]);
+    trace.sole_finding(json!({"kind": "path_blocked"}));
 }
 
 fn a_drop_is_named_without_kprobes(lab: &Lab) {
     lab.node.firewall("forward", "udp dport 53 drop");
-    assert_fits(&lab.trace().ready(), json!({"blind_spots": []}));
+    lab.trace().assert_ready(json!({"blind_spots": []}));
     let trace = lab.trace_with("--disable kprobes");
-    assert_fits(&trace.ready(), json!({"blind_spots": [{"code": "no_kprobes"}]}));
+    trace.assert_ready(json!({"blind_spots": [{"code": "no_kprobes"}]}));
     expect_drop(lab, trace, "netfilter", "query");
 }
 
 fn a_drop_without_btf_is_blamed_on_nothing(lab: &Lab) {
     let trace = lab.trace_with("--disable btf");
-    assert_fits(
-        &trace.ready(),
+    trace.assert_ready(
         json!({"blind_spots": [{"code": "no_drop_tracing"}, {"code": "no_kprobes"}]}),
     );
     assert_eq!(lab.pod.ask(lab.service, 1), 1);

@@ -35,11 +35,8 @@ fn bench_status_of_a_thousand_nodes(lab: &Lab) {
         "current-context": "c", "contexts": [{"name": "c", "context": {"cluster": "c"}}],
         "clusters": [{"name": "c", "cluster": {"server": "http://127.0.0.1:8080"}}],
     });
-    let command = format!(
-        "{} status -o json --kubeconfig {}",
-        binary(),
-        sandbox::file("kubeconfig", config.to_string()).display()
-    );
+    let kubeconfig = sandbox::file("kubeconfig", config.to_string());
+    let command = format!("{} status -o json --kubeconfig {}", binary(), kubeconfig.display());
     let mut times = [(); 3].map(|()| {
         let started = Instant::now();
         let output = lab.router.attempt(&command);

@@ -9,7 +9,7 @@ use super::scenarios;
 use crate::lab::{
     Lab, clients, raw, sandbox,
     servers::{DB, reply_to},
-    whydns::{Process, assert_fits, binary},
+    whydns::{Process, assert_fits},
 };
 
 scenarios! {
@@ -26,10 +26,7 @@ fn forged_queries_stay_with_their_pod(lab: &Lab) {
     forger.use_nameservers(&[wrong.ip()]);
     forger.raw().send(&raw::udp(victim, wrong, 0, &clients::query(1, DB)));
     let by_forger = json!({"ip": lab.pod.ip, "interface": forger.interface});
-    assert_fits(
-        &trace.query(json!({})),
-        json!({"client": by_forger, "verdict": "wrong_nameserver"}),
-    );
+    trace.first_query(json!({"client": by_forger, "verdict": "wrong_nameserver"}));
     let finding = trace.finding(json!({"kind": "wrong_nameserver"}));
     assert_fits(&finding, json!({"clients": 1, "affected": [by_forger]}));
     assert_eq!(trace.found_only(&["wrong_nameserver"]).len(), 1);
@@ -90,7 +87,7 @@ fn hostile_names_stay_text(lab: &Lab) {
     let pcap = sandbox::file("hostile.pcapng", "");
     let agent = lab.agent("");
     let mut json = lab.trace_with(&format!("--pcap {}", pcap.display()));
-    let mut text = Process::spawn(&mut lab.node.command(&format!("{} trace", binary())));
+    let mut text = Process::spawn(&mut lab.node.whydns("trace"));
     text.expect(json!("~Tracing DNS"));
     lab.pod.load_socket(lab.service).send(&query).unwrap();
     json.query(json!({"name": format!("{SHOWN}."), "answers": [{"type": "TXT"}]}));

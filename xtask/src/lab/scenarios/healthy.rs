@@ -78,7 +78,7 @@ fn ordinary_queries_get_complete_records(lab: &Lab) {
 }
 
 fn a_stub_resolver_on_the_node_raises_nothing(lab: &Lab) {
-    let stub = lab.family.pick("127.0.0.53", "::1").parse().unwrap();
+    let stub = lab.family.stub_resolver();
     servers::coredns_bound(&lab.node, stub, lab.vpc_resolver);
     lab.node.use_nameservers(&[stub]);
     let trace = lab.trace();

@@ -8,7 +8,7 @@ use super::{containing, scenarios};
 use crate::lab::{
     Lab,
     servers::{DB, EXTERNAL},
-    whydns::{Trace, assert_fits, binary},
+    whydns::{Trace, answer_with_status, assert_fits, binary},
 };
 
 scenarios! {
@@ -88,16 +88,9 @@ fn every_blocked_backend_is_named(lab: &Lab) {
 
 fn the_nodes_own_lookups_are_judged(lab: &Lab) {
     let hostname = |expected: i32| {
-        let output = lab.node.attempt(&format!("{} check -o json", binary()));
-        assert_eq!(output.status.code(), Some(expected), "{output:?}");
-        let audit: Value = serde_json::from_slice(&output.stdout).unwrap();
-        audit["checks"]
-            .as_array()
-            .unwrap()
-            .iter()
-            .find(|item| item["name"] == "hostname")
-            .unwrap()
-            .clone()
+        let audit = answer_with_status(&mut lab.node.whydns("check -o json"), expected);
+        let checks = audit["checks"].as_array().unwrap();
+        checks.iter().find(|check| check["name"] == "hostname").unwrap().clone()
     };
     assert_fits(
         &hostname(0),
@@ -106,7 +99,7 @@ fn the_nodes_own_lookups_are_judged(lab: &Lab) {
 
     let trace =
         Trace::start(&lab.node, &format!("trace --query-timeout {}s", lab.timeout().as_secs()));
-    assert_fits(&trace.ready(), json!({"blind_spots": [{"code": "cluster_dns_unknown"}]}));
+    trace.assert_ready(json!({"blind_spots": [{"code": "cluster_dns_unknown"}]}));
     assert!(lab.node.resolves(EXTERNAL));
     trace.queries(
         2,

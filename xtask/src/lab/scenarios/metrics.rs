@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use super::scenarios;
 use crate::lab::{
     Lab, sandbox, wait_until,
-    whydns::{Process, binary, fits},
+    whydns::{Process, fits},
 };
 
 scenarios! {
@@ -13,7 +13,7 @@ scenarios! {
 }
 
 fn metrics_agree_with_dnsperf(lab: &Lab) {
-    let mut command = lab.node.command(&format!("{} agent", binary()));
+    let mut command = lab.node.whydns("agent");
     let agent = Process::spawn(command.env("WHYDNS_CLUSTER_DNS", lab.service.to_string()));
     agent.expect(json!("~is capturing"));
     let get = |url: &str| {

@@ -10,10 +10,11 @@ use super::{
 use crate::lab::{
     Lab,
     cni::{self, Manner},
+    host::tc_word,
     network::Pod,
     servers::{DB, DB_ADDRESS},
     wait_until,
-    whydns::{Trace, assert_fits},
+    whydns::Trace,
 };
 
 scenarios! {
@@ -41,7 +42,7 @@ fn capture_works_beside_cilium(lab: &Lab) {
 fn order(lab: &Lab, pod: &Pod, direction: TcAttachType) -> Vec<String> {
     let tcx = lab.node.within(|| SchedClassifier::query_tcx(&pod.interface, direction));
     let tcx = tcx.map(|(_, programs)| programs).unwrap_or_default();
-    let side = if direction == TcAttachType::Ingress { "ingress" } else { "egress" };
+    let side = tc_word(direction);
     let filters = lab.node.run(&format!("tc filter show dev {} {side}", pod.interface));
     let filters = filters.split(" handle ").skip(1).filter_map(|rest| rest.split(' ').nth(1));
     tcx.iter().filter_map(|it| it.name_as_str()).chain(filters).map(String::from).collect()
@@ -111,7 +112,7 @@ fn clsact_beside_tcx_reports_a_blind_spot(lab: &Lab) {
     let _policy = cni::policy(&lab.node, &lab.pod, Manner::Cilium);
     let trace = lab.trace_with("--disable tcx");
     let spot = json!({"code": "interface_unattached", "message": "~tcx programs run before"});
-    assert_fits(&trace.ready(), json!({"blind_spots": [spot]}));
+    trace.assert_ready(json!({"blind_spots": [spot]}));
     assert_eq!(lab.pod.ask(lab.service, 3), 0);
     trace.queries(3, json!({}));
     trace.found_only(&["dropped_on_node"]);

@@ -32,8 +32,7 @@ fn an_unprogrammed_service_is_named(lab: &Lab) {
     let trace = lab.trace();
     assert_eq!(lab.pod.ask(lab.service, 4), 0);
     trace.queries(4, json!({"verdict": "service_not_programmed", "reason": "untranslated", "backend": {"ip": lab.service}}));
-    trace.finding(json!({"kind": "service_not_programmed", "next_step": "~kube-proxy"}));
-    trace.found_only(&["service_not_programmed"]);
+    trace.sole_finding(json!({"kind": "service_not_programmed", "next_step": "~kube-proxy"}));
 }
 
 fn a_block_of_tcp_alone_is_named(lab: &Lab) {
@@ -46,10 +45,9 @@ fn a_block_of_tcp_alone_is_named(lab: &Lab) {
     });
     trace.queries(3, json!({"transport": "udp", "verdict": "ok", "truncated": true}));
     trace.queries(3, json!({"transport": "tcp", "verdict": "lost_in_network", "name": null}));
-    trace.finding(
+    trace.sole_finding(
         json!({"kind": "path_blocked", "transport": "tcp", "message": "~it answers over UDP"}),
     );
-    trace.found_only(&["path_blocked"]);
 }
 
 fn an_old_flow_does_not_hide_a_block_of_new_ones(lab: &Lab) {
@@ -103,10 +101,9 @@ fn a_fragment_lost_in_the_network_is_named(lab: &Lab) {
         assert!(lab.pod.dig(&format!("+bufsize=4096 {BIG} TXT")).contains("timed out"));
     }
     trace.queries(3, json!({"verdict": "lost_in_network", "rcode": null}));
-    trace.finding(
+    trace.sole_finding(
         json!({"kind": "lost_in_network", "message": "~only part of the fragmented reply"}),
     );
-    trace.found_only(&["lost_in_network"]);
 }
 
 /// The lab has no ENA device, so `allowance_exceeded` itself is tested on supplied counters.
@@ -145,10 +142,9 @@ fn a_blocked_return_path_is_named(lab: &Lab) {
     let trace = lab.trace();
     let far = lab.trace_on(&lab.far, "");
     assert_eq!(lab.pod.ask(lab.service, 3), 0);
-    trace.finding(
+    trace.sole_finding(
         json!({"kind": "path_blocked", "next_step": "~network ACLs let the replies back"}),
     );
-    trace.found_only(&["path_blocked"]);
     for query in far.healthy(3) {
         assert_fits(&query, json!({"leg": "server", "client": {"ip": lab.pod.ip}}));
     }
@@ -174,17 +170,13 @@ fn a_block_of_one_uplink_is_scoped_to_that_uplink(lab: &Lab) {
     let trace = lab.trace();
     let [first, blocked] = steadily(lab, [&lab.pod, &second], 5);
     assert_eq!((answered(&first), answered(&blocked)), (5, 0));
-    trace.finding(json!({"kind": "path_blocked", "scope": "uplink", "message": "~by eth1", "affected": [{"ip": second.ip}], "clients": 1}));
-    trace.found_only(&["path_blocked"]);
+    trace.sole_finding(json!({"kind": "path_blocked", "scope": "uplink", "message": "~by eth1", "affected": [{"ip": second.ip}], "clients": 1}));
 }
 
 fn a_rejection_by_a_router_is_named(lab: &Lab) {
     lab.router.nft("add rule inet filter acls udp dport 53 reject with icmpx admin-prohibited");
     let trace = lab.trace();
     assert_eq!(lab.pod.ask(lab.service, 1), 0);
-    assert_fits(
-        &trace.query(json!({})),
-        json!({"verdict": "lost_in_network", "reason": "icmp_unreachable"}),
-    );
+    trace.first_query(json!({"verdict": "lost_in_network", "reason": "icmp_unreachable"}));
     trace.finding(json!({"kind": "lost_in_network", "reason": "icmp_unreachable"}));
 }

@@ -53,13 +53,12 @@ fn a_closed_port_on_a_far_backend_is_named(lab: &Lab) {
     trace.queries(21, json!({}));
     // The kernel's rate limit has swallowed the other errors.
     trace.queries(3, json!({"verdict": "lost_in_network"}));
-    trace.finding(json!({"kind": "resolver_unavailable", "reason": "not_listening", "backend": {"ip": lab.dns.ip}}));
-    trace.found_only(&["resolver_unavailable"]);
+    trace.sole_finding(json!({"kind": "resolver_unavailable", "reason": "not_listening", "backend": {"ip": lab.dns.ip}}));
 }
 
 fn a_closed_port_on_this_node_is_named(lab: &Lab) {
     let empty = lab.node.pod();
-    let cache = lab.family.pick("169.254.20.10", "fd00:21::a").parse().unwrap();
+    let cache = lab.family.node_local_cache();
     lab.node.route_service(&[&empty]);
     lab.node.ip(&format!("addr add {cache} dev lo"));
     lab.pod.use_nameservers(&[cache, lab.service]);
@@ -146,7 +145,7 @@ fn a_silent_upstream_is_named(lab: &Lab) {
 }
 
 fn a_loopback_nameserver_is_named(lab: &Lab) {
-    let stub = lab.family.pick("127.0.0.53", "::1").parse().unwrap();
+    let stub = lab.family.stub_resolver();
     let sidecar = lab.node.pod();
     sidecar.serve(stub, |query| Some((Duration::ZERO, reply_to(query))));
     [&lab.pod, &sidecar].iter().for_each(|pod| pod.use_nameservers(&[stub]));
@@ -194,7 +193,7 @@ fn a_wasteful_search_path_is_named(lab: &Lab) {
 
 fn the_process_that_asks_is_named(lab: &Lab) {
     let trace = lab.trace();
-    assert_fits(&trace.ready(), json!({"blind_spots": []}));
+    trace.assert_ready(json!({"blind_spots": []}));
     assert!(
         lab.pod.resolves(DB)
             && lab.pod.dig(&format!("+tcp {DB}")).contains("NOERROR")
@@ -206,7 +205,7 @@ fn the_process_that_asks_is_named(lab: &Lab) {
     trace.healthy(4);
 
     let without = lab.trace_with("--disable kprobes");
-    assert_fits(&without.ready(), json!({"blind_spots": [{"code": "no_kprobes"}]}));
+    without.assert_ready(json!({"blind_spots": [{"code": "no_kprobes"}]}));
     assert!(lab.pod.resolves(DB));
     assert_fits(&without.healthy(2)[0], json!({"client": {"process": null}}));
 }

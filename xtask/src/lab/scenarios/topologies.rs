@@ -10,7 +10,6 @@ use crate::lab::{
     network::Pod,
     servers::{self, DB, DB_ADDRESS, EXTERNAL},
     wait_until,
-    whydns::assert_fits,
 };
 
 scenarios! {
@@ -54,7 +53,7 @@ pub fn pod_on_second_uplink(lab: &Lab) -> Pod {
 }
 
 fn a_node_local_cache_raises_nothing(lab: &Lab) {
-    let link_local = lab.family.pick("169.254.20.10", "fd00:21::a").parse().unwrap();
+    let link_local = lab.family.node_local_cache();
     lab.node.nft(
         "table inet cache {
             chain prerouting { type filter hook prerouting priority raw; fib daddr type local th dport 53 notrack; }
@@ -119,15 +118,14 @@ fn replies_by_redirect_peer_are_seen_in_the_pod(lab: &Lab) {
     lab.pod.await_hook();
     lab.block(&lab.dns);
     assert_eq!(lab.pod.ask(lab.dns.ip, 3), 0);
-    trace.finding(json!({"kind": "path_blocked"}));
-    trace.found_only(&["path_blocked"]);
+    trace.sole_finding(json!({"kind": "path_blocked"}));
     assert!(!lab.pod.run("tc qdisc show").contains("clsact"));
 }
 
 fn redirect_peer_out_of_sight_blames_nothing(lab: &Lab) {
     let _cni = cni::deliver_directly(&lab.node, &lab.pod);
     let trace = lab.trace_with("--disable pod-side");
-    assert_fits(&trace.ready(), json!({"blind_spots": [{"code": "pod_side_hidden"}]}));
+    trace.assert_ready(json!({"blind_spots": [{"code": "pod_side_hidden"}]}));
     assert_eq!(lab.pod.ask(lab.dns.ip, 3), 3);
     trace.queries(3, json!({"verdict": "ok"}));
     lab.block(&lab.dns);
@@ -170,7 +168,7 @@ fn other_tables_and_uplinks_raise_nothing(lab: &Lab) {
     assert_eq!(pod.ask(lab.service, 2) + lab.pod.ask(lab.service, 2), 4);
     trace.queries(2, json!({"leg": "client", "client": {"interface": pod.interface}, "backend": {"ip": lab.dns.ip}}));
     trace.healthy(4);
-    assert_fits(&lab.trace().ready(), json!({"interfaces": ["eth0", "eth1", pod.interface]}));
+    lab.trace().assert_ready(json!({"interfaces": ["eth0", "eth1", pod.interface]}));
 }
 
 /// kube-proxy's IPVS mode, in which the Service's address is one of the node's own.
@@ -203,14 +201,12 @@ fn ipvs_is_followed_to_its_backends(lab: &Lab) {
     let trace = lab.trace();
     lab.block(&lab.dns);
     assert_eq!(lab.pod.ask(service, 6), 3);
-    trace.finding(json!({"kind": "path_blocked", "backend": {"ip": lab.dns.ip}}));
-    trace.found_only(&["path_blocked"]);
+    trace.sole_finding(json!({"kind": "path_blocked", "backend": {"ip": lab.dns.ip}}));
 
     let trace = lab.trace();
     [&lab.dns, &near].iter().for_each(|pod| ipvsadm("-d", format!("-r {}", address(pod.ip))));
     assert_eq!(lab.pod.ask(service, 1), 0);
-    trace.finding(json!({"kind": "dropped_on_node", "next_step": "~no ready endpoints"}));
-    trace.found_only(&["dropped_on_node"]);
+    trace.sole_finding(json!({"kind": "dropped_on_node", "next_step": "~no ready endpoints"}));
 }
 
 fn pods_that_come_and_go_raise_nothing(lab: &Lab) {
