@@ -29,12 +29,17 @@ pub fn cargo(arguments: &str) -> Command {
     let mut cargo = command(&format!("cargo {arguments}"));
     cargo.current_dir(crate::root());
     // `cargo run` describes xtask in these, and build scripts that watch them would run again.
-    for (name, _) in std::env::vars()
-        .filter(|(name, _)| name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_"))
-    {
-        cargo.env_remove(name);
-    }
+    remove_variables(&mut cargo, |name| {
+        name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_")
+    });
     cargo
+}
+
+/// Keeps `command` from inheriting the environment variables whose names are `unwanted`.
+pub fn remove_variables(command: &mut Command, unwanted: impl Fn(&str) -> bool) {
+    for (name, _) in std::env::vars().filter(|(name, _)| unwanted(name)) {
+        command.env_remove(name);
+    }
 }
 
 /// `env` as root, by way of sudo if need be. Its arguments are variables, and then a program.

@@ -14,7 +14,7 @@ use serde_json::Value;
 use super::{Cluster, path};
 use crate::{
     lab::{servers::request_head, wait_until},
-    process::Run,
+    process::{Run, remove_variables},
 };
 
 const MOTO: &str = "127.0.0.1:5000";
@@ -102,9 +102,7 @@ impl<'a> MockEc2<'a> {
 
     /// `command`, with made-up credentials and no way to any AWS but this one.
     pub fn around(&self, mut command: Command) -> Command {
-        for (name, _) in std::env::vars().filter(|(name, _)| name.starts_with("AWS_")) {
-            command.env_remove(name);
-        }
+        remove_variables(&mut command, |name| name.starts_with("AWS_"));
         command.envs([
             ("AWS_ENDPOINT_URL", &*self.endpoint),
             ("AWS_ACCESS_KEY_ID", "lab"),

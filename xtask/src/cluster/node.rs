@@ -148,6 +148,6 @@ impl Machine {
         } else {
             "nft list table ip kube-proxy"
         };
-        String::from_utf8_lossy(&self.attempt(listing).stdout).into_owned()
+        self.stdout_of(listing)
     }
 }

@@ -76,6 +76,6 @@ pub fn start_api_server(router: &Host) {
     let probe = format!("curl --silent --fail --cacert {pki}/ca.crt {SERVER}/readyz");
     wait_until("the API server", || {
         std::thread::sleep(std::time::Duration::from_millis(200));
-        router.attempt(&probe).status.success()
+        router.succeeds(&probe)
     });
 }

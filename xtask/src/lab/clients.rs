@@ -10,7 +10,12 @@ use hickory_proto::{
     rr::{Name, RecordType},
 };
 
-use super::{host::Host, patience, servers::DB, slowness};
+use super::{
+    host::Host,
+    patience,
+    servers::{DB, DB_ADDRESS},
+    slowness,
+};
 
 pub fn timeout() -> Duration {
     Duration::from_secs(1) * slowness()
@@ -36,9 +41,7 @@ impl Host {
 
     /// Looks `name` up with glibc, which sends A and AAAA together, and says whether it was found.
     pub fn resolves(&self, name: &str) -> bool {
-        self.attempt(&format!("getent --no-addrconfig --service dns ahosts {name}"))
-            .status
-            .success()
+        self.succeeds(&format!("getent --no-addrconfig --service dns ahosts {name}"))
     }
 
     /// What one try of dig prints.
@@ -46,6 +49,11 @@ impl Host {
         let output =
             self.attempt(&format!("dig +tries=1 +time={} {arguments}", timeout().as_secs()));
         String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned()
+    }
+
+    /// Asks the host's nameserver for [`DB`] over TCP, and says whether its address came back.
+    pub fn finds_db_over_tcp(&self) -> bool {
+        self.dig(&format!("+tcp {DB}")).contains(DB_ADDRESS)
     }
 
     /// A UDP socket that can reach `server`, and waits one timeout for each read.

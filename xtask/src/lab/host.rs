@@ -116,6 +116,16 @@ impl Host {
             .unwrap_or_else(|error| panic!("cannot start `{line}`: {error}"))
     }
 
+    /// Runs a command that may fail, and says whether it succeeded.
+    pub fn succeeds(&self, line: &str) -> bool {
+        self.attempt(line).status.success()
+    }
+
+    /// Runs a command that may fail, and returns whatever it printed.
+    pub fn stdout_of(&self, line: &str) -> String {
+        String::from_utf8_lossy(&self.attempt(line).stdout).into_owned()
+    }
+
     /// Runs `ip` commands, separated by semicolons.
     #[track_caller]
     pub fn ip(&self, commands: &str) {
@@ -206,6 +216,11 @@ impl Host {
     pub fn all_programs(&self, interface: &str) -> usize {
         self.programs(interface, TcAttachType::Ingress)
             + self.programs(interface, TcAttachType::Egress)
+    }
+
+    /// Counts the clsact qdiscs on all of the host's interfaces.
+    pub fn clsact_qdiscs(&self) -> usize {
+        self.run("tc qdisc show").matches("clsact").count()
     }
 
     pub fn set_resolv_conf(&self, text: &str) {

@@ -102,6 +102,11 @@ impl Lab {
         self.router.nft(&format!("add rule inet filter groups ct state new {matching} drop"));
     }
 
+    /// Adds a network ACL rule. Unlike a security group's rule, it applies to every packet.
+    pub fn acl(&self, rule: &str) {
+        self.router.nft(&format!("add rule inet filter acls {rule}"));
+    }
+
     /// Denies DNS to `backend`.
     pub fn block(&self, backend: &Pod) {
         self.deny(&format!("{} daddr {} th dport 53", self.family.nft(), backend.ip));

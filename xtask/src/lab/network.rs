@@ -243,7 +243,7 @@ impl Node {
     pub fn bridged_pod(&self) -> Pod {
         let pod = self.bare_pod();
         let family = self.families[0];
-        if !self.attempt("ip link show cni0").status.success() {
+        if !self.succeeds("ip link show cni0") {
             // With no ageing the bridge floods every frame, which is its hardest case.
             let address = family.on_subnet(self.number, 1);
             self.ip(&format!("link add cni0 address 02:00:00:00:00:02 up type bridge ageing_time 0; addr add {address} dev cni0"));
@@ -297,6 +297,11 @@ impl Node {
     /// Adds a rule to one of the chains `early`, `input`, `forward` and `output`.
     pub fn firewall(&self, chain: &str, rule: &str) {
         self.nft(&format!("add rule inet filter {chain} {rule}"));
+    }
+
+    /// Adds a firewall rule that drops the UDP queries that the node forwards.
+    pub fn drop_forwarded_queries(&self) {
+        self.firewall("forward", "udp dport 53 drop");
     }
 
     pub fn open_firewall(&self) {

@@ -8,7 +8,7 @@ use std::{env, fs, path::PathBuf, process::Command};
 use anyhow::{Result, ensure};
 use nix::mount::{MsFlags, mount};
 
-use crate::process::{Run, command};
+use crate::process::{Run, command, remove_variables};
 
 /// The sandbox's own folder, in memory.
 pub const SCRATCH: &str = "/run/lab";
@@ -24,9 +24,7 @@ pub fn xtask() -> Result<Command> {
             || name.starts_with("WHYDNS_")
             || name == "KUBECONFIG"
     };
-    for (name, _) in env::vars().filter(|(name, _)| foreign(name)) {
-        unshare.env_remove(name);
-    }
+    remove_variables(&mut unshare, foreign);
     Ok(unshare)
 }
 

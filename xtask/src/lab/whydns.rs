@@ -13,11 +13,14 @@ use serde_json::{Value, json};
 use super::{host::Host, patience, wait_for};
 use crate::process::send_signal;
 
-/// The binary under test, quoted for a command line.
+/// The path of the binary under test.
+pub fn binary_path() -> String {
+    std::env::var("LAB_WHYDNS").expect("LAB_WHYDNS is not set")
+}
+
+/// The path of the binary under test, quoted for a command line.
 pub fn binary() -> String {
-    shlex::try_quote(&std::env::var("LAB_WHYDNS").expect("LAB_WHYDNS is not set"))
-        .unwrap()
-        .into_owned()
+    shlex::try_quote(&binary_path()).unwrap().into_owned()
 }
 
 impl Host {
@@ -31,16 +34,21 @@ impl Host {
 #[track_caller]
 pub fn answer_of(command: &mut Command) -> (i32, Value) {
     let output = command.output().unwrap();
-    let answer = serde_json::from_slice(&output.stdout).unwrap_or_else(|_| panic!("{output:?}"));
-    (output.status.code().unwrap(), answer)
+    (output.status.code().unwrap(), printed_json(&output))
+}
+
+/// Parses what a command printed as one JSON value.
+#[track_caller]
+pub fn printed_json(output: &Output) -> Value {
+    serde_json::from_slice(&output.stdout).unwrap_or_else(|_| panic!("{output:?}"))
 }
 
 /// Runs a command that must exit with `status`, and returns its JSON answer.
 #[track_caller]
 pub fn answer_with_status(command: &mut Command, status: i32) -> Value {
-    let (actual, answer) = answer_of(command);
-    assert_eq!(actual, status, "{answer}");
-    answer
+    let output = command.output().unwrap();
+    assert_eq!(output.status.code(), Some(status), "{output:?}");
+    printed_json(&output)
 }
 
 /// Whether `value` has everything in `pattern`. A string that starts with `~` asks only for its

@@ -10,7 +10,7 @@ use crate::{
         Cluster, path, plane,
         workloads::{NAME, pod},
     },
-    lab::whydns::{Trace, answer_of, assert_fits},
+    lab::whydns::{Trace, answer_of, assert_fits, binary_path},
 };
 
 steps! {
@@ -24,7 +24,7 @@ fn query_names_reach_only_authorised_readers(cluster: &Cluster) {
     let api = cluster.client("api");
     let host = cluster.client_with("host", json!({"hostNetwork": true}));
     let trace = cluster.trace("--node node-a");
-    cluster.near.firewall("forward", "udp dport 53 drop");
+    cluster.near.drop_forwarded_queries();
     assert!(!cluster.resolves(&api, "secret.example.com."));
     trace.finding(json!({"kind": "dropped_on_node"}));
     let public = [
@@ -136,11 +136,7 @@ fn a_remote_trace_filters_by_pod_and_writes_pcapng(cluster: &Cluster) {
     let api = cluster.client("api");
     let web = cluster.client("web");
     std::fs::create_dir_all(path("plugins")).unwrap();
-    std::os::unix::fs::symlink(
-        std::env::var("LAB_WHYDNS").unwrap(),
-        path("plugins/kubectl-whydns"),
-    )
-    .unwrap();
+    std::os::unix::fs::symlink(binary_path(), path("plugins/kubectl-whydns")).unwrap();
     let pcap = path("remote.pcapng");
     let mut plugin = cluster.command(&format!(
         "kubectl whydns trace -n shop --pod api -o json --pcap {}",

@@ -102,7 +102,7 @@ fn a_tainted_node_without_dns_is_diagnosed(cluster: &Cluster) {
 fn a_firewall_on_the_node_is_named(cluster: &Cluster) {
     let api = cluster.client("api");
     let trace = cluster.trace("-n shop --pod api");
-    cluster.near.firewall("forward", "udp dport 53 drop");
+    cluster.near.drop_forwarded_queries();
     assert!(!cluster.resolves(&api, NAME));
     trace.queries(2, json!({"verdict": "dropped_on_node", "reason": "netfilter", "direction": "query", "client": from("api")}));
     let finding = trace.finding(json!({"kind": "dropped_on_node", "message": "~from shop/api"}));

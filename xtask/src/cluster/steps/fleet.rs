@@ -124,7 +124,7 @@ fn four_look_alike_faults_are_told_apart(cluster: &Cluster) {
         ),
         (
             "dropped_on_backend_node",
-            &|| cluster.far.firewall("forward", "udp dport 53 drop"),
+            &|| cluster.far.drop_forwarded_queries(),
             json!({"kind": "dropped_on_node", "reason": "netfilter"}),
             [5, 0],
         ),

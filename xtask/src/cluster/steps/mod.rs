@@ -79,8 +79,7 @@ impl ClusterTest {
 
 /// What the agent on `node` serves to Prometheus.
 fn scrape(node: &Host) -> String {
-    String::from_utf8_lossy(&node.attempt("curl --silent 127.0.0.1:9653/metrics").stdout)
-        .into_owned()
+    node.stdout_of("curl --silent 127.0.0.1:9653/metrics")
 }
 
 /// Whether the agent on `node` has seen anything fail, or is out of touch.

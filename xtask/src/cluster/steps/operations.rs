@@ -123,7 +123,7 @@ fn uninstall_leaves_nothing(cluster: &Cluster) {
             let links: Vec<Value> = serde_json::from_str(&node.run("ip -json link")).unwrap();
             let programs = |link: &Value| node.all_programs(link["ifname"].as_str().unwrap());
             links.iter().map(programs).sum::<usize>()
-                + node.run("tc qdisc").matches("clsact").count()
+                + node.clsact_qdiscs()
                 + node.run("ss -ltn").matches(":965").count()
         };
         [&cluster.near, &cluster.far].iter().map(of_node).sum::<usize>()
@@ -143,7 +143,7 @@ fn uninstall_leaves_nothing(cluster: &Cluster) {
     cluster.kubectl(&format!("apply -f '{}'", manifest.display()));
     cluster.kubectl("-n whydns set env daemonset whydns WHYDNS_DISABLE=tcx");
     cluster.restart_agents();
-    assert!(cluster.near.run("tc qdisc").contains("clsact"));
+    assert!(cluster.near.clsact_qdiscs() > 0);
     let audit = cluster.command(&format!("{} check --node node-a", binary())).output().unwrap();
     assert!(audit.status.success(), "{audit:?}");
     cluster.kubectl(&format!("delete --wait=false -f '{}'", manifest.display()));

@@ -220,7 +220,7 @@ fn a_written_pcapng_holds_every_query_and_verdict(lab: &Lab) {
     for transport in ["+bufsize=4096", "+tcp"] {
         assert!(lab.pod.dig(&format!("{transport} {BIG} TXT")).contains("ANSWER: 14"));
     }
-    lab.node.firewall("forward", "udp dport 53 drop");
+    lab.node.drop_forwarded_queries();
     assert_eq!(lab.pod.ask(lab.service, 1), 0);
     trace.queries(4, json!({}));
     let live = trace.found_only(&["dropped_on_node"]);

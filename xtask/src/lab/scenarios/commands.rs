@@ -10,7 +10,7 @@ use crate::lab::{
     Lab, sandbox,
     servers::{DB, DB_ADDRESS, EXTERNAL},
     terminal::Terminal,
-    whydns::{Process, answer_with_status, assert_fits, assert_refused, binary},
+    whydns::{Process, answer_with_status, assert_fits, assert_refused, binary, binary_path},
 };
 
 scenarios! {
@@ -66,7 +66,7 @@ fn a_trace_obeys_its_filters_and_ends_cleanly(lab: &Lab) {
     );
 
     assert!(lab.pod.resolves(DB) && lab.pod.resolves(EXTERNAL));
-    lab.node.firewall("forward", "udp dport 53 drop");
+    lab.node.drop_forwarded_queries();
     assert_eq!(lab.pod.ask(lab.service, 1), 0);
     named.finding(json!({"kind": "dropped_on_node"}));
     assert_eq!(named.found_only(&["dropped_on_node"]).len(), 2);
@@ -84,7 +84,7 @@ fn each_mistake_gets_one_clear_message(lab: &Lab) {
 
     // The binary's own folder may be closed to others.
     let copy = format!("{}/whydns", sandbox::SCRATCH);
-    std::fs::copy(std::env::var("LAB_WHYDNS").unwrap(), &copy).unwrap();
+    std::fs::copy(binary_path(), &copy).unwrap();
     for command in ["trace", "check", "agent --metrics-addr :9000"] {
         assert_refused(
             &lab.node.attempt(&format!("setpriv --reuid 65534 {copy} {command}")),

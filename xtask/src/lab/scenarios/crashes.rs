@@ -30,12 +30,18 @@ scenarios! {
 /// How many programs are on the uplink and the pod's veth, and how many clsact qdiscs.
 pub fn attached(lab: &Lab) -> (usize, usize) {
     let programs = lab.node.all_programs("eth0") + lab.node.all_programs(&lab.pod.interface);
-    (programs, lab.node.run("tc qdisc show").matches("clsact").count())
+    (programs, lab.node.clsact_qdiscs())
 }
 
 /// The flags for each way of attaching that this kernel has.
 pub fn ways_to_attach(lab: &Lab) -> &'static [&'static str] {
     if lab.node.has_tcx() { &["", "--disable tcx"] } else { &[""] }
+}
+
+/// Runs `whydns cleanup` on the node, and returns what it printed.
+#[track_caller]
+fn clean_up(lab: &Lab) -> String {
+    lab.node.run(&format!("{} cleanup", binary()))
 }
 
 fn an_exit_on_a_signal_leaves_nothing_attached(lab: &Lab) {
@@ -62,7 +68,7 @@ fn only_the_leftovers_of_a_crash_are_removed(lab: &Lab) {
     let survivor = lab.trace_with("--disable tcx");
     assert_eq!(attached(lab).0, 4);
     crash();
-    assert!(lab.node.run(&format!("{} cleanup", binary())).contains("Removed 5 "));
+    assert!(clean_up(lab).contains("Removed 5 "));
     assert_eq!((attached(lab).0, lab.pod.ask(lab.service, 1)), (4, 1));
     survivor.healthy(2);
     assert_eq!(attached(lab), (0, 0));
@@ -70,7 +76,7 @@ fn only_the_leftovers_of_a_crash_are_removed(lab: &Lab) {
     // A qdisc that someone else made is not a leftover, even if it is empty.
     lab.node.run("tc qdisc add dev eth0 clsact");
     crash();
-    lab.node.run(&format!("{} cleanup", binary()));
+    clean_up(lab);
     assert_eq!(attached(lab), (0, 1));
 }
 
@@ -134,7 +140,7 @@ fn a_restart_under_load_loses_no_packet(lab: &Lab) {
         });
     }
     assert_eq!(attached(lab), (0, 3));
-    lab.node.run(&format!("{} cleanup", binary()));
+    clean_up(lab);
     assert_eq!(attached(lab), (0, 0));
 }
 

@@ -166,7 +166,7 @@ fn a_reject_rule_points_to_missing_endpoints(lab: &Lab) {
 }
 
 fn a_drop_is_named_without_drop_reasons(lab: &Lab) {
-    lab.node.firewall("forward", "udp dport 53 drop");
+    lab.node.drop_forwarded_queries();
     let trace = lab.trace_with("--disable drop-reasons");
     trace.assert_ready(json!({"blind_spots": [{"code": "no_drop_reasons"}]}));
     assert_fits(&expect_drop(lab, trace, "netfilter", "query"), json!({"drop_reason": null}));
@@ -179,7 +179,7 @@ fn a_drop_is_named_without_drop_reasons(lab: &Lab) {
 }
 
 fn a_drop_is_named_without_kprobes(lab: &Lab) {
-    lab.node.firewall("forward", "udp dport 53 drop");
+    lab.node.drop_forwarded_queries();
     lab.trace().assert_ready(json!({"blind_spots": []}));
     let trace = lab.trace_with("--disable kprobes");
     trace.assert_ready(json!({"blind_spots": [{"code": "no_kprobes"}]}));
@@ -192,7 +192,7 @@ fn a_drop_without_btf_is_blamed_on_nothing(lab: &Lab) {
         json!({"blind_spots": [{"code": "no_drop_tracing"}, {"code": "no_kprobes"}]}),
     );
     assert_eq!(lab.pod.ask(lab.service, 1), 1);
-    lab.node.firewall("forward", "udp dport 53 drop");
+    lab.node.drop_forwarded_queries();
     assert_eq!(lab.pod.ask(lab.service, 3), 0);
     trace.query(json!({"verdict": "ok"}));
     trace.queries(3, json!({"verdict": "unanswered", "reason": "no_visibility"}));

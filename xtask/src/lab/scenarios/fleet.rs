@@ -14,7 +14,7 @@ use super::scenarios;
 use crate::lab::{
     Lab, sandbox,
     servers::request_head,
-    whydns::{assert_fits, binary},
+    whydns::{assert_fits, binary, printed_json},
 };
 
 scenarios! {
@@ -41,8 +41,7 @@ fn bench_status_of_a_thousand_nodes(lab: &Lab) {
         let started = Instant::now();
         let output = lab.router.attempt(&command);
         let took = started.elapsed();
-        let status = serde_json::from_slice::<Value>(&output.stdout)
-            .unwrap_or_else(|_| panic!("{output:?}"));
+        let status = printed_json(&output);
         assert_fits(
             &status,
             json!({"healthy": false, "nodes_total": NODES, "nodes_reporting": 980}),

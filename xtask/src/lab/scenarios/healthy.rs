@@ -82,9 +82,7 @@ fn a_stub_resolver_on_the_node_raises_nothing(lab: &Lab) {
     servers::coredns_bound(&lab.node, stub, lab.vpc_resolver);
     lab.node.use_nameservers(&[stub]);
     let trace = lab.trace();
-    assert!(
-        lab.node.resolves(EXTERNAL) && lab.node.dig(&format!("+tcp {DB}")).contains(DB_ADDRESS)
-    );
+    assert!(lab.node.resolves(EXTERNAL) && lab.node.finds_db_over_tcp());
     trace.queries(3, json!({"leg": "node", "nameserver": stub, "attempts": 1}));
     trace.queries(2, json!({"leg": "node", "nameserver": lab.vpc_resolver}));
     trace.healthy(5);
@@ -104,7 +102,7 @@ fn twins(lab: &Lab) {
     for pod in [&lab.pod, &twin] {
         trace.queries(200, json!({"client": {"ip": pod.ip, "port": 40000, "interface": pod.interface}, "backend": {"ip": lab.dns.ip}, "attempts": 1}));
     }
-    assert!(lab.pod.resolves(DB) && lab.pod.dig(&format!("+tcp {DB}")).contains(DB_ADDRESS));
+    assert!(lab.pod.resolves(DB) && lab.pod.finds_db_over_tcp());
     trace.queries(
         403,
         json!({"leg": "client", "nameserver": lab.service, "backend": {"ip": lab.dns.ip}}),
@@ -117,7 +115,7 @@ fn identical_queries_in_parallel_are_told_apart(lab: &Lab) {
 }
 
 fn a_retransmission_counts_as_a_second_attempt(lab: &Lab) {
-    lab.router.nft("add rule inet filter acls udp dport 53 numgen inc mod 2 == 0 drop");
+    lab.acl("udp dport 53 numgen inc mod 2 == 0 drop");
     let trace = lab.trace_with("--query-timeout 30s");
     let socket = lab.pod.socket(lab.service);
     assert!(!exchange(&socket, lab.service, 7) && exchange(&socket, lab.service, 7));
@@ -169,7 +167,7 @@ fn tcp_segments_of_any_shape_are_reassembled(lab: &Lab) {
     server.ip("link set eth0 gso_max_segs 1");
     let trace = lab.trace_with("--query-timeout 30s");
     let mut stream = lab.pod.connect(lab.service).unwrap();
-    lab.router.nft("add rule inet filter acls meta l4proto tcp meta length > 80 numgen inc mod 23 == 3 counter drop");
+    lab.acl("meta l4proto tcp meta length > 80 numgen inc mod 23 == 3 counter drop");
     let bytes: Vec<_> = (0..30).flat_map(|id| framed(&query(id, DB))).collect();
     let (split, coalesced) = bytes.split_at(bytes.len() / 3 + 5);
     for piece in split.chunks(1).take(3).chain(split[3..].chunks(29)).chain([coalesced]) {
@@ -196,7 +194,7 @@ fn extension_headers_hide_no_query(lab: &Lab) {
     let trace = lab.trace();
     let socket = lab.pod.socket(lab.service);
     add_destination_options(&socket);
-    lab.router.nft("add rule inet filter acls udp dport 53 exthdr dst missing drop");
+    lab.acl("udp dport 53 exthdr dst missing drop");
     assert!(exchange(&socket, lab.service, 1));
     assert_fits(&trace.healthy(1)[0], json!({"backend": {"ip": lab.dns.ip}}));
 }

@@ -149,7 +149,7 @@ fn findings_meet_their_deadlines(lab: &Lab) {
     let _sockets = stray.send(wrong, 1);
     measure("wrong_nameserver opened", sent, json!({"kind": "wrong_nameserver"}), 250);
 
-    lab.node.firewall("forward", "udp dport 53 drop");
+    lab.node.drop_forwarded_queries();
     let sent = Instant::now();
     let _sockets = lab.pod.send(lab.service, 1);
     measure("dropped_on_node opened", sent, json!({"kind": "dropped_on_node"}), 250);

@@ -35,7 +35,7 @@ fn metrics_agree_with_dnsperf(lab: &Lab) {
         trace.healthy(10_000).iter().map(|query| query["name"].to_string()).collect();
     assert_eq!(names.len(), 10_000);
 
-    lab.node.firewall("forward", "udp dport 53 drop");
+    lab.node.drop_forwarded_queries();
     assert_eq!(lab.pod.ask(lab.service, 1), 0);
     agent.expect(json!("~kind=dropped_on_node/netfilter"));
     let backend = lab.dns.ip;

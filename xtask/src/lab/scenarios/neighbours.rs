@@ -12,7 +12,6 @@ use crate::lab::{
     cni::{self, Manner},
     host::tc_word,
     network::Pod,
-    servers::{DB, DB_ADDRESS},
     wait_until,
     whydns::Trace,
 };
@@ -59,7 +58,7 @@ fn await_order(lab: &Lab, pod: &Pod, ours: usize) {
 
 /// The policy lets TCP through and drops UDP replies, and `trace` says so.
 fn policy_is_seen(lab: &Lab, pod: &Pod, trace: &Trace) {
-    assert!(pod.dig(&format!("+tcp {DB}")).contains(DB_ADDRESS));
+    assert!(pod.finds_db_over_tcp());
     pod.await_hook();
     assert_eq!(pod.ask(lab.service, 1), 0);
     let client = json!({"interface": pod.interface});
@@ -89,7 +88,7 @@ fn beside(lab: &Lab, manner: Manner, flags: &str) {
     for pod in [&before, &after] {
         await_order(lab, pod, 0);
         assert_eq!(pod.ask(lab.service, 1), 0);
-        assert!(!pod.run("tc qdisc show").contains("clsact"));
+        assert_eq!(pod.clsact_qdiscs(), 0);
     }
 }
 

@@ -78,7 +78,7 @@ fn steadily<const N: usize>(lab: &Lab, pods: [&Pod; N], rounds: usize) -> [Vec<U
 }
 
 fn random_loss_is_measured_and_is_no_block(lab: &Lab) {
-    lab.router.nft("add rule inet filter acls udp dport 53 numgen random mod 10 < 3 drop");
+    lab.acl("udp dport 53 numgen random mod 10 < 3 drop");
     let other = lab.node.pod();
     let trace = lab.trace();
     let sockets = steadily(lab, [&lab.pod, &other], 250);
@@ -138,7 +138,7 @@ fn a_blocked_overlay_port_is_named(lab: &Lab) {
 }
 
 fn a_blocked_return_path_is_named(lab: &Lab) {
-    lab.router.nft("add rule inet filter acls udp sport 53 drop");
+    lab.acl("udp sport 53 drop");
     let trace = lab.trace();
     let far = lab.trace_on(&lab.far, "");
     assert_eq!(lab.pod.ask(lab.service, 3), 0);
@@ -174,7 +174,7 @@ fn a_block_of_one_uplink_is_scoped_to_that_uplink(lab: &Lab) {
 }
 
 fn a_rejection_by_a_router_is_named(lab: &Lab) {
-    lab.router.nft("add rule inet filter acls udp dport 53 reject with icmpx admin-prohibited");
+    lab.acl("udp dport 53 reject with icmpx admin-prohibited");
     let trace = lab.trace();
     assert_eq!(lab.pod.ask(lab.service, 1), 0);
     trace.first_query(json!({"verdict": "lost_in_network", "reason": "icmp_unreachable"}));

@@ -169,9 +169,7 @@ fn a_nameserver_of_the_wrong_family_is_named(lab: &Lab) {
     let trace = lab.trace();
     // Asking an unreachable server of one's own choice is no fault of the node's.
     assert_eq!(lab.pod.ask(Family::V4.ip(9, 9), 1), 0);
-    assert!(
-        !lab.pod.resolves(DB) && !lab.pod.attempt(&format!("musl-resolve {DB}")).status.success()
-    );
+    assert!(!lab.pod.resolves(DB) && !lab.pod.succeeds(&format!("musl-resolve {DB}")));
     for process in ["getent", "musl-resolve"] {
         trace.query(json!({"verdict": "wrong_nameserver", "reason": "wrong_family", "name": null, "client": {"process": process}}));
     }
@@ -233,7 +231,7 @@ fn each_process_on_a_reused_socket_is_named(lab: &Lab) {
 }
 
 fn a_routers_missing_route_is_not_blamed_on_the_pod(lab: &Lab) {
-    lab.router.nft("add rule inet filter acls udp dport 53 reject with icmpx no-route");
+    lab.acl("udp dport 53 reject with icmpx no-route");
     let trace = lab.trace();
     let socket = lab.pod.load_socket(lab.service);
     // As glibc does. The router's answer to one query then makes the next send fail.

@@ -65,10 +65,7 @@ fn a_node_local_cache_raises_nothing(lab: &Lab) {
         servers::coredns_bound(&lab.node, cache, lab.vpc_resolver);
         lab.pod.use_nameservers(&[cache]);
         let trace = lab.trace();
-        assert!(
-            lab.pod.dig(EXTERNAL).contains("192.0.2.80")
-                && lab.pod.dig(&format!("+tcp {DB}")).contains(DB_ADDRESS)
-        );
+        assert!(lab.pod.dig(EXTERNAL).contains("192.0.2.80") && lab.pod.finds_db_over_tcp());
         trace.queries(2, json!({"leg": "client", "nameserver": cache, "backend": {"ip": cache}}));
         trace.query(json!({"leg": "node", "nameserver": lab.vpc_resolver}));
         trace.healthy(3);
@@ -119,7 +116,7 @@ fn replies_by_redirect_peer_are_seen_in_the_pod(lab: &Lab) {
     lab.block(&lab.dns);
     assert_eq!(lab.pod.ask(lab.dns.ip, 3), 0);
     trace.sole_finding(json!({"kind": "path_blocked"}));
-    assert!(!lab.pod.run("tc qdisc show").contains("clsact"));
+    assert_eq!(lab.pod.clsact_qdiscs(), 0);
 }
 
 fn redirect_peer_out_of_sight_blames_nothing(lab: &Lab) {
@@ -148,7 +145,7 @@ fn pods_on_a_bridge_raise_nothing(lab: &Lab) {
         client.ask(lab.service, 4) + client.ask(resolver.ip, 1) + lab.node.ask(resolver.ip, 1),
         6
     );
-    assert!(client.dig(&format!("+tcp {DB}")).contains(DB_ADDRESS));
+    assert!(client.finds_db_over_tcp());
     trace.queries(4, json!({"client": {"interface": client.interface}, "backend": {"ip": resolver.ip}, "attempts": 1}));
     trace.queries(2, json!({"backend": {"ip": lab.dns.ip}}));
     trace.healthy(7);
@@ -189,7 +186,7 @@ fn ipvs_is_followed_to_its_backends(lab: &Lab) {
 
     let trace = lab.trace();
     assert_eq!(lab.pod.ask(service, 4), 4);
-    assert!((0..2).all(|_| lab.pod.dig(&format!("+tcp {DB}")).contains(DB_ADDRESS)));
+    assert!((0..2).all(|_| lab.pod.finds_db_over_tcp()));
     for backend in [lab.dns.ip, near.ip] {
         trace.queries(
             3,
@@ -218,9 +215,7 @@ fn pods_that_come_and_go_raise_nothing(lab: &Lab) {
         let interface = pod.interface.clone();
         drop(pod);
         // The veth would stay for as long as whydns held the pod's namespace open.
-        wait_until("the veth to go", || {
-            !lab.node.attempt(&format!("ip link show {interface}")).status.success()
-        });
+        wait_until("the veth to go", || !lab.node.succeeds(&format!("ip link show {interface}")));
     }
     // A pod that exits while it waits is no evidence against the network.
     lab.block(&lab.dns);
