@@ -102,7 +102,7 @@ fn main() -> ExitCode {
         Task::Vm { kernel, selection } => build().and_then(|whydns| {
             let mut kernels = vm::KERNELS
                 .into_iter()
-                .filter(|it| kernel.as_deref().is_none_or(|only| only == *it));
+                .filter(|series| kernel.as_deref().is_none_or(|only| only == *series));
             kernels.try_for_each(|kernel| vm::run(&whydns, kernel, &selection))
         }),
         Task::Bench { parts } => build().and_then(|whydns| bench::run(&whydns, &parts)),
@@ -113,7 +113,7 @@ fn main() -> ExitCode {
         Task::Image => build_agent().and_then(|whydns| image::build(&whydns)).map(drop),
         Task::Dist => build_agent().and_then(|whydns| archive::build(&whydns)).map(drop),
         Task::Manifest => chart::write_manifest(),
-        Task::Inner(Inner::RunCluster(job)) => job.run(),
+        Task::Inner(Inner::RunCluster(cluster)) => cluster.run(),
         Task::Ebpf => ebpf::build(),
         Task::Inner(Inner::RunScenarios(selection)) => runner::run(&selection),
         Task::Inner(Inner::RunScenario { name }) => runner::run_one(&name),

@@ -101,8 +101,8 @@ impl Run for Command {
             .stdin(Stdio::null())
             .output()
             .with_context(|| format!("cannot start `{}`", describe(self)))?;
-        let [out, errors] =
-            [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes));
+        let out = String::from_utf8_lossy(&output.stdout);
+        let errors = String::from_utf8_lossy(&output.stderr);
         ensure!(
             output.status.success(),
             "`{}` failed ({})\n{out}{errors}",

@@ -16,10 +16,10 @@ fn bench_250_pods(lab: &Lab) {
     agent.await_metric(r#"interfaces "pod" "attached""#, 250);
     let mut sockets: Vec<_> = pods.iter().map(|pod| pod.load_socket(lab.service)).collect();
     sockets.push(lab.pod.load_socket(lab.service));
-    let unnamed = || agent.metric(r#"namespace="""#);
-    let unnamed_at_first = unnamed();
+    let without_namespace = || agent.metric(r#"namespace="""#);
+    let without_namespace_at_first = without_namespace();
     // Each round includes one scrape, twice as often as the chart asks.
-    let percent = |rounds, work: &dyn Fn(Duration)| {
+    let percent_of_core = |rounds, work: &dyn Fn(Duration)| {
         usage::await_rest(agent.pid());
         let round = |_| {
             let started = Instant::now();
@@ -30,17 +30,20 @@ fn bench_250_pods(lab: &Lab) {
         };
         Series((0..rounds).map(round).collect())
     };
-    let asking = |rate| {
+    let traffic_at = |rate| {
         let sockets = &sockets;
         move |span| assert!(load::send(sockets, rate, span).rate > f64::from(rate) * 0.98)
     };
     // Long enough to fill the 90 seconds of history that are kept by the second.
-    percent(7, &asking(10_000)).show("10,000 queries a second: % of a core");
+    percent_of_core(7, &traffic_at(10_000)).show("10,000 queries a second: % of a core");
     Series::from(usage::resident(agent.pid())).judge("MiB resident", Goal::AtMost(40.0));
     Series::from(agent.map_memory() as f64 / f64::from(1 << 20)).show("MiB in kernel maps");
-    percent(3, &std::thread::sleep).judge("idle: % of a core", Goal::AtMost(0.2));
-    percent(2, &asking(100)).show("100 queries a second: % of a core");
-    assert_eq!([agent.metric("events_lost_total"), unnamed()], [0, unnamed_at_first]);
+    percent_of_core(3, &std::thread::sleep).judge("idle: % of a core", Goal::AtMost(0.2));
+    percent_of_core(2, &traffic_at(100)).show("100 queries a second: % of a core");
+    assert_eq!(
+        [agent.metric("events_lost_total"), without_namespace()],
+        [0, without_namespace_at_first]
+    );
     let stopping = Instant::now();
     agent.stop();
     Series::from(stopping.elapsed().as_secs_f64()).show("seconds to detach and exit");

@@ -13,6 +13,13 @@ pub enum Goal {
     AtLeast(f64),
 }
 
+/// The range and the middle of a series' figures.
+struct Spread {
+    least: f64,
+    median: f64,
+    greatest: f64,
+}
+
 impl Series {
     pub fn push(&mut self, value: f64) {
         self.0.push(value);
@@ -23,21 +30,21 @@ impl Series {
         Self(self.0.iter().zip(&other.0).map(|(ours, theirs)| ours / theirs).collect())
     }
 
-    /// The least, the median and the greatest.
-    fn spread(&self) -> [f64; 3] {
+    fn spread(&self) -> Spread {
         let mut sorted = self.0.clone();
         sorted.sort_by(f64::total_cmp);
         let last = sorted.len() - 1;
-        [sorted[0], sorted[last / 2].midpoint(sorted[last.div_ceil(2)]), sorted[last]]
+        let median = sorted[last / 2].midpoint(sorted[last.div_ceil(2)]);
+        Spread { least: sorted[0], median, greatest: sorted[last] }
     }
 
     pub fn show(&self, what: &str) {
         println!("measured: {what:58} {self}");
     }
 
-    pub fn judge(&self, what: &str, target: Goal) {
-        let median = self.spread()[1];
-        let (met, words, bound) = match target {
+    pub fn judge(&self, what: &str, goal: Goal) {
+        let median = self.spread().median;
+        let (met, words, bound) = match goal {
             Goal::AtMost(bound) => (median <= bound, "at most", bound),
             Goal::AtLeast(bound) => (median >= bound, "at least", bound),
         };
@@ -54,7 +61,10 @@ impl From<f64> for Series {
 
 impl fmt::Display for Series {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let [least, median, greatest] = self.spread().map(rounded);
+        let spread = self.spread();
+        let least = rounded(spread.least);
+        let median = rounded(spread.median);
+        let greatest = rounded(spread.greatest);
         match self.0.len() {
             1 => write!(f, "{median:>7}"),
             rounds => write!(f, "{median:>7} ({least} to {greatest}, {rounds} rounds)"),

@@ -35,18 +35,18 @@ fn write_capture(lab: &Lab, queries: u32, out: impl Write) {
     let header = [0xa1b2_c3d4_u32, 4 << 16 | 2, 0, 0, 65_535, 1];
     out.write_all(header.map(u32::to_le_bytes).as_flattened()).unwrap();
     for n in 0..queries {
-        let mut ends =
-            [([10, 0, 1, (n % 250) as u8], 32_768 + (n % 28_001) as u16), ([172, 20, 0, 10], 53)];
+        let mut from = ([10, 0, 1, (n % 250) as u8], 32_768 + (n % 28_001) as u16);
+        let mut to = ([172, 20, 0, 10], 53);
         for (message, delay) in exchanges[n as usize % 1000].iter_mut().zip([0, 80]) {
             message[..2].copy_from_slice(&(n as u16).to_be_bytes());
             frame.clear();
-            let builder = PacketBuilder::ethernet2([2; 6], [4; 6]).ipv4(ends[0].0, ends[1].0, 64);
-            builder.udp(ends[0].1, ends[1].1).write(&mut frame, message).unwrap();
+            let builder = PacketBuilder::ethernet2([2; 6], [4; 6]).ipv4(from.0, to.0, 64);
+            builder.udp(from.1, to.1).write(&mut frame, message).unwrap();
             let len = frame.len() as u32;
             let record = [1_800_000_000 + n / 10_000, n % 10_000 * 100 + delay, len, len];
             out.write_all(record.map(u32::to_le_bytes).as_flattened()).unwrap();
             out.write_all(&frame).unwrap();
-            ends.reverse();
+            std::mem::swap(&mut from, &mut to);
         }
     }
     out.flush().unwrap();
@@ -74,14 +74,16 @@ fn bench_files(lab: &Lab) {
             times.push(started.elapsed().as_secs_f64());
         }
     }
-    readers.iter().zip(&times).for_each(|((what, _), it)| it.show(&format!("{what}: seconds")));
+    for ((what, _), seconds) in readers.iter().zip(&times) {
+        seconds.show(&format!("{what}: seconds"));
+    }
     for (reader, least) in [(1, 3.0), (2, 1.0), (3, 1.0)] {
         let what = format!("{}: times as fast as tcpdump", readers[reader].0);
         times[0].over(&times[reader]).judge(&what, Goal::AtLeast(least));
     }
 
     // Through a pipe, since the larger capture is over 2 GiB.
-    let [small, large] = [QUERIES, QUERIES * 10].map(|queries| {
+    let peak_memory = |queries| {
         let mut reader = lab.node.command(&format!("{whydns} -"));
         let mut reader = reader.stdin(Stdio::piped()).stdout(Stdio::null()).spawn().unwrap();
         let mut input = reader.stdin.take().unwrap();
@@ -92,6 +94,8 @@ fn bench_files(lab: &Lab) {
         assert!(reader.wait().unwrap().success());
         peak.show(&format!("{queries} queries: MiB resident at most"));
         peak
-    });
+    };
+    let small = peak_memory(QUERIES);
+    let large = peak_memory(QUERIES * 10);
     large.over(&small).judge("memory at ten times the size", Goal::AtMost(1.1));
 }

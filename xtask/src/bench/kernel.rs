@@ -16,7 +16,7 @@ use nix::time::ClockId;
 
 use super::{
     figures::{Goal, Series},
-    tracers::{Printing, microseconds},
+    tracers::{PrintingTracer, microseconds},
 };
 use crate::lab::{Lab, cni, load::Load, scenarios::scenarios, slowness, usage};
 
@@ -69,13 +69,13 @@ fn bench_kernel_other_packets(lab: &Lab) {
         spent.over(&base).judge("whydns / empty", Goal::AtMost(1.15));
     }
     agent.stop();
-    dropped_packets(lab);
+    time_dropped_packets(lab);
 }
 
 /// What the drop tracepoint adds to the drop of a packet that is not DNS.
-fn dropped_packets(lab: &Lab) {
+fn time_dropped_packets(lab: &Lab) {
     lab.node.firewall("output", "udp dport 9 drop");
-    sends(
+    time_sends(
         lab,
         "a send that netfilter drops",
         "--disable btf",
@@ -86,7 +86,7 @@ fn dropped_packets(lab: &Lab) {
 }
 
 /// Times the node's own sends to the discard port, under an agent `without` and `with` a feature.
-fn sends(lab: &Lab, what: &str, without: &str, with: &str, feature: &str) {
+fn time_sends(lab: &Lab, what: &str, without: &str, with: &str, feature: &str) {
     let socket = lab.node.socket(lab.node.ip);
     let count = 200_000 / slowness().pow(2);
     let _sink = lab.node.within(|| std::net::UdpSocket::bind((lab.node.ip, 9))).unwrap();
@@ -100,22 +100,29 @@ fn sends(lab: &Lab, what: &str, without: &str, with: &str, feature: &str) {
     };
     let mut base = Series::default();
     let mut added = Series::default();
-    for _ in 0..if slowness() > 1 { 3 } else { 9 } {
-        let [without, with] = [without, with].map(nanoseconds);
-        base.push(without);
-        added.push(with - without);
+    let rounds = if slowness() > 1 { 3 } else { 9 };
+    for _ in 0..rounds {
+        let time_without = nanoseconds(without);
+        let time_with = nanoseconds(with);
+        base.push(time_without);
+        added.push(time_with - time_without);
     }
     base.show(&format!("{what}: ns"));
     added.show(&format!("added by {feature}: ns"));
 }
 
 /// Compares the microseconds that `kernel` finds for a load with tcpdump's CPU on the same.
-fn per_query(lab: &Lab, rounds: usize, flags: &str, kernel: impl Fn(&dyn Fn() -> Load) -> f64) {
+fn compare_with_tcpdump(
+    lab: &Lab,
+    rounds: usize,
+    flags: &str,
+    kernel: impl Fn(&dyn Fn() -> Load) -> f64,
+) {
     let mut ours = Series::default();
     let mut theirs = Series::default();
     let load = || lab.dnsperf(flags);
     for _ in 0..rounds {
-        theirs.push(Printing::tcpdump(lab).measure(load).0);
+        theirs.push(PrintingTracer::tcpdump(lab).measure(load).0);
         ours.push(kernel(&load));
     }
     theirs.show("tcpdump: µs of CPU per query");
@@ -126,13 +133,14 @@ fn per_query(lab: &Lab, rounds: usize, flags: &str, kernel: impl Fn(&dyn Fn() ->
 /// BPF's run-time statistics are a switch for the whole machine. So here each hook stands between two
 /// programs that read the clock, which is what the statistics do, and their time is charged to it.
 fn bench_kernel_per_query(lab: &Lab) {
-    per_query(lab, 7, "-c 4 -l 3 -Q 10000", |load| {
+    compare_with_tcpdump(lab, 7, "-c 4 -l 3 -Q 10000", |load| {
         let agent = lab.agent("");
         let stopwatch = stopwatch(lab);
         let load = load();
         let laps = PerCpuArray::<_, [u64; 3]>::try_from(stopwatch.map("LAPS").unwrap()).unwrap();
         let laps = laps.get(&0, 0).unwrap();
-        let [nanoseconds, runs] = [1, 2].map(|at| laps.iter().map(|cpu| cpu[at]).sum::<u64>());
+        let nanoseconds: u64 = laps.iter().map(|&[_, sum, _]| sum).sum();
+        let runs: u64 = laps.iter().map(|&[_, _, count]| count).sum();
         assert!(runs >= 4 * load.answered && agent.metric("events_lost_total") == 0);
         agent.stop();
         nanoseconds as f64 / 1000.0 / load.answered as f64
@@ -159,22 +167,23 @@ fn stopwatch(lab: &Lab) -> Ebpf {
 
 /// With kprobes, and by the kernel's own statistics. Under emulation only the ratios mean much.
 fn bench_kernel_in_vm(lab: &Lab) {
-    per_query(lab, 3, "-c 4 -l 5 -Q 300", |load| {
+    compare_with_tcpdump(lab, 3, "-c 4 -l 5 -Q 300", |load| {
         let agent = lab.agent("");
         usage::await_rest(agent.pid());
         let programs = agent.programs();
         let _statistics = enable_stats(Stats::RunTime).unwrap();
         let load = load();
-        let ours = loaded_programs().flatten().filter(|it| programs.contains(&it.id().into()));
-        let per_query = |it: ProgramInfo| {
-            let name = it.name_as_str().unwrap_or_default().to_owned();
-            (name, microseconds(it.run_time()) / load.answered as f64)
+        let ours =
+            loaded_programs().flatten().filter(|program| programs.contains(&program.id().into()));
+        let per_query = |program: ProgramInfo| {
+            let name = program.name_as_str().unwrap_or_default().to_owned();
+            (name, microseconds(program.run_time()) / load.answered as f64)
         };
         let spent: Vec<_> = ours.map(per_query).collect();
         println!("measured: µs per query: {spent:.1?}");
         agent.stop();
-        spent.iter().map(|(_, it)| it).sum()
+        spent.iter().map(|(_, microseconds)| microseconds).sum()
     });
-    dropped_packets(lab);
-    sends(lab, "a UDP send", "--disable kprobes", "", "the kprobes");
+    time_dropped_packets(lab);
+    time_sends(lab, "a UDP send", "--disable kprobes", "", "the kprobes");
 }

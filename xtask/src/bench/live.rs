@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::{
     figures::{Goal, Series},
-    tracers::{Printing, cpu_per_query},
+    tracers::{PrintingTracer, cpu_per_query},
 };
 use crate::lab::{
     Lab,
@@ -22,45 +22,55 @@ scenarios! {
 
 const TRACERS: [&str; 5] =
     ["no tracer", "whydns agent", "tcpdump", "whydns trace -o json", "dnscap -g"];
+// These are indices into `TRACERS`.
+const NO_TRACER: usize = 0;
+const AGENT: usize = 1;
+const TCPDUMP: usize = 2;
+const TRACE: usize = 3;
+const DNSCAP: usize = 4;
 
 /// Prints each tracer's CPU per query. Returns dnsperf's rates, in the order of [`TRACERS`], and the
 /// events that the agent lost.
 fn compare(lab: &Lab, rounds: usize, flags: &str) -> ([Series; 5], u64) {
     let crowd = Crowd::new(lab);
     let load = || lab.dnsperf(flags);
-    let (mut cpu, mut rates, mut lost): ([Series; 5], [Series; 5], _) = Default::default();
+    let mut cpu: [Series; 5] = Default::default();
+    let mut rates: [Series; 5] = Default::default();
+    let mut lost = 0;
     load();
     for round in 0..rounds {
-        let mut order = [0, 1, 2, 3, 4];
+        let mut order = [NO_TRACER, AGENT, TCPDUMP, TRACE, DNSCAP];
         // So that no tracer always follows the same one.
         if round % 2 == 1 {
             order.reverse();
         }
         for tracer in order {
             let (spent, load) = match tracer {
-                0 => (0.0, load()),
-                1 => {
+                NO_TRACER => (0.0, load()),
+                AGENT => {
                     let agent = crowd.agent("");
                     let measured = cpu_per_query(agent.pid(), load);
-                    lost += losses(agent, measured.1);
+                    lost += stop_and_count_losses(agent, measured.1);
                     measured
                 }
-                2 => Printing::tcpdump(lab).measure(load),
-                3 => Printing::whydns(lab, crowd.whydns("trace -o json")).measure(load),
-                _ => Printing::dnscap(lab).measure(load),
+                TCPDUMP => PrintingTracer::tcpdump(lab).measure(load),
+                TRACE => PrintingTracer::whydns(lab, crowd.whydns("trace -o json")).measure(load),
+                _ => PrintingTracer::dnscap(lab).measure(load),
             };
             cpu[tracer].push(spent);
             rates[tracer].push(load.rate);
         }
     }
-    (1..5).for_each(|it| cpu[it].show(&format!("{}: µs of CPU per query", TRACERS[it])));
-    cpu[1].over(&cpu[2]).judge("agent / tcpdump", Goal::AtMost(1.0 / 3.0));
-    cpu[3].over(&cpu[2]).judge("trace -o json / tcpdump", Goal::AtMost(1.0));
+    for (tracer, spent) in TRACERS.iter().zip(&cpu).skip(1) {
+        spent.show(&format!("{tracer}: µs of CPU per query"));
+    }
+    cpu[AGENT].over(&cpu[TCPDUMP]).judge("agent / tcpdump", Goal::AtMost(1.0 / 3.0));
+    cpu[TRACE].over(&cpu[TCPDUMP]).judge("trace -o json / tcpdump", Goal::AtMost(1.0));
     (rates, lost)
 }
 
 /// Stops the agent, and returns how many events it lost. If none, it must have counted every query.
-fn losses(agent: Agent<'_>, load: Load) -> u64 {
+fn stop_and_count_losses(agent: Agent<'_>, load: Load) -> u64 {
     let lost = agent.metric("events_lost_total");
     let counted = agent.metric("query_duration_seconds_count");
     assert!(lost > 0 || counted >= load.answered, "it counted {counted} of {load:?}");
@@ -70,15 +80,17 @@ fn losses(agent: Agent<'_>, load: Load) -> u64 {
 
 fn bench_paced(lab: &Lab) {
     let (rates, _) = compare(lab, 7, "-c 4 -l 3 -Q 10000");
-    rates[1].show("queries a second");
+    rates[AGENT].show("queries a second");
 }
 
 fn bench_flat_out(lab: &Lab) {
     let (rates, lost) = compare(lab, 21, "-c 4 -l 2");
-    rates[0].show("no tracer: queries a second");
-    let kept = |tracer: usize| rates[tracer].over(&rates[0]);
-    kept(1).judge("whydns agent: share of that rate", Goal::AtLeast(0.9));
-    (2..5).for_each(|it| kept(it).show(&format!("{}: share of that rate", TRACERS[it])));
+    rates[NO_TRACER].show("no tracer: queries a second");
+    let kept = |tracer: usize| rates[tracer].over(&rates[NO_TRACER]);
+    kept(AGENT).judge("whydns agent: share of that rate", Goal::AtLeast(0.9));
+    for (tracer, name) in TRACERS.iter().enumerate().skip(TCPDUMP) {
+        kept(tracer).show(&format!("{name}: share of that rate"));
+    }
     Series::from(lost as f64).judge("agent: events lost in all rounds", Goal::AtMost(0.0));
 }
 
@@ -97,7 +109,7 @@ fn bench_light_generator(lab: &Lab) {
                 cpu_per_query(agent.pid(), || load::send(&sockets, rate, Duration::from_secs(5)));
             rates.push(load.rate);
             cpu.push(spent);
-            lost += losses(agent, load);
+            lost += stop_and_count_losses(agent, load);
         }
         rates.show(&format!("{what}: queries a second"));
         cpu.show(&format!("{what}: agent's µs of CPU per query"));

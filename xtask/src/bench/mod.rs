@@ -30,7 +30,7 @@ pub fn run(whydns: &Path, parts: &[String]) -> Result<()> {
     tools::apt(&[("dnscap", "dnscap")])?;
     let wanted = |name: &str| parts.is_empty() || parts.iter().any(|part| name.starts_with(part));
     let patterns = |in_vm| {
-        let names = ALL.into_iter().flatten().filter_map(|it| it.path.rsplit("::").next());
+        let names = ALL.into_iter().flatten().filter_map(|listed| listed.path.rsplit("::").next());
         let names = names.filter(|name| name.ends_with("_in_vm") == in_vm);
         let patterns = names.filter(|name| wanted(name.trim_start_matches("bench_")));
         patterns.map(|name| format!("::{name}/")).collect::<Vec<_>>()

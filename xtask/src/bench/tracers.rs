@@ -14,9 +14,9 @@ use crate::{
 };
 
 /// A tracer that prints to /dev/null.
-pub struct Printing(Child);
+pub struct PrintingTracer(Child);
 
-impl Printing {
+impl PrintingTracer {
     /// tcpdump on the pod's veth, where it sees each query and each reply once.
     pub fn tcpdump(lab: &Lab) -> Self {
         Self::by_socket(lab, &format!("tcpdump -i {} -n port 53", lab.pod.interface))

@@ -40,8 +40,8 @@ const AS_WRAPPER: &str = "XTASK_WRAPS_RUSTC";
 pub fn wrap_rustc() {
     if env::var_os(AS_WRAPPER).is_some() {
         let words: Vec<_> = env::args_os().skip(1).collect();
-        let flags =
-            if words.iter().any(|it| it == "overflow-checks=on") { &FLAGS[..] } else { &[] };
+        let instrumented = words.iter().any(|word| word == "overflow-checks=on");
+        let flags = if instrumented { &FLAGS[..] } else { &[] };
         panic!(
             "cannot start rustc: {}",
             Command::new(&words[0]).args(&words[1..]).args(flags).exec()
@@ -75,8 +75,9 @@ impl Fuzz {
 
     /// Runs what [`Self::build`] has made, on whatever CPU time other programs leave.
     pub fn run(&self) -> Result<()> {
-        let wanted =
-            |name: &&str| self.targets.is_empty() || self.targets.iter().any(|it| it == name);
+        let wanted = |name: &&str| {
+            self.targets.is_empty() || self.targets.iter().any(|target| target == name)
+        };
         let names = TARGETS.into_iter().filter(wanted);
         let passed = workers::share(names, workers::cores(), |name| self.passes(name));
         ensure!(!passed.contains(&false), "a fuzz target failed");
@@ -102,21 +103,26 @@ impl Fuzz {
         fuzzer.args(["-max_len=4096", "-timeout=120", "-malloc_limit_mb=64", "-rss_limit_mb=1024"]);
         fuzzer.env("FUZZ_TARGET", name).env("FUZZ_CORPUS", &corpus).stderr(File::create(&log)?);
         let mut fuzzer = fuzzer.arg("-print_final_stats=1").tied().spawn()?;
-        let mut survived = false;
-        while !survived && fuzzer.try_wait()?.is_none() {
-            survived = usage::cpu(fuzzer.id()).as_secs() >= self.seconds.into();
+        let mut time_is_up = false;
+        while !time_is_up && fuzzer.try_wait()?.is_none() {
+            time_is_up = usage::cpu(fuzzer.id()).as_secs() >= self.seconds.into();
             thread::sleep(Duration::from_millis(200));
         }
-        if survived {
+        if time_is_up {
             send_signal(fuzzer.id(), Signal::SIGINT)?;
         }
         let status = fuzzer.wait()?;
         let log = String::from_utf8_lossy(&fs::read(log)?).into_owned();
-        let news: Vec<_> = log.lines().filter(|line| !line.starts_with('#')).collect();
-        ensure!(status.code() == Some(INTERRUPTED), "in {}\n{}", folder.display(), news.join("\n"));
+        let messages: Vec<_> = log.lines().filter(|line| !line.starts_with('#')).collect();
+        ensure!(
+            status.code() == Some(INTERRUPTED),
+            "in {}\n{}",
+            folder.display(),
+            messages.join("\n")
+        );
         let last = |label| number_after(&log[log.rfind(label)?..], label);
-        let (inputs, edges) =
-            last("number_of_executed_units:").zip(last("cov:")).context("it ran nothing")?;
+        let inputs = last("number_of_executed_units:").context("it ran nothing")?;
+        let edges = last("cov:").context("it ran nothing")?;
         Ok(format!("{inputs} inputs in {} s of CPU, {edges} edges", self.seconds))
     }
 }

@@ -55,19 +55,18 @@ impl<'a> MockEc2<'a> {
         // A thread starts in its parent's network namespace.
         cluster.router.within(|| {
             drop(thread::spawn(move || {
-                listener.incoming().flatten().for_each(|client| _ = pass_on(client, &shared))
+                listener.incoming().flatten().for_each(|client| _ = relay_request(client, &shared))
             }))
         });
-        let (server_group, server_interface, server_subnet, acl, vpc) = Default::default();
         let mut this = Self {
             cluster,
             endpoint,
             relay,
-            server_group,
-            server_interface,
-            server_subnet,
-            acl,
-            vpc,
+            server_group: String::new(),
+            server_interface: String::new(),
+            server_subnet: String::new(),
+            acl: String::new(),
+            vpc: String::new(),
         };
 
         this.vpc = this.aws("create-vpc --cidr-block 10.0.0.0/16 --query Vpc.VpcId");
@@ -101,7 +100,7 @@ impl<'a> MockEc2<'a> {
     }
 
     /// `command`, with made-up credentials and no way to any AWS but this one.
-    pub fn around(&self, mut command: Command) -> Command {
+    pub fn aimed_at_mock(&self, mut command: Command) -> Command {
         remove_variables(&mut command, |name| name.starts_with("AWS_"));
         command.envs([
             ("AWS_ENDPOINT_URL", &*self.endpoint),
@@ -118,7 +117,7 @@ impl<'a> MockEc2<'a> {
     pub fn aws(&self, arguments: &str) -> String {
         let command =
             self.cluster.command(&format!("aws --region us-east-1 --output text ec2 {arguments}"));
-        self.around(command).must_read().trim().into()
+        self.aimed_at_mock(command).must_read().trim().into()
     }
 }
 
@@ -128,11 +127,11 @@ impl Drop for MockEc2<'_> {
     }
 }
 
-fn pass_on(client: TcpStream, relay: &Mutex<Relay>) -> Option<()> {
+fn relay_request(client: TcpStream, relay: &Mutex<Relay>) -> Option<()> {
     let mut reader = BufReader::new(client);
     let head = request_head(&mut reader);
-    let mut body =
-        vec![0; head.iter().find_map(|line| line.strip_prefix("Content-Length: "))?.parse().ok()?];
+    let length = head.iter().find_map(|line| line.strip_prefix("Content-Length: "))?;
+    let mut body = vec![0; length.parse().ok()?];
     reader.read_exact(&mut body).ok()?;
     let mut client = reader.into_inner();
     let body = String::from_utf8(body).ok()?;

@@ -19,7 +19,7 @@ use std::{
 
 use serde_json::{Value, json};
 
-use self::node::Machine;
+use self::node::KubeNode;
 use crate::{
     lab::{
         host::Host,
@@ -38,8 +38,8 @@ pub struct Cluster {
     /// It also plays the operator's laptop.
     pub router: Host,
     /// Clients run on `near`, in the node group `spot`; CoreDNS on `far`, in `system`.
-    pub near: Machine,
-    pub far: Machine,
+    pub near: KubeNode,
+    pub far: KubeNode,
     pub service: IpAddr,
 }
 
@@ -52,9 +52,9 @@ impl Cluster {
         let router = network::router(&[FAMILY]);
         plane::start(&router);
         let images = workloads::images();
-        let near = Machine::start(&router, "node-a", 1, "karpenter.sh/nodepool=spot", &images);
+        let near = KubeNode::start(&router, "node-a", 1, "karpenter.sh/nodepool=spot", &images);
         let far =
-            Machine::start(&router, "node-b", 2, "eks.amazonaws.com/nodegroup=system", &images);
+            KubeNode::start(&router, "node-b", 2, "eks.amazonaws.com/nodegroup=system", &images);
         let cluster = Self { router, near, far, service: FAMILY.service() };
         workloads::install_all(&cluster);
         cluster

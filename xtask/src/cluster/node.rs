@@ -20,13 +20,13 @@ const KERNEL_DEFAULTS: [(&str, u32); 6] = [
     ("kernel/keys/root_maxbytes", 25_000_000),
 ];
 
-pub struct Machine {
+pub struct KubeNode {
     node: Node,
     labels: String,
     proxy_mode: Mutex<&'static str>,
 }
 
-impl Deref for Machine {
+impl Deref for KubeNode {
     type Target = Node;
 
     fn deref(&self) -> &Node {
@@ -34,7 +34,7 @@ impl Deref for Machine {
     }
 }
 
-impl Machine {
+impl KubeNode {
     pub fn start(router: &Host, name: &str, number: u8, labels: &str, images: &[PathBuf]) -> Self {
         let this = Self {
             node: Node::new(router, name, number, &[FAMILY]),

@@ -57,7 +57,7 @@ impl ClusterRun {
     /// Runs as root, first outside the sandbox and then inside it.
     pub fn run(&self) -> Result<()> {
         if std::process::id() != 1 {
-            return self.keep();
+            return self.supervise_sandbox();
         }
         SigSet::all().thread_unblock()?;
         sandbox::enter()?;
@@ -74,15 +74,17 @@ impl ClusterRun {
         let cluster =
             cluster.inspect_err(|_| show_logs()).ok().context("the cluster did not start")?;
         eprintln!("The cluster and whydns are up after {} s", started.elapsed().as_secs());
-        match (self.demo, self.shell) {
-            (_, true) => demo::cluster::shell(&cluster),
-            (true, _) => demo::cluster::tour(&cluster),
-            _ => run_steps(&cluster, &self.selection),
+        if self.shell {
+            demo::cluster::shell(&cluster)
+        } else if self.demo {
+            demo::cluster::tour(&cluster)
+        } else {
+            run_steps(&cluster, &self.selection)
         }
     }
 
     /// Outlives the sandbox, however that ends, to remove the kubelets' cgroups.
-    fn keep(&self) -> Result<()> {
+    fn supervise_sandbox(&self) -> Result<()> {
         let signals = SigSet::from_iter([
             Signal::SIGINT,
             Signal::SIGTERM,
@@ -137,9 +139,9 @@ fn show_logs() {
                 .lines()
                 .filter(|line| line.starts_with('E') || line.contains("rror"))
                 .collect();
-            errors[errors.len().saturating_sub(4)..]
-                .iter()
-                .for_each(|line| eprintln!("{}: {line}", log.display()));
+            for line in &errors[errors.len().saturating_sub(4)..] {
+                eprintln!("{}: {line}", log.display());
+            }
         }
     }
 }

@@ -25,17 +25,13 @@ pub fn images() -> Vec<PathBuf> {
     let pause = path("pause.tar");
     let tools = path("tools.tar");
     let add = |program: &str| {
-        install(
-            &find(program).unwrap_or_else(|| panic!("no {program}")),
-            &files,
-            &format!("bin/{program}"),
-        )
-        .unwrap()
+        let source = find(program).unwrap_or_else(|| panic!("no {program}"));
+        install(&source, &files, &format!("bin/{program}")).unwrap();
     };
     add("busybox");
-    ["sh", "sleep", "wget", "nc", "cat", "printf"]
-        .iter()
-        .for_each(|applet| symlink("busybox", files.join("bin").join(applet)).unwrap());
+    for applet in ["sh", "sleep", "wget", "nc", "cat", "printf"] {
+        symlink("busybox", files.join("bin").join(applet)).unwrap();
+    }
     write_image(&files, "pause:dev", &["sleep", "1d"], &[], &pause).unwrap();
     ["getent", "coredns"].into_iter().for_each(add);
     write_image(&files, "tools:dev", &[], &["sh"], &tools).unwrap();

@@ -32,20 +32,21 @@ pub fn tour(cluster: &Cluster) -> Result<()> {
     for arguments in ["status", "paths", "explain shop/api --aws"] {
         say(&format!("whydns {arguments}"));
         ensure!(
-            ec2.around(cluster.whydns(arguments)).status()?.code() == Some(1),
+            ec2.aimed_at_mock(cluster.whydns(arguments)).status()?.code() == Some(1),
             "whydns found no fault"
         );
     }
-    let (_, answer) = answer_of(&mut ec2.around(cluster.whydns("explain shop/api --aws -o json")));
+    let (_, answer) =
+        answer_of(&mut ec2.aimed_at_mock(cluster.whydns("explain shop/api --aws -o json")));
     let fix =
         answer["aws"][0]["denials"][0]["command"].as_str().context("no command was suggested")?;
     say("That command is run against the stand-in for EC2, and the lab's router follows suit.");
-    ec2.around(cluster.command(fix)).read()?;
+    ec2.aimed_at_mock(cluster.command(fix)).read()?;
     cluster.unblock();
     ensure!(api.ask(cluster.service, 20) == 20, "the repaired cluster does not resolve");
     cluster.await_answer("status", json!({"healthy": true}));
     say("whydns explain shop/api --aws");
-    ec2.around(cluster.whydns("explain shop/api --aws")).run()
+    ec2.aimed_at_mock(cluster.whydns("explain shop/api --aws")).run()
 }
 
 pub fn shell(cluster: &Cluster) -> Result<()> {

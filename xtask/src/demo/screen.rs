@@ -47,12 +47,12 @@ impl Screen {
 
     /// Waits for a line that contains `text`, and for those that come with it.
     pub fn until(&self, text: &str) -> Result<()> {
-        while !self
-            .lines
-            .recv_timeout(patience())
-            .with_context(|| format!("whydns did not say {text:?}"))?
-            .contains(text)
-        {}
+        loop {
+            let line = self.lines.recv_timeout(patience());
+            if line.with_context(|| format!("whydns did not say {text:?}"))?.contains(text) {
+                break;
+            }
+        }
         while self.lines.recv_timeout(Duration::from_millis(300)).is_ok() {}
         Ok(())
     }

@@ -76,26 +76,28 @@ impl<'a> Agent<'a> {
 
     /// The IDs of the kernel programs that it holds.
     pub fn programs(&self) -> BTreeSet<u64> {
-        self.descriptions().iter().filter_map(|it| number_after(it, "prog_id:")).collect()
+        self.fd_infos().iter().filter_map(|info| number_after(info, "prog_id:")).collect()
     }
 
     /// The bytes that the kernel has given its maps.
     pub fn map_memory(&self) -> u64 {
-        let size = |it: &String| number_after(it, "map_id:").zip(number_after(it, "memlock:"));
-        let maps: BTreeSet<_> = self.descriptions().iter().filter_map(size).collect();
+        let size =
+            |info: &String| number_after(info, "map_id:").zip(number_after(info, "memlock:"));
+        let maps: BTreeSet<_> = self.fd_infos().iter().filter_map(size).collect();
         maps.iter().map(|(_, bytes)| bytes).sum()
     }
 
     /// How many entries its kernel map of pods has.
     pub fn shares(&self) -> usize {
-        let descriptions = self.descriptions();
-        let mut ids = descriptions.iter().filter_map(|it| number_after(it, "map_id:"));
-        let named = |&id: &u64| MapInfo::from_id(id as u32).is_ok_and(|it| it.name() == b"SHARES");
+        let fd_infos = self.fd_infos();
+        let mut ids = fd_infos.iter().filter_map(|info| number_after(info, "map_id:"));
+        let named =
+            |&id: &u64| MapInfo::from_id(id as u32).is_ok_and(|map| map.name() == b"SHARES");
         let map = Map::HashMap(MapData::from_id(ids.find(named).unwrap() as u32).unwrap());
         HashMap::<_, u32, [u64; 2]>::try_from(map).unwrap().keys().count()
     }
 
-    fn descriptions(&self) -> Vec<String> {
+    fn fd_infos(&self) -> Vec<String> {
         let entries = fs::read_dir(format!("/proc/{}/fdinfo", self.pid())).unwrap().flatten();
         entries.filter_map(|entry| fs::read_to_string(entry.path()).ok()).collect()
     }
@@ -109,5 +111,7 @@ impl<'a> Agent<'a> {
 
 /// The whole number that follows `label` in `text`.
 pub fn number_after(text: &str, label: &str) -> Option<u64> {
-    text.split_once(label)?.1.split([' ', '\t', '\n', '.']).find(|it| !it.is_empty())?.parse().ok()
+    let (_, rest) = text.split_once(label)?;
+    let word = rest.split([' ', '\t', '\n', '.']).find(|word| !word.is_empty())?;
+    word.parse().ok()
 }

@@ -98,11 +98,8 @@ pub fn bind(server: IpAddr, port: u16) -> UdpSocket {
 pub fn answered(sockets: &[UdpSocket]) -> usize {
     let deadline = Instant::now() + timeout();
     let replied = |socket: &&UdpSocket| {
-        socket
-            .set_read_timeout(Some(
-                deadline.saturating_duration_since(Instant::now()).max(Duration::from_micros(1)),
-            ))
-            .unwrap();
+        let left = deadline.saturating_duration_since(Instant::now());
+        socket.set_read_timeout(Some(left.max(Duration::from_micros(1)))).unwrap();
         socket.recv(&mut [0; 512]).is_ok()
     };
     sockets.iter().filter(replied).count()

@@ -151,10 +151,8 @@ impl Host {
     /// Starts a program that runs until the host goes or [`Self::stop_programs`] is called.
     pub fn start(&self, line: &str) {
         let child = self.command(line).stdin(Stdio::null()).stdout(Stdio::null()).spawn();
-        self.processes
-            .lock()
-            .unwrap()
-            .push(child.unwrap_or_else(|error| panic!("cannot start `{line}`: {error}")));
+        let child = child.unwrap_or_else(|error| panic!("cannot start `{line}`: {error}"));
+        self.processes.lock().unwrap().push(child);
     }
 
     pub fn stop_programs(&self) {
@@ -171,10 +169,8 @@ impl Host {
             .stdout(log.try_clone().unwrap())
             .stderr(log)
             .spawn();
-        self.daemons.lock().unwrap().insert(
-            name.into(),
-            child.unwrap_or_else(|error| panic!("cannot start `{line}`: {error}")),
-        );
+        let child = child.unwrap_or_else(|error| panic!("cannot start `{line}`: {error}"));
+        self.daemons.lock().unwrap().insert(name.into(), child);
     }
 
     /// Kills the daemon, and says whether there was one.

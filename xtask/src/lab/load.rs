@@ -50,7 +50,8 @@ impl Host {
                     inbox.receive(BATCH, &socket).into_iter().unzip();
                 inbox.buffers.iter_mut().for_each(|query| query[2] |= 0x80);
                 let replies = inbox.buffers.iter().zip(lengths);
-                let replies: Vec<_> = replies.map(|(it, len)| [IoSlice::new(&it[..len])]).collect();
+                let replies: Vec<_> =
+                    replies.map(|(reply, len)| [IoSlice::new(&reply[..len])]).collect();
                 let flags = MsgFlags::empty();
                 let _ = sendmmsg(socket.as_raw_fd(), &mut outbox, &replies, clients, [], flags);
             }
@@ -121,9 +122,9 @@ impl ReceiveBatch {
         socket: &UdpSocket,
     ) -> Vec<(Option<SockaddrStorage>, usize)> {
         let mut slices: Vec<_> =
-            self.buffers[..most].iter_mut().map(|it| [IoSliceMut::new(it)]).collect();
+            self.buffers[..most].iter_mut().map(|buffer| [IoSliceMut::new(buffer)]).collect();
         let flags = MsgFlags::MSG_WAITFORONE;
         let received = recvmmsg(socket.as_raw_fd(), &mut self.headers, &mut slices, flags, None);
-        received.into_iter().flatten().map(|it| (it.address, it.bytes)).collect()
+        received.into_iter().flatten().map(|datagram| (datagram.address, datagram.bytes)).collect()
     }
 }

@@ -7,16 +7,16 @@ use socket2::{Domain, Protocol, Socket, Type};
 
 use super::host::Host;
 
-pub struct Raw(Socket);
+pub struct RawSocket(Socket);
 
 impl Host {
-    pub fn raw(&self) -> Raw {
+    pub fn raw(&self) -> RawSocket {
         let protocol = Protocol::from(nix::libc::IPPROTO_RAW);
-        Raw(self.within(|| Socket::new(Domain::IPV4, Type::RAW, Some(protocol))).unwrap())
+        RawSocket(self.within(|| Socket::new(Domain::IPV4, Type::RAW, Some(protocol))).unwrap())
     }
 }
 
-impl Raw {
+impl RawSocket {
     pub fn send(&self, packet: &[u8]) {
         let to = Ipv4Addr::from_octets(packet[16..20].try_into().unwrap());
         self.0.send_to(packet, &SocketAddr::from((to, 0)).into()).unwrap();
@@ -24,7 +24,8 @@ impl Raw {
 }
 
 fn header(from: IpAddr, to: IpAddr, id: u16) -> Ipv4Header {
-    let (IpAddr::V4(from), IpAddr::V4(to)) = (from, to) else { panic!("not IPv4") };
+    let IpAddr::V4(from) = from else { panic!("not IPv4") };
+    let IpAddr::V4(to) = to else { panic!("not IPv4") };
     let header = Ipv4Header::new(0, 64, IpNumber::UDP, from.octets(), to.octets()).unwrap();
     Ipv4Header { identification: id, dont_fragment: false, ..header }
 }
@@ -44,7 +45,8 @@ pub fn udp(from: SocketAddr, to: SocketAddr, id: u16, data: &[u8]) -> Vec<u8> {
 pub fn tcp(from: SocketAddr, to: SocketAddr, seq: u32, data: &[u8]) -> Vec<u8> {
     let mut packet = Vec::new();
     let step = ip(from.ip(), to.ip(), 0).tcp(from.port(), to.port(), seq, 1024);
-    if data.is_empty() { step.syn() } else { step }.write(&mut packet, data).unwrap();
+    let step = if data.is_empty() { step.syn() } else { step };
+    step.write(&mut packet, data).unwrap();
     packet
 }
 

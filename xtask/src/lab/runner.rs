@@ -92,33 +92,38 @@ pub fn start(whydns: &Path, selection: &TestChoice) -> Result<()> {
 pub fn run(selection: &TestChoice) -> Result<()> {
     let in_vm = slowness() > 1;
     let vm_has_tcx = env::var("LAB_IN_VM").is_ok_and(|kernel| kernel != vm::KERNELS[0]);
-    let wanted = |case: &LabTest| {
-        let (by_default, in_full) = match case.needs {
-            Needs::Vm => (in_vm, in_vm),
-            Needs::Long => (false, !in_vm),
-            Needs::Tools | Needs::Quiet => (!in_vm, !in_vm),
-            Needs::Nothing => (!in_vm, true),
-            Needs::BothKernels => (true, true),
-            Needs::Tcx => (!in_vm || vm_has_tcx, !in_vm || vm_has_tcx),
+    let wanted = |test: &LabTest| {
+        let by_default = match test.needs {
+            Needs::Vm => in_vm,
+            Needs::Nothing | Needs::Tools | Needs::Quiet => !in_vm,
+            Needs::BothKernels => true,
+            Needs::Tcx => !in_vm || vm_has_tcx,
+            Needs::Long | Needs::Soak | Needs::Bench | Needs::VmBench => false,
+        };
+        let in_full = match test.needs {
+            Needs::Vm => in_vm,
+            Needs::Long | Needs::Tools | Needs::Quiet => !in_vm,
+            Needs::Nothing | Needs::BothKernels => true,
+            Needs::Tcx => !in_vm || vm_has_tcx,
             Needs::Soak | Needs::Bench | Needs::VmBench => {
-                (false, !selection.patterns.is_empty() && in_vm == (case.needs == Needs::VmBench))
+                !selection.patterns.is_empty() && in_vm == (test.needs == Needs::VmBench)
             }
         };
         // Emulation is slow, so the VM repeats the rest of the lab over IPv4 only, unless asked.
-        let repeat =
-            in_vm && !by_default && case.name.ends_with("v6") && selection.patterns.is_empty();
-        !repeat && selection.includes(&case.name, by_default, in_full)
+        let ipv6_repeat =
+            in_vm && !by_default && test.name.ends_with("v6") && selection.patterns.is_empty();
+        !ipv6_repeat && selection.includes(&test.name, by_default, in_full)
     };
     let (alone, together): (Vec<_>, Vec<_>) =
-        scenarios::all().into_iter().filter(wanted).partition(|case| {
-            !matches!(case.needs, Needs::Nothing | Needs::BothKernels | Needs::Tcx | Needs::Tools)
+        scenarios::all().into_iter().filter(wanted).partition(|test| {
+            !matches!(test.needs, Needs::Nothing | Needs::BothKernels | Needs::Tcx | Needs::Tools)
         });
     ensure!(alone.len() + together.len() > 0, "no scenario has such a name");
 
     let mut results = Vec::new();
     let at_once = workers::cores() * if in_vm { 1 } else { PER_CORE };
-    for (cases, width) in [(together, at_once), (alone, 1)] {
-        results.extend(workers::share(cases.into_iter(), width, |case| supervise(&case.name)));
+    for (tests, width) in [(together, at_once), (alone, 1)] {
+        results.extend(workers::share(tests.into_iter(), width, |test| supervise(&test.name)));
     }
     let passed = TestResult::Passed.count(&results);
     let failed = TestResult::Failed.count(&results);
@@ -184,13 +189,13 @@ fn supervise(name: &str) -> TestResult {
 
 /// Runs one scenario, as the first process of its sandbox.
 pub fn run_one(name: &str) -> Result<()> {
-    let Some(case) = scenarios::all().into_iter().find(|case| case.name == name) else {
+    let Some(test) = scenarios::all().into_iter().find(|test| test.name == name) else {
         bail!("no scenario is called {name}")
     };
     sandbox::enter()?;
-    let long = matches!(case.needs, Needs::Long | Needs::Soak | Needs::Bench);
+    let long = matches!(test.needs, Needs::Long | Needs::Soak | Needs::Bench);
     limit_time(if long { LONG_TIME_LIMIT } else { TIME_LIMIT * slowness() });
-    (case.run)(&Lab::new(case.families));
+    (test.run)(&Lab::new(test.families));
     Ok(())
 }
 

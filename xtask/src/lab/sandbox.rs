@@ -35,7 +35,9 @@ pub fn enter() -> Result<()> {
     mount(Some("tmpfs"), "/run", Some("tmpfs"), MsFlags::empty(), None::<&str>)?;
     fs::create_dir(SCRATCH)?;
     // With systemd it is a link into the /run that has just been covered.
-    if let (true, Some(folder)) = (resolv_conf.starts_with("/run"), resolv_conf.parent()) {
+    if resolv_conf.starts_with("/run")
+        && let Some(folder) = resolv_conf.parent()
+    {
         fs::create_dir_all(folder)?;
         fs::write(&resolv_conf, "")?;
     }

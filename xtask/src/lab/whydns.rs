@@ -92,7 +92,14 @@ pub fn assert_refused(output: &Output, message: &str) {
 /// A process whose output is gathered line by line.
 pub struct Process {
     child: Child,
-    output: Arc<(Mutex<Lines>, Condvar)>,
+    output: Arc<SharedLines>,
+}
+
+/// A process's output, shared between the thread that reads it and the threads that wait for it.
+#[derive(Default)]
+struct SharedLines {
+    lines: Mutex<Lines>,
+    changed: Condvar,
 }
 
 #[derive(Default)]
@@ -113,27 +120,27 @@ impl Process {
             .expect("cannot start");
         // The command keeps its ends of the pipe, which would hide the end of the output.
         command.stdout(Stdio::null()).stderr(Stdio::null());
-        let output = Arc::new((Mutex::new(Lines::default()), Condvar::new()));
+        let output = Arc::new(SharedLines::default());
         let shared = output.clone();
         std::thread::spawn(move || {
             for line in BufReader::new(reader).lines().map_while(Result::ok) {
                 let value = serde_json::from_str(&line).unwrap_or(Value::String(line));
-                shared.0.lock().unwrap().all.push((Instant::now(), value));
-                shared.1.notify_all();
+                shared.lines.lock().unwrap().all.push((Instant::now(), value));
+                shared.changed.notify_all();
             }
-            shared.0.lock().unwrap().ended = true;
-            shared.1.notify_all();
+            shared.lines.lock().unwrap().ended = true;
+            shared.changed.notify_all();
         });
         Self { child, output }
     }
 
     pub fn lines(&self) -> Vec<Value> {
-        self.output.0.lock().unwrap().all.iter().map(|(_, line)| line.clone()).collect()
+        self.output.lines.lock().unwrap().all.iter().map(|(_, line)| line.clone()).collect()
     }
 
     /// The lines so far that fit `pattern`.
     pub fn seen(&self, pattern: &Value) -> Vec<Value> {
-        let lines = self.output.0.lock().unwrap();
+        let lines = self.output.lines.lock().unwrap();
         lines.all.iter().map(|(_, line)| line).filter(|line| fits(line, pattern)).cloned().collect()
     }
 
@@ -141,7 +148,7 @@ impl Process {
     #[track_caller]
     pub fn nth(&self, count: usize, pattern: &Value) -> (Instant, Value) {
         let deadline = Instant::now() + patience();
-        let mut lines = self.output.0.lock().unwrap();
+        let mut lines = self.output.lines.lock().unwrap();
         let mut checked = 0;
         let mut found = 0;
         loop {
@@ -158,7 +165,7 @@ impl Process {
                 drop(lines);
                 panic!("expected {count} of {pattern}, and got {found}");
             };
-            lines = self.output.1.wait_timeout(lines, left).unwrap().0;
+            lines = self.output.changed.wait_timeout(lines, left).unwrap().0;
         }
     }
 
@@ -179,7 +186,7 @@ impl Process {
     #[track_caller]
     pub fn wait(&mut self) -> ExitStatus {
         wait_for("the process to end", || {
-            self.child.try_wait().unwrap().filter(|_| self.output.0.lock().unwrap().ended)
+            self.child.try_wait().unwrap().filter(|_| self.output.lines.lock().unwrap().ended)
         })
     }
 }
@@ -188,7 +195,9 @@ impl Drop for Process {
     fn drop(&mut self) {
         let _ = self.child.kill();
         let _ = self.child.wait();
-        if let (true, Ok(lines)) = (std::thread::panicking(), self.output.0.lock()) {
+        if std::thread::panicking()
+            && let Ok(lines) = self.output.lines.lock()
+        {
             // Everything unusual, and the last few of the rest.
             let routine = |line: &Value| line["verdict"] == "ok";
             let recent = lines.all.len().saturating_sub(6);
@@ -206,9 +215,11 @@ impl Drop for Process {
 }
 
 /// `whydns trace -o json`.
-pub struct Trace(pub Process);
+pub struct Trace {
+    pub process: Process,
+}
 
-fn typed(kind: &str, mut pattern: Value) -> Value {
+fn with_type(kind: &str, mut pattern: Value) -> Value {
     pattern["type"] = kind.into();
     pattern
 }
@@ -222,14 +233,14 @@ impl Trace {
 
     #[track_caller]
     pub fn of(command: &mut Command) -> Self {
-        let trace = Self(Process::spawn(command));
+        let trace = Self { process: Process::spawn(command) };
         trace.ready();
         trace
     }
 
     #[track_caller]
     pub fn ready(&self) -> Value {
-        self.0.expect(json!({"type": "ready", "schema": 1}))
+        self.process.expect(json!({"type": "ready", "schema": 1}))
     }
 
     /// Checks that the record which announced the capture fits `pattern`.
@@ -252,14 +263,14 @@ impl Trace {
     /// Waits for `count` queries that fit, and returns the last.
     #[track_caller]
     pub fn queries(&self, count: usize, pattern: Value) -> Value {
-        self.0.nth(count, &typed("query", pattern)).1
+        self.process.nth(count, &with_type("query", pattern)).1
     }
 
     /// Waits for a finding to open.
     #[track_caller]
     pub fn finding(&self, mut pattern: Value) -> Value {
         pattern["state"] = "open".into();
-        self.0.expect(typed("finding", pattern))
+        self.process.expect(with_type("finding", pattern))
     }
 
     /// Keeps `traffic` going until `finding` resolves.
@@ -268,16 +279,16 @@ impl Trace {
         let resolved = json!({"type": "finding", "state": "resolved", "id": finding["id"]});
         wait_for("the finding to resolve", || {
             traffic();
-            self.0.seen(&resolved).pop()
+            self.process.seen(&resolved).pop()
         });
     }
 
     /// Stops it, and returns its summary.
     #[track_caller]
     pub fn stop(&mut self) -> Value {
-        self.0.signal(Signal::SIGINT);
-        assert_eq!(self.0.wait().code(), Some(0));
-        self.0.expect(json!({"type": "summary"}))
+        self.process.signal(Signal::SIGINT);
+        assert_eq!(self.process.wait().code(), Some(0));
+        self.process.expect(json!({"type": "summary"}))
     }
 
     /// Stops it, and checks that these were the only kinds of fault that it ever found.
@@ -285,7 +296,7 @@ impl Trace {
     #[track_caller]
     pub fn found_only(mut self, kinds: &[&str]) -> Vec<Value> {
         let summary = self.stop();
-        for finding in self.0.seen(&json!({"type": "finding"})) {
+        for finding in self.process.seen(&json!({"type": "finding"})) {
             let kind = finding["kind"].as_str().unwrap();
             assert!(
                 kinds.contains(&kind) || ["blind_spot", "search_path"].contains(&kind),
@@ -293,7 +304,7 @@ impl Trace {
             );
         }
         assert_fits(&summary, json!({"events_lost": 0, "records_lost": 0}));
-        self.0.seen(&json!({"type": "query"}))
+        self.process.seen(&json!({"type": "query"}))
     }
 
     /// Waits for a finding that fits `pattern`, stops the trace, and checks that it never found
@@ -309,9 +320,9 @@ impl Trace {
     pub fn healthy(self, count: usize) -> Vec<Value> {
         self.queries(count, json!({}));
         let queries = self.found_only(&[]);
-        queries
-            .iter()
-            .for_each(|query| assert_fits(query, json!({"verdict": "ok", "reason": null})));
+        for query in &queries {
+            assert_fits(query, json!({"verdict": "ok", "reason": null}));
+        }
         assert_eq!(queries.len(), count, "{queries:#?}");
         queries
     }

@@ -55,7 +55,7 @@ pub fn build(whydns: &Path) -> Result<PathBuf> {
     }
     for notice in ["/usr/share/doc/libc6/copyright", "/usr/share/doc/libgcc-s1/copyright"]
         .into_iter()
-        .filter(|it| Path::new(it).exists())
+        .filter(|notice| Path::new(notice).exists())
     {
         copy(Path::new(notice), files.path(), notice)?;
     }

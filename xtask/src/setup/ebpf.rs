@@ -129,7 +129,7 @@ fn linker(sysroot: &Path) -> Result<PathBuf> {
         let llvm = tempfile::tempdir()?;
         let mut libraries = fs::read_dir(sysroot.join("lib"))?.flatten();
         let library =
-            libraries.find(|it| it.file_name().to_string_lossy().starts_with("libLLVM.so."));
+            libraries.find(|entry| entry.file_name().to_string_lossy().starts_with("libLLVM.so."));
         let library = library
             .context("this Rust toolchain has no LLVM library of its own; use one from rustup")?;
         fs::create_dir(llvm.path().join("lib"))?;

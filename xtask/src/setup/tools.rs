@@ -100,7 +100,7 @@ pub fn kubernetes() -> Result<()> {
 /// The `aws` command, and moto to stand in for EC2.
 fn aws() -> Result<()> {
     const PACKAGES: &str = "awscli==1.46.3 moto[ec2]==5.2.7 flask==3.1.3 flask-cors==6.0.5";
-    once("aws", PACKAGES, "with pip", |prefix| {
+    install_once("aws", PACKAGES, "with pip", |prefix| {
         let environment = || command("python3 -m venv --clear").arg(prefix).read();
         if environment().is_err() {
             apt_install(&["python3-venv"])?;
@@ -116,7 +116,7 @@ fn aws() -> Result<()> {
 }
 
 /// Fills the cache's folder `name` by `install`, unless it holds what is `wanted`, and returns it.
-fn once(
+fn install_once(
     name: &str,
     wanted: &str,
     how: &str,
@@ -171,7 +171,7 @@ pub fn apt_update() {
 
 /// Installs conda-forge packages into the cache's folder `name`, and returns that.
 pub fn conda(name: &str, packages: &[&str]) -> Result<PathBuf> {
-    once(name, &packages.join(" "), "from conda-forge", |prefix| {
+    install_once(name, &packages.join(" "), "from conda-forge", |prefix| {
         let mut create = std::process::Command::new(conda_client()?);
         create.args([
             "create",
@@ -190,7 +190,7 @@ fn conda_client() -> Result<PathBuf> {
         return Ok(client);
     }
     apt(&[("curl", "curl")])?;
-    let client = local("micromamba")?;
+    let client = local_program("micromamba")?;
     let platform = if cfg!(target_arch = "aarch64") { "aarch64" } else { "64" };
     eprintln!("Installing micromamba, from its makers' releases, as {}", client.display());
     let release = format!(
@@ -210,7 +210,7 @@ fn conda_client() -> Result<PathBuf> {
 }
 
 /// The place for a program that no package brings.
-fn local(program: &str) -> Result<PathBuf> {
+fn local_program(program: &str) -> Result<PathBuf> {
     let folder = cache().join("local/bin");
     fs::create_dir_all(&folder)?;
     Ok(folder.join(program))
@@ -223,7 +223,7 @@ fn musl_client() -> Result<()> {
             struct addrinfo *found;\n\
             return count != 2 || getaddrinfo(words[1], 0, 0, &found) != 0;\n\
         }\n";
-    let program = local("musl-resolve")?;
+    let program = local_program("musl-resolve")?;
     if !program.exists() {
         let source = tempfile::Builder::new().suffix(".c").tempfile()?;
         fs::write(&source, SOURCE)?;

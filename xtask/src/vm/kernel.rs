@@ -76,11 +76,8 @@ pub fn initramfs(folder: &Path, whydns: &Path, kernel: &Path, release: &str) -> 
         fs::create_dir_all(root.join(name))?;
     }
     for program in PROGRAMS {
-        install(
-            &find(program).with_context(|| format!("no {program}"))?,
-            &root,
-            &format!("bin/{program}"),
-        )?;
+        let source = find(program).with_context(|| format!("no {program}"))?;
+        install(&source, &root, &format!("bin/{program}"))?;
     }
     install(whydns, &root, "bin/whydns")?;
     install(&env::current_exe()?, &root, "bin/xtask")?;

@@ -46,7 +46,7 @@ fn query_names_reach_only_authorised_readers(cluster: &Cluster) {
         stream.read_exact(&mut head).unwrap();
         String::from_utf8_lossy(&head[9..]).into_owned()
     };
-    let with = |method: &str, token: &str| {
+    let check_status = |method: &str, token: &str| {
         status(
             9654,
             format!(
@@ -56,13 +56,13 @@ fn query_names_reach_only_authorised_readers(cluster: &Cluster) {
         )
     };
     let token = |arguments: &str| cluster.kubectl(&format!("create token {arguments}"));
-    let own = cluster
+    let pods_own_token = cluster
         .kubectl("-n shop exec host -- cat /var/run/secrets/kubernetes.io/serviceaccount/token");
     let reader = token("-n whydns whydns-reader --audience whydns");
     for (method, token, expected) in [
         ("GET", "", "401"),
         ("GET", "guess", "401"),
-        ("GET", &own, "401"),
+        ("GET", &pods_own_token, "401"),
         // Any pod can have a token of its own with our audience.
         ("GET", &token("-n shop default --audience whydns"), "403"),
         ("GET", &token("-n whydns whydns-reader"), "401"),
@@ -70,7 +70,7 @@ fn query_names_reach_only_authorised_readers(cluster: &Cluster) {
         ("GET", &"x".repeat(20_000), "431"),
         ("GET", &reader, "200"),
     ] {
-        assert_eq!(with(method, token), expected, "{method} with {token:.40}");
+        assert_eq!(check_status(method, token), expected, "{method} with {token:.40}");
     }
     assert_eq!(status(9653, "GET /v1/trace HTTP/1.1\r\n\r\n".into()), "404");
 }
@@ -142,25 +142,20 @@ fn a_remote_trace_filters_by_pod_and_writes_pcapng(cluster: &Cluster) {
         "kubectl whydns trace -n shop --pod api -o json --pcap {}",
         pcap.display()
     ));
-    let by_pod =
-        Trace::of(plugin.env(
-            "PATH",
-            format!("{}:{}", path("plugins").display(), std::env::var("PATH").unwrap()),
-        ));
+    let search_path = format!("{}:{}", path("plugins").display(), std::env::var("PATH").unwrap());
+    let by_pod = Trace::of(plugin.env("PATH", search_path));
     let by_label = cluster.trace("--node Node-A -l 'app in (web)'");
     assert!(
         cluster.resolves(&web, NAME)
             && cluster.resolves(&api, NAME)
             && cluster.resolves(&web, NAME)
     );
-    by_label
-        .healthy(4)
-        .iter()
-        .for_each(|query| assert_fits(query, json!({"client": {"pod": "web"}})));
-    by_pod
-        .healthy(2)
-        .iter()
-        .for_each(|query| assert_fits(query, json!({"client": {"pod": "api"}})));
+    for query in by_label.healthy(4) {
+        assert_fits(&query, json!({"client": {"pod": "web"}}));
+    }
+    for query in by_pod.healthy(2) {
+        assert_fits(&query, json!({"client": {"pod": "api"}}));
+    }
     let comments =
         cluster.router.run(&format!("tshark -n -r {} -T fields -e frame.comment", pcap.display()));
     assert_eq!(comments, "pod=shop/api verdict=ok\n".repeat(4));

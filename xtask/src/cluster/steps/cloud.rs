@@ -26,7 +26,7 @@ fn explain_names_the_security_group(cluster: &Cluster) {
         "explain shop/api",
         json!({"findings": [{"confidence": "corroborated"}], "aws": null}),
     );
-    let command = || ec2.around(cluster.whydns("explain shop/api --aws -o json"));
+    let command = || ec2.aimed_at_mock(cluster.whydns("explain shop/api --aws -o json"));
     let denied_by = |id: &str| {
         ec2.relay.lock().unwrap().actions.clear();
         let (status, answer) = answer_of(&mut command());
@@ -35,14 +35,9 @@ fn explain_names_the_security_group(cluster: &Cluster) {
             json!({"aws": [{"allowed": false, "denials": [{"id": id}]}], "findings": [{"confidence": "confirmed", "message": containing(id)}]}),
         );
         assert_eq!(status, 1);
-        assert!(
-            ec2.relay
-                .lock()
-                .unwrap()
-                .actions
-                .iter()
-                .all(|action| action.starts_with("Describe") || action.starts_with("Get"))
-        );
+        let only_reads =
+            |action: &String| action.starts_with("Describe") || action.starts_with("Get");
+        assert!(ec2.relay.lock().unwrap().actions.iter().all(only_reads));
         answer["aws"][0]["denials"][0]["command"].as_str().unwrap().to_owned()
     };
     let allowed = || {
@@ -53,30 +48,30 @@ fn explain_names_the_security_group(cluster: &Cluster) {
     };
 
     ec2.relay.lock().unwrap().throttle = 2;
-    ec2.around(cluster.command(&denied_by(&ec2.server_group))).read().unwrap();
+    ec2.aimed_at_mock(cluster.command(&denied_by(&ec2.server_group))).read().unwrap();
     assert!(ec2.relay.lock().unwrap().pages > 0);
     allowed();
 
     ec2.aws(&format!("create-network-acl-entry --network-acl-id {} --egress --rule-number 50 --protocol udp --port-range From=1024,To=65535 --cidr-block 10.0.1.0/24 --rule-action deny", ec2.acl));
-    ec2.around(cluster.command(&denied_by(&ec2.acl))).read().unwrap();
+    ec2.aimed_at_mock(cluster.command(&denied_by(&ec2.acl))).read().unwrap();
 
     // The DNS pod moves to an interface and a group of its own, which then admits a prefix list.
     let ip = backends[0]["status"]["podIP"].as_str().unwrap();
-    let old = &ec2.server_interface;
+    let old_interface = &ec2.server_interface;
     let subnet = &ec2.server_subnet;
     ec2.aws(&format!(
-        "unassign-private-ip-addresses --network-interface-id {old} --private-ip-addresses {ip}"
+        "unassign-private-ip-addresses --network-interface-id {old_interface} --private-ip-addresses {ip}"
     ));
-    let own = ec2.aws(&format!(
+    let own_group = ec2.aws(&format!(
         "create-security-group --vpc-id {} --group-name dns --description dns --query GroupId",
         ec2.vpc
     ));
     ec2.aws(&format!(
-        "create-network-interface --subnet-id {subnet} --private-ip-address {ip} --groups {own}"
+        "create-network-interface --subnet-id {subnet} --private-ip-address {ip} --groups {own_group}"
     ));
-    denied_by(&own);
+    denied_by(&own_group);
     let list = ec2.aws("create-managed-prefix-list --prefix-list-name pods --entries Cidr=10.0.1.0/24 --max-entries 1 --address-family IPv4 --query PrefixList.PrefixListId");
-    ec2.aws(&format!("authorize-security-group-ingress --group-id {own} --ip-permissions IpProtocol=udp,FromPort=1,ToPort=1000,PrefixListIds=[{{PrefixListId={list}}}]"));
+    ec2.aws(&format!("authorize-security-group-ingress --group-id {own_group} --ip-permissions IpProtocol=udp,FromPort=1,ToPort=1000,PrefixListIds=[{{PrefixListId={list}}}]"));
     allowed();
 
     let fails_with = |mut command: std::process::Command, message: &str| {

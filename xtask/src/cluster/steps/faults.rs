@@ -23,17 +23,17 @@ steps! {
     a_service_without_endpoints_is_named: Both;
 }
 
-fn from(pod: &str) -> Value {
+fn shop_pod(pod: &str) -> Value {
     json!({"namespace": "shop", "pod": pod, "workload": pod})
 }
 
 fn a_misconfigured_kubelet_is_named(cluster: &Cluster) {
-    let clients = [("typo", "10.100.0.10"), ("joined", "169.254.20.10,172.20.0.10")].map(
-        |(name, setting)| {
-            cluster.near.start_kubelet(&[setting.into()]);
-            cluster.client(name)
-        },
-    );
+    let client_with_cluster_dns = |name: &str, setting: &str| {
+        cluster.near.start_kubelet(&[setting.into()]);
+        cluster.client(name)
+    };
+    let typo = client_with_cluster_dns("typo", "10.100.0.10");
+    let joined = client_with_cluster_dns("joined", "169.254.20.10,172.20.0.10");
     // Pods keep their resolv.conf when the kubelet is put right.
     cluster.near.start_kubelet(&[cluster.service.to_string()]);
     let fixed = cluster.client("fixed");
@@ -43,12 +43,12 @@ fn a_misconfigured_kubelet_is_named(cluster: &Cluster) {
     assert_fits(&audit, expected);
 
     let trace = cluster.trace("--node node-a");
-    assert!(!cluster.resolves(&clients[0], NAME) && !cluster.resolves(&clients[1], NAME));
-    assert!(cluster.resolves(&clients[1], "www.example.com") && cluster.resolves(&fixed, NAME));
+    assert!(!cluster.resolves(&typo, NAME) && !cluster.resolves(&joined, NAME));
+    assert!(cluster.resolves(&joined, "www.example.com") && cluster.resolves(&fixed, NAME));
     trace.finding(json!({"reason": "not_cluster_dns", "message": "shop/typo asked 10.100.0.10, but cluster DNS is 172.20.0.10"}));
-    trace.finding(json!({"reason": "node_resolver_fallback", "confidence": "observed", "affected": [from("joined")]}));
-    trace.query(json!({"verdict": "wrong_nameserver", "client": from("typo")}));
-    trace.query(json!({"verdict": "ok", "client": from("fixed")}));
+    trace.finding(json!({"reason": "node_resolver_fallback", "confidence": "observed", "affected": [shop_pod("joined")]}));
+    trace.query(json!({"verdict": "wrong_nameserver", "client": shop_pod("typo")}));
+    trace.query(json!({"verdict": "ok", "client": shop_pod("fixed")}));
     trace.found_only(&["wrong_nameserver"]);
     for object in ["-n shop pod typo", "node node-a"] {
         wait_until("the Event", || {
@@ -60,25 +60,24 @@ fn a_misconfigured_kubelet_is_named(cluster: &Cluster) {
 fn one_blocked_backend_is_named(cluster: &Cluster) {
     let api = cluster.client("api");
     let backends = cluster.scale_dns(1, 1);
-    let on = |node: &str| {
-        backends.iter().find(|pod| pod["spec"]["nodeName"] == node).unwrap()["metadata"]["name"]
-            .as_str()
-            .unwrap()
+    let backend_on = |node: &str| {
+        let pod = backends.iter().find(|pod| pod["spec"]["nodeName"] == node).unwrap();
+        pod["metadata"]["name"].as_str().unwrap()
     };
     let trace = cluster.trace("--node node-a");
     cluster.block();
     let answered = api.ask(cluster.service, 60);
     assert!((8..=52).contains(&answered), "{answered} of 60 were answered");
-    let far = json!({"pod": on("node-b"), "node": "node-b"});
+    let far = json!({"pod": backend_on("node-b"), "node": "node-b"});
     trace.queries(
         60 - answered,
-        json!({"verdict": "lost_in_network", "client": from("api"), "backend": far}),
+        json!({"verdict": "lost_in_network", "client": shop_pod("api"), "backend": far}),
     );
     trace.queries(
         answered,
-        json!({"verdict": "ok", "backend": {"pod": on("node-a"), "node": "node-a"}}),
+        json!({"verdict": "ok", "backend": {"pod": backend_on("node-a"), "node": "node-a"}}),
     );
-    let finding = trace.finding(json!({"kind": "path_blocked", "backend": far, "message": containing(on("node-a")), "next_step": "~network ACLs of node-b"}));
+    let finding = trace.finding(json!({"kind": "path_blocked", "backend": far, "message": containing(backend_on("node-a")), "next_step": "~network ACLs of node-b"}));
     cluster.unblock();
     trace.resolves(&finding, || assert_eq!(api.ask(cluster.service, 2), 2));
     trace.found_only(&["path_blocked"]);
@@ -94,7 +93,7 @@ fn a_tainted_node_without_dns_is_diagnosed(cluster: &Cluster) {
     cluster.kubectl("taint node node-a dedicated-");
     assert_eq!(answered, 0);
     for backend in cluster.dns_pods() {
-        trace.finding(json!({"kind": "path_blocked", "backend": {"pod": backend["metadata"]["name"]}, "affected": [from("job")]}));
+        trace.finding(json!({"kind": "path_blocked", "backend": {"pod": backend["metadata"]["name"]}, "affected": [shop_pod("job")]}));
     }
     trace.found_only(&["path_blocked"]);
 }
@@ -104,7 +103,7 @@ fn a_firewall_on_the_node_is_named(cluster: &Cluster) {
     let trace = cluster.trace("-n shop --pod api");
     cluster.near.drop_forwarded_queries();
     assert!(!cluster.resolves(&api, NAME));
-    trace.queries(2, json!({"verdict": "dropped_on_node", "reason": "netfilter", "direction": "query", "client": from("api")}));
+    trace.queries(2, json!({"verdict": "dropped_on_node", "reason": "netfilter", "direction": "query", "client": shop_pod("api")}));
     let finding = trace.finding(json!({"kind": "dropped_on_node", "message": "~from shop/api"}));
     assert!(!finding.to_string().contains("endpoints"), "{finding}");
     trace.found_only(&["dropped_on_node"]);
@@ -117,8 +116,8 @@ fn missing_service_rules_are_named(cluster: &Cluster) {
     cluster.install_whydns(&format!("--set apiServer={}", plane::SERVER));
     let trace = cluster.trace("--node node-a");
     assert_eq!(api.ask(cluster.service, 4), 0);
-    trace.queries(4, json!({"verdict": "service_not_programmed", "client": from("api")}));
-    trace.sole_finding(json!({"kind": "service_not_programmed", "affected": [from("api")]}));
+    trace.queries(4, json!({"verdict": "service_not_programmed", "client": shop_pod("api")}));
+    trace.sole_finding(json!({"kind": "service_not_programmed", "affected": [shop_pod("api")]}));
     cluster.near.start_proxy(cluster.near.proxy_mode());
     cluster.scale_dns(0, 2);
     cluster.install_whydns("--reset-values");
@@ -129,10 +128,10 @@ fn a_stale_conntrack_entry_is_named(cluster: &Cluster) {
     let trace = cluster.trace("--node node-a");
     let socket = api.socket(cluster.service);
     assert!(exchange(&socket, cluster.service, 1));
-    let first = trace.query(json!({"id": 1, "client": from("api")}));
-    let [pod, old, client] =
-        [&first["backend"]["pod"], &first["backend"]["ip"], &first["client"]["ip"]]
-            .map(|it| it.as_str().unwrap());
+    let first = trace.query(json!({"id": 1, "client": shop_pod("api")}));
+    let pod = first["backend"]["pod"].as_str().unwrap();
+    let old = first["backend"]["ip"].as_str().unwrap();
+    let client = first["client"]["ip"].as_str().unwrap();
     cluster.kubectl(&format!("-n kube-system delete pod {pod}"));
     cluster.scale_dns(0, 2);
     // Today's kube-proxy clears the entry. This puts back what those with the bug left.
@@ -145,13 +144,14 @@ fn a_stale_conntrack_entry_is_named(cluster: &Cluster) {
     let finding = wait_for("the grace for a departed endpoint to pass", || {
         id += 1;
         assert!(!exchange(&socket, service, id));
-        trace.0.seen(&json!({"type": "finding", "kind": "stale_backend"})).pop()
+        trace.process.seen(&json!({"type": "finding", "kind": "stale_backend"})).pop()
     });
     assert_fits(
         &finding,
-        json!({"reason": "endpoint_gone", "backend": {"pod": pod, "ip": old}, "affected": [from("api")]}),
+        json!({"reason": "endpoint_gone", "backend": {"pod": pod, "ip": old}, "affected": [shop_pod("api")]}),
     );
-    cluster.near.run(finding["next_step"].as_str().unwrap().split('`').nth(1).unwrap());
+    let suggested_command = finding["next_step"].as_str().unwrap().split('`').nth(1).unwrap();
+    cluster.near.run(suggested_command);
     assert!(exchange(&socket, service, 999), "the suggested command did not help");
     cluster.near.stop_proxy();
 }
@@ -170,7 +170,7 @@ fn a_service_without_endpoints_is_named(cluster: &Cluster) {
     assert_eq!(answered(&sockets), 0);
     trace.queries(
         30,
-        json!({"verdict": "resolver_unavailable", "reason": "no_endpoints", "client": from("api")}),
+        json!({"verdict": "resolver_unavailable", "reason": "no_endpoints", "client": shop_pod("api")}),
     );
     trace.finding(json!({"reason": "no_endpoints", "message": "~kube-system/kube-dns"}));
     trace.found_only(&["resolver_unavailable"]);

@@ -100,42 +100,56 @@ fn every_cluster_view_shows_a_blocked_backend(cluster: &Cluster) {
     cluster.await_answer("status --since 1s", json!({"findings": []}));
 }
 
+/// One of the faults that a client sees as the same timeout.
+struct LookAlike<'a> {
+    cause: &'a str,
+    break_it: &'a dyn Fn(),
+    /// A pattern for the finding that the fault must raise.
+    finding: Value,
+    /// The number of queries that arrive at the backend's node.
+    arrived: u32,
+    /// The number of queries that the backend answers.
+    answered: u32,
+}
+
 fn four_look_alike_faults_are_told_apart(cluster: &Cluster) {
     let backend = cluster.scale_dns(0, 1).remove(0);
-    let signal = |signal| {
+    let signal_coredns = |signal| {
         for pid in sandbox::processes("cmdline", "coredns\0-conf") {
             send_signal(pid, signal).unwrap();
         }
     };
-    // The cause, how to bring it about, its finding, and how many queries arrive and are answered.
-    type LookAlike<'a> = (&'a str, &'a dyn Fn(), Value, [u32; 2]);
-    let cases: [LookAlike<'_>; 4] = [
-        (
-            "path_blocked",
-            &|| cluster.block(),
-            json!({"kind": "path_blocked", "direction": "query"}),
-            [0, 0],
-        ),
-        (
-            "return_path_blocked",
-            &|| cluster.router.nft("add rule inet filter acls udp sport 53 drop"),
-            json!({"kind": "path_blocked", "direction": "reply"}),
-            [5, 5],
-        ),
-        (
-            "dropped_on_backend_node",
-            &|| cluster.far.drop_forwarded_queries(),
-            json!({"kind": "dropped_on_node", "reason": "netfilter"}),
-            [5, 0],
-        ),
-        (
-            "silent_resolver",
-            &|| signal(Signal::SIGSTOP),
-            json!({"kind": "resolver_unavailable", "reason": "silent"}),
-            [5, 0],
-        ),
+    let cases = [
+        LookAlike {
+            cause: "path_blocked",
+            break_it: &|| cluster.block(),
+            finding: json!({"kind": "path_blocked", "direction": "query"}),
+            arrived: 0,
+            answered: 0,
+        },
+        LookAlike {
+            cause: "return_path_blocked",
+            break_it: &|| cluster.router.nft("add rule inet filter acls udp sport 53 drop"),
+            finding: json!({"kind": "path_blocked", "direction": "reply"}),
+            arrived: 5,
+            answered: 5,
+        },
+        LookAlike {
+            cause: "dropped_on_backend_node",
+            break_it: &|| cluster.far.drop_forwarded_queries(),
+            finding: json!({"kind": "dropped_on_node", "reason": "netfilter"}),
+            arrived: 5,
+            answered: 0,
+        },
+        LookAlike {
+            cause: "silent_resolver",
+            break_it: &|| signal_coredns(Signal::SIGSTOP),
+            finding: json!({"kind": "resolver_unavailable", "reason": "silent"}),
+            arrived: 5,
+            answered: 0,
+        },
     ];
-    for (cause, break_it, mut finding, [arrived, answered]) in cases {
+    for LookAlike { cause, break_it, mut finding, arrived, answered } in cases {
         let pod = cause.replace('_', "-");
         cluster.restart_agents();
         let client = cluster.client(&pod);
@@ -143,12 +157,12 @@ fn four_look_alike_faults_are_told_apart(cluster: &Cluster) {
         cluster
             .await_answer("status --since 2s", json!({"history_from": null, "nodes_reporting": 2}));
         break_it();
-        let got = client.ask(cluster.service, 5);
+        let replies = client.ask(cluster.service, 5);
         finding["cause"] = cause.into();
         finding["backend"] = json!({"pod": backend["metadata"]["name"]});
         let hops = json!({"asked": 5, "translated": 5, "left": 5, "arrived": arrived, "answered": answered, "returned": 0});
         let diagnose = || {
-            assert_eq!(got, 0);
+            assert_eq!(replies, 0);
             cluster.await_status(
                 1,
                 &format!("explain shop/{pod}"),
@@ -159,11 +173,11 @@ fn four_look_alike_faults_are_told_apart(cluster: &Cluster) {
                 .as_array()
                 .unwrap()
                 .iter()
-                .filter(|it| it["cause"] != cause && it["reason"] != "no_endpoints");
+                .filter(|other| other["cause"] != cause && other["reason"] != "no_endpoints");
             assert_eq!(others.count(), 0, "{status}");
         };
         with_cleanup(diagnose, || {
-            signal(Signal::SIGCONT);
+            signal_coredns(Signal::SIGCONT);
             cluster.unblock();
             cluster.far.open_firewall();
         });
@@ -178,16 +192,16 @@ fn broken_dns_pods_are_named_without_agents(cluster: &Cluster) {
             json!({"spec": {"replicas": 2, "template": {"spec": patch}}})
         ));
     };
-    let on = |node: &str, command: &str| json!({"nodeSelector": {"kubernetes.io/hostname": node}, "containers": [{"name": "coredns", "command": [command, "-conf", "/etc/coredns/Corefile"]}]});
+    let pod_spec = |node: &str, command: &str| json!({"nodeSelector": {"kubernetes.io/hostname": node}, "containers": [{"name": "coredns", "command": [command, "-conf", "/etc/coredns/Corefile"]}]});
     let break_the_pods = || {
         for (spec, message) in [
-            (on("nowhere", "coredns"), "~is Pending: 0/2 nodes are available"),
-            (on("node-b", "sleep"), "~is crashing"),
+            (pod_spec("nowhere", "coredns"), "~is Pending: 0/2 nodes are available"),
+            (pod_spec("node-b", "sleep"), "~is crashing"),
         ] {
             patch(spec);
             let expected = json!({"nodes_reporting": 0, "findings": [{"kind": "resolver_unavailable", "reason": "no_endpoints", "message": message}]});
             cluster.await_status(1, "status --agent-namespace no-agents", expected);
         }
     };
-    with_cleanup(break_the_pods, || patch(on("node-b", "coredns")));
+    with_cleanup(break_the_pods, || patch(pod_spec("node-b", "coredns")));
 }

@@ -30,14 +30,11 @@ steps! {
 fn no_dns_policy_raises_anything(cluster: &Cluster) {
     let resolver = FAMILY.vpc_resolver();
     let chosen = json!({"nameservers": [resolver]});
-    let [default, none, extra, plain, host] = [
-        ("default", json!({"dnsPolicy": "Default"})),
-        ("none", json!({"dnsPolicy": "None", "dnsConfig": chosen})),
-        ("extra", json!({"dnsConfig": chosen})),
-        ("plain", json!({})),
-        ("host", json!({"hostNetwork": true})),
-    ]
-    .map(|(name, spec)| cluster.client_with(name, spec));
+    let default = cluster.client_with("default", json!({"dnsPolicy": "Default"}));
+    let none = cluster.client_with("none", json!({"dnsPolicy": "None", "dnsConfig": chosen}));
+    let extra = cluster.client_with("extra", json!({"dnsConfig": chosen}));
+    let plain = cluster.client("plain");
+    let host = cluster.client_with("host", json!({"hostNetwork": true}));
     let trace = cluster.trace("--node node-a");
     let far = cluster.trace("--node node-b");
     trace.assert_ready(json!({"node": "node-a"}));
@@ -141,8 +138,9 @@ fn a_rollout_and_churn_raise_nothing(cluster: &Cluster) {
     trace.queries(sent, json!({"client": {"pod": "steady"}, "verdict": "ok"}));
     let address =
         |name: &str| trace.query(json!({"client": {"pod": name}}))["client"]["ip"].clone();
-    let [second, third] =
-        [1, 2].map(|round| [0, 1, 2].map(|n| address(&format!("job-{round}-{n}"))));
+    let addresses_of_round = |round: u32| [0, 1, 2].map(|n| address(&format!("job-{round}-{n}")));
+    let second = addresses_of_round(1);
+    let third = addresses_of_round(2);
     assert!(second.iter().any(|address| third.contains(address)), "no address was reused");
     let queries = trace.found_only(&[]);
     assert_eq!(queries.iter().filter(|query| query["client"]["pod"] == "steady").count(), sent);

@@ -13,19 +13,19 @@ use crate::lab::{host::Host, runner::test_name};
 
 /// In which of kube-proxy's modes a step runs.
 #[derive(Clone, Copy, PartialEq)]
-enum Modes {
+enum ProxyModes {
     Iptables,
     Both,
     /// In nftables mode only under `--full`.
     BothInFull,
 }
 
-type ListedStep = (&'static str, fn(&Cluster), Modes);
+type ListedStep = (&'static str, fn(&Cluster), ProxyModes);
 
 macro_rules! steps {
     ($($function:ident: $modes:ident;)*) => {
         pub const ALL: &[super::ListedStep] = &[$(
-            (concat!(module_path!(), "::", stringify!($function)), $function, super::Modes::$modes)
+            (concat!(module_path!(), "::", stringify!($function)), $function, super::ProxyModes::$modes)
         ),*];
     };
 }
@@ -42,10 +42,10 @@ pub fn all() -> Vec<ClusterTest> {
     let in_mode = |mode: &'static str, entries: Vec<ListedStep>| {
         let wanted = entries
             .into_iter()
-            .filter(move |(.., modes)| mode == "iptables" || *modes != Modes::Iptables);
+            .filter(move |(.., modes)| mode == "iptables" || *modes != ProxyModes::Iptables);
         wanted.map(move |(path, function, modes)| ClusterTest {
             name: test_name(path, mode),
-            by_default: mode == "iptables" || modes == Modes::Both,
+            by_default: mode == "iptables" || modes == ProxyModes::Both,
             function,
             mode,
         })

@@ -40,14 +40,18 @@ fn alerts_and_the_dashboard_work_with_prometheus(cluster: &Cluster) {
         let output = curl.arg(format!("query={expression}")).output().unwrap();
         serde_json::from_slice::<Value>(&output.stdout).unwrap_or_default()["data"]["result"].take()
     };
-    let with = |command: &str| format!("{command} --prometheus localhost:9090");
+    let via_prometheus = |command: &str| format!("{command} --prometheus localhost:9090");
 
     let api = cluster.client("api");
     cluster.scale_dns(1, 1);
     wait_until("Prometheus to scrape both agents", || {
         fits(&query("count(whydns_node_info)"), &json!([{"value": ["2"]}]))
     });
-    cluster.await_status(0, &with("status"), json!({"healthy": true, "nodes_reporting": 2}));
+    cluster.await_status(
+        0,
+        &via_prometheus("status"),
+        json!({"healthy": true, "nodes_reporting": 2}),
+    );
     cluster.block();
     let mut lost = 0;
     wait_until("the alert to fire", || {
@@ -66,30 +70,25 @@ fn alerts_and_the_dashboard_work_with_prometheus(cluster: &Cluster) {
     let dashboard: Value =
         serde_json::from_slice(&std::fs::read(files.join("dashboard.json")).unwrap()).unwrap();
     for panel in dashboard["panels"].as_array().unwrap() {
-        let result = query(
-            &panel["targets"][0]["expr"].as_str().unwrap().replace("$__rate_interval", "15s"),
-        );
-        assert!(
-            result
-                .as_array()
-                .is_some_and(|all| all.iter().any(|series| series["value"][1] != "NaN")),
-            "no data for {}",
-            panel["title"]
-        );
+        let expression = panel["targets"][0]["expr"].as_str().unwrap();
+        let result = query(&expression.replace("$__rate_interval", "15s"));
+        let has_value = |series: &Value| series["value"][1] != "NaN";
+        let has_data = result.as_array().is_some_and(|all| all.iter().any(has_value));
+        assert!(has_data, "no data for {}", panel["title"]);
     }
 
     let blocked =
         json!({"group": "spot", "backend": {"node": "node-b"}, "transport": "udp", "failed": lost});
     cluster.await_status(
         1,
-        &with("paths"),
+        &via_prometheus("paths"),
         json!({"paths": [blocked, {"backend": {"node": "node-a"}, "failed": 0}]}),
     );
     cluster.await_status(
         1,
-        &with("status"),
+        &via_prometheus("status"),
         json!({"findings": [{"kind": "path_blocked", "confidence": "corroborated"}]}),
     );
     cluster.router.stop_daemon("prometheus");
-    cluster.refuses(&with("status"), "cannot query Prometheus");
+    cluster.refuses(&via_prometheus("status"), "cannot query Prometheus");
 }

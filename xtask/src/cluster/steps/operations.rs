@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use super::{scrape, steps};
 use crate::{
-    cluster::{Cluster, Machine, plane, workloads::NAME},
+    cluster::{Cluster, KubeNode, plane, workloads::NAME},
     lab::{
         metrics, sandbox, wait_until,
         whydns::{Trace, assert_fits, binary},
@@ -26,7 +26,7 @@ fn a_stalled_reader_loses_only_its_own_records(cluster: &Cluster) {
     let api = cluster.client("api");
     let mut stalled = cluster.trace("-n shop --pod api");
     let attentive = cluster.trace("-n shop --pod api");
-    stalled.0.signal(Signal::SIGSTOP);
+    stalled.process.signal(Signal::SIGSTOP);
     // More than every buffer between the agent and the reader holds.
     let names = sandbox::file("names", format!("{NAME} TXT\n"));
     let report = api.run(&format!(
@@ -37,36 +37,32 @@ fn a_stalled_reader_loses_only_its_own_records(cluster: &Cluster) {
     assert!(report.contains(&format!("Queries completed:    {QUERIES}")), "{report}");
     attentive.healthy(QUERIES);
     println!("        measured: {}", usage(cluster));
-    stalled.0.signal(Signal::SIGCONT);
-    stalled.0.expect(json!({"type": "gap", "reason": "slow_reader"}));
+    stalled.process.signal(Signal::SIGCONT);
+    stalled.process.expect(json!({"type": "gap", "reason": "slow_reader"}));
     let count = |pattern: Value, field: &str| {
-        stalled.0.seen(&pattern).iter().map(|it| it[field].as_u64().unwrap()).sum::<u64>() as usize
+        let records = stalled.process.seen(&pattern);
+        records.iter().map(|record| record[field].as_u64().unwrap()).sum::<u64>() as usize
     };
-    let told = || count(json!({"type": "gap"}), "records_lost");
+    let reported_lost = || count(json!({"type": "gap"}), "records_lost");
     wait_until("every record to be printed or counted", || {
-        told() + count(json!({"type": "query"}), "attempts") == QUERIES
+        reported_lost() + count(json!({"type": "query"}), "attempts") == QUERIES
     });
-    let lost = told();
-    stalled.0.signal(Signal::SIGINT);
-    stalled.0.wait();
+    let lost = reported_lost();
+    stalled.process.signal(Signal::SIGINT);
+    stalled.process.wait();
     assert_fits(
-        &stalled.0.expect(json!({"type": "summary"})),
+        &stalled.process.expect(json!({"type": "summary"})),
         json!({"queries": QUERIES, "records_lost": lost, "events_lost": 0}),
     );
 }
 
 /// What the agent on the near node has used, as the kubelet accounts for it.
 fn usage(cluster: &Cluster) -> String {
-    let summary: Value = serde_json::from_str(&cluster.near.run(
-        "curl --silent --insecure https://127.0.0.1:10250/stats/summary?only_cpu_and_memory=true",
-    ))
-    .unwrap();
-    let agent = summary["pods"]
-        .as_array()
-        .unwrap()
-        .iter()
-        .find(|pod| pod["podRef"]["namespace"] == "whydns")
-        .unwrap();
+    let url = "https://127.0.0.1:10250/stats/summary?only_cpu_and_memory=true";
+    let summary = cluster.near.run(&format!("curl --silent --insecure {url}"));
+    let summary: Value = serde_json::from_str(&summary).unwrap();
+    let pods = summary["pods"].as_array().unwrap();
+    let agent = pods.iter().find(|pod| pod["podRef"]["namespace"] == "whydns").unwrap();
     format!(
         "the agent's working set is {} MiB with two traces, one of them stalled",
         agent["memory"]["workingSetBytes"].as_u64().unwrap() >> 20
@@ -79,10 +75,10 @@ fn an_agent_restart_is_reported_as_a_gap(cluster: &Cluster) {
     assert!(cluster.resolves(&api, NAME));
     trace.queries(2, json!({}));
     cluster.restart_agents();
-    trace.0.expect(json!({"type": "gap", "reason": "reconnected", "message": "~restarted"}));
+    trace.process.expect(json!({"type": "gap", "reason": "reconnected", "message": "~restarted"}));
     assert!(cluster.resolves(&api, NAME));
     trace.queries(4, json!({"client": {"pod": "api"}}));
-    assert_eq!(trace.0.seen(&json!({"type": "ready"})).len(), 1);
+    assert_eq!(trace.process.seen(&json!({"type": "ready"})).len(), 1);
     trace.healthy(4);
 }
 
@@ -112,14 +108,14 @@ fn capture_outlasts_an_api_server_outage(cluster: &Cluster) {
     );
     trace.resolves(&away, || ());
     trace.queries(51, json!({"client": {"pod": "api"}, "backend": {"node": "node-b"}}));
-    assert_eq!(trace.0.seen(&json!({"type": "gap"})), [] as [Value; 0]);
+    assert_eq!(trace.process.seen(&json!({"type": "gap"})), [] as [Value; 0]);
     trace.healthy(51);
 }
 
 fn uninstall_leaves_nothing(cluster: &Cluster) {
     cluster.client("api");
-    let hooks = || {
-        let of_node = |node: &&Machine| {
+    let leftovers = || {
+        let of_node = |node: &&KubeNode| {
             let links: Vec<Value> = serde_json::from_str(&node.run("ip -json link")).unwrap();
             let programs = |link: &Value| node.all_programs(link["ifname"].as_str().unwrap());
             links.iter().map(programs).sum::<usize>()
@@ -129,14 +125,17 @@ fn uninstall_leaves_nothing(cluster: &Cluster) {
         [&cluster.near, &cluster.far].iter().map(of_node).sum::<usize>()
     };
     let agents = || sandbox::processes("comm", "whydns\n").count();
-    let gone = || {
+    let assert_gone = || {
         wait_until("the agents to go", || agents() == 0);
-        assert_eq!(hooks(), 0);
-        assert_eq!(cluster.list("clusterroles,clusterrolebindings,roles,rolebindings,serviceaccounts,daemonsets -A -l app.kubernetes.io/name=whydns").len(), 0);
+        assert_eq!(leftovers(), 0);
+        let kinds =
+            "clusterroles,clusterrolebindings,roles,rolebindings,serviceaccounts,daemonsets";
+        let objects = cluster.list(&format!("{kinds} -A -l app.kubernetes.io/name=whydns"));
+        assert_eq!(objects.len(), 0);
     };
-    assert!(hooks() > 0 && agents() == 2);
+    assert!(leftovers() > 0 && agents() == 2);
     cluster.command("helm uninstall --namespace whydns whydns").must_read();
-    gone();
+    assert_gone();
 
     // The plain manifest, with clsact as on older kernels.
     let manifest = crate::root().join("deploy/whydns.yaml");
@@ -147,5 +146,5 @@ fn uninstall_leaves_nothing(cluster: &Cluster) {
     let audit = cluster.command(&format!("{} check --node node-a", binary())).output().unwrap();
     assert!(audit.status.success(), "{audit:?}");
     cluster.kubectl(&format!("delete --wait=false -f '{}'", manifest.display()));
-    gone();
+    assert_gone();
 }

@@ -31,7 +31,7 @@ fn queries(output: &[u8]) -> Vec<Value> {
     queries
 }
 
-fn read(lab: &Lab, path: &str) -> Vec<Value> {
+fn read_capture(lab: &Lab, path: &str) -> Vec<Value> {
     queries(lab.node.run(&format!("{} trace --read '{path}' -o json", binary())).as_bytes())
 }
 
@@ -56,7 +56,7 @@ fn public_captures_are_read_as_tshark_reads_them(lab: &Lab) {
     let types = [(1, "A"), (2, "NS"), (6, "SOA"), (12, "PTR"), (28, "AAAA"), (44, "SSHFP")];
     let codes = [(0, "NOERROR"), (3, "NXDOMAIN"), (16, "BADVERS"), (23, "BADCOOKIE")];
     let name = |table: &[(u32, &'static str)], number: u32| {
-        table.iter().find(|(it, _)| *it == number).unwrap_or_else(|| panic!("{number}?")).1
+        table.iter().find(|(known, _)| *known == number).unwrap_or_else(|| panic!("{number}?")).1
     };
     let mut files = 0;
     let mut total = 0;
@@ -65,7 +65,7 @@ fn public_captures_are_read_as_tshark_reads_them(lab: &Lab) {
             panic!("bad row {row}")
         };
         let path = folder.join(file).display().to_string();
-        let records = read(lab, &path);
+        let records = read_capture(lab, &path);
         let with_reply = records.iter().filter(|record| !record["rcode"].is_null()).count();
         assert_eq!(
             [records.len().to_string(), with_reply.to_string()],
@@ -77,12 +77,12 @@ fn public_captures_are_read_as_tshark_reads_them(lab: &Lab) {
         // tshark does not escape a dot within a label.
         let mut ours: Vec<_> = records
             .iter()
-            .map(|it| {
+            .map(|record| {
                 (
-                    it["id"].as_u64().unwrap() as u32,
-                    text(&it["name"]).replace("\\.", "."),
-                    text(&it["qtype"]),
-                    text(&it["rcode"]),
+                    record["id"].as_u64().unwrap() as u32,
+                    text(&record["name"]).replace("\\.", "."),
+                    text(&record["qtype"]),
+                    text(&record["rcode"]),
                 )
             })
             .collect();
@@ -113,7 +113,7 @@ fn public_captures_are_read_as_tshark_reads_them(lab: &Lab) {
 }
 
 /// Records some traffic with tcpdump on the node: UDP, TCP, and one query that is never answered.
-fn record(lab: &Lab, captures: &[(&str, &str)]) {
+fn record_traffic(lab: &Lab, captures: &[(&str, &str)]) {
     let start = |(name, flags): &(&str, &str)| {
         let line = format!(
             "tcpdump -Z root -n --immediate-mode -s 9000 -B 16384 -U -l --print {flags} -w {SCRATCH}/{name} port 53"
@@ -140,10 +140,10 @@ fn captures_of_any_interface_give_one_record_a_query(lab: &Lab) {
         [("sll2", "-i any -y LINUX_SLL2"), ("sll", "-i any -y LINUX_SLL"), ("snapped", &snapped)];
     // Other captures make the kernel copy and free packets, which must not look like drops.
     let live = lab.trace();
-    record(lab, &captures);
+    record_traffic(lab, &captures);
     live.queries(3, json!({"verdict": "ok"}));
     for (name, _) in captures {
-        let records = read(lab, &format!("{SCRATCH}/{name}"));
+        let records = read_capture(lab, &format!("{SCRATCH}/{name}"));
         assert_eq!(records.len(), 4, "{name}: {records:#?}");
         for record in &records[..3] {
             let expected = json!({"verdict": "ok", "attempts": 1, "client": {"ip": lab.pod.ip}, "nameserver": lab.service, "backend": {"ip": lab.dns.ip}});
@@ -158,7 +158,7 @@ fn captures_of_any_interface_give_one_record_a_query(lab: &Lab) {
 }
 
 fn wrapped_files_are_read_and_damaged_ones_reported(lab: &Lab) {
-    record(lab, &[("plain", "-i eth0")]);
+    record_traffic(lab, &[("plain", "-i eth0")]);
     let shell = |script: &str| {
         lab.node
             .command("sh -c")
@@ -237,7 +237,7 @@ fn a_written_pcapng_holds_every_query_and_verdict(lab: &Lab) {
         tshark(lab, &path, "-Y 'dns.flags.response == 1' -e dns.count.answers"),
         ["1", "14", "14"]
     );
-    let again = read(lab, &path);
+    let again = read_capture(lab, &path);
     assert_eq!(again.len(), 4);
     for (again, live) in again.iter().zip(&live) {
         assert_fits(

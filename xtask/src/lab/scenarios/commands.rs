@@ -99,23 +99,22 @@ fn each_mistake_gets_one_clear_message(lab: &Lab) {
 /// Makes bpf(2) answer as a kernel from before the ring buffer does when asked for one.
 #[expect(unsafe_code, reason = "a seccomp filter is set between fork and exec")]
 fn refuse_bpf(command: &mut std::process::Command) {
-    let step = |code: u32, skip, k| libc::sock_filter { code: code as u16, jt: 0, jf: skip, k };
+    let instruction =
+        |code: u32, skip, k| libc::sock_filter { code: code as u16, jt: 0, jf: skip, k };
     let mut filter = [
-        step(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0),
-        step(libc::BPF_JMP | libc::BPF_JEQ, 1, libc::SYS_bpf as u32),
-        step(libc::BPF_RET, 0, libc::SECCOMP_RET_ERRNO | libc::EINVAL as u32),
-        step(libc::BPF_RET, 0, libc::SECCOMP_RET_ALLOW),
+        instruction(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0),
+        instruction(libc::BPF_JMP | libc::BPF_JEQ, 1, libc::SYS_bpf as u32),
+        instruction(libc::BPF_RET, 0, libc::SECCOMP_RET_ERRNO | libc::EINVAL as u32),
+        instruction(libc::BPF_RET, 0, libc::SECCOMP_RET_ALLOW),
     ];
     // SAFETY: the closure makes one system call, with a pointer to the filter that it owns.
     unsafe {
         command.pre_exec(move || {
             let program = libc::sock_fprog { len: 4, filter: filter.as_mut_ptr() };
-            Ok(nix::errno::Errno::result(libc::prctl(
-                libc::PR_SET_SECCOMP,
-                libc::SECCOMP_MODE_FILTER,
-                &raw const program,
-            ))
-            .map(drop)?)
+            let result =
+                libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &raw const program);
+            nix::errno::Errno::result(result)?;
+            Ok(())
         });
     }
 }

@@ -59,8 +59,8 @@ fn an_exit_on_a_signal_leaves_nothing_attached(lab: &Lab) {
 fn only_the_leftovers_of_a_crash_are_removed(lab: &Lab) {
     let crash = || {
         let mut trace = lab.trace_with("--disable tcx");
-        trace.0.signal(Signal::SIGKILL);
-        trace.0.wait();
+        trace.process.signal(Signal::SIGKILL);
+        trace.process.wait();
         assert_eq!(lab.pod.ask(lab.service, 1), 1);
     };
     crash();
@@ -81,7 +81,8 @@ fn only_the_leftovers_of_a_crash_are_removed(lab: &Lab) {
 }
 
 fn exits_in_any_order_leave_nothing_attached(lab: &Lab) {
-    let [maker, guest] = [(); 2].map(|()| lab.trace_with("--disable tcx"));
+    let maker = lab.trace_with("--disable tcx");
+    let guest = lab.trace_with("--disable tcx");
     maker.found_only(&[]);
     assert_eq!((attached(lab).0, lab.pod.ask(lab.service, 1)), (4, 1));
     guest.healthy(1);
@@ -146,9 +147,10 @@ fn a_restart_under_load_loses_no_packet(lab: &Lab) {
 
 fn a_trace_beside_the_agent_takes_nothing_from_it(lab: &Lab) {
     let ways = ways_to_attach(lab);
-    for (agents, traces) in ways.iter().flat_map(|it| ways.iter().map(move |other| (it, other))) {
-        let agent = lab.agent(agents);
-        let trace = lab.trace_with(traces);
+    let pairs = ways.iter().flat_map(|first| ways.iter().map(move |second| (first, second)));
+    for (agent_flags, trace_flags) in pairs {
+        let agent = lab.agent(agent_flags);
+        let trace = lab.trace_with(trace_flags);
         assert_eq!(lab.pod.ask(lab.service, 5), 5);
         trace.healthy(5);
         assert_eq!(lab.pod.ask(lab.service, 2), 2);

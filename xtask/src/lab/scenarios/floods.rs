@@ -44,7 +44,7 @@ fn floods(lab: &Lab, pod: &Pod) -> [Flood; 6] {
     let service = SocketAddr::new(lab.service, 53);
     let from = move |n: u32| SocketAddr::new(ip, 1024 + (n % 60_013) as u16);
     let stranger = |n: u32| SocketAddr::from((Ipv4Addr::from_bits(0x6440_0000 + n), 53));
-    let piece = move |n: u32| {
+    let fragment = move |n: u32| {
         let packet =
             raw::udp(from(0), stranger(n / 60_000), 1 + (n / 2 % 60_000) as u16, &[0; 1392]);
         raw::unfinished(packet, (n % 2 * 1400) as u16)
@@ -62,12 +62,12 @@ fn floods(lab: &Lab, pod: &Pod) -> [Flood; 6] {
             "gappy TCP",
             Box::new(move |n| raw::tcp(from(n % 9973), stranger(0), n / 9973 * 300, &[0xff; 200])),
         ),
-        ("fragments", Box::new(piece)),
+        ("fragments", Box::new(fragment)),
     ]
 }
 
 /// Has `send` send `count` packets while the lab's pod asks, and checks what the agent makes of it.
-fn withstand(lab: &Lab, agent: &Agent<'_>, what: &str, count: u32, send: impl Fn(u32)) {
+fn assert_withstands(lab: &Lab, agent: &Agent<'_>, what: &str, count: u32, send: impl Fn(u32)) {
     let answered = || agent.metric(r#"whydns_queries_total "team-0" "ok""#);
     let expected = answered() + u64::from(count / 10_000);
     for n in 0..count {
@@ -75,7 +75,8 @@ fn withstand(lab: &Lab, agent: &Agent<'_>, what: &str, count: u32, send: impl Fn
         assert!(n % 10_000 < 9_999 || lab.pod.ask(lab.service, 1) == 1);
     }
     wait_until("the neighbour's every query to have its record", || answered() == expected);
-    let [shed, findings] = ["events_lost_total", "whydns_findings"].map(|it| agent.metric(it));
+    let shed = agent.metric("events_lost_total");
+    let findings = agent.metric("whydns_findings");
     let peak = usage::peak(agent.pid()).unwrap();
     println!(
         "measured: {count} of {what}: {peak:.0} MiB at most, {shed} shed, {findings} findings"
@@ -89,26 +90,31 @@ fn flood(lab: &Lab, count: u32) {
     let sockets = noisy.each_ref().map(|pod| pod.raw());
     for (what, packet) in floods(lab, &noisy[0]) {
         let agent = crowd.agent("");
-        withstand(lab, &agent, what, count, |n| sockets[0].send(&packet(n)));
+        assert_withstands(lab, &agent, what, count, |n| sockets[0].send(&packet(n)));
         agent.stop();
     }
 
     let agent = crowd.agent("");
-    let calm = usage::resident(agent.pid());
+    let resident_before = usage::resident(agent.pid());
     let kinds: Vec<_> = noisy
         .iter()
         .zip(&sockets)
-        .flat_map(|(pod, it)| floods(lab, pod).map(|(_, packet)| (it, packet)))
+        .flat_map(|(pod, socket)| floods(lab, pod).map(|(_, packet)| (socket, packet)))
         .collect();
-    withstand(lab, &agent, "all kinds from three pods", count * 2, |n| {
+    assert_withstands(lab, &agent, "all kinds from three pods", count * 2, |n| {
         let (socket, packet) = &kinds[n as usize % kinds.len()];
         socket.send(&packet(n / kinds.len() as u32));
     });
     if count >= 1_000_000 {
         // A query is remembered for half a minute after its timeout, for a late reply.
         std::thread::sleep(Duration::from_secs(35));
-        wait_until("the memory to be given back", || usage::resident(agent.pid()) < calm + 25.0);
-        println!("measured: {calm:.0} MiB before, {:.0} MiB after", usage::resident(agent.pid()));
+        wait_until("the memory to be given back", || {
+            usage::resident(agent.pid()) < resident_before + 25.0
+        });
+        println!(
+            "measured: {resident_before:.0} MiB before, {:.0} MiB after",
+            usage::resident(agent.pid())
+        );
     }
 }
 
@@ -128,22 +134,24 @@ fn a_flood_leaves_the_ring_to_its_neighbours(lab: &Lab) {
     noisy.ip("link set lo up");
     let socket = noisy.raw();
     let closed = SocketAddr::from(([127, 0, 0, 1], 53));
-    let mut kinds = Vec::from(floods(lab, &noisy).map(|(_, packet)| packet));
+    let floods = floods(lab, &noisy);
+    let flood_named = |name| &*floods.iter().find(|(what, _)| *what == name).unwrap().1;
     // These never reach a hook, but each is a drop.
-    kinds.push(Box::new(move |n| raw::udp(closed, closed, 0, &unique_query(n, 0))));
+    let undeliverable = |n| raw::udp(closed, closed, 0, &unique_query(n, 0));
     let resolver = lab.far.pod();
     let client = SocketAddr::new(noisy.ip, 4000);
     let answering = SocketAddr::new(resolver.ip, 53);
     resolver.serve_fast(resolver.ip);
-    kinds.push(Box::new(move |n| raw::udp(client, answering, 0, &unique_query(n, 0))));
+    let answered = |n| raw::udp(client, answering, 0, &unique_query(n, 0));
     // A socket for the replies, which are never read.
     let _sink = noisy.within(|| UdpSocket::bind(client)).unwrap();
-    for packet in [&kinds[0], &kinds[5], &kinds[6], &kinds[7]] {
+    for packet in [flood_named("unique names"), flood_named("fragments"), &undeliverable, &answered]
+    {
         let mut trace = lab.trace_with("--name 'db.shop.*'");
-        trace.0.signal(Signal::SIGSTOP);
+        trace.process.signal(Signal::SIGSTOP);
         (0..100_000).for_each(|n| socket.send(&packet(n)));
         assert_eq!([lab.pod.ask(lab.service, 20), lab.pod.ask(other.ip, 3)], [20, 0]);
-        trace.0.signal(Signal::SIGCONT);
+        trace.process.signal(Signal::SIGCONT);
         trace.queries(20, json!({"verdict": "ok"}));
         trace.queries(3, json!({"verdict": "lost_in_network", "reason": "no_reply"}));
         trace.finding(json!({"reason": "capture_loss", "message": containing(&noisy.interface)}));

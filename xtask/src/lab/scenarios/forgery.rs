@@ -42,7 +42,8 @@ fn forged_answers_count_for_nothing(lab: &Lab) {
     for (id, socket) in (0..).zip(&sockets) {
         let victim = socket.local_addr().unwrap();
         let query = clients::query(id, DB);
-        let [service, backend] = [lab.service, lab.dns.ip].map(|ip| SocketAddr::new(ip, 53));
+        let service = SocketAddr::new(lab.service, 53);
+        let backend = SocketAddr::new(lab.dns.ip, 53);
         let forgery = match id {
             0 => raw::udp(victim, service, 0, &query),
             1 => raw::udp(backend, victim, 0, &reply_to(&query)),
@@ -102,7 +103,7 @@ fn hostile_names_stay_text(lab: &Lab) {
     let comments =
         lab.node.run(&format!("tshark -r {} -T fields -e frame.comment", pcap.display()));
     let mut outputs = vec![comments, format!("{:?}", agent.series())];
-    for process in [&agent.process, &json.0, &text] {
+    for process in [&agent.process, &json.process, &text] {
         outputs.extend(
             process.lines().iter().map(|line| line.as_str().map_or(line.to_string(), Into::into)),
         );

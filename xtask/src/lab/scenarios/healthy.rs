@@ -89,7 +89,7 @@ fn a_stub_resolver_on_the_node_raises_nothing(lab: &Lab) {
 }
 
 /// Two pods send the same bytes from the same port at the same moment, many times over.
-fn twins(lab: &Lab) {
+fn assert_twins_are_told_apart(lab: &Lab) {
     let twin = lab.node.pod();
     let trace = lab.trace();
     std::thread::scope(|scope| {
@@ -111,7 +111,7 @@ fn twins(lab: &Lab) {
 }
 
 fn identical_queries_in_parallel_are_told_apart(lab: &Lab) {
-    twins(lab);
+    assert_twins_are_told_apart(lab);
 }
 
 fn a_retransmission_counts_as_a_second_attempt(lab: &Lab) {
@@ -125,7 +125,7 @@ fn a_retransmission_counts_as_a_second_attempt(lab: &Lab) {
 fn source_nat_raises_nothing(lab: &Lab) {
     lab.node.nft("add rule inet proxy postrouting oifname eth0 masquerade fully-random");
     let far = lab.trace_on(&lab.far, "");
-    twins(lab);
+    assert_twins_are_told_apart(lab);
     far.queries(403, json!({"leg": "server", "client": {"ip": lab.node.ip}}));
 }
 
@@ -138,13 +138,8 @@ fn truncation_and_a_retry_over_tcp_raise_nothing(lab: &Lab) {
     assert!(idle.peek(&mut [0]).unwrap_or(0) == 0);
     drop(idle);
     trace.query(json!({"transport": "udp", "truncated": true}));
-    assert_eq!(
-        trace.query(json!({"transport": "tcp", "truncated": false}))["answers"]
-            .as_array()
-            .unwrap()
-            .len(),
-        14
-    );
+    let retry = trace.query(json!({"transport": "tcp", "truncated": false}));
+    assert_eq!(retry["answers"].as_array().unwrap().len(), 14);
     trace.healthy(2);
 }
 

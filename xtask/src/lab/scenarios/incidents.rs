@@ -68,7 +68,7 @@ fn one_blocked_backend_is_named(lab: &Lab) {
     assert_eq!(far.found_only(&[]), [] as [Value; 0]);
     lab.allow_all();
     trace.resolves(&finding, || assert_eq!(lab.pod.ask(lab.service, 2), 2));
-    assert_eq!(trace.0.seen(&json!({"kind": "path_blocked", "state": "open"})).len(), 1);
+    assert_eq!(trace.process.seen(&json!({"kind": "path_blocked", "state": "open"})).len(), 1);
     trace.found_only(&["path_blocked"]);
 }
 
@@ -138,7 +138,7 @@ fn a_firewall_on_the_node_is_named(lab: &Lab) {
 fn findings_meet_their_deadlines(lab: &Lab) {
     let trace = Trace::start(&lab.node, &format!("trace --cluster-dns {}", lab.service));
     let measure = |what: &str, since: Instant, pattern: Value, limit: u64| {
-        let took = trace.0.nth(1, &pattern).0.duration_since(since);
+        let took = trace.process.nth(1, &pattern).0.duration_since(since);
         println!("measured: {what} after {} ms", took.as_millis());
         assert!(took < Duration::from_millis(limit));
     };

@@ -104,13 +104,13 @@ pub fn all() -> Vec<LabTest> {
         metrics::ALL,
         fleet::ALL,
     ];
-    let cases = |&ListedScenario { path, run, labs, needs }: &ListedScenario| {
+    let in_each_lab = |&ListedScenario { path, run, labs, needs }: &ListedScenario| {
         labs.iter().map(move |&families| {
             let suffix = if families.len() > 1 { "dual" } else { families[0].pick("v4", "v6") };
             LabTest { name: test_name(path, suffix), run, families, needs }
         })
     };
-    modules.into_iter().chain(crate::bench::ALL).flatten().flat_map(cases).collect()
+    modules.into_iter().chain(crate::bench::ALL).flatten().flat_map(in_each_lab).collect()
 }
 
 /// A pattern for a string that contains `part`.

@@ -26,25 +26,29 @@ scenarios! {
 }
 
 fn capture_works_beside_aws(lab: &Lab) {
-    ways_to_attach(lab).iter().for_each(|flags| beside(lab, Manner::Aws, flags));
+    ways_to_attach(lab).iter().for_each(|flags| assert_works_beside(lab, Manner::Aws, flags));
 }
 
 fn capture_works_beside_calico(lab: &Lab) {
-    ways_to_attach(lab).iter().for_each(|flags| beside(lab, Manner::Calico, flags));
+    ways_to_attach(lab).iter().for_each(|flags| assert_works_beside(lab, Manner::Calico, flags));
 }
 
 fn capture_works_beside_cilium(lab: &Lab) {
-    beside(lab, Manner::Cilium, "");
+    assert_works_beside(lab, Manner::Cilium, "");
 }
 
 /// The names of the programs on one side of a pod's veth, in the order that they run.
-fn order(lab: &Lab, pod: &Pod, direction: TcAttachType) -> Vec<String> {
+fn program_order(lab: &Lab, pod: &Pod, direction: TcAttachType) -> Vec<String> {
     let tcx = lab.node.within(|| SchedClassifier::query_tcx(&pod.interface, direction));
     let tcx = tcx.map(|(_, programs)| programs).unwrap_or_default();
     let side = tc_word(direction);
     let filters = lab.node.run(&format!("tc filter show dev {} {side}", pod.interface));
     let filters = filters.split(" handle ").skip(1).filter_map(|rest| rest.split(' ').nth(1));
-    tcx.iter().filter_map(|it| it.name_as_str()).chain(filters).map(String::from).collect()
+    tcx.iter()
+        .filter_map(|program| program.name_as_str())
+        .chain(filters)
+        .map(String::from)
+        .collect()
 }
 
 fn await_order(lab: &Lab, pod: &Pod, ours: usize) {
@@ -52,12 +56,12 @@ fn await_order(lab: &Lab, pod: &Pod, ours: usize) {
         [(TcAttachType::Ingress, "whydns_in"), (TcAttachType::Egress, "whydns_out")]
     {
         let expected = [vec![name; ours], vec!["cni_deny"]].concat();
-        wait_until(&format!("{expected:?}"), || order(lab, pod, direction) == expected);
+        wait_until(&format!("{expected:?}"), || program_order(lab, pod, direction) == expected);
     }
 }
 
 /// The policy lets TCP through and drops UDP replies, and `trace` says so.
-fn policy_is_seen(lab: &Lab, pod: &Pod, trace: &Trace) {
+fn assert_policy_is_seen(lab: &Lab, pod: &Pod, trace: &Trace) {
     assert!(pod.finds_db_over_tcp());
     pod.await_hook();
     assert_eq!(pod.ask(lab.service, 1), 0);
@@ -66,8 +70,9 @@ fn policy_is_seen(lab: &Lab, pod: &Pod, trace: &Trace) {
     trace.query(json!({"client": client, "verdict": "dropped_on_node", "reason": "tc", "direction": "reply"}));
 }
 
-fn beside(lab: &Lab, manner: Manner, flags: &str) {
-    let [before, after] = [(); 2].map(|()| lab.node.pod());
+fn assert_works_beside(lab: &Lab, manner: Manner, flags: &str) {
+    let before = lab.node.pod();
+    let after = lab.node.pod();
     let _first = cni::policy(&lab.node, &before, manner);
     let mut old = lab.trace_with(flags);
     let _second = cni::policy(&lab.node, &after, manner);
@@ -76,14 +81,14 @@ fn beside(lab: &Lab, manner: Manner, flags: &str) {
     }
     for pod in [&before, &after] {
         await_order(lab, pod, 1);
-        policy_is_seen(lab, pod, &old);
+        assert_policy_is_seen(lab, pod, &old);
     }
 
     // An upgrade, in which the two overlap.
     let new = lab.trace_with(flags);
     await_order(lab, &after, 2);
     old.stop();
-    policy_is_seen(lab, &after, &new);
+    assert_policy_is_seen(lab, &after, &new);
     new.found_only(&["dropped_on_node"]);
     for pod in [&before, &after] {
         await_order(lab, pod, 0);
@@ -104,7 +109,7 @@ fn capture_recovers_beside_a_program_that_goes_first(lab: &Lab) {
     assert_eq!(pod.ask(lab.service, 1), 0);
     trace.finding(json!({"kind": "blind_spot", "reason": "capture_loss"}));
     await_order(lab, &pod, 1);
-    policy_is_seen(lab, &pod, &trace);
+    assert_policy_is_seen(lab, &pod, &trace);
 }
 
 fn clsact_beside_tcx_reports_a_blind_spot(lab: &Lab) {

@@ -61,17 +61,17 @@ fn an_old_flow_does_not_hide_a_block_of_new_ones(lab: &Lab) {
     trace.finding(json!({"kind": "path_blocked"}));
     assert!(exchange(&old, lab.service, 3));
     trace.query(json!({"id": 3, "verdict": "ok"}));
-    assert!(trace.0.seen(&json!({"state": "resolved"})).is_empty());
+    assert!(trace.process.seen(&json!({"state": "resolved"})).is_empty());
     trace.found_only(&["path_blocked"]);
 }
 
 /// Sends one query from each pod in turn, at a steady pace, and returns each pod's sockets.
-fn steadily<const N: usize>(lab: &Lab, pods: [&Pod; N], rounds: usize) -> [Vec<UdpSocket>; N] {
+fn send_steadily<const N: usize>(lab: &Lab, pods: [&Pod; N], rounds: usize) -> [Vec<UdpSocket>; N] {
     let mut sockets = [(); N].map(|()| Vec::new());
     for _ in 0..rounds {
-        pods.iter()
-            .zip(&mut sockets)
-            .for_each(|(pod, sockets)| sockets.extend(pod.send(lab.service, 1)));
+        for (pod, sockets) in pods.iter().zip(&mut sockets) {
+            sockets.extend(pod.send(lab.service, 1));
+        }
         std::thread::sleep(Duration::from_millis(10));
     }
     sockets
@@ -81,7 +81,7 @@ fn random_loss_is_measured_and_is_no_block(lab: &Lab) {
     lab.acl("udp dport 53 numgen random mod 10 < 3 drop");
     let other = lab.node.pod();
     let trace = lab.trace();
-    let sockets = steadily(lab, [&lab.pod, &other], 250);
+    let sockets = send_steadily(lab, [&lab.pod, &other], 250);
     let lost = 500 - sockets.iter().map(|sockets| answered(sockets)).sum::<usize>();
     assert!((90..210).contains(&lost), "{lost} of 500 were lost");
     trace.queries(500, json!({}));
@@ -154,8 +154,8 @@ fn a_block_of_one_pod_is_scoped_to_that_pod(lab: &Lab) {
     let neighbour = lab.node.pod();
     lab.deny(&format!("{} saddr {}", lab.family.nft(), lab.pod.ip));
     let trace = lab.trace();
-    let [own, neighbours] = steadily(lab, [&lab.pod, &neighbour], 20);
-    assert_eq!((answered(&own), answered(&neighbours)), (0, 20));
+    let sockets = send_steadily(lab, [&lab.pod, &neighbour], 20);
+    assert_eq!(sockets.each_ref().map(|sockets| answered(sockets)), [0, 20]);
     let finding = json!({"kind": "path_blocked", "scope": "pod", "clients": 1, "message": containing(format!("from {} was", lab.pod.ip))});
     let finding = trace.finding(finding);
     trace.queries(40, json!({}));
@@ -168,8 +168,8 @@ fn a_block_of_one_uplink_is_scoped_to_that_uplink(lab: &Lab) {
     let second = topologies::pod_on_second_uplink(lab);
     lab.deny("iifname net111");
     let trace = lab.trace();
-    let [first, blocked] = steadily(lab, [&lab.pod, &second], 5);
-    assert_eq!((answered(&first), answered(&blocked)), (5, 0));
+    let sockets = send_steadily(lab, [&lab.pod, &second], 5);
+    assert_eq!(sockets.each_ref().map(|sockets| answered(sockets)), [5, 0]);
     trace.sole_finding(json!({"kind": "path_blocked", "scope": "uplink", "message": "~by eth1", "affected": [{"ip": second.ip}], "clients": 1}));
 }
 

@@ -108,9 +108,11 @@ fn a_slow_resolver_is_named(lab: &Lab) {
     lab.node.route_service(&[&slow]);
     let trace = lab.trace();
     assert_eq!(lab.pod.ask(lab.service, 4), 0);
-    trace.0.nth(4, &json!({"type": "late_reply", "rcode": "NOERROR", "name": format!("{DB}.")}));
+    trace
+        .process
+        .nth(4, &json!({"type": "late_reply", "rcode": "NOERROR", "name": format!("{DB}.")}));
     trace.finding(json!({"kind": "slow_resolver", "backend": {"ip": slow.ip}}));
-    let blocks = |state| trace.0.seen(&json!({"kind": "path_blocked", "state": state})).len();
+    let blocks = |state| trace.process.seen(&json!({"kind": "path_blocked", "state": state})).len();
     wait_until("the late replies to disprove the block", || blocks("open") == blocks("resolved"));
     assert!(blocks("open") <= 1);
     trace.found_only(&["slow_resolver", "path_blocked"]);

@@ -19,17 +19,17 @@ scenarios! {
 
 fn a_stall_that_overflows_the_ring_blames_no_path(lab: &Lab) {
     let mut trace = lab.trace_with("--failures");
-    trace.0.signal(Signal::SIGSTOP);
+    trace.process.signal(Signal::SIGSTOP);
     // More than the ring holds, and for longer than the timeout.
     assert_eq!(lab.dnsperf("-n 3 -Q 20000 -q 20").answered, 30_000);
     // These find even the pods' reserve full.
     assert_eq!(lab.node.ask(lab.service, 20), 20);
-    trace.0.signal(Signal::SIGCONT);
+    trace.process.signal(Signal::SIGCONT);
     trace.finding(json!({"kind": "blind_spot", "reason": "capture_loss"}));
     // Once this has timed out, so has everything that the stall cut in half.
     lab.node.ask("192.0.2.1".parse().unwrap(), 1);
     trace.query(json!({"nameserver": "192.0.2.1"}));
-    let earlier = trace.0.seen(&json!({"type": "query", "nameserver": lab.service}));
+    let earlier = trace.process.seen(&json!({"type": "query", "nameserver": lab.service}));
     assert!(earlier.iter().all(|query| query["reason"] == "capture_loss"), "{earlier:?}");
     // What fitted into three quarters of the ring is judged as usual.
     let summary = trace.stop();
@@ -38,7 +38,7 @@ fn a_stall_that_overflows_the_ring_blames_no_path(lab: &Lab) {
             && summary["verdicts"]["ok"].as_u64() > Some(9_000),
         "{summary}"
     );
-    assert!(trace.0.seen(&json!({"kind": "path_blocked"})).is_empty());
+    assert!(trace.process.seen(&json!({"kind": "path_blocked"})).is_empty());
 }
 
 /// Has `interrupt` happen between three queries and their prompt replies.
@@ -67,11 +67,11 @@ fn a_stall_longer_than_the_timeout_raises_nothing(lab: &Lab) {
     let trace = lab.trace();
     between_query_and_reply(lab, || {
         catch_up(lab, &trace, 1);
-        trace.0.signal(Signal::SIGSTOP);
+        trace.process.signal(Signal::SIGSTOP);
     });
     // The stall itself, which is what is tested.
     thread::sleep(lab.timeout() * 2);
-    trace.0.signal(Signal::SIGCONT);
+    trace.process.signal(Signal::SIGCONT);
     trace.healthy(4);
 }
 

@@ -74,18 +74,24 @@ fn a_node_local_cache_raises_nothing(lab: &Lab) {
 }
 
 fn socket_load_balancing_and_other_ports_raise_nothing(lab: &Lab) {
-    let high = lab.far.pod();
-    servers::coredns(&high, high.ip, 5353, lab.vpc_resolver);
-    lab.node.route_service_to(&[&high], 5353);
+    let on_high_port = lab.far.pod();
+    servers::coredns(&on_high_port, on_high_port.ip, 5353, lab.vpc_resolver);
+    lab.node.route_service_to(&[&on_high_port], 5353);
     let trace = lab.trace_with("--dns-port 53,5353");
     // With socket load balancing, the packet that leaves the pod already names the backend.
-    for arguments in
-        [format!("@{} -p 5353", high.ip), format!("@{}", lab.dns.ip), String::new(), "+tcp".into()]
-    {
+    for arguments in [
+        format!("@{} -p 5353", on_high_port.ip),
+        format!("@{}", lab.dns.ip),
+        String::new(),
+        "+tcp".into(),
+    ] {
         assert!(lab.pod.dig(&format!("{arguments} {DB}")).contains(DB_ADDRESS));
     }
-    trace.queries(2, json!({"nameserver": lab.service, "backend": {"ip": high.ip, "port": 5353}}));
-    trace.query(json!({"nameserver": high.ip}));
+    trace.queries(
+        2,
+        json!({"nameserver": lab.service, "backend": {"ip": on_high_port.ip, "port": 5353}}),
+    );
+    trace.query(json!({"nameserver": on_high_port.ip}));
     trace.healthy(4);
 }
 
@@ -132,7 +138,9 @@ fn redirect_peer_out_of_sight_blames_nothing(lab: &Lab) {
 }
 
 fn pods_on_a_bridge_raise_nothing(lab: &Lab) {
-    let [client, resolver, _bystander] = [(); 3].map(|()| lab.node.bridged_pod());
+    let client = lab.node.bridged_pod();
+    let resolver = lab.node.bridged_pod();
+    let _bystander = lab.node.bridged_pod();
     servers::coredns(&resolver, resolver.ip, 53, lab.vpc_resolver);
     lab.node.sysctl(
         lab.family
