@@ -1,4 +1,8 @@
 //! Builds, tests, demonstrates and packages whydns. None of this ships in the binary.
+//!
+//! The modules are grouped by job. [`setup`] installs tools and builds, [`check`] runs every check,
+//! and [`package`] makes what is shipped. Tests run in the [`lab`], on a [`cluster`] or in a
+//! [`vm`]. The benchmarks in [`mod@bench`] and the [`demo`] use those same places.
 
 mod bench;
 mod check;
@@ -26,6 +30,7 @@ use crate::{
     setup::{build, build_agent, ebpf},
 };
 
+// The tasks that a developer can ask for. Their doc comments are the help text.
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
@@ -83,11 +88,12 @@ enum Inner {
     VmInit(TestChoice),
 }
 
-/// The top of the checkout.
+/// Returns the top of the checkout.
 fn root() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("xtask is inside the workspace")
 }
 
+/// Returns cargo's target folder.
 fn target() -> PathBuf {
     std::env::var_os("CARGO_TARGET_DIR")
         .map_or_else(|| root().join("target"), |folder| root().join(folder))

@@ -16,7 +16,8 @@ use nix::{
     unistd::{Pid, Uid},
 };
 
-/// A command from a line that is split into words as a shell would, and nothing more.
+/// Makes a command from a line. The line is split into words as a shell would split it, but nothing
+/// is expanded.
 pub fn command(line: &str) -> Command {
     let words = shlex::split(line).unwrap_or_else(|| panic!("unbalanced quotes in {line}"));
     let mut command = Command::new(&words[0]);
@@ -24,11 +25,12 @@ pub fn command(line: &str) -> Command {
     command
 }
 
-/// cargo, at the top of the checkout.
+/// Makes a cargo command that runs at the top of the checkout.
 pub fn cargo(arguments: &str) -> Command {
     let mut cargo = command(&format!("cargo {arguments}"));
     cargo.current_dir(crate::root());
-    // `cargo run` describes xtask in these, and build scripts that watch them would run again.
+    // `cargo run` describes xtask in these variables, and build scripts that watch them would run
+    // again.
     remove_variables(&mut cargo, |name| {
         name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_")
     });
@@ -42,17 +44,18 @@ pub fn remove_variables(command: &mut Command, unwanted: impl Fn(&str) -> bool) 
     }
 }
 
-/// `env` as root, by way of sudo if need be. Its arguments are variables, and then a program.
+/// Makes a command that runs `env` as root, by way of sudo if need be. The caller adds variables
+/// and then a program as its arguments.
 pub fn as_root() -> Command {
     command(if Uid::effective().is_root() { "env" } else { "sudo env" })
 }
 
-/// The argument to `env` that sets a variable.
+/// Returns the argument to `env` that sets a variable.
 pub fn variable(name: &str, value: impl AsRef<OsStr>) -> std::ffi::OsString {
     [OsStr::new(name), value.as_ref()].join(OsStr::new("="))
 }
 
-/// Where `program` is, on the path or in the system's folders.
+/// Looks for `program` among the pinned tools, on the path and in the system's folders.
 pub fn find(program: &str) -> Option<PathBuf> {
     std::env::split_paths(&crate::setup::tools::path())
         .map(|folder| folder.join(program))
@@ -63,10 +66,12 @@ pub fn send_signal(pid: u32, signal: Signal) -> nix::Result<()> {
     kill(Pid::from_raw(pid.cast_signed()), signal)
 }
 
+/// Ways to run a command. Their errors quote the command line.
 pub trait Run {
     /// Runs to the end, and fails unless it succeeds.
     fn run(&mut self) -> Result<()>;
-    /// The same, returning its output and keeping its errors for the failure.
+    /// Runs to the end and returns the output. If the program fails, the error holds all that it
+    /// printed.
     fn read(&mut self) -> Result<String>;
     /// Does as [`Self::read`] does, but panics on a failure, as test code should.
     #[track_caller]
@@ -80,6 +85,7 @@ pub trait Run {
     fn tied(&mut self) -> &mut Self;
 }
 
+/// Returns the command line, for an error message.
 fn describe(command: &Command) -> String {
     let words: Vec<_> = [command.get_program()]
         .into_iter()

@@ -6,7 +6,8 @@ pub fn cores() -> usize {
     thread::available_parallelism().map_or(1, usize::from)
 }
 
-/// Does `work` on each of `jobs`, `width` at a time, and returns the results in no order.
+/// Does `work` on each of `jobs`, `width` at a time, and returns the results in no particular
+/// order.
 pub fn share<J, R: Send>(
     jobs: impl Iterator<Item = J> + Send,
     width: usize,

@@ -1,4 +1,4 @@
-//! A full node: the figures behind the chart's requests.
+//! Measures the agent on a full node. The chart's resource requests rest on these figures.
 
 use std::time::{Duration, Instant};
 
@@ -18,7 +18,8 @@ fn bench_250_pods(lab: &Lab) {
     sockets.push(lab.pod.load_socket(lab.service));
     let without_namespace = || agent.metric(r#"namespace="""#);
     let without_namespace_at_first = without_namespace();
-    // Each round includes one scrape, twice as often as the chart asks.
+    // Each round lasts 15 seconds and includes one scrape, which is twice as often as the chart
+    // asks to be scraped.
     let percent_of_core = |rounds, work: &dyn Fn(Duration)| {
         usage::await_rest(agent.pid());
         let round = |_| {
@@ -34,7 +35,8 @@ fn bench_250_pods(lab: &Lab) {
         let sockets = &sockets;
         move |span| assert!(load::send(sockets, rate, span).rate > f64::from(rate) * 0.98)
     };
-    // Long enough to fill the 90 seconds of history that are kept by the second.
+    // Seven rounds are long enough to fill the 90 seconds of history that the agent keeps second by
+    // second.
     percent_of_core(7, &traffic_at(10_000)).show("10,000 queries a second: % of a core");
     Series::from(usage::resident(agent.pid())).judge("MiB resident", Goal::AtMost(40.0));
     Series::from(agent.map_memory() as f64 / f64::from(1 << 20)).show("MiB in kernel maps");

@@ -1,12 +1,12 @@
-//! Repeated measurements, and how they are printed.
+//! Collects repeated measurements and prints them.
 
 use std::fmt;
 
-/// One figure from each round.
+/// A repeated measurement, with one figure from each round.
 #[derive(Clone, Default)]
 pub struct Series(pub Vec<f64>);
 
-/// What a median should be.
+/// The bound that a series' median should keep to.
 #[derive(Clone, Copy)]
 pub enum Goal {
     AtMost(f64),
@@ -25,7 +25,8 @@ impl Series {
         self.0.push(value);
     }
 
-    /// Each round's figure over `other`'s of the same round, which cancels the machine's drift.
+    /// Divides each round's figure by `other`'s figure of the same round. This cancels any drift in
+    /// the machine's speed.
     pub fn over(&self, other: &Self) -> Self {
         Self(self.0.iter().zip(&other.0).map(|(ours, theirs)| ours / theirs).collect())
     }
@@ -38,10 +39,12 @@ impl Series {
         Spread { least: sorted[0], median, greatest: sorted[last] }
     }
 
+    /// Prints the series under the label `what`.
     pub fn show(&self, what: &str) {
         println!("measured: {what:58} {self}");
     }
 
+    /// Prints the series and whether its median meets `goal`. A miss is not a failure.
     pub fn judge(&self, what: &str, goal: Goal) {
         let median = self.spread().median;
         let (met, words, bound) = match goal {
@@ -72,6 +75,7 @@ impl fmt::Display for Series {
     }
 }
 
+/// Formats a figure with fewer decimals the larger it is.
 fn rounded(value: f64) -> String {
     let decimals = match value.abs() {
         0.0 | 100.0.. => 0,

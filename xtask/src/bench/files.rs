@@ -1,4 +1,4 @@
-//! `trace --read` beside `tcpdump -nr`, on a healthy capture.
+//! Compares `trace --read` with `tcpdump -nr` on a capture of healthy traffic.
 
 use std::{
     fs::File,
@@ -32,6 +32,8 @@ fn write_capture(lab: &Lab, queries: u32, out: impl Write) {
     let mut exchanges: Vec<_> = (0..1000).map(exchange).collect();
     let mut out = BufWriter::with_capacity(1 << 20, out);
     let mut frame = Vec::new();
+    // The file header holds the magic number, version 2.4, two unused fields, the snap length and
+    // Ethernet's link type.
     let header = [0xa1b2_c3d4_u32, 4 << 16 | 2, 0, 0, 65_535, 1];
     out.write_all(header.map(u32::to_le_bytes).as_flattened()).unwrap();
     for n in 0..queries {
@@ -43,6 +45,8 @@ fn write_capture(lab: &Lab, queries: u32, out: impl Write) {
             let builder = PacketBuilder::ethernet2([2; 6], [4; 6]).ipv4(from.0, to.0, 64);
             builder.udp(from.1, to.1).write(&mut frame, message).unwrap();
             let len = frame.len() as u32;
+            // A record's header holds seconds, microseconds, the captured length and the real
+            // length.
             let record = [1_800_000_000 + n / 10_000, n % 10_000 * 100 + delay, len, len];
             out.write_all(record.map(u32::to_le_bytes).as_flattened()).unwrap();
             out.write_all(&frame).unwrap();
@@ -82,7 +86,7 @@ fn bench_files(lab: &Lab) {
         times[0].over(&times[reader]).judge(&what, Goal::AtLeast(least));
     }
 
-    // Through a pipe, since the larger capture is over 2 GiB.
+    // The captures go through a pipe, because the larger one is over 2 GiB.
     let peak_memory = |queries| {
         let mut reader = lab.node.command(&format!("{whydns} -"));
         let mut reader = reader.stdin(Stdio::piped()).stdout(Stdio::null()).spawn().unwrap();

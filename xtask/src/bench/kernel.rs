@@ -1,4 +1,4 @@
-//! The kernel programs' own time: on DNS, and on everything else.
+//! Measures the time that the kernel programs take, both on DNS and on other traffic.
 
 use std::time::Duration;
 
@@ -26,7 +26,7 @@ scenarios! {
     bench_kernel_in_vm: V4, VmBench;
 }
 
-/// Nanoseconds for one run of `program` on `frame`.
+/// Returns the nanoseconds that one run of `program` on `frame` takes.
 fn test_run(program: &SchedClassifier, frame: &[u8]) -> f64 {
     // The kernel's own figure is in whole nanoseconds, which is too coarse here.
     const RUNS: u32 = 2_000_000;
@@ -35,7 +35,7 @@ fn test_run(program: &SchedClassifier, frame: &[u8]) -> f64 {
     thread_time(run) * 1000.0 / f64::from(RUNS)
 }
 
-/// The microseconds of CPU that this thread spends on `work`.
+/// Returns the microseconds of CPU that this thread spends on `work`.
 fn thread_time(work: impl FnOnce()) -> f64 {
     let clock = || Duration::from(ClockId::CLOCK_THREAD_CPUTIME_ID.now().unwrap());
     let before = clock();
@@ -72,7 +72,7 @@ fn bench_kernel_other_packets(lab: &Lab) {
     time_dropped_packets(lab);
 }
 
-/// What the drop tracepoint adds to the drop of a packet that is not DNS.
+/// Measures what the drop tracepoint adds to the drop of a packet that is not DNS.
 fn time_dropped_packets(lab: &Lab) {
     lab.node.firewall("output", "udp dport 9 drop");
     time_sends(
@@ -85,7 +85,8 @@ fn time_dropped_packets(lab: &Lab) {
     lab.node.open_firewall();
 }
 
-/// Times the node's own sends to the discard port, under an agent `without` and `with` a feature.
+/// Measures what `feature` adds to the node's own sends to the discard port. `without` and `with`
+/// are the agent's flags for running without and with the feature.
 fn time_sends(lab: &Lab, what: &str, without: &str, with: &str, feature: &str) {
     let socket = lab.node.socket(lab.node.ip);
     let count = 200_000 / slowness().pow(2);
@@ -111,7 +112,9 @@ fn time_sends(lab: &Lab, what: &str, without: &str, with: &str, feature: &str) {
     added.show(&format!("added by {feature}: ns"));
 }
 
-/// Compares the microseconds that `kernel` finds for a load with tcpdump's CPU on the same.
+/// Compares the kernel programs' time per query with tcpdump's CPU time under the same load.
+/// `flags` are dnsperf's. `kernel` runs the load that it is given, and returns microseconds per
+/// query.
 fn compare_with_tcpdump(
     lab: &Lab,
     rounds: usize,
@@ -130,8 +133,9 @@ fn compare_with_tcpdump(
     ours.over(&theirs).judge("whydns / tcpdump", Goal::AtMost(1.0 / 3.0));
 }
 
-/// BPF's run-time statistics are a switch for the whole machine. So here each hook stands between two
-/// programs that read the clock, which is what the statistics do, and their time is charged to it.
+/// Times the hooks with a [`stopwatch`], because BPF's run-time statistics can be switched on only
+/// for the whole machine. The statistics also read the clock before and after a program. The
+/// stopwatch's own time is charged to the hook.
 fn bench_kernel_per_query(lab: &Lab) {
     compare_with_tcpdump(lab, 7, "-c 4 -l 3 -Q 10000", |load| {
         let agent = lab.agent("");
@@ -147,6 +151,8 @@ fn bench_kernel_per_query(lab: &Lab) {
     });
 }
 
+/// Puts each of whydns's hooks between two programs that read the clock. They add up the time
+/// between them in the map `LAPS`.
 fn stopwatch(lab: &Lab) -> Ebpf {
     let mut object = cni::object(&mut aya::EbpfLoader::new());
     let ends: [(_, fn() -> LinkOrder); 2] =
@@ -165,7 +171,8 @@ fn stopwatch(lab: &Lab) -> Ebpf {
     object
 }
 
-/// With kprobes, and by the kernel's own statistics. Under emulation only the ratios mean much.
+/// Times the programs, kprobes included, by the kernel's own statistics. Under emulation only the
+/// ratios mean much.
 fn bench_kernel_in_vm(lab: &Lab) {
     compare_with_tcpdump(lab, 3, "-c 4 -l 5 -Q 300", |load| {
         let agent = lab.agent("");

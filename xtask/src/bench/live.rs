@@ -1,4 +1,5 @@
-//! Live capture: each tracer's CPU, what it takes from the traffic's top rate, and what whydns loses.
+//! Measures live capture: each tracer's CPU time, how much it lowers the traffic's top rate, and
+//! how many events whydns loses.
 
 use std::time::Duration;
 
@@ -40,7 +41,7 @@ fn compare(lab: &Lab, rounds: usize, flags: &str) -> ([Series; 5], u64) {
     load();
     for round in 0..rounds {
         let mut order = [NO_TRACER, AGENT, TCPDUMP, TRACE, DNSCAP];
-        // So that no tracer always follows the same one.
+        // Every other round runs backwards, so that no tracer always follows the same one.
         if round % 2 == 1 {
             order.reverse();
         }
@@ -69,7 +70,8 @@ fn compare(lab: &Lab, rounds: usize, flags: &str) -> ([Series; 5], u64) {
     (rates, lost)
 }
 
-/// Stops the agent, and returns how many events it lost. If none, it must have counted every query.
+/// Stops the agent, and returns how many events it lost. If it lost none, it must have counted
+/// every query.
 fn stop_and_count_losses(agent: Agent<'_>, load: Load) -> u64 {
     let lost = agent.metric("events_lost_total");
     let counted = agent.metric("query_duration_seconds_count");

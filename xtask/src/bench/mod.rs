@@ -1,7 +1,7 @@
-//! `cargo xtask bench`: what whydns costs, beside tcpdump and dnscap in the same run.
+//! `cargo xtask bench` measures what whydns costs, beside tcpdump and dnscap in the same run.
 //!
-//! Each part is a scenario that has the machine to itself. A missed target is printed, and is no
-//! failure; a measurement that went wrong is.
+//! Each part is a scenario that has the machine to itself. A missed target is only printed, but a
+//! measurement that went wrong is a failure.
 
 mod crowded;
 mod figures;
@@ -23,9 +23,11 @@ use crate::{
     vm,
 };
 
+/// The benchmarks of each module.
 pub const ALL: [&[ListedScenario]; 4] = [live::ALL, kernel::ALL, files::ALL, crowded::ALL];
 
-/// Runs the parts whose names start with one of `parts`, or else all.
+/// Runs the benchmarks whose names, without `bench_`, start with one of `parts`. With no parts, it
+/// runs them all.
 pub fn run(whydns: &Path, parts: &[String]) -> Result<()> {
     tools::apt(&[("dnscap", "dnscap")])?;
     let wanted = |name: &str| parts.is_empty() || parts.iter().any(|part| name.starts_with(part));

@@ -1,4 +1,4 @@
-//! The tracers that are compared, each started and stopped in the same way.
+//! Starts, measures and stops each of the compared tracers in the same way.
 
 use std::{
     process::{Child, Command, Stdio},
@@ -17,7 +17,7 @@ use crate::{
 pub struct PrintingTracer(Child);
 
 impl PrintingTracer {
-    /// tcpdump on the pod's veth, where it sees each query and each reply once.
+    /// Starts tcpdump on the pod's veth, where it sees each query and each reply once.
     pub fn tcpdump(lab: &Lab) -> Self {
         Self::by_socket(lab, &format!("tcpdump -i {} -n port 53", lab.pod.interface))
     }
@@ -26,6 +26,7 @@ impl PrintingTracer {
         Self::by_socket(lab, &format!("dnscap -i {} -g", lab.pod.interface))
     }
 
+    /// Starts a tracer that captures through a packet socket, and waits for that socket.
     fn by_socket(lab: &Lab, line: &str) -> Self {
         let sockets = format!("/proc/{}/net/packet", lab.node.pid);
         Self::start(lab.node.command(line), || {
@@ -44,7 +45,7 @@ impl PrintingTracer {
         this
     }
 
-    /// Measures it under `load`, as [`cpu_per_query`] does, and stops it.
+    /// Measures the tracer under `load`, as [`cpu_per_query`] does, and then stops it.
     pub fn measure(mut self, load: impl FnOnce() -> Load) -> (f64, Load) {
         let measured = cpu_per_query(self.0.id(), load);
         assert!(self.0.try_wait().unwrap().is_none(), "the tracer ended early");
@@ -54,7 +55,8 @@ impl PrintingTracer {
     }
 }
 
-/// The microseconds of CPU that a process spends for each query of `load` that is answered.
+/// Runs `load`. Returns the microseconds of CPU that the process spent for each answered query, and
+/// the load's result.
 pub fn cpu_per_query(pid: u32, load: impl FnOnce() -> Load) -> (f64, Load) {
     usage::await_rest(pid);
     let before = usage::cpu(pid);

@@ -1,4 +1,4 @@
-//! `cargo xtask fuzz`: runs the targets of `agent/src/fuzz` under libFuzzer, on stable Rust.
+//! `cargo xtask fuzz` runs the targets of `agent/src/fuzz` under libFuzzer, on stable Rust.
 
 use std::{
     env,
@@ -23,6 +23,7 @@ use crate::{
 const TARGETS: [&str; 4] = ["packets", "captures", "messages", "settings"];
 /// The crates that read the input. Instrumenting only these spares the rest a second build.
 const INSTRUMENTED: [&str; 5] = ["whydns", "etherparse", "hickory-proto", "pcap-file", "wildmatch"];
+/// The flags with which rustc instruments a crate for libFuzzer.
 const FLAGS: [&str; 5] = [
     "-Cpasses=sancov-module",
     "-Cllvm-args=-sanitizer-coverage-level=4",
@@ -33,10 +34,13 @@ const FLAGS: [&str; 5] = [
 
 /// libFuzzer's exit status after SIGINT.
 const INTERRUPTED: i32 = 72;
+/// The environment variable that tells xtask that cargo has started it in place of rustc.
 const AS_WRAPPER: &str = "XTASK_WRAPS_RUSTC";
 
-/// If cargo has started xtask in place of rustc, becomes rustc. Stable cargo has no flags for single
-/// crates, so those with overflow checks are the ones that get instrumented.
+/// Replaces this process with rustc, if cargo has started xtask as rustc's wrapper.
+///
+/// Stable cargo cannot give flags to a single crate, but it can turn on one crate's overflow
+/// checks. The wrapper takes that setting as the sign to instrument the crate.
 pub fn wrap_rustc() {
     if env::var_os(AS_WRAPPER).is_some() {
         let words: Vec<_> = env::args_os().skip(1).collect();
@@ -49,6 +53,7 @@ pub fn wrap_rustc() {
     }
 }
 
+/// The options of a fuzzing run.
 #[derive(clap::Args)]
 pub struct Fuzz {
     /// The CPU time that each target gets
@@ -60,6 +65,7 @@ pub struct Fuzz {
 }
 
 impl Fuzz {
+    /// Builds the fuzzer, with the crates in [`INSTRUMENTED`] instrumented.
     pub fn build() -> Result<()> {
         tools::apt(&[("g++", "g++")])?;
         let mut build = cargo("build --release --locked --package whydns-fuzz");
@@ -73,7 +79,8 @@ impl Fuzz {
         build.env("RUSTC_WRAPPER", env::current_exe()?).env(AS_WRAPPER, "1").run()
     }
 
-    /// Runs what [`Self::build`] has made, on whatever CPU time other programs leave.
+    /// Runs the fuzzer that [`Self::build`] has made, at the lowest priority, so that it takes only
+    /// the CPU time that other programs leave.
     pub fn run(&self) -> Result<()> {
         let wanted = |name: &&str| {
             self.targets.is_empty() || self.targets.iter().any(|target| target == name)
@@ -84,6 +91,7 @@ impl Fuzz {
         Ok(())
     }
 
+    /// Fuzzes one target, prints the result, and says whether the target passed.
     fn passes(&self, name: &str) -> bool {
         let outcome = self.fuzz(name, &target().join("fuzz").join(name));
         match &outcome {
@@ -93,7 +101,8 @@ impl Fuzz {
         outcome.is_ok()
     }
 
-    /// `folder` keeps the corpus for the next run, and any input that fails.
+    /// Fuzzes one target, and returns a line of figures. `folder` keeps the corpus for the next
+    /// run, and any input that fails.
     fn fuzz(&self, name: &str, folder: &Path) -> Result<String> {
         let corpus = folder.join("corpus");
         fs::create_dir_all(&corpus)?;

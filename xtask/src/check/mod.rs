@@ -1,4 +1,4 @@
-//! `cargo xtask test`: every check, the quickest first.
+//! `cargo xtask test` runs every check, starting with the quickest.
 
 pub mod fuzz;
 
@@ -17,6 +17,8 @@ use crate::{
     target, vm,
 };
 
+/// Runs the checks. `full` adds the long scenarios, the newer kernel, the demos, the arm64 type
+/// check and an install from git.
 pub fn run(full: bool) -> Result<()> {
     let started = Instant::now();
     let step = |name: &str, work: &dyn Fn() -> Result<()>| {
@@ -50,7 +52,8 @@ pub fn run(full: bool) -> Result<()> {
         patterns: patterns.iter().map(|&it| it.into()).collect(),
     };
     let results = thread::scope(|scope| {
-        // These two need time more than they need the machine, so they go on beside the rest.
+        // The fuzzer and the soak take long but do not need the machine to themselves, so they run
+        // beside the other steps.
         let fuzz = Fuzz { seconds: if full { 600 } else { 10 }, targets: Vec::new() };
         let mut beside = vec![scope.spawn(move || fuzz.run().context("fuzzing failed"))];
         if full {
@@ -84,12 +87,14 @@ pub fn run(full: bool) -> Result<()> {
     Ok(())
 }
 
+/// Checks that whydns's types are right on arm64 too.
 fn check_arm64() -> Result<()> {
     tools::apt(&[("aarch64-linux-gnu-g++", "g++-aarch64-linux-gnu")])?;
     let mut check = ebpf::cargo_with_library(
         "check --locked --package whydns --target aarch64-unknown-linux-gnu -Z build-std",
     )?;
-    // Apart, because build scripts would run again here and then again for the next ordinary build.
+    // This uses a target folder of its own. In the usual one, build scripts would run again now,
+    // and once more for the next ordinary build.
     check.arg("--target-dir").arg(target().join("arm64")).run()
 }
 
@@ -97,7 +102,8 @@ fn check_arm64() -> Result<()> {
 fn install_from_git(selection: &TestChoice) -> Result<()> {
     let elsewhere = tempfile::tempdir()?;
     let mut install = cargo("install --locked whydns --root . --git");
-    // Not in the checkout's target folder, where cargo would take the binary that is there.
+    // The build stays out of the checkout's target folder, where cargo would reuse the binary that
+    // is already there.
     install.arg(format!("file://{}", root().display())).current_dir(&elsewhere).run()?;
     runner::start(&elsewhere.path().join("bin/whydns"), selection)
 }

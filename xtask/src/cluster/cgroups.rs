@@ -1,4 +1,5 @@
-//! The kubelets' cgroups: the one thing that a cluster makes outside its sandbox.
+//! Makes and removes the kubelets' cgroups. They are the only thing that a cluster makes outside
+//! its sandbox.
 
 use std::{
     fs,
@@ -7,7 +8,7 @@ use std::{
 
 const TOP: &str = "/sys/fs/cgroup";
 
-/// The one hierarchy of cgroup v2, or each of v1's.
+/// Returns the single hierarchy of cgroup v2, or every hierarchy of cgroup v1.
 fn hierarchies() -> Vec<PathBuf> {
     if Path::new(TOP).join("cgroup.controllers").exists() {
         return vec![TOP.into()];
@@ -15,7 +16,7 @@ fn hierarchies() -> Vec<PathBuf> {
     subfolders(Path::new(TOP)).map(|folder| folder.path()).collect()
 }
 
-/// The folders in `folder`, without links to folders. An unreadable folder has none.
+/// Lists the folders in `folder`, leaving out links to folders. An unreadable folder has none.
 fn subfolders(folder: &Path) -> impl Iterator<Item = fs::DirEntry> + use<> {
     let entries = fs::read_dir(folder).into_iter().flatten().flatten();
     entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()))
@@ -27,7 +28,7 @@ pub fn create(name: &str) {
         let folder = hierarchy.join(name);
         fs::create_dir_all(&folder)
             .unwrap_or_else(|error| panic!("cannot make {}: {error}", folder.display()));
-        // A new v1 cpuset has no CPUs.
+        // A new v1 cpuset has no CPUs or memory nodes, so it is given its parent's.
         for file in ["cpuset.cpus", "cpuset.mems"] {
             let _ = fs::read(hierarchy.join(file))
                 .and_then(|value| fs::write(folder.join(file), value));

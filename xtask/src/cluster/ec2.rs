@@ -1,5 +1,7 @@
-//! moto's EC2 server, holding the lab's nodes as two instances whose security groups know nothing of
-//! each other. A relay in front of it pages, throttles and denies as EC2's documentation says.
+//! Stands in for EC2 with moto's server.
+//!
+//! moto holds the lab's nodes as two instances, and neither's security group admits the other. A
+//! relay in front of moto pages, throttles and denies requests as EC2's documentation describes.
 
 use std::{
     io::{BufReader, Read, Write},
@@ -19,24 +21,29 @@ use crate::{
 
 const MOTO: &str = "127.0.0.1:5000";
 
+/// What the relay is told to do, and what it has seen.
 #[derive(Default)]
 pub struct Relay {
-    /// Throttle this many more requests.
+    /// The number of further requests to throttle.
     pub throttle: u32,
-    /// Deny this action.
+    /// An action to deny.
     pub deny: Option<&'static str>,
     /// Every action that was asked for.
     pub actions: Vec<String>,
+    /// The number of empty first pages that the relay has served.
     pub pages: u32,
 }
 
+/// A running moto and its relay. Dropping it stops moto.
 pub struct MockEc2<'a> {
     cluster: &'a Cluster,
     endpoint: String,
     pub relay: Arc<Mutex<Relay>>,
-    /// The IDs of what the DNS pods' node has.
+    /// The ID of the security group of the DNS pods' node.
     pub server_group: String,
+    /// The ID of that node's network interface.
     pub server_interface: String,
+    /// The ID of that node's subnet.
     pub server_subnet: String,
     /// The network ACL of both subnets.
     pub acl: String,
@@ -44,7 +51,7 @@ pub struct MockEc2<'a> {
 }
 
 impl<'a> MockEc2<'a> {
-    /// Starts it, with the addresses of the pods that are running now.
+    /// Starts moto, and tells it of both nodes and the addresses of the pods that are running now.
     pub fn start(cluster: &'a Cluster) -> Self {
         cluster.router.daemon("moto", "moto_server --host 127.0.0.1 --port 5000");
         wait_until("moto", || cluster.router.within(|| TcpStream::connect(MOTO)).is_ok());
@@ -52,7 +59,8 @@ impl<'a> MockEc2<'a> {
         let listener = cluster.router.within(|| TcpListener::bind("127.0.0.1:0")).unwrap();
         let endpoint = format!("http://{}", listener.local_addr().unwrap());
         let shared = relay.clone();
-        // A thread starts in its parent's network namespace.
+        // A thread starts in its parent's network namespace, so the relay's thread is started from
+        // inside the router's.
         cluster.router.within(|| {
             drop(thread::spawn(move || {
                 listener.incoming().flatten().for_each(|client| _ = relay_request(client, &shared))
@@ -99,7 +107,7 @@ impl<'a> MockEc2<'a> {
         this
     }
 
-    /// `command`, with made-up credentials and no way to any AWS but this one.
+    /// Gives `command` made-up credentials, and leaves it no way to reach any AWS but this mock.
     pub fn aimed_at_mock(&self, mut command: Command) -> Command {
         remove_variables(&mut command, |name| name.starts_with("AWS_"));
         command.envs([
@@ -113,6 +121,7 @@ impl<'a> MockEc2<'a> {
         command
     }
 
+    /// Runs `aws ec2` against the mock, and returns what it printed.
     #[track_caller]
     pub fn aws(&self, arguments: &str) -> String {
         let command =
@@ -127,6 +136,7 @@ impl Drop for MockEc2<'_> {
     }
 }
 
+/// Answers one request as `relay` demands, or else passes it on to moto.
 fn relay_request(client: TcpStream, relay: &Mutex<Relay>) -> Option<()> {
     let mut reader = BufReader::new(client);
     let head = request_head(&mut reader);
@@ -159,7 +169,8 @@ fn relay_request(client: TcpStream, relay: &Mutex<Relay>) -> Option<()> {
     if relay.deny == Some(action) {
         return answer(403, error("UnauthorizedOperation"));
     }
-    // With a filter, a page may be empty and yet have more after it.
+    // With a filter, EC2 may return an empty page that has more pages after it. The first page here
+    // is always one of those.
     if action == "DescribeNetworkInterfaces" && !body.contains("NextToken=") {
         relay.pages += 1;
         return answer(

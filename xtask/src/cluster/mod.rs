@@ -1,5 +1,7 @@
-//! A real Kubernetes on the lab's two nodes: etcd and the control plane on the router, and a
-//! kubelet, containerd and kube-proxy on each node, with whydns installed from its chart and image.
+//! Runs a real Kubernetes on the lab's two nodes.
+//!
+//! etcd and the control plane run on the router. Each node has a kubelet, containerd and
+//! kube-proxy, and whydns is installed from its chart and image.
 
 mod cgroups;
 pub mod ec2;
@@ -34,20 +36,25 @@ use crate::{
 
 const FAMILY: Family = Family::V4;
 
+/// A running cluster of two nodes.
 pub struct Cluster {
-    /// It also plays the operator's laptop.
+    /// The VPC's router, which runs the control plane and also plays the operator's laptop.
     pub router: Host,
-    /// Clients run on `near`, in the node group `spot`; CoreDNS on `far`, in `system`.
+    /// The node that clients run on, `node-a`, in the node group `spot`.
     pub near: KubeNode,
+    /// The node that CoreDNS runs on, `node-b`, in the node group `system`.
     pub far: KubeNode,
+    /// The DNS Service's address.
     pub service: IpAddr,
 }
 
+/// Returns the path of `name` in the sandbox's folder.
 fn path(name: &str) -> PathBuf {
     PathBuf::from(SCRATCH).join(name)
 }
 
 impl Cluster {
+    /// Starts the control plane, both nodes and CoreDNS. It does not install whydns.
     pub fn start() -> Self {
         let router = network::router(&[FAMILY]);
         plane::start(&router);
@@ -60,19 +67,20 @@ impl Cluster {
         cluster
     }
 
-    /// A command on the laptop, with the administrator's kubeconfig.
+    /// Makes a command that runs on the laptop, with the administrator's kubeconfig.
     pub fn command(&self, line: &str) -> Command {
         let mut command = self.router.command(line);
         command.env("KUBECONFIG", plane::kubeconfig("admin")).env("HOME", SCRATCH);
         command
     }
 
+    /// Runs kubectl as the administrator, and returns its output. It must succeed.
     #[track_caller]
     pub fn kubectl(&self, arguments: &str) -> String {
         self.command(&format!("kubectl {arguments}")).must_read()
     }
 
-    /// The objects that `kubectl get` lists.
+    /// Returns the objects that `kubectl get` lists.
     pub fn list(&self, arguments: &str) -> Vec<Value> {
         let mut list: Value =
             serde_json::from_str(&self.kubectl(&format!("get {arguments} -o json"))).unwrap();
@@ -122,19 +130,20 @@ impl Cluster {
         self.ready_pods("-n whydns", 2);
     }
 
-    /// `whydns`, run by an operator who has only the chart's user roles.
+    /// Makes a command that runs whydns as an operator who has only the chart's user roles.
     pub fn whydns(&self, arguments: &str) -> Command {
         let mut command = self.command(&format!("{} {arguments}", binary()));
         command.env("KUBECONFIG", plane::kubeconfig("on-call"));
         command
     }
 
+    /// Starts `whydns trace` on the laptop, and waits until capture is live.
     #[track_caller]
     pub fn trace(&self, arguments: &str) -> Trace {
         Trace::of(&mut self.whydns(&format!("trace {arguments} -o json")))
     }
 
-    /// The exit status and the JSON of a command that gives one answer.
+    /// Runs a whydns command that gives one answer, and returns its exit status and its JSON.
     #[track_caller]
     pub fn answer(&self, arguments: &str) -> (i32, Value) {
         answer_of(&mut self.whydns(&format!("{arguments} -o json")))
@@ -181,6 +190,7 @@ impl Cluster {
         pods
     }
 
+    /// Waits until kube-proxy's rules on `near` name the DNS Service and all of `backends`.
     pub fn await_rules(&self, backends: &[Value]) {
         wait_until("kube-proxy to write its rules", || {
             let rules = self.near.proxy_rules();
@@ -196,6 +206,7 @@ impl Cluster {
         self.router.nft("add rule inet filter groups ct state new th dport 53 drop");
     }
 
+    /// Removes every security group rule and network ACL rule.
     pub fn unblock(&self) {
         self.router.nft("flush chain inet filter groups; flush chain inet filter acls");
     }

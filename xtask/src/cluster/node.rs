@@ -1,4 +1,4 @@
-//! One of the lab's nodes, with containerd, a kubelet and kube-proxy.
+//! Makes one of the lab's nodes a Kubernetes node, with containerd, a kubelet and kube-proxy.
 
 use std::{fs, ops::Deref, path::PathBuf, sync::Mutex};
 
@@ -10,7 +10,8 @@ use crate::{
     process::find,
 };
 
-/// Machine-wide settings that the kubelet would write. It is shown files that have them already.
+/// The machine-wide settings that the kubelet would write. Files that already hold these values are
+/// mounted over the real ones, so it writes nothing.
 const KERNEL_DEFAULTS: [(&str, u32); 6] = [
     ("vm/overcommit_memory", 1),
     ("vm/panic_on_oom", 0),
@@ -20,6 +21,7 @@ const KERNEL_DEFAULTS: [(&str, u32); 6] = [
     ("kernel/keys/root_maxbytes", 25_000_000),
 ];
 
+/// A lab node that has joined the cluster.
 pub struct KubeNode {
     node: Node,
     labels: String,
@@ -35,6 +37,7 @@ impl Deref for KubeNode {
 }
 
 impl KubeNode {
+    /// Makes the node, imports `images` into its containerd, and starts its kubelet and kube-proxy.
     pub fn start(router: &Host, name: &str, number: u8, labels: &str, images: &[PathBuf]) -> Self {
         let this = Self {
             node: Node::new(router, name, number, &[FAMILY]),
@@ -56,10 +59,12 @@ impl KubeNode {
         this
     }
 
+    /// Returns the name of the cgroup below which the kubelet puts its pods.
     fn cgroup(&self) -> String {
         format!("{}{}", std::env::var("LAB_CGROUP").unwrap(), self.name)
     }
 
+    /// Returns the path of one of this node's files in the sandbox's folder.
     fn file(&self, name: &str) -> PathBuf {
         path(&format!("{}.{name}", self.name))
     }
@@ -120,7 +125,7 @@ impl KubeNode {
     pub fn start_proxy(&self, mode: &'static str) {
         self.stop_proxy();
         *self.proxy_mode.lock().unwrap() = mode;
-        // Zeros keep it from writing machine-wide settings.
+        // These zeros keep kube-proxy from writing machine-wide settings.
         let hands_off = "--conntrack-max-per-core 0 --conntrack-tcp-timeout-established 0 --conntrack-tcp-timeout-close-wait 0 --oom-score-adj 0";
         self.daemon(
             "proxy",
@@ -142,6 +147,7 @@ impl KubeNode {
         *self.proxy_mode.lock().unwrap()
     }
 
+    /// Lists the rules that kube-proxy has written.
     pub fn proxy_rules(&self) -> String {
         let listing = if self.proxy_mode() == "iptables" {
             "iptables-save"

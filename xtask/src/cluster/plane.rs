@@ -1,4 +1,4 @@
-//! The control plane.
+//! Starts the cluster's control plane on the router.
 
 use std::path::PathBuf;
 
@@ -8,11 +8,12 @@ use super::path;
 use crate::lab::{host::Host, sandbox, wait_until};
 
 pub const SERVER: &str = "https://10.0.0.3:6443";
-/// Each user, with its groups. A token is its user's name: the cluster has no way in from outside.
+/// Each user with its group. A user's token is simply its name, which is safe because nothing
+/// outside can reach the cluster.
 const USERS: [(&str, &str); 3] =
     [("admin", "system:masters"), ("on-call", "staff"), ("stranger", "staff")];
 
-/// A kubeconfig whose token is `user`.
+/// Returns the path of a kubeconfig whose token is `user`, and writes the file if need be.
 pub fn kubeconfig(user: &str) -> PathBuf {
     let config = json!({
         "apiVersion": "v1", "kind": "Config", "current-context": "lab",
@@ -24,6 +25,7 @@ pub fn kubeconfig(user: &str) -> PathBuf {
     if path(&name).exists() { path(&name) } else { sandbox::file(&name, config.to_string()) }
 }
 
+/// Starts etcd, the API server, the controllers and the scheduler.
 pub fn start(router: &Host) {
     start_api(router);
     let pki = path("pki");
@@ -38,7 +40,7 @@ pub fn start(router: &Host) {
     router.daemon("scheduler", &format!("kube-scheduler {common}"));
 }
 
-/// etcd and the API server, without the controllers and the scheduler.
+/// Starts etcd and the API server, without the controllers and the scheduler.
 pub fn start_api(router: &Host) {
     let pki = path("pki");
     let pki = pki.display();
@@ -58,6 +60,7 @@ pub fn start_api(router: &Host) {
     start_api_server(router);
 }
 
+/// Starts or restarts the API server, and waits until it is ready.
 pub fn start_api_server(router: &Host) {
     let pki = path("pki");
     let tokens = path("tokens.csv");

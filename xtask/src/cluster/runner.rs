@@ -27,6 +27,7 @@ use crate::{
 
 const TIME_LIMIT: Duration = Duration::from_secs(30 * 60);
 
+/// What to do with a cluster: run the selected steps, give the demo's tour, or open a shell.
 #[derive(clap::Args)]
 pub struct ClusterRun {
     #[arg(long)]
@@ -38,23 +39,26 @@ pub struct ClusterRun {
 }
 
 impl ClusterRun {
+    /// Makes a run of the selected steps.
     pub fn test(selection: &TestChoice) -> Self {
         Self { demo: false, shell: false, selection: selection.clone() }
     }
 
+    /// Returns the arguments with which another xtask process does this run.
     fn arguments(&self) -> Vec<String> {
         let flags =
             [Some("run-cluster"), self.demo.then_some("--demo"), self.shell.then_some("--shell")];
         flags.into_iter().flatten().map(String::from).chain(self.selection.arguments()).collect()
     }
 
+    /// Installs the tools, builds the image, and has a root process do the run.
     pub fn start(&self, whydns: &Path) -> Result<()> {
         tools::for_cluster()?;
         package::image::build(whydns)?;
         xtask_as_root(whydns)?.args(self.arguments()).run().ok().context("the cluster run failed")
     }
 
-    /// Runs as root, first outside the sandbox and then inside it.
+    /// Does the run as root. It is called twice: first outside the sandbox, and then inside it.
     pub fn run(&self) -> Result<()> {
         if std::process::id() != 1 {
             return self.supervise_sandbox();
@@ -83,7 +87,8 @@ impl ClusterRun {
         }
     }
 
-    /// Outlives the sandbox, however that ends, to remove the kubelets' cgroups.
+    /// Starts the sandbox and outlives it, however it ends, in order to remove the kubelets'
+    /// cgroups.
     fn supervise_sandbox(&self) -> Result<()> {
         let signals = SigSet::from_iter([
             Signal::SIGINT,
@@ -130,7 +135,7 @@ fn run_steps(cluster: &Cluster, selection: &TestChoice) -> Result<()> {
     Ok(())
 }
 
-/// Prints the errors at the end of each daemon's log, which goes with the sandbox.
+/// Prints the last errors in each daemon's log, because the logs vanish with the sandbox.
 fn show_logs() {
     for log in fs::read_dir(SCRATCH).into_iter().flatten().flatten().map(|entry| entry.path()) {
         if log.extension().is_some_and(|extension| extension == "log") {

@@ -1,4 +1,4 @@
-//! What runs on the cluster: CoreDNS, and client pods.
+//! Defines what runs on the cluster: CoreDNS, and client pods.
 
 use std::{
     ops::Deref,
@@ -19,7 +19,8 @@ use crate::{
 /// A name that every cluster has.
 pub const NAME: &str = "kubernetes.default.svc.cluster.local.";
 
-/// The images for every node: the sandbox's, the lab's tools, and the whydns that is shipped.
+/// Returns the images that every node needs: the pause image for pod sandboxes, the lab's tools,
+/// and the whydns image that is shipped. It builds the first two.
 pub fn images() -> Vec<PathBuf> {
     let files = path("image");
     let pause = path("pause.tar");
@@ -38,6 +39,7 @@ pub fn images() -> Vec<PathBuf> {
     vec![pause, tools, std::env::var("LAB_IMAGE").unwrap().into()]
 }
 
+/// Makes a Kubernetes object by adding a type and a name to `rest`.
 fn object(version: &str, kind: &str, namespace: &str, name: &str, mut rest: Value) -> Value {
     rest["apiVersion"] = version.into();
     rest["kind"] = kind.into();
@@ -46,6 +48,7 @@ fn object(version: &str, kind: &str, namespace: &str, name: &str, mut rest: Valu
     rest
 }
 
+/// Makes a Deployment of CoreDNS whose pods all run on `node`.
 fn coredns(name: &str, node: &str, replicas: u32) -> Value {
     let labels = json!({"k8s-app": "kube-dns", "deployment": name});
     let container = json!({
@@ -61,6 +64,7 @@ fn coredns(name: &str, node: &str, replicas: u32) -> Value {
     object("apps/v1", "Deployment", "kube-system", name, json!({"spec": spec}))
 }
 
+/// Creates the namespace `shop` and the cluster's DNS, and waits until that is ready.
 pub fn install_all(cluster: &Cluster) {
     const RBAC: &str = "rbac.authorization.k8s.io";
     let corefile = ".:53 {\nhealth {\nlameduck 5s\n}\nready\nkubernetes cluster.local\nforward . /etc/resolv.conf\nloop\n}\n\
@@ -92,7 +96,8 @@ pub fn install_all(cluster: &Cluster) {
     cluster.scale_dns(0, 2);
 }
 
-/// A pod in the namespace `shop` on `node-a`, with `spec` laid over its defaults.
+/// Makes a pod that runs `script` in the namespace `shop` on `node-a`. The fields of `spec` replace
+/// the defaults.
 pub fn pod(name: &str, script: &str, spec: Value) -> Value {
     let container = json!({"name": "main", "image": "tools:dev", "command": ["sh", "-c", script]});
     let mut all = json!({"nodeName": "node-a", "terminationGracePeriodSeconds": 0, "tolerations": [{"operator": "Exists"}], "containers": [container]});
@@ -116,9 +121,11 @@ impl Cluster {
         self.client_with(name, json!({}))
     }
 
+    /// Starts an idle pod with the fields of `spec`, and waits until it is ready.
     pub fn client_with(&self, name: &str, spec: Value) -> Client {
         static STARTED: AtomicU32 = AtomicU32::new(0);
-        // The length of its sleep tells its process from the others.
+        // Each pod sleeps for a different time, so that its process can be found by its command
+        // line.
         let seconds = 100_000 + STARTED.fetch_add(1, Ordering::Relaxed);
         self.apply([pod(name, &format!("exec sleep {seconds}"), spec)]);
         self.ready_pods(&format!("-n shop -l app={name}"), 1);
@@ -127,7 +134,8 @@ impl Cluster {
         Client(Host::of_process(name, pid))
     }
 
-    /// Looks `name` up with glibc inside the pod, and so by its real resolv.conf.
+    /// Looks `name` up with glibc inside the pod, which uses the pod's real resolv.conf, and says
+    /// whether it was found.
     pub fn resolves(&self, client: &Client, name: &str) -> bool {
         let mut getent = self.command(&format!("kubectl -n shop exec {} -- sh -c", client.name));
         let output = getent.arg(format!("RES_OPTIONS='timeout:1 attempts:1' getent --no-addrconfig ahosts {name}; echo status=$?")).output().unwrap();

@@ -1,4 +1,5 @@
-//! `cargo xtask demo --cluster`: a security group on real Kubernetes, tracked down from a laptop.
+//! `cargo xtask demo --cluster` shows how a security group that blocks DNS on a real Kubernetes is
+//! tracked down from a laptop.
 
 use anyhow::{Context, Result, ensure};
 use serde_json::json;
@@ -13,6 +14,7 @@ use crate::{
     process::Run,
 };
 
+/// Blocks DNS between the nodes, has whydns find the cause, and applies the fix that it suggests.
 pub fn tour(cluster: &Cluster) -> Result<()> {
     let api = cluster.client("api");
     cluster.scale_dns(1, 1);
@@ -26,7 +28,8 @@ pub fn tour(cluster: &Cluster) -> Result<()> {
 
     screen.stop()?;
 
-    // The backend's agent can be asked once its own timeouts have passed too.
+    // The agent on the backend's node can corroborate the finding only after its own timeouts have
+    // passed too.
     cluster.await_answer("status", json!({"findings": [{"confidence": "corroborated"}]}));
     let ec2 = MockEc2::start(cluster);
     for arguments in ["status", "paths", "explain shop/api --aws"] {
@@ -49,6 +52,7 @@ pub fn tour(cluster: &Cluster) -> Result<()> {
     ec2.aimed_at_mock(cluster.whydns("explain shop/api --aws")).run()
 }
 
+/// Opens a shell on the operator's laptop.
 pub fn shell(cluster: &Cluster) -> Result<()> {
     cluster.client("api");
     println!(

@@ -1,4 +1,4 @@
-//! The demo in the lab: a tour of three faults, or a shell on the node.
+//! Runs the demo in the lab: a tour of three faults, or a shell on the node.
 
 use std::time::Duration;
 
@@ -7,6 +7,8 @@ use anyhow::{Result, ensure};
 use super::screen::{Screen, say};
 use crate::lab::{Lab, network::Pod, runner::limit_time, sandbox, servers::DB, whydns::binary};
 
+/// Causes three faults in turn, and shows whydns naming each. `near` is the CoreDNS pod on the node
+/// under test.
 pub fn tour(lab: &Lab, near: &Pod) -> Result<()> {
     limit_time(Duration::from_secs(120));
     let arguments = format!("trace --cluster-dns {}", lab.service);
@@ -46,6 +48,7 @@ pub fn tour(lab: &Lab, near: &Pod) -> Result<()> {
     screen.stop()
 }
 
+/// Opens a shell on the node under test.
 pub fn shell(lab: &Lab) -> Result<()> {
     let enter = |name: &str, pid: u32| {
         format!("{name}() {{ nsenter --target {pid} --net --mount --uts \"$@\"; }}\n")

@@ -1,4 +1,4 @@
-//! `cargo xtask demo`: breaks DNS, and shows whydns naming each cause.
+//! `cargo xtask demo` breaks DNS, and shows whydns naming each cause.
 
 pub mod cluster;
 mod lab;
@@ -13,6 +13,7 @@ use crate::{
     setup::tools,
 };
 
+/// The options of the demo.
 #[derive(clap::Args)]
 pub struct Demo {
     /// Leave a shell on the lab's node instead, to try things in
@@ -24,6 +25,7 @@ pub struct Demo {
 }
 
 impl Demo {
+    /// Builds whydns, installs the tools, and has a root process run the demo.
     pub fn start(&self) -> Result<()> {
         let whydns = crate::setup::build_agent()?;
         if self.cluster {
@@ -39,7 +41,8 @@ impl Demo {
             .context("the demo failed")
     }
 
-    /// Runs as root, first outside the sandbox and then inside it.
+    /// Runs the lab's demo as root. It is called twice: first outside the sandbox, and then inside
+    /// it.
     pub fn run(&self) -> Result<()> {
         if std::process::id() != 1 {
             return sandbox::xtask()?.arg("run-demo").args(self.shell.then_some("--shell")).run();

@@ -1,4 +1,4 @@
-//! What both demos show: their own commentary, and a live trace.
+//! Prints what both demos show: their own commentary, and a live trace.
 
 use std::{
     io::{BufRead, BufReader, IsTerminal},
@@ -12,6 +12,7 @@ use nix::sys::signal::Signal;
 
 use crate::{lab::patience, process::send_signal};
 
+/// Prints a line of commentary, in colour on a terminal.
 pub fn say(text: &str) {
     if std::io::stdout().is_terminal() && std::env::var_os("NO_COLOR").is_none() {
         println!("\n\x1b[1;36m# {text}\x1b[0m");
@@ -45,7 +46,7 @@ impl Screen {
         Ok(screen)
     }
 
-    /// Waits for a line that contains `text`, and for those that come with it.
+    /// Waits for a line that contains `text`, and then for the lines that closely follow it.
     pub fn until(&self, text: &str) -> Result<()> {
         loop {
             let line = self.lines.recv_timeout(patience());

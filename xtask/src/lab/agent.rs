@@ -1,4 +1,4 @@
-//! A running `whydns agent`: its metrics, and what it holds of the machine.
+//! Starts `whydns agent`, and reads its metrics and the kernel resources that it holds.
 
 use std::{
     collections::BTreeSet,
@@ -15,6 +15,7 @@ use serde_json::json;
 
 use super::{Lab, host::Host, metrics, sandbox, wait_until, whydns::Process};
 
+/// A running `whydns agent`.
 pub struct Agent<'a> {
     pub process: Process,
     node: &'a Host,
@@ -37,6 +38,7 @@ impl Lab {
 }
 
 impl<'a> Agent<'a> {
+    /// Starts `command`, which must run an agent on `node`, and waits until it is capturing.
     pub fn start(node: &'a Host, command: &mut Command) -> Self {
         let process = Process::spawn(command.env("HOME", sandbox::SCRATCH));
         process.expect(json!("~is capturing"));
@@ -52,12 +54,12 @@ impl<'a> Agent<'a> {
         response
     }
 
-    /// Each series of a scrape, with its value.
+    /// Scrapes the agent, and returns each series with its value.
     pub fn series(&self) -> Vec<(String, f64)> {
         metrics::series(&self.scrape()).map(|(name, value)| (name.to_owned(), value)).collect()
     }
 
-    /// The sum of the series that contain every word of `words`.
+    /// Scrapes the agent, and sums the series that contain every word of `words`.
     pub fn metric(&self, words: &str) -> u64 {
         metrics::sum(&self.scrape(), words)
     }
@@ -67,19 +69,19 @@ impl<'a> Agent<'a> {
         wait_until(&format!("{words} to be {value}"), || self.metric(words) == value);
     }
 
-    /// What each of its descriptors refers to.
+    /// Returns what each of the agent's file descriptors refers to.
     pub fn descriptors(&self) -> Vec<String> {
         let entries = fs::read_dir(format!("/proc/{}/fd", self.pid())).unwrap().flatten();
         let targets = entries.filter_map(|entry| fs::read_link(entry.path()).ok());
         targets.map(|target| target.display().to_string()).collect()
     }
 
-    /// The IDs of the kernel programs that it holds.
+    /// Returns the IDs of the kernel programs that the agent holds.
     pub fn programs(&self) -> BTreeSet<u64> {
         self.fd_infos().iter().filter_map(|info| number_after(info, "prog_id:")).collect()
     }
 
-    /// The bytes that the kernel has given its maps.
+    /// Returns the bytes that the kernel has given to the agent's maps.
     pub fn map_memory(&self) -> u64 {
         let size =
             |info: &String| number_after(info, "map_id:").zip(number_after(info, "memlock:"));
@@ -87,7 +89,7 @@ impl<'a> Agent<'a> {
         maps.iter().map(|(_, bytes)| bytes).sum()
     }
 
-    /// How many entries its kernel map of pods has.
+    /// Counts the entries of the kernel map `SHARES`, which holds each pod's share of the ring.
     pub fn shares(&self) -> usize {
         let fd_infos = self.fd_infos();
         let mut ids = fd_infos.iter().filter_map(|info| number_after(info, "map_id:"));
@@ -97,11 +99,13 @@ impl<'a> Agent<'a> {
         HashMap::<_, u32, [u64; 2]>::try_from(map).unwrap().keys().count()
     }
 
+    /// Returns the text of `fdinfo` for each of the agent's file descriptors.
     fn fd_infos(&self) -> Vec<String> {
         let entries = fs::read_dir(format!("/proc/{}/fdinfo", self.pid())).unwrap().flatten();
         entries.filter_map(|entry| fs::read_to_string(entry.path()).ok()).collect()
     }
 
+    /// Stops the agent, and checks that it exits with success.
     #[track_caller]
     pub fn stop(mut self) {
         self.signal(Signal::SIGTERM);
@@ -109,7 +113,7 @@ impl<'a> Agent<'a> {
     }
 }
 
-/// The whole number that follows `label` in `text`.
+/// Returns the whole number that follows `label` in `text`.
 pub fn number_after(text: &str, label: &str) -> Option<u64> {
     let (_, rest) = text.split_once(label)?;
     let word = rest.split([' ', '\t', '\n', '.']).find(|word| !word.is_empty())?;

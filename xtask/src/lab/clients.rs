@@ -1,4 +1,4 @@
-//! What clients experience: through glibc, through dig, or on plain sockets.
+//! Sends queries as clients do: through glibc, through dig, or on plain sockets.
 
 use std::{
     net::{IpAddr, Ipv4Addr, Ipv6Addr, TcpStream, UdpSocket},
@@ -17,17 +17,18 @@ use super::{
     slowness,
 };
 
+/// Returns how long the lab's clients wait for a reply.
 pub fn timeout() -> Duration {
     Duration::from_secs(1) * slowness()
 }
 
-/// A resolv.conf that gives up after one attempt, with `more` lines at its end.
+/// Returns the text of a resolv.conf that gives up after one attempt, with `more` lines at its end.
 pub fn resolv_conf(nameservers: &[IpAddr], more: &str) -> String {
     let lines: String = nameservers.iter().map(|ip| format!("nameserver {ip}\n")).collect();
     format!("{lines}options timeout:{} attempts:1\n{more}\n", timeout().as_secs())
 }
 
-/// A query for the address of `name`.
+/// Encodes a query for the IPv4 address of `name`.
 pub fn query(id: u16, name: &str) -> Vec<u8> {
     let mut message = Message::new(id, MessageType::Query, OpCode::Query);
     message.add_query(Query::query(Name::from_ascii(format!("{name}.")).unwrap(), RecordType::A));
@@ -44,7 +45,7 @@ impl Host {
         self.succeeds(&format!("getent --no-addrconfig --service dns ahosts {name}"))
     }
 
-    /// What one try of dig prints.
+    /// Runs dig with a single try, and returns what it printed.
     pub fn dig(&self, arguments: &str) -> String {
         let output =
             self.attempt(&format!("dig +tries=1 +time={} {arguments}", timeout().as_secs()));
@@ -56,7 +57,7 @@ impl Host {
         self.dig(&format!("+tcp {DB}")).contains(DB_ADDRESS)
     }
 
-    /// A UDP socket that can reach `server`, and waits one timeout for each read.
+    /// Makes a UDP socket that can reach `server`. Each read on it waits for one [`timeout`].
     pub fn socket(&self, server: IpAddr) -> UdpSocket {
         self.within(|| bind(server, 0))
     }
@@ -66,7 +67,8 @@ impl Host {
         answered(&self.send(server, count))
     }
 
-    /// The first half of [`Self::ask`].
+    /// Sends `count` queries to `server`, each from a socket of its own, and returns the sockets
+    /// without waiting for replies.
     pub fn send(&self, server: IpAddr, count: u16) -> Vec<UdpSocket> {
         let send = |id| {
             let socket = bind(server, 0);
@@ -77,6 +79,7 @@ impl Host {
         self.within(|| (0..count).map(send).collect())
     }
 
+    /// Opens a TCP connection to port 53 of `server`.
     pub fn connect(&self, server: IpAddr) -> std::io::Result<TcpStream> {
         let stream = self.within(|| TcpStream::connect_timeout(&(server, 53).into(), timeout()))?;
         stream.set_read_timeout(Some(patience()))?;
@@ -85,7 +88,7 @@ impl Host {
     }
 }
 
-/// A UDP socket of `server`'s family on `port`, in this thread's namespace.
+/// Binds a UDP socket of `server`'s family to `port`, in this thread's network namespace.
 pub fn bind(server: IpAddr, port: u16) -> UdpSocket {
     let any: IpAddr =
         if server.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
@@ -94,7 +97,7 @@ pub fn bind(server: IpAddr, port: u16) -> UdpSocket {
     socket
 }
 
-/// How many of the sockets get a reply within one timeout from now.
+/// Counts the sockets that get a reply within one [`timeout`] from now.
 pub fn answered(sockets: &[UdpSocket]) -> usize {
     let deadline = Instant::now() + timeout();
     let replied = |socket: &&UdpSocket| {

@@ -1,4 +1,4 @@
-//! TC programs that behave as a CNI's do. Each stays attached until its value is dropped.
+//! Attaches TC programs that behave as a CNI's do. Each stays attached until its value is dropped.
 
 use std::net::IpAddr;
 
@@ -18,20 +18,21 @@ use super::{
 /// How a CNI attaches, and what it removes when it does.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub enum Manner {
-    /// Last, by whichever means the kernel prefers, and removing nothing.
+    /// It attaches last, by whichever means the kernel prefers, and removes nothing.
     Polite,
-    /// AWS's network policy agent: clsact's priority 1 and handle 1, in place of any with that handle.
+    /// It takes clsact's priority 1 and handle 1, replacing any filter that has them, as AWS's
+    /// network policy agent does.
     Aws,
-    /// At the tail of tcx, and then it deletes clsact's filters.
+    /// It attaches at the tail of tcx, and then deletes clsact's filters.
     Cilium,
-    /// On a new clsact qdisc, after deleting the old one with all that it held.
+    /// It deletes the clsact qdisc with all that it holds, and attaches to a new one.
     Calico,
-    /// At the head of tcx, which nothing is told of.
+    /// It attaches at the head of tcx, which causes no notification.
     Pushy,
 }
 
-/// A network policy on both sides of `pod`'s veth. It drops UDP on its way to the pod, and ends the
-/// chain for everything else.
+/// Attaches a network policy to both sides of `pod`'s veth. The policy drops UDP on its way to the
+/// pod, and lets everything else pass without running later programs.
 pub fn policy(node: &Node, pod: &Pod, manner: Manner) -> [Ebpf; 2] {
     if manner == Manner::Calico {
         node.attempt(&format!("tc qdisc del dev {} clsact", pod.interface));
@@ -40,22 +41,25 @@ pub fn policy(node: &Node, pod: &Pod, manner: Manner) -> [Ebpf; 2] {
         .map(|direction| attach(node, pod, "cni_deny", &pod.interface, direction, manner))
 }
 
-/// Delivers from the uplink straight into `pod`, with `bpf_redirect_peer`.
+/// Attaches a program that delivers packets from the uplink straight into `pod`, with
+/// `bpf_redirect_peer`.
 pub fn deliver_directly(node: &Node, pod: &Pod) -> Ebpf {
     attach(node, pod, "cni_deliver", "eth0", TcAttachType::Ingress, Manner::Polite)
 }
 
-/// The lab's own eBPF object.
+/// Loads the lab's own eBPF object.
 pub fn object(loader: &mut EbpfLoader<'_>) -> Ebpf {
     loader.btf(None).load_file(std::env::var("LAB_CNI").unwrap()).unwrap()
 }
 
+/// Loads one of the object's TC programs into the kernel.
 pub fn load<'a>(object: &'a mut Ebpf, program: &str) -> &'a mut SchedClassifier {
     let classifier: &mut SchedClassifier = object.program_mut(program).unwrap().try_into().unwrap();
     classifier.load().unwrap();
     classifier
 }
 
+/// Loads `program`, set up for `pod`, and attaches it to one of the node's interfaces.
 fn attach(
     node: &Node,
     pod: &Pod,

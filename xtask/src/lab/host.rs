@@ -1,5 +1,4 @@
-//! One of the lab's machines or pods: a process that holds a network namespace, a host name and a
-//! resolv.conf of its own.
+//! Makes the lab's machines and pods, and runs programs on them.
 
 use std::{
     collections::BTreeMap,
@@ -21,11 +20,14 @@ use nix::{
 use super::sandbox;
 use crate::process::{Run, command, send_signal};
 
+/// One of the lab's machines or pods. It is a process that holds a network namespace, a host name
+/// and a resolv.conf of its own.
 pub struct Host {
     pub name: String,
     pub pid: u32,
     resolv_conf: PathBuf,
-    /// The holder, then whatever was started in the background.
+    /// The process that holds the namespaces, followed by those that were started in the
+    /// background.
     processes: Mutex<Vec<Child>>,
     /// Programs that can be stopped by name, and that log to a file.
     daemons: Mutex<BTreeMap<String, Child>>,
@@ -61,7 +63,8 @@ impl Host {
         host.resolv_conf = resolv_conf;
         host.entered = &["net", "uts", "mnt"];
         host.processes = Mutex::new(vec![holder]);
-        // A namespace inherits some of these from the machine, and addresses should work at once.
+        // A new namespace inherits some of these settings from the machine. They are all turned
+        // off, so that addresses work at once.
         for setting in
             ["ipv4/conf/*/rp_filter", "ipv6/conf/*/accept_dad", "ipv6/conf/*/disable_ipv6"]
         {
@@ -72,7 +75,8 @@ impl Host {
         host
     }
 
-    /// The network of a process that something else started, used with this machine's programs.
+    /// Makes a host of a process that something else started. Its commands enter only that
+    /// process's network namespace, so they can use this machine's programs.
     pub fn of_process(name: &str, pid: u32) -> Self {
         Self {
             name: name.into(),
@@ -88,7 +92,7 @@ impl Host {
         File::open(format!("/proc/{}/ns/{kind}", self.pid)).expect("the host has gone")
     }
 
-    /// A command that will run on this host.
+    /// Makes a command that will run on this host.
     #[expect(unsafe_code, reason = "namespaces are entered between fork and exec")]
     pub fn command(&self, line: &str) -> Command {
         let mut command = command(line);
@@ -155,6 +159,7 @@ impl Host {
         self.processes.lock().unwrap().push(child);
     }
 
+    /// Kills the programs that [`Self::start`] started.
     pub fn stop_programs(&self) {
         self.processes.lock().unwrap().drain(1..).for_each(kill);
     }
@@ -199,7 +204,7 @@ impl Host {
         })
     }
 
-    /// How many TC programs one direction of `interface` has, by tcx and by clsact.
+    /// Counts the TC programs on one direction of `interface`, by tcx and by clsact.
     pub fn programs(&self, interface: &str, direction: TcAttachType) -> usize {
         let tcx = self.within(|| {
             SchedClassifier::query_tcx(interface, direction).map_or(0, |(_, all)| all.len())
@@ -208,7 +213,7 @@ impl Host {
         tcx + filters.matches(" handle ").count()
     }
 
-    /// How many TC programs `interface` has in both directions together.
+    /// Counts the TC programs on both directions of `interface`.
     pub fn all_programs(&self, interface: &str) -> usize {
         self.programs(interface, TcAttachType::Ingress)
             + self.programs(interface, TcAttachType::Egress)
@@ -224,7 +229,7 @@ impl Host {
     }
 }
 
-/// The word by which `tc` knows a direction.
+/// Returns the word by which `tc` knows a direction.
 pub fn tc_word(direction: TcAttachType) -> &'static str {
     if direction == TcAttachType::Ingress { "ingress" } else { "egress" }
 }

@@ -1,4 +1,4 @@
-//! Heavy traffic: from dnsperf, and from a sender and a responder that cost far less.
+//! Makes heavy traffic, with dnsperf or with a sender and a responder that cost far less.
 
 use std::{
     io::{IoSlice, IoSliceMut},
@@ -14,13 +14,14 @@ use nix::sys::socket::{
 
 use super::{Lab, agent::number_after, clients, host::Host, sandbox, servers};
 
+/// The most datagrams that one system call sends or receives.
 const BATCH: usize = 64;
 
-/// What a load came to.
+/// The result of a run of heavy traffic.
 #[derive(Clone, Copy, Debug)]
 pub struct Load {
     pub answered: u64,
-    /// Answers a second.
+    /// The number of answers a second.
     pub rate: f64,
 }
 
@@ -58,7 +59,7 @@ impl Host {
         });
     }
 
-    /// A socket for [`send`], connected to `server`.
+    /// Makes a socket for [`send`] that is connected to `server`.
     pub fn load_socket(&self, server: IpAddr) -> UdpSocket {
         let socket = self.socket(server);
         socket.connect((server, 53)).unwrap();
@@ -66,7 +67,8 @@ impl Host {
     }
 }
 
-/// Sends `rate` queries a second for `span`, from each socket in turn, or as many as are answered.
+/// Sends `rate` queries a second for `span`, from each socket in turn. It slows down if the answers
+/// do not keep up.
 pub fn send(sockets: &[UdpSocket], rate: u32, span: Duration) -> Load {
     let burst = (rate as usize / 2000).clamp(1, BATCH);
     let mut queries = vec![clients::query(0, servers::DB); burst];
@@ -105,6 +107,7 @@ pub fn send(sockets: &[UdpSocket], rate: u32, span: Duration) -> Load {
     Load { answered, rate: answered as f64 / started.elapsed().as_secs_f64() }
 }
 
+/// The buffers for receiving many datagrams with one system call.
 struct ReceiveBatch {
     headers: MultiHeaders<SockaddrStorage>,
     buffers: Vec<[u8; 256]>,
@@ -115,7 +118,8 @@ impl ReceiveBatch {
         Self { headers: MultiHeaders::preallocate(BATCH, None), buffers: vec![[0; _]; BATCH] }
     }
 
-    /// The sender and the length of each datagram that has been put in `buffers`.
+    /// Receives up to `most` datagrams into `buffers`, and returns the sender and the length of
+    /// each.
     fn receive(
         &mut self,
         most: usize,

@@ -1,4 +1,4 @@
-//! The lab: two nodes with routed pods, joined by a router that plays the VPC.
+//! The lab is two nodes with routed pods, joined by a router that plays the VPC.
 //!
 //! ```text
 //!  pod ── node-a ── router (security groups, VPC resolver) ── node-b ── CoreDNS
@@ -36,15 +36,18 @@ use self::{
     whydns::Trace,
 };
 
+/// The hosts and addresses that a scenario starts with.
 pub struct Lab {
     /// The family that clients use.
     pub family: Family,
     pub router: Host,
-    /// The node under test, and a client on it.
+    /// The node under test, `node-a`.
     pub node: Node,
+    /// A client on the node under test.
     pub pod: Pod,
-    /// The other node, and the CoreDNS on it that the Service points at.
+    /// The other node, `node-b`.
     pub far: Node,
+    /// The CoreDNS pod on the other node, which the Service points at.
     pub dns: Pod,
     /// The DNS Service's address.
     pub service: IpAddr,
@@ -52,7 +55,7 @@ pub struct Lab {
 }
 
 impl Lab {
-    /// A healthy lab with these families, of which clients use the first.
+    /// Builds a healthy lab with these address families. Clients use the first.
     pub fn new(families: &'static [Family]) -> Self {
         let family = families[0];
         let router = network::router(families);
@@ -75,15 +78,17 @@ impl Lab {
         }
     }
 
-    /// Starts `whydns trace` on the node under test, with a one-second timeout.
+    /// Starts `whydns trace` on the node under test, with [`Self::timeout`] as its query timeout.
     pub fn trace(&self) -> Trace {
         self.trace_with("")
     }
 
+    /// Starts a trace on the node under test, with further flags.
     pub fn trace_with(&self, flags: &str) -> Trace {
         self.trace_on(&self.node, flags)
     }
 
+    /// Starts a trace on `node`, with further flags.
     pub fn trace_on(&self, node: &Node, flags: &str) -> Trace {
         let timeout = self.timeout().as_millis();
         Trace::start(
@@ -92,7 +97,7 @@ impl Lab {
         )
     }
 
-    /// The timeout of traces and of the lab's own clients.
+    /// Returns the timeout of traces and of the lab's own clients.
     pub fn timeout(&self) -> Duration {
         clients::timeout()
     }
@@ -107,22 +112,23 @@ impl Lab {
         self.router.nft(&format!("add rule inet filter acls {rule}"));
     }
 
-    /// Denies DNS to `backend`.
+    /// Adds a security group rule that denies DNS to `backend`.
     pub fn block(&self, backend: &Pod) {
         self.deny(&format!("{} daddr {} th dport 53", self.family.nft(), backend.ip));
     }
 
+    /// Removes every security group rule.
     pub fn allow_all(&self) {
         self.router.nft("flush chain inet filter groups");
     }
 }
 
-/// How much slower than a real machine this one is taken to be.
+/// Returns the factor by which timeouts are stretched. It is above 1 only in the emulated VM.
 pub fn slowness() -> u32 {
     if std::env::var_os("LAB_IN_VM").is_some() { 5 } else { 1 }
 }
 
-/// How long anything is waited for before the scenario fails.
+/// Returns how long anything is waited for before the scenario fails.
 pub fn patience() -> Duration {
     Duration::from_secs(40) * slowness()
 }

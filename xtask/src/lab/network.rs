@@ -10,9 +10,10 @@ use aya::programs::{SchedClassifier, TcAttachType};
 
 use super::{clients, host::Host, servers, wait_until};
 
-/// Every pod's gateway, at the node's end of its veth.
+/// The MAC address of every pod's gateway, which is the node's end of the pod's veth.
 pub const GATEWAY_MAC: &str = "02:00:00:00:00:01";
 
+/// An IP address family. Its methods give the lab's addresses in that family.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub enum Family {
     V4,
@@ -20,12 +21,13 @@ pub enum Family {
 }
 
 impl Family {
-    /// `v4` or `v6`.
+    /// Returns `v4` for IPv4 and `v6` for IPv6.
     pub fn pick<T>(self, v4: T, v6: T) -> T {
         if self == Self::V4 { v4 } else { v6 }
     }
 
-    /// Address `host` of the VPC's subnet `net`. Node n has pods in subnet n and its uplink in 100 + n.
+    /// Returns address number `host` of the VPC's subnet number `net`. Node n has its pods in
+    /// subnet n and its uplink in subnet 100 + n.
     pub fn ip(self, net: u8, host: u8) -> IpAddr {
         self.pick(format!("10.0.{net}.{host}"), format!("fd00:0:0:{net}::{host}")).parse().unwrap()
     }
@@ -34,7 +36,7 @@ impl Family {
         self.on_subnet(net, 0)
     }
 
-    /// The address with its subnet's prefix length.
+    /// Returns the address that [`Self::ip`] gives, followed by its subnet's prefix length.
     pub fn on_subnet(self, net: u8, host: u8) -> String {
         format!("{}/{}", self.ip(net, host), self.pick(24, 64))
     }
@@ -43,6 +45,7 @@ impl Family {
         self.pick("0.0.0.0/0", "::/0")
     }
 
+    /// Returns the DNS Service's address.
     pub fn service(self) -> IpAddr {
         self.pick("172.20.0.10", "fd00:20::a").parse().unwrap()
     }
@@ -51,28 +54,29 @@ impl Family {
         self.ip(0, 2)
     }
 
-    /// The loopback address of a stub resolver such as systemd's.
+    /// Returns the loopback address of a stub resolver such as systemd's.
     pub fn stub_resolver(self) -> IpAddr {
         self.pick("127.0.0.53", "::1").parse().unwrap()
     }
 
-    /// The address on which a node-local DNS cache listens.
+    /// Returns the address on which a node-local DNS cache listens.
     pub fn node_local_cache(self) -> IpAddr {
         self.pick("169.254.20.10", "fd00:21::a").parse().unwrap()
     }
 
-    /// The sysctl that turns forwarding on.
+    /// Returns the sysctl that turns forwarding on.
     pub fn forwarding(self) -> &'static str {
         self.pick("net/ipv4/ip_forward", "net/ipv6/conf/all/forwarding")
     }
 
-    /// nftables' name for the family.
+    /// Returns nftables' name for the family.
     pub fn nft(self) -> &'static str {
         self.pick("ip", "ip6")
     }
 }
 
-/// Gives a router or a node forwarding, and empty chains for scenarios to add rules to.
+/// Turns forwarding on for a router or a node, and gives it empty chains for scenarios to add rules
+/// to.
 fn make_gateway(host: &Host) {
     host.sysctl(Family::V4.forwarding(), 1);
     host.sysctl(Family::V6.forwarding(), 1);
@@ -87,7 +91,8 @@ fn make_gateway(host: &Host) {
     );
 }
 
-/// The VPC: it has no route out, a resolver, and the chains `acls` and `groups` for filters.
+/// Makes the router that plays the VPC. It has a resolver and no route out. Its chains `acls` and
+/// `groups` hold network ACL rules and security group rules.
 pub fn router(families: &[Family]) -> Host {
     let router = Host::new("vpc");
     make_gateway(&router);
@@ -102,12 +107,14 @@ pub fn router(families: &[Family]) -> Host {
             family.default_route()
         ));
     }
-    // Tracking has to be on before any rule needs it, or earlier flows would look new.
+    // This rule turns connection tracking on. If that waited until a scenario's rule needed it,
+    // earlier flows would look new.
     router.nft("add rule inet filter input ct state invalid counter");
     servers::vpc_resolver(&router, families[0].vpc_resolver());
     router
 }
 
+/// A host that is joined to the router and can have pods.
 pub struct Node {
     host: Host,
     pub ip: IpAddr,
@@ -116,10 +123,11 @@ pub struct Node {
     next_pod: AtomicU8,
 }
 
+/// A host that is joined to a node by a veth.
 pub struct Pod {
     host: Host,
     pub ip: IpAddr,
-    /// The two parts of its address, which are the same in both families.
+    /// The number of its node. This and `number` make up its address in both families.
     pub node: u8,
     pub number: u8,
     /// The node's end of its veth.
@@ -135,8 +143,8 @@ impl Deref for Node {
 }
 
 impl Pod {
-    /// Waits for whydns's hook inside the pod. With clsact it comes after the pod's first query, and
-    /// whatever the pod sends while its qdisc is added is lost.
+    /// Waits for whydns's hook inside the pod. With clsact, the hook is attached only after the
+    /// pod's first query, and whatever the pod sends while the qdisc is being added is lost.
     pub fn await_hook(&self) {
         wait_until("the hook in the pod", || self.programs("eth0", TcAttachType::Ingress) > 0);
     }
@@ -194,7 +202,7 @@ impl Node {
     }
 
     /// Waits until every whydns on the node watches a new interface. A real pod takes far longer to
-    /// start than whydns to attach, but the lab's are ready at once.
+    /// start than whydns takes to attach, but the lab's pods are ready at once.
     fn await_coverage(&self, interface: &str) {
         if let running @ 1.. = self.programs("lo", TcAttachType::Ingress) {
             wait_until("whydns to attach", || {
@@ -203,7 +211,7 @@ impl Node {
         }
     }
 
-    /// A pod with a veth and no address yet.
+    /// Makes a pod with a veth and no address yet.
     fn bare_pod(&self) -> Pod {
         let number = self.next_pod.fetch_add(1, Ordering::Relaxed);
         let host = Host::new(&format!("pod-{}-{number}", self.number));
@@ -224,7 +232,7 @@ impl Node {
         }
     }
 
-    /// A pod with a route of its own, as the AWS VPC CNI makes them.
+    /// Makes a pod with a route of its own, as the AWS VPC CNI does.
     pub fn pod(&self) -> Pod {
         let pod = self.bare_pod();
         for family in self.families {
@@ -239,12 +247,12 @@ impl Node {
         pod
     }
 
-    /// A pod on the node's bridge, as flannel makes them.
+    /// Makes a pod on the node's bridge, as flannel does.
     pub fn bridged_pod(&self) -> Pod {
         let pod = self.bare_pod();
         let family = self.families[0];
         if !self.succeeds("ip link show cni0") {
-            // With no ageing the bridge floods every frame, which is its hardest case.
+            // With no ageing the bridge floods every frame, which is the hardest case for whydns.
             let address = family.on_subnet(self.number, 1);
             self.ip(&format!("link add cni0 address 02:00:00:00:00:02 up type bridge ageing_time 0; addr add {address} dev cni0"));
         }
@@ -255,7 +263,7 @@ impl Node {
         pod
     }
 
-    /// A routed pod that runs CoreDNS.
+    /// Makes a routed pod that runs CoreDNS.
     pub fn coredns(&self) -> Pod {
         let pod = self.pod();
         servers::coredns(&pod, pod.ip, 53, self.families[0].vpc_resolver());
@@ -267,6 +275,7 @@ impl Node {
         self.route_service_to(backends, 53);
     }
 
+    /// Translates the DNS Service to `port` on each of `backends` in turn.
     pub fn route_service_to(&self, backends: &[&Pod], port: u16) {
         let mut rules = String::new();
         for &family in self.families.iter().filter(|_| !backends.is_empty()) {
@@ -304,6 +313,7 @@ impl Node {
         self.firewall("forward", "udp dport 53 drop");
     }
 
+    /// Removes every rule that [`Self::firewall`] added.
     pub fn open_firewall(&self) {
         self.nft("flush table inet filter");
     }

@@ -1,4 +1,4 @@
-//! IPv4 packets that no ordinary socket would send.
+//! Builds and sends IPv4 packets that no ordinary socket would send.
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
@@ -7,6 +7,7 @@ use socket2::{Domain, Protocol, Socket, Type};
 
 use super::host::Host;
 
+/// A socket that sends whole IPv4 packets, headers included.
 pub struct RawSocket(Socket);
 
 impl Host {
@@ -34,14 +35,14 @@ fn ip(from: IpAddr, to: IpAddr, id: u16) -> PacketBuilderStep<IpHeaders> {
     PacketBuilder::ip(IpHeaders::Ipv4(header(from, to, id), Default::default()))
 }
 
-/// `id` is the IP identification, which the kernel chooses if it is zero.
+/// Builds a UDP packet. `id` is the IP identification, which the kernel chooses if it is zero.
 pub fn udp(from: SocketAddr, to: SocketAddr, id: u16, data: &[u8]) -> Vec<u8> {
     let mut packet = Vec::new();
     ip(from.ip(), to.ip(), id).udp(from.port(), to.port()).write(&mut packet, data).unwrap();
     packet
 }
 
-/// A TCP segment, which is a SYN if it has no data.
+/// Builds a TCP segment, which is a SYN if it has no data.
 pub fn tcp(from: SocketAddr, to: SocketAddr, seq: u32, data: &[u8]) -> Vec<u8> {
     let mut packet = Vec::new();
     let step = ip(from.ip(), to.ip(), 0).tcp(from.port(), to.port(), seq, 1024);
@@ -50,14 +51,14 @@ pub fn tcp(from: SocketAddr, to: SocketAddr, seq: u32, data: &[u8]) -> Vec<u8> {
     packet
 }
 
-/// A port unreachable that answers `packet`, which went from `to` to `from`.
+/// Builds an ICMP port unreachable error that quotes `packet`, which went from `to` to `from`.
 pub fn port_unreachable(from: IpAddr, to: IpAddr, packet: &[u8]) -> Vec<u8> {
     let mut error = Vec::new();
     ip(from, to, 0).icmpv4_raw(3, 3, [0; 4]).write(&mut error, packet).unwrap();
     error
 }
 
-/// `packet` as a fragment that has more to come, `offset` bytes into its datagram.
+/// Marks `packet` as a fragment that starts `offset` bytes into its datagram and is not the last.
 pub fn unfinished(mut packet: Vec<u8>, offset: u16) -> Vec<u8> {
     packet[6..8].copy_from_slice(&(0x2000 | (offset / 8)).to_be_bytes());
     packet

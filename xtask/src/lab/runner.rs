@@ -24,13 +24,15 @@ use crate::{
     vm, workers,
 };
 
-/// Scenarios mostly wait for timeouts, so more run at once than there are cores.
+/// The number of scenarios that run at once on each core. It is above one because scenarios mostly
+/// wait for timeouts.
 const PER_CORE: usize = 3;
 const TIME_LIMIT: Duration = Duration::from_secs(180);
 const LONG_TIME_LIMIT: Duration = Duration::from_secs(40 * 60);
 /// The exit status by which a scenario says that it could not run.
 const SKIPPED: i32 = 77;
 
+/// The scenarios or cluster steps that are asked for.
 #[derive(Clone, Default, clap::Args)]
 pub struct TestChoice {
     /// Also run the long scenarios
@@ -41,11 +43,13 @@ pub struct TestChoice {
 }
 
 impl TestChoice {
+    /// Returns the arguments that pass this choice on to another xtask process.
     pub fn arguments(&self) -> Vec<String> {
         self.full.then(|| "--full".into()).into_iter().chain(self.patterns.clone()).collect()
     }
 
-    /// Whether `name` is asked for, given whether it runs `by_default` and `in_full`.
+    /// Says whether the test `name` is to run. `by_default` says whether it runs when nothing is
+    /// asked for, and `in_full` whether `--full` or a pattern can select it.
     pub fn includes(&self, name: &str, by_default: bool, in_full: bool) -> bool {
         match &self.patterns[..] {
             [] => by_default || (self.full && in_full),
@@ -59,7 +63,8 @@ impl TestChoice {
     }
 }
 
-/// xtask as root, knowing where the lab's programs are.
+/// Makes a command that runs xtask as root, with the paths of the lab's programs in its
+/// environment.
 pub fn xtask_as_root(whydns: &Path) -> Result<Command> {
     let mut command = as_root();
     command.arg(variable("LAB_IMAGE", crate::target().join("dist/whydns-image.tar")));
@@ -77,6 +82,7 @@ pub fn xtask_as_root(whydns: &Path) -> Result<Command> {
     Ok(command)
 }
 
+/// Installs the tools, and has a root process run the selected scenarios against `whydns`.
 pub fn start(whydns: &Path, selection: &TestChoice) -> Result<()> {
     tools::for_scenarios()?;
     tools::kubernetes()?;
@@ -155,12 +161,14 @@ impl TestResult {
         print!("{word:7} {name} ({:.1} s)\n{details}", started.elapsed().as_secs_f64());
     }
 
-    /// How many of `results` are this result.
+    /// Counts how often this result occurs in `results`.
     pub fn count(self, results: &[Self]) -> usize {
         results.iter().filter(|&&result| result == self).count()
     }
 }
 
+/// Runs one scenario in a new sandbox, and prints its result. Of a scenario that passes, only the
+/// measurements are shown.
 fn supervise(name: &str) -> TestResult {
     let started = Instant::now();
     let attempt = || -> Result<_> {
@@ -214,7 +222,8 @@ pub fn skip(why: &str) -> ! {
     std::process::exit(SKIPPED)
 }
 
-/// The name that a test is printed and chosen by, `MODULE::NAME/VARIANT`, from its function's path.
+/// Turns a test function's path into the name that the test is printed and chosen by, which is
+/// `MODULE::NAME/VARIANT`.
 pub fn test_name(path: &str, variant: &str) -> String {
     let (modules, function) = path.rsplit_once("::").expect("a test is inside a module");
     let module = modules.rsplit("::").next().unwrap_or(modules);

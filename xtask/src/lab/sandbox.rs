@@ -13,7 +13,7 @@ use crate::process::{Run, command, remove_variables};
 /// The sandbox's own folder, in memory.
 pub const SCRATCH: &str = "/run/lab";
 
-/// xtask, to be run in a new sandbox. It needs root.
+/// Makes a command that runs xtask in a new sandbox. It needs root.
 pub fn xtask() -> Result<Command> {
     let mut unshare =
         command("unshare --net --mount --uts --ipc --pid --fork --kill-child --mount-proc");
@@ -34,7 +34,7 @@ pub fn enter() -> Result<()> {
     let resolv_conf = fs::canonicalize("/etc/resolv.conf")?;
     mount(Some("tmpfs"), "/run", Some("tmpfs"), MsFlags::empty(), None::<&str>)?;
     fs::create_dir(SCRATCH)?;
-    // With systemd it is a link into the /run that has just been covered.
+    // With systemd, resolv.conf is a link into /run, which has just been covered.
     if resolv_conf.starts_with("/run")
         && let Some(folder) = resolv_conf.parent()
     {
@@ -46,8 +46,8 @@ pub fn enter() -> Result<()> {
     Ok(())
 }
 
-/// The sandbox's processes whose `file` in `/proc` starts with `start`. Each word of `cmdline` ends
-/// in a NUL, and `comm` ends in a newline.
+/// Lists the sandbox's processes whose `file` in `/proc` starts with `start`. Each word of
+/// `cmdline` ends in a NUL, and `comm` ends in a newline.
 pub fn processes(file: &str, start: &str) -> impl Iterator<Item = u32> {
     let entries = fs::read_dir("/proc").unwrap().flatten();
     let pids = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());

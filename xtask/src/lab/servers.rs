@@ -1,4 +1,4 @@
-//! The lab's resolvers: real CoreDNS, and small stand-ins that misbehave to order.
+//! Starts the lab's resolvers: real CoreDNS, and small stand-ins that misbehave as they are told.
 
 use std::{
     io::{BufRead, Read, Write},
@@ -17,6 +17,7 @@ pub const BIG: &str = "big.shop.svc.cluster.local";
 /// A name that only the VPC resolver knows.
 pub const EXTERNAL: &str = "www.example.com";
 
+/// Writes the zone file `name`, and returns the Corefile line that serves it.
 fn zone(name: &str, origin: &str, records: &str) -> String {
     let text = format!(
         "$ORIGIN {origin}\n$TTL 30\n@ SOA ns.invalid. admin.invalid. 1 60 60 60 30\n{records}"
@@ -24,11 +25,13 @@ fn zone(name: &str, origin: &str, records: &str) -> String {
     format!("file {} {origin}", sandbox::file(name, text).display())
 }
 
+/// Starts CoreDNS with `plugins`, and waits until it answers on `address`.
 fn start(host: &Host, address: SocketAddr, plugins: &str) {
     let corefile = format!(".:{} {{\n{plugins}\n}}\n", address.port());
     let corefile = sandbox::file(&format!("{}.corefile", host.name), corefile);
     host.start(&format!("coredns -quiet -conf {}", corefile.display()));
-    // A query that came too soon would be a real fault for a whydns that is running already.
+    // This waits for the socket before it sends a query. A query that came too soon would be a real
+    // fault to a whydns that is running already.
     wait_until("CoreDNS to listen", || {
         let sockets = ["udp", "udp6"].map(|table| {
             std::fs::read_to_string(format!("/proc/{}/net/{table}", host.pid)).unwrap()
@@ -52,6 +55,8 @@ pub fn coredns_bound(host: &Host, ip: IpAddr, upstream: IpAddr) {
     cluster_dns(host, SocketAddr::new(ip, 53), upstream, &format!("bind {ip}"));
 }
 
+/// Starts a CoreDNS that serves `cluster.local` and forwards the rest to `upstream`. `more` is
+/// added to its Corefile.
 fn cluster_dns(host: &Host, address: SocketAddr, upstream: IpAddr, more: &str) {
     let big: String = (0..14)
         .map(|n| format!("big.shop.svc TXT \"{}\"\n", format!("{n:02}").repeat(120)))
@@ -72,7 +77,7 @@ pub fn vpc_resolver(router: &Host, ip: IpAddr) {
     start(router, SocketAddr::new(ip, 53), &format!("bind {ip}\n{zone}"));
 }
 
-/// An empty NOERROR reply to `query`, which must have no EDNS record.
+/// Returns an empty NOERROR reply to `query`, which must have no EDNS record.
 pub fn reply_to(query: &[u8]) -> Vec<u8> {
     let mut reply = query.to_vec();
     reply[2] |= 0x80;
@@ -85,7 +90,8 @@ impl Host {
         self.within(|| UdpSocket::bind((ip, 53))).expect("cannot bind port 53")
     }
 
-    /// Serves UDP: `answer` gives each query's reply and its delay, or nothing.
+    /// Serves DNS over UDP. For each query, `answer` gives a delay and a reply, or `None` for
+    /// silence.
     pub fn serve(
         &self,
         ip: IpAddr,
@@ -119,11 +125,12 @@ impl Host {
     }
 }
 
-/// `message` behind its length, as TCP carries it.
+/// Puts `message` behind its length, as DNS over TCP carries it.
 pub fn framed(message: &[u8]) -> Vec<u8> {
     [&u16::try_from(message.len()).unwrap().to_be_bytes(), message].concat()
 }
 
+/// Reads one DNS message from a TCP stream.
 pub fn read_message(stream: &mut TcpStream) -> Option<Vec<u8>> {
     let mut len = [0; 2];
     stream.read_exact(&mut len).ok()?;
@@ -131,7 +138,7 @@ pub fn read_message(stream: &mut TcpStream) -> Option<Vec<u8>> {
     stream.read_exact(&mut message).ok().map(|()| message)
 }
 
-/// The lines of an HTTP request, up to its body.
+/// Reads the lines of an HTTP request, up to its body.
 pub fn request_head(reader: impl BufRead) -> Vec<String> {
     reader.lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect()
 }

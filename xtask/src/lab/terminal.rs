@@ -1,8 +1,9 @@
-//! A real terminal of 80 by 24, by way of tmux.
+//! Runs a program in a real terminal, by way of tmux.
 
 use super::{host::Host, patience, sandbox::SCRATCH, wait_until};
 use crate::process::Run;
 
+/// A terminal of 80 columns and 24 rows on a host.
 pub struct Terminal<'a>(&'a Host);
 
 impl<'a> Terminal<'a> {

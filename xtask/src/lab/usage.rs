@@ -1,4 +1,4 @@
-//! What a process uses.
+//! Measures the CPU time and the memory that a process uses.
 
 use std::{fs, thread, time::Duration};
 
@@ -6,13 +6,13 @@ use nix::{time::ClockId, unistd::Pid};
 
 use super::{agent::number_after, slowness, wait_until};
 
-/// The CPU time of all its threads so far, in the kernel and outside it.
+/// Returns the CPU time of all the process's threads so far, in the kernel and outside it.
 pub fn cpu(pid: u32) -> Duration {
     let clock = ClockId::pid_cpu_clock_id(Pid::from_raw(pid.cast_signed()));
     clock.and_then(ClockId::now).expect("the process has gone").into()
 }
 
-/// Waits until it has nothing left to do.
+/// Waits until the process uses almost no CPU time.
 pub fn await_rest(pid: u32) {
     wait_until("the process to rest", || {
         let before = cpu(pid);
@@ -21,16 +21,17 @@ pub fn await_rest(pid: u32) {
     });
 }
 
-/// Its resident memory now, in MiB.
+/// Returns the process's resident memory, in MiB.
 pub fn resident(pid: u32) -> f64 {
     status(pid, "VmRSS:").expect("the process has gone")
 }
 
-/// The most that it has had resident, in MiB, unless it has ended.
+/// Returns the most memory that the process has had resident, in MiB, or `None` if it has ended.
 pub fn peak(pid: u32) -> Option<f64> {
     status(pid, "VmHWM:")
 }
 
+/// Reads a size from the process's `status` file, in MiB.
 fn status(pid: u32, label: &str) -> Option<f64> {
     let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
     Some(number_after(&status, label)? as f64 / 1024.0)

@@ -13,18 +13,18 @@ use serde_json::{Value, json};
 use super::{host::Host, patience, wait_for};
 use crate::process::send_signal;
 
-/// The path of the binary under test.
+/// Returns the path of the binary under test.
 pub fn binary_path() -> String {
     std::env::var("LAB_WHYDNS").expect("LAB_WHYDNS is not set")
 }
 
-/// The path of the binary under test, quoted for a command line.
+/// Returns the path of the binary under test, quoted for a command line.
 pub fn binary() -> String {
     shlex::try_quote(&binary_path()).unwrap().into_owned()
 }
 
 impl Host {
-    /// A command that runs the binary under test on this host.
+    /// Makes a command that runs the binary under test on this host.
     pub fn whydns(&self, arguments: &str) -> Command {
         self.command(&format!("{} {arguments}", binary()))
     }
@@ -51,8 +51,10 @@ pub fn answer_with_status(command: &mut Command, status: i32) -> Value {
     printed_json(&output)
 }
 
-/// Whether `value` has everything in `pattern`. A string that starts with `~` asks only for its
-/// rest to be contained, and a list asks for each item to match something.
+/// Says whether `value` has everything in `pattern`.
+///
+/// A string that starts with `~` fits any string that contains the rest of it. A list fits if each
+/// of its items fits some item of the value, but an empty list fits only an empty list.
 pub fn fits(value: &Value, pattern: &Value) -> bool {
     match (value, pattern) {
         (Value::Object(value), Value::Object(pattern)) => pattern
@@ -102,9 +104,10 @@ struct SharedLines {
     changed: Condvar,
 }
 
+/// The output of a process so far.
 #[derive(Default)]
 struct Lines {
-    /// Each with when it came; one that is not JSON is a string.
+    /// Each line, with the time at which it came. A line that is not JSON is kept as a string.
     all: Vec<(Instant, Value)>,
     ended: bool,
 }
@@ -118,7 +121,8 @@ impl Process {
             .stderr(writer)
             .spawn()
             .expect("cannot start");
-        // The command keeps its ends of the pipe, which would hide the end of the output.
+        // `command` still holds the writing ends of the pipe. They are closed here, or the reader
+        // would never see the end of the output.
         command.stdout(Stdio::null()).stderr(Stdio::null());
         let output = Arc::new(SharedLines::default());
         let shared = output.clone();
@@ -138,7 +142,7 @@ impl Process {
         self.output.lines.lock().unwrap().all.iter().map(|(_, line)| line.clone()).collect()
     }
 
-    /// The lines so far that fit `pattern`.
+    /// Returns the lines so far that fit `pattern`.
     pub fn seen(&self, pattern: &Value) -> Vec<Value> {
         let lines = self.output.lines.lock().unwrap();
         lines.all.iter().map(|(_, line)| line).filter(|line| fits(line, pattern)).cloned().collect()
@@ -169,6 +173,7 @@ impl Process {
         }
     }
 
+    /// Waits for the first line that fits `pattern`, and returns it.
     #[track_caller]
     pub fn expect(&self, pattern: Value) -> Value {
         self.nth(1, &pattern).1
@@ -198,7 +203,8 @@ impl Drop for Process {
         if std::thread::panicking()
             && let Ok(lines) = self.output.lines.lock()
         {
-            // Everything unusual, and the last few of the rest.
+            // To explain the failure, this prints the last twelve lines that are either unusual or
+            // among the six most recent.
             let routine = |line: &Value| line["verdict"] == "ok";
             let recent = lines.all.len().saturating_sub(6);
             let shown: Vec<_> = lines
@@ -214,23 +220,26 @@ impl Drop for Process {
     }
 }
 
-/// `whydns trace -o json`.
+/// A running `whydns trace -o json`.
 pub struct Trace {
     pub process: Process,
 }
 
+/// Narrows `pattern` to the records of one type.
 fn with_type(kind: &str, mut pattern: Value) -> Value {
     pattern["type"] = kind.into();
     pattern
 }
 
 impl Trace {
-    /// Starts it, and waits until capture is live.
+    /// Starts whydns on `host` with these arguments and JSON output, and waits until capture is
+    /// live.
     #[track_caller]
     pub fn start(host: &Host, arguments: &str) -> Self {
         Self::of(&mut host.whydns(&format!("{arguments} -o json")))
     }
 
+    /// Starts `command`, which must run a trace with JSON output, and waits until capture is live.
     #[track_caller]
     pub fn of(command: &mut Command) -> Self {
         let trace = Self { process: Process::spawn(command) };
@@ -238,6 +247,7 @@ impl Trace {
         trace
     }
 
+    /// Waits for the record that announces the capture, and returns it.
     #[track_caller]
     pub fn ready(&self) -> Value {
         self.process.expect(json!({"type": "ready", "schema": 1}))
@@ -255,6 +265,7 @@ impl Trace {
         assert_fits(&self.query(json!({})), pattern);
     }
 
+    /// Waits for a query that fits `pattern`, and returns it.
     #[track_caller]
     pub fn query(&self, pattern: Value) -> Value {
         self.queries(1, pattern)
@@ -283,7 +294,7 @@ impl Trace {
         });
     }
 
-    /// Stops it, and returns its summary.
+    /// Stops the trace, and returns its summary.
     #[track_caller]
     pub fn stop(&mut self) -> Value {
         self.process.signal(Signal::SIGINT);
@@ -291,8 +302,8 @@ impl Trace {
         self.process.expect(json!({"type": "summary"}))
     }
 
-    /// Stops it, and checks that these were the only kinds of fault that it ever found.
-    /// Returns the query records.
+    /// Stops the trace, and checks that it lost nothing and never found other kinds of fault than
+    /// `kinds`. Returns the query records.
     #[track_caller]
     pub fn found_only(mut self, kinds: &[&str]) -> Vec<Value> {
         let summary = self.stop();

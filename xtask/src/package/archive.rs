@@ -1,4 +1,4 @@
-//! The release archive, for an operator's laptop.
+//! Builds and checks the release archive, which is for an operator's laptop.
 
 use std::{
     fs::{self, File},

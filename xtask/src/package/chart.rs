@@ -12,6 +12,7 @@ use crate::{
 
 const MANIFEST: &str = "deploy/whydns.yaml";
 
+/// Makes a helm command whose last argument is the chart.
 fn helm(arguments: &str) -> std::process::Command {
     let mut helm = command(&format!("helm {arguments}"));
     helm.arg(root().join("deploy/chart")).env("PATH", tools::path());
@@ -29,6 +30,7 @@ pub fn write_manifest() -> Result<()> {
     Ok(fs::write(root().join(MANIFEST), render_manifest()?)?)
 }
 
+/// Checks that the manifest is current, and that the chart lints and renders with its options on.
 pub fn check() -> Result<()> {
     ensure!(
         fs::read_to_string(root().join(MANIFEST))? == render_manifest()?,

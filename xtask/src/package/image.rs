@@ -1,4 +1,4 @@
-//! Container images, which are written without a container engine.
+//! Writes container images, without a container engine.
 
 use std::{
     fs::File,

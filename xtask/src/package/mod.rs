@@ -1,4 +1,4 @@
-//! What is shipped: the image, the release archive and the chart.
+//! Makes what is shipped: the image, the release archive and the chart.
 
 pub mod archive;
 pub mod chart;
@@ -35,13 +35,15 @@ pub fn install(program: &Path, root: &Path, destination: &str) -> Result<()> {
     copy(program, root, destination)
 }
 
+/// Copies the file `from` to the path `to` below `root`, and makes the folders on the way.
 fn copy(from: &Path, root: &Path, to: &str) -> Result<()> {
     let to = root.join(to.trim_start_matches('/'));
     fs::create_dir_all(to.parent().context("no folder")?)?;
     fs::copy(from, to).with_context(|| format!("cannot copy {}", from.display())).map(drop)
 }
 
-/// A tar of `folder`, under `prefix`, that is the same whenever and by whomever it is made.
+/// Packs `folder` under the name `prefix`. The bytes are the same whenever and by whomever it is
+/// packed.
 fn tar(folder: &Path, prefix: &str) -> Result<Vec<u8>> {
     let mut archive = tar::Builder::new(Vec::new());
     archive.mode(tar::HeaderMode::Deterministic);
@@ -50,6 +52,7 @@ fn tar(folder: &Path, prefix: &str) -> Result<Vec<u8>> {
     Ok(archive.into_inner()?)
 }
 
+/// Prints the path and the size of a file that has been written, and returns the path.
 fn report(path: PathBuf) -> Result<PathBuf> {
     eprintln!(
         "Wrote {} ({:.1} MiB)",

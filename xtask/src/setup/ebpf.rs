@@ -1,4 +1,5 @@
-//! Builds the kernel programs on stable Rust, and keeps the checked-in object honest.
+//! Builds the kernel programs on stable Rust, and keeps the checked-in object in step with its
+//! sources.
 
 use std::{
     env, fs,
@@ -18,6 +19,7 @@ use crate::{
 
 const LINKER_VERSION: &str = "0.13.0";
 const OBJECT: &str = "agent/bpf/whydns.o";
+/// The file that holds the hash of the sources from which the checked-in object was built.
 const STAMP: &str = "agent/bpf/sources.sha256";
 
 /// Builds the programs, and updates the checked-in object and its record of the sources.
@@ -26,7 +28,7 @@ pub fn build() -> Result<()> {
     for (path, content) in
         [(OBJECT, fs::read(built("whydns-bpf"))?), (STAMP, sources_hash()?.into_bytes())]
     {
-        // An untouched file spares the agent a rebuild.
+        // A file that has not changed is not written, which spares the agent a rebuild.
         if fs::read(root().join(path)).ok().as_ref() != Some(&content) {
             eprintln!("Updated {path}");
             fs::write(root().join(path), content)?;
@@ -49,7 +51,7 @@ pub fn clippy() -> Result<()> {
     bpf_cargo("clippy")?.args(["--", "--deny", "warnings"]).run()
 }
 
-/// Where a build leaves the object of this name.
+/// Returns the path at which a build leaves the object of this name.
 pub fn built(name: &str) -> PathBuf {
     target().join("bpfel-unknown-none/ebpf").join(name)
 }
@@ -72,17 +74,20 @@ fn sysroot() -> Result<PathBuf> {
     Ok(command("rustc --print sysroot").read()?.trim().into())
 }
 
-/// Stable cargo, able to build the standard library for a target that the toolchain lacks.
+/// Makes a stable cargo command that can build the standard library, for a target that the
+/// toolchain lacks.
 pub fn cargo_with_library(arguments: &str) -> Result<Command> {
     let mut cargo = cargo(arguments);
     cargo.env("RUSTC_BOOTSTRAP", "1");
     if let Some(library) = library_sources(&sysroot()?)? {
-        // cargo's only way to take them from outside the toolchain, which is not ours to change.
+        // This variable is cargo's only way to take the library's sources from outside the
+        // toolchain, which is not ours to change.
         cargo.env("__CARGO_TESTS_ONLY_SRC_ROOT", library);
     }
     Ok(cargo)
 }
 
+/// Makes a command that runs cargo's `verb` on the kernel programs.
 fn bpf_cargo(verb: &str) -> Result<Command> {
     let arguments = "--locked --package whydns-ebpf --features bpf --profile ebpf --target bpfel-unknown-none -Z build-std=core";
     let mut cargo = cargo_with_library(&format!("{verb} {arguments}"))?;
@@ -94,14 +99,15 @@ fn bpf_cargo(verb: &str) -> Result<Command> {
     Ok(cargo)
 }
 
-/// A field of `rustc -vV`.
+/// Returns a field of `rustc -vV`.
 fn rustc(field: &str) -> Result<String> {
     let text = command("rustc -vV").read()?;
     let value = text.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(": "));
     Ok(value.with_context(|| format!("rustc does not give its {field}"))?.to_owned())
 }
 
-/// The standard library's sources, if they had to come from elsewhere than the toolchain.
+/// Installs the standard library's sources if they are missing. Returns their folder if that is
+/// outside the toolchain.
 fn library_sources(sysroot: &Path) -> Result<Option<PathBuf>> {
     const LIBRARY: &str = "lib/rustlib/src/rust/library";
     let release = rustc("release")?;
@@ -118,7 +124,8 @@ fn library_sources(sysroot: &Path) -> Result<Option<PathBuf>> {
     Ok(Some(tools::conda(&name, &[&format!("rust-src={release}")])?.join(LIBRARY)))
 }
 
-/// The folder with a `bpf-linker` that was built against this toolchain's LLVM.
+/// Returns the folder of a `bpf-linker` that was built against this toolchain's LLVM, and builds it
+/// if need be.
 fn linker(sysroot: &Path) -> Result<PathBuf> {
     let prefix = tools::cache().join(format!("bpf-linker-{LINKER_VERSION}-{}", rustc("release")?));
     if !prefix.join("bin/bpf-linker").exists() {

@@ -18,7 +18,7 @@ use crate::process::{Run, as_root, command, find};
 /// Programs, each with the Debian package that has it.
 pub type Packages<'a> = &'a [(&'a str, &'a str)];
 
-/// What any use of the lab needs.
+/// The programs that any use of the lab needs.
 const LAB: Packages = &[
     ("ip", "iproute2"),
     ("nft", "nftables"),
@@ -27,7 +27,7 @@ const LAB: Packages = &[
     ("sysctl", "procps"),
 ];
 
-/// What the scenarios need besides.
+/// The further programs that the scenarios need.
 const SCENARIOS: Packages = &[
     ("dnsperf", "dnsperf"),
     ("tshark", "tshark"),
@@ -43,12 +43,13 @@ const SCENARIOS: Packages = &[
 /// The folders of the cache that hold programs.
 const ON_PATH: [&str; 6] = ["coredns", "prometheus", "helm", "kubernetes", "aws", "local"];
 
+/// Returns the folder into which tools are installed.
 pub fn cache() -> PathBuf {
     let home = || env::home_dir().unwrap_or_else(env::temp_dir).join(".cache");
     env::var_os("XDG_CACHE_HOME").map_or_else(home, PathBuf::from).join("whydns")
 }
 
-/// The search path, with our pinned programs first, and the system's folders last.
+/// Returns the search path, with our pinned programs first and the system's folders last.
 pub fn path() -> OsString {
     let mut folders: Vec<_> = ON_PATH.map(|name| cache().join(name).join("bin")).into();
     folders.extend(env::split_paths(&env::var_os("PATH").unwrap_or_default()));
@@ -85,6 +86,7 @@ pub fn for_cluster() -> Result<()> {
     aws()
 }
 
+/// Installs Kubernetes' programs, etcd and the CNI plugins.
 pub fn kubernetes() -> Result<()> {
     apt(&[("openssl", "openssl")])?;
     let kubernetes = [
@@ -97,7 +99,7 @@ pub fn kubernetes() -> Result<()> {
     conda("kubernetes", &kubernetes).map(drop)
 }
 
-/// The `aws` command, and moto to stand in for EC2.
+/// Installs the `aws` command, and moto to stand in for EC2.
 fn aws() -> Result<()> {
     const PACKAGES: &str = "awscli==1.46.3 moto[ec2]==5.2.7 flask==3.1.3 flask-cors==6.0.5";
     install_once("aws", PACKAGES, "with pip", |prefix| {
@@ -115,7 +117,8 @@ fn aws() -> Result<()> {
     .map(drop)
 }
 
-/// Fills the cache's folder `name` by `install`, unless it holds what is `wanted`, and returns it.
+/// Returns the cache's folder `name`. Unless the folder already holds the packages `wanted`, it is
+/// removed and `install` fills it afresh. `how` is for the progress message.
 fn install_once(
     name: &str,
     wanted: &str,
@@ -133,6 +136,7 @@ fn install_once(
     Ok(prefix)
 }
 
+/// Installs the Debian package of each wanted program that is missing.
 pub fn apt(wanted: Packages) -> Result<()> {
     let mut missing: Vec<_> = wanted
         .iter()
@@ -161,6 +165,7 @@ fn apt_install(missing: &[&str]) -> Result<()> {
     install.args(missing).read().map(drop)
 }
 
+/// Updates apt's lists, at most once in a run.
 pub fn apt_update() {
     static DONE: AtomicBool = AtomicBool::new(false);
     if !DONE.swap(true, Ordering::Relaxed) {
@@ -169,7 +174,7 @@ pub fn apt_update() {
     }
 }
 
-/// Installs conda-forge packages into the cache's folder `name`, and returns that.
+/// Installs conda-forge packages into the cache's folder `name`, and returns that folder.
 pub fn conda(name: &str, packages: &[&str]) -> Result<PathBuf> {
     install_once(name, &packages.join(" "), "from conda-forge", |prefix| {
         let mut create = std::process::Command::new(conda_client()?);
@@ -185,6 +190,7 @@ pub fn conda(name: &str, packages: &[&str]) -> Result<PathBuf> {
     })
 }
 
+/// Finds a program that installs conda packages, or else downloads micromamba.
 fn conda_client() -> Result<PathBuf> {
     if let Some(client) = ["micromamba", "mamba", "conda"].into_iter().find_map(find) {
         return Ok(client);
@@ -209,7 +215,7 @@ fn conda_client() -> Result<PathBuf> {
     Ok(client)
 }
 
-/// The place for a program that no package brings.
+/// Returns the path in the cache for a program that no package brings.
 fn local_program(program: &str) -> Result<PathBuf> {
     let folder = cache().join("local/bin");
     fs::create_dir_all(&folder)?;

@@ -1,4 +1,4 @@
-//! The part of xtask that runs inside the VM.
+//! Holds the part of xtask that runs inside the VM.
 
 use std::{env, fs};
 
@@ -30,7 +30,8 @@ pub fn set_machine_wide(path: &str, value: &str) {
         .expect("cannot change the VM's setting");
 }
 
-/// The VM's first process.
+/// Runs as the VM's first process. It mounts the file systems, runs the scenarios, and reboots,
+/// which ends QEMU.
 pub fn init(selection: &TestChoice) -> Result<()> {
     ensure!(
         std::process::id() == 1 && env::var_os("LAB_IN_VM").is_some(),

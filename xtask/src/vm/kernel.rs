@@ -34,7 +34,8 @@ const PROGRAMS: [&str; 14] = [
 /// The parts of the kernel's modules that the lab can need.
 const MODULES: &str = "net lib crypto drivers/net/veth.ko* drivers/net/vxlan drivers/net/dummy.ko*";
 
-/// The folder with the unpacked kernel package, and the kernel's release.
+/// Downloads and unpacks the newest kernel of `series`, unless one is cached. Returns its folder
+/// and its release.
 pub fn fetch(series: &str) -> Result<(PathBuf, String)> {
     let folder = tools::cache().join(format!("linux-{series}"));
     if !folder.exists() {

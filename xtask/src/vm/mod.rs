@@ -1,5 +1,5 @@
-//! Boots one of Debian's kernels under QEMU and runs scenarios in it: for kprobes, clsact, IPVS and
-//! settings that are machine-wide. The VM has no network device and no disk.
+//! Boots one of Debian's kernels under QEMU and runs scenarios in it. This covers kprobes, clsact,
+//! IPVS and machine-wide settings. The VM has no network device and no disk.
 
 pub mod guest;
 mod kernel;
@@ -18,10 +18,13 @@ use crate::{
     setup::tools,
 };
 
+/// The kernel series that the VM can boot, oldest first. The first has no tcx.
 pub const KERNELS: [&str; 2] = ["6.1", "6.12"];
-/// In seconds; each scenario has a limit of its own, so this is for a kernel that hangs.
+/// The VM's time limit, in seconds. Each scenario has a limit of its own, so this one is for a
+/// kernel that hangs.
 const TIME_LIMIT: u32 = 3600;
 
+/// Boots the kernel of `series`, and runs the selected scenarios in it against `whydns`.
 pub fn run(whydns: &Path, series: &str, selection: &TestChoice) -> Result<()> {
     ensure!(
         cfg!(target_arch = "x86_64"),
@@ -61,7 +64,8 @@ pub fn run(whydns: &Path, series: &str, selection: &TestChoice) -> Result<()> {
     for line in BufReader::new(qemu.stdout.take().context("QEMU has no output")?).split(b'\n') {
         let line = String::from_utf8_lossy(&line?).trim_end().to_owned();
         passed |= line == guest::PASSED;
-        // The firmware resets the terminal.
+        // Lines with escape sequences are left out, because the firmware's would reset the
+        // terminal.
         if !line.contains('\x1b') && !line.is_empty() {
             println!("{line}");
         }

@@ -1,4 +1,4 @@
-//! Who may read query names, and what everyone else is told.
+//! Tests who may read query names, and what everyone else is told.
 
 use std::io::{Read, Write};
 
@@ -63,7 +63,8 @@ fn query_names_reach_only_authorised_readers(cluster: &Cluster) {
         ("GET", "", "401"),
         ("GET", "guess", "401"),
         ("GET", &pods_own_token, "401"),
-        // Any pod can have a token of its own with our audience.
+        // Any pod can get a token of its own with whydns's audience, so the audience alone must not
+        // be enough.
         ("GET", &token("-n shop default --audience whydns"), "403"),
         ("GET", &token("-n whydns whydns-reader"), "401"),
         ("POST", &reader, "405"),
@@ -99,7 +100,7 @@ fn mistakes_have_their_own_messages(cluster: &Cluster) {
     cluster.refuses("trace --node windows", "windows has no whydns agent");
     cluster.kubectl("delete node windows");
 
-    // An agent from the future.
+    // This pod poses as an agent of a later version, which speaks another protocol.
     let answer = r"HTTP/1.1 200 OK\r\nwhydns-protocol: 2\r\nwhydns-version: 9.0.0\r\ncontent-length: 0\r\n\r\n";
     let mut future = pod(
         "future",

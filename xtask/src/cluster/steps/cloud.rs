@@ -1,4 +1,4 @@
-//! `explain --aws`, against moto.
+//! Tests `explain --aws` against moto.
 
 use serde_json::json;
 
@@ -27,6 +27,8 @@ fn explain_names_the_security_group(cluster: &Cluster) {
         json!({"findings": [{"confidence": "corroborated"}], "aws": null}),
     );
     let command = || ec2.aimed_at_mock(cluster.whydns("explain shop/api --aws -o json"));
+    // This checks that whydns blames `id`, using only calls that read, and returns the command that
+    // it suggests.
     let denied_by = |id: &str| {
         ec2.relay.lock().unwrap().actions.clear();
         let (status, answer) = answer_of(&mut command());

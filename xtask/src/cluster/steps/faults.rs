@@ -1,4 +1,5 @@
-//! Faults on a real cluster, each named through `trace --node` with no flag and with pod names.
+//! Causes faults on a real cluster. A remote `trace` must name each one, with the pods' names and
+//! without any flag that describes the cluster.
 
 use serde_json::{Value, json};
 
@@ -23,6 +24,7 @@ steps! {
     a_service_without_endpoints_is_named: Both;
 }
 
+/// Returns a pattern for the client `pod` in the namespace `shop`.
 fn shop_pod(pod: &str) -> Value {
     json!({"namespace": "shop", "pod": pod, "workload": pod})
 }
@@ -134,7 +136,8 @@ fn a_stale_conntrack_entry_is_named(cluster: &Cluster) {
     let client = first["client"]["ip"].as_str().unwrap();
     cluster.kubectl(&format!("-n kube-system delete pod {pod}"));
     cluster.scale_dns(0, 2);
-    // Today's kube-proxy clears the entry. This puts back what those with the bug left.
+    // A current kube-proxy clears the stale entry. So kube-proxy is paused, and the entry that
+    // versions with the bug left behind is put back.
     cluster.near.signal_daemon("proxy", nix::sys::signal::Signal::SIGSTOP);
     let port = socket.local_addr().unwrap().port();
     let service = cluster.service;
@@ -165,7 +168,7 @@ fn a_service_without_endpoints_is_named(cluster: &Cluster) {
             || rules.contains(&format!("{} . udp . 53 comment", FAMILY.service()))
     });
     let trace = cluster.trace("--node node-a");
-    // Only the first few draw an ICMP error.
+    // Only the first few queries draw an ICMP error.
     let sockets = api.send(cluster.service, 30);
     assert_eq!(answered(&sockets), 0);
     trace.queries(

@@ -1,4 +1,4 @@
-//! `status`, `paths`, `explain` and `top`, and their exit codes.
+//! Tests `status`, `paths`, `explain` and `top`, and their exit codes.
 
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
@@ -92,7 +92,7 @@ fn every_cluster_view_shows_a_blocked_backend(cluster: &Cluster) {
     top.quit();
     watch.expect(json!("~It is DNS: 1 fault."));
 
-    // The burst is over before anyone looks.
+    // A fault that ended before anyone looked must still be listed, as resolved.
     cluster.unblock();
     assert_eq!(api.ask(cluster.service, 40), 40);
     let over = json!({"healthy": true, "findings": [{"kind": "path_blocked", "state": "resolved", "queries": lost}]});
@@ -153,7 +153,8 @@ fn four_look_alike_faults_are_told_apart(cluster: &Cluster) {
         let pod = cause.replace('_', "-");
         cluster.restart_agents();
         let client = cluster.client(&pod);
-        // An agent vouches only for whole seconds that it has seen, with one to spare.
+        // An agent reports only on whole seconds that it has watched, with one to spare, so this
+        // waits until the new agents have two seconds of history.
         cluster
             .await_answer("status --since 2s", json!({"history_from": null, "nodes_reporting": 2}));
         break_it();

@@ -1,4 +1,4 @@
-//! A healthy cluster raises no alarm, and every query has the right pod's name.
+//! Tests that a healthy cluster raises no alarm, and that every query has the right pod's name.
 
 use std::{
     sync::atomic::{AtomicBool, Ordering},
@@ -106,10 +106,11 @@ fn a_rollout_and_churn_raise_nothing(cluster: &Cluster) {
         });
         let churn = || {
             cluster.kubectl("-n kube-system rollout restart deployment coredns");
-            // The resolvers' own agent starts in mid-flow.
+            // The agent on the resolvers' node is replaced, so that it starts in the middle of the
+            // traffic.
             cluster.kubectl("-n whydns delete pods --field-selector spec.nodeName=node-b");
             for round in 0..3 {
-                // Each asks the moment it starts, and is killed while it is still asking.
+                // Each pod asks the moment it starts, and is killed while it is still asking.
                 let names = [0, 1, 2].map(|n| format!("job-{round}-{n}"));
                 let script = |name| {
                     format!(

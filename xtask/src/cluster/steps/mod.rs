@@ -1,4 +1,5 @@
-//! The tests on the cluster. They share it, so each starts by putting right what the last one broke.
+//! Lists the steps, which are the tests on the cluster. They share one cluster, so each starts by
+//! putting right what the last one broke.
 
 mod access;
 mod cloud;
@@ -11,17 +12,21 @@ mod operations;
 use super::Cluster;
 use crate::lab::{host::Host, runner::test_name};
 
-/// In which of kube-proxy's modes a step runs.
+/// The modes of kube-proxy in which a step runs.
 #[derive(Clone, Copy, PartialEq)]
 enum ProxyModes {
+    /// The step runs in iptables mode only.
     Iptables,
+    /// The step runs in iptables mode and in nftables mode.
     Both,
-    /// In nftables mode only under `--full`.
+    /// The step runs in iptables mode, and under `--full` in nftables mode too.
     BothInFull,
 }
 
+/// One line of a [`steps!`] list: the function's path, the function, and its modes.
 type ListedStep = (&'static str, fn(&Cluster), ProxyModes);
 
+/// Lists a module's steps: each function, with its modes of kube-proxy.
 macro_rules! steps {
     ($($function:ident: $modes:ident;)*) => {
         pub const ALL: &[super::ListedStep] = &[$(
@@ -31,13 +36,16 @@ macro_rules! steps {
 }
 use steps;
 
+/// One step in one mode of kube-proxy.
 pub struct ClusterTest {
     pub name: String,
+    /// Whether it runs without `--full`.
     pub by_default: bool,
     function: fn(&Cluster),
     mode: &'static str,
 }
 
+/// Returns every step in each of its modes, in the order in which they run.
 pub fn all() -> Vec<ClusterTest> {
     let in_mode = |mode: &'static str, entries: Vec<ListedStep>| {
         let wanted = entries
@@ -59,6 +67,7 @@ pub fn all() -> Vec<ClusterTest> {
 }
 
 impl ClusterTest {
+    /// Restores a healthy cluster with kube-proxy in this step's mode, and runs the step.
     pub fn run(&self, cluster: &Cluster) {
         cluster.unblock();
         for node in [&cluster.near, &cluster.far] {
@@ -77,12 +86,12 @@ impl ClusterTest {
     }
 }
 
-/// What the agent on `node` serves to Prometheus.
+/// Returns what the agent on `node` serves to Prometheus.
 fn scrape(node: &Host) -> String {
     node.stdout_of("curl --silent 127.0.0.1:9653/metrics")
 }
 
-/// Whether the agent on `node` has seen anything fail, or is out of touch.
+/// Says whether the agent on `node` has seen a query fail, or cannot reach the API server.
 fn has_fault(node: &Host) -> bool {
     let text = scrape(node);
     text.contains("api_unreachable")

@@ -1,4 +1,4 @@
-//! The shipped alerts and dashboard, and `--prometheus`, against a real Prometheus.
+//! Tests the shipped alerts and dashboard, and `--prometheus`, against a real Prometheus.
 
 use serde_json::{Value, json};
 

@@ -1,4 +1,4 @@
-//! The agent through stalls, restarts, an outage of the API server, and its own removal.
+//! Tests the agent through stalls, restarts, an outage of the API server, and its own removal.
 
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
@@ -27,7 +27,8 @@ fn a_stalled_reader_loses_only_its_own_records(cluster: &Cluster) {
     let mut stalled = cluster.trace("-n shop --pod api");
     let attentive = cluster.trace("-n shop --pod api");
     stalled.process.signal(Signal::SIGSTOP);
-    // More than every buffer between the agent and the reader holds.
+    // These queries make more records than all the buffers between the agent and the reader can
+    // hold.
     let names = sandbox::file("names", format!("{NAME} TXT\n"));
     let report = api.run(&format!(
         "dnsperf -s {} -d {} -n {QUERIES} -Q 3000 -q 20",
@@ -56,7 +57,7 @@ fn a_stalled_reader_loses_only_its_own_records(cluster: &Cluster) {
     );
 }
 
-/// What the agent on the near node has used, as the kubelet accounts for it.
+/// Describes the memory that the agent on the near node uses, as the kubelet accounts for it.
 fn usage(cluster: &Cluster) -> String {
     let url = "https://127.0.0.1:10250/stats/summary?only_cpu_and_memory=true";
     let summary = cluster.near.run(&format!("curl --silent --insecure {url}"));
@@ -137,7 +138,7 @@ fn uninstall_leaves_nothing(cluster: &Cluster) {
     cluster.command("helm uninstall --namespace whydns whydns").must_read();
     assert_gone();
 
-    // The plain manifest, with clsact as on older kernels.
+    // The test is repeated with the plain manifest, and with clsact as on older kernels.
     let manifest = crate::root().join("deploy/whydns.yaml");
     cluster.kubectl(&format!("apply -f '{}'", manifest.display()));
     cluster.kubectl("-n whydns set env daemonset whydns WHYDNS_DISABLE=tcx");

@@ -1,4 +1,4 @@
-//! Capture files in and out, checked against tcpdump and tshark.
+//! Tests the reading and writing of capture files against tcpdump and tshark.
 
 use std::{fs, path::PathBuf};
 
@@ -22,7 +22,8 @@ scenarios! {
     a_written_pcapng_holds_every_query_and_verdict: EACH, Tools;
 }
 
-/// The query records, in the order that they were sent. They are printed as they end.
+/// Returns the query records in `output`, in the order in which the queries were sent. whydns
+/// prints them in the order in which they end.
 fn queries(output: &[u8]) -> Vec<Value> {
     let text = String::from_utf8_lossy(output);
     let records = text.lines().map(|line| serde_json::from_str::<Value>(line).unwrap());
@@ -31,10 +32,12 @@ fn queries(output: &[u8]) -> Vec<Value> {
     queries
 }
 
+/// Has whydns read a capture file, and returns the query records.
 fn read_capture(lab: &Lab, path: &str) -> Vec<Value> {
     queries(lab.node.run(&format!("{} trace --read '{path}' -o json", binary())).as_bytes())
 }
 
+/// Has tshark read a capture file, and returns a row of fields for each packet.
 fn tshark(lab: &Lab, path: &str, arguments: &str) -> Vec<String> {
     lab.node
         .run(&format!("tshark -n -r '{path}' -T fields {arguments}"))
@@ -43,7 +46,8 @@ fn tshark(lab: &Lab, path: &str, arguments: &str) -> Vec<String> {
         .collect()
 }
 
-/// The files of other projects' test suites, which are not part of this repository.
+/// Reads captures from other projects' test suites. They are not part of this repository, so the
+/// scenario is skipped without them.
 fn public_captures_are_read_as_tshark_reads_them(lab: &Lab) {
     let folder = PathBuf::from(std::env::var("LAB_CAPTURES").unwrap());
     let Ok(expected) = fs::read_to_string(folder.join("expected.tsv")) else {
@@ -113,6 +117,7 @@ fn public_captures_are_read_as_tshark_reads_them(lab: &Lab) {
 }
 
 /// Records some traffic with tcpdump on the node: UDP, TCP, and one query that is never answered.
+/// Each of `captures` is a file's name and tcpdump's flags for it.
 fn record_traffic(lab: &Lab, captures: &[(&str, &str)]) {
     let start = |(name, flags): &(&str, &str)| {
         let line = format!(

@@ -1,4 +1,4 @@
-//! The commands as an operator meets them: text, errors, `top` and `check`.
+//! Tests the commands as an operator meets them: their text, their errors, `top` and `check`.
 
 use std::os::unix::process::CommandExt;
 
@@ -82,7 +82,7 @@ fn each_mistake_gets_one_clear_message(lab: &Lab) {
     let _taken = lab.node.within(|| std::net::TcpListener::bind("0.0.0.0:9653")).unwrap();
     assert_refused(&whydns("agent"), "port 9653 is in use");
 
-    // The binary's own folder may be closed to others.
+    // The binary is copied, because its own folder may be closed to other users.
     let copy = format!("{}/whydns", sandbox::SCRATCH);
     std::fs::copy(binary_path(), &copy).unwrap();
     for command in ["trace", "check", "agent --metrics-addr :9000"] {
@@ -96,7 +96,8 @@ fn each_mistake_gets_one_clear_message(lab: &Lab) {
     assert_refused(&old.output().unwrap(), "this kernel is too old");
 }
 
-/// Makes bpf(2) answer as a kernel from before the ring buffer does when asked for one.
+/// Makes every bpf(2) call of `command` fail with EINVAL. That is how a kernel from before the ring
+/// buffer answers when it is asked for one.
 #[expect(unsafe_code, reason = "a seccomp filter is set between fork and exec")]
 fn refuse_bpf(command: &mut std::process::Command) {
     let instruction =
@@ -154,7 +155,7 @@ fn check_audits_the_node(lab: &Lab) {
     let checks = ["pod_nameservers", "forwarding", "conntrack", "node_resolver"]
         .map(|name| json!({"name": name, "status": "ok"}));
     assert_fits(&healthy, json!({"healthy": true, "findings": [], "checks": checks}));
-    // The real ethtool reader, against the real tool.
+    // The counters that whydns reads are compared with what the real ethtool prints.
     let statistics = lab.node.run("ethtool -S eth0");
     let counters = healthy["uplink_counters"]["eth0"].as_object().unwrap();
     assert_eq!(counters.len(), statistics.lines().count() - 1);

@@ -1,4 +1,5 @@
-//! Endings, orderly and not: nothing of ours stays, nothing else goes, and no packet is lost.
+//! Tests how whydns ends, in good order or not. Nothing of its own may stay, nothing else may be
+//! removed, and no packet may be lost.
 
 use std::{
     sync::atomic::{AtomicBool, Ordering},
@@ -27,13 +28,14 @@ scenarios! {
     a_trace_beside_the_agent_takes_nothing_from_it: V4, Nothing;
 }
 
-/// How many programs are on the uplink and the pod's veth, and how many clsact qdiscs.
+/// Returns the number of programs on the uplink and the pod's veth, and the number of clsact qdiscs
+/// on the node.
 pub fn attached(lab: &Lab) -> (usize, usize) {
     let programs = lab.node.all_programs("eth0") + lab.node.all_programs(&lab.pod.interface);
     (programs, lab.node.clsact_qdiscs())
 }
 
-/// The flags for each way of attaching that this kernel has.
+/// Returns whydns's flags for each way of attaching that this kernel has.
 pub fn ways_to_attach(lab: &Lab) -> &'static [&'static str] {
     if lab.node.has_tcx() { &["", "--disable tcx"] } else { &[""] }
 }
@@ -111,7 +113,8 @@ fn a_crash_under_load_loses_no_packet(lab: &Lab) {
             agent.signal(Signal::SIGKILL);
             agent.process.wait();
         };
-        // Before the traffic, since the kernel drops packets while it adds a qdisc.
+        // The first agent starts before the traffic, because the kernel drops packets while it adds
+        // a qdisc.
         let first = lab.agent(flags);
         without_losing_a_packet(lab, || {
             crash(first);

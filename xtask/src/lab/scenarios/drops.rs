@@ -1,4 +1,4 @@
-//! Packets that this node's kernel drops.
+//! Tests what whydns says of packets that this node's kernel drops.
 
 use serde_json::{Value, json};
 
@@ -104,7 +104,8 @@ fn a_dead_neighbour_is_named(lab: &Lab) {
 
 fn a_full_conntrack_table_is_named(lab: &Lab) {
     const LIMIT: &str = "/proc/sys/net/netfilter/nf_conntrack_max";
-    // Established connections, which the kernel will not evict to make room.
+    // The table is filled with established connections, which the kernel will not evict to make
+    // room.
     let listener = lab.node.within(|| std::net::TcpListener::bind((lab.node.ip, 53))).unwrap();
     let held: Vec<_> = (0..16)
         .map(|_| (lab.pod.connect(lab.node.ip).unwrap(), listener.accept().unwrap()))
@@ -119,6 +120,7 @@ fn a_full_conntrack_table_is_named(lab: &Lab) {
     assert_fits(&finding, json!({"next_step": "~net.netfilter.nf_conntrack_max"}));
 }
 
+/// Returns an nftables match for every fragment of a datagram but the first.
 pub fn later_fragments(lab: &Lab) -> &'static str {
     lab.family.pick("ip frag-off & 0x1fff != 0", "frag frag-off != 0")
 }
@@ -155,7 +157,7 @@ fn a_drop_of_the_nodes_own_query_is_named(lab: &Lab) {
     );
 }
 
-/// This is what kube-proxy does for a Service without endpoints.
+/// Rejects queries, as kube-proxy does for a Service without endpoints.
 fn a_reject_rule_points_to_missing_endpoints(lab: &Lab) {
     lab.node.route_service(&[]);
     lab.node.firewall("forward", "udp dport 53 reject");

@@ -1,4 +1,4 @@
-//! A benchmark of `status` against a simulated API server with a thousand agents behind it.
+//! Times `status` against a simulated API server with a thousand agents behind it.
 
 use std::{
     io::{BufReader, Write},
@@ -22,7 +22,8 @@ scenarios! {
 }
 
 const NODES: usize = 1000;
-/// What a real port-forward takes to set up, and then a token to review.
+/// The simulated time for each of two steps of a real request: setting up the port-forward, and
+/// reviewing the token.
 const EACH_STEP: Duration = Duration::from_millis(100);
 
 fn bench_status_of_a_thousand_nodes(lab: &Lab) {
@@ -58,6 +59,7 @@ fn bench_status_of_a_thousand_nodes(lab: &Lab) {
     assert!(times[2] < Duration::from_secs(10));
 }
 
+/// Answers one request as the API server would.
 fn serve(stream: TcpStream) -> Option<()> {
     let mut reader = BufReader::new(stream);
     let head = request_head(&mut reader);
@@ -90,6 +92,7 @@ fn serve(stream: TcpStream) -> Option<()> {
     std::io::copy(&mut stream, &mut std::io::sink()).ok().map(drop)
 }
 
+/// Makes an HTTP response that suits both the API server and an agent.
 fn response(body: &Value) -> String {
     let body = body.to_string();
     format!(
@@ -98,7 +101,7 @@ fn response(body: &Value) -> String {
     )
 }
 
-/// Speaks the port-forward protocol, and behind it the agent's.
+/// Speaks the port-forward protocol, and through it answers as the agent of `node`.
 fn forward(mut stream: TcpStream, node: usize, key: &str) -> Option<()> {
     thread::sleep(EACH_STEP);
     let accept = derive_accept_key(key.as_bytes());
@@ -111,7 +114,7 @@ fn forward(mut stream: TcpStream, node: usize, key: &str) -> Option<()> {
         socket.send(Message::binary([&[channel], &9654_u16.to_le_bytes()[..]].concat())).ok()?;
     }
     socket.read().ok()?;
-    // One agent in fifty hangs, the very last among them.
+    // One agent in fifty hangs, and the very last agent is one of those.
     if node % 50 != 49 {
         thread::sleep(EACH_STEP);
         let now = jiff::Timestamp::now().to_string();

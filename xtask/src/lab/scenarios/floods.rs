@@ -1,4 +1,5 @@
-//! Floods: memory and findings stay bounded, what is shed is counted, and the neighbours are spared.
+//! Tests whydns under floods. Its memory and findings must stay bounded, it must count the events
+//! that it sheds, and other pods' queries must keep their records.
 
 use std::{
     net::{Ipv4Addr, SocketAddr, UdpSocket},
@@ -20,7 +21,7 @@ scenarios! {
 
 const LIMIT_MIB: f64 = 100.0;
 
-/// A pod whose packets leave the node untracked, and end at the router.
+/// Makes a pod whose packets leave the node untracked and are dropped at the router.
 fn noisy_pod(lab: &Lab) -> Pod {
     let pod = lab.node.pod();
     // Tracking would fill a hash table that the whole machine shares.
@@ -29,16 +30,18 @@ fn noisy_pod(lab: &Lab) -> Pod {
     pod
 }
 
-/// A query for a name of `labels` labels of 60 bytes and one that is `n`'s own.
+/// Encodes a query whose name has one label that is unique to `n`, followed by `labels` labels of
+/// 60 bytes.
 fn unique_query(n: u32, labels: usize) -> Vec<u8> {
     let header = [(n >> 8) as u8, n as u8, 1, 0, 0, 1, 0, 0, 0, 0, 0, 0];
     let padding = [&[60][..], &[b'x'; 60]].concat().repeat(labels);
     [&header, format!("\x08{n:08}").as_bytes(), &padding, &[0, 0, 1, 0, 1]].concat()
 }
 
-/// A kind of flood's name, and its `n`th packet.
+/// A kind of flood: its name, and a function that builds its `n`th packet.
 type Flood = (&'static str, Box<dyn Fn(u32) -> Vec<u8>>);
 
+/// Returns every kind of flood, as `pod` would send it.
 fn floods(lab: &Lab, pod: &Pod) -> [Flood; 6] {
     let ip = pod.ip;
     let service = SocketAddr::new(lab.service, 53);
@@ -57,7 +60,7 @@ fn floods(lab: &Lab, pod: &Pod) -> [Flood; 6] {
         ),
         ("nameservers", Box::new(move |n| raw::udp(from(n), stranger(n), 0, &unique_query(n, 0)))),
         ("half-open TCP", Box::new(move |n| raw::tcp(from(n), service, n, &[]))),
-        // Each begins a message of 65,535 bytes, and then leaves gaps in it.
+        // Each connection begins a message of 65,535 bytes, and then leaves gaps in it.
         (
             "gappy TCP",
             Box::new(move |n| raw::tcp(from(n % 9973), stranger(0), n / 9973 * 300, &[0xff; 200])),
@@ -66,7 +69,8 @@ fn floods(lab: &Lab, pod: &Pod) -> [Flood; 6] {
     ]
 }
 
-/// Has `send` send `count` packets while the lab's pod asks, and checks what the agent makes of it.
+/// Calls `send` for `count` packets while the lab's own pod sends ordinary queries. Checks that
+/// each of those has its record, and that the agent stays within its bounds.
 fn assert_withstands(lab: &Lab, agent: &Agent<'_>, what: &str, count: u32, send: impl Fn(u32)) {
     let answered = || agent.metric(r#"whydns_queries_total "team-0" "ok""#);
     let expected = answered() + u64::from(count / 10_000);
@@ -84,6 +88,8 @@ fn assert_withstands(lab: &Lab, agent: &Agent<'_>, what: &str, count: u32, send:
     assert!(peak < LIMIT_MIB && shed > 0 && findings < 100);
 }
 
+/// Sends `count` packets of each kind of flood to an agent of its own, and then all kinds at once
+/// from three pods.
 fn flood(lab: &Lab, count: u32) {
     let crowd = Crowd::new(lab);
     let noisy = [(); 3].map(|()| noisy_pod(lab));
@@ -106,7 +112,8 @@ fn flood(lab: &Lab, count: u32) {
         socket.send(&packet(n / kinds.len() as u32));
     });
     if count >= 1_000_000 {
-        // A query is remembered for half a minute after its timeout, for a late reply.
+        // The agent remembers a query for half a minute after its timeout, in case a late reply
+        // comes.
         std::thread::sleep(Duration::from_secs(35));
         wait_until("the memory to be given back", || {
             usage::resident(agent.pid()) < resident_before + 25.0
@@ -126,7 +133,8 @@ fn a_flood_of_a_million_of_each_kind_stays_within_bounds(lab: &Lab) {
     flood(lab, 1_000_000);
 }
 
-/// No sender on two cores outruns whydns, so it is stopped while the flood lasts.
+/// Pauses whydns while each flood lasts, because no sender on two cores is fast enough to fill the
+/// ring otherwise.
 fn a_flood_leaves_the_ring_to_its_neighbours(lab: &Lab) {
     let noisy = noisy_pod(lab);
     let other = lab.far.coredns();
@@ -136,14 +144,14 @@ fn a_flood_leaves_the_ring_to_its_neighbours(lab: &Lab) {
     let closed = SocketAddr::from(([127, 0, 0, 1], 53));
     let floods = floods(lab, &noisy);
     let flood_named = |name| &*floods.iter().find(|(what, _)| *what == name).unwrap().1;
-    // These never reach a hook, but each is a drop.
+    // These packets never reach a hook, but the kernel drops each of them.
     let undeliverable = |n| raw::udp(closed, closed, 0, &unique_query(n, 0));
     let resolver = lab.far.pod();
     let client = SocketAddr::new(noisy.ip, 4000);
     let answering = SocketAddr::new(resolver.ip, 53);
     resolver.serve_fast(resolver.ip);
     let answered = |n| raw::udp(client, answering, 0, &unique_query(n, 0));
-    // A socket for the replies, which are never read.
+    // This socket receives the replies, which are never read.
     let _sink = noisy.within(|| UdpSocket::bind(client)).unwrap();
     for packet in [flood_named("unique names"), flood_named("fragments"), &undeliverable, &answered]
     {
@@ -159,11 +167,11 @@ fn a_flood_leaves_the_ring_to_its_neighbours(lab: &Lab) {
     }
 }
 
-/// Enough to go round the ring three times, so that some lie across its end.
+/// Sends enough to go round the ring three times, so that some events lie across its end.
 fn a_flood_of_the_longest_packets_loses_no_event(lab: &Lab) {
     let agent = lab.agent("");
     let server = SocketAddr::from(([127, 0, 0, 1], 53));
-    // A fragment's every byte is copied, and loopback takes one of any size.
+    // whydns copies every byte of a fragment, and loopback carries a fragment of any size.
     let socket = lab.node.raw();
     let fragment = raw::udp(server, server, 7, &[0; 65_000]);
     for round in 1..=8 {

@@ -1,4 +1,5 @@
-//! A pod that lies: about who it is, and with text that is meant to be more than text.
+//! Tests whydns against a pod that lies about who it is, or that puts control characters and shell
+//! syntax into names.
 
 use std::net::SocketAddr;
 
@@ -32,7 +33,8 @@ fn forged_queries_stay_with_their_pod(lab: &Lab) {
     assert_eq!(trace.found_only(&["wrong_nameserver"]).len(), 1);
 }
 
-/// The forger knows the victim's port, ID and question, and the node drops what it sends.
+/// Has a pod forge a retransmission, a reply and an ICMP error for another pod's queries. The
+/// forger knows the victim's port, ID and question, and the node drops what it sends.
 fn forged_answers_count_for_nothing(lab: &Lab) {
     let forger = lab.node.pod();
     let trace = lab.trace();
@@ -69,7 +71,8 @@ fn hostile_names_stay_text(lab: &Lab) {
     let query = [&[0, 1, 1, 0, 0, 1, 0, 0, 0, 0, 0, 0], &name[..], &[0, 16, 0, 1]].concat();
     let resolver = lab.far.pod();
     resolver.serve(resolver.ip, move |query| {
-        // A SERVFAIL, so that a finding quotes the name, with the same bytes as a TXT record.
+        // The reply is a SERVFAIL, so that a finding quotes the name. It also carries the name's
+        // bytes as a TXT record.
         let mut reply = reply_to(query);
         reply[3] = 2;
         reply[7] = 1;

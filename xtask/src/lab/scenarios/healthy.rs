@@ -1,4 +1,5 @@
-//! Healthy traffic in all its variety: the right record for every query, and no alarm.
+//! Tests healthy traffic in all its variety. Every query must get the right record, and nothing may
+//! raise an alarm.
 
 use std::{
     io::Write,
@@ -88,7 +89,8 @@ fn a_stub_resolver_on_the_node_raises_nothing(lab: &Lab) {
     trace.healthy(5);
 }
 
-/// Two pods send the same bytes from the same port at the same moment, many times over.
+/// Has two pods send the same bytes from the same port at the same moment, many times over, and
+/// checks that each pod gets its own records.
 fn assert_twins_are_told_apart(lab: &Lab) {
     let twin = lab.node.pod();
     let trace = lab.trace();
@@ -148,7 +150,7 @@ fn tcp_segments_of_any_shape_are_reassembled(lab: &Lab) {
     server.serve_tcp(server.ip, |query| {
         let mut reply = reply_to(query);
         if query[1] % 10 == 0 {
-            // One NULL record that makes the message as long as it can be.
+            // One NULL record makes the message as long as it can be.
             let len = 65535 - reply.len() - 12;
             reply[7] = 1;
             reply.extend([0xc0, 12, 0, 10, 0, 1, 0, 0, 0, 1, (len >> 8) as u8, len as u8]);
@@ -157,7 +159,8 @@ fn tcp_segments_of_any_shape_are_reassembled(lab: &Lab) {
         reply
     });
     lab.node.route_service(&[&server]);
-    // Real segments, some of which are lost, so that the rest come out of order and are sent again.
+    // Segmentation offload is turned off and some segments are dropped, so that the others arrive
+    // out of order and the lost ones are sent again.
     lab.far.ip("link set eth0 gso_max_segs 1");
     server.ip("link set eth0 gso_max_segs 1");
     let trace = lab.trace_with("--query-timeout 30s");
@@ -194,6 +197,7 @@ fn extension_headers_hide_no_query(lab: &Lab) {
     assert_fits(&trace.healthy(1)[0], json!({"backend": {"ip": lab.dns.ip}}));
 }
 
+/// Makes `socket` put an IPv6 destination options header in each packet.
 #[expect(unsafe_code, reason = "no library wraps this socket option")]
 fn add_destination_options(socket: &UdpSocket) {
     let padding_only = [0_u8, 0, 1, 4, 0, 0, 0, 0];
@@ -214,7 +218,7 @@ fn dual_stack_raises_nothing(lab: &Lab) {
     let services = [Family::V4.service(), Family::V6.service()];
     lab.pod.use_nameservers(&services);
     let trace = lab.trace_with(&format!("--cluster-dns {}", services[1]));
-    // Each veth leaves checksums to offload, so the hooks see them unfinished.
+    // Each veth offloads checksums, so the hooks see packets whose checksums are unfinished.
     for service in services {
         assert_eq!(lab.pod.ask(service, 2), 2);
         trace
@@ -228,7 +232,7 @@ fn resolvers_and_the_node_have_legs_of_their_own(lab: &Lab) {
     near.use_nameservers(&[lab.vpc_resolver]);
     lab.node.route_service(&[&near]);
     let trace = lab.trace();
-    // The resolver's own probe comes before it has answered anyone.
+    // The resolver sends its own probe before it has answered anyone.
     assert!(near.dig(". NS").contains("NOERROR") && lab.pod.dig(EXTERNAL).contains("192.0.2.80"));
     assert!(
         lab.node.dig(EXTERNAL).contains("192.0.2.80")
@@ -263,7 +267,8 @@ fn drops_of_other_traffic_raise_nothing(lab: &Lab) {
     let noise = lab.pod.socket(lab.dns.ip);
     let target = (lab.dns.ip, 9999);
     std::thread::scope(|scope| {
-        // The same bytes as the queries, in the same recycled buffers, and fragments as well.
+        // The dropped packets have the same bytes as the queries and pass through the same recycled
+        // buffers. Some are large enough to be fragmented.
         scope.spawn(|| {
             for id in (0..2_000_000_u32).take_while(|_| !done.load(Ordering::Relaxed)) {
                 let mut packet = query(id as u16 % 300, DB);

@@ -1,4 +1,4 @@
-//! The incidents that whydns exists for.
+//! Reproduces the incidents that whydns exists to diagnose.
 
 use std::time::{Duration, Instant};
 
@@ -64,7 +64,8 @@ fn one_blocked_backend_is_named(lab: &Lab) {
         "message": containing(format!("{} answers normally. A security group or network ACL is the likely cause", near.ip)),
         "next_step": containing(format!("allow UDP and TCP 53 from {}", lab.pod.ip)),
     }));
-    // One kernel runs the whole lab, but the other node must know nothing of this.
+    // One kernel runs the whole lab, but the trace on the other node must see none of these
+    // queries.
     assert_eq!(far.found_only(&[]), [] as [Value; 0]);
     lab.allow_all();
     trace.resolves(&finding, || assert_eq!(lab.pod.ask(lab.service, 2), 2));
@@ -121,7 +122,7 @@ fn the_nodes_own_lookups_are_judged(lab: &Lab) {
 
 fn a_firewall_on_the_node_is_named(lab: &Lab) {
     lab.node.firewall("forward", "th dport 53 drop");
-    // With so long a timeout, only the drop itself can bring the records.
+    // With so long a timeout, the records can appear only if whydns sees the drop itself.
     let trace = lab.trace_with("--query-timeout 60s");
     assert_eq!(lab.pod.ask(lab.service, 2), 0);
     assert!(lab.pod.connect(lab.service).is_err());
@@ -134,7 +135,8 @@ fn a_firewall_on_the_node_is_named(lab: &Lab) {
     assert_eq!(trace.found_only(&["dropped_on_node"]).len(), 3, "{finding}");
 }
 
-/// Measures the interface's deadlines from outside, with the default timeout.
+/// Measures from outside how soon findings open and resolve, with the default query timeout, and
+/// checks each time against its promised deadline.
 fn findings_meet_their_deadlines(lab: &Lab) {
     let trace = Trace::start(&lab.node, &format!("trace --cluster-dns {}", lab.service));
     let measure = |what: &str, since: Instant, pattern: Value, limit: u64| {

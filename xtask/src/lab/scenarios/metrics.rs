@@ -1,4 +1,4 @@
-//! What a real Prometheus scrapes from an agent under load.
+//! Tests what a real Prometheus scrapes from an agent under load.
 
 use serde_json::{Value, json};
 

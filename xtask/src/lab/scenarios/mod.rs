@@ -1,5 +1,5 @@
-//! The end-to-end tests. Each sets something up, sends real traffic, and checks both what the
-//! client experienced and what whydns said.
+//! Lists the scenarios, which are the end-to-end tests. Each sets something up, sends real traffic,
+//! and checks both what the client experienced and what whydns said.
 
 mod captures;
 mod churn;
@@ -21,28 +21,29 @@ mod topologies;
 use super::runner::test_name;
 use crate::lab::{Lab, network::Family};
 
-/// Where a scenario runs.
+/// What a scenario needs, which decides where and when it runs.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub enum Needs {
-    /// On this kernel; in the VM too with `--full`, over IPv4.
+    /// It runs on this machine's kernel. With `--full` it also runs in the VM, over IPv4.
     Nothing,
-    /// On this kernel and in the VM, always.
+    /// It always runs both on this machine's kernel and in the VM.
     BothKernels,
-    /// The same, but not on the VM's kernel that lacks tcx.
+    /// It runs on this machine's kernel, and in the VM if the VM's kernel has tcx.
     Tcx,
-    /// Programs that the VM lacks.
+    /// It needs programs that the VM lacks, so it runs only on this machine's kernel.
     Tools,
-    /// The same, and the machine to itself.
+    /// It runs only on this machine's kernel, with no other scenario beside it.
     Quiet,
-    /// The same, and only under `--full`.
+    /// It runs as a `Quiet` scenario does, but only under `--full` or by name.
     Long,
-    /// Half an hour, beside whatever else runs. It runs only by name, as `test --full` does it.
+    /// It takes half an hour, beside whatever else the machine runs. It runs only by name, which is
+    /// how `test --full` starts it.
     Soak,
-    /// kprobes, or a machine-wide setting.
+    /// It needs kprobes or changes a machine-wide setting, so it runs only in the VM.
     Vm,
-    /// This kernel, the machine to itself, and `cargo xtask bench`.
+    /// It runs alone on this machine's kernel, when `cargo xtask bench` names it.
     Bench,
-    /// The same in the VM.
+    /// It runs alone in the VM, when `cargo xtask bench` names it.
     VmBench,
 }
 
@@ -55,7 +56,7 @@ const DUAL: Labs = &[&[Family::V4, Family::V6]];
 
 /// One line of a [`scenarios!`] list.
 pub struct ListedScenario {
-    /// The function's name, behind the path of its module.
+    /// The function's full path, which includes its module.
     pub path: &'static str,
     pub run: fn(&Lab),
     pub labs: Labs,
@@ -85,6 +86,7 @@ pub struct LabTest {
     pub needs: Needs,
 }
 
+/// Returns every scenario and benchmark, once for each of its labs.
 pub fn all() -> Vec<LabTest> {
     let modules = [
         incidents::ALL,
@@ -113,7 +115,7 @@ pub fn all() -> Vec<LabTest> {
     modules.into_iter().chain(crate::bench::ALL).flatten().flat_map(in_each_lab).collect()
 }
 
-/// A pattern for a string that contains `part`.
+/// Returns a pattern that fits any string that contains `part`.
 pub fn containing(part: impl std::fmt::Display) -> String {
     format!("~{part}")
 }

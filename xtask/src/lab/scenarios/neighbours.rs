@@ -1,4 +1,5 @@
-//! Beside other TC programs: their verdicts and their filters stand, and whydns still sees everything.
+//! Tests whydns beside other TC programs. Their verdicts and their filters must stand, and whydns
+//! must still see everything.
 
 use aya::programs::{SchedClassifier, TcAttachType};
 use serde_json::json;
@@ -37,7 +38,7 @@ fn capture_works_beside_cilium(lab: &Lab) {
     assert_works_beside(lab, Manner::Cilium, "");
 }
 
-/// The names of the programs on one side of a pod's veth, in the order that they run.
+/// Returns the names of the programs on one side of a pod's veth, in the order that they run.
 fn program_order(lab: &Lab, pod: &Pod, direction: TcAttachType) -> Vec<String> {
     let tcx = lab.node.within(|| SchedClassifier::query_tcx(&pod.interface, direction));
     let tcx = tcx.map(|(_, programs)| programs).unwrap_or_default();
@@ -51,6 +52,7 @@ fn program_order(lab: &Lab, pod: &Pod, direction: TcAttachType) -> Vec<String> {
         .collect()
 }
 
+/// Waits until each side of the pod's veth has `ours` programs of whydns, followed by the policy.
 fn await_order(lab: &Lab, pod: &Pod, ours: usize) {
     for (direction, name) in
         [(TcAttachType::Ingress, "whydns_in"), (TcAttachType::Egress, "whydns_out")]
@@ -60,7 +62,7 @@ fn await_order(lab: &Lab, pod: &Pod, ours: usize) {
     }
 }
 
-/// The policy lets TCP through and drops UDP replies, and `trace` says so.
+/// Checks that the policy lets TCP through and drops UDP replies, and that `trace` says so.
 fn assert_policy_is_seen(lab: &Lab, pod: &Pod, trace: &Trace) {
     assert!(pod.finds_db_over_tcp());
     pod.await_hook();
@@ -70,6 +72,8 @@ fn assert_policy_is_seen(lab: &Lab, pod: &Pod, trace: &Trace) {
     trace.query(json!({"client": client, "verdict": "dropped_on_node", "reason": "tc", "direction": "reply"}));
 }
 
+/// Checks capture beside a policy that attaches in this manner, on one pod before whydns starts and
+/// on another after it.
 fn assert_works_beside(lab: &Lab, manner: Manner, flags: &str) {
     let before = lab.node.pod();
     let after = lab.node.pod();
@@ -84,7 +88,7 @@ fn assert_works_beside(lab: &Lab, manner: Manner, flags: &str) {
         assert_policy_is_seen(lab, pod, &old);
     }
 
-    // An upgrade, in which the two overlap.
+    // During an upgrade, the old whydns and the new one overlap.
     let new = lab.trace_with(flags);
     await_order(lab, &after, 2);
     old.stop();
@@ -98,7 +102,8 @@ fn assert_works_beside(lab: &Lab, manner: Manner, flags: &str) {
 }
 
 fn capture_recovers_beside_a_program_that_goes_first(lab: &Lab) {
-    // So many that going round them would take longer than the lab waits.
+    // There are so many interfaces that checking each in turn would take whydns longer than the lab
+    // waits.
     let veths: Vec<_> = (0..400)
         .map(|n| format!("link add idle{n} type veth peer name idle{n} netns {}", lab.far.pid))
         .collect();

@@ -1,4 +1,4 @@
-//! Queries that leave the node and do not come back.
+//! Tests what whydns says of queries that leave the node and get no reply.
 
 use std::{net::UdpSocket, time::Duration};
 
@@ -106,7 +106,8 @@ fn a_fragment_lost_in_the_network_is_named(lab: &Lab) {
     );
 }
 
-/// The lab has no ENA device, so `allowance_exceeded` itself is tested on supplied counters.
+/// Checks only the advice, because the lab has no ENA device. `allowance_exceeded` itself is tested
+/// elsewhere, on supplied counters.
 fn loss_at_the_vpc_resolver_points_to_its_limit(lab: &Lab) {
     lab.router.nft(
         "add rule inet filter input udp dport 53 limit rate over 1/hour burst 10 packets drop",

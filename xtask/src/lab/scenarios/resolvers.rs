@@ -1,4 +1,5 @@
-//! Resolvers that are absent, overloaded, slow or wrong, and pods that cannot reach one at all.
+//! Tests resolvers that are absent, overloaded, slow or wrong, and pods that cannot reach one at
+//! all.
 
 use std::{
     io::{ErrorKind, Write},
@@ -152,7 +153,8 @@ fn a_loopback_nameserver_is_named(lab: &Lab) {
     sidecar.serve(stub, |query| Some((Duration::ZERO, reply_to(query))));
     [&lab.pod, &sidecar].iter().for_each(|pod| pod.use_nameservers(&[stub]));
     let trace = lab.trace();
-    // CoreDNS's loop check does this when it starts, before it listens.
+    // This pod asks its own loopback address before it listens there, as CoreDNS's loop check does
+    // at start-up.
     let starting = lab.node.pod();
     assert_eq!((sidecar.ask(stub, 1), starting.ask(stub, 1)), (1, 0));
     assert!(!lab.pod.resolves(DB));
@@ -169,7 +171,8 @@ fn a_nameserver_of_the_wrong_family_is_named(lab: &Lab) {
     let nameserver = Family::V4.service();
     lab.pod.use_nameservers(&[nameserver]);
     let trace = lab.trace();
-    // Asking an unreachable server of one's own choice is no fault of the node's.
+    // A query to an unreachable server that is not in the pod's resolv.conf must not count as a
+    // fault.
     assert_eq!(lab.pod.ask(Family::V4.ip(9, 9), 1), 0);
     assert!(!lab.pod.resolves(DB) && !lab.pod.succeeds(&format!("musl-resolve {DB}")));
     for process in ["getent", "musl-resolve"] {
@@ -212,7 +215,8 @@ fn the_process_that_asks_is_named(lab: &Lab) {
 
 fn each_process_on_a_reused_socket_is_named(lab: &Lab) {
     let trace = lab.trace();
-    // Two processes take turns on one socket, far faster than the kernel forgets either.
+    // Two processes take turns on one socket, far faster than the kernel programs forget which
+    // process last used it.
     let socket = lab.pod.load_socket(lab.service);
     let mut cat = lab.pod.command("busybox cat");
     cat.stdin(Stdio::piped()).stdout(OwnedFd::from(socket.try_clone().unwrap()));
@@ -224,7 +228,8 @@ fn each_process_on_a_reused_socket_is_named(lab: &Lab) {
         assert!(answered());
     }
     assert!(cat.wait().unwrap().success());
-    // One process keeps its socket busy for longer than the agent believes a name.
+    // One process keeps its socket busy for longer than the agent trusts the process name that it
+    // has learnt for a socket.
     let asked = lab.dnsperf("-l 5 -Q 30").answered as usize;
     for (nth, record) in trace.healthy(6 + asked).iter().enumerate() {
         let process = if nth < 6 { ["xtask", "busybox"][nth % 2] } else { "dnsperf" };
@@ -236,7 +241,8 @@ fn a_routers_missing_route_is_not_blamed_on_the_pod(lab: &Lab) {
     lab.acl("udp dport 53 reject with icmpx no-route");
     let trace = lab.trace();
     let socket = lab.pod.load_socket(lab.service);
-    // As glibc does. The router's answer to one query then makes the next send fail.
+    // The socket asks for ICMP errors, as glibc's do. The router's answer to one query then makes
+    // the next send fail.
     match lab.service {
         IpAddr::V4(_) => setsockopt(&socket, sockopt::Ipv4RecvErr, &true).unwrap(),
         IpAddr::V6(_) => setsockopt(&socket, sockopt::Ipv6RecvErr, &true).unwrap(),
@@ -267,7 +273,7 @@ fn malformed_and_refused_replies_are_named(lab: &Lab) {
     let broken = lab.far.pod();
     broken.serve(broken.ip, |query| {
         let mut reply = reply_to(query);
-        // By the query's ID: an answer that is promised and missing, or a refusal.
+        // The reply to query 0 promises an answer that is missing. Any other query is refused.
         if reply[1] == 0 {
             reply[7] = 1
         } else {

@@ -1,4 +1,4 @@
-//! When whydns stops, or the clock jumps, it must not blame the network.
+//! Tests that whydns does not blame the network when it is paused or the clock jumps.
 
 use std::thread;
 
@@ -20,18 +20,19 @@ scenarios! {
 fn a_stall_that_overflows_the_ring_blames_no_path(lab: &Lab) {
     let mut trace = lab.trace_with("--failures");
     trace.process.signal(Signal::SIGSTOP);
-    // More than the ring holds, and for longer than the timeout.
+    // This is more traffic than the ring holds, and it lasts longer than the timeout.
     assert_eq!(lab.dnsperf("-n 3 -Q 20000 -q 20").answered, 30_000);
-    // These find even the pods' reserve full.
+    // The node's own queries find no room even in the part of the ring that is kept from a flooding
+    // pod.
     assert_eq!(lab.node.ask(lab.service, 20), 20);
     trace.process.signal(Signal::SIGCONT);
     trace.finding(json!({"kind": "blind_spot", "reason": "capture_loss"}));
-    // Once this has timed out, so has everything that the stall cut in half.
+    // Once this query has timed out, so has every query of which the stall lost a part.
     lab.node.ask("192.0.2.1".parse().unwrap(), 1);
     trace.query(json!({"nameserver": "192.0.2.1"}));
     let earlier = trace.process.seen(&json!({"type": "query", "nameserver": lab.service}));
     assert!(earlier.iter().all(|query| query["reason"] == "capture_loss"), "{earlier:?}");
-    // What fitted into three quarters of the ring is judged as usual.
+    // The queries that fitted into the first three quarters of the ring are judged as usual.
     let summary = trace.stop();
     assert!(
         summary["events_lost"].as_u64() > Some(0)
@@ -41,7 +42,8 @@ fn a_stall_that_overflows_the_ring_blames_no_path(lab: &Lab) {
     assert!(trace.process.seen(&json!({"kind": "path_blocked"})).is_empty());
 }
 
-/// Has `interrupt` happen between three queries and their prompt replies.
+/// Calls `interrupt` after three queries have reached a resolver, and then has the resolver reply
+/// at once.
 fn between_query_and_reply(lab: &Lab, interrupt: impl FnOnce()) {
     let resolver = lab.far.pod();
     let server = resolver.listen(resolver.ip);
@@ -57,7 +59,8 @@ fn between_query_and_reply(lab: &Lab, interrupt: impl FnOnce()) {
     assert_eq!(clients::answered(&sockets), 3);
 }
 
-/// Returns once `trace` has taken in everything that has been sent so far.
+/// Returns once `trace` has taken in everything that has been sent so far. It sends a query from
+/// the node as a marker, and `count` is the number of markers including this one.
 fn catch_up(lab: &Lab, trace: &Trace, count: usize) {
     assert_eq!(lab.node.ask(lab.vpc_resolver, 1), 1);
     trace.queries(count, json!({"leg": "node"}));
@@ -69,7 +72,7 @@ fn a_stall_longer_than_the_timeout_raises_nothing(lab: &Lab) {
         catch_up(lab, &trace, 1);
         trace.process.signal(Signal::SIGSTOP);
     });
-    // The stall itself, which is what is tested.
+    // This sleep is the stall that is being tested.
     thread::sleep(lab.timeout() * 2);
     trace.process.signal(Signal::SIGCONT);
     trace.healthy(4);

@@ -1,4 +1,4 @@
-//! Healthy nodes that are wired in other ways.
+//! Tests nodes that are wired in other ways than the lab's default.
 
 use std::net::SocketAddr;
 
@@ -42,7 +42,7 @@ pub fn overlay(lab: &Lab) {
     }
 }
 
-/// A pod whose traffic leaves by `eth1`, as on a secondary ENI.
+/// Makes a pod whose traffic leaves by `eth1`, as on a secondary ENI.
 pub fn pod_on_second_uplink(lab: &Lab) -> Pod {
     let pod = lab.node.pod();
     let flag = lab.family.pick("-4", "-6");
@@ -95,7 +95,7 @@ fn socket_load_balancing_and_other_ports_raise_nothing(lab: &Lab) {
     trace.healthy(4);
 }
 
-/// How many replies went the ordinary way, through the node's stack.
+/// Returns how many replies went the ordinary way, through the node's stack.
 fn forwarded_replies(lab: &Lab) -> u64 {
     let rule = lab.node.run("nft list chain inet filter forward");
     rule.split("packets ").nth(1).unwrap().split(' ').next().unwrap().parse().unwrap()
@@ -114,7 +114,7 @@ fn replies_by_redirect_peer_are_seen_in_the_pod(lab: &Lab) {
     assert_eq!(forwarded_replies(lab), 0);
     trace.healthy(4);
 
-    // And real loss is still named.
+    // Real loss must still be named.
     let trace = lab.trace();
     assert_eq!(lab.pod.ask(lab.dns.ip, 1), 1);
     trace.query(json!({"verdict": "ok"}));
@@ -176,7 +176,7 @@ fn other_tables_and_uplinks_raise_nothing(lab: &Lab) {
     lab.trace().assert_ready(json!({"interfaces": ["eth0", "eth1", pod.interface]}));
 }
 
-/// kube-proxy's IPVS mode, in which the Service's address is one of the node's own.
+/// Imitates kube-proxy's IPVS mode, in which the Service's address is one of the node's own.
 fn ipvs_is_followed_to_its_backends(lab: &Lab) {
     let near = lab.node.coredns();
     let service = lab.service;
