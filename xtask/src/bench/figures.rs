@@ -13,6 +13,24 @@ pub enum Goal {
     AtLeast(f64),
 }
 
+impl Goal {
+    fn is_met_by(self, median: f64) -> bool {
+        match self {
+            Self::AtMost(bound) => median <= bound,
+            Self::AtLeast(bound) => median >= bound,
+        }
+    }
+}
+
+impl fmt::Display for Goal {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match *self {
+            Self::AtMost(bound) => write!(f, "at most {}", rounded(bound)),
+            Self::AtLeast(bound) => write!(f, "at least {}", rounded(bound)),
+        }
+    }
+}
+
 /// The range and the middle of a series' figures.
 struct Spread {
     least: f64,
@@ -47,12 +65,8 @@ impl Series {
     /// Prints the series and whether its median meets `goal`. A miss is not a failure.
     pub fn judge(&self, what: &str, goal: Goal) {
         let median = self.spread().median;
-        let (met, words, bound) = match goal {
-            Goal::AtMost(bound) => (median <= bound, "at most", bound),
-            Goal::AtLeast(bound) => (median >= bound, "at least", bound),
-        };
-        let outcome = if met { "met" } else { "MISSED" };
-        println!("measured: {what:58} {self}; {words} {}: {outcome}", rounded(bound));
+        let outcome = if goal.is_met_by(median) { "met" } else { "MISSED" };
+        println!("measured: {what:58} {self}; {goal}: {outcome}");
     }
 }
 
