@@ -1,16 +1,41 @@
-//! Repeated measurements, and how they are printed.
+//! Collects repeated measurements and prints them.
 
 use std::fmt;
 
-/// One figure from each round.
+/// A repeated measurement, with one figure from each round.
 #[derive(Clone, Default)]
 pub struct Series(pub Vec<f64>);
 
-/// What a median should be.
+/// The bound that a series' median should keep to.
 #[derive(Clone, Copy)]
-pub enum Target {
+pub enum Goal {
     AtMost(f64),
     AtLeast(f64),
+}
+
+impl Goal {
+    fn is_met_by(self, median: f64) -> bool {
+        match self {
+            Self::AtMost(bound) => median <= bound,
+            Self::AtLeast(bound) => median >= bound,
+        }
+    }
+}
+
+impl fmt::Display for Goal {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match *self {
+            Self::AtMost(bound) => write!(f, "at most {}", rounded(bound)),
+            Self::AtLeast(bound) => write!(f, "at least {}", rounded(bound)),
+        }
+    }
+}
+
+/// The range and the middle of a series' figures.
+struct Spread {
+    least: f64,
+    median: f64,
+    greatest: f64,
 }
 
 impl Series {
@@ -18,31 +43,30 @@ impl Series {
         self.0.push(value);
     }
 
-    /// Each round's figure over `other`'s of the same round, which cancels the machine's drift.
+    /// Divides each round's figure by `other`'s figure of the same round. This cancels any drift in
+    /// the machine's speed.
     pub fn over(&self, other: &Self) -> Self {
         Self(self.0.iter().zip(&other.0).map(|(ours, theirs)| ours / theirs).collect())
     }
 
-    /// The least, the median and the greatest.
-    fn spread(&self) -> [f64; 3] {
+    fn spread(&self) -> Spread {
         let mut sorted = self.0.clone();
         sorted.sort_by(f64::total_cmp);
         let last = sorted.len() - 1;
-        [sorted[0], sorted[last / 2].midpoint(sorted[last.div_ceil(2)]), sorted[last]]
+        let median = sorted[last / 2].midpoint(sorted[last.div_ceil(2)]);
+        Spread { least: sorted[0], median, greatest: sorted[last] }
     }
 
+    /// Prints the series under the label `what`.
     pub fn show(&self, what: &str) {
         println!("measured: {what:58} {self}");
     }
 
-    pub fn judge(&self, what: &str, target: Target) {
-        let median = self.spread()[1];
-        let (met, words, bound) = match target {
-            Target::AtMost(bound) => (median <= bound, "at most", bound),
-            Target::AtLeast(bound) => (median >= bound, "at least", bound),
-        };
-        let outcome = if met { "met" } else { "MISSED" };
-        println!("measured: {what:58} {self}; {words} {}: {outcome}", rounded(bound));
+    /// Prints the series and whether its median meets `goal`. A miss is not a failure.
+    pub fn judge(&self, what: &str, goal: Goal) {
+        let median = self.spread().median;
+        let outcome = if goal.is_met_by(median) { "met" } else { "MISSED" };
+        println!("measured: {what:58} {self}; {goal}: {outcome}");
     }
 }
 
@@ -54,7 +78,10 @@ impl From<f64> for Series {
 
 impl fmt::Display for Series {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let [least, median, greatest] = self.spread().map(rounded);
+        let spread = self.spread();
+        let least = rounded(spread.least);
+        let median = rounded(spread.median);
+        let greatest = rounded(spread.greatest);
         match self.0.len() {
             1 => write!(f, "{median:>7}"),
             rounds => write!(f, "{median:>7} ({least} to {greatest}, {rounds} rounds)"),
@@ -62,6 +89,7 @@ impl fmt::Display for Series {
     }
 }
 
+/// Formats a figure with fewer decimals the larger it is.
 fn rounded(value: f64) -> String {
     let decimals = match value.abs() {
         0.0 | 100.0.. => 0,

@@ -1,4 +1,4 @@
-//! The kernel programs' own time: on DNS, and on everything else.
+//! Measures the time that the kernel programs take, both on DNS and on other traffic.
 
 use std::time::Duration;
 
@@ -15,13 +15,10 @@ use etherparse::PacketBuilder;
 use nix::time::ClockId;
 
 use super::{
-    figures::{Series, Target},
-    tracers::{Printing, microseconds},
+    figures::{Goal, Series},
+    tracers::{PrintingTracer, microseconds},
 };
-use crate::{
-    lab::{Lab, cni, load::Load, slowness, usage},
-    scenarios::scenarios,
-};
+use crate::lab::{Lab, cni, load::Load, scenarios::scenarios, slowness, usage};
 
 scenarios! {
     bench_kernel_other_packets: V4, Bench;
@@ -29,7 +26,7 @@ scenarios! {
     bench_kernel_in_vm: V4, VmBench;
 }
 
-/// Nanoseconds for one run of `program` on `frame`.
+/// Returns the nanoseconds that one run of `program` on `frame` takes.
 fn test_run(program: &SchedClassifier, frame: &[u8]) -> f64 {
     // The kernel's own figure is in whole nanoseconds, which is too coarse here.
     const RUNS: u32 = 2_000_000;
@@ -38,7 +35,7 @@ fn test_run(program: &SchedClassifier, frame: &[u8]) -> f64 {
     thread_time(run) * 1000.0 / f64::from(RUNS)
 }
 
-/// The microseconds of CPU that this thread spends on `work`.
+/// Returns the microseconds of CPU that this thread spends on `work`.
 fn thread_time(work: impl FnOnce()) -> f64 {
     let clock = || Duration::from(ClockId::CLOCK_THREAD_CPUTIME_ID.now().unwrap());
     let before = clock();
@@ -69,16 +66,16 @@ fn bench_kernel_other_packets(lab: &Lab) {
         }
         base.show(&format!("{what} HTTPS packet, empty program: ns"));
         spent.show(&format!("{what} HTTPS packet, whydns: ns"));
-        spent.over(&base).judge("whydns / empty", Target::AtMost(1.15));
+        spent.over(&base).judge("whydns / empty", Goal::AtMost(1.15));
     }
     agent.stop();
-    dropped_packets(lab);
+    time_dropped_packets(lab);
 }
 
-/// What the drop tracepoint adds to the drop of a packet that is not DNS.
-fn dropped_packets(lab: &Lab) {
+/// Measures what the drop tracepoint adds to the drop of a packet that is not DNS.
+fn time_dropped_packets(lab: &Lab) {
     lab.node.firewall("output", "udp dport 9 drop");
-    sends(
+    time_sends(
         lab,
         "a send that netfilter drops",
         "--disable btf",
@@ -88,8 +85,9 @@ fn dropped_packets(lab: &Lab) {
     lab.node.open_firewall();
 }
 
-/// Times the node's own sends to the discard port, under an agent `without` and `with` a feature.
-fn sends(lab: &Lab, what: &str, without: &str, with: &str, feature: &str) {
+/// Measures what `feature` adds to the node's own sends to the discard port. `without` and `with`
+/// are the agent's flags for running without and with the feature.
+fn time_sends(lab: &Lab, what: &str, without: &str, with: &str, feature: &str) {
     let socket = lab.node.socket(lab.node.ip);
     let count = 200_000 / slowness().pow(2);
     let _sink = lab.node.within(|| std::net::UdpSocket::bind((lab.node.ip, 9))).unwrap();
@@ -103,45 +101,58 @@ fn sends(lab: &Lab, what: &str, without: &str, with: &str, feature: &str) {
     };
     let mut base = Series::default();
     let mut added = Series::default();
-    for _ in 0..if slowness() > 1 { 3 } else { 9 } {
-        let [without, with] = [without, with].map(nanoseconds);
-        base.push(without);
-        added.push(with - without);
+    let rounds = if slowness() > 1 { 3 } else { 9 };
+    for _ in 0..rounds {
+        let time_without = nanoseconds(without);
+        let time_with = nanoseconds(with);
+        base.push(time_without);
+        added.push(time_with - time_without);
     }
     base.show(&format!("{what}: ns"));
     added.show(&format!("added by {feature}: ns"));
 }
 
-/// Compares the microseconds that `kernel` finds for a load with tcpdump's CPU on the same.
-fn per_query(lab: &Lab, rounds: usize, flags: &str, kernel: impl Fn(&dyn Fn() -> Load) -> f64) {
+/// Compares the kernel programs' time per query with tcpdump's CPU time under the same load.
+/// `flags` are dnsperf's. `kernel` runs the load that it is given, and returns microseconds per
+/// query.
+fn compare_with_tcpdump(
+    lab: &Lab,
+    rounds: usize,
+    flags: &str,
+    kernel: impl Fn(&dyn Fn() -> Load) -> f64,
+) {
     let mut ours = Series::default();
     let mut theirs = Series::default();
     let load = || lab.dnsperf(flags);
     for _ in 0..rounds {
-        theirs.push(Printing::tcpdump(lab).measure(load).0);
+        theirs.push(PrintingTracer::tcpdump(lab).measure(load).0);
         ours.push(kernel(&load));
     }
     theirs.show("tcpdump: µs of CPU per query");
     ours.show("whydns: µs in its kernel programs per query");
-    ours.over(&theirs).judge("whydns / tcpdump", Target::AtMost(1.0 / 3.0));
+    ours.over(&theirs).judge("whydns / tcpdump", Goal::AtMost(1.0 / 3.0));
 }
 
-/// BPF's run-time statistics are a switch for the whole machine. So here each hook stands between two
-/// programs that read the clock, which is what the statistics do, and their time is charged to it.
+/// Times the hooks with a [`stopwatch`], because BPF's run-time statistics can be switched on only
+/// for the whole machine. The statistics also read the clock before and after a program. The
+/// stopwatch's own time is charged to the hook.
 fn bench_kernel_per_query(lab: &Lab) {
-    per_query(lab, 7, "-c 4 -l 3 -Q 10000", |load| {
+    compare_with_tcpdump(lab, 7, "-c 4 -l 3 -Q 10000", |load| {
         let agent = lab.agent("");
         let stopwatch = stopwatch(lab);
         let load = load();
         let laps = PerCpuArray::<_, [u64; 3]>::try_from(stopwatch.map("LAPS").unwrap()).unwrap();
         let laps = laps.get(&0, 0).unwrap();
-        let [nanoseconds, runs] = [1, 2].map(|at| laps.iter().map(|cpu| cpu[at]).sum::<u64>());
+        let nanoseconds: u64 = laps.iter().map(|&[_, sum, _]| sum).sum();
+        let runs: u64 = laps.iter().map(|&[_, _, count]| count).sum();
         assert!(runs >= 4 * load.answered && agent.metric("events_lost_total") == 0);
         agent.stop();
         nanoseconds as f64 / 1000.0 / load.answered as f64
     });
 }
 
+/// Puts each of whydns's hooks between two programs that read the clock. They add up the time
+/// between them in the map `LAPS`.
 fn stopwatch(lab: &Lab) -> Ebpf {
     let mut object = cni::object(&mut aya::EbpfLoader::new());
     let ends: [(_, fn() -> LinkOrder); 2] =
@@ -160,24 +171,26 @@ fn stopwatch(lab: &Lab) -> Ebpf {
     object
 }
 
-/// With kprobes, and by the kernel's own statistics. Under emulation only the ratios mean much.
+/// Times the programs, kprobes included, by the kernel's own statistics. Under emulation only the
+/// ratios mean much.
 fn bench_kernel_in_vm(lab: &Lab) {
-    per_query(lab, 3, "-c 4 -l 5 -Q 300", |load| {
+    compare_with_tcpdump(lab, 3, "-c 4 -l 5 -Q 300", |load| {
         let agent = lab.agent("");
         usage::await_rest(agent.pid());
         let programs = agent.programs();
         let _statistics = enable_stats(Stats::RunTime).unwrap();
         let load = load();
-        let ours = loaded_programs().flatten().filter(|it| programs.contains(&it.id().into()));
-        let per_query = |it: ProgramInfo| {
-            let name = it.name_as_str().unwrap_or_default().to_owned();
-            (name, microseconds(it.run_time()) / load.answered as f64)
+        let ours =
+            loaded_programs().flatten().filter(|program| programs.contains(&program.id().into()));
+        let per_query = |program: ProgramInfo| {
+            let name = program.name_as_str().unwrap_or_default().to_owned();
+            (name, microseconds(program.run_time()) / load.answered as f64)
         };
         let spent: Vec<_> = ours.map(per_query).collect();
         println!("measured: µs per query: {spent:.1?}");
         agent.stop();
-        spent.iter().map(|(_, it)| it).sum()
+        spent.iter().map(|(_, microseconds)| microseconds).sum()
     });
-    dropped_packets(lab);
-    sends(lab, "a UDP send", "--disable kprobes", "", "the kprobes");
+    time_dropped_packets(lab);
+    time_sends(lab, "a UDP send", "--disable kprobes", "", "the kprobes");
 }

@@ -13,50 +13,55 @@ use nix::sys::{
     signal::{SigSet, Signal},
 };
 
-use super::{Cluster, cgroups, demo, steps};
+use super::{Cluster, cgroups, steps};
 use crate::{
+    demo,
     lab::{
-        runner::{Selection, limit_time, xtask_as_root},
+        runner::{TestChoice, TestResult, limit_time, xtask_as_root},
         sandbox::{self, SCRATCH},
     },
     package,
     process::Run,
-    tools,
+    setup::tools,
 };
 
 const TIME_LIMIT: Duration = Duration::from_secs(30 * 60);
 
+/// What to do with a cluster: run the selected steps, give the demo's tour, or open a shell.
 #[derive(clap::Args)]
-pub struct Job {
+pub struct ClusterRun {
     #[arg(long)]
     pub demo: bool,
     #[arg(long)]
     pub shell: bool,
     #[command(flatten)]
-    pub selection: Selection,
+    pub selection: TestChoice,
 }
 
-impl Job {
-    pub fn test(selection: &Selection) -> Self {
+impl ClusterRun {
+    /// Makes a run of the selected steps.
+    pub fn test(selection: &TestChoice) -> Self {
         Self { demo: false, shell: false, selection: selection.clone() }
     }
 
+    /// Returns the arguments with which another xtask process does this run.
     fn arguments(&self) -> Vec<String> {
         let flags =
             [Some("run-cluster"), self.demo.then_some("--demo"), self.shell.then_some("--shell")];
         flags.into_iter().flatten().map(String::from).chain(self.selection.arguments()).collect()
     }
 
+    /// Installs the tools, builds the image, and has a root process do the run.
     pub fn start(&self, whydns: &Path) -> Result<()> {
         tools::for_cluster()?;
-        package::image(whydns)?;
+        package::image::build(whydns)?;
         xtask_as_root(whydns)?.args(self.arguments()).run().ok().context("the cluster run failed")
     }
 
-    /// Runs as root, first outside the sandbox and then inside it.
+    /// Does the run as root. It is called twice: first outside the sandbox, and then inside it.
     pub fn run(&self) -> Result<()> {
         if std::process::id() != 1 {
-            return self.keep();
+            return self.supervise_sandbox();
         }
         SigSet::all().thread_unblock()?;
         sandbox::enter()?;
@@ -73,15 +78,18 @@ impl Job {
         let cluster =
             cluster.inspect_err(|_| show_logs()).ok().context("the cluster did not start")?;
         eprintln!("The cluster and whydns are up after {} s", started.elapsed().as_secs());
-        match (self.demo, self.shell) {
-            (_, true) => demo::shell(&cluster),
-            (true, _) => demo::tour(&cluster),
-            _ => run_steps(&cluster, &self.selection),
+        if self.shell {
+            demo::cluster::shell(&cluster)
+        } else if self.demo {
+            demo::cluster::tour(&cluster)
+        } else {
+            run_steps(&cluster, &self.selection)
         }
     }
 
-    /// Outlives the sandbox, however that ends, to remove the kubelets' cgroups.
-    fn keep(&self) -> Result<()> {
+    /// Starts the sandbox and outlives it, however it ends, in order to remove the kubelets'
+    /// cgroups.
+    fn supervise_sandbox(&self) -> Result<()> {
         let signals = SigSet::from_iter([
             Signal::SIGINT,
             Signal::SIGTERM,
@@ -108,30 +116,26 @@ impl Job {
     }
 }
 
-fn run_steps(cluster: &Cluster, selection: &Selection) -> Result<()> {
-    let mut passed = 0;
-    let mut failed = 0;
-    for step in steps::all()
-        .into_iter()
-        .filter(|step| selection.includes(&step.name, step.by_default, true))
+fn run_steps(cluster: &Cluster, selection: &TestChoice) -> Result<()> {
+    let mut results = Vec::new();
+    for step in
+        steps::all().iter().filter(|step| selection.includes(&step.name, step.by_default, true))
     {
         let started = Instant::now();
         let outcome = catch_unwind(AssertUnwindSafe(|| step.run(cluster)));
-        println!(
-            "{:7} {} ({:.1} s)",
-            if outcome.is_ok() { "ok" } else { "FAILED" },
-            step.name,
-            started.elapsed().as_secs_f64()
-        );
-        *if outcome.is_ok() { &mut passed } else { &mut failed } += 1;
+        let result = if outcome.is_ok() { TestResult::Passed } else { TestResult::Failed };
+        result.print(&step.name, started, "");
+        results.push(result);
     }
+    let passed = TestResult::Passed.count(&results);
+    let failed = TestResult::Failed.count(&results);
     println!("cluster: {passed} passed, {failed} failed");
     ensure!(passed + failed > 0, "no step has such a name");
     ensure!(failed == 0, "a step failed");
     Ok(())
 }
 
-/// Prints the errors at the end of each daemon's log, which goes with the sandbox.
+/// Prints the last errors in each daemon's log, because the logs vanish with the sandbox.
 fn show_logs() {
     for log in fs::read_dir(SCRATCH).into_iter().flatten().flatten().map(|entry| entry.path()) {
         if log.extension().is_some_and(|extension| extension == "log") {
@@ -140,9 +144,9 @@ fn show_logs() {
                 .lines()
                 .filter(|line| line.starts_with('E') || line.contains("rror"))
                 .collect();
-            errors[errors.len().saturating_sub(4)..]
-                .iter()
-                .for_each(|line| eprintln!("{}: {line}", log.display()));
+            for line in &errors[errors.len().saturating_sub(4)..] {
+                eprintln!("{}: {line}", log.display());
+            }
         }
     }
 }

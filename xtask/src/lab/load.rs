@@ -1,4 +1,4 @@
-//! Heavy traffic: from dnsperf, and from a sender and a responder that cost far less.
+//! Makes heavy traffic, with dnsperf or with a sender and a responder that cost far less.
 
 use std::{
     io::{IoSlice, IoSliceMut},
@@ -14,13 +14,14 @@ use nix::sys::socket::{
 
 use super::{Lab, agent::number_after, clients, host::Host, sandbox, servers};
 
+/// The most datagrams that one system call sends or receives.
 const BATCH: usize = 64;
 
-/// What a load came to.
+/// The result of a run of heavy traffic.
 #[derive(Clone, Copy, Debug)]
 pub struct Load {
     pub answered: u64,
-    /// Answers a second.
+    /// The number of answers a second.
     pub rate: f64,
 }
 
@@ -43,21 +44,22 @@ impl Host {
         let socket = self.listen(ip);
         setsockopt(&socket, sockopt::RcvBufForce, &(4 << 20)).unwrap();
         thread::spawn(move || {
-            let mut inbox = Inbox::new();
+            let mut inbox = ReceiveBatch::new();
             let mut outbox = MultiHeaders::preallocate(BATCH, None);
             loop {
                 let (clients, lengths): (Vec<_>, Vec<_>) =
                     inbox.receive(BATCH, &socket).into_iter().unzip();
                 inbox.buffers.iter_mut().for_each(|query| query[2] |= 0x80);
                 let replies = inbox.buffers.iter().zip(lengths);
-                let replies: Vec<_> = replies.map(|(it, len)| [IoSlice::new(&it[..len])]).collect();
+                let replies: Vec<_> =
+                    replies.map(|(reply, len)| [IoSlice::new(&reply[..len])]).collect();
                 let flags = MsgFlags::empty();
                 let _ = sendmmsg(socket.as_raw_fd(), &mut outbox, &replies, clients, [], flags);
             }
         });
     }
 
-    /// A socket for [`send`], connected to `server`.
+    /// Makes a socket for [`send`] that is connected to `server`.
     pub fn load_socket(&self, server: IpAddr) -> UdpSocket {
         let socket = self.socket(server);
         socket.connect((server, 53)).unwrap();
@@ -65,11 +67,12 @@ impl Host {
     }
 }
 
-/// Sends `rate` queries a second for `span`, from each socket in turn, or as many as are answered.
+/// Sends `rate` queries a second for `span`, from each socket in turn. It slows down if the answers
+/// do not keep up.
 pub fn send(sockets: &[UdpSocket], rate: u32, span: Duration) -> Load {
     let burst = (rate as usize / 2000).clamp(1, BATCH);
     let mut queries = vec![clients::query(0, servers::DB); burst];
-    let mut inbox = Inbox::new();
+    let mut inbox = ReceiveBatch::new();
     let mut outbox = MultiHeaders::preallocate(BATCH, None);
     let started = Instant::now();
     let mut sent = 0_u64;
@@ -104,26 +107,28 @@ pub fn send(sockets: &[UdpSocket], rate: u32, span: Duration) -> Load {
     Load { answered, rate: answered as f64 / started.elapsed().as_secs_f64() }
 }
 
-struct Inbox {
+/// The buffers for receiving many datagrams with one system call.
+struct ReceiveBatch {
     headers: MultiHeaders<SockaddrStorage>,
     buffers: Vec<[u8; 256]>,
 }
 
-impl Inbox {
+impl ReceiveBatch {
     fn new() -> Self {
         Self { headers: MultiHeaders::preallocate(BATCH, None), buffers: vec![[0; _]; BATCH] }
     }
 
-    /// The sender and the length of each datagram that has been put in `buffers`.
+    /// Receives up to `most` datagrams into `buffers`, and returns the sender and the length of
+    /// each.
     fn receive(
         &mut self,
         most: usize,
         socket: &UdpSocket,
     ) -> Vec<(Option<SockaddrStorage>, usize)> {
         let mut slices: Vec<_> =
-            self.buffers[..most].iter_mut().map(|it| [IoSliceMut::new(it)]).collect();
+            self.buffers[..most].iter_mut().map(|buffer| [IoSliceMut::new(buffer)]).collect();
         let flags = MsgFlags::MSG_WAITFORONE;
         let received = recvmmsg(socket.as_raw_fd(), &mut self.headers, &mut slices, flags, None);
-        received.into_iter().flatten().map(|it| (it.address, it.bytes)).collect()
+        received.into_iter().flatten().map(|datagram| (datagram.address, datagram.bytes)).collect()
     }
 }

@@ -12,51 +12,59 @@ use std::{
 use anyhow::{Context, Result, bail, ensure};
 use wildmatch::WildMatch;
 
-use super::{Lab, sandbox, slowness};
+use super::{
+    Lab, sandbox,
+    scenarios::{self, LabTest, Needs},
+    slowness,
+};
 use crate::{
-    ebpf,
     process::{Run, as_root, variable},
     root,
-    scenarios::{self, Case, Needs},
-    tools, vm, workers,
+    setup::{ebpf, tools},
+    vm, workers,
 };
 
-/// Scenarios mostly wait for timeouts, so more run at once than there are cores.
+/// The number of scenarios that run at once on each core. It is above one because scenarios mostly
+/// wait for timeouts.
 const PER_CORE: usize = 3;
 const TIME_LIMIT: Duration = Duration::from_secs(180);
 const LONG_TIME_LIMIT: Duration = Duration::from_secs(40 * 60);
 /// The exit status by which a scenario says that it could not run.
 const SKIPPED: i32 = 77;
 
+/// The scenarios or cluster steps that are asked for.
 #[derive(Clone, Default, clap::Args)]
-pub struct Selection {
+pub struct TestChoice {
     /// Also run the long scenarios
     #[arg(long)]
     pub full: bool,
-    /// Run only the scenarios whose names start with one of these, such as b7 or 'c*/v6'
+    /// Run only the scenarios whose names contain one of these, such as drops:: or 'healthy::*/v6'
     pub patterns: Vec<String>,
 }
 
-impl Selection {
+impl TestChoice {
+    /// Returns the arguments that pass this choice on to another xtask process.
     pub fn arguments(&self) -> Vec<String> {
         self.full.then(|| "--full".into()).into_iter().chain(self.patterns.clone()).collect()
     }
 
-    /// Whether `name` is asked for, given whether it runs `by_default` and `in_full`.
+    /// Says whether the test `name` is to run. `by_default` says whether it runs when nothing is
+    /// asked for, and `in_full` whether `--full` or a pattern can select it.
     pub fn includes(&self, name: &str, by_default: bool, in_full: bool) -> bool {
         match &self.patterns[..] {
             [] => by_default || (self.full && in_full),
             patterns => {
                 in_full
                     && patterns.iter().any(|pattern| {
-                        WildMatch::new(&format!("{}*", pattern.to_lowercase())).matches(name)
+                        WildMatch::new(&format!("*{}*", pattern.to_lowercase())).matches(name)
                     })
             }
         }
     }
 }
 
-/// xtask as root, knowing where the lab's programs are.
+/// Makes a command that runs xtask as root, with the paths of the lab's programs in its
+/// environment.
 pub fn xtask_as_root(whydns: &Path) -> Result<Command> {
     let mut command = as_root();
     command.arg(variable("LAB_IMAGE", crate::target().join("dist/whydns-image.tar")));
@@ -74,7 +82,8 @@ pub fn xtask_as_root(whydns: &Path) -> Result<Command> {
     Ok(command)
 }
 
-pub fn start(whydns: &Path, selection: &Selection) -> Result<()> {
+/// Installs the tools, and has a root process run the selected scenarios against `whydns`.
+pub fn start(whydns: &Path, selection: &TestChoice) -> Result<()> {
     tools::for_scenarios()?;
     tools::kubernetes()?;
     xtask_as_root(whydns)?
@@ -86,40 +95,45 @@ pub fn start(whydns: &Path, selection: &Selection) -> Result<()> {
 }
 
 /// Runs the selected scenarios. It needs root.
-pub fn run(selection: &Selection) -> Result<()> {
+pub fn run(selection: &TestChoice) -> Result<()> {
     let in_vm = slowness() > 1;
     let vm_has_tcx = env::var("LAB_IN_VM").is_ok_and(|kernel| kernel != vm::KERNELS[0]);
-    let wanted = |case: &Case| {
-        let (by_default, in_full) = match case.needs {
-            Needs::Vm => (in_vm, in_vm),
-            Needs::Long => (false, !in_vm),
-            Needs::Tools | Needs::Quiet => (!in_vm, !in_vm),
-            Needs::Nothing => (!in_vm, true),
-            Needs::BothKernels => (true, true),
-            Needs::Tcx => (!in_vm || vm_has_tcx, !in_vm || vm_has_tcx),
+    let wanted = |test: &LabTest| {
+        let by_default = match test.needs {
+            Needs::Vm => in_vm,
+            Needs::Nothing | Needs::Tools | Needs::Quiet => !in_vm,
+            Needs::BothKernels => true,
+            Needs::Tcx => !in_vm || vm_has_tcx,
+            Needs::Long | Needs::Soak | Needs::Bench | Needs::VmBench => false,
+        };
+        let in_full = match test.needs {
+            Needs::Vm => in_vm,
+            Needs::Long | Needs::Tools | Needs::Quiet => !in_vm,
+            Needs::Nothing | Needs::BothKernels => true,
+            Needs::Tcx => !in_vm || vm_has_tcx,
             Needs::Soak | Needs::Bench | Needs::VmBench => {
-                (false, !selection.patterns.is_empty() && in_vm == (case.needs == Needs::VmBench))
+                !selection.patterns.is_empty() && in_vm == (test.needs == Needs::VmBench)
             }
         };
         // Emulation is slow, so the VM repeats the rest of the lab over IPv4 only, unless asked.
-        let repeat =
-            in_vm && !by_default && case.name.ends_with("v6") && selection.patterns.is_empty();
-        !repeat && selection.includes(&case.name, by_default, in_full)
+        let ipv6_repeat =
+            in_vm && !by_default && test.name.ends_with("v6") && selection.patterns.is_empty();
+        !ipv6_repeat && selection.includes(&test.name, by_default, in_full)
     };
     let (alone, together): (Vec<_>, Vec<_>) =
-        scenarios::all().into_iter().filter(wanted).partition(|case| {
-            !matches!(case.needs, Needs::Nothing | Needs::BothKernels | Needs::Tcx | Needs::Tools)
+        scenarios::all().into_iter().filter(wanted).partition(|test| {
+            !matches!(test.needs, Needs::Nothing | Needs::BothKernels | Needs::Tcx | Needs::Tools)
         });
     ensure!(alone.len() + together.len() > 0, "no scenario has such a name");
 
-    let mut tally = [0; 3];
+    let mut results = Vec::new();
     let at_once = workers::cores() * if in_vm { 1 } else { PER_CORE };
-    for (cases, width) in [(together, at_once), (alone, 1)] {
-        for outcome in workers::share(cases.into_iter(), width, |case| supervise(&case.name)) {
-            tally[outcome as usize] += 1;
-        }
+    for (tests, width) in [(together, at_once), (alone, 1)] {
+        results.extend(workers::share(tests.into_iter(), width, |test| supervise(&test.name)));
     }
-    let [passed, failed, skipped] = tally;
+    let passed = TestResult::Passed.count(&results);
+    let failed = TestResult::Failed.count(&results);
+    let skipped = TestResult::Skipped.count(&results);
     println!(
         "{}: {passed} passed, {failed} failed, {skipped} skipped",
         if in_vm { "vm" } else { "lab" }
@@ -128,14 +142,34 @@ pub fn run(selection: &Selection) -> Result<()> {
     Ok(())
 }
 
-#[derive(Clone, Copy)]
-enum Outcome {
+/// How a scenario or a cluster step ended.
+#[derive(Clone, Copy, PartialEq)]
+pub enum TestResult {
     Passed,
     Failed,
     Skipped,
 }
 
-fn supervise(name: &str) -> Outcome {
+impl TestResult {
+    /// Prints the test's line and its `details` in one write, which other threads cannot split.
+    pub fn print(self, name: &str, started: Instant, details: &str) {
+        let word = match self {
+            Self::Passed => "ok",
+            Self::Failed => "FAILED",
+            Self::Skipped => "SKIPPED",
+        };
+        print!("{word:7} {name} ({:.1} s)\n{details}", started.elapsed().as_secs_f64());
+    }
+
+    /// Counts how often this result occurs in `results`.
+    pub fn count(self, results: &[Self]) -> usize {
+        results.iter().filter(|&&result| result == self).count()
+    }
+}
+
+/// Runs one scenario in a new sandbox, and prints its result. Of a scenario that passes, only the
+/// measurements are shown.
+fn supervise(name: &str) -> TestResult {
     let started = Instant::now();
     let attempt = || -> Result<_> {
         let (mut reader, writer) = std::io::pipe()?;
@@ -150,26 +184,26 @@ fn supervise(name: &str) -> Outcome {
         Ok((child.wait()?.code(), String::from_utf8_lossy(&output).into_owned()))
     };
     let (status, output) = attempt().unwrap_or_else(|error| (None, format!("{error:#}\n")));
-    let (outcome, word) = match status {
-        Some(0) => (Outcome::Passed, "ok"),
-        Some(SKIPPED) => (Outcome::Skipped, "SKIPPED"),
-        _ => (Outcome::Failed, "FAILED"),
+    let result = match status {
+        Some(0) => TestResult::Passed,
+        Some(SKIPPED) => TestResult::Skipped,
+        _ => TestResult::Failed,
     };
     let shown = output.lines().filter(|line| status != Some(0) || line.starts_with("measured:"));
     let shown: String = shown.map(|line| format!("        {line}\n")).collect();
-    print!("{word:7} {name} ({:.1} s)\n{shown}", started.elapsed().as_secs_f64());
-    outcome
+    result.print(name, started, &shown);
+    result
 }
 
 /// Runs one scenario, as the first process of its sandbox.
 pub fn run_one(name: &str) -> Result<()> {
-    let Some(case) = scenarios::all().into_iter().find(|case| case.name == name) else {
+    let Some(test) = scenarios::all().into_iter().find(|test| test.name == name) else {
         bail!("no scenario is called {name}")
     };
     sandbox::enter()?;
-    let long = matches!(case.needs, Needs::Long | Needs::Soak | Needs::Bench);
+    let long = matches!(test.needs, Needs::Long | Needs::Soak | Needs::Bench);
     limit_time(if long { LONG_TIME_LIMIT } else { TIME_LIMIT * slowness() });
-    (case.run)(&Lab::new(case.families));
+    (test.run)(&Lab::new(test.families));
     Ok(())
 }
 
@@ -186,4 +220,12 @@ pub fn limit_time(limit: Duration) {
 pub fn skip(why: &str) -> ! {
     eprintln!("{why}");
     std::process::exit(SKIPPED)
+}
+
+/// Turns a test function's path into the name that the test is printed and chosen by, which is
+/// `MODULE::NAME/VARIANT`.
+pub fn test_name(path: &str, variant: &str) -> String {
+    let (modules, function) = path.rsplit_once("::").expect("a test is inside a module");
+    let module = modules.rsplit("::").next().unwrap_or(modules);
+    format!("{module}::{function}/{variant}")
 }

@@ -1,4 +1,4 @@
-//! `status`, `paths`, `explain` and `top`, and their exit codes.
+//! Tests `status`, `paths`, `explain` and `top`, and their exit codes.
 
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
@@ -7,20 +7,23 @@ use super::steps;
 use crate::{
     cluster::{Cluster, plane},
     lab::{
+        sandbox,
         terminal::Terminal,
-        whydns::{Process, assert_fits, assert_refused, binary},
+        whydns::{Process, assert_fits, binary},
+        with_cleanup,
     },
+    process::send_signal,
 };
 
 steps! {
-    a3_from_the_whole_cluster: Iptables;
-    four_look_alikes: Iptables;
-    a5_dns_pods_without_agents: Iptables;
+    every_cluster_view_shows_a_blocked_backend: Iptables;
+    four_look_alike_faults_are_told_apart: Iptables;
+    broken_dns_pods_are_named_without_agents: Iptables;
 }
 
-fn a3_from_the_whole_cluster(cluster: &Cluster) {
+fn every_cluster_view_shows_a_blocked_backend(cluster: &Cluster) {
     let api = cluster.client("api");
-    let _ = cluster.scale_dns(1, 1);
+    cluster.scale_dns(1, 1);
     assert_eq!(api.ask(cluster.service, 4), 4);
     cluster.await_answer("explain shop/api", json!({"paths": [{}]}));
     for command in ["status", "paths", "explain shop/api"] {
@@ -40,11 +43,8 @@ fn a3_from_the_whole_cluster(cluster: &Cluster) {
             json!({"status": 3, "answer": {"healthy": null, "nodes_total": 3, "nodes_reporting": 2}}),
         );
     }
-    assert_refused(&cluster.whydns("explain api").output().unwrap(), "NAMESPACE/POD");
-    assert_refused(
-        &cluster.whydns("status --group-by zone").output().unwrap(),
-        "no node has the label zone",
-    );
+    cluster.refuses("explain api", "NAMESPACE/POD");
+    cluster.refuses("status --group-by zone", "no node has the label zone");
 
     let watch = Process::spawn(&mut cluster.whydns("status --watch"));
     watch.expect(json!("DNS is healthy. 2 of 2 nodes reported."));
@@ -73,12 +73,7 @@ fn a3_from_the_whole_cluster(cluster: &Cluster) {
         "{answer}"
     );
     let cell = |node, failed| json!({"group": "spot", "backend": {"node": node}, "transport": "udp", "failed": failed});
-    assert_eq!(
-        cluster
-            .await_answer("paths", json!({"paths": [cell("node-b", lost), cell("node-a", 0)]}))
-            .0,
-        1
-    );
+    cluster.await_status(1, "paths", json!({"paths": [cell("node-b", lost), cell("node-a", 0)]}));
     cluster.await_answer(
         "paths --group-by kubernetes.io/hostname",
         json!({"paths": [{"group": "node-a", "failed": lost}]}),
@@ -97,88 +92,100 @@ fn a3_from_the_whole_cluster(cluster: &Cluster) {
     top.quit();
     watch.expect(json!("~It is DNS: 1 fault."));
 
-    // The burst is over before anyone looks.
+    // A fault that ended before anyone looked must still be listed, as resolved.
     cluster.unblock();
     assert_eq!(api.ask(cluster.service, 40), 40);
     let over = json!({"healthy": true, "findings": [{"kind": "path_blocked", "state": "resolved", "queries": lost}]});
-    assert_eq!(cluster.await_answer("status", over).0, 0);
+    cluster.await_status(0, "status", over);
     cluster.await_answer("status --since 1s", json!({"findings": []}));
 }
 
-fn four_look_alikes(cluster: &Cluster) {
+/// One of the faults that a client sees as the same timeout.
+struct LookAlike<'a> {
+    cause: &'a str,
+    break_it: &'a dyn Fn(),
+    /// A pattern for the finding that the fault must raise.
+    finding: Value,
+    /// The number of queries that arrive at the backend's node.
+    arrived: u32,
+    /// The number of queries that the backend answers.
+    answered: u32,
+}
+
+fn four_look_alike_faults_are_told_apart(cluster: &Cluster) {
     let backend = cluster.scale_dns(0, 1).remove(0);
-    let signal = |signal| {
-        for pid in crate::lab::sandbox::processes("coredns\0-conf") {
-            nix::sys::signal::kill(nix::unistd::Pid::from_raw(pid.cast_signed()), signal).unwrap();
+    let signal_coredns = |signal| {
+        for pid in sandbox::processes("cmdline", "coredns\0-conf") {
+            send_signal(pid, signal).unwrap();
         }
     };
-    // The cause, how to bring it about, its finding, and how many queries arrive and are answered.
-    type Case<'a> = (&'a str, &'a dyn Fn(), Value, [u32; 2]);
-    let cases: [Case<'_>; 4] = [
-        (
-            "path_blocked",
-            &|| cluster.block(),
-            json!({"kind": "path_blocked", "direction": "query"}),
-            [0, 0],
-        ),
-        (
-            "return_path_blocked",
-            &|| cluster.router.nft("add rule inet filter acls udp sport 53 drop"),
-            json!({"kind": "path_blocked", "direction": "reply"}),
-            [5, 5],
-        ),
-        (
-            "dropped_on_backend_node",
-            &|| cluster.far.firewall("forward", "udp dport 53 drop"),
-            json!({"kind": "dropped_on_node", "reason": "netfilter"}),
-            [5, 0],
-        ),
-        (
-            "silent_resolver",
-            &|| signal(Signal::SIGSTOP),
-            json!({"kind": "resolver_unavailable", "reason": "silent"}),
-            [5, 0],
-        ),
+    let cases = [
+        LookAlike {
+            cause: "path_blocked",
+            break_it: &|| cluster.block(),
+            finding: json!({"kind": "path_blocked", "direction": "query"}),
+            arrived: 0,
+            answered: 0,
+        },
+        LookAlike {
+            cause: "return_path_blocked",
+            break_it: &|| cluster.router.nft("add rule inet filter acls udp sport 53 drop"),
+            finding: json!({"kind": "path_blocked", "direction": "reply"}),
+            arrived: 5,
+            answered: 5,
+        },
+        LookAlike {
+            cause: "dropped_on_backend_node",
+            break_it: &|| cluster.far.drop_forwarded_queries(),
+            finding: json!({"kind": "dropped_on_node", "reason": "netfilter"}),
+            arrived: 5,
+            answered: 0,
+        },
+        LookAlike {
+            cause: "silent_resolver",
+            break_it: &|| signal_coredns(Signal::SIGSTOP),
+            finding: json!({"kind": "resolver_unavailable", "reason": "silent"}),
+            arrived: 5,
+            answered: 0,
+        },
     ];
-    for (cause, break_it, mut finding, [arrived, answered]) in cases {
+    for LookAlike { cause, break_it, mut finding, arrived, answered } in cases {
         let pod = cause.replace('_', "-");
         cluster.restart_agents();
         let client = cluster.client(&pod);
-        // An agent vouches only for whole seconds that it has seen, with one to spare.
+        // An agent reports only on whole seconds that it has watched, with one to spare, so this
+        // waits until the new agents have two seconds of history.
         cluster
             .await_answer("status --since 2s", json!({"history_from": null, "nodes_reporting": 2}));
         break_it();
-        let got = client.ask(cluster.service, 5);
+        let replies = client.ask(cluster.service, 5);
         finding["cause"] = cause.into();
         finding["backend"] = json!({"pod": backend["metadata"]["name"]});
         let hops = json!({"asked": 5, "translated": 5, "left": 5, "arrived": arrived, "answered": answered, "returned": 0});
-        let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
-            assert_eq!(got, 0);
-            assert_eq!(
-                cluster
-                    .await_answer(
-                        &format!("explain shop/{pod}"),
-                        json!({"findings": [finding], "paths": [{"hops": hops}]})
-                    )
-                    .0,
-                1
+        let diagnose = || {
+            assert_eq!(replies, 0);
+            cluster.await_status(
+                1,
+                &format!("explain shop/{pod}"),
+                json!({"findings": [finding], "paths": [{"hops": hops}]}),
             );
             let (_, status) = cluster.await_answer("status", json!({"findings": [finding]}));
             let others = status["findings"]
                 .as_array()
                 .unwrap()
                 .iter()
-                .filter(|it| it["cause"] != cause && it["reason"] != "no_endpoints");
+                .filter(|other| other["cause"] != cause && other["reason"] != "no_endpoints");
             assert_eq!(others.count(), 0, "{status}");
-        }));
-        signal(Signal::SIGCONT);
-        cluster.unblock();
-        cluster.far.open_firewall();
-        outcome.unwrap();
+        };
+        with_cleanup(diagnose, || {
+            signal_coredns(Signal::SIGCONT);
+            cluster.unblock();
+            cluster.far.open_firewall();
+        });
     }
 }
 
-fn a5_dns_pods_without_agents(cluster: &Cluster) {
+fn broken_dns_pods_are_named_without_agents(cluster: &Cluster) {
     let patch = |patch: Value| {
         cluster.kubectl("-n kube-system scale deployment coredns --replicas 0");
         cluster.kubectl(&format!(
@@ -186,17 +193,16 @@ fn a5_dns_pods_without_agents(cluster: &Cluster) {
             json!({"spec": {"replicas": 2, "template": {"spec": patch}}})
         ));
     };
-    let on = |node: &str, command: &str| json!({"nodeSelector": {"kubernetes.io/hostname": node}, "containers": [{"name": "coredns", "command": [command, "-conf", "/etc/coredns/Corefile"]}]});
-    let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
+    let pod_spec = |node: &str, command: &str| json!({"nodeSelector": {"kubernetes.io/hostname": node}, "containers": [{"name": "coredns", "command": [command, "-conf", "/etc/coredns/Corefile"]}]});
+    let break_the_pods = || {
         for (spec, message) in [
-            (on("nowhere", "coredns"), "~is Pending: 0/2 nodes are available"),
-            (on("node-b", "sleep"), "~is crashing"),
+            (pod_spec("nowhere", "coredns"), "~is Pending: 0/2 nodes are available"),
+            (pod_spec("node-b", "sleep"), "~is crashing"),
         ] {
             patch(spec);
             let expected = json!({"nodes_reporting": 0, "findings": [{"kind": "resolver_unavailable", "reason": "no_endpoints", "message": message}]});
-            assert_eq!(cluster.await_answer("status --agent-namespace no-agents", expected).0, 1);
+            cluster.await_status(1, "status --agent-namespace no-agents", expected);
         }
-    }));
-    patch(on("node-b", "coredns"));
-    outcome.unwrap();
+    };
+    with_cleanup(break_the_pods, || patch(pod_spec("node-b", "coredns")));
 }

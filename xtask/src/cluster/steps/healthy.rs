@@ -1,4 +1,4 @@
-//! A healthy cluster raises no alarm, and every query has the right pod's name.
+//! Tests that a healthy cluster raises no alarm, and that every query has the right pod's name.
 
 use std::{
     sync::atomic::{AtomicBool, Ordering},
@@ -7,7 +7,7 @@ use std::{
 
 use serde_json::json;
 
-use super::{metrics, steps};
+use super::{scrape, steps};
 use crate::{
     cluster::{
         Cluster, FAMILY,
@@ -17,29 +17,27 @@ use crate::{
         servers::{self, EXTERNAL},
         wait_until,
         whydns::assert_fits,
+        with_cleanup,
     },
 };
 
 steps! {
-    c7_dns_policies: Iptables;
-    c8_c9_caches_and_other_ports: Iptables;
-    c13_rollout_and_churn: BothInFull;
+    no_dns_policy_raises_anything: Iptables;
+    caches_and_other_ports_raise_nothing: Iptables;
+    a_rollout_and_churn_raise_nothing: BothInFull;
 }
 
-fn c7_dns_policies(cluster: &Cluster) {
+fn no_dns_policy_raises_anything(cluster: &Cluster) {
     let resolver = FAMILY.vpc_resolver();
     let chosen = json!({"nameservers": [resolver]});
-    let [default, none, extra, plain, host] = [
-        ("default", json!({"dnsPolicy": "Default"})),
-        ("none", json!({"dnsPolicy": "None", "dnsConfig": chosen})),
-        ("extra", json!({"dnsConfig": chosen})),
-        ("plain", json!({})),
-        ("host", json!({"hostNetwork": true})),
-    ]
-    .map(|(name, spec)| cluster.client_with(name, spec));
+    let default = cluster.client_with("default", json!({"dnsPolicy": "Default"}));
+    let none = cluster.client_with("none", json!({"dnsPolicy": "None", "dnsConfig": chosen}));
+    let extra = cluster.client_with("extra", json!({"dnsConfig": chosen}));
+    let plain = cluster.client("plain");
+    let host = cluster.client_with("host", json!({"hostNetwork": true}));
     let trace = cluster.trace("--node node-a");
     let far = cluster.trace("--node node-b");
-    assert_fits(&trace.ready(), json!({"node": "node-a"}));
+    trace.assert_ready(json!({"node": "node-a"}));
     let external = format!("{EXTERNAL}.");
     assert!([&default, &none, &host, &plain].iter().all(|pod| cluster.resolves(pod, &external)));
     assert_eq!(extra.ask(resolver, 1) + plain.ask(resolver, 1), 2);
@@ -51,7 +49,7 @@ fn c7_dns_policies(cluster: &Cluster) {
     far.query(json!({"leg": "upstream", "name": external, "client": {"namespace": "kube-system", "workload": "coredns"}}));
     far.query(json!({"leg": "server", "name": external, "backend": {"node": "node-b"}}));
     far.found_only(&[]);
-    let metrics = metrics(&cluster.near);
+    let metrics = scrape(&cluster.near);
     assert!(
         metrics.contains(r#"namespace="shop",verdict="ok""#)
             && metrics.contains(r#"whydns_node_info{node="node-a",group="spot"} 1"#),
@@ -59,7 +57,7 @@ fn c7_dns_policies(cluster: &Cluster) {
     );
 }
 
-fn c8_c9_caches_and_other_ports(cluster: &Cluster) {
+fn caches_and_other_ports_raise_nothing(cluster: &Cluster) {
     let cache = "169.254.20.10".parse().unwrap();
     cluster.near.ip(&format!("addr add {cache} dev lo"));
     servers::coredns_bound(&cluster.near, cache, cluster.service);
@@ -74,7 +72,7 @@ fn c8_c9_caches_and_other_ports(cluster: &Cluster) {
     cluster.near.ip(&format!("addr del {cache}/32 dev lo"));
 
     // With socket load balancing, a pod seems to ask a backend itself.
-    let backend = cluster.list("pods -n kube-system -l k8s-app=kube-dns").remove(0);
+    let backend = cluster.dns_pods().remove(0);
     assert_eq!(api.ask(backend["status"]["podIP"].as_str().unwrap().parse().unwrap(), 1), 1);
     trace.query(json!({"nameserver": backend["status"]["podIP"], "backend": {"pod": backend["metadata"]["name"]}, "verdict": "ok"}));
 
@@ -93,7 +91,7 @@ fn c8_c9_caches_and_other_ports(cluster: &Cluster) {
     wait_until("kube-proxy to use the old port", || !cluster.near.proxy_rules().contains(":5353"));
 }
 
-fn c13_rollout_and_churn(cluster: &Cluster) {
+fn a_rollout_and_churn_raise_nothing(cluster: &Cluster) {
     let steady = cluster.client("steady");
     let done = AtomicBool::new(false);
     let trace = cluster.trace("--node node-a");
@@ -106,12 +104,13 @@ fn c13_rollout_and_churn(cluster: &Cluster) {
                 .map(|_| assert_eq!(steady.ask(cluster.service, 1), 1))
                 .count()
         });
-        let churn = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
+        let churn = || {
             cluster.kubectl("-n kube-system rollout restart deployment coredns");
-            // The resolvers' own agent starts in mid-flow.
+            // The agent on the resolvers' node is replaced, so that it starts in the middle of the
+            // traffic.
             cluster.kubectl("-n whydns delete pods --field-selector spec.nodeName=node-b");
             for round in 0..3 {
-                // Each asks the moment it starts, and is killed while it is still asking.
+                // Each pod asks the moment it starts, and is killed while it is still asking.
                 let names = [0, 1, 2].map(|n| format!("job-{round}-{n}"));
                 let script = |name| {
                     format!(
@@ -133,16 +132,16 @@ fn c13_rollout_and_churn(cluster: &Cluster) {
             }
             cluster.kubectl("-n kube-system rollout status deployment coredns --timeout 60s");
             cluster.ready_pods("-n kube-system -l k8s-app=kube-dns", 2);
-        }));
-        done.store(true, Ordering::Relaxed);
-        churn.unwrap();
+        };
+        with_cleanup(churn, || done.store(true, Ordering::Relaxed));
         traffic.join().unwrap()
     });
     trace.queries(sent, json!({"client": {"pod": "steady"}, "verdict": "ok"}));
     let address =
         |name: &str| trace.query(json!({"client": {"pod": name}}))["client"]["ip"].clone();
-    let [second, third] =
-        [1, 2].map(|round| [0, 1, 2].map(|n| address(&format!("job-{round}-{n}"))));
+    let addresses_of_round = |round: u32| [0, 1, 2].map(|n| address(&format!("job-{round}-{n}")));
+    let second = addresses_of_round(1);
+    let third = addresses_of_round(2);
     assert!(second.iter().any(|address| third.contains(address)), "no address was reused");
     let queries = trace.found_only(&[]);
     assert_eq!(queries.iter().filter(|query| query["client"]["pod"] == "steady").count(), sent);

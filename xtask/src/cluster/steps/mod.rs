@@ -1,4 +1,5 @@
-//! The tests on the cluster. They share it, so each starts by putting right what the last one broke.
+//! Lists the steps, which are the tests on the cluster. They share one cluster, so each starts by
+//! putting right what the last one broke.
 
 mod access;
 mod cloud;
@@ -9,41 +10,50 @@ mod monitoring;
 mod operations;
 
 use super::Cluster;
-use crate::lab::host::Host;
+use crate::lab::{host::Host, runner::test_name};
 
-/// In which of kube-proxy's modes a step runs.
+/// The modes of kube-proxy in which a step runs.
 #[derive(Clone, Copy, PartialEq)]
-enum Modes {
+enum ProxyModes {
+    /// The step runs in iptables mode only.
     Iptables,
+    /// The step runs in iptables mode and in nftables mode.
     Both,
-    /// In nftables mode only under `--full`.
+    /// The step runs in iptables mode, and under `--full` in nftables mode too.
     BothInFull,
 }
 
-type Entry = (&'static str, fn(&Cluster), Modes);
+/// One line of a [`steps!`] list: the function's path, the function, and its modes.
+type ListedStep = (&'static str, fn(&Cluster), ProxyModes);
 
+/// Lists a module's steps: each function, with its modes of kube-proxy.
 macro_rules! steps {
     ($($function:ident: $modes:ident;)*) => {
-        pub const ALL: &[super::Entry] = &[$((stringify!($function), $function, super::Modes::$modes)),*];
+        pub const ALL: &[super::ListedStep] = &[$(
+            (concat!(module_path!(), "::", stringify!($function)), $function, super::ProxyModes::$modes)
+        ),*];
     };
 }
 use steps;
 
-pub struct Step {
+/// One step in one mode of kube-proxy.
+pub struct ClusterTest {
     pub name: String,
+    /// Whether it runs without `--full`.
     pub by_default: bool,
     function: fn(&Cluster),
     mode: &'static str,
 }
 
-pub fn all() -> Vec<Step> {
-    let in_mode = |mode: &'static str, entries: Vec<Entry>| {
+/// Returns every step in each of its modes, in the order in which they run.
+pub fn all() -> Vec<ClusterTest> {
+    let in_mode = |mode: &'static str, entries: Vec<ListedStep>| {
         let wanted = entries
             .into_iter()
-            .filter(move |(.., modes)| mode == "iptables" || *modes != Modes::Iptables);
-        wanted.map(move |(name, function, modes)| Step {
-            name: format!("{name}/{mode}"),
-            by_default: mode == "iptables" || modes == Modes::Both,
+            .filter(move |(.., modes)| mode == "iptables" || *modes != ProxyModes::Iptables);
+        wanted.map(move |(path, function, modes)| ClusterTest {
+            name: test_name(path, mode),
+            by_default: mode == "iptables" || modes == ProxyModes::Both,
             function,
             mode,
         })
@@ -56,7 +66,8 @@ pub fn all() -> Vec<Step> {
         .collect()
 }
 
-impl Step {
+impl ClusterTest {
+    /// Restores a healthy cluster with kube-proxy in this step's mode, and runs the step.
     pub fn run(&self, cluster: &Cluster) {
         cluster.unblock();
         for node in [&cluster.near, &cluster.far] {
@@ -75,15 +86,14 @@ impl Step {
     }
 }
 
-/// What the agent on `node` serves to Prometheus.
-fn metrics(node: &Host) -> String {
-    String::from_utf8_lossy(&node.attempt("curl --silent 127.0.0.1:9653/metrics").stdout)
-        .into_owned()
+/// Returns what the agent on `node` serves to Prometheus.
+fn scrape(node: &Host) -> String {
+    node.stdout_of("curl --silent 127.0.0.1:9653/metrics")
 }
 
-/// Whether the agent on `node` has seen anything fail, or is out of touch.
+/// Says whether the agent on `node` has seen a query fail, or cannot reach the API server.
 fn has_fault(node: &Host) -> bool {
-    let text = metrics(node);
+    let text = scrape(node);
     text.contains("api_unreachable")
         || text.lines().any(|line| {
             line.starts_with("whydns_queries_total") && !line.contains("verdict=\"ok\"")

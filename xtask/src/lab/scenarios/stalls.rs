@@ -1,0 +1,93 @@
+//! Tests that whydns does not blame the network when it is paused or the clock jumps.
+
+use std::thread;
+
+use nix::{
+    sys::{signal::Signal, time::TimeSpec},
+    time::ClockId,
+};
+use serde_json::json;
+
+use super::scenarios;
+use crate::lab::{Lab, clients, servers::reply_to, whydns::Trace};
+
+scenarios! {
+    a_stall_that_overflows_the_ring_blames_no_path: V4, Quiet;
+    a_stall_longer_than_the_timeout_raises_nothing: V4, BothKernels;
+    a_jump_of_the_clock_raises_nothing: V4, Vm;
+}
+
+fn a_stall_that_overflows_the_ring_blames_no_path(lab: &Lab) {
+    let mut trace = lab.trace_with("--failures");
+    trace.process.signal(Signal::SIGSTOP);
+    // This is more traffic than the ring holds, and it lasts longer than the timeout.
+    assert_eq!(lab.dnsperf("-n 3 -Q 20000 -q 20").answered, 30_000);
+    // The node's own queries find no room even in the part of the ring that is kept from a flooding
+    // pod.
+    assert_eq!(lab.node.ask(lab.service, 20), 20);
+    trace.process.signal(Signal::SIGCONT);
+    trace.finding(json!({"kind": "blind_spot", "reason": "capture_loss"}));
+    // Once this query has timed out, so has every query of which the stall lost a part.
+    lab.node.ask("192.0.2.1".parse().unwrap(), 1);
+    trace.query(json!({"nameserver": "192.0.2.1"}));
+    let earlier = trace.process.seen(&json!({"type": "query", "nameserver": lab.service}));
+    assert!(earlier.iter().all(|query| query["reason"] == "capture_loss"), "{earlier:?}");
+    // The queries that fitted into the first three quarters of the ring are judged as usual.
+    let summary = trace.stop();
+    assert!(
+        summary["events_lost"].as_u64() > Some(0)
+            && summary["verdicts"]["ok"].as_u64() > Some(9_000),
+        "{summary}"
+    );
+    assert!(trace.process.seen(&json!({"kind": "path_blocked"})).is_empty());
+}
+
+/// Calls `interrupt` after three queries have reached a resolver, and then has the resolver reply
+/// at once.
+fn between_query_and_reply(lab: &Lab, interrupt: impl FnOnce()) {
+    let resolver = lab.far.pod();
+    let server = resolver.listen(resolver.ip);
+    lab.node.route_service(&[&resolver]);
+    let sockets = lab.pod.send(lab.service, 3);
+    let receive = |()| {
+        let mut query = [0; 512];
+        server.recv_from(&mut query).map(|(len, client)| (reply_to(&query[..len]), client)).unwrap()
+    };
+    let replies = [(); 3].map(receive);
+    interrupt();
+    replies.iter().for_each(|(reply, client)| _ = server.send_to(reply, client).unwrap());
+    assert_eq!(clients::answered(&sockets), 3);
+}
+
+/// Returns once `trace` has taken in everything that has been sent so far. It sends a query from
+/// the node as a marker, and `count` is the number of markers including this one.
+fn catch_up(lab: &Lab, trace: &Trace, count: usize) {
+    assert_eq!(lab.node.ask(lab.vpc_resolver, 1), 1);
+    trace.queries(count, json!({"leg": "node"}));
+}
+
+fn a_stall_longer_than_the_timeout_raises_nothing(lab: &Lab) {
+    let trace = lab.trace();
+    between_query_and_reply(lab, || {
+        catch_up(lab, &trace, 1);
+        trace.process.signal(Signal::SIGSTOP);
+    });
+    // This sleep is the stall that is being tested.
+    thread::sleep(lab.timeout() * 2);
+    trace.process.signal(Signal::SIGCONT);
+    trace.healthy(4);
+}
+
+fn a_jump_of_the_clock_raises_nothing(lab: &Lab) {
+    const HOUR: i64 = 3600;
+    assert!(crate::lab::slowness() > 1, "the clock is the whole machine's");
+    let trace = lab.trace();
+    for (round, jump) in [(1, HOUR), (2, -HOUR)] {
+        between_query_and_reply(lab, || {
+            let now = ClockId::CLOCK_REALTIME.now().unwrap();
+            ClockId::CLOCK_REALTIME.set_time(now + TimeSpec::new(jump, 0)).unwrap();
+            catch_up(lab, &trace, round);
+        });
+    }
+    trace.healthy(8);
+}

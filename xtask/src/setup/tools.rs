@@ -1,0 +1,242 @@
+//! Installs what the machine lacks, and says so.
+//!
+//! System programs come from Debian's packages. The rest goes into a cache folder of our own.
+
+use std::{
+    env,
+    ffi::OsString,
+    fs,
+    os::unix::fs::PermissionsExt,
+    path::{Path, PathBuf},
+    sync::atomic::{AtomicBool, Ordering},
+};
+
+use anyhow::{Context, Result};
+
+use crate::process::{Run, as_root, command, find};
+
+/// Programs, each with the Debian package that has it.
+pub type Packages<'a> = &'a [(&'a str, &'a str)];
+
+/// The programs that any use of the lab needs.
+const LAB: Packages = &[
+    ("ip", "iproute2"),
+    ("nft", "nftables"),
+    ("dig", "bind9-dnsutils"),
+    ("unshare", "util-linux"),
+    ("sysctl", "procps"),
+];
+
+/// The further programs that the scenarios need.
+const SCENARIOS: Packages = &[
+    ("dnsperf", "dnsperf"),
+    ("tshark", "tshark"),
+    ("editcap", "wireshark-common"),
+    ("tcpdump", "tcpdump"),
+    ("ethtool", "ethtool"),
+    ("conntrack", "conntrack"),
+    ("curl", "curl"),
+    ("tmux", "tmux"),
+    ("musl-gcc", "musl-tools"),
+];
+
+/// The folders of the cache that hold programs.
+const ON_PATH: [&str; 6] = ["coredns", "prometheus", "helm", "kubernetes", "aws", "local"];
+
+/// Returns the folder into which tools are installed.
+pub fn cache() -> PathBuf {
+    let home = || env::home_dir().unwrap_or_else(env::temp_dir).join(".cache");
+    env::var_os("XDG_CACHE_HOME").map_or_else(home, PathBuf::from).join("whydns")
+}
+
+/// Returns the search path, with our pinned programs first and the system's folders last.
+pub fn path() -> OsString {
+    let mut folders: Vec<_> = ON_PATH.map(|name| cache().join(name).join("bin")).into();
+    folders.extend(env::split_paths(&env::var_os("PATH").unwrap_or_default()));
+    folders.extend(["/usr/sbin", "/sbin"].map(PathBuf::from));
+    env::join_paths(folders).unwrap_or_default()
+}
+
+pub fn for_demo() -> Result<()> {
+    apt(LAB)?;
+    conda("coredns", &["coredns=1.8.4"]).map(drop)
+}
+
+pub fn for_scenarios() -> Result<()> {
+    apt(&[LAB, SCENARIOS].concat())?;
+    for_demo()?;
+    conda("prometheus", &["prometheus"])?;
+    musl_client()
+}
+
+pub fn for_chart() -> Result<()> {
+    conda("helm", &["kubernetes-helm=4.2.0"]).map(drop)
+}
+
+pub fn for_cluster() -> Result<()> {
+    for_scenarios()?;
+    for_chart()?;
+    apt(&[
+        ("containerd", "containerd"),
+        ("runc", "runc"),
+        ("iptables", "iptables"),
+        ("busybox", "busybox-static"),
+    ])?;
+    kubernetes()?;
+    aws()
+}
+
+/// Installs Kubernetes' programs, etcd and the CNI plugins.
+pub fn kubernetes() -> Result<()> {
+    apt(&[("openssl", "openssl")])?;
+    let kubernetes = [
+        "kubernetes-server=1.34.3",
+        "kubernetes-node=1.34.3",
+        "kubernetes-client=1.34.3",
+        "etcd",
+        "cni-plugins",
+    ];
+    conda("kubernetes", &kubernetes).map(drop)
+}
+
+/// Installs the `aws` command, and moto to stand in for EC2.
+fn aws() -> Result<()> {
+    const PACKAGES: &str = "awscli==1.46.3 moto[ec2]==5.2.7 flask==3.1.3 flask-cors==6.0.5";
+    install_once("aws", PACKAGES, "with pip", |prefix| {
+        let environment = || command("python3 -m venv --clear").arg(prefix).read();
+        if environment().is_err() {
+            apt_install(&["python3-venv"])?;
+            environment()?;
+        }
+        std::process::Command::new(prefix.join("bin/pip"))
+            .arg("install")
+            .args(PACKAGES.split(' '))
+            .read()
+            .map(drop)
+    })
+    .map(drop)
+}
+
+/// Returns the cache's folder `name`. Unless the folder already holds the packages `wanted`, it is
+/// removed and `install` fills it afresh. `how` is for the progress message.
+fn install_once(
+    name: &str,
+    wanted: &str,
+    how: &str,
+    install: impl FnOnce(&Path) -> Result<()>,
+) -> Result<PathBuf> {
+    let prefix = cache().join(name);
+    let stamp = prefix.join("packages.txt");
+    if fs::read_to_string(&stamp).ok().as_deref() != Some(wanted) {
+        eprintln!("Installing {how} into {}: {wanted}", prefix.display());
+        let _ = fs::remove_dir_all(&prefix);
+        install(&prefix)?;
+        fs::write(stamp, wanted)?;
+    }
+    Ok(prefix)
+}
+
+/// Installs the Debian package of each wanted program that is missing.
+pub fn apt(wanted: Packages) -> Result<()> {
+    let mut missing: Vec<_> = wanted
+        .iter()
+        .filter(|(program, _)| find(program).is_none())
+        .map(|&(_, package)| package)
+        .collect();
+    missing.dedup();
+    if missing.is_empty() { Ok(()) } else { apt_install(&missing) }
+}
+
+fn apt_install(missing: &[&str]) -> Result<()> {
+    let names = missing.join(" ");
+    find("apt-get").with_context(|| {
+        format!("install these, as Debian names them, and run this again: {names}")
+    })?;
+    eprintln!("Installing with apt-get: {names}");
+    apt_update();
+    let mut install = as_root();
+    install.args([
+        "DEBIAN_FRONTEND=noninteractive",
+        "apt-get",
+        "install",
+        "--yes",
+        "--no-install-recommends",
+    ]);
+    install.args(missing).read().map(drop)
+}
+
+/// Updates apt's lists, at most once in a run.
+pub fn apt_update() {
+    static DONE: AtomicBool = AtomicBool::new(false);
+    if !DONE.swap(true, Ordering::Relaxed) {
+        // One unreachable source fails the whole update; if it mattered, the install will say so.
+        let _ = as_root().args(["apt-get", "update"]).read();
+    }
+}
+
+/// Installs conda-forge packages into the cache's folder `name`, and returns that folder.
+pub fn conda(name: &str, packages: &[&str]) -> Result<PathBuf> {
+    install_once(name, &packages.join(" "), "from conda-forge", |prefix| {
+        let mut create = std::process::Command::new(conda_client()?);
+        create.args([
+            "create",
+            "--yes",
+            "--override-channels",
+            "--channel",
+            "conda-forge",
+            "--prefix",
+        ]);
+        create.arg(prefix).args(packages).read().map(drop)
+    })
+}
+
+/// Finds a program that installs conda packages, or else downloads micromamba.
+fn conda_client() -> Result<PathBuf> {
+    if let Some(client) = ["micromamba", "mamba", "conda"].into_iter().find_map(find) {
+        return Ok(client);
+    }
+    apt(&[("curl", "curl")])?;
+    let client = local_program("micromamba")?;
+    let platform = if cfg!(target_arch = "aarch64") { "aarch64" } else { "64" };
+    eprintln!("Installing micromamba, from its makers' releases, as {}", client.display());
+    let release = format!(
+        "https://github.com/mamba-org/micromamba-releases/releases/download/2.3.3-0/micromamba-linux-{platform}"
+    );
+    let partial = client.with_extension("partial");
+    let downloaded = command("curl --fail --silent --show-error --location --output")
+        .arg(&partial)
+        .arg(release)
+        .run();
+    downloaded.context(
+        "cannot download micromamba; put micromamba, mamba or conda on the path and run this again",
+    )?;
+    fs::set_permissions(&partial, fs::Permissions::from_mode(0o755))?;
+    fs::rename(partial, &client)?;
+    Ok(client)
+}
+
+/// Returns the path in the cache for a program that no package brings.
+fn local_program(program: &str) -> Result<PathBuf> {
+    let folder = cache().join("local/bin");
+    fs::create_dir_all(&folder)?;
+    Ok(folder.join(program))
+}
+
+/// Builds `musl-resolve NAME`, which looks a name up as Alpine's programs do.
+fn musl_client() -> Result<()> {
+    const SOURCE: &str = "#include <netdb.h>\n\
+        int main(int count, char **words) {\n\
+            struct addrinfo *found;\n\
+            return count != 2 || getaddrinfo(words[1], 0, 0, &found) != 0;\n\
+        }\n";
+    let program = local_program("musl-resolve")?;
+    if !program.exists() {
+        let source = tempfile::Builder::new().suffix(".c").tempfile()?;
+        fs::write(&source, SOURCE)?;
+        command("musl-gcc -static -Wall -Wextra -Werror -o")
+            .arg(program)
+            .arg(source.path())
+            .run()?;
+    }
+    Ok(())
+}
