@@ -9,6 +9,7 @@ use aya::{
     programs::{KProbe, RawTracePoint, SchedClassifier},
 };
 use aya_log::EbpfLogger;
+use foldhash::HashMap;
 use nix::{
     errno::Errno,
     sys::resource::{RLIM_INFINITY, Resource, getrlimit, setrlimit},
@@ -36,6 +37,8 @@ const KPROBES: [(&str, &[&str], &[&str]); 4] = [
 
 pub struct Programs {
     ebpf: Ebpf,
+    /// The kernel's ID for each TC program that has been asked for, by the program's name.
+    classifier_ids: HashMap<&'static str, u32>,
     ports: Array<MapData, [u8; size_of::<Ports>()]>,
     log: EbpfLogger<&'static dyn log::Log>,
     pub sees_drops: bool,
@@ -114,20 +117,29 @@ impl Programs {
         let places = Places::new(take("SHARES")?.try_into()?)?;
         let ports = take(".data.ports")?.try_into()?;
         let log = EbpfLogger::init(&mut ebpf)?;
-        Ok((
-            Self { ebpf, ports, log, sees_drops: drops.is_ok(), can_enter_pods, blind_spots },
-            ring,
-            places,
-        ))
+        let programs = Self {
+            ebpf,
+            classifier_ids: HashMap::default(),
+            ports,
+            log,
+            sees_drops: drops.is_ok(),
+            can_enter_pods,
+            blind_spots,
+        };
+        Ok((programs, ring, places))
     }
 
     /// A TC program and its ID. It is loaded on first use: most nodes never need some of them.
-    pub fn classifier(&mut self, name: &str) -> Result<(&mut SchedClassifier, u32)> {
+    pub fn classifier(&mut self, name: &'static str) -> Result<(&mut SchedClassifier, u32)> {
         let classifier = program::<SchedClassifier>(&mut self.ebpf, name)?;
+        if let Some(&id) = self.classifier_ids.get(name) {
+            return Ok((classifier, id));
+        }
         if classifier.fd().is_err() {
             classifier.load().with_context(|| format!("cannot load {name}"))?;
         }
         let id = classifier.info()?.id();
+        self.classifier_ids.insert(name, id);
         Ok((classifier, id))
     }
 
