@@ -87,6 +87,12 @@ pub fn mark<const N: usize>(ip: &[u8; N]) -> u32 {
     u32::from_ne_bytes([ip[2], ip[3], ip[4], ip[5]])
 }
 
+/// Whether this IPv4 header is a fragment's: it has an offset, or more fragments follow.
+#[inline(always)]
+pub fn is_fragment<const N: usize>(ipv4: &[u8; N]) -> bool {
+    (ipv4[6] & 0x3f) | ipv4[7] != 0
+}
+
 /// Classifies the IP packet at `at`; `None` means that it is of no interest.
 #[inline(always)]
 pub fn classify(packet: &impl Packet, at: u32) -> Option<Class> {
@@ -170,16 +176,15 @@ fn ip(packet: &impl Packet, at: u32) -> Option<Ip> {
     };
     let mark = mark(&header);
     if header[0] >> 4 == 4 {
-        let fragment = word(header[6], header[7]) & 0x3fff;
-        let datagram =
-            if fragment == 0 { 0 } else { digest(word(header[4], header[5]).into(), 12) };
+        let fragment = is_fragment(&header);
+        let datagram = if fragment { digest(word(header[4], header[5]).into(), 12) } else { 0 };
         return Some(Ip {
             protocol: header[9],
             payload: at + u32::from(header[0] & 0xf) * 4,
             end: at + u32::from(word(header[2], header[3])),
             datagram,
-            mark: if fragment == 0 { mark } else { datagram },
-            later_fragment: fragment & 0x1fff != 0,
+            mark: if fragment { datagram } else { mark },
+            later_fragment: fragment && word(header[6], header[7]) & 0x1fff != 0,
         });
     }
     if header[0] >> 4 != 6 {

@@ -26,6 +26,14 @@ const FIRST: Register = [14, 0];
 const SECOND: Register = [13, 1];
 const RESULT: Register = [10, 0];
 
+/// The two ports of a call.
+#[derive(Clone, Copy)]
+struct CallPorts {
+    destination: u16,
+    /// The socket's own port, or zero if it has none yet.
+    local: u16,
+}
+
 /// On `udp_sendmsg` and `udpv6_sendmsg`.
 #[kprobe]
 fn whydns_send(context: ProbeContext) -> u32 {
@@ -45,7 +53,10 @@ fn whydns_connect(context: ProbeContext) -> u32 {
 /// On `tcp_connect`, which sends the SYN once the socket has its port.
 #[kprobe]
 fn whydns_syn(context: ProbeContext) -> u32 {
-    report(Call { socket: register(&context, FIRST), name: 0 }, TCP, false);
+    let call = Call { socket: register(&context, FIRST), name: 0 };
+    if let Some(ports) = dns_ports(call) {
+        report(call, ports, TCP, false);
+    }
     0
 }
 
@@ -57,8 +68,9 @@ fn whydns_return(context: RetProbeContext) -> u32 {
         && let Some(call) = calls::take(bpf_get_current_pid_tgid())
         // Otherwise the call may only be passing on a router's answer to an earlier query.
         && read(call.socket, layout!(sock_errors)) == Some(0_u32)
+        && let Some(ports) = dns_ports(call)
     {
-        report(call, UDP, true);
+        report(call, ports, UDP, true);
     }
     0
 }
@@ -73,24 +85,27 @@ fn register(context: &impl EbpfContext, [x86, arm]: Register) -> u64 {
 }
 
 #[inline(always)]
-fn enter_udp(call: Call) -> Option<()> {
+fn enter_udp(call: Call) {
     let thread = bpf_get_current_pid_tgid();
-    if dns_port(call).is_none() {
+    let Some(ports) = dns_ports(call) else {
         // A call that succeeded is still noted, and must not be blamed if this one fails.
         calls::take(thread);
-        return None;
-    }
+        return;
+    };
     calls::begin(thread, call);
-    let local_port = read(call.socket, layout!(sock_local_port))?;
-    calls::introduce(thread, call.socket, local_port, || report(call, UDP, false).is_some());
-    None
+    let tell = || report(call, ports, UDP, false).is_some();
+    calls::introduce(thread, call.socket, ports.local, tell);
 }
 
-/// The port that `call` goes to, if that carries DNS.
+/// Reads the ports of a call, if it goes to a DNS port.
 #[inline(always)]
-fn dns_port(Call { socket, name }: Call) -> Option<u16> {
+fn dns_ports(Call { socket, name }: Call) -> Option<CallPorts> {
     let (base, at) = if name == 0 { (socket, layout!(sock_port)) } else { (name, 2) };
-    Some(u16::from_be(read(base, at)?)).filter(|&port| filter::is_dns_port(port))
+    let destination = u16::from_be(read(base, at)?);
+    if !filter::is_dns_port(destination) {
+        return None;
+    }
+    Some(CallPorts { destination, local: read(socket, layout!(sock_local_port))? })
 }
 
 /// The address that `call` goes to; IPv4 is mapped into IPv6.
@@ -111,19 +126,18 @@ fn address(Call { socket, name }: Call) -> Option<[u8; 16]> {
     }
 }
 
-/// Tells the agent of `call`, if it goes to a DNS port. `None` if the agent was not told.
+/// Sends the agent an event about `call`. Returns `None` if the event was not sent.
 #[inline(always)]
-fn report(call: Call, protocol: u8, unroutable: bool) -> Option<()> {
+fn report(call: Call, ports: CallPorts, protocol: u8, unroutable: bool) -> Option<()> {
     const LEN: usize = size_of::<SocketCall>();
-    let port = dns_port(call)?;
     // SAFETY: the helper has no preconditions.
     let task = unsafe { bpf_get_current_task() };
     let event = SocketCall {
         // The group leader's name, since threads are often named after their job.
         process: read(read(task, layout!(task_leader))?, layout!(task_name))?,
         address: address(call)?,
-        port,
-        local_port: read(call.socket, layout!(sock_local_port))?,
+        port: ports.destination,
+        local_port: ports.local,
         unroutable: unroutable.into(),
         protocol: protocol.into(),
     };

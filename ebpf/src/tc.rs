@@ -52,6 +52,14 @@ impl Packet for TcContext {
     }
 }
 
+/// The first bytes of an IP packet, which are read in place without a helper call.
+impl Packet for [u8; 44] {
+    #[inline(always)]
+    fn bytes<const N: usize>(&self, at: u32) -> Option<[u8; N]> {
+        self.get(at as usize..)?.first_chunk().copied()
+    }
+}
+
 /// A function of its own, so that other packets do not pay for saving its registers.
 #[inline(never)]
 fn observe<const LINK: u32, const KIND: u16>(skb: *mut __sk_buff) {
@@ -120,7 +128,7 @@ fn head<const LINK: u32>(context: &TcContext) -> Option<&[u8; 44]> {
 /// Whether this is IPv4 with no options, and no fragment.
 #[inline(always)]
 fn is_plain_v4(ip: &[u8; 44]) -> bool {
-    ip[0] == 0x45 && (ip[6] & 0x3f) | ip[7] == 0
+    ip[0] == 0x45 && !filter::is_fragment(ip)
 }
 
 /// Dismisses ordinary TCP and UDP, which is nearly every packet, without a helper call. What is not
@@ -136,16 +144,18 @@ fn plainly_other<const LINK: u32>(context: &TcContext) -> bool {
     }
 }
 
-/// The mark of an ordinary UDP query or reply, as [`filter::classify`] would find with two helper calls.
+/// Returns the mark of an ordinary UDP query or reply. It classifies the packet's first bytes in
+/// place, which saves the two helper calls that reading them through `context` would take.
 #[inline(always)]
 fn plainly_dns<const LINK: u32>(context: &TcContext) -> Option<u32> {
     let ip = head::<LINK>(context)?;
-    let ports = if is_plain_v4(ip) && ip[9] == UDP {
-        [ip[20], ip[21], ip[22], ip[23]]
-    } else if ip[0] >> 4 == 6 && ip[6] == UDP {
-        [ip[40], ip[41], ip[42], ip[43]]
-    } else {
-        return None;
+    // Each arm has a call of its own, so that the compiler cuts `classify` down to that one case
+    // and every offset into the packet is a constant.
+    let class = match ip {
+        _ if is_plain_v4(ip) && ip[9] == UDP => filter::classify(ip, 0),
+        _ if ip[0] >> 4 == 6 && ip[6] == UDP => filter::classify(ip, 0),
+        _ => None,
     };
-    filter::is_dns(ports).then(|| filter::mark(ip))
+    let Class::Dns(mark) = class? else { return None };
+    Some(mark)
 }
