@@ -1,4 +1,4 @@
-//! What the kernel programs and the agent agree on: ring-buffer events and map values.
+//! Defines what the kernel programs and the agent share: ring-buffer events and map values.
 //!
 //! Every event is a [`Header`] and then `len` bytes, whose meaning depends on its [`kind`].
 
@@ -28,7 +28,8 @@ pub struct Header {
     pub time: u64,
     /// The packet buffer's address. It survives NAT, but is recycled within milliseconds.
     pub skb: u64,
-    /// The interface's index for `INGRESS` and `EGRESS`; else the network namespace's inode.
+    /// The interface's index for `INGRESS` and `EGRESS`, and the network namespace's inode for the
+    /// other kinds.
     pub place: u32,
     /// How many bytes follow. The record itself may be longer.
     pub len: u16,
@@ -42,7 +43,7 @@ pub struct Header {
 pub struct Dropped {
     /// The address of the code that freed it.
     pub location: u64,
-    /// A value of the running kernel's `enum skb_drop_reason`; zero if it has none.
+    /// A value of the running kernel's `enum skb_drop_reason`, or zero if the kernel gives none.
     pub reason: u32,
     /// Non-zero if conntrack had attached an entry to the packet.
     pub tracked: u32,
@@ -54,11 +55,11 @@ pub struct Dropped {
 pub struct SocketCall {
     /// The process's name, NUL-padded.
     pub process: [u8; 16],
-    /// The destination; IPv4 is mapped into IPv6.
+    /// The destination address. An IPv4 address is mapped into IPv6.
     pub address: [u8; 16],
     /// The destination port.
     pub port: u16,
-    /// The socket's own port; zero if it has none yet.
+    /// The socket's own port, or zero if it has none yet.
     pub local_port: u16,
     /// Non-zero if the call failed because the destination has no route.
     pub unroutable: u16,
@@ -78,7 +79,7 @@ pub struct Layout {
     pub skb_tail: u32,
     pub skb_protocol: u32,
     pub skb_network_header: u32,
-    /// Zero on a kernel built without conntrack.
+    /// This offset is zero on a kernel that was built without conntrack.
     pub skb_nfct: u32,
     pub dev_net: u32,
     pub net_inode: u32,
@@ -88,28 +89,30 @@ pub struct Layout {
     pub sock_port: u32,
     pub sock_address: u32,
     pub sock_address6: u32,
-    /// The length of the queue of ICMP errors that `IP_RECVERR` asks for.
+    /// The offset of the length of the socket's error queue, where `IP_RECVERR` puts ICMP errors.
     pub sock_errors: u32,
     pub task_leader: u32,
     pub task_name: u32,
-    /// Non-zero if `pt_regs` is arm64's; else it is x86-64's.
+    /// Non-zero if `pt_regs` is arm64's, and zero if it is x86-64's.
     pub arm64: u32,
-    /// How many arguments the drop tracepoint has: a third is the reason, a fourth the socket.
+    /// How many arguments the drop tracepoint has. If there is a third, it is the reason. If there
+    /// is a fourth, it is the receiving socket.
     pub drop_arguments: u32,
 }
 
-/// One bit for each port.
+/// A set of ports, with one bit for each.
 pub type PortSet = [u8; 8192];
 
-/// The `.data.ports` map's one value.
+/// The ports that matter to the programs. This is the one value of the `.data.ports` map.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub struct Ports {
-    /// Non-zero at the low byte of each DNS port. Being small, it stays in the CPU's cache.
+    /// A table that is non-zero at the low byte of each DNS port. It rules most packets out, and is
+    /// small enough to stay in the CPU's cache.
     pub low_bytes: [u8; 256],
-    /// Ports that carry DNS.
+    /// The ports that carry DNS.
     pub dns: PortSet,
-    /// Outer ports of the node's VXLAN and Geneve devices.
+    /// The outer ports of the node's VXLAN and Geneve devices.
     pub overlay: PortSet,
 }
 
@@ -134,16 +137,18 @@ pub struct Loss {
 }
 
 /// What one pod has put into a crowded ring. The `SHARES` map has one for the index of each pod
-/// interface, and one for the inode of each pod's namespace; the two ranges do not meet.
+/// interface, and one for the inode of each pod's namespace. Indexes and inodes come from separate
+/// ranges, so the two kinds of key cannot collide.
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 #[repr(C)]
 pub struct Share {
     /// How many MiB the agent had read when `used` was last zero.
     pub window: u32,
+    /// The bytes that the pod has put into the crowded ring during this window.
     pub used: u32,
     /// When an event was last refused.
     pub refused: u64,
 }
 
-/// The ring buffer's size: about 13,000 answered queries.
+/// The ring buffer's size, which holds about 13,000 answered queries.
 pub const RING_BYTES: u32 = 8 << 20;

@@ -1,4 +1,4 @@
-//! The lab's TC programs: stand-ins for a CNI's, and the benchmarks' yardsticks. None ships.
+//! Defines the lab's TC programs, which stand in for a CNI's or serve the benchmarks. None ships.
 
 #![no_std]
 #![no_main]
@@ -24,14 +24,16 @@ static POD_INTERFACE: Global<u32> = Global::new(0);
 #[unsafe(no_mangle)]
 static POD_MAC: Global<[u8; 6]> = Global::new([0; 6]);
 
-/// The IP protocol of a packet that is addressed to the pod, or else zero.
+/// Returns the packet's IP protocol if it is addressed to the pod, and zero otherwise.
 #[inline(always)]
 fn protocol_to_pod(context: &TcContext) -> u8 {
     let [a, b, c, d] = POD_ADDRESS.load();
-    let is = |at, word| context.load::<u32>(at).unwrap_or(!0) == word;
+    let has = |at, word| context.load::<u32>(at).unwrap_or(!0) == word;
     match u16::from_be(context.load(12).unwrap_or(0)) {
-        0x0800 if is(30, a) => context.load(23).unwrap_or(0),
-        0x86dd if is(38, a) && is(42, b) && is(46, c) && is(50, d) => context.load(20).unwrap_or(0),
+        0x0800 if has(30, a) => context.load(23).unwrap_or(0),
+        0x86dd if has(38, a) && has(42, b) && has(46, c) && has(50, d) => {
+            context.load(20).unwrap_or(0)
+        }
         _ => 0,
     }
 }
@@ -52,18 +54,21 @@ fn cni_deliver(context: TcContext) -> i32 {
     unsafe { bpf_redirect_peer(POD_INTERFACE.load(), 0) as i32 }
 }
 
+/// The verdict that lets the next program decide.
 const NEXT: i32 = -1;
 
+/// Does nothing, which shows what it costs to call any program.
 #[classifier]
 fn lab_empty(_: TcContext) -> i32 {
     NEXT
 }
 
-/// When the present lap began, the sum of all laps, and their number.
+/// Each CPU's timings, where a lap is the time from [`whydns_tick`] to [`whydns_tock`]. The words
+/// are when the present lap began, the sum of all laps, and their number.
 #[map]
 static LAPS: PerCpuArray<[u64; 3]> = PerCpuArray::with_max_entries(1, 0);
 
-/// Starts a lap. By its name whydns takes it for one of its own, and lets it stand in front.
+/// Starts a lap. Its name makes whydns take it for one of its own programs, and let it run first.
 #[classifier]
 fn whydns_tick(_: TcContext) -> i32 {
     if let Some(laps) = LAPS.get_ptr_mut(0) {
@@ -73,12 +78,17 @@ fn whydns_tick(_: TcContext) -> i32 {
     NEXT
 }
 
+/// Ends the present lap, if one was started.
 #[classifier]
 fn whydns_tock(_: TcContext) -> i32 {
-    // SAFETY: as above.
-    let (now, laps) = unsafe { (bpf_ktime_get_ns(), LAPS.get_ptr_mut(0).map(|it| &mut *it)) };
+    // SAFETY: the helper has no preconditions.
+    let now = unsafe { bpf_ktime_get_ns() };
+    // SAFETY: the slot is this CPU's own, and TC programs do not interrupt each other.
+    let laps = LAPS.get_ptr_mut(0).map(|it| unsafe { &mut *it });
     if let Some([began @ (1..), sum, count]) = laps {
-        (*sum, *count, *began) = (*sum + (now - *began), *count + 1, 0);
+        *sum += now - *began;
+        *count += 1;
+        *began = 0;
     }
     NEXT
 }

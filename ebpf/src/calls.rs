@@ -1,7 +1,8 @@
-//! What the kprobes remember: calls that have not returned, and sockets whose process is known.
+//! Remembers two things for the kprobes: calls that have not returned, and sockets whose process
+//! the agent already knows.
 //!
 //! The probes run on every UDP send of the node, so both tables are plain arrays, which take no
-//! lock. A collision costs a repeated event or a missed one, never a false one.
+//! lock. A collision can cause a repeated event or a missed one, but never a false one.
 
 use aya_ebpf::{
     helpers::generated::{bpf_get_current_comm, bpf_ktime_get_ns},
@@ -10,7 +11,8 @@ use aya_ebpf::{
 };
 
 const SLOTS: u32 = 1024;
-/// For how many nanoseconds a socket's process is not named again. The agent believes a name for 3 s.
+/// The nanoseconds for which a socket's process is not reported again. The agent keeps a name for
+/// 3 s.
 const KNOWN_FOR: u64 = 100_000_000;
 
 /// The arguments of a send or a connect.
@@ -18,15 +20,17 @@ const KNOWN_FOR: u64 = 100_000_000;
 pub struct Call {
     /// The address of its `sock`.
     pub socket: u64,
-    /// The address of the `sockaddr` that it names; null if it goes to the socket's peer.
+    /// The address of the `sockaddr` that it names, or zero if it goes to the socket's peer.
     pub name: u64,
 }
 
-/// By thread: a seal, and the call. The seal shows if two threads wrote at once.
+/// Each thread's last call to a DNS port, indexed by thread ID. An entry is a [`checksum`] and the
+/// two words of the [`Call`].
 #[map]
 static CALLS: Array<[u64; 3]> = Array::with_max_entries(SLOTS, 0);
 
-/// By local port, as the agent keeps names: a digest of the socket and its process, and an expiry.
+/// The sockets whose process has been reported. They are indexed by local port, because the agent
+/// keeps names by it too. An entry is a digest of the socket and its process, and an expiry time.
 #[map]
 static NAMED: Array<[u64; 2]> = Array::with_max_entries(SLOTS, 0);
 
@@ -47,13 +51,15 @@ impl<const N: usize> Slot<N> {
 
     #[inline(always)]
     fn set(&self, words: [u64; N]) {
-        // SAFETY: as above.
+        // SAFETY: an array's values are never freed, and any mix of words is a valid one.
         unsafe { self.0.write_volatile(words) }
     }
 }
 
+/// Ties an entry of [`CALLS`] to its thread. The checksum does not match if the entry is another
+/// thread's, or if two threads wrote it at once.
 #[inline(always)]
-fn seal(thread: u64, call: Call) -> u64 {
+fn checksum(thread: u64, call: Call) -> u64 {
     thread ^ call.socket ^ call.name.rotate_left(32)
 }
 
@@ -61,7 +67,7 @@ fn seal(thread: u64, call: Call) -> u64 {
 #[inline(always)]
 pub fn begin(thread: u64, call: Call) {
     if let Some(slot) = Slot::of(&CALLS, thread as u32) {
-        slot.set([seal(thread, call), call.socket, call.name]);
+        slot.set([checksum(thread, call), call.socket, call.name]);
     }
 }
 
@@ -69,19 +75,21 @@ pub fn begin(thread: u64, call: Call) {
 #[inline(always)]
 pub fn take(thread: u64) -> Option<Call> {
     let slot = Slot::of(&CALLS, thread as u32)?;
-    let [sealed, socket, name] = slot.get();
+    let [stored_checksum, socket, name] = slot.get();
     let call = Call { socket, name };
-    (sealed == seal(thread, call)).then(|| {
+    (stored_checksum == checksum(thread, call)).then(|| {
         slot.set([0; _]);
         call
     })
 }
 
-/// Runs `tell`, unless the agent has just been told that this process uses `socket` on `local_port`.
+/// Runs `tell`, unless the agent has just been told that this process uses `socket` on
+/// `local_port`. `tell` returns whether its event was sent.
 #[inline(always)]
 pub fn introduce(thread: u64, socket: u64, local_port: u16, tell: impl FnOnce() -> bool) {
     let Some(slot) = Slot::of(&NAMED, local_port.into()) else { return };
-    // The upper half of `thread` is its process, which `exec` leaves alone; so its name counts too.
+    // The upper half of `thread` is the process's ID. `exec` does not change that, so the process's
+    // name goes into the digest too.
     let mut name = [0_u64; 2];
     // SAFETY: the first helper writes the 16 bytes of `name`. The second has no preconditions.
     let now = unsafe {

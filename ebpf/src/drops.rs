@@ -1,4 +1,5 @@
-//! The packet-drop tracepoint. It fires for every namespace; the agent keeps its node's own.
+//! Reports the DNS packets that the kernel drops. The tracepoint fires for every namespace on the
+//! machine, and the agent keeps only the drops of its own node and pods.
 
 use aya_ebpf::{
     helpers::generated::bpf_probe_read_kernel, macros::raw_tracepoint,
@@ -7,23 +8,26 @@ use aya_ebpf::{
 use whydns_common::{Dropped, kind};
 
 use crate::{
-    filter::{self, Class, Packet, word},
+    filter::{self, Class, PacketBytes, word},
     kernel::{self, layout, read},
     ring::{self, Source},
     tc::{IPV4, IPV6},
 };
 
-/// Enough for the headers and the longest question.
+/// How many bytes of a dropped packet are copied. That covers the headers and the longest question.
 const KEPT: usize = 400;
+/// The size of a drop event, without its header.
 const ROOM: usize = size_of::<Dropped>() + KEPT;
 
 /// The linear part of a freed packet.
 struct Linear {
+    /// The address of the packet's buffer.
     head: u64,
+    /// The offset in that buffer at which the linear data ends.
     tail: u32,
 }
 
-impl Packet for Linear {
+impl PacketBytes for Linear {
     #[inline(always)]
     fn bytes<const N: usize>(&self, at: u32) -> Option<[u8; N]> {
         if at + N as u32 > self.tail { None } else { read(self.head, at) }
@@ -36,6 +40,8 @@ fn whydns_drop(context: RawTracePointContext) -> i32 {
     0
 }
 
+/// Sends an event for the freed packet, if it has to do with DNS. The result is an `Option` only so
+/// that `?` can return early.
 #[inline(always)]
 fn observe(context: &RawTracePointContext) -> Option<()> {
     let skb: u64 = context.arg(0);
@@ -52,7 +58,8 @@ fn observe(context: &RawTracePointContext) -> Option<()> {
     }
     let Class::Dns(mark) = class else { return None };
 
-    // The verifier sees these as constants, and removes reads of arguments that do not exist.
+    // The verifier sees the layout as constants, so it removes reads of arguments that this
+    // kernel's tracepoint does not have.
     let arguments = layout!(drop_arguments);
     let receiver: u64 = if arguments > 3 { context.arg(3) } else { 0 };
     // A packet dropped on its way out of a socket, or into one, may have no device.
@@ -79,7 +86,7 @@ fn observe(context: &RawTracePointContext) -> Option<()> {
     None
 }
 
-/// Where the IP packet starts, inside the VXLAN or Geneve header at `at`.
+/// Returns the offset of the IP packet that follows the VXLAN or Geneve header at `at`.
 #[inline(always)]
 fn inner_packet(packet: &Linear, at: u32) -> Option<u32> {
     const GENEVE_ETHERNET: u16 = 0x6558;

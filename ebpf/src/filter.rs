@@ -10,46 +10,55 @@ pub const TCP: u8 = 6;
 pub const UDP: u8 = 17;
 const ICMPV6: u8 = 58;
 
-/// IPv6 extension headers that are followed; a packet with more is not captured.
+/// The most IPv6 extension headers that are followed. A packet with more is not captured.
 const MAX_EXTENSIONS: usize = 6;
 const FRAGMENT_SLOTS: u32 = 1024;
 
-/// In a section of its own, which the agent writes as a map and which needs no look-up here.
+/// The ports that matter. They are in a section of their own, which the agent writes as a map and
+/// which the programs read without a look-up.
 #[unsafe(no_mangle)]
 #[unsafe(link_section = ".data.ports")]
 static mut PORTS: Ports = Ports { low_bytes: [0; _], dns: [0; _], overlay: [0; _] };
 
-/// Tags of recent fragmented datagrams that were not DNS. A later fragment has no ports, so
-/// without this all fragmented UDP would reach the ring.
+/// The digests of recent fragmented datagrams that were not DNS. A later fragment has no ports, so
+/// without this table all fragmented UDP would reach the ring.
 #[map]
 static NOT_DNS: Array<u32> = Array::with_max_entries(FRAGMENT_SLOTS, 0);
 
 /// A packet that can be read at an offset.
-pub trait Packet {
+pub trait PacketBytes {
     fn bytes<const N: usize>(&self, at: u32) -> Option<[u8; N]>;
 }
 
+/// Why a packet is of interest.
 pub enum Class {
-    /// With the packet's [`mark`](crate::ring::Source::mark).
+    /// It has to do with DNS. The value is its [`mark`](crate::ring::Source::mark).
     Dns(u32),
-    /// VXLAN or Geneve, whose header is at this offset.
+    /// It may be VXLAN or Geneve. The value is the offset of the tunnel's header.
     Overlay(u32),
 }
 
-struct Ip {
+/// What the filter needs from a packet's IPv4 or IPv6 headers.
+struct IpSummary {
     protocol: u8,
+    /// The offset of what follows the IP headers.
     payload: u32,
+    /// The offset at which the packet ends.
     end: u32,
-    /// Non-zero for a fragment: a digest of its source and identification.
+    /// For a fragment, a non-zero digest of its source and identification. Otherwise it is zero.
     datagram: u32,
+    /// Whether this is a fragment other than the first, which has no ports.
     later_fragment: bool,
-    /// `datagram` for a fragment, which may be cut anew. Else its [`mark`].
+    /// The packet's [`mark`]. A fragment has `datagram` here instead, because its length changes if
+    /// the node reassembles the datagram and fragments it again.
     mark: u32,
 }
 
+/// Whether `port` is in `set`, which must be one of the sets in [`PORTS`].
 #[inline(always)]
 fn in_set(set: *const PortSet, port: u16) -> bool {
-    // Older verifiers forget a number's width when its bytes are swapped, so the mask must stay.
+    // Older verifiers forget a number's width when its bytes are swapped. `opaque` keeps the
+    // compiler from removing the remainder, which shows them that the index is in bounds.
     let byte = (kernel::opaque(usize::from(port)) >> 3) % size_of::<PortSet>();
     // SAFETY: the byte is within one of the sets. The read is volatile because the agent writes it.
     unsafe { (&raw const (*set)[byte]).read_volatile() >> (port & 7) & 1 != 0 }
@@ -63,14 +72,15 @@ pub fn is_dns_port(port: u16) -> bool {
 
 #[inline(always)]
 fn is_overlay_port(port: u16) -> bool {
-    // SAFETY: as above.
+    // SAFETY: only an address is taken.
     in_set(unsafe { &raw const PORTS.overlay }, port)
 }
 
-/// False if neither of the ports with these low bytes can be a DNS port.
+/// Whether either port might be a DNS port, judging only by the low byte of each.
 #[inline(always)]
 pub fn may_be_dns(source: u8, destination: u8) -> bool {
-    // SAFETY: as in `in_set`.
+    // SAFETY: the table has an entry for every byte. The read is volatile because the agent writes
+    // the table.
     let hint = |low| unsafe { (&raw const PORTS.low_bytes[usize::from(low)]).read_volatile() };
     hint(source) | hint(destination) != 0
 }
@@ -93,9 +103,9 @@ pub fn is_fragment<const N: usize>(ipv4: &[u8; N]) -> bool {
     (ipv4[6] & 0x3f) | ipv4[7] != 0
 }
 
-/// Classifies the IP packet at `at`; `None` means that it is of no interest.
+/// Classifies the IP packet at `at`. Returns `None` if it is of no interest.
 #[inline(always)]
-pub fn classify(packet: &impl Packet, at: u32) -> Option<Class> {
+pub fn classify(packet: &impl PacketBytes, at: u32) -> Option<Class> {
     let ip = ip(packet, at)?;
     match ip.protocol {
         UDP => udp(packet, &ip),
@@ -108,8 +118,10 @@ pub fn classify(packet: &impl Packet, at: u32) -> Option<Class> {
         }
         ICMP | ICMPV6 if !ip.later_fragment => {
             let [kind] = packet.bytes(ip.payload)?;
-            // Destination unreachable and time exceeded.
-            if !(kind == 3 || kind == if ip.protocol == ICMP { 11 } else { 1 }) {
+            // Only "destination unreachable" and "time exceeded" are wanted. They are types 3 and
+            // 11 in ICMP, and types 1 and 3 in ICMPv6.
+            let other_wanted_kind = if ip.protocol == ICMP { 11 } else { 1 };
+            if !(kind == 3 || kind == other_wanted_kind) {
                 return None;
             }
             let quoted = ip.payload + 8;
@@ -125,16 +137,16 @@ pub fn classify(packet: &impl Packet, at: u32) -> Option<Class> {
 /// What a UDP query and its reply have in common on the client's side of any NAT.
 #[derive(Clone, Copy)]
 pub struct Exchange {
-    /// A digest of the client's address and port, and the ID.
+    /// A digest of the client's address and port, and of the DNS message's ID.
     pub tag: u32,
     pub is_reply: bool,
 }
 
-/// The exchange that the IP packet at `at` is part of, if it is plain UDP.
+/// Returns the exchange that the IP packet at `at` is part of, if the packet is plain UDP.
 #[inline(always)]
-pub fn exchange(packet: &impl Packet, at: u32) -> Option<Exchange> {
+pub fn exchange(packet: &impl PacketBytes, at: u32) -> Option<Exchange> {
     let ip: [u8; 10] = packet.bytes(at)?;
-    // Where the last four bytes of each address are, and where UDP starts.
+    // These are the offsets of the last four bytes of each address, and of the UDP header.
     let (source, destination, udp) = match ip {
         [0x45, .., UDP] => (12, 16, 20),
         [0x60..0x70, _, _, _, _, _, UDP, ..] => (20, 36, 40),
@@ -142,14 +154,17 @@ pub fn exchange(packet: &impl Packet, at: u32) -> Option<Exchange> {
     };
     let [a, b, c, d, _, _, _, _, high, low, flags] = packet.bytes(at + udp)?;
     let is_reply = flags & 0x80 != 0;
-    let (address, [e, f]) = if is_reply { (destination, [c, d]) } else { (source, [a, b]) };
+    let client_address = if is_reply { destination } else { source };
+    let client_port = if is_reply { [c, d] } else { [a, b] };
     let mix = |word: u32| (word ^ word >> 15).wrapping_mul(0x9e37_79b1);
-    let client = mix(u32::from_ne_bytes(packet.bytes(at + address)?));
-    Some(Exchange { tag: mix(client ^ u32::from_ne_bytes([e, f, high, low])), is_reply })
+    let client = mix(u32::from_ne_bytes(packet.bytes(at + client_address)?));
+    let port_and_id = u32::from_ne_bytes([client_port[0], client_port[1], high, low]);
+    Some(Exchange { tag: mix(client ^ port_and_id), is_reply })
 }
 
+/// Classifies a UDP packet. A later fragment counts as DNS unless its first fragment was not.
 #[inline(always)]
-fn udp(packet: &impl Packet, ip: &Ip) -> Option<Class> {
+fn udp(packet: &impl PacketBytes, ip: &IpSummary) -> Option<Class> {
     let slot = (ip.datagram >> 1) % FRAGMENT_SLOTS;
     if ip.later_fragment {
         return (*NOT_DNS.get(slot)? != ip.datagram).then_some(Class::Dns(ip.mark));
@@ -167,18 +182,19 @@ fn udp(packet: &impl Packet, ip: &Ip) -> Option<Class> {
     }
 }
 
+/// Reads the IP headers at `at`.
 #[inline(always)]
-fn ip(packet: &impl Packet, at: u32) -> Option<Ip> {
+fn ip(packet: &impl PacketBytes, at: u32) -> Option<IpSummary> {
     let header: [u8; 24] = packet.bytes(at)?;
     let digest = |id: u32, source: usize| {
-        let [a, b, c, d] = [0, 1, 2, 3].map(|i| header[source + i]);
-        (id ^ u32::from_be_bytes([a, b, c, d]).rotate_left(16)) << 1 | 1
+        let address = u32::from_be_bytes([0, 1, 2, 3].map(|i| header[source + i]));
+        (id ^ address.rotate_left(16)) << 1 | 1
     };
     let mark = mark(&header);
     if header[0] >> 4 == 4 {
         let fragment = is_fragment(&header);
         let datagram = if fragment { digest(word(header[4], header[5]).into(), 12) } else { 0 };
-        return Some(Ip {
+        return Some(IpSummary {
             protocol: header[9],
             payload: at + u32::from(header[0] & 0xf) * 4,
             end: at + u32::from(word(header[2], header[3])),
@@ -190,7 +206,7 @@ fn ip(packet: &impl Packet, at: u32) -> Option<Ip> {
     if header[0] >> 4 != 6 {
         return None;
     }
-    let mut ip = Ip {
+    let mut ip = IpSummary {
         protocol: header[6],
         payload: at + 40,
         end: at + 40 + u32::from(word(header[4], header[5])),
@@ -199,7 +215,7 @@ fn ip(packet: &impl Packet, at: u32) -> Option<Ip> {
         later_fragment: false,
     };
     for _ in 0..MAX_EXTENSIONS {
-        // Hop-by-hop, routing and destination options; then the fragment header.
+        // These are the hop-by-hop, routing and destination options headers.
         if !matches!(ip.protocol, 0 | 43 | 60) {
             break;
         }
@@ -207,6 +223,7 @@ fn ip(packet: &impl Packet, at: u32) -> Option<Ip> {
         ip.protocol = next;
         ip.payload += (u32::from(len) + 1) * 8;
     }
+    // The fragment header comes after those.
     if ip.protocol == 44 {
         let [next, _, high, low, a, b, c, d] = packet.bytes(ip.payload)?;
         ip.protocol = next;
@@ -218,6 +235,7 @@ fn ip(packet: &impl Packet, at: u32) -> Option<Ip> {
     Some(ip)
 }
 
+/// Joins two bytes in network order.
 #[inline(always)]
 pub fn word(high: u8, low: u8) -> u16 {
     u16::from_be_bytes([high, low])

@@ -1,5 +1,5 @@
-//! whydns's kernel programs. They copy DNS packets to a ring buffer and decide nothing: every
-//! packet passes on unchanged, and none is pulled or linearised.
+//! These are whydns's kernel programs. They copy DNS packets to a ring buffer and decide nothing:
+//! every packet passes on unchanged, and none is pulled or linearised.
 
 #![no_std]
 #![no_main]

@@ -1,4 +1,4 @@
-//! The ring buffer to the agent, and the count of what did not get into it.
+//! Sends events to the agent through the ring buffer, and counts those that do not get into it.
 
 use core::ffi::c_void;
 
@@ -17,9 +17,11 @@ use crate::{filter::Exchange, share};
 #[map]
 static EVENTS: RingBuf = RingBuf::with_byte_size(RING_BYTES, 0);
 
+/// Each CPU's count of lost events, with an entry for each reason in [`lost`].
 #[map]
 static LOST: PerCpuArray<Loss> = PerCpuArray::with_max_entries(2, 0);
 
+/// A number that the agent raises after each report of loss. See [`Loss::epoch`].
 #[map]
 static EPOCH: Array<u64> = Array::with_max_entries(1, 0);
 
@@ -29,7 +31,8 @@ pub struct Source {
     pub kind: u16,
     pub place: u32,
     pub skb: u64,
-    /// Tells the packet from those around it, at every place. Zero if there is no packet.
+    /// A value that tells the packet from those around it, and that is the same at every place. It
+    /// is zero if there is no packet.
     pub mark: u32,
 }
 
@@ -42,14 +45,15 @@ fn ring() -> *mut c_void {
     (&raw const EVENTS).cast_mut().cast()
 }
 
-/// One of the ring's `BPF_RB_*` figures.
+/// Reads one of the ring's `BPF_RB_*` figures.
 #[inline(always)]
 pub fn query(figure: u32) -> u64 {
     // SAFETY: the helper takes the map's own address.
     unsafe { bpf_ringbuf_query(ring(), figure.into()) }
 }
 
-/// Stamps an event of `len` bytes that will take `room`, unless its pod has used its share.
+/// Makes the header for an event of `len` bytes, which will take `room` bytes in the ring. If the
+/// event's pod has used its share, it counts the event as lost and returns `None`.
 #[inline(always)]
 pub fn admit(
     source: Source,
@@ -97,7 +101,7 @@ impl Admitted {
     }
 }
 
-/// `len`, if it is within `1..=MAX`, in a form whose bounds every verifier can follow.
+/// Returns `len` if it is within `1..=MAX`, in a form whose bounds every verifier can follow.
 #[inline(always)]
 pub fn bounded<const MAX: usize>(len: usize) -> Option<u32> {
     // Older verifiers learn nothing from `!= 0`, so test `len - 1` and add the one back afterwards.
@@ -105,9 +109,11 @@ pub fn bounded<const MAX: usize>(len: usize) -> Option<u32> {
     (below < MAX).then(|| below as u32 + 1)
 }
 
+/// Counts a lost event, and notes its time if it is this CPU's first in this epoch.
 #[inline(always)]
 fn count_loss(why: u32, now: u64) {
-    let (Some(loss), Some(&epoch)) = (LOST.get_ptr_mut(why), EPOCH.get(0)) else { return };
+    let Some(loss) = LOST.get_ptr_mut(why) else { return };
+    let Some(&epoch) = EPOCH.get(0) else { return };
     // SAFETY: the slot is this CPU's own. An interrupt can at worst make it miss one increment,
     // and the count still moves.
     let loss = unsafe { &mut *loss };

@@ -1,4 +1,5 @@
-//! kprobes on the send path: which process asks, and calls that fail before any packet exists.
+//! Probes the send path, to learn which process asks, and to see calls that fail before any packet
+//! exists.
 
 use aya_ebpf::{
     EbpfContext,
@@ -20,6 +21,12 @@ const AF_INET6: u16 = 10;
 const EADDRNOTAVAIL: i32 = 99;
 const ENETUNREACH: i32 = 101;
 
+// These are the offsets of the fields of `sockaddr_in` and `sockaddr_in6`.
+const SOCKADDR_FAMILY: u32 = 0;
+const SOCKADDR_PORT: u32 = 2;
+const SOCKADDR_ADDRESS: u32 = 4;
+const SOCKADDR_ADDRESS6: u32 = 8;
+
 /// Which word of `pt_regs` holds a register, on x86-64 and on arm64. Both layouts are ptrace's ABI.
 type Register = [usize; 2];
 const FIRST: Register = [14, 0];
@@ -34,23 +41,23 @@ struct CallPorts {
     local: u16,
 }
 
-/// On `udp_sendmsg` and `udpv6_sendmsg`.
+/// Runs on entry to `udp_sendmsg` and `udpv6_sendmsg`.
 #[kprobe]
 fn whydns_send(context: ProbeContext) -> u32 {
-    // The destination is the first field of `msghdr`; without one, the socket is connected.
+    // The destination is the first field of `msghdr`. It is null when the socket's peer is meant.
     let name = read(register(&context, SECOND), 0).unwrap_or(0);
     enter_udp(Call { socket: register(&context, FIRST), name });
     0
 }
 
-/// On `ip4_datagram_connect` and `ip6_datagram_connect`.
+/// Runs on entry to `ip4_datagram_connect` and `ip6_datagram_connect`.
 #[kprobe]
 fn whydns_connect(context: ProbeContext) -> u32 {
     enter_udp(Call { socket: register(&context, FIRST), name: register(&context, SECOND) });
     0
 }
 
-/// On `tcp_connect`, which sends the SYN once the socket has its port.
+/// Runs on entry to `tcp_connect`, which sends the SYN once the socket has its port.
 #[kprobe]
 fn whydns_syn(context: ProbeContext) -> u32 {
     let call = Call { socket: register(&context, FIRST), name: 0 };
@@ -60,13 +67,15 @@ fn whydns_syn(context: ProbeContext) -> u32 {
     0
 }
 
-/// On the return from each of the UDP functions above, whose caller still holds the arguments.
+/// Runs on the return from each of the UDP functions above, and reports a call that found no route.
+/// The call's arguments can still be read, because the function's caller still holds them.
 #[kretprobe]
 fn whydns_return(context: RetProbeContext) -> u32 {
     let result = register(&context, RESULT) as i32;
     if (result == -ENETUNREACH || result == -EADDRNOTAVAIL)
         && let Some(call) = calls::take(bpf_get_current_pid_tgid())
-        // Otherwise the call may only be passing on a router's answer to an earlier query.
+        // If an ICMP error is queued, the call may only be passing on a router's answer to an
+        // earlier query.
         && read(call.socket, layout!(sock_errors)) == Some(0_u32)
         && let Some(ports) = dns_ports(call)
     {
@@ -75,20 +84,25 @@ fn whydns_return(context: RetProbeContext) -> u32 {
     0
 }
 
+/// Reads a register of the probed function, on whichever architecture this is.
 #[inline(always)]
 fn register(context: &impl EbpfContext, [x86, arm]: Register) -> u64 {
     // SAFETY: both words are within either architecture's `pt_regs`. The reads are volatile, and
     // both are made, because the verifier allows only constant offsets into a context.
     let word = |at| unsafe { context.as_ptr().cast::<u64>().add(at).read_volatile() };
-    let (x86, arm) = (word(x86), word(arm));
+    let x86 = word(x86);
+    let arm = word(arm);
     if layout!(arm64) == 0 { x86 } else { arm }
 }
 
+/// Handles the start of a UDP send or connect. If the call goes to a DNS port, it is noted for the
+/// return probe, and its process is reported.
 #[inline(always)]
 fn enter_udp(call: Call) {
     let thread = bpf_get_current_pid_tgid();
     let Some(ports) = dns_ports(call) else {
-        // A call that succeeded is still noted, and must not be blamed if this one fails.
+        // The thread's last DNS call is still noted if it succeeded. It is forgotten here, so that
+        // it is not blamed if this call fails.
         calls::take(thread);
         return;
     };
@@ -100,7 +114,8 @@ fn enter_udp(call: Call) {
 /// Reads the ports of a call, if it goes to a DNS port.
 #[inline(always)]
 fn dns_ports(Call { socket, name }: Call) -> Option<CallPorts> {
-    let (base, at) = if name == 0 { (socket, layout!(sock_port)) } else { (name, 2) };
+    let base = if name == 0 { socket } else { name };
+    let at = if name == 0 { layout!(sock_port) } else { SOCKADDR_PORT };
     let destination = u16::from_be(read(base, at)?);
     if !filter::is_dns_port(destination) {
         return None;
@@ -108,14 +123,13 @@ fn dns_ports(Call { socket, name }: Call) -> Option<CallPorts> {
     Some(CallPorts { destination, local: read(socket, layout!(sock_local_port))? })
 }
 
-/// The address that `call` goes to; IPv4 is mapped into IPv6.
+/// Reads the address that a call goes to. An IPv4 address is mapped into IPv6.
 #[inline(always)]
 fn address(Call { socket, name }: Call) -> Option<[u8; 16]> {
-    let (base, family, v4, v6) = if name == 0 {
-        (socket, layout!(sock_family), layout!(sock_address), layout!(sock_address6))
-    } else {
-        (name, 0, 4, 8)
-    };
+    let base = if name == 0 { socket } else { name };
+    let family = if name == 0 { layout!(sock_family) } else { SOCKADDR_FAMILY };
+    let v4 = if name == 0 { layout!(sock_address) } else { SOCKADDR_ADDRESS };
+    let v6 = if name == 0 { layout!(sock_address6) } else { SOCKADDR_ADDRESS6 };
     match read(base, family)? {
         AF_INET => {
             let [a, b, c, d] = read(base, v4)?;
@@ -133,7 +147,7 @@ fn report(call: Call, ports: CallPorts, protocol: u8, unroutable: bool) -> Optio
     // SAFETY: the helper has no preconditions.
     let task = unsafe { bpf_get_current_task() };
     let event = SocketCall {
-        // The group leader's name, since threads are often named after their job.
+        // The name is the group leader's, since threads are often named after their job.
         process: read(read(task, layout!(task_leader))?, layout!(task_name))?,
         address: address(call)?,
         port: ports.destination,

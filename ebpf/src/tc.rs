@@ -1,4 +1,4 @@
-//! The TC programs, for pod interfaces, uplinks and the pod's side of a veth.
+//! Defines the TC programs, which go on pod interfaces, uplinks and the pod's side of a veth.
 
 use aya_ebpf::{
     bindings::__sk_buff, helpers::generated::bpf_skb_load_bytes, macros::classifier,
@@ -8,18 +8,22 @@ use aya_log_ebpf::debug;
 use whydns_common::kind;
 
 use crate::{
-    filter::{self, Class, Packet, TCP, UDP},
+    filter::{self, Class, PacketBytes, TCP, UDP},
     kernel,
     ring::{self, Admitted, Source},
 };
 
-/// `TC_ACT_UNSPEC` and `TCX_NEXT`. `TC_ACT_OK` would end the chain and switch off network policy.
+/// The verdict that lets the next program decide. It is both `TC_ACT_UNSPEC` and `TCX_NEXT`.
+/// `TC_ACT_OK` would end the chain, and so switch off network policy.
 const NEXT: i32 = -1;
+/// The length of an Ethernet header.
 const ETHERNET: u32 = 14;
+/// The most bytes of a packet that are copied.
 const LONGEST: usize = 65_535;
 pub const IPV4: u16 = 0x0800;
 pub const IPV6: u16 = 0x86dd;
 
+/// Defines TC programs, each from its name, the length of its link header and its kind of event.
 macro_rules! programs {
     ($($name:ident: $link_header:expr, $kind:expr;)*) => {$(
         #[classifier]
@@ -40,7 +44,7 @@ programs! {
     whydns_pod: ETHERNET, kind::INSIDE;
 }
 
-impl Packet for TcContext {
+impl PacketBytes for TcContext {
     #[inline(always)]
     fn bytes<const N: usize>(&self, at: u32) -> Option<[u8; N]> {
         let mut bytes = core::mem::MaybeUninit::<[u8; N]>::uninit();
@@ -53,19 +57,22 @@ impl Packet for TcContext {
 }
 
 /// The first bytes of an IP packet, which are read in place without a helper call.
-impl Packet for [u8; 44] {
+impl PacketBytes for [u8; 44] {
     #[inline(always)]
     fn bytes<const N: usize>(&self, at: u32) -> Option<[u8; N]> {
         self.get(at as usize..)?.first_chunk().copied()
     }
 }
 
-/// A function of its own, so that other packets do not pay for saving its registers.
+/// Captures the packet if it is DNS. This is a function of its own, so that packets which are
+/// plainly not DNS do not pay for saving its registers.
 #[inline(never)]
 fn observe<const LINK: u32, const KIND: u16>(skb: *mut __sk_buff) {
     capture::<LINK>(&TcContext::new(skb), KIND);
 }
 
+/// Sends an event with the packet, if it has to do with DNS. `LINK` is the length of the link
+/// header. The result is an `Option` only so that `?` can return early.
 #[inline(always)]
 fn capture<const LINK: u32>(context: &TcContext, kind: u16) -> Option<()> {
     // SAFETY: the kernel passes a valid context.
@@ -84,7 +91,7 @@ fn capture<const LINK: u32>(context: &TcContext, kind: u16) -> Option<()> {
     source.place = if kind == kind::INSIDE {
         kernel::device_namespace(kernel::address(context.skb.skb)?)?
     } else {
-        // SAFETY: as above.
+        // SAFETY: the kernel passes a valid context.
         unsafe { (*context.skb.skb).ifindex }
     };
     let whole = context.len().wrapping_sub(LINK) as usize;
@@ -107,6 +114,7 @@ fn capture<const LINK: u32>(context: &TcContext, kind: u16) -> Option<()> {
     None
 }
 
+/// Sends `event` with the first `len` bytes of the IP packet, in a record that has `ROOM` for them.
 #[inline(always)]
 fn copy<const LINK: u32, const ROOM: usize>(context: &TcContext, event: Admitted, len: usize) {
     event.send::<ROOM>(|room| {
@@ -117,7 +125,7 @@ fn copy<const LINK: u32, const ROOM: usize>(context: &TcContext, event: Admitted
     });
 }
 
-/// The first bytes of the IP packet, if they can be read without a helper call.
+/// Returns the first bytes of the IP packet, if they can be read without a helper call.
 #[inline(always)]
 fn head<const LINK: u32>(context: &TcContext) -> Option<&[u8; 44]> {
     let start = context.data() + LINK as usize;
@@ -131,13 +139,17 @@ fn is_plain_v4(ip: &[u8; 44]) -> bool {
     ip[0] == 0x45 && !filter::is_fragment(ip)
 }
 
-/// Dismisses ordinary TCP and UDP, which is nearly every packet, without a helper call. What is not
-/// IP is of no interest whatever its bytes look like, so the link header need not be asked.
+/// Whether this is ordinary TCP or UDP without a DNS port, as nearly every packet is. It makes no
+/// helper call.
+///
+/// The link header's protocol is not checked. A packet that is not IP is of no interest anyway, so
+/// it does no harm to dismiss one whose bytes happen to look like IP.
 #[inline(always)]
 fn plainly_other<const LINK: u32>(context: &TcContext) -> bool {
     let Some(ip) = head::<LINK>(context) else { return false };
     if ip[0] == 0x45 {
-        // A later fragment has no ports, but one of TCP is not wanted anyway.
+        // A later fragment has no ports where these bytes are. That matters only for UDP, because
+        // later fragments of TCP are not wanted anyway.
         (ip[9] == TCP || ip[9] == UDP && is_plain_v4(ip)) && !filter::may_be_dns(ip[21], ip[23])
     } else {
         ip[0] >> 4 == 6 && matches!(ip[6], TCP | UDP) && !filter::may_be_dns(ip[41], ip[43])
