@@ -1,4 +1,4 @@
-//! Lists what capture cannot see at this moment.
+//! Lists the blind spots, which are what capture cannot see at this moment.
 
 use std::time::Duration;
 
@@ -18,7 +18,7 @@ use super::{
 /// How long lost events stay a blind spot.
 const AFTER_LOSS: Duration = Duration::from_secs(60);
 
-/// `last_loss` is when events were last lost.
+/// Lists the present blind spots. `last_loss` is when events were last lost.
 pub fn spots(
     interfaces: &Interfaces,
     facts: &Facts,
@@ -107,7 +107,7 @@ pub fn spots(
         );
     }
 
-    // A new pod has no process at first, which is no news.
+    // A new pod has no process at first, so it is given time before it counts as a blind spot.
     let settled = || {
         let pods = interfaces
             .pods()

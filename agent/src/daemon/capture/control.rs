@@ -1,4 +1,4 @@
-//! Reaches the capture thread from outside. Its state has no locks: work is sent to it.
+//! Lets other threads reach the capture thread. Its state has no locks, so work is sent to it.
 
 use std::{
     os::fd::{AsFd, BorrowedFd},
@@ -11,11 +11,14 @@ use tokio::sync::oneshot;
 
 use super::Capture;
 
+/// A piece of work that is to run on the capture thread.
 type CaptureJob = Box<dyn FnOnce(&mut Capture) + Send>;
 
+/// A handle by which any thread can send work to the capture thread.
 #[derive(Clone)]
 pub struct Control {
     jobs: mpsc::Sender<CaptureJob>,
+    /// Wakes the capture thread from its `poll` when a job has been sent.
     bell: Arc<EventFd>,
 }
 
@@ -46,6 +49,7 @@ impl Control {
 }
 
 impl Inbox {
+    /// Runs every job that is waiting.
     pub fn run(&self, capture: &mut Capture) {
         let _ = self.bell.read();
         self.jobs.try_iter().for_each(|job| job(capture));
@@ -61,12 +65,13 @@ impl AsFd for Inbox {
 /// A capture that is under way.
 pub struct Running {
     pub control: Control,
+    /// Gives the capture thread's result when that thread ends.
     pub(super) ended: oneshot::Receiver<Result<()>>,
 }
 
 impl Running {
-    /// Lets `work` run, then gives open queries their records and detaches everything.
-    /// It returns early, with the cause, if capture fails.
+    /// Runs `work` while capture goes on. Then it stops capture, which gives open queries their
+    /// records and detaches everything. If capture fails first, it returns early with the cause.
     pub async fn during<T>(mut self, work: impl Future<Output = Result<T>>) -> Result<T> {
         let result = tokio::select! {
             result = work => result,

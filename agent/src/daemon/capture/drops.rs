@@ -1,4 +1,5 @@
-//! Sorts the kernel's drops by cause: from the reason's name, or else the function that dropped.
+//! Finds the cause of each of the kernel's drops, from the name of its reason or else from the
+//! function that dropped the packet.
 
 use std::{
     collections::BTreeMap,
@@ -11,28 +12,33 @@ use std::{
 use whydns_common::Dropped;
 use whydns_core::correlate::DropCause;
 
-/// The code of the functions whose drops have one cause. Empty if `kptr_restrict` hides addresses.
+/// The address ranges of the kernel functions whose drops all have one cause. The list is empty if
+/// `kptr_restrict` hides addresses.
 static FUNCTIONS: LazyLock<Vec<(Range<u64>, DropCause)>> = LazyLock::new(|| {
     File::open("/proc/kallsyms")
         .map(|symbols| functions(BufReader::new(symbols)))
         .unwrap_or_default()
 });
 
+/// The running kernel's drop reasons by number, each with its name and its cause. A reason that is
+/// part of normal working has no cause.
 pub struct Causes(BTreeMap<u32, (&'static &'static str, Option<DropCause>)>);
 
 impl Causes {
     pub fn new(reasons: BTreeMap<u32, String>) -> Self {
-        // Reading every symbol takes too long to be left until the first drop.
+        // Reading every symbol takes too long to be left until the first drop, so it starts now.
         std::thread::spawn(|| LazyLock::force(&FUNCTIONS));
         let entry = |(number, name): (u32, String)| {
-            // A hundred or so names, for the life of the process, which lets events carry them by copy.
+            // The names are leaked so that an event can carry one as a plain pointer. There are
+            // only a hundred or so, and they are needed for the life of the process.
             let name: &'static &'static str = Box::leak(Box::new(&*name.leak()));
             (number, (name, by_name(name)))
         };
         Self(reasons.into_iter().map(entry).collect())
     }
 
-    /// The drop's cause and name; `None` if it is part of normal working.
+    /// Returns the drop's cause and the name of its reason, or `None` if the drop is part of normal
+    /// working.
     pub fn of(&self, dropped: &Dropped) -> Option<(DropCause, Option<&'static &'static str>)> {
         let (name, cause) = match self.0.get(&dropped.reason) {
             Some(&(name, cause)) => (Some(name), cause?),
@@ -44,13 +50,13 @@ impl Causes {
                 .find(|(code, _)| code.contains(&dropped.location))
                 .map(|(_, cause)| *cause)
         };
-        Some((
-            if cause == DropCause::Unexplained { by_function().unwrap_or(cause) } else { cause },
-            name,
-        ))
+        let cause =
+            if cause == DropCause::Unexplained { by_function().unwrap_or(cause) } else { cause };
+        Some((cause, name))
     }
 }
 
+/// Returns the cause that a drop reason stands for, or `None` if it is part of normal working.
 fn by_name(name: &str) -> Option<DropCause> {
     Some(match name {
         "NOT_SPECIFIED" => DropCause::Unexplained,
@@ -65,7 +71,8 @@ fn by_name(name: &str) -> Option<DropCause> {
         | "IPV6DISABLED" => DropCause::Routing,
         "PKT_TOO_BIG" | "FRAG_TOO_FAR" => DropCause::Fragment,
         "XDP" => DropCause::Tc,
-        // The missing fragment was lost elsewhere; the rest are copies, or unread when a socket closed.
+        // A reassembly times out because a fragment was lost elsewhere. The other reasons drop
+        // copies of a packet, or data that was unread when its socket closed.
         "FRAG_REASM_TIMEOUT" | "DUP_FRAG" | "QUEUE_PURGE" | "PACKET_SOCK_ERROR"
         | "SOCKET_CLOSE" | "NO_TX_TARGET" => return None,
         _ if name.ends_with("_CSUM") => DropCause::Checksum,
@@ -77,6 +84,7 @@ fn by_name(name: &str) -> Option<DropCause> {
     })
 }
 
+/// Returns the cause of the drops that a kernel function makes, if they all have the same one.
 fn by_function(name: &str) -> Option<DropCause> {
     Some(match name {
         "nf_hook_slow" | "nft_do_chain" => DropCause::Netfilter,
@@ -93,21 +101,24 @@ fn by_function(name: &str) -> Option<DropCause> {
     })
 }
 
-/// A function ends where the next symbol starts.
+/// Finds the functions whose drops have one cause in the text of `/proc/kallsyms`, and returns the
+/// address range and cause of each. A function ends where the next symbol starts.
 pub fn functions(symbols: impl BufRead) -> Vec<(Range<u64>, DropCause)> {
     let mut found = Vec::new();
-    let mut open = None;
+    // This holds the start and cause of a function whose end has not been reached yet.
+    let mut current = None;
     for line in symbols.lines().map_while(Result::ok) {
         let mut words = line.split_ascii_whitespace();
         let Some(Ok(address)) = words.next().map(|hex| u64::from_str_radix(hex, 16)) else {
             continue;
         };
         let Some(name) = words.nth(1) else { continue };
-        if let Some((start, cause)) = open.take_if(|(start, _)| *start != address) {
+        if let Some((start, cause)) = current.take_if(|(start, _)| *start != address) {
             found.push((start..address, cause));
         }
         // The compiler adds suffixes such as `.constprop.0`.
-        open = open.or(name.split('.').next().and_then(by_function).map(|cause| (address, cause)));
+        let cause = name.split('.').next().and_then(by_function);
+        current = current.or(cause.map(|cause| (address, cause)));
     }
     found
 }

@@ -1,4 +1,5 @@
-//! Brings the engine's facts up to date: from the API server, and from `/proc` when queries call for it.
+//! Brings the engine's facts up to date. They come from the API server, and from `/proc` when
+//! queries call for it.
 
 use std::{sync::Arc, time::Duration};
 
@@ -13,9 +14,10 @@ use crate::daemon::{
     node::{pod, resolv, sysctl},
 };
 
-/// The least time between two looks at `/proc` for the same purpose.
-const BRISK: Duration = Duration::from_millis(40);
+/// The least time between two reads of `/proc` for the same purpose.
+const READ_INTERVAL: Duration = Duration::from_millis(40);
 
+/// The number of DNS ports beyond which no more are learnt from the Service.
 const MAX_PORTS: usize = 16;
 
 impl Capture {
@@ -32,7 +34,7 @@ impl Capture {
         facts.cluster.trouble = view.trouble.unwrap_or_default();
         facts.cluster.pods = view.pods;
         facts.node.group = view.group;
-        // A former target port stays, since old flows may still use it.
+        // Ports are only ever added, because old flows may still use a former target port.
         let targets =
             view.service.iter().flat_map(|service| &service.ports).filter(|_| self.follows_ports);
         for &port in targets {
@@ -49,7 +51,7 @@ impl Capture {
         }
     }
 
-    /// Reads every fact afresh, instead of when a query calls for it.
+    /// Reads every fact afresh, without waiting for a query to call for it.
     pub fn refresh(&mut self) {
         self.interfaces.locate_pods(&mut self.engine.facts);
         self.inspect(|_| true);
@@ -64,22 +66,23 @@ impl Capture {
         })
     }
 
+    /// Whether a new pod's namespace is still being looked for, or its hooks are being held back.
     pub(super) fn pods_are_starting(&self) -> bool {
         let facts = &self.engine.facts;
         let now = now();
-        let unknown = |id: PodId| facts.pods.get(&id).is_some_and(|pod| !pod.entered);
-        self.interfaces.pods().any(|pod| now < pod.appeared + SETTLING && unknown(pod.id))
+        let unlocated = |id: PodId| facts.pods.get(&id).is_some_and(|pod| !pod.entered);
+        self.interfaces.pods().any(|pod| now < pod.appeared + SETTLING && unlocated(pod.id))
             || self.interfaces.is_waiting()
     }
 
     /// Reads what the verdicts of the queries just seen may depend on.
     pub(super) fn gather_facts(&mut self, drained: Drained, now: Time) {
         let wanted = self.engine.take_pods_to_inspect();
-        let urgent = !wanted.is_empty()
+        let wanted_pod_lacks_process = !wanted.is_empty()
             && self.interfaces.pods().any(|pod| wanted.contains(&pod.id) && !pod.has_process());
-        if urgent
+        if wanted_pod_lacks_process
             || (now >= self.searches.next
-                && self.searches.fire(self.pods_are_starting(), now, BRISK))
+                && self.searches.fire(self.pods_are_starting(), now, READ_INTERVAL))
         {
             self.interfaces.locate_pods(&mut self.engine.facts);
         }
@@ -87,10 +90,10 @@ impl Capture {
             self.inspect(|id| wanted.contains(&id));
             self.interfaces.cover_pods(&mut self.engine.facts);
         }
-        if self.conntrack.fire(drained.firewall_drop, now, BRISK) {
+        if self.conntrack.fire(drained.firewall_drop, now, READ_INTERVAL) {
             self.counters.sample_conntrack(self::now, &mut self.engine.facts);
         }
-        if self.sysctls.fire(drained.routing_drop, now, BRISK * 2) {
+        if self.sysctls.fire(drained.routing_drop, now, READ_INTERVAL * 2) {
             self.read_sysctls();
         }
     }

@@ -1,5 +1,5 @@
-//! Puts one TC program first on one interface, checks that it stays there, and takes it off again,
-//! without touching anyone else's.
+//! Puts a TC program first on an interface, checks that it stays there, and takes it off again. It
+//! never touches another owner's programs.
 
 use std::{io, sync::LazyLock};
 
@@ -15,27 +15,48 @@ use super::{
     netlink::Netlink,
 };
 
-/// clsact's first priority. Within one, the newest filter runs first.
+/// The clsact priority that runs first. Within one priority, the newest filter runs first.
 const PRIORITY: u16 = 1;
 
-/// A program on an interface.
+/// One of our programs, attached to one direction of an interface.
 pub enum Hook {
-    /// Detaches when dropped, even by the process dying.
+    /// A tcx link, which detaches when it is dropped or when the process dies.
     Tcx { _link: SchedClassifierLink },
-    /// Must be removed with [`Hooks::vacate`].
+    /// A clsact filter, which must be removed with [`Hooks::vacate`].
     Filter,
 }
 
-/// Where ours stands among an interface's programs.
+/// Where our program stands among those of one direction of an interface. A stranger is a program
+/// that is not any whydns's.
 #[derive(Clone, Copy, Debug)]
 pub struct HookRank {
-    /// No stranger runs before it.
+    /// Whether our program is attached and no stranger runs before it.
     pub first: bool,
+    /// Whether there is any stranger.
     pub strangers: bool,
+    /// Whether a stranger is attached with tcx, where it runs before every clsact filter.
     pub strangers_in_tcx: bool,
 }
 
-/// The TC hooks of the network namespace that it was made in.
+/// Whose a TC program on an interface is.
+#[derive(Clone, Copy, PartialEq)]
+enum Ownership {
+    ThisProcess,
+    OtherWhydns,
+    Stranger,
+}
+
+impl Ownership {
+    fn new(of_whydns: bool, of_this_process: bool) -> Self {
+        match (of_whydns, of_this_process) {
+            (false, _) => Self::Stranger,
+            (true, false) => Self::OtherWhydns,
+            (true, true) => Self::ThisProcess,
+        }
+    }
+}
+
+/// Attaches, checks and removes hooks in the network namespace in which `netlink` was opened.
 pub struct Hooks<'a> {
     pub netlink: &'a mut Netlink,
     pub owner: &'a Owner,
@@ -71,7 +92,8 @@ impl Hooks<'_> {
             NlOptions { priority: PRIORITY, handle: self.owner.handle.into(), classid: None };
         let link =
             program.attach_with_options(&name, direction, TcAttachOptions::Netlink(options))?;
-        // aya would detach by index in whichever namespace it then is. The link owns no resource.
+        // Dropping the link would make aya detach by interface index, in whichever namespace the
+        // thread is in by then. The link owns no resource, so forgetting it leaks nothing.
         std::mem::forget(program.take_link(link)?);
         Ok(Hook::Filter)
     }
@@ -82,26 +104,25 @@ impl Hooks<'_> {
         clsact.clear(|filter| self.owner.owns(filter), self.owner.keeps_qdiscs).map(drop)
     }
 
-    /// `program` is the kernel's ID for ours.
-    pub fn standing(
-        &mut self,
-        program: u32,
-        index: u32,
-        direction: TcAttachType,
-    ) -> Result<HookRank> {
-        // Whether each is mine, and whether it is any whydns's. tcx programs run before filters.
+    /// Finds where our program stands on an interface. `program` is the kernel's ID for it.
+    pub fn rank(&mut self, program: u32, index: u32, direction: TcAttachType) -> Result<HookRank> {
+        // The programs are listed in the order in which they run: tcx first, and then the filters.
         let mut order = Vec::new();
         if kernel_has_tcx() {
             let (_, programs) = SchedClassifier::query_tcx(&name_of(index)?, direction)?;
-            let is_ours = |name: &[u8]| name.starts_with(PREFIX.as_bytes());
-            order.extend(programs.iter().map(|it| (it.id() == program, is_ours(it.name()))));
+            order.extend(programs.iter().map(|it| {
+                Ownership::new(it.name().starts_with(PREFIX.as_bytes()), it.id() == program)
+            }));
         }
-        let strangers_in_tcx = order.iter().any(|(_, ours)| !ours);
+        let strangers_in_tcx = order.contains(&Ownership::Stranger);
         let filters = Clsact { netlink: self.netlink, index }.filters(direction)?;
-        order.extend(filters.iter().map(|it| (self.owner.owns(it), it.program.is_some())));
+        order.extend(
+            filters.iter().map(|it| Ownership::new(it.program.is_some(), self.owner.owns(it))),
+        );
+        let leader = order.iter().find(|&&it| it != Ownership::OtherWhydns);
         Ok(HookRank {
-            first: order.iter().take_while(|(_, ours)| *ours).any(|(mine, _)| *mine),
-            strangers: order.iter().any(|(_, ours)| !ours),
+            first: leader == Some(&Ownership::ThisProcess),
+            strangers: order.contains(&Ownership::Stranger),
             strangers_in_tcx,
         })
     }

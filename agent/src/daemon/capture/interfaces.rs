@@ -1,4 +1,4 @@
-//! Keeps a hook on every interface that matters, and the facts about them up to date.
+//! Keeps hooks on every interface that matters, and keeps the facts about those interfaces current.
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
@@ -26,27 +26,37 @@ use crate::daemon::options::{CaptureOptions, Feature};
 
 /// How long a new pod may take to get its first process.
 pub const SETTLING: Duration = Duration::from_secs(2);
-/// Pod interfaces whose hooks are checked in one round, besides every other interface's.
+/// How many pod interfaces have their hooks checked in one audit. Every other interface is checked
+/// in each audit.
 const PODS_PER_AUDIT: usize = 4;
 
+/// The node's interfaces, and the programs that are attached to them. Dropping it detaches them.
 pub struct Interfaces {
     pub topology: Topology,
     pub places: Places,
+    /// The interfaces that should have hooks, by index.
     pub watched: BTreeMap<u32, Watched>,
     pub programs: Programs,
     pub netlink: Netlink,
     owner: Owner,
-    globs: [Vec<WildMatch>; 2],
+    pod_globs: Vec<WildMatch>,
+    uplink_globs: Vec<WildMatch>,
+    /// Whether hooks are attached with tcx rather than as clsact filters.
     tcx: bool,
-    next_pod: u32,
+    /// The number in the newest [`PodId`].
+    last_pod_id: u32,
+    /// The interface index at which the next audit resumes its round of the pods.
     audit_from: u32,
+    /// The tunnel ports that the kernel programs were last given.
     overlay_ports: Vec<u16>,
-    /// Hooks that had to be attached again, since this was last reset.
+    /// How many times hooks had to be attached again since this count was last reset.
     pub displaced: u64,
 }
 
 impl Interfaces {
     pub fn new(programs: Programs, places: Places, options: &CaptureOptions) -> Result<Self> {
+        let [pod_globs, uplink_globs] = options.globs();
+        let compile = |globs: &[String]| globs.iter().map(|glob| WildMatch::new(glob)).collect();
         Ok(Self {
             topology: Topology::default(),
             places,
@@ -54,25 +64,25 @@ impl Interfaces {
             programs,
             netlink: Netlink::new()?,
             owner: Owner::new(options.keep_qdiscs)?,
-            globs: options
-                .globs()
-                .map(|globs| globs.iter().map(|glob| WildMatch::new(glob)).collect()),
+            pod_globs: compile(&pod_globs),
+            uplink_globs: compile(&uplink_globs),
             tcx: hooks::kernel_has_tcx() && !options.disabled().contains(&Feature::Tcx),
-            next_pod: 0,
+            last_pod_id: 0,
             audit_from: 0,
             overlay_ports: Vec::new(),
             displaced: 0,
         })
     }
 
-    /// The names of the interfaces that are watched: pods', then uplinks, then loopback.
+    /// Lists the names of the attached interfaces: the pods' first, then uplinks, then loopback.
     pub fn names(&self) -> Vec<Arc<str>> {
         let mut attached: Vec<_> = self.watched.values().filter(|it| it.is_attached()).collect();
         attached.sort_by_key(|it| it.role);
         attached.into_iter().map(|it| it.name.clone()).collect()
     }
 
-    /// How many interfaces there are of each role, attached or not.
+    /// Counts the interfaces of each role that are attached, and those that are not. Each item is
+    /// a role, a state and a count.
     pub fn counts(&self) -> Vec<(&'static str, &'static str, u64)> {
         let count = |role, attached| {
             self.watched
@@ -98,7 +108,8 @@ impl Interfaces {
         self.watched.values().any(Watched::is_waiting)
     }
 
-    /// Treats the pods that are here as long started, and attaches to any that was held back.
+    /// Treats the present pods as having started long ago, and attaches the hooks that were held
+    /// back for them.
     pub fn settle(&mut self, facts: &mut Facts) {
         self.watched
             .values_mut()
@@ -107,6 +118,7 @@ impl Interfaces {
         self.attach_waiting(facts);
     }
 
+    /// Tries again to attach the hooks that are being held back for starting pods.
     fn attach_waiting(&mut self, facts: &mut Facts) {
         let waiting: Vec<_> = self
             .watched
@@ -121,9 +133,9 @@ impl Interfaces {
     /// Acts on what has changed in the topology.
     pub fn reconcile(&mut self, facts: &mut Facts) -> Result<()> {
         let changed = std::mem::take(&mut self.topology.changed);
-        let pods_before = self.next_pod;
+        let pods_before = self.last_pod_id;
         for &index in &changed {
-            let role = self.topology.role(index, &self.globs[0], &self.globs[1]);
+            let role = self.topology.role(index, &self.pod_globs, &self.uplink_globs);
             match role {
                 Some(role) => self.watch(index, role, facts),
                 None => self.forget(index, facts),
@@ -140,28 +152,30 @@ impl Interfaces {
         for index in std::mem::take(&mut self.topology.filters_changed) {
             self.audit_one(index, facts);
         }
-        if self.next_pod != pods_before {
+        if self.last_pod_id != pods_before {
             self.locate_pods(facts);
         }
         self.cover_pods(facts);
         Ok(())
     }
 
+    /// Starts to watch an interface in `role`, or updates what is known of it.
     fn watch(&mut self, index: u32, role: Role, facts: &mut Facts) {
         let Some(link) = self.topology.links.get(&index) else { return };
         let name: Arc<str> = printable(&link.name).into();
-        let same = |it: &Watched| {
+        let unchanged = |it: &Watched| {
             it.role == role && it.pod.as_ref().is_none_or(|pod| pod.peer == link.peer)
         };
-        let new = !self.watched.get(&index).is_some_and(same);
+        let is_new = !self.watched.get(&index).is_some_and(unchanged);
         let watched = self.watched.entry(index).or_insert_with(|| Watched::new(link, role));
-        // A veth looks like a pod's until it gets a route. It keeps its hooks through the change.
-        if new {
+        // An uplink that is a veth looks like a pod's interface until it gets a route. It keeps its
+        // hooks when its role changes.
+        if is_new {
             retire(watched, index, &mut self.places, &self.owner, facts);
             watched.pod = (role == Role::Pod).then(|| {
-                self.next_pod += 1;
+                self.last_pod_id += 1;
                 PodSide {
-                    id: PodId(self.next_pod),
+                    id: PodId(self.last_pod_id),
                     appeared: now(),
                     peer: link.peer,
                     namespace: None,
@@ -183,11 +197,12 @@ impl Interfaces {
             }
         };
         self.places.add_interface(index, points);
-        if new {
+        if is_new {
             self.audit_one(index, facts);
         }
     }
 
+    /// Stops watching an interface, and takes its hooks off if it still exists.
     fn forget(&mut self, index: u32, facts: &mut Facts) {
         let Some(mut watched) = self.watched.remove(&index) else { return };
         retire(&mut watched, index, &mut self.places, &self.owner, facts);
@@ -196,7 +211,8 @@ impl Interfaces {
         }
     }
 
-    /// Checks the hooks of every uplink, and of a few pods or of `all`.
+    /// Checks the hooks of the next few settled pods, or of every pod if `all` is set. Every other
+    /// interface is checked each time.
     pub fn audit(&mut self, all: bool, facts: &mut Facts) {
         let is_settled_pod = |it: &Watched| {
             it.role == Role::Pod && it.is_attached() && now() > it.contested + SETTLING * 2
@@ -221,35 +237,37 @@ impl Interfaces {
     /// Attaches whichever of an interface's hooks is missing or no longer first.
     fn audit_one(&mut self, index: u32, facts: &mut Facts) {
         let Some(watched) = self.watched.get_mut(&index) else { return };
-        // A chained CNI plugin such as `bandwidth` fails if it finds a qdisc of ours in its place.
-        // The CNI has finished once the pod has a process.
+        // A chained CNI plugin such as `bandwidth` fails if our qdisc is where it wants its own, so
+        // clsact waits for the CNI to finish. It has finished once the pod has a process.
         let starting = |pod: &PodSide| now() < pod.appeared + SETTLING && !pod.has_process();
         if !self.tcx && watched.pod.as_ref().is_some_and(starting) && !watched.is_attached() {
             return;
         }
-        // Attaching tells netlink, which calls us again; a rival that also wants to be first must
-        // not make that a busy loop. The next round takes it up.
+        // Attaching a filter causes a netlink notification, which leads back here. A rival that
+        // also wants to be first could turn that into a busy loop, so an interface that was just
+        // contested is left to a later audit.
         if now() < watched.contested + Duration::from_millis(500) {
             return;
         }
         let mut hooks = Hooks { netlink: &mut self.netlink, owner: &self.owner };
-        let HookCheck { strangers, displaced: gap, error } =
+        let HookCheck { strangers, displaced, error } =
             watched.ensure(index, &mut hooks, &mut self.programs, self.tcx);
-        // A link that has just gone is no news; netlink is about to say so.
+        // An error on a link that has just gone is not reported. Netlink will soon announce that
+        // the link was deleted.
         if error.is_some() && nix::net::if_::if_indextoname(index).is_err() {
             return;
         }
-        if gap {
+        if displaced {
             tracing::warn!("another program displaced whydns on {}; attached again", watched.name);
             self.displaced += 1;
             watched.contested = now();
         }
-        if gap || (watched.role == Role::Uplink && (error.is_some() || watched.error.is_some())) {
+        let uplink_was_unwatched =
+            watched.role == Role::Uplink && (error.is_some() || watched.error.is_some());
+        if displaced || uplink_was_unwatched {
             // While the hook is still missing, the gap lasts at least until the next audit.
-            facts.losses.add(
-                watched.audited,
-                now() + if error.is_some() { SETTLING } else { Duration::ZERO },
-            );
+            let gap_end = if error.is_some() { now() + SETTLING } else { now() };
+            facts.losses.add(watched.audited, gap_end);
         }
         watched.strangers = strangers;
         watched.error = error;
@@ -270,14 +288,16 @@ impl Interfaces {
         self.attach_waiting(facts);
     }
 
-    /// Goes inside the pods if other TC programs could deliver to them past our hooks.
+    /// Hooks the pods' own ends of their veths, if packets could reach them past the node's ends.
+    /// It notes in `facts` which pods are left exposed without such a hook.
     pub fn cover_pods(&mut self, facts: &mut Facts) {
         facts.node.shares_tc = self.watched.values().any(|it| it.strangers);
         for watched in self.watched.values_mut() {
             let exposed = facts.node.shares_tc || watched.error.is_some();
             let Some(pod) = &mut watched.pod else { continue };
             let Some(known) = facts.pods.get_mut(&pod.id) else { continue };
-            // Kata's runtime needs the pod's ingress qdisc for itself, and has it by the first query.
+            // Kata's runtime needs the pod's ingress qdisc for itself, and has taken it by the time
+            // of the pod's first query. So a clsact filter waits until the pod has been inspected.
             if exposed
                 && pod.hook.is_none()
                 && self.programs.can_enter_pods
@@ -297,7 +317,7 @@ impl Interfaces {
     }
 }
 
-/// Ends an interface's present role.
+/// Ends an interface's present role. If that was a pod's, the pod is marked as gone.
 fn retire(
     watched: &mut Watched,
     index: u32,

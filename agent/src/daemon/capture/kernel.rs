@@ -6,6 +6,7 @@ use anyhow::{Context, Result};
 use btf_rs::{Btf, Struct, Type};
 use whydns_common::Layout;
 
+/// What the running kernel's BTF says about the things that the programs read.
 #[derive(Clone)]
 pub struct Kernel {
     pub layout: Layout,
@@ -45,11 +46,12 @@ impl Kernel {
     }
 }
 
+/// Lists the types that are called `name`.
 fn named(btf: &Btf, name: &str) -> impl Iterator<Item = Type> + use<> {
     btf.resolve_types_by_name(name).into_iter().flatten()
 }
 
-/// The struct or union behind any typedefs and qualifiers.
+/// Finds the struct or union behind any typedefs and qualifiers.
 fn composite(btf: &Btf, mut of: Type) -> Option<Struct> {
     loop {
         match of {
@@ -62,7 +64,7 @@ fn composite(btf: &Btf, mut of: Type) -> Option<Struct> {
     }
 }
 
-/// The byte offset of `struct.field.field`.
+/// Finds the byte offset of a field, given by a path of the form `struct.field.field`.
 fn offset(btf: &Btf, path: &str) -> Option<u32> {
     let mut steps = path.split('.');
     let outer = named(btf, steps.next()?).find(|it| matches!(it, Type::Struct(_)))?;
@@ -73,7 +75,7 @@ fn offset(btf: &Btf, path: &str) -> Option<u32> {
     Some(bits / 8)
 }
 
-/// A field's bit offset and type, looking through anonymous structs and unions.
+/// Finds a field's bit offset and type, looking through anonymous structs and unions.
 fn member(btf: &Btf, of: &Struct, field: &str) -> Option<(u32, Type)> {
     of.members.iter().find_map(|candidate| {
         let inner = btf.resolve_chained_type(candidate).ok()?;
@@ -85,10 +87,11 @@ fn member(btf: &Btf, of: &Struct, field: &str) -> Option<(u32, Type)> {
     })
 }
 
+/// Counts the arguments of the `kfree_skb` tracepoint.
 fn drop_arguments(btf: &Btf) -> Option<u32> {
     let typedef = named(btf, "btf_trace_kfree_skb").next()?;
     btf.chained_type_iter(typedef.as_btf_type()?).find_map(|inner| match inner {
-        // The first parameter is the tracepoint's own.
+        // The first parameter is the tracepoint's private data, which a program does not get.
         Type::FuncProto(function) => Some(function.parameters.len() as u32 - 1),
         _ => None,
     })

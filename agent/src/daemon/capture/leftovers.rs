@@ -1,4 +1,5 @@
-//! Removes the clsact filters of whydns processes that have died. tcx programs go with their process.
+//! Removes the clsact filters of whydns processes that have died. tcx programs need no such
+//! cleaning, because the kernel detaches them when their process ends.
 
 use std::io;
 
@@ -12,8 +13,8 @@ use super::{
 };
 use crate::daemon::node::namespaces;
 
-/// Cleans the node and its pods, and returns how many filters it removed. Whoever is about to
-/// attach should `keep_qdiscs`.
+/// Cleans the node and its pods, and returns how many filters it removed. A caller that is about to
+/// attach should set `keep_qdiscs`, because replacing a qdisc stops its interface for a moment.
 pub fn remove_leftovers(keep_qdiscs: bool) -> Result<usize> {
     privileges::check()?;
     let mut node = Netlink::new()?;
@@ -23,7 +24,8 @@ pub fn remove_leftovers(keep_qdiscs: bool) -> Result<usize> {
     };
     let mut removed = sweep(open()?, false, keep_qdiscs).context("cannot remove old TC filters")?;
     for namespace in namespaces::scan().into_values().filter(|it| it.inode != own) {
-        // The socket goes on speaking to the pod's namespace from ours.
+        // A netlink socket stays in the namespace in which it was opened, so the pod can be swept
+        // from the node's namespace.
         if pods::namespace_id(&mut node, &namespace).is_some()
             && let Ok(Ok(inside)) = namespace.visit(open)
         {
@@ -33,12 +35,14 @@ pub fn remove_leftovers(keep_qdiscs: bool) -> Result<usize> {
     Ok(removed)
 }
 
+/// Removes the orphaned filters from the interfaces of one namespace, and returns how many.
 fn sweep(
     (mut netlink, indexes): (Netlink, Vec<u32>),
     in_pod: bool,
     keep_qdiscs: bool,
 ) -> io::Result<usize> {
-    // A neighbouring namespace may be another node, whose own agent we cannot see.
+    // What looks like a pod may be another node, whose agent's claims cannot be seen from here. So
+    // only the pod-side program is removed in a pod, and only the other programs on the node.
     let left_over = |filter: &TcFilter| {
         (filter.program.as_deref() == Some(pods::PROGRAM)) == in_pod && filter.is_orphaned()
     };

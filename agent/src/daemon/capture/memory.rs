@@ -5,7 +5,8 @@
 use anyhow::Result;
 use whydns_common::RING_BYTES;
 
-/// Gives each large table a mapping of its own, which grows without a copy and goes when it is freed.
+/// Makes the allocator give each large table a mapping of its own. Such a mapping grows without a
+/// copy, and goes back to the kernel when it is freed.
 pub fn prepare() {
     #[cfg(target_env = "gnu")]
     // SAFETY: it takes no pointer, and only changes how later requests are met.
@@ -14,7 +15,7 @@ pub fn prepare() {
     }
 }
 
-/// Returns the rest of what is free to the kernel.
+/// Returns the heap's free memory to the kernel.
 pub fn release() {
     #[cfg(target_env = "gnu")]
     // SAFETY: it takes no pointer, and may be called at any time.
@@ -23,30 +24,33 @@ pub fn release() {
     }
 }
 
-/// Runs `work` on a thread with a heap of its own, and returns a copy of its result. What lives on
-/// is then not scattered among the megabytes that `work` used, each piece holding a page.
-pub fn apart<T: Clone + Send>(work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
-    let theirs = std::thread::scope(|scope| scope.spawn(work).join())
+/// Runs `work` on a thread with a heap of its own, and returns a copy of its result. Without the
+/// copy, the result would be scattered among the megabytes that `work` used, and each piece of it
+/// would keep a page resident.
+pub fn on_separate_heap<T: Clone + Send>(work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+    let original = std::thread::scope(|scope| scope.spawn(work).join())
         .unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
-    let result = Ok(theirs.clone());
-    drop(theirs);
+    let copy = original.clone();
+    drop(original);
     release();
-    result
+    Ok(copy)
 }
 
-/// The ring is mapped twice in a row, so that a record can run past its end, and so it counts twice
-/// as resident. This lets go of the part of the second mapping that no record is long enough to reach.
+/// Stops the ring from counting twice as resident memory.
+///
+/// The ring is mapped twice in a row, so that a record can run past its end. This lets go of the
+/// part of the second mapping that no record is long enough to reach.
 pub fn count_ring_once() -> Option<()> {
     const RING: usize = RING_BYTES as usize;
-    /// Twice the longest record, and a multiple of every page size.
+    /// How much of the second mapping is kept. It is twice the longest record, and a multiple of
+    /// every page size.
     const REACH: usize = 128 << 10;
     let maps = std::fs::read_to_string("/proc/self/maps").ok()?;
     let end = maps.lines().filter(|line| line.ends_with("bpf-map")).find_map(|line| {
         let (start, end) = line.split(' ').next()?.split_once('-')?;
-        let [start, end] = [start, end].map(|hex| usize::from_str_radix(hex, 16).ok());
-        end.filter(|end| {
-            start.is_some_and(|start| (2 * RING..2 * RING + REACH).contains(&(end - start)))
-        })
+        let start = usize::from_str_radix(start, 16).ok()?;
+        let end = usize::from_str_radix(end, 16).ok()?;
+        (2 * RING..2 * RING + REACH).contains(&(end - start)).then_some(end)
     })?;
     // SAFETY: the range is the end of the ring's read-only second mapping, which is never read: a
     // record starts within the first. The pages themselves are the kernel's, and stay.

@@ -1,5 +1,5 @@
-//! Live capture: loads the kernel programs, keeps them attached as interfaces come and go, drains
-//! the ring into the engine, and counts what was lost.
+//! Captures live traffic. It loads the kernel programs, keeps them attached as interfaces come and
+//! go, drains the ring into the engine, and counts what was lost.
 //!
 //! [`Capture::start`] runs all of that on a thread of its own, and gives a [`Control`] to reach it.
 

@@ -1,4 +1,4 @@
-//! A small synchronous rtnetlink client.
+//! Talks to the kernel over rtnetlink, with a small synchronous client.
 
 use std::{
     io,
@@ -16,10 +16,12 @@ use nix::{
     sys::socket::{setsockopt, sockopt},
 };
 
-/// More than the kernel puts in one datagram.
+/// The size of the receive buffer, which is more than the kernel puts in one datagram.
 const DATAGRAM: usize = 64 << 10;
+/// How often a dump is tried before an inconsistent answer is accepted.
 const DUMP_ATTEMPTS: usize = 8;
 
+/// An rtnetlink socket, which serves either for requests or for notifications.
 pub struct Netlink {
     socket: Socket,
     buffer: Vec<u8>,
@@ -31,7 +33,7 @@ pub struct Netlink {
 }
 
 impl Netlink {
-    /// A socket for requests, in this thread's network namespace.
+    /// Opens a socket for requests, in this thread's network namespace.
     pub fn new() -> io::Result<Self> {
         let mut socket = Socket::new(NETLINK_ROUTE)?;
         socket.bind_auto()?;
@@ -44,7 +46,7 @@ impl Netlink {
         })
     }
 
-    /// A socket that is told of changes to links, addresses, routes and TC.
+    /// Opens a socket that is told of changes to links, addresses, routes and TC.
     pub fn watcher() -> io::Result<Self> {
         let this = Self::new()?;
         for group in [
@@ -57,17 +59,17 @@ impl Netlink {
         ] {
             this.socket.add_membership(group)?;
         }
-        // Only an optimisation: an overrun leads to a resync.
+        // The larger buffer is only an optimisation. After an overrun, everything is read again.
         let _ = setsockopt(&this.socket, sockopt::RcvBufForce, &(1 << 20));
         this.socket.set_non_blocking(true)?;
         Ok(this)
     }
 
-    /// The changes that are waiting, or `None` if the kernel had to drop some.
+    /// Takes the changes that are waiting. Returns `None` if the kernel had to drop some.
     pub fn changes(&mut self) -> io::Result<Option<Vec<Message>>> {
         let mut changes = Vec::new();
         let mut complete = true;
-        // Bounded, so that a storm of route changes cannot starve the ring.
+        // The loop is bounded, so that a storm of route changes cannot keep the ring from being read.
         for _ in 0..4096 {
             match self.receive() {
                 Ok(messages) => {
@@ -86,8 +88,9 @@ impl Netlink {
         Ok(complete.then_some(changes))
     }
 
+    /// Lists one of the kernel's tables.
     pub fn dump(&mut self, message: Message) -> io::Result<Vec<Message>> {
-        // A table that changes while it is listed can skip entries that did not change.
+        // If a table changes while it is listed, the list can miss entries that did not change.
         for _ in 1..DUMP_ATTEMPTS {
             let answers = self.exchange(message.clone(), NLM_F_DUMP)?;
             if !self.interrupted {
@@ -105,6 +108,7 @@ impl Netlink {
         self.exchange(message, NLM_F_ACK | NLM_F_CREATE).map(drop)
     }
 
+    /// Sends a request, and gathers its answers until the kernel says that it has finished.
     fn exchange(&mut self, message: Message, flags: u16) -> io::Result<Vec<Message>> {
         self.sequence = self.sequence.wrapping_add(1);
         self.interrupted = false;
@@ -136,6 +140,7 @@ impl Netlink {
         }
     }
 
+    /// Reads one datagram, and returns those of its messages that can be decoded.
     fn receive(&mut self) -> io::Result<Vec<NetlinkMessage<Message>>> {
         self.buffer.clear();
         while let Err(error) = self.socket.recv(&mut self.buffer, 0) {
@@ -153,7 +158,7 @@ impl Netlink {
                 Ok(message) => messages.push(message),
                 Err(error) => {
                     self.skipped += 1;
-                    // Once is enough: the same message comes with every audit.
+                    // Only the first is logged, because the same message comes with every audit.
                     if self.skipped == 1 {
                         tracing::warn!("skipped a netlink message that cannot be read: {error}");
                     }

@@ -5,30 +5,36 @@ use std::time::Duration;
 use whydns_common::RING_BYTES;
 use whydns_core::time::Time;
 
-/// While someone reads records, each of which is due within 100 ms and is held for 30 of them.
-const READ: Duration = Duration::from_millis(25);
-/// Otherwise only findings have a deadline, of 250 ms.
-const UNREAD: Duration = Duration::from_millis(50);
-/// The pause in which the ring fills this far, so that the traffic can grow sixfold unharmed.
+/// The longest pause while someone reads records. Each record is due within 100 ms, and is held
+/// back for 30 ms of that.
+const WITH_READERS: Duration = Duration::from_millis(25);
+/// The longest pause while nobody reads records. Only findings have a deadline then, of 250 ms.
+const WITHOUT_READERS: Duration = Duration::from_millis(50);
+/// How many bytes the ring should take in during one pause. At an eighth of the ring, traffic can
+/// grow sixfold before any of it is refused.
 const FILL: f64 = RING_BYTES as f64 / 8.0;
 
+/// Measures how fast the ring fills, in order to choose the pause before the next pass.
 #[derive(Default)]
 pub struct Pace {
+    /// When the ring was last emptied.
     emptied: Time,
+    /// How much has been read from the ring since then.
     bytes: usize,
 }
 
 impl Pace {
-    /// The longest that anything which is due may wait.
+    /// Returns the longest pause that still meets the deadlines of records and findings.
     pub fn longest(has_readers: bool) -> Duration {
-        if has_readers { READ } else { UNREAD }
+        if has_readers { WITH_READERS } else { WITHOUT_READERS }
     }
 
+    /// Notes that a pass has read `bytes` from the ring.
     pub fn took(&mut self, bytes: usize) {
         self.bytes += bytes;
     }
 
-    /// How long to pause, now that the ring has been emptied.
+    /// Notes that the ring has been emptied, and returns how long to pause.
     pub fn pause(&mut self, now: Time, has_readers: bool) -> Duration {
         let Self { emptied, bytes } = std::mem::replace(self, Self { emptied: now, bytes: 0 });
         let longest = Self::longest(has_readers);

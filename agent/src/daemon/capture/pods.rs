@@ -1,4 +1,5 @@
-//! The far side of each pod interface: its namespace, and the hook that we may need inside it.
+//! Deals with the far side of each pod interface. It finds the pod's namespace, and manages the
+//! hook that may be needed inside it.
 
 use std::{collections::BTreeMap, os::fd::AsRawFd};
 
@@ -18,19 +19,23 @@ use super::{
 };
 use crate::daemon::node::namespaces::{self, Namespace};
 
+/// The name of the program that goes on the pod's own end of the veth.
 pub const PROGRAM: &str = "whydns_pod";
 
+/// What is at the far end of a pod interface.
 pub struct PodSide {
     pub id: PodId,
-    /// Zero if it was here before whydns.
+    /// When the interface appeared, or zero if it was there before whydns started.
     pub appeared: Time,
-    /// The ID that the node knows its namespace by, and the veth's index there.
+    /// The ID by which the node knows the pod's namespace, and the index of the veth's end there.
     pub peer: Option<(i32, u32)>,
+    /// The pod's namespace, once it has been found.
     pub namespace: Option<Namespace>,
+    /// The hook on the pod's own end of the veth, if one was needed.
     pub hook: Option<Hook>,
 }
 
-/// The ID that the node knows `namespace` by, which it has only if a link leads there.
+/// Returns the ID by which the node knows `namespace`. There is one only if a link leads there.
 pub fn namespace_id(netlink: &mut Netlink, namespace: &Namespace) -> Option<i32> {
     let file = namespace.open().ok()?;
     let mut message = NsidMessage::default();
@@ -50,7 +55,7 @@ pub fn locate<'a>(netlink: &mut Netlink, pods: impl Iterator<Item = &'a mut PodS
     let (known, unknown): (Vec<_>, Vec<_>) = pods.partition(|pod| pod.namespace.is_some());
     let mut by_id = BTreeMap::new();
     for pod in known {
-        // One without a process for now keeps its inode, by which its drops are known.
+        // A namespace that has no process at present is kept, since drops are known by its inode.
         if let Some(fresh) = pod.namespace.as_ref().and_then(|old| all.remove(&old.inode)) {
             pod.namespace = Some(fresh);
         }
@@ -89,6 +94,7 @@ impl PodSide {
         Ok(())
     }
 
+    /// Removes the hook from the pod's own end of the veth.
     pub fn leave(&mut self, owner: &Owner) {
         if let (Some(Hook::Filter), Some(namespace), Some((_, index))) =
             (self.hook.take(), &self.namespace, self.peer)

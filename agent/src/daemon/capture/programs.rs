@@ -1,4 +1,5 @@
-//! Loads the kernel programs. TC is required; each of the others says why it cannot run.
+//! Loads the kernel programs. The TC programs are required. Any other that cannot run becomes a
+//! blind spot, which says why.
 
 use std::{error::Error, io};
 
@@ -20,10 +21,11 @@ use whydns_core::diagnose::{BlindCode, BlindSpot};
 use super::{drops::Causes, kernel::Kernel, memory, places::Places, privileges, ring::Ring};
 use crate::daemon::options::Feature;
 
-/// Built from `ebpf/` by `cargo xtask ebpf`.
+/// The eBPF object, which `cargo xtask ebpf` builds from `ebpf/`.
 static OBJECT: &[u8] = aya::include_bytes_aligned!("../../../bpf/whydns.o");
 
-/// Each kprobe program, with the functions that it goes on. IPv6's may be absent.
+/// Each kprobe program, with the kernel functions that it must go on, and then IPv6's functions,
+/// which a kernel may lack.
 const KPROBES: [(&str, &[&str], &[&str]); 4] = [
     ("whydns_send", &["udp_sendmsg"], &["udpv6_sendmsg"]),
     ("whydns_connect", &["ip4_datagram_connect"], &["ip6_datagram_connect"]),
@@ -35,24 +37,31 @@ const KPROBES: [(&str, &[&str], &[&str]); 4] = [
     ),
 ];
 
+/// The loaded kernel programs, and what they are able to see on this kernel.
 pub struct Programs {
     ebpf: Ebpf,
     /// The kernel's ID for each TC program that has been asked for, by the program's name.
     classifier_ids: HashMap<&'static str, u32>,
+    /// The map that tells the programs which ports matter. Its one value is a [`Ports`].
     ports: Array<MapData, [u8; size_of::<Ports>()]>,
     log: EbpfLogger<&'static dyn log::Log>,
+    /// Whether the drop tracepoint is attached.
     pub sees_drops: bool,
     /// Whether the program for the pod's side of a veth can tell namespaces apart.
     pub can_enter_pods: bool,
+    /// The blind spots that come from programs which could not run in full.
     pub blind_spots: Vec<BlindSpot>,
 }
 
 impl Programs {
+    /// Loads the programs, and attaches the drop tracepoint and the kprobes where that is possible.
+    /// The TC programs are attached later, to each interface.
     pub fn load(disabled: &[Feature]) -> Result<(Self, Ring, Places)> {
         privileges::check()?;
         memory::prepare();
-        // Before 5.11 maps count against the first limit. Each tcx hook is a descriptor.
+        // Before Linux 5.11, maps count against the limit on locked memory.
         let _ = setrlimit(Resource::RLIMIT_MEMLOCK, RLIM_INFINITY, RLIM_INFINITY);
+        // Each tcx hook takes a file descriptor.
         let _ = getrlimit(Resource::RLIMIT_NOFILE)
             .and_then(|(_, hard)| setrlimit(Resource::RLIMIT_NOFILE, hard, hard));
 
@@ -63,7 +72,8 @@ impl Programs {
                 Ok(())
             }
         };
-        let mut kernel = allowed(Feature::Btf).and_then(|()| memory::apart(Kernel::read));
+        let mut kernel =
+            allowed(Feature::Btf).and_then(|()| memory::on_separate_heap(Kernel::read));
         if let (Ok(kernel), Err(_)) = (&mut kernel, allowed(Feature::DropReasons)) {
             kernel.layout.drop_arguments = 2;
         }
@@ -129,7 +139,8 @@ impl Programs {
         Ok((programs, ring, places))
     }
 
-    /// A TC program and its ID. It is loaded on first use: most nodes never need some of them.
+    /// Returns a TC program and the kernel's ID for it. The program is loaded on first use, because
+    /// most nodes never need some of them.
     pub fn classifier(&mut self, name: &'static str) -> Result<(&mut SchedClassifier, u32)> {
         let classifier = program::<SchedClassifier>(&mut self.ebpf, name)?;
         if let Some(&id) = self.classifier_ids.get(name) {
@@ -151,6 +162,7 @@ impl Programs {
         })
     }
 
+    /// Tells the programs the outer ports of the node's VXLAN and Geneve devices.
     pub fn set_overlay_ports(&mut self, overlay: &[u16]) -> Result<()> {
         self.change_ports(|ports| ports.overlay = set_of(overlay))
     }
@@ -173,6 +185,7 @@ fn set_of(ports: &[u16]) -> PortSet {
     bits
 }
 
+/// Finds the program called `name` in the object, as a program of type `P`.
 fn program<'a, P>(ebpf: &'a mut Ebpf, name: &str) -> Result<&'a mut P>
 where
     &'a mut P: TryFrom<&'a mut aya::programs::Program, Error = aya::programs::ProgramError>,
@@ -183,6 +196,7 @@ where
         .try_into()?)
 }
 
+/// Loads and attaches the drop tracepoint's program.
 fn trace_drops(ebpf: &mut Ebpf) -> Result<()> {
     let tracepoint = program::<RawTracePoint>(ebpf, "whydns_drop")?;
     tracepoint.load()?;
@@ -190,10 +204,11 @@ fn trace_drops(ebpf: &mut Ebpf) -> Result<()> {
     Ok(())
 }
 
+/// Loads and attaches the kprobes.
 fn probe_sends(ebpf: &mut Ebpf) -> Result<()> {
     let known = cfg!(any(target_arch = "x86_64", target_arch = "aarch64"));
     ensure!(known, "the programs do not know this architecture's registers");
-    // Without this, aya would fall back on tracefs, whose probes outlive a crash.
+    // Without this event source, aya would fall back on tracefs, whose probes outlive a crash.
     std::fs::metadata("/sys/bus/event_source/devices/kprobe")
         .context("the kernel has no kprobe events")?;
     for (name, required, optional) in KPROBES {
@@ -209,7 +224,7 @@ fn probe_sends(ebpf: &mut Ebpf) -> Result<()> {
     Ok(())
 }
 
-/// Says why the kernel would not take the programs.
+/// Turns an error from loading into one that says why the kernel refused the programs.
 fn refused(error: impl Error + Send + Sync + 'static) -> anyhow::Error {
     let error = anyhow::Error::new(error);
     let errno = error

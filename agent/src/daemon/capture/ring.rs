@@ -1,4 +1,4 @@
-//! Reads events from the ring buffer, and the count of those that did not fit.
+//! Reads events from the ring buffer, and counts those that did not get into it.
 
 use std::os::fd::{AsFd, BorrowedFd};
 
@@ -14,22 +14,27 @@ use whydns_core::{
 
 use super::{drops::Causes, places::Places};
 
+/// An event from the kernel programs, in the form that the engine takes.
 pub enum RingEvent<'a> {
     Packet(Sighting<'a>),
     Socket(SocketUse),
 }
 
+/// The agent's end of the ring buffer.
 pub struct Ring {
     events: RingBuf<MapData>,
+    /// The kernel's `LOST` map, which has the words of a [`Loss`] for each CPU and kind of loss.
     lost: PerCpuArray<MapData, [u64; 3]>,
+    /// The kernel's `EPOCH` map. Raising its value makes each CPU note the time of its next loss.
     epochs: Array<MapData, u64>,
     causes: Causes,
+    /// The value that was last written to `epochs`.
     epoch: u64,
     /// Each CPU's counts when they were last read, for each kind of loss.
     counted: [Vec<u64>; 2],
 }
 
-/// How many events were missed, and when the first was.
+/// How many events were missed and when the first of them was, or `None` if none was missed.
 pub type Missed = Option<(u64, Time)>;
 
 /// What a pass over the ring found.
@@ -39,8 +44,9 @@ pub struct Drained {
     pub bytes: usize,
     /// The time of the last event, if more are waiting behind it.
     pub unfinished: Option<Time>,
-    /// Whether there was a drop that the node's counters or settings may explain.
+    /// Whether netfilter dropped a packet, which conntrack's counters may explain.
     pub firewall_drop: bool,
+    /// Whether routing dropped a packet, which the node's sysctls may explain.
     pub routing_drop: bool,
 }
 
@@ -86,7 +92,8 @@ impl Ring {
         drained
     }
 
-    /// What has been missed since this was last asked: for lack of room, and for lack of a share.
+    /// Returns the events that were missed since the last call: first those for which the ring had
+    /// no room, and then those whose pod had used its share.
     pub fn take_missed(&mut self) -> Result<(Missed, Missed)> {
         let missed = (self.missed(lost::FULL)?, self.missed(lost::REFUSED)?);
         if missed != (None, None) {
@@ -96,6 +103,7 @@ impl Ring {
         Ok(missed)
     }
 
+    /// Returns what all CPUs have added to one entry of the `LOST` map since it was last read.
     fn missed(&mut self, why: u32) -> Result<Missed> {
         let per_cpu = self.lost.get(&why, 0)?;
         let counted = &mut self.counted[why as usize];
@@ -103,7 +111,8 @@ impl Ring {
         let mut total = None;
         for (&words, counted) in per_cpu.iter().zip(counted) {
             let loss: Loss = bytemuck::cast(words);
-            if let more @ 1.. = loss.count.abs_diff(std::mem::replace(counted, loss.count)) {
+            let previous = std::mem::replace(counted, loss.count);
+            if let more @ 1.. = loss.count.abs_diff(previous) {
                 let (count, since) = total.unwrap_or((0, Time::NEVER));
                 total = Some((count + more, since.min(Time(loss.since))));
             }
@@ -118,11 +127,14 @@ impl AsFd for Ring {
     }
 }
 
+/// Reads a `T` from the start of `bytes`, and returns it with the bytes that follow.
 fn split<T: AnyBitPattern>(bytes: &[u8]) -> Option<(T, &[u8])> {
     let (head, rest) = bytes.split_at_checked(size_of::<T>())?;
     Some((pod_read_unaligned(head), rest))
 }
 
+/// Decodes an event. Returns `None` if its place is unknown, if it is malformed, or if it is a drop
+/// that is part of normal working.
 fn decode<'a>(
     header: &Header,
     body: &'a [u8],

@@ -1,4 +1,4 @@
-//! The capture thread's loop.
+//! Runs the capture thread's loop, which drains the ring, follows links and does periodic chores.
 
 use std::{os::fd::AsFd, time::Duration};
 
@@ -40,36 +40,46 @@ use crate::{
     protocol::subscriber::Subscriber,
 };
 
-/// Events in one pass, so that a flood leaves time for everything else.
+/// The most events that one pass reads, so that a flood leaves time for everything else.
 const PASS: usize = 8192;
 /// How far an event's timestamp can precede its appearance in the ring.
 const SLACK: Duration = Duration::from_millis(2);
+/// How often the periodic chores are done.
 const CHORES: Duration = Duration::from_secs(1);
 /// The least time between two checks of every pod's hooks.
 const FULL_AUDIT: Duration = Duration::from_secs(10);
 /// How often free memory is given back.
 const TRIM: Duration = Duration::from_secs(10);
 
-/// The clock that the kernel programs stamp events with.
+/// Reads the clock with which the kernel programs stamp events.
 pub fn now() -> Time {
     Time(0) + clock_gettime(ClockId::CLOCK_MONOTONIC).map(Duration::from).unwrap_or_default()
 }
 
+/// All the state of a live capture. Only the capture thread touches it.
 pub struct Capture {
     pub engine: Engine,
     pub hub: Hub,
     pub(super) interfaces: Interfaces,
     ring: Ring,
+    /// The socket on which netlink announces changes.
     watcher: Netlink,
     pub(super) counters: Counters,
+    /// When every hook was in place. Earlier events are ignored.
     started: Time,
+    /// When events were last lost.
     last_loss: Option<Time>,
     pace: Pace,
     chores: Throttle,
+    /// Limits the checks of every pod's hooks.
     full_audit: Throttle,
+    /// Limits how often free memory is given back.
     trims: Throttle,
+    /// Limits the searches for the namespaces of starting pods.
     pub(super) searches: Throttle,
+    /// Limits the reads of conntrack's counters that drops call for.
     pub(super) conntrack: Throttle,
+    /// Limits the reads of sysctls that drops call for.
     pub(super) sysctls: Throttle,
     /// Whether the DNS Service's target ports are captured too.
     pub(super) follows_ports: bool,
@@ -111,7 +121,7 @@ impl Capture {
             facts.cluster.contact = Contact::Starting;
         }
 
-        // Subscribed before the first dump, so that nothing falls between the two.
+        // The subscription comes before the first dump, so that no change falls between the two.
         let watcher = Netlink::watcher().context("cannot watch interfaces over netlink")?;
         let mut interfaces = Interfaces::new(programs, places, options)?;
         interfaces
@@ -139,7 +149,8 @@ impl Capture {
             follows_ports: options.ports().is_none(),
             stopping: false,
         };
-        // What came before every hook was in place is half a story.
+        // Events from before every hook was in place are thrown away, because their queries would
+        // have sightings missing.
         capture.ring.drain(
             whydns_common::RING_BYTES as usize / 64,
             &capture.interfaces.places,
@@ -156,16 +167,18 @@ impl Capture {
         self.stopping = true;
     }
 
+    /// Starts to send records to a new reader.
     pub fn subscribe(&mut self, subscriber: Subscriber) {
         self.refresh_blind_spots();
         self.hub.subscribe(subscriber, self.interfaces.names(), &mut self.engine);
     }
 
-    /// How many interfaces there are of each role and state.
+    /// Counts the interfaces of each role and state.
     pub fn interface_counts(&self) -> Vec<(&'static str, &'static str, u64)> {
         self.interfaces.counts()
     }
 
+    /// Makes passes until capture is stopped, and then reads what is left in the ring.
     fn run(&mut self, inbox: &Inbox) -> Result<()> {
         let mut links_changed = true;
         while !self.stopping {
@@ -181,7 +194,8 @@ impl Capture {
             };
             let mut fds = [self.watcher.as_fd(), inbox.as_fd(), self.ring.as_fd()]
                 .map(|fd| PollFd::new(fd, PollFlags::POLLIN));
-            // The ring wakes us only from idleness; under load that would be once for each packet.
+            // The ring is polled only when it was empty. Under load it would wake this thread once
+            // for each packet.
             let watched = if drained.events > 0 { 2 } else { 3 };
             match poll(&mut fds[..watched], PollTimeout::try_from(wait).unwrap_or(PollTimeout::MAX))
             {
@@ -219,7 +233,8 @@ impl Capture {
             self.note_missed()?;
         }
         self.pace.took(drained.bytes);
-        // After the drain, so that a pod's last packets are still known to be its own.
+        // Links are followed after the drain, so that the last packets of a pod that has gone are
+        // still known to be its own.
         if links_changed {
             self.follow_links()?;
         }
@@ -239,6 +254,7 @@ impl Capture {
         Ok(drained)
     }
 
+    /// Tells the engine and the readers of the events that did not get into the ring.
     fn note_missed(&mut self) -> Result<()> {
         let (lost, refused) = self.ring.take_missed()?;
         if let Some((count, since)) = lost {
@@ -264,6 +280,7 @@ impl Capture {
         }
     }
 
+    /// Applies the changes that netlink has announced, and attaches or detaches hooks to match.
     fn follow_links(&mut self) -> Result<()> {
         let Interfaces { topology, netlink, .. } = &mut self.interfaces;
         match self.watcher.changes().context("cannot follow interfaces over netlink")? {
@@ -276,6 +293,7 @@ impl Capture {
         self.interfaces.reconcile(&mut self.engine.facts)
     }
 
+    /// Does the periodic work: freeing memory, checking hooks, and refreshing facts.
     fn do_chores(&mut self) {
         let shrunk = self.engine.shrink();
         if self.trims.fire(true, now(), TRIM) || shrunk {

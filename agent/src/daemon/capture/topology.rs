@@ -1,4 +1,5 @@
-//! The node's links, addresses and gateways as netlink reports them, and the role of each link.
+//! Keeps the node's links, addresses and gateways as netlink reports them, and works out the role
+//! of each link.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -19,6 +20,7 @@ use wildmatch::WildMatch;
 
 use super::netlink::Netlink;
 
+/// What an interface leads to.
 #[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd, strum::IntoStaticStr)]
 #[strum(serialize_all = "lowercase")]
 pub enum Role {
@@ -27,12 +29,13 @@ pub enum Role {
     Loopback,
 }
 
+/// What netlink says of one interface.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Link {
     pub name: String,
     pub kind: Option<InfoKind>,
     pub layer: LinkLayerType,
-    /// For a veth into another namespace: that namespace's ID, and the peer's index there.
+    /// For a veth into another namespace, the ID of that namespace and the peer's index there.
     pub peer: Option<(i32, u32)>,
     /// A tunnel's outer UDP port.
     pub port: Option<u16>,
@@ -51,7 +54,9 @@ impl Link {
                 LinkAttribute::LinkNetNsId(id) => namespace = Some(*id),
                 LinkAttribute::Link(index) => peer = Some(*index),
                 LinkAttribute::Controller(index) => link.controller = Some(*index),
-                LinkAttribute::LinkInfo(infos) => infos.iter().for_each(|info| link.take(info)),
+                LinkAttribute::LinkInfo(infos) => {
+                    infos.iter().for_each(|info| link.read_info(info))
+                }
                 _ => {}
             }
         }
@@ -59,7 +64,8 @@ impl Link {
         Self { peer: namespace.map(|id| (id, peer.unwrap_or(message.header.index))), ..link }
     }
 
-    fn take(&mut self, info: &LinkInfo) {
+    /// Takes the link's kind, or a tunnel's port, from `info`.
+    fn read_info(&mut self, info: &LinkInfo) {
         match info {
             LinkInfo::Kind(kind) => self.kind = Some(kind.clone()),
             LinkInfo::Data(InfoData::Vxlan(data)) => {
@@ -80,7 +86,7 @@ impl Link {
         matches!(self.layer, LinkLayerType::Ether | LinkLayerType::Loopback)
     }
 
-    /// What a firewall between nodes sees of traffic in this tunnel.
+    /// Describes what a firewall between nodes sees of this link's traffic, if it is a tunnel.
     pub fn outer(&self) -> Option<String> {
         Some(match (self.kind.as_ref()?, self.port) {
             (kind, Some(port)) => format!("UDP {port} ({kind})"),
@@ -94,16 +100,17 @@ impl Link {
     }
 }
 
+/// The node's network, as netlink has reported it so far. Links are known by their indexes.
 #[derive(Default)]
 pub struct Topology {
     pub links: BTreeMap<u32, Link>,
-    /// Each address, and whether it puts its link on a subnet.
+    /// Each link's addresses, and whether the address puts the link on a subnet.
     pub addresses: BTreeMap<(u32, IpAddr), bool>,
-    /// Links that have led to a gateway. One that loses its routes is still an uplink.
+    /// The links that have ever led to a gateway. An uplink stays one when it loses its routes.
     gateways: BTreeSet<u32>,
-    /// Links that have changed since this was last emptied.
+    /// The links that have changed since this set was last emptied.
     pub changed: BTreeSet<u32>,
-    /// Links whose TC filters have.
+    /// The links whose TC filters have changed since this set was last emptied.
     pub filters_changed: BTreeSet<u32>,
 }
 
@@ -124,9 +131,10 @@ impl Topology {
         Ok(())
     }
 
+    /// Takes in one netlink message, from a dump or a notification.
     pub fn apply(&mut self, message: &Message) {
         match message {
-            // These are about a bridge's ports, not the links themselves.
+            // Messages of the bridge family are about a link's place in a bridge, not the link.
             Message::NewLink(link) | Message::DelLink(link)
                 if link.header.interface_family == AddressFamily::Bridge => {}
             Message::NewLink(message) => {
@@ -144,8 +152,9 @@ impl Topology {
                 let Some(ip) = local_address(address) else { return };
                 let index = address.header.index;
                 let header = &address.header;
-                let subnet = header.scope == AddressScope::Universe
-                    && header.prefix_len < if ip.is_ipv4() { 32 } else { 128 };
+                let host_prefix = if ip.is_ipv4() { 32 } else { 128 };
+                let subnet =
+                    header.scope == AddressScope::Universe && header.prefix_len < host_prefix;
                 match message {
                     Message::NewAddress(_) => self.addresses.insert((index, ip), subnet),
                     _ => self.addresses.remove(&(index, ip)),
@@ -168,7 +177,8 @@ impl Topology {
         }
     }
 
-    /// What `index` faces, if it is worth watching. Globs, where given, replace detection.
+    /// Returns the role of a link, or `None` if it is not to be watched. If there are globs for a
+    /// role, they choose its links in place of detection.
     pub fn role(&self, index: u32, pods: &[WildMatch], uplinks: &[WildMatch]) -> Option<Role> {
         let link = self.links.get(&index)?;
         let named = |globs: &[WildMatch]| globs.iter().any(|glob| glob.matches(&link.name));
@@ -183,12 +193,13 @@ impl Topology {
             _ if link.layer == LinkLayerType::Loopback => return Some(Role::Loopback),
             _ if named(uplinks) => return Some(Role::Uplink),
             _ if named(pods) => return Some(Role::Pod),
+            // A veth is taken for a pod's only if it leads into another namespace.
             Some(InfoKind::Veth | InfoKind::Netkit) => {
                 link.peer?;
                 // A node that is itself a container has a veth for an uplink.
                 if self.gateways.contains(&index) || on_subnet() { Role::Uplink } else { Role::Pod }
             }
-            // What passes these is seen on their ports, or goes nowhere.
+            // Traffic through these links is seen on their ports, or else goes nowhere.
             Some(
                 InfoKind::Bridge
                 | InfoKind::Dummy
@@ -207,8 +218,9 @@ impl Topology {
     }
 }
 
+/// Returns the node's own address from an address message.
 fn local_address(message: &AddressMessage) -> Option<IpAddr> {
-    // On a point-to-point link `Address` is the peer's, and `Local` comes with it.
+    // On a point-to-point link, `Address` is the peer's address and `Local` is the node's.
     let local = message
         .attributes
         .iter()
@@ -219,11 +231,11 @@ fn local_address(message: &AddressMessage) -> Option<IpAddr> {
         .find_map(|it| if let AddressAttribute::Address(ip) = it { Some(*ip) } else { None }))
 }
 
-/// The links by which a route, in any table, reaches a network beyond them.
+/// Lists the links by which a route reaches a network beyond them. The route may be in any table.
 fn gateway_links(route: &RouteMessage) -> Vec<u32> {
     let prefix = route.header.destination_prefix_length;
-    let host_route =
-        prefix == if route.header.address_family == AddressFamily::Inet { 32 } else { 128 };
+    let host_prefix = if route.header.address_family == AddressFamily::Inet { 32 } else { 128 };
+    let host_route = prefix == host_prefix;
     let via = route
         .attributes
         .iter()

@@ -1,4 +1,4 @@
-//! One interface that whydns watches, and the upkeep of its hooks.
+//! Keeps the hooks of one watched interface in place.
 
 use std::sync::Arc;
 
@@ -14,41 +14,45 @@ use super::{
     topology::{Link, Role},
 };
 
+/// An interface that whydns watches.
 pub struct Watched {
     pub role: Role,
     pub name: Arc<str>,
+    /// What is at the far end, if this is a pod's interface.
     pub pod: Option<PodSide>,
     /// Why a hook is missing, or cannot be first.
     pub error: Option<String>,
     /// Whether it has TC programs that are not whydns's.
     pub strangers: bool,
+    /// When its hooks were last checked.
     pub audited: Time,
-    /// When it last had to be attached again.
+    /// When a hook last had to be attached again.
     pub contested: Time,
-    /// Each hook that it should have: the direction, the program, and the hook once attached.
+    /// The hooks that it should have. Each has a direction, the name of its program, and the hook
+    /// itself once that is attached.
     hooks: Vec<(TcAttachType, &'static str, Option<Hook>)>,
 }
 
 /// What [`Watched::ensure`] found.
 #[derive(Default)]
 pub struct HookCheck {
+    /// Whether the interface has TC programs that are not whydns's.
     pub strangers: bool,
-    /// A hook that had been attached was gone, or no longer first.
+    /// Whether a hook that had been attached was gone, or was no longer first.
     pub displaced: bool,
     pub error: Option<String>,
 }
 
 impl Watched {
     pub fn new(link: &Link, role: Role) -> Self {
-        let [ingress, egress] = if link.has_ethernet_header() {
-            ["whydns_in", "whydns_out"]
-        } else {
-            ["whydns_in_l3", "whydns_out_l3"]
-        };
-        let mut hooks =
-            vec![(TcAttachType::Ingress, ingress, None), (TcAttachType::Egress, egress, None)];
-        // Loopback receives all that it sends.
-        hooks.truncate(if role == Role::Loopback { 1 } else { 2 });
+        let ethernet = link.has_ethernet_header();
+        let ingress = if ethernet { "whydns_in" } else { "whydns_in_l3" };
+        let egress = if ethernet { "whydns_out" } else { "whydns_out_l3" };
+        let mut hooks = vec![(TcAttachType::Ingress, ingress, None)];
+        // Loopback receives all that it sends, so its ingress hook sees everything.
+        if role != Role::Loopback {
+            hooks.push((TcAttachType::Egress, egress, None));
+        }
         Self {
             role,
             name: Arc::default(),
@@ -65,6 +69,7 @@ impl Watched {
         self.hooks.iter().all(|(.., hook)| hook.is_some())
     }
 
+    /// Whether a hook is missing because it is being held back, and not because of an error.
     pub fn is_waiting(&self) -> bool {
         !self.is_attached() && self.error.is_none()
     }
@@ -77,15 +82,16 @@ impl Watched {
         programs: &mut Programs,
         tcx: bool,
     ) -> HookCheck {
-        let mut audit = HookCheck::default();
+        let mut check = HookCheck::default();
         for (direction, name, hook) in &mut self.hooks {
             let mut ensure = || -> Result<()> {
                 let (program, id) = programs.classifier(name)?;
-                let standing = hooks.standing(id, index, *direction)?;
-                audit.strangers |= standing.strangers;
-                let outranked = !tcx && standing.strangers_in_tcx;
-                if hook.is_none() || !(standing.first || outranked) {
-                    audit.displaced |= hook.take().is_some();
+                let rank = hooks.rank(id, index, *direction)?;
+                check.strangers |= rank.strangers;
+                // No clsact filter can run before a tcx program, so attaching again would not help.
+                let outranked = !tcx && rank.strangers_in_tcx;
+                if hook.is_none() || !(rank.first || outranked) {
+                    check.displaced |= hook.take().is_some();
                     *hook = Some(hooks.attach(program, index, *direction, tcx)?);
                 }
                 ensure!(
@@ -95,10 +101,10 @@ impl Watched {
                 Ok(())
             };
             if let Err(error) = ensure() {
-                audit.error = Some(error.root_cause().to_string());
+                check.error = Some(error.root_cause().to_string());
             }
         }
-        audit
+        check
     }
 
     /// Takes the hooks off an interface that still exists.

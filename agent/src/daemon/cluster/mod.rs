@@ -1,13 +1,13 @@
-//! The agent's side of Kubernetes: a view of its own node, and Events for its findings.
+//! Connects the agent to Kubernetes. It keeps a view of the agent's own node, and posts Events for
+//! its findings.
 //!
-//! Nothing here can hold capture up: it starts without the API server, and keeps its last view
-//! while that is away.
+//! Nothing here can hold capture up. Capture starts without the API server, and keeps its last view
+//! while the server is away.
 
 #![forbid(unsafe_code)]
 
 pub mod events;
 mod objects;
-
 mod watch;
 
 use anyhow::{Context, Result};
@@ -17,7 +17,7 @@ use super::options::CaptureOptions;
 
 pub use watch::{View, follow};
 
-/// A client with the pod's own credentials, or else the kubeconfig's. It connects to nothing yet.
+/// Makes a client with the pod's own credentials, or else the kubeconfig's. It does not connect yet.
 pub async fn client(options: &CaptureOptions) -> Result<Client> {
     let inferred = Config::infer().await.ok();
     let mut config = inferred.context("there is neither a service account nor a kubeconfig")?;

@@ -9,11 +9,13 @@ use k8s_openapi::api::{
 use kube::ResourceExt;
 use whydns_core::facts::{Backend, PodIdentity, ServiceView};
 
+/// Parses IP addresses, and skips any text that is not one, such as a headless Service's `None`.
 fn addresses<'a>(texts: impl IntoIterator<Item = &'a String>) -> Vec<IpAddr> {
     texts.into_iter().filter_map(|text| text.parse().ok()).collect()
 }
 
-/// A pod's identity, with the UID that its cgroup is named after.
+/// Returns the UID that a pod's cgroup is named after, and the pod's identity. A pod on the host's
+/// network gives `None`.
 pub fn identity(pod: &Pod) -> Option<(String, PodIdentity)> {
     let spec = pod.spec.as_ref()?;
     let uid = pod.uid()?;
@@ -34,11 +36,14 @@ pub fn identity(pod: &Pod) -> Option<(String, PodIdentity)> {
             spec.dns_config.iter().flat_map(|config| config.nameservers.iter().flatten()),
         ),
     };
-    // The API has only a mirror of a static pod, with a UID of its own.
-    Some((pod.annotations().get("kubernetes.io/config.mirror").cloned().unwrap_or(uid), identity))
+    // The API has only a mirror of a static pod, with a UID of its own. The static pod's UID is in
+    // this annotation.
+    let cgroup_uid = pod.annotations().get("kubernetes.io/config.mirror").cloned().unwrap_or(uid);
+    Some((cgroup_uid, identity))
 }
 
-/// The name of what made the pod, worked out without asking for its owners.
+/// Returns the name of the workload that made the pod. It is worked out from the pod alone, without
+/// fetching the pod's owners.
 fn workload(pod: &Pod) -> String {
     let name = pod.name_any();
     let Some(owner) = pod.owner_references().iter().find(|owner| owner.controller == Some(true))
@@ -51,7 +56,7 @@ fn workload(pod: &Pod) -> String {
         {
             stem
         }
-        // A CronJob's jobs end in the minute that they were due.
+        // The name of a CronJob's job ends in the minute at which it was due.
         ("Job", Some((stem, minute)))
             if minute.len() >= 8 && minute.bytes().all(|byte| byte.is_ascii_digit()) =>
         {
@@ -63,7 +68,7 @@ fn workload(pod: &Pod) -> String {
     stem.to_owned()
 }
 
-/// The DNS Service among `services`, with its endpoints.
+/// Chooses the DNS Service among `services`, and gathers its endpoints from `slices`.
 pub fn dns_service<'a>(
     services: impl Iterator<Item = &'a Service>,
     slices: impl Iterator<Item = &'a EndpointSlice>,
@@ -78,7 +83,8 @@ pub fn dns_service<'a>(
             .flat_map(|spec| spec.ports.iter().flatten())
             .filter(|port| port.port == 53)
     };
-    // The node-local cache adds `kube-dns-upstream`, with the same label.
+    // The node-local cache adds the Service `kube-dns-upstream` with the same label, so the one
+    // that is called `kube-dns` is preferred.
     let candidates =
         services.filter(|service| !ips(service).is_empty() && dns_ports(service).next().is_some());
     let service =
@@ -94,10 +100,10 @@ pub fn dns_service<'a>(
         slices.filter(|slice| slice.labels().get("kubernetes.io/service-name") == Some(&view.name))
     {
         for target in slice.ports.iter().flatten() {
-            if dns_ports(service).any(|port| {
-                port.name.as_deref().unwrap_or_default()
-                    == target.name.as_deref().unwrap_or_default()
-            }) {
+            let target_name = target.name.as_deref().unwrap_or_default();
+            if dns_ports(service)
+                .any(|port| port.name.as_deref().unwrap_or_default() == target_name)
+            {
                 view.ports.extend(target.port.and_then(|port| u16::try_from(port).ok()));
             }
         }

@@ -26,25 +26,32 @@ use crate::{
     protocol::kubernetes::{self, DNS_LABEL, DNS_NAMESPACE},
 };
 
-/// Seconds after which a watch is renewed, which also bounds how long a dead connection goes unnoticed.
+/// The seconds after which a watch is renewed. This also bounds how long a dead connection can go
+/// unnoticed.
 const WATCH_SECONDS: u32 = 60;
+/// How long the first lists may take before the API server is reported as not answering.
 const FIRST_ANSWER: Duration = Duration::from_secs(5);
+/// The shortest and the longest pause before a failed watch is tried again.
 const RETRY: std::ops::Range<Duration> = Duration::from_millis(500)..Duration::from_secs(8);
 
-/// What the API server has said, as a whole.
+/// Everything that the API server has said.
 #[derive(Clone, Debug, Default)]
 pub struct View {
-    /// Why it may be out of date.
+    /// Why the view may be out of date, if there is a reason.
     pub trouble: Option<String>,
+    /// The node's pods, by the UID that each one's cgroup is named after.
     pub pods: HashMap<String, Arc<PodIdentity>>,
+    /// The DNS Service, if one was found.
     pub service: Option<ServiceView>,
+    /// The node's group, taken from its labels.
     pub group: Option<String>,
 }
 
-/// One watch's objects, by name.
+/// What one watch has delivered.
 struct Store<T> {
-    /// `None` until the first list has come.
+    /// The objects by namespace and name, or `None` until the first list has come.
     objects: Option<BTreeMap<String, T>>,
+    /// Why the watch is failing, if it is.
     trouble: Option<String>,
 }
 
@@ -54,7 +61,8 @@ impl<T> Store<T> {
     }
 }
 
-/// Calls `publish` with the view: once there is one or plainly will not be, and then on each change.
+/// Watches the API server, and calls `publish` with the view after each change. The first call
+/// comes when the view is complete, or when a watch has failed or is overdue.
 pub async fn follow<F: Future>(
     client: Client,
     node: &str,
@@ -100,7 +108,7 @@ pub async fn follow<F: Future>(
         Some,
     );
 
-    let mut patience = pin!(tokio::time::sleep(FIRST_ANSWER));
+    let mut deadline = pin!(tokio::time::sleep(FIRST_ANSWER));
     let mut overdue = false;
     loop {
         tokio::select! {
@@ -108,14 +116,15 @@ pub async fn follow<F: Future>(
             _ = nodes.changed() => {}
             _ = services.changed() => {}
             _ = slices.changed() => {}
-            () = &mut patience, if !overdue => overdue = true,
+            () = &mut deadline, if !overdue => overdue = true,
         }
         let view = {
             let pods = pods.borrow();
             let nodes = nodes.borrow();
             let services = services.borrow();
             let slices = slices.borrow();
-            // Half a view would judge pods without their dnsPolicy, or a Service without its endpoints.
+            // With a partial view, pods would be judged without their dnsPolicy, or a Service
+            // without its endpoints.
             let whole = pods.objects.is_some()
                 && nodes.objects.is_some()
                 && services.objects.is_some()
@@ -149,10 +158,12 @@ pub async fn follow<F: Future>(
     }
 }
 
+/// Starts a task that watches `api`, and that tries again after each failure. `reduce` picks what
+/// is kept of each object, and `action` describes the watch in error messages.
 fn spawn<K, T>(
     api: Api<K>,
     config: watcher::Config,
-    act: &'static str,
+    action: &'static str,
     reduce: fn(K) -> Option<T>,
 ) -> Receiver<Store<T>>
 where
@@ -163,19 +174,19 @@ where
     tokio::spawn(async move {
         let mut pause = RETRY.start;
         while !store.is_closed() {
-            // A watcher that resumes says nothing until something changes, so each retry is a new
-            // one, whose list proves that contact is back.
+            // A watcher that resumes says nothing until something changes. So each retry makes a
+            // new watcher, whose first list proves that contact is back.
             let started = Instant::now();
-            let mut trouble = watch(api.clone(), config.clone(), act, reduce, &store).await;
+            let mut trouble = watch(api.clone(), config.clone(), action, reduce, &store).await;
             if started.elapsed() > RETRY.end && store.borrow().trouble.is_none() {
                 pause = RETRY.start;
             } else if pause == RETRY.end {
-                trouble.get_or_insert(format!("every attempt to {act} is cut short"));
+                trouble.get_or_insert(format!("every attempt to {action} is cut short"));
             }
             if trouble.is_some() {
                 store.send_modify(|store| store.trouble = trouble);
             }
-            // Jitter, so that a cluster's agents do not all come back at once.
+            // The pause is jittered, so that a cluster's agents do not all come back at once.
             let jitter = f64::from(jiff::Timestamp::now().subsec_nanosecond() % 1000) / 2000.0;
             tokio::time::sleep(pause.mul_f64(0.75 + jitter)).await;
             pause = (pause * 2).min(RETRY.end);
@@ -184,11 +195,11 @@ where
     receiver
 }
 
-/// Keeps `store` current until the watch fails, and returns why unless that is routine.
+/// Keeps `store` current until the watch fails. Returns the reason, unless the failure is routine.
 async fn watch<K, T>(
     api: Api<K>,
     config: watcher::Config,
-    act: &str,
+    action: &str,
     reduce: fn(K) -> Option<T>,
     store: &Sender<Store<T>>,
 ) -> Option<String>
@@ -219,12 +230,13 @@ where
             Err(
                 watcher::Error::InitialListFailed(error) | watcher::Error::WatchStartFailed(error),
             ) => {
-                return Some(kubernetes::explain(&error, act));
+                return Some(kubernetes::explain(&error, action));
             }
             Err(watcher::Error::WatchError(status)) if status.code != 410 => {
-                return Some(kubernetes::explain(&kube::Error::Api(status), act));
+                return Some(kubernetes::explain(&kube::Error::Api(status), action));
             }
-            // An expired version or a cut connection; the next list will tell if it is worse.
+            // An expired version or a cut connection is routine. If something worse is behind it,
+            // the next list will fail and say so.
             Err(_) => return None,
         };
         store.send_modify(|store| {

@@ -10,14 +10,16 @@ use whydns_core::{
 
 use super::ethtool;
 
+/// The counters by which the ENA driver reports that one of AWS's limits was exceeded.
 const ALLOWANCES: [Counter; 3] =
     [Counter::LinkLocalAllowance, Counter::ConntrackAllowance, Counter::PacketAllowance];
 
-/// The node's conntrack counters, if the kernel shows them.
+/// Reads the node's conntrack counters, if the kernel shows them.
 pub fn conntrack() -> Option<[(Counter, u64); 2]> {
     parse_conntrack(&fs::read_to_string("/proc/net/stat/nf_conntrack").ok()?)
 }
 
+/// Parses `/proc/net/stat/nf_conntrack`, which has a row of titles and then a row for each CPU.
 pub fn parse_conntrack(table: &str) -> Option<[(Counter, u64); 2]> {
     let sum = |name: &str| {
         let column = table.lines().next()?.split_whitespace().position(|title| title == name)?;
@@ -27,18 +29,20 @@ pub fn parse_conntrack(table: &str) -> Option<[(Counter, u64); 2]> {
     };
     let dropped = sum("drop")?;
     let clashed = sum("insert_failed")?;
-    // A clash that cannot be resolved is counted in both.
+    // The kernel counts a clash that it cannot resolve under both `drop` and `insert_failed`.
     Some([
         (Counter::ConntrackFull, dropped.saturating_sub(clashed)),
         (Counter::ConntrackRace, clashed),
     ])
 }
 
+/// The last samples of the node's counters, against which a rise is noticed.
 #[derive(Default)]
 pub struct Counters {
+    /// When each counter was last read, and its value then.
     last: BTreeMap<Counter, (Time, u64)>,
-    /// Uplinks whose driver has no allowance counters.
-    plain: HashSet<Arc<str>>,
+    /// The uplinks whose driver has no allowance counters. They are not asked again.
+    without_allowances: HashSet<Arc<str>>,
 }
 
 impl Counters {
@@ -50,16 +54,19 @@ impl Counters {
         }
     }
 
+    /// Samples each allowance counter, summed over the uplinks.
     pub fn sample_allowances(&mut self, now: Time, facts: &mut Facts) {
-        self.plain.retain(|name| facts.uplinks.values().any(|uplink| uplink.name == *name));
+        self.without_allowances
+            .retain(|name| facts.uplinks.values().any(|uplink| uplink.name == *name));
         let mut sums = BTreeMap::new();
         for uplink in facts.uplinks.values() {
-            if !self.plain.contains(&uplink.name)
-                && let Ok(statistics) = ethtool::statistics(&uplink.name).or_else(unsupported)
+            if !self.without_allowances.contains(&uplink.name)
+                && let Ok(statistics) =
+                    ethtool::statistics(&uplink.name).or_else(empty_if_unsupported)
             {
                 let found = allowances(&statistics);
                 if found.is_empty() {
-                    self.plain.insert(uplink.name.clone());
+                    self.without_allowances.insert(uplink.name.clone());
                 }
                 for (counter, value) in found {
                     let sum = sums.entry(counter).or_insert(0);
@@ -72,7 +79,8 @@ impl Counters {
         }
     }
 
-    /// Takes a value that was read between the two times.
+    /// Takes a value that was read between `before` and `after`. If it has risen, the time since
+    /// the previous sample is noted in `facts`.
     fn note(
         &mut self,
         counter: Counter,
@@ -88,11 +96,12 @@ impl Counters {
     }
 }
 
-fn unsupported(error: std::io::Error) -> std::io::Result<Vec<(String, u64)>> {
+/// Treats a driver that does not support statistics as one that has none.
+fn empty_if_unsupported(error: std::io::Error) -> std::io::Result<Vec<(String, u64)>> {
     if error.kind() == std::io::ErrorKind::Unsupported { Ok(Vec::new()) } else { Err(error) }
 }
 
-/// The allowance counters among a driver's.
+/// Picks the allowance counters out of a driver's statistics.
 pub fn allowances(statistics: &[(String, u64)]) -> Vec<(Counter, u64)> {
     let value = |counter: Counter| {
         let wanted = counter.to_string();

@@ -7,21 +7,24 @@ use nix::{
     sys::socket::{AddressFamily, SockFlag, SockType, socket},
 };
 
+// These are ethtool's commands and sizes, from `linux/ethtool.h`.
 const GET_STRINGS: u32 = 0x1b;
 const GET_STATS: u32 = 0x1d;
 const GET_SET_INFO: u32 = 0x37;
 const STATS_SET: u32 = 1;
 const NAME_LEN: usize = 32;
 
-/// The counters of `interface`, by name.
+/// Reads the name and value of each counter of `interface`.
 pub fn statistics(interface: &str) -> io::Result<Vec<(String, u64)>> {
-    // struct ethtool_sset_info: the command, a reserved word, a mask of sets, and their sizes.
+    // A `struct ethtool_sset_info` has the command, a reserved word, a 64-bit mask of sets, and
+    // then the size of each set.
     let mask: [u32; 2] = bytemuck::cast(1_u64 << STATS_SET);
     let count = request(interface, &[GET_SET_INFO, 0, mask[0], mask[1]], 1)?[4] as usize;
     if count == 0 {
         return Ok(Vec::new());
     }
-    // Older kernels write as many as the driver has by now, whatever we ask, so leave room to grow.
+    // Older kernels write as many counters as the driver has by now, however many were asked for.
+    // So the buffers leave room for the number to grow.
     let room = 4 * count + 1024;
     let names = request(interface, &[GET_STRINGS, STATS_SET, count as u32], room * NAME_LEN / 4)?;
     let values = request(interface, &[GET_STATS, count as u32], room * 2)?;
@@ -37,7 +40,8 @@ pub fn statistics(interface: &str) -> io::Result<Vec<(String, u64)>> {
     Ok(named.zip(counted).take(values[1] as usize).collect())
 }
 
-/// Sends an ethtool command with `room` more words after it, and returns all of them as answered.
+/// Sends an ethtool command that is followed by `room` words for the answer. Returns the whole
+/// buffer as the kernel left it.
 #[expect(unsafe_code, reason = "ethtool's counters are only offered as an ioctl")]
 fn request(interface: &str, command: &[u32], room: usize) -> io::Result<Vec<u32>> {
     let mut words = command.to_vec();

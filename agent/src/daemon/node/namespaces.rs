@@ -11,18 +11,20 @@ use std::{
 
 use nix::sched::{CloneFlags, setns};
 
-/// Processes remembered for each namespace.
+/// The most processes that are remembered for each namespace.
 const MAX_PROCESSES: usize = 8;
 
+/// A network namespace, with the paths by which it could be opened when it was last scanned.
 #[derive(Clone, Debug, Default)]
 pub struct Namespace {
     pub inode: u32,
-    /// Its oldest processes.
+    /// The IDs of its oldest processes.
     pids: Vec<u32>,
-    /// Where a runtime has mounted it.
+    /// Where a container runtime has mounted it, if anywhere.
     mount: Option<PathBuf>,
 }
 
+/// Returns the path of a process's network namespace.
 fn of_process(pid: u32) -> PathBuf {
     format!("/proc/{pid}/ns/net").into()
 }
@@ -31,12 +33,12 @@ fn inode(path: &std::path::Path) -> Option<u32> {
     fs::metadata(path).ok()?.ino().try_into().ok()
 }
 
-/// The inode of this process's own namespace, which is the node's.
+/// Returns the inode of this process's own namespace, which is the node's.
 pub fn own() -> io::Result<u32> {
     Ok(fs::metadata("/proc/self/ns/net")?.ino() as u32)
 }
 
-/// Every namespace that has a visible process or is mounted in a usual place.
+/// Finds every namespace that has a visible process or is mounted in a usual place, by its inode.
 pub fn scan() -> BTreeMap<u32, Namespace> {
     let entries = |folder| fs::read_dir(folder).into_iter().flatten().flatten();
     let mut all = BTreeMap::new();
@@ -59,23 +61,25 @@ pub fn scan() -> BTreeMap<u32, Namespace> {
 }
 
 impl Namespace {
-    /// Those of its processes that are still in it.
+    /// Lists those of the remembered processes that are still in the namespace.
     pub fn processes(&self) -> impl Iterator<Item = u32> {
         self.pids.iter().copied().filter(|&pid| inode(&of_process(pid)) == Some(self.inode))
     }
 
+    /// Opens the namespace through its mount or one of its processes.
     pub fn open(&self) -> io::Result<File> {
         let paths = self.mount.clone().into_iter().chain(self.pids.iter().copied().map(of_process));
         let mut files = paths.filter_map(|path| File::open(path).ok());
-        let ours = |file: &File| {
+        // A process may have moved to another namespace, or its ID may have been used again.
+        let is_this_namespace = |file: &File| {
             file.metadata().is_ok_and(|metadata| metadata.ino() == u64::from(self.inode))
         };
         files
-            .find(ours)
+            .find(is_this_namespace)
             .ok_or_else(|| io::Error::new(io::ErrorKind::NotFound, "its processes have gone"))
     }
 
-    /// Runs `work` on a thread that is inside the namespace, and ends with it.
+    /// Runs `work` on a new thread inside the namespace. The thread ends when `work` does.
     pub fn visit<T: Send>(&self, work: impl FnOnce() -> T + Send) -> io::Result<T> {
         let file = self.open()?;
         std::thread::scope(|scope| {

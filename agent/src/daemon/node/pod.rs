@@ -1,4 +1,4 @@
-//! Looks inside a pod: its resolv.conf, its listeners, its routes and its UID.
+//! Looks inside a pod for its resolv.conf, its listeners, its routes and its UID.
 
 use std::{
     fs::{self, File},
@@ -11,10 +11,13 @@ use whydns_core::facts::Inside;
 
 use super::{namespaces::Namespace, resolv};
 
+/// The most bytes that are read of a pod's resolv.conf.
 const MAX_RESOLV_CONF: u64 = 64 << 10;
-/// Lines read of a table in `/proc/net`, which a pod can make very long.
+/// The most lines that are read of a table in `/proc/net`, which a pod can make very long.
 const MAX_ROWS: usize = 4096;
 
+/// Reads a pod's nameservers, whether it has routes, and whether it listens on one of `ports`.
+/// Returns `None` if its namespace cannot be entered.
 pub fn inspect(namespace: &Namespace, ports: &[u16]) -> Option<Inside> {
     let any_row = |table: &str, test: &dyn Fn(&[&str]) -> bool| {
         let rows =
@@ -27,14 +30,14 @@ pub fn inspect(namespace: &Namespace, ports: &[u16]) -> Option<Inside> {
             let port = row
                 .get(1)
                 .and_then(|local| u16::from_str_radix(local.rsplit(':').next()?, 16).ok());
-            // Connected sockets have a remote port.
+            // A socket with a remote port is connected, so it is no listener.
             port.is_some_and(|port| ports.contains(&port))
                 && row.get(2).is_some_and(|remote| remote.ends_with(":0000"))
         };
         Inside {
             listens: any_row("udp", &on_dns_port) || any_row("udp6", &on_dns_port),
             routes_v4: any_row("route", &|row| row.first() != Some(&"Iface")),
-            // Every interface has link-local and multicast routes.
+            // Every interface has link-local and multicast routes, so those do not count.
             routes_v6: any_row("ipv6_route", &|row| {
                 row.last() != Some(&"lo")
                     && row.first().is_some_and(|to| !to.starts_with('f') || to.starts_with("fd"))
@@ -56,14 +59,16 @@ pub fn inspect(namespace: &Namespace, ports: &[u16]) -> Option<Inside> {
     Some(inside)
 }
 
-/// A pod controls this path, so it must not lead out of the pod's root, or to a device or a pipe.
+/// Reads the resolv.conf of a process. The pod controls this path, so it is not allowed to lead out
+/// of the pod's root, or to a device or a pipe.
 fn resolv_conf(pid: u32) -> Option<String> {
     let root = File::open(format!("/proc/{pid}/root")).ok()?;
     let how = OpenHow::new()
         .flags(OFlag::O_PATH | OFlag::O_CLOEXEC)
         .resolve(ResolveFlag::RESOLVE_IN_ROOT);
     let found = File::from(openat2(&root, "etc/resolv.conf", how).ok()?);
-    // Files in /proc claim to be regular, and can block; they also claim to be empty.
+    // Files in /proc claim to be regular, yet reading one can block. They also claim to be empty,
+    // which is how they are kept out.
     found.metadata().ok().filter(|metadata| metadata.is_file() && metadata.len() > 0)?;
     let mut bytes = Vec::new();
     File::open(format!("/proc/self/fd/{}", found.as_raw_fd()))
@@ -74,19 +79,20 @@ fn resolv_conf(pid: u32) -> Option<String> {
     Some(String::from_utf8_lossy(&bytes).into_owned())
 }
 
-/// The Kubernetes UID of the pod whose processes are in `namespace`.
+/// Finds the Kubernetes UID of the pod whose processes are in `namespace`.
 pub fn uid(namespace: &Namespace) -> Option<String> {
     namespace
         .processes()
         .find_map(|pid| uid_in(&fs::read_to_string(format!("/proc/{pid}/cgroup")).ok()?))
 }
 
-/// The kubelet names a pod's cgroup `pod<UID>`; systemd's driver turns the dashes into underscores.
+/// Finds a pod's UID in the text of `/proc/PID/cgroup`. The kubelet names a pod's cgroup
+/// `pod<UID>`, and its systemd driver turns the dashes into underscores.
 pub fn uid_in(cgroups: &str) -> Option<String> {
     cgroups.split("pod").skip(1).find_map(|rest| {
         let uid: String =
             rest.chars().take_while(|c| c.is_ascii_hexdigit() || "-_".contains(*c)).collect();
-        // A static pod's has no dashes.
+        // A static pod's UID has no dashes, which makes it 32 characters long.
         matches!(uid.len(), 32 | 36).then(|| uid.replace('_', "-"))
     })
 }

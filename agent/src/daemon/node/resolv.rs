@@ -2,12 +2,12 @@
 
 use std::{fs, net::IpAddr};
 
-/// The nameservers in a resolv.conf, in order.
+/// Lists the nameservers in the text of a resolv.conf, in order.
 pub fn nameservers(text: &str) -> Vec<IpAddr> {
     let address = |line: &str| {
         let mut words = line.split(['#', ';']).next()?.split_whitespace();
         words.next().filter(|word| word.eq_ignore_ascii_case("nameserver"))?;
-        // A link-local address carries its interface.
+        // A link-local address is followed by `%` and its interface.
         words.next()?.split('%').next()?.parse::<IpAddr>().ok()
     };
     text.trim_start_matches('\u{feff}')
@@ -18,7 +18,8 @@ pub fn nameservers(text: &str) -> Vec<IpAddr> {
         .collect()
 }
 
-/// The node's own nameservers, and those behind systemd's stub, which the kubelet hands out instead.
+/// Lists the node's own nameservers. It includes those behind systemd's stub resolver, which the
+/// kubelet hands to pods in place of the stub.
 pub fn of_node() -> Vec<IpAddr> {
     let mut all = Vec::new();
     for path in ["/etc/resolv.conf", "/run/systemd/resolve/resolv.conf"] {

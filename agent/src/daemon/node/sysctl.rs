@@ -12,7 +12,8 @@ const WATCHED: [&str; 7] = [
     "net/netfilter/nf_conntrack_count",
 ];
 
-/// The watched settings that exist, with the reverse-path filter of each of `interfaces`.
+/// Reads those of the watched settings that exist, and the reverse-path filter of each of
+/// `interfaces`. The result is keyed by the names that sysctl(8) uses.
 pub fn read<'a>(interfaces: impl Iterator<Item = &'a str>) -> BTreeMap<String, i64> {
     let paths = WATCHED
         .map(String::from)
@@ -20,15 +21,11 @@ pub fn read<'a>(interfaces: impl Iterator<Item = &'a str>) -> BTreeMap<String, i
         .chain(interfaces.map(|name| format!("net/ipv4/conf/{name}/rp_filter")));
     let read = |path: String| {
         let value = fs::read_to_string(format!("/proc/sys/{path}")).ok()?.trim().parse().ok()?;
-        // sysctl(8) swaps the two, so that an interface's name can have a dot.
-        let name = path.chars().map(|c| {
-            if c == '/' {
-                '.'
-            } else if c == '.' {
-                '/'
-            } else {
-                c
-            }
+        // sysctl(8) swaps slashes and dots, so that an interface's name can have a dot.
+        let name = path.chars().map(|c| match c {
+            '/' => '.',
+            '.' => '/',
+            other => other,
         });
         Some((name.collect(), value))
     };
