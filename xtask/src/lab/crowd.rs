@@ -1,7 +1,7 @@
-//! Hundreds of pods on the node under test, each known to a real API server.
+//! Puts hundreds of pods on the node under test, each known to a real API server.
 //!
-//! There is no kubelet, since one takes seconds for a pod. The pods are IPv4 only, and have fixed
-//! neighbours: the kernel's table of learnt ones is shared by the whole machine.
+//! There is no kubelet, since a kubelet takes seconds for each pod. The pods have only IPv4. Their
+//! neighbour entries are static, because the whole machine shares the kernel's table of learnt ones.
 
 use std::{
     net::Ipv4Addr,
@@ -17,19 +17,24 @@ use super::{
 };
 use crate::{cluster::plane, process::Run};
 
+/// The start of the range that the pods' addresses come from.
 const NETWORK: Ipv4Addr = Ipv4Addr::new(10, 64, 0, 0);
 const POD_MAC: &str = "02:00:00:00:00:03";
+/// The number of Kubernetes namespaces over which the pods are spread.
 const NAMESPACES: u32 = 20;
 
+/// An API server in a lab, with the means to add pods to the node under test and to remove them.
 pub struct Crowd<'a> {
     lab: &'a Lab,
-    next: AtomicU32,
+    next_number: AtomicU32,
 }
 
 /// One of the crowd's pods.
 pub struct Member {
     host: Host,
+    /// The name of the node's end of its veth.
     pub interface: String,
+    /// The number from which its name, namespace and address are made.
     number: u32,
 }
 
@@ -46,7 +51,7 @@ impl<'a> Crowd<'a> {
     pub fn new(lab: &'a Lab) -> Self {
         plane::start_api(&lab.router);
         lab.router.ip(&format!("route add {NETWORK}/10 via {}", lab.node.ip));
-        let crowd = Self { lab, next: AtomicU32::new(1) };
+        let crowd = Self { lab, next_number: AtomicU32::new(1) };
         let dns = json!({"name": "kube-dns", "namespace": "kube-system",
             "labels": {"k8s-app": "kube-dns", "kubernetes.io/service-name": "kube-dns"}});
         let mut objects = vec![
@@ -69,7 +74,7 @@ impl<'a> Crowd<'a> {
         crowd
     }
 
-    /// whydns on the node, with Kubernetes turned on.
+    /// Makes a command that runs whydns on the node, with Kubernetes turned on.
     pub fn whydns(&self, arguments: &str) -> Command {
         let node = &self.lab.node;
         let mut command =
@@ -99,9 +104,9 @@ impl<'a> Crowd<'a> {
         members
     }
 
-    /// The first half of [`Self::add`]: pods that have no interface yet.
+    /// Makes `count` pods that have no interface yet. This is the first half of [`Self::add`].
     pub fn prepare(&self, count: u32) -> Vec<Member> {
-        let first = self.next.fetch_add(count, Ordering::Relaxed);
+        let first = self.next_number.fetch_add(count, Ordering::Relaxed);
         let member = |number| {
             let host = Host::new(&format!("crowd-{number}"));
             host.use_nameservers(&[self.lab.service]);
@@ -113,7 +118,8 @@ impl<'a> Crowd<'a> {
         members
     }
 
-    /// The second half, which is the CNI's work.
+    /// Gives a pod its veth, address and routes, as a CNI would. This is the second half of
+    /// [`Self::add`].
     pub fn connect(&self, Member { host, interface, number }: &Member) {
         let ip = Ipv4Addr::from_bits(NETWORK.to_bits() + number);
         let gateway = self.lab.family.ip(1, 1);
@@ -129,13 +135,15 @@ impl<'a> Crowd<'a> {
         ));
     }
 
-    /// Ends the pods' processes, which frees their namespaces and veths unless something holds them.
+    /// Ends the pods' processes and deletes their objects. The kernel then frees their namespaces
+    /// and veths, unless something holds them.
     pub fn remove(&self, members: Vec<Member>) {
         let objects = members.iter().map(|member| self.object(member.number)).collect();
         drop(members);
         self.kubectl("delete --force --grace-period=0 --wait=false", objects);
     }
 
+    /// Returns the Kubernetes object of the pod with this number.
     fn object(&self, number: u32) -> Value {
         json!({
             "apiVersion": "v1", "kind": "Pod",
@@ -145,7 +153,8 @@ impl<'a> Crowd<'a> {
         })
     }
 
-    /// Creates the pods' objects, and shows the node each UID where a kubelet's cgroup would have it.
+    /// Creates the pods' objects. It also mounts a file over each pod's `/proc/PID/cgroup` on the
+    /// node, so that the pod's UID appears where a kubelet's cgroup would show it.
     fn register(&self, pods: &[(u32, &Host)]) {
         let objects = pods.iter().map(|&(number, _)| self.object(number)).collect();
         let uids = self.kubectl("create -o 'jsonpath={.metadata.uid} '", objects);
@@ -160,6 +169,7 @@ impl<'a> Crowd<'a> {
         }
     }
 
+    /// Runs `kubectl VERB` on `objects`, and returns its output.
     fn kubectl(&self, verb: &str, objects: Vec<Value>) -> String {
         let list = json!({"apiVersion": "v1", "kind": "List", "items": objects});
         let list = sandbox::file("objects.json", list.to_string());

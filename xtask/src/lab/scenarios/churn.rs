@@ -1,4 +1,4 @@
-//! Pods that come and go in numbers, and whether whydns keeps anything of them.
+//! Has many pods come and go, and checks that whydns keeps nothing of them.
 
 use std::{
     collections::BTreeSet,
@@ -26,16 +26,21 @@ scenarios! {
     a_soak_for_half_an_hour_keeps_memory_flat: V4, Soak;
 }
 
+/// The words that pick out the metric of attached pod interfaces.
 const ATTACHED: &str = r#"whydns_interfaces "pod" "attached""#;
 
-/// What an agent holds that must not depend on which pods have been.
+/// The resources that an agent holds. None may depend on how many pods have come and gone.
 #[derive(Debug, PartialEq)]
 struct Holdings {
+    /// The number of its file descriptors that are not sockets.
     descriptors: usize,
+    /// The IDs of its kernel programs.
     programs: BTreeSet<u64>,
+    /// The number of its metric series.
     series: usize,
+    /// The number of entries in its kernel map of shares.
     shares: usize,
-    /// The node's, each of which goes only when its pod's namespace is free.
+    /// The number of the node's veths. A veth goes only when nothing holds its pod's namespace.
     veths: usize,
 }
 
@@ -43,7 +48,7 @@ impl Holdings {
     fn of(lab: &Lab, agent: &Agent<'_>) -> Self {
         let descriptors = agent.descriptors();
         Self {
-            // Those of scrapes and watches come and go.
+            // Sockets are left out, because those of scrapes and watches come and go.
             descriptors: descriptors.iter().filter(|it| !it.starts_with("socket:")).count(),
             programs: agent.programs(),
             series: agent.series().len(),
@@ -52,6 +57,7 @@ impl Holdings {
         }
     }
 
+    /// Waits until the agent holds exactly this again, and checks that it has few sockets.
     fn await_again(&self, lab: &Lab, agent: &Agent<'_>) {
         let mut last = None;
         let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
@@ -93,6 +99,7 @@ fn time_coverage(lab: &Lab, crowd: &Crowd<'_>, pod: &Member) -> Duration {
     })
 }
 
+/// Has `rounds` batches of pods come, ask and go, beside `present` pods that stay.
 fn churn(lab: &Lab, present: u32, rounds: u32) {
     const BATCH: u32 = 25;
     let crowd = Crowd::new(lab);
@@ -111,8 +118,10 @@ fn churn(lab: &Lab, present: u32, rounds: u32) {
     holdings.await_again(lab, &agent);
     all_ask(lab, &agent, &pods);
     delays.sort();
-    let [median, slow, slowest] =
-        [0.5, 0.99, 1.0].map(|it| delays[((delays.len() - 1) as f64 * it) as usize]);
+    let quantile = |fraction: f64| delays[((delays.len() - 1) as f64 * fraction) as usize];
+    let median = quantile(0.5);
+    let slow = quantile(0.99);
+    let slowest = quantile(1.0);
     let after = usage::resident(agent.pid());
     println!(
         "measured: {} pods beside {present}: {resident:.1} MiB, then {after:.1}; {holdings:?}",
@@ -139,7 +148,7 @@ fn churn_that_overruns_netlink_is_caught_up_with(lab: &Lab) {
     agent.signal(Signal::SIGSTOP);
     let routes = (0..20_000).map(|n| format!("route add blackhole 100.64.{}.{}", n / 256, n % 256));
     lab.node.ip(&routes.collect::<Vec<_>>().join(";"));
-    // The kernel has no room left to tell of these.
+    // The routes have filled the agent's netlink socket, so it is not told of these changes.
     lab.node.ip(&format!(
         "link del {}; link add late1 type veth peer netns {far}; link add late2 type veth peer netns {far}",
         leaver.interface,
@@ -149,48 +158,49 @@ fn churn_that_overruns_netlink_is_caught_up_with(lab: &Lab) {
     agent.expect(json!("~netlink dropped changes"));
     agent.await_metric(ATTACHED, 3);
     assert_eq!(lab.node.programs("late2", TcAttachType::Egress), 1);
-    assert_eq!((agent.metric(r#""unattached""#), lab.pod.ask(lab.service, 1)), (0, 1));
+    assert_eq!(agent.metric(r#""unattached""#), 0);
+    assert_eq!(lab.pod.ask(lab.service, 1), 1);
     agent.await_metric(r#"whydns_queries_total "ok""#, 1);
 }
 
-/// Steady traffic from `present` pods for `span`, while pods come and go and faults take turns.
-/// Returns the agent's resident memory after each round.
+/// Sends steady traffic from `present` pods for `span`, while other pods come and go and five faults
+/// take turns. Returns the agent's resident memory after each round.
 fn soak(lab: &Lab, present: u32, span: Duration, round: Duration) -> Vec<f64> {
+    const FAULTS: u32 = 5;
     let crowd = Crowd::new(lab);
     let pods = crowd.add(present);
     let policed = lab.node.pod();
-    let [blocked, closed] = [lab.far.coredns(), lab.far.pod()];
+    let blocked = lab.far.coredns();
+    let closed = lab.far.pod();
     let agent = crowd.agent("--query-timeout 1s");
     let sockets: Vec<_> = pods.iter().map(|pod| pod.load_socket(lab.service)).collect();
     let started = Instant::now();
     let mut resident = Vec::new();
-    for turn in (0..5)
-        .cycle()
-        .enumerate()
-        .take_while(|(n, _)| *n < 5 || started.elapsed() < span)
-        .map(|it| it.1)
-    {
+    // Each fault has at least one turn, however short the span is.
+    for turn in (0..).take_while(|&turn| turn < FAULTS || started.elapsed() < span) {
         std::thread::scope(|scope| {
             scope.spawn(|| load::send(&sockets, 1000, round));
             let batch = crowd.add(5);
             let mut policy = None;
-            let (kind, server, mut clients) = match turn {
+            let mut clients = Vec::new();
+            let (kind, server) = match turn % FAULTS {
                 0 => {
                     batch.iter().for_each(|pod| pod.use_nameservers(&[lab.vpc_resolver]));
-                    ("wrong_nameserver", lab.vpc_resolver, Vec::new())
+                    ("wrong_nameserver", lab.vpc_resolver)
                 }
                 1 => {
                     lab.block(&blocked);
-                    ("lost_in_network", blocked.ip, Vec::new())
+                    ("lost_in_network", blocked.ip)
                 }
                 2 => {
                     lab.node.firewall("forward", &format!("ip daddr {} drop", blocked.ip));
-                    ("netfilter", blocked.ip, Vec::new())
+                    ("netfilter", blocked.ip)
                 }
-                3 => ("resolver_unavailable", closed.ip, Vec::new()),
+                3 => ("resolver_unavailable", closed.ip),
                 _ => {
                     policy = Some(cni::policy(&lab.node, &policed, Manner::Polite));
-                    (r#""tc""#, lab.service, vec![&*policed])
+                    clients.push(&*policed);
+                    (r#""tc""#, lab.service)
                 }
             };
             clients.extend(batch.iter().map(|pod| &**pod));
@@ -209,7 +219,8 @@ fn soak(lab: &Lab, present: u32, span: Duration, round: Duration) -> Vec<f64> {
         resident.push(usage::resident(agent.pid()));
     }
     agent.await_metric(ATTACHED, u64::from(present) + 2);
-    let [queries, lost] = ["whydns_queries_total", "events_lost_total"].map(|it| agent.metric(it));
+    let queries = agent.metric("whydns_queries_total");
+    let lost = agent.metric("events_lost_total");
     println!(
         "measured: {queries} queries, {} pods come and gone, {lost} events lost",
         resident.len() * 5
@@ -228,6 +239,7 @@ fn a_soak_for_half_an_hour_keeps_memory_flat(lab: &Lab) {
     let most = |part: &[f64]| part.iter().copied().fold(0.0, f64::max);
     let peaks: Vec<_> = resident.chunks(resident.len().div_ceil(6)).map(most).collect();
     println!("measured: MiB resident at most, in each five minutes: {peaks:.1?}");
-    // History's samples fill in the first minutes, and its rows, one for each pod, over an hour.
+    // The history's samples fill up in the first minutes, so the first peak is not compared. Its rows,
+    // one for each pod, go on growing for an hour, so a little growth is allowed.
     assert!(peaks[5] < peaks[1] + 1.5);
 }
