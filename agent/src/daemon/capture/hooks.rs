@@ -62,8 +62,12 @@ pub struct Hooks<'a> {
     pub owner: &'a Owner,
 }
 
+/// Returns the present name of the interface with this index.
 fn name_of(index: u32) -> Result<String> {
-    Ok(if_indextoname(index)?.into_string()?)
+    let name = if_indextoname(index)?.into_string()?;
+    // When the call fails, nix returns an empty name instead of an error.
+    ensure!(!name.is_empty(), "no interface has the index {index}");
+    Ok(name)
 }
 
 impl Hooks<'_> {
@@ -133,4 +137,15 @@ pub fn kernel_has_tcx() -> bool {
     static FOUND: LazyLock<bool> =
         LazyLock::new(|| SchedClassifier::query_tcx("lo", TcAttachType::Ingress).is_ok());
     *FOUND
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_interface_that_does_not_exist_has_no_name() {
+        assert_eq!(name_of(1).unwrap(), "lo");
+        assert!(name_of(i32::MAX.cast_unsigned()).is_err());
+    }
 }

@@ -252,9 +252,9 @@ impl Interfaces {
         let mut hooks = Hooks { netlink: &mut self.netlink, owner: &self.owner };
         let HookCheck { strangers, displaced, error } =
             watched.ensure(index, &mut hooks, &mut self.programs, self.tcx);
-        // An error on a link that has just gone is not reported. Netlink will soon announce that
-        // the link was deleted.
-        if error.is_some() && nix::net::if_::if_indextoname(index).is_err() {
+        // A link that has just been deleted or renamed causes errors that are no blind spot. Netlink
+        // will soon announce the change, and a link that still exists is then checked again.
+        if error.is_some() && self.topology.is_outdated(index, &mut self.netlink) {
             return;
         }
         if displaced {

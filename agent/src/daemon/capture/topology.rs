@@ -16,6 +16,7 @@ use netlink_packet_route::{
     },
     route::{RouteAttribute, RouteMessage, RouteType},
 };
+use nix::libc;
 use wildmatch::WildMatch;
 
 use super::netlink::Netlink;
@@ -177,6 +178,19 @@ impl Topology {
         }
     }
 
+    /// Asks the kernel whether a link has been deleted or renamed since its last message was applied.
+    pub fn is_outdated(&self, index: u32, netlink: &mut Netlink) -> bool {
+        let mut request = LinkMessage::default();
+        request.header.index = index;
+        let known_name = self.links.get(&index).map(|link| &link.name);
+        match netlink.request(Message::GetLink(request)) {
+            Ok(answers) => answers.iter().any(|answer| {
+                matches!(answer, Message::NewLink(link) if Some(&Link::from(link).name) != known_name)
+            }),
+            Err(error) => error.raw_os_error() == Some(libc::ENODEV),
+        }
+    }
+
     /// Returns the role of a link, or `None` if it is not to be watched. If there are globs for a
     /// role, they choose its links in place of detection.
     pub fn role(&self, index: u32, pods: &[WildMatch], uplinks: &[WildMatch]) -> Option<Role> {
@@ -246,4 +260,24 @@ fn gateway_links(route: &RouteMessage) -> Vec<u32> {
         _ => Vec::new(),
     });
     links.filter(|_| route.header.kind == RouteType::Unicast && !host_route).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_link_is_outdated_once_it_has_been_deleted_or_renamed() {
+        const LOOPBACK: u32 = 1;
+        const DELETED: u32 = i32::MAX.cast_unsigned();
+        let mut netlink = Netlink::new().unwrap();
+        let mut is_outdated = |index, known_name: &str| {
+            let mut topology = Topology::default();
+            topology.links.insert(index, Link { name: known_name.into(), ..Link::default() });
+            topology.is_outdated(index, &mut netlink)
+        };
+        assert!(!is_outdated(LOOPBACK, "lo"));
+        assert!(is_outdated(LOOPBACK, "former"));
+        assert!(is_outdated(DELETED, "eni-1"));
+    }
 }
