@@ -1,7 +1,10 @@
 //! Deals with the far side of each pod interface. It finds the pod's namespace, and manages the
 //! hook that may be needed inside it.
 
-use std::{collections::BTreeMap, os::fd::AsRawFd};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    os::fd::AsRawFd,
+};
 
 use anyhow::Result;
 use aya::programs::TcAttachType;
@@ -51,28 +54,48 @@ pub fn namespace_id(netlink: &mut Netlink, namespace: &Namespace) -> Option<i32>
 
 /// Gives each of `pods` its namespace as it is now, where that can be found.
 pub fn locate<'a>(netlink: &mut Netlink, pods: impl Iterator<Item = &'a mut PodSide>) {
-    let mut all = namespaces::scan();
+    assign(namespaces::scan(), pods, |namespace| namespace_id(netlink, namespace));
+}
+
+/// Gives each of `pods` its namespace out of those that were `scanned`. `id_of` asks the kernel for
+/// the ID that a namespace has now.
+fn assign<'a>(
+    mut scanned: BTreeMap<u32, Namespace>,
+    pods: impl Iterator<Item = &'a mut PodSide>,
+    mut id_of: impl FnMut(&Namespace) -> Option<i32>,
+) {
     let (known, unknown): (Vec<_>, Vec<_>) = pods.partition(|pod| pod.namespace.is_some());
-    let mut by_id = BTreeMap::new();
+    let wanted: BTreeSet<_> = unknown.iter().filter_map(|pod| pod.peer_namespace_id()).collect();
+    let mut candidates = Vec::new();
     for pod in known {
         // A namespace that has no process at present is kept, since drops are known by its inode.
-        if let Some(fresh) = pod.namespace.as_ref().and_then(|old| all.remove(&old.inode)) {
+        if let Some(fresh) = pod.namespace.as_ref().and_then(|old| scanned.remove(&old.inode)) {
             pod.namespace = Some(fresh);
         }
-        by_id.extend(pod.peer.map(|(id, _)| id).zip(pod.namespace.clone()));
+        // A new interface with a known pod's ID may be that pod's second one. It may also be a new
+        // pod's, because the kernel frees a dying namespace's ID before it deletes its interfaces.
+        if pod.peer_namespace_id().is_some_and(|id| wanted.contains(&id)) {
+            candidates.extend(pod.namespace.clone());
+        }
     }
-    if !unknown.is_empty() {
-        by_id.extend(
-            all.into_values()
-                .filter_map(|namespace| Some((namespace_id(netlink, &namespace)?, namespace))),
-        );
+    if wanted.is_empty() {
+        return;
     }
+    candidates.extend(scanned.into_values());
+    let by_id: BTreeMap<_, _> = candidates
+        .into_iter()
+        .filter_map(|namespace| Some((id_of(&namespace)?, namespace)))
+        .collect();
     for pod in unknown {
-        pod.namespace = pod.peer.and_then(|(id, _)| by_id.get(&id).cloned());
+        pod.namespace = pod.peer_namespace_id().and_then(|id| by_id.get(&id).cloned());
     }
 }
 
 impl PodSide {
+    fn peer_namespace_id(&self) -> Option<i32> {
+        self.peer.map(|(id, _)| id)
+    }
+
     pub fn has_process(&self) -> bool {
         self.namespace.as_ref().is_some_and(|namespace| namespace.processes().next().is_some())
     }
@@ -103,5 +126,44 @@ impl PodSide {
             let _ =
                 namespace.visit(|| Hooks { netlink: &mut Netlink::new()?, owner }.vacate(index));
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const ID: i32 = 7;
+
+    fn namespace(inode: u32) -> Namespace {
+        let mut namespace = Namespace::default();
+        namespace.inode = inode;
+        namespace
+    }
+
+    /// Makes a pod interface whose link leads to the namespace with the ID [`ID`].
+    fn pod(number: u32, namespace: Option<Namespace>) -> PodSide {
+        PodSide { id: PodId(number), appeared: Time(0), peer: Some((ID, 2)), namespace, hook: None }
+    }
+
+    /// Assigns namespaces while the one with `inode`, if any, is the only one that is visible and
+    /// has the ID [`ID`]. Returns the inode that each pod then has.
+    fn inodes_with_visible(pods: &mut [PodSide], inode: Option<u32>) -> Vec<Option<u32>> {
+        let scanned = inode.map(|inode| (inode, namespace(inode))).into_iter().collect();
+        assign(scanned, pods.iter_mut(), |it| (Some(it.inode) == inode).then_some(ID));
+        pods.iter().map(|pod| pod.namespace.as_ref().map(|it| it.inode)).collect()
+    }
+
+    #[test]
+    fn a_new_pod_does_not_get_the_namespace_of_a_dying_one_with_the_same_id() {
+        let mut pods = [pod(1, Some(namespace(100))), pod(2, None)];
+        assert_eq!(inodes_with_visible(&mut pods, None), [Some(100), None]);
+        assert_eq!(inodes_with_visible(&mut pods, Some(200)), [Some(100), Some(200)]);
+    }
+
+    #[test]
+    fn a_second_interface_gets_the_namespace_of_the_first() {
+        let mut pods = [pod(1, Some(namespace(100))), pod(2, None)];
+        assert_eq!(inodes_with_visible(&mut pods, Some(100)), [Some(100), Some(100)]);
     }
 }
