@@ -57,6 +57,18 @@ impl Holdings {
         }
     }
 
+    /// Returns what the agent holds for good. It also opens files for a moment, such as the kernel's
+    /// symbols after it starts and some in `/proc` every second. So this waits until the agent rests,
+    /// and until two readings agree.
+    fn at_rest(lab: &Lab, agent: &Agent<'_>) -> Self {
+        usage::await_rest(agent.pid());
+        let mut previous = None;
+        wait_for("two readings to agree", || {
+            let earlier = previous.replace(Self::of(lab, agent));
+            earlier.filter(|earlier| previous.as_ref() == Some(earlier))
+        })
+    }
+
     /// Waits until the agent holds exactly this again, and checks that it has few sockets.
     fn await_again(&self, lab: &Lab, agent: &Agent<'_>) {
         let mut last = None;
@@ -106,7 +118,7 @@ fn churn(lab: &Lab, present: u32, rounds: u32) {
     let pods = crowd.add(present - 1);
     let agent = crowd.agent("");
     all_ask(lab, &agent, &pods);
-    let holdings = Holdings::of(lab, &agent);
+    let holdings = Holdings::at_rest(lab, &agent);
     let resident = usage::resident(agent.pid());
     let mut delays = Vec::new();
     for _ in 0..rounds {
