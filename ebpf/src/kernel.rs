@@ -25,8 +25,8 @@ pub fn read<T>(base: u64, offset: u32) -> Option<T> {
     unsafe { bpf_probe_read_kernel(base.wrapping_add(u64::from(offset)) as *const T) }.ok()
 }
 
-/// Returns `value` in a way that hides it from the optimiser. The compiler then keeps checks that it
-/// could prove needless, but that the verifier needs to see.
+/// Returns `value` in a way that hides it from the optimiser. The compiler then keeps checks that
+/// it could prove needless, but that the verifier needs to see.
 #[inline(always)]
 pub fn opaque(value: usize) -> usize {
     // SAFETY: reads a local.

@@ -1,7 +1,8 @@
 //! Puts hundreds of pods on the node under test, each known to a real API server.
 //!
 //! There is no kubelet, since a kubelet takes seconds for each pod. The pods have only IPv4. Their
-//! neighbour entries are static, because the whole machine shares the kernel's table of learnt ones.
+//! neighbour entries are static, because the whole machine shares the kernel's table of learnt
+//! ones.
 
 use std::{
     net::Ipv4Addr,

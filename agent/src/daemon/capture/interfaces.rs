@@ -252,8 +252,8 @@ impl Interfaces {
         let mut hooks = Hooks { netlink: &mut self.netlink, owner: &self.owner };
         let HookCheck { strangers, displaced, error } =
             watched.ensure(index, &mut hooks, &mut self.programs, self.tcx);
-        // A link that has just been deleted or renamed causes errors that are no blind spot. Netlink
-        // will soon announce the change, and a link that still exists is then checked again.
+        // A link that has just been deleted or renamed causes errors that are no blind spot.
+        // Netlink will soon announce the change, and a link that still exists is checked again.
         if error.is_some() && self.topology.is_outdated(index, &mut self.netlink) {
             return;
         }
@@ -278,7 +278,9 @@ impl Interfaces {
     pub fn locate_pods(&mut self, facts: &mut Facts) {
         pods::locate(&mut self.netlink, self.watched.values_mut().filter_map(|it| it.pod.as_mut()));
         for pod in self.watched.values().filter_map(|it| it.pod.as_ref()) {
-            if let (Some(namespace), Some(known)) = (&pod.namespace, facts.pods.get_mut(&pod.id)) {
+            if let Some(namespace) = &pod.namespace
+                && let Some(known) = facts.pods.get_mut(&pod.id)
+            {
                 self.places.add_namespace(namespace.inode, pod.id);
                 known.entered = true;
                 known.uid = known.uid.take().or_else(|| crate::daemon::node::pod::uid(namespace));

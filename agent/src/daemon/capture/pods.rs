@@ -102,7 +102,9 @@ impl PodSide {
 
     /// Hooks the pod's own end of the veth, which sees what `bpf_redirect_peer` delivers.
     pub fn enter(&mut self, programs: &mut Programs, owner: &Owner, tcx: bool) -> Result<()> {
-        if let (Some(namespace), Some((_, index))) = (&self.namespace, self.peer) {
+        if let Some(namespace) = &self.namespace
+            && let Some((_, index)) = self.peer
+        {
             let (program, _) = programs.classifier(PROGRAM)?;
             let attach = || {
                 Hooks { netlink: &mut Netlink::new()?, owner }.attach(
@@ -119,8 +121,9 @@ impl PodSide {
 
     /// Removes the hook from the pod's own end of the veth.
     pub fn leave(&mut self, owner: &Owner) {
-        if let (Some(Hook::Filter), Some(namespace), Some((_, index))) =
-            (self.hook.take(), &self.namespace, self.peer)
+        if let Some(Hook::Filter) = self.hook.take()
+            && let Some(namespace) = &self.namespace
+            && let Some((_, index)) = self.peer
         {
             // If this fails, the pod and the filter with it are going anyway.
             let _ =

@@ -74,7 +74,9 @@ impl Programs {
         };
         let mut kernel =
             allowed(Feature::Btf).and_then(|()| memory::on_separate_heap(Kernel::read));
-        if let (Ok(kernel), Err(_)) = (&mut kernel, allowed(Feature::DropReasons)) {
+        if let Ok(kernel) = &mut kernel
+            && allowed(Feature::DropReasons).is_err()
+        {
             kernel.layout.drop_arguments = 2;
         }
         let layout = kernel.as_ref().map_or(Layout::default(), |kernel| kernel.layout);

@@ -178,7 +178,7 @@ impl Topology {
         }
     }
 
-    /// Asks the kernel whether a link has been deleted or renamed since its last message was applied.
+    /// Asks the kernel whether a link has been deleted or renamed since netlink last reported it.
     pub fn is_outdated(&self, index: u32, netlink: &mut Netlink) -> bool {
         let mut request = LinkMessage::default();
         request.header.index = index;

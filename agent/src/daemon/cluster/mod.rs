@@ -17,7 +17,8 @@ use super::options::CaptureOptions;
 
 pub use watch::{View, follow};
 
-/// Makes a client with the pod's own credentials, or else the kubeconfig's. It does not connect yet.
+/// Makes a client with the pod's own credentials, or else the kubeconfig's. The client does not
+/// connect yet.
 pub async fn client(options: &CaptureOptions) -> Result<Client> {
     let inferred = Config::infer().await.ok();
     let mut config = inferred.context("there is neither a service account nor a kubeconfig")?;

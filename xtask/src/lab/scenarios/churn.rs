@@ -57,9 +57,9 @@ impl Holdings {
         }
     }
 
-    /// Returns what the agent holds for good. It also opens files for a moment, such as the kernel's
-    /// symbols after it starts and some in `/proc` every second. So this waits until the agent rests,
-    /// and until two readings agree.
+    /// Returns what the agent holds for good. It also opens files for a moment, such as the
+    /// kernel's symbols after it starts and some in `/proc` every second. So this waits until the
+    /// agent rests, and until two readings agree.
     fn at_rest(lab: &Lab, agent: &Agent<'_>) -> Self {
         usage::await_rest(agent.pid());
         let mut previous = None;
@@ -175,8 +175,8 @@ fn churn_that_overruns_netlink_is_caught_up_with(lab: &Lab) {
     agent.await_metric(r#"whydns_queries_total "ok""#, 1);
 }
 
-/// Sends steady traffic from `present` pods for `span`, while other pods come and go and five faults
-/// take turns. Returns the agent's resident memory after each round.
+/// Sends steady traffic from `present` pods for `span`, while other pods come and go and five
+/// faults take turns. Returns the agent's resident memory after each round.
 fn soak(lab: &Lab, present: u32, span: Duration, round: Duration) -> Vec<f64> {
     const FAULTS: u32 = 5;
     let crowd = Crowd::new(lab);
@@ -251,7 +251,7 @@ fn a_soak_for_half_an_hour_keeps_memory_flat(lab: &Lab) {
     let most = |part: &[f64]| part.iter().copied().fold(0.0, f64::max);
     let peaks: Vec<_> = resident.chunks(resident.len().div_ceil(6)).map(most).collect();
     println!("measured: MiB resident at most, in each five minutes: {peaks:.1?}");
-    // The history's samples fill up in the first minutes, so the first peak is not compared. Its rows,
-    // one for each pod, go on growing for an hour, so a little growth is allowed.
+    // The history's samples fill up in the first minutes, so the first peak is not compared. Its
+    // rows, one for each pod, go on growing for an hour, so a little growth is allowed.
     assert!(peaks[5] < peaks[1] + 1.5);
 }
