@@ -1,4 +1,5 @@
-//! kprobes on the send path: which process asks, and calls that fail before any packet exists.
+//! Probes the send path, to learn which process asks, and to see calls that fail before any packet
+//! exists.
 
 use aya_ebpf::{
     EbpfContext,
@@ -20,87 +21,115 @@ const AF_INET6: u16 = 10;
 const EADDRNOTAVAIL: i32 = 99;
 const ENETUNREACH: i32 = 101;
 
+// These are the offsets of the fields of `sockaddr_in` and `sockaddr_in6`.
+const SOCKADDR_FAMILY: u32 = 0;
+const SOCKADDR_PORT: u32 = 2;
+const SOCKADDR_ADDRESS: u32 = 4;
+const SOCKADDR_ADDRESS6: u32 = 8;
+
 /// Which word of `pt_regs` holds a register, on x86-64 and on arm64. Both layouts are ptrace's ABI.
 type Register = [usize; 2];
 const FIRST: Register = [14, 0];
 const SECOND: Register = [13, 1];
 const RESULT: Register = [10, 0];
 
-/// On `udp_sendmsg` and `udpv6_sendmsg`.
+/// The two ports of a call.
+#[derive(Clone, Copy)]
+struct CallPorts {
+    destination: u16,
+    /// The socket's own port, or zero if it has none yet.
+    local: u16,
+}
+
+/// Runs on entry to `udp_sendmsg` and `udpv6_sendmsg`.
 #[kprobe]
 fn whydns_send(context: ProbeContext) -> u32 {
-    // The destination is the first field of `msghdr`; without one, the socket is connected.
+    // The destination is the first field of `msghdr`. It is null when the socket's peer is meant.
     let name = read(register(&context, SECOND), 0).unwrap_or(0);
     enter_udp(Call { socket: register(&context, FIRST), name });
     0
 }
 
-/// On `ip4_datagram_connect` and `ip6_datagram_connect`.
+/// Runs on entry to `ip4_datagram_connect` and `ip6_datagram_connect`.
 #[kprobe]
 fn whydns_connect(context: ProbeContext) -> u32 {
     enter_udp(Call { socket: register(&context, FIRST), name: register(&context, SECOND) });
     0
 }
 
-/// On `tcp_connect`, which sends the SYN once the socket has its port.
+/// Runs on entry to `tcp_connect`, which sends the SYN once the socket has its port.
 #[kprobe]
 fn whydns_syn(context: ProbeContext) -> u32 {
-    report(Call { socket: register(&context, FIRST), name: 0 }, TCP, false);
+    let call = Call { socket: register(&context, FIRST), name: 0 };
+    if let Some(ports) = dns_ports(call) {
+        report(call, ports, TCP, false);
+    }
     0
 }
 
-/// On the return from each of the UDP functions above, whose caller still holds the arguments.
+/// Runs on the return from each of the UDP functions above, and reports a call that found no route.
+/// The call's arguments can still be read, because the function's caller still holds them.
 #[kretprobe]
 fn whydns_return(context: RetProbeContext) -> u32 {
     let result = register(&context, RESULT) as i32;
     if (result == -ENETUNREACH || result == -EADDRNOTAVAIL)
         && let Some(call) = calls::take(bpf_get_current_pid_tgid())
-        // Otherwise the call may only be passing on a router's answer to an earlier query.
+        // If an ICMP error is queued, the call may only be passing on a router's answer to an
+        // earlier query.
         && read(call.socket, layout!(sock_errors)) == Some(0_u32)
+        && let Some(ports) = dns_ports(call)
     {
-        report(call, UDP, true);
+        report(call, ports, UDP, true);
     }
     0
 }
 
+/// Reads a register of the probed function, on whichever architecture this is.
 #[inline(always)]
 fn register(context: &impl EbpfContext, [x86, arm]: Register) -> u64 {
     // SAFETY: both words are within either architecture's `pt_regs`. The reads are volatile, and
     // both are made, because the verifier allows only constant offsets into a context.
     let word = |at| unsafe { context.as_ptr().cast::<u64>().add(at).read_volatile() };
-    let (x86, arm) = (word(x86), word(arm));
+    let x86 = word(x86);
+    let arm = word(arm);
     if layout!(arm64) == 0 { x86 } else { arm }
 }
 
+/// Handles the start of a UDP send or connect. If the call goes to a DNS port, it is noted for the
+/// return probe, and its process is reported.
 #[inline(always)]
-fn enter_udp(call: Call) -> Option<()> {
+fn enter_udp(call: Call) {
     let thread = bpf_get_current_pid_tgid();
-    if dns_port(call).is_none() {
-        // A call that succeeded is still noted, and must not be blamed if this one fails.
+    let Some(ports) = dns_ports(call) else {
+        // The thread's last DNS call is still noted if it succeeded. It is forgotten here, so that
+        // it is not blamed if this call fails.
         calls::take(thread);
+        return;
+    };
+    calls::begin(thread, call);
+    let tell = || report(call, ports, UDP, false).is_some();
+    calls::introduce(thread, call.socket, ports.local, tell);
+}
+
+/// Reads the ports of a call, if it goes to a DNS port.
+#[inline(always)]
+fn dns_ports(Call { socket, name }: Call) -> Option<CallPorts> {
+    let base = if name == 0 { socket } else { name };
+    let at = if name == 0 { layout!(sock_port) } else { SOCKADDR_PORT };
+    let destination = u16::from_be(read(base, at)?);
+    if !filter::is_dns_port(destination) {
         return None;
     }
-    calls::begin(thread, call);
-    let local_port = read(call.socket, layout!(sock_local_port))?;
-    calls::introduce(thread, call.socket, local_port, || report(call, UDP, false).is_some());
-    None
+    Some(CallPorts { destination, local: read(socket, layout!(sock_local_port))? })
 }
 
-/// The port that `call` goes to, if that carries DNS.
-#[inline(always)]
-fn dns_port(Call { socket, name }: Call) -> Option<u16> {
-    let (base, at) = if name == 0 { (socket, layout!(sock_port)) } else { (name, 2) };
-    Some(u16::from_be(read(base, at)?)).filter(|&port| filter::is_dns_port(port))
-}
-
-/// The address that `call` goes to; IPv4 is mapped into IPv6.
+/// Reads the address that a call goes to. An IPv4 address is mapped into IPv6.
 #[inline(always)]
 fn address(Call { socket, name }: Call) -> Option<[u8; 16]> {
-    let (base, family, v4, v6) = if name == 0 {
-        (socket, layout!(sock_family), layout!(sock_address), layout!(sock_address6))
-    } else {
-        (name, 0, 4, 8)
-    };
+    let base = if name == 0 { socket } else { name };
+    let family = if name == 0 { layout!(sock_family) } else { SOCKADDR_FAMILY };
+    let v4 = if name == 0 { layout!(sock_address) } else { SOCKADDR_ADDRESS };
+    let v6 = if name == 0 { layout!(sock_address6) } else { SOCKADDR_ADDRESS6 };
     match read(base, family)? {
         AF_INET => {
             let [a, b, c, d] = read(base, v4)?;
@@ -111,19 +140,18 @@ fn address(Call { socket, name }: Call) -> Option<[u8; 16]> {
     }
 }
 
-/// Tells the agent of `call`, if it goes to a DNS port. `None` if the agent was not told.
+/// Sends the agent an event about `call`. Returns `None` if the event was not sent.
 #[inline(always)]
-fn report(call: Call, protocol: u8, unroutable: bool) -> Option<()> {
+fn report(call: Call, ports: CallPorts, protocol: u8, unroutable: bool) -> Option<()> {
     const LEN: usize = size_of::<SocketCall>();
-    let port = dns_port(call)?;
     // SAFETY: the helper has no preconditions.
     let task = unsafe { bpf_get_current_task() };
     let event = SocketCall {
-        // The group leader's name, since threads are often named after their job.
+        // The name is the group leader's, since threads are often named after their job.
         process: read(read(task, layout!(task_leader))?, layout!(task_name))?,
         address: address(call)?,
-        port,
-        local_port: read(call.socket, layout!(sock_local_port))?,
+        port: ports.destination,
+        local_port: ports.local,
         unroutable: unroutable.into(),
         protocol: protocol.into(),
     };

@@ -1,4 +1,4 @@
-//! The TC programs, for pod interfaces, uplinks and the pod's side of a veth.
+//! Defines the TC programs, which go on pod interfaces, uplinks and the pod's side of a veth.
 
 use aya_ebpf::{
     bindings::__sk_buff, helpers::generated::bpf_skb_load_bytes, macros::classifier,
@@ -8,18 +8,22 @@ use aya_log_ebpf::debug;
 use whydns_common::kind;
 
 use crate::{
-    filter::{self, Class, Packet, TCP, UDP},
+    filter::{self, Class, PacketBytes, TCP, UDP},
     kernel,
     ring::{self, Admitted, Source},
 };
 
-/// `TC_ACT_UNSPEC` and `TCX_NEXT`. `TC_ACT_OK` would end the chain and switch off network policy.
+/// The verdict that lets the next program decide. It is both `TC_ACT_UNSPEC` and `TCX_NEXT`.
+/// `TC_ACT_OK` would end the chain, and so switch off network policy.
 const NEXT: i32 = -1;
+/// The length of an Ethernet header.
 const ETHERNET: u32 = 14;
+/// The most bytes of a packet that are copied.
 const LONGEST: usize = 65_535;
 pub const IPV4: u16 = 0x0800;
 pub const IPV6: u16 = 0x86dd;
 
+/// Defines TC programs, each from its name, the length of its link header and its kind of event.
 macro_rules! programs {
     ($($name:ident: $link_header:expr, $kind:expr;)*) => {$(
         #[classifier]
@@ -40,7 +44,7 @@ programs! {
     whydns_pod: ETHERNET, kind::INSIDE;
 }
 
-impl Packet for TcContext {
+impl PacketBytes for TcContext {
     #[inline(always)]
     fn bytes<const N: usize>(&self, at: u32) -> Option<[u8; N]> {
         let mut bytes = core::mem::MaybeUninit::<[u8; N]>::uninit();
@@ -52,12 +56,23 @@ impl Packet for TcContext {
     }
 }
 
-/// A function of its own, so that other packets do not pay for saving its registers.
+/// The first bytes of an IP packet, which are read in place without a helper call.
+impl PacketBytes for [u8; 44] {
+    #[inline(always)]
+    fn bytes<const N: usize>(&self, at: u32) -> Option<[u8; N]> {
+        self.get(at as usize..)?.first_chunk().copied()
+    }
+}
+
+/// Captures the packet if it is DNS. This is a function of its own, so that packets which are
+/// plainly not DNS do not pay for saving its registers.
 #[inline(never)]
 fn observe<const LINK: u32, const KIND: u16>(skb: *mut __sk_buff) {
     capture::<LINK>(&TcContext::new(skb), KIND);
 }
 
+/// Sends an event with the packet, if it has to do with DNS. `LINK` is the length of the link
+/// header. The result is an `Option` only so that `?` can return early.
 #[inline(always)]
 fn capture<const LINK: u32>(context: &TcContext, kind: u16) -> Option<()> {
     // SAFETY: the kernel passes a valid context.
@@ -76,7 +91,7 @@ fn capture<const LINK: u32>(context: &TcContext, kind: u16) -> Option<()> {
     source.place = if kind == kind::INSIDE {
         kernel::device_namespace(kernel::address(context.skb.skb)?)?
     } else {
-        // SAFETY: as above.
+        // SAFETY: the kernel passes a valid context.
         unsafe { (*context.skb.skb).ifindex }
     };
     let whole = context.len().wrapping_sub(LINK) as usize;
@@ -99,6 +114,7 @@ fn capture<const LINK: u32>(context: &TcContext, kind: u16) -> Option<()> {
     None
 }
 
+/// Sends `event` with the first `len` bytes of the IP packet, in a record that has `ROOM` for them.
 #[inline(always)]
 fn copy<const LINK: u32, const ROOM: usize>(context: &TcContext, event: Admitted, len: usize) {
     event.send::<ROOM>(|room| {
@@ -109,7 +125,7 @@ fn copy<const LINK: u32, const ROOM: usize>(context: &TcContext, event: Admitted
     });
 }
 
-/// The first bytes of the IP packet, if they can be read without a helper call.
+/// Returns the first bytes of the IP packet, if they can be read without a helper call.
 #[inline(always)]
 fn head<const LINK: u32>(context: &TcContext) -> Option<&[u8; 44]> {
     let start = context.data() + LINK as usize;
@@ -120,32 +136,38 @@ fn head<const LINK: u32>(context: &TcContext) -> Option<&[u8; 44]> {
 /// Whether this is IPv4 with no options, and no fragment.
 #[inline(always)]
 fn is_plain_v4(ip: &[u8; 44]) -> bool {
-    ip[0] == 0x45 && (ip[6] & 0x3f) | ip[7] == 0
+    ip[0] == 0x45 && !filter::is_fragment(ip)
 }
 
-/// Dismisses ordinary TCP and UDP, which is nearly every packet, without a helper call. What is not
-/// IP is of no interest whatever its bytes look like, so the link header need not be asked.
+/// Whether this is ordinary TCP or UDP without a DNS port, as nearly every packet is. It makes no
+/// helper call.
+///
+/// The link header's protocol is not checked. A packet that is not IP is of no interest anyway, so
+/// it does no harm to dismiss one whose bytes happen to look like IP.
 #[inline(always)]
 fn plainly_other<const LINK: u32>(context: &TcContext) -> bool {
     let Some(ip) = head::<LINK>(context) else { return false };
     if ip[0] == 0x45 {
-        // A later fragment has no ports, but one of TCP is not wanted anyway.
+        // A later fragment has no ports where these bytes are. That matters only for UDP, because
+        // later fragments of TCP are not wanted anyway.
         (ip[9] == TCP || ip[9] == UDP && is_plain_v4(ip)) && !filter::may_be_dns(ip[21], ip[23])
     } else {
         ip[0] >> 4 == 6 && matches!(ip[6], TCP | UDP) && !filter::may_be_dns(ip[41], ip[43])
     }
 }
 
-/// The mark of an ordinary UDP query or reply, as [`filter::classify`] would find with two helper calls.
+/// Returns the mark of an ordinary UDP query or reply. It classifies the packet's first bytes in
+/// place, which saves the two helper calls that reading them through `context` would take.
 #[inline(always)]
 fn plainly_dns<const LINK: u32>(context: &TcContext) -> Option<u32> {
     let ip = head::<LINK>(context)?;
-    let ports = if is_plain_v4(ip) && ip[9] == UDP {
-        [ip[20], ip[21], ip[22], ip[23]]
-    } else if ip[0] >> 4 == 6 && ip[6] == UDP {
-        [ip[40], ip[41], ip[42], ip[43]]
-    } else {
-        return None;
+    // Each arm has a call of its own, so that the compiler cuts `classify` down to that one case
+    // and every offset into the packet is a constant.
+    let class = match ip {
+        _ if is_plain_v4(ip) && ip[9] == UDP => filter::classify(ip, 0),
+        _ if ip[0] >> 4 == 6 && ip[6] == UDP => filter::classify(ip, 0),
+        _ => None,
     };
-    filter::is_dns(ports).then(|| filter::mark(ip))
+    let Class::Dns(mark) = class? else { return None };
+    Some(mark)
 }

@@ -1,18 +1,17 @@
 //! Builds, tests, demonstrates and packages whydns. None of this ships in the binary.
+//!
+//! The modules are grouped by job. [`setup`] installs tools and builds, [`check`] runs every check,
+//! and [`package`] makes what is shipped. Tests run in the [`lab`], on a [`cluster`] or in a
+//! [`vm`]. The benchmarks in [`mod@bench`] and the [`demo`] use those same places.
 
 mod bench;
-mod chart;
+mod check;
 mod cluster;
 mod demo;
-mod ebpf;
-mod fuzz;
 mod lab;
 mod package;
 mod process;
-mod scenarios;
-mod screen;
-mod test;
-mod tools;
+mod setup;
 mod vm;
 mod workers;
 
@@ -21,15 +20,17 @@ use std::{
     process::ExitCode,
 };
 
-use anyhow::Result;
 use clap::Parser;
 
 use crate::{
-    cluster::runner::Job,
-    lab::runner::{self, Selection},
-    process::{Run, cargo},
+    check::fuzz,
+    cluster::runner::ClusterRun,
+    lab::runner::{self, TestChoice},
+    package::{archive, chart, image},
+    setup::{build, build_agent, ebpf},
 };
 
+// The tasks that a developer can ask for. Their doc comments are the help text.
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
@@ -42,14 +43,14 @@ enum Task {
         full: bool,
     },
     /// Run the lab's scenarios on this kernel
-    Lab(Selection),
+    Lab(TestChoice),
     /// Run the lab's scenarios on Debian's 6.1 and 6.12 kernels, under QEMU
     Vm {
         /// Only this kernel
         #[arg(long, value_parser = vm::KERNELS)]
         kernel: Option<String>,
         #[command(flatten)]
-        selection: Selection,
+        selection: TestChoice,
     },
     /// Measure what whydns costs, beside tcpdump and dnscap
     Bench {
@@ -59,7 +60,7 @@ enum Task {
     /// Fuzz everything that reads packets, files or requests
     Fuzz(fuzz::Fuzz),
     /// Run the steps on a real Kubernetes of two nodes
-    Cluster(Selection),
+    Cluster(TestChoice),
     /// Build target/dist/whydns-image.tar, tagged whydns:dev
     Image,
     /// Build the release archive in target/dist
@@ -76,63 +77,54 @@ enum Task {
 #[derive(clap::Subcommand)]
 enum Inner {
     #[command(hide = true)]
-    RunScenarios(Selection),
+    RunScenarios(TestChoice),
     #[command(hide = true)]
     RunScenario { name: String },
     #[command(hide = true)]
     RunDemo(demo::Demo),
     #[command(hide = true)]
-    RunCluster(Job),
+    RunCluster(ClusterRun),
     #[command(hide = true)]
-    VmInit(Selection),
+    VmInit(TestChoice),
 }
 
-/// The top of the checkout.
+/// Returns the top of the checkout.
 fn root() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("xtask is inside the workspace")
 }
 
+/// Returns cargo's target folder.
 fn target() -> PathBuf {
     std::env::var_os("CARGO_TARGET_DIR")
         .map_or_else(|| root().join("target"), |folder| root().join(folder))
-}
-
-/// Builds the release binary, on a fresh build of the kernel programs.
-fn build() -> Result<PathBuf> {
-    ebpf::build()?;
-    build_agent()
-}
-
-/// Builds the release binary with the checked-in kernel programs, which needs only stable Rust.
-fn build_agent() -> Result<PathBuf> {
-    cargo("build --release --locked --package whydns").run()?;
-    Ok(target().join("release/whydns"))
 }
 
 fn main() -> ExitCode {
     fuzz::wrap_rustc();
     let result = match Task::parse() {
         Task::Demo(demo) => demo.start(),
-        Task::Test { full } => test::run(full),
+        Task::Test { full } => check::run(full),
         Task::Lab(selection) => build().and_then(|whydns| runner::start(&whydns, &selection)),
         Task::Vm { kernel, selection } => build().and_then(|whydns| {
             let mut kernels = vm::KERNELS
                 .into_iter()
-                .filter(|it| kernel.as_deref().is_none_or(|only| only == *it));
+                .filter(|series| kernel.as_deref().is_none_or(|only| only == *series));
             kernels.try_for_each(|kernel| vm::run(&whydns, kernel, &selection))
         }),
         Task::Bench { parts } => build().and_then(|whydns| bench::run(&whydns, &parts)),
-        Task::Cluster(selection) => build().and_then(|whydns| Job::test(&selection).start(&whydns)),
+        Task::Cluster(selection) => {
+            build().and_then(|whydns| ClusterRun::test(&selection).start(&whydns))
+        }
         Task::Fuzz(fuzz) => fuzz::Fuzz::build().and_then(|()| fuzz.run()),
-        Task::Image => build_agent().and_then(|whydns| package::image(&whydns)).map(drop),
-        Task::Dist => build_agent().and_then(|whydns| package::dist(&whydns)).map(drop),
+        Task::Image => build_agent().and_then(|whydns| image::build(&whydns)).map(drop),
+        Task::Dist => build_agent().and_then(|whydns| archive::build(&whydns)).map(drop),
         Task::Manifest => chart::write_manifest(),
-        Task::Inner(Inner::RunCluster(job)) => job.run(),
+        Task::Inner(Inner::RunCluster(cluster)) => cluster.run(),
         Task::Ebpf => ebpf::build(),
         Task::Inner(Inner::RunScenarios(selection)) => runner::run(&selection),
         Task::Inner(Inner::RunScenario { name }) => runner::run_one(&name),
         Task::Inner(Inner::RunDemo(demo)) => demo.run(),
-        Task::Inner(Inner::VmInit(selection)) => vm::init(&selection),
+        Task::Inner(Inner::VmInit(selection)) => vm::guest::init(&selection),
     };
     match result {
         Ok(()) => ExitCode::SUCCESS,

@@ -9,11 +9,15 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use nix::{
-    sys::{prctl, signal::Signal},
-    unistd::Uid,
+    sys::{
+        prctl,
+        signal::{Signal, kill},
+    },
+    unistd::{Pid, Uid},
 };
 
-/// A command from a line that is split into words as a shell would, and nothing more.
+/// Makes a command from a line. The line is split into words as a shell would split it, but nothing
+/// is expanded.
 pub fn command(line: &str) -> Command {
     let words = shlex::split(line).unwrap_or_else(|| panic!("unbalanced quotes in {line}"));
     let mut command = Command::new(&words[0]);
@@ -21,45 +25,67 @@ pub fn command(line: &str) -> Command {
     command
 }
 
-/// cargo, at the top of the checkout.
+/// Makes a cargo command that runs at the top of the checkout.
 pub fn cargo(arguments: &str) -> Command {
     let mut cargo = command(&format!("cargo {arguments}"));
     cargo.current_dir(crate::root());
-    // `cargo run` describes xtask in these, and build scripts that watch them would run again.
-    for (name, _) in std::env::vars()
-        .filter(|(name, _)| name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_"))
-    {
-        cargo.env_remove(name);
-    }
+    // `cargo run` describes xtask in these variables, and build scripts that watch them would run
+    // again.
+    remove_variables(&mut cargo, |name| {
+        name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_")
+    });
     cargo
 }
 
-/// `env` as root, by way of sudo if need be. Its arguments are variables, and then a program.
+/// Keeps `command` from inheriting the environment variables whose names are `unwanted`.
+pub fn remove_variables(command: &mut Command, unwanted: impl Fn(&str) -> bool) {
+    for (name, _) in std::env::vars().filter(|(name, _)| unwanted(name)) {
+        command.env_remove(name);
+    }
+}
+
+/// Makes a command that runs `env` as root, by way of sudo if need be. The caller adds variables
+/// and then a program as its arguments.
 pub fn as_root() -> Command {
     command(if Uid::effective().is_root() { "env" } else { "sudo env" })
 }
 
-/// The argument to `env` that sets a variable.
+/// Returns the argument to `env` that sets a variable.
 pub fn variable(name: &str, value: impl AsRef<OsStr>) -> std::ffi::OsString {
     [OsStr::new(name), value.as_ref()].join(OsStr::new("="))
 }
 
-/// Where `program` is, on the path or in the system's folders.
+/// Looks for `program` among the pinned tools, on the path and in the system's folders.
 pub fn find(program: &str) -> Option<PathBuf> {
-    std::env::split_paths(&crate::tools::path())
+    std::env::split_paths(&crate::setup::tools::path())
         .map(|folder| folder.join(program))
         .find(|path| path.is_file())
 }
 
+pub fn send_signal(pid: u32, signal: Signal) -> nix::Result<()> {
+    kill(Pid::from_raw(pid.cast_signed()), signal)
+}
+
+/// Ways to run a command. Their errors quote the command line.
 pub trait Run {
     /// Runs to the end, and fails unless it succeeds.
     fn run(&mut self) -> Result<()>;
-    /// The same, returning its output and keeping its errors for the failure.
+    /// Runs to the end and returns the output. If the program fails, the error holds all that it
+    /// printed.
     fn read(&mut self) -> Result<String>;
+    /// Does as [`Self::read`] does, but panics on a failure, as test code should.
+    #[track_caller]
+    fn must_read(&mut self) -> String {
+        match self.read() {
+            Ok(output) => output,
+            Err(error) => panic!("{error:#}"),
+        }
+    }
     /// Has the kernel kill the program when the thread that starts it ends, however that happens.
     fn tied(&mut self) -> &mut Self;
 }
 
+/// Returns the command line, for an error message.
 fn describe(command: &Command) -> String {
     let words: Vec<_> = [command.get_program()]
         .into_iter()
@@ -81,8 +107,8 @@ impl Run for Command {
             .stdin(Stdio::null())
             .output()
             .with_context(|| format!("cannot start `{}`", describe(self)))?;
-        let [out, errors] =
-            [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes));
+        let out = String::from_utf8_lossy(&output.stdout);
+        let errors = String::from_utf8_lossy(&output.stderr);
         ensure!(
             output.status.success(),
             "`{}` failed ({})\n{out}{errors}",

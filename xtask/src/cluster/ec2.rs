@@ -1,5 +1,7 @@
-//! moto's EC2 server, holding the lab's nodes as two instances whose security groups know nothing of
-//! each other. A relay in front of it pages, throttles and denies as EC2's documentation says.
+//! Stands in for EC2 with moto's server.
+//!
+//! moto holds the lab's nodes as two instances, and neither's security group admits the other. A
+//! relay in front of moto pages, throttles and denies requests as EC2's documentation describes.
 
 use std::{
     io::{BufReader, Read, Write},
@@ -14,37 +16,42 @@ use serde_json::Value;
 use super::{Cluster, path};
 use crate::{
     lab::{servers::request_head, wait_until},
-    process::Run,
+    process::{Run, remove_variables},
 };
 
 const MOTO: &str = "127.0.0.1:5000";
 
+/// What the relay is told to do, and what it has seen.
 #[derive(Default)]
 pub struct Relay {
-    /// Throttle this many more requests.
+    /// The number of further requests to throttle.
     pub throttle: u32,
-    /// Deny this action.
+    /// An action to deny.
     pub deny: Option<&'static str>,
     /// Every action that was asked for.
     pub actions: Vec<String>,
+    /// The number of empty first pages that the relay has served.
     pub pages: u32,
 }
 
-pub struct Ec2<'a> {
+/// A running moto and its relay. Dropping it stops moto.
+pub struct MockEc2<'a> {
     cluster: &'a Cluster,
     endpoint: String,
     pub relay: Arc<Mutex<Relay>>,
-    /// The IDs of what the DNS pods' node has.
+    /// The ID of the security group of the DNS pods' node.
     pub server_group: String,
+    /// The ID of that node's network interface.
     pub server_interface: String,
+    /// The ID of that node's subnet.
     pub server_subnet: String,
     /// The network ACL of both subnets.
     pub acl: String,
     pub vpc: String,
 }
 
-impl<'a> Ec2<'a> {
-    /// Starts it, with the addresses of the pods that are running now.
+impl<'a> MockEc2<'a> {
+    /// Starts moto, and tells it of both nodes and the addresses of the pods that are running now.
     pub fn start(cluster: &'a Cluster) -> Self {
         cluster.router.daemon("moto", "moto_server --host 127.0.0.1 --port 5000");
         wait_until("moto", || cluster.router.within(|| TcpStream::connect(MOTO)).is_ok());
@@ -52,22 +59,22 @@ impl<'a> Ec2<'a> {
         let listener = cluster.router.within(|| TcpListener::bind("127.0.0.1:0")).unwrap();
         let endpoint = format!("http://{}", listener.local_addr().unwrap());
         let shared = relay.clone();
-        // A thread starts in its parent's network namespace.
+        // A thread starts in its parent's network namespace, so the relay's thread is started from
+        // inside the router's.
         cluster.router.within(|| {
             drop(thread::spawn(move || {
-                listener.incoming().flatten().for_each(|client| _ = pass_on(client, &shared))
+                listener.incoming().flatten().for_each(|client| _ = relay_request(client, &shared))
             }))
         });
-        let (server_group, server_interface, server_subnet, acl, vpc) = Default::default();
         let mut this = Self {
             cluster,
             endpoint,
             relay,
-            server_group,
-            server_interface,
-            server_subnet,
-            acl,
-            vpc,
+            server_group: String::new(),
+            server_interface: String::new(),
+            server_subnet: String::new(),
+            acl: String::new(),
+            vpc: String::new(),
         };
 
         this.vpc = this.aws("create-vpc --cidr-block 10.0.0.0/16 --query Vpc.VpcId");
@@ -100,11 +107,9 @@ impl<'a> Ec2<'a> {
         this
     }
 
-    /// `command`, with made-up credentials and no way to any AWS but this one.
-    pub fn around(&self, mut command: Command) -> Command {
-        for (name, _) in std::env::vars().filter(|(name, _)| name.starts_with("AWS_")) {
-            command.env_remove(name);
-        }
+    /// Gives `command` made-up credentials, and leaves it no way to reach any AWS but this mock.
+    pub fn aimed_at_mock(&self, mut command: Command) -> Command {
+        remove_variables(&mut command, |name| name.starts_with("AWS_"));
         command.envs([
             ("AWS_ENDPOINT_URL", &*self.endpoint),
             ("AWS_ACCESS_KEY_ID", "lab"),
@@ -116,25 +121,27 @@ impl<'a> Ec2<'a> {
         command
     }
 
+    /// Runs `aws ec2` against the mock, and returns what it printed.
     #[track_caller]
     pub fn aws(&self, arguments: &str) -> String {
         let command =
             self.cluster.command(&format!("aws --region us-east-1 --output text ec2 {arguments}"));
-        self.around(command).read().unwrap_or_else(|error| panic!("{error:#}")).trim().into()
+        self.aimed_at_mock(command).must_read().trim().into()
     }
 }
 
-impl Drop for Ec2<'_> {
+impl Drop for MockEc2<'_> {
     fn drop(&mut self) {
         self.cluster.router.stop_daemon("moto");
     }
 }
 
-fn pass_on(client: TcpStream, relay: &Mutex<Relay>) -> Option<()> {
+/// Answers one request as `relay` demands, or else passes it on to moto.
+fn relay_request(client: TcpStream, relay: &Mutex<Relay>) -> Option<()> {
     let mut reader = BufReader::new(client);
     let head = request_head(&mut reader);
-    let mut body =
-        vec![0; head.iter().find_map(|line| line.strip_prefix("Content-Length: "))?.parse().ok()?];
+    let length = head.iter().find_map(|line| line.strip_prefix("Content-Length: "))?;
+    let mut body = vec![0; length.parse().ok()?];
     reader.read_exact(&mut body).ok()?;
     let mut client = reader.into_inner();
     let body = String::from_utf8(body).ok()?;
@@ -162,7 +169,8 @@ fn pass_on(client: TcpStream, relay: &Mutex<Relay>) -> Option<()> {
     if relay.deny == Some(action) {
         return answer(403, error("UnauthorizedOperation"));
     }
-    // With a filter, a page may be empty and yet have more after it.
+    // With a filter, EC2 may return an empty page that has more pages after it. The first page here
+    // is always one of those.
     if action == "DescribeNetworkInterfaces" && !body.contains("NextToken=") {
         relay.pages += 1;
         return answer(

@@ -1,9 +1,10 @@
-//! A real Kubernetes on the lab's two nodes: etcd and the control plane on the router, and a
-//! kubelet, containerd and kube-proxy on each node, with whydns installed from its chart and image.
+//! Runs a real Kubernetes on the lab's two nodes.
+//!
+//! etcd and the control plane run on the router. Each node has a kubelet, containerd and
+//! kube-proxy, and whydns is installed from its chart and image.
 
 mod cgroups;
-pub mod demo;
-mod ec2;
+pub mod ec2;
 mod node;
 pub mod plane;
 pub mod runner;
@@ -20,7 +21,7 @@ use std::{
 
 use serde_json::{Value, json};
 
-use self::node::Machine;
+use self::node::KubeNode;
 use crate::{
     lab::{
         host::Host,
@@ -28,61 +29,58 @@ use crate::{
         patience,
         sandbox::SCRATCH,
         wait_for, wait_until,
-        whydns::{Trace, binary, fits},
+        whydns::{Trace, answer_of, assert_refused, binary, fits},
     },
     process::Run,
 };
 
 const FAMILY: Family = Family::V4;
 
+/// A running cluster of two nodes.
 pub struct Cluster {
-    /// It also plays the operator's laptop.
+    /// The VPC's router, which runs the control plane and also plays the operator's laptop.
     pub router: Host,
-    /// Clients run on `near`, in the node group `spot`; CoreDNS on `far`, in `system`.
-    pub near: Machine,
-    pub far: Machine,
+    /// The node that clients run on, `node-a`, in the node group `spot`.
+    pub near: KubeNode,
+    /// The node that CoreDNS runs on, `node-b`, in the node group `system`.
+    pub far: KubeNode,
+    /// The DNS Service's address.
     pub service: IpAddr,
 }
 
+/// Returns the path of `name` in the sandbox's folder.
 fn path(name: &str) -> PathBuf {
     PathBuf::from(SCRATCH).join(name)
 }
 
-#[track_caller]
-fn answer_of(command: &mut Command) -> (i32, Value) {
-    let output = command.output().unwrap();
-    let answer = serde_json::from_slice(&output.stdout).unwrap_or_else(|_| panic!("{output:?}"));
-    (output.status.code().unwrap(), answer)
-}
-
 impl Cluster {
+    /// Starts the control plane, both nodes and CoreDNS. It does not install whydns.
     pub fn start() -> Self {
         let router = network::router(&[FAMILY]);
         plane::start(&router);
         let images = workloads::images();
-        let near = Machine::start(&router, "node-a", 1, "karpenter.sh/nodepool=spot", &images);
+        let near = KubeNode::start(&router, "node-a", 1, "karpenter.sh/nodepool=spot", &images);
         let far =
-            Machine::start(&router, "node-b", 2, "eks.amazonaws.com/nodegroup=system", &images);
+            KubeNode::start(&router, "node-b", 2, "eks.amazonaws.com/nodegroup=system", &images);
         let cluster = Self { router, near, far, service: FAMILY.service() };
         workloads::install_all(&cluster);
         cluster
     }
 
-    /// A command on the laptop, with the administrator's kubeconfig.
+    /// Makes a command that runs on the laptop, with the administrator's kubeconfig.
     pub fn command(&self, line: &str) -> Command {
         let mut command = self.router.command(line);
         command.env("KUBECONFIG", plane::kubeconfig("admin")).env("HOME", SCRATCH);
         command
     }
 
+    /// Runs kubectl as the administrator, and returns its output. It must succeed.
     #[track_caller]
     pub fn kubectl(&self, arguments: &str) -> String {
-        self.command(&format!("kubectl {arguments}"))
-            .read()
-            .unwrap_or_else(|error| panic!("{error:#}"))
+        self.command(&format!("kubectl {arguments}")).must_read()
     }
 
-    /// The objects that `kubectl get` lists.
+    /// Returns the objects that `kubectl get` lists.
     pub fn list(&self, arguments: &str) -> Vec<Value> {
         let mut list: Value =
             serde_json::from_str(&self.kubectl(&format!("get {arguments} -o json"))).unwrap();
@@ -122,9 +120,7 @@ impl Cluster {
         let mut helm = self.command(&format!(
             "helm upgrade --install --namespace whydns --create-namespace {users} {flags} whydns"
         ));
-        helm.arg(crate::root().join("deploy/chart"))
-            .read()
-            .unwrap_or_else(|error| panic!("{error:#}"));
+        helm.arg(crate::root().join("deploy/chart")).must_read();
         self.restart_agents();
     }
 
@@ -134,19 +130,20 @@ impl Cluster {
         self.ready_pods("-n whydns", 2);
     }
 
-    /// `whydns`, run by an operator who has only the chart's user roles.
+    /// Makes a command that runs whydns as an operator who has only the chart's user roles.
     pub fn whydns(&self, arguments: &str) -> Command {
         let mut command = self.command(&format!("{} {arguments}", binary()));
         command.env("KUBECONFIG", plane::kubeconfig("on-call"));
         command
     }
 
+    /// Starts `whydns trace` on the laptop, and waits until capture is live.
     #[track_caller]
     pub fn trace(&self, arguments: &str) -> Trace {
         Trace::of(&mut self.whydns(&format!("trace {arguments} -o json")))
     }
 
-    /// The exit status and the JSON of a command that gives one answer.
+    /// Runs a whydns command that gives one answer, and returns its exit status and its JSON.
     #[track_caller]
     pub fn answer(&self, arguments: &str) -> (i32, Value) {
         answer_of(&mut self.whydns(&format!("{arguments} -o json")))
@@ -166,6 +163,23 @@ impl Cluster {
         }
     }
 
+    /// Repeats a command until its answer fits `pattern`, and checks its exit status.
+    #[track_caller]
+    pub fn await_status(&self, status: i32, arguments: &str, pattern: Value) {
+        let (actual, answer) = self.await_answer(arguments, pattern);
+        assert_eq!(actual, status, "{answer}");
+    }
+
+    /// Checks that whydns refuses these arguments with one message that contains `message`.
+    #[track_caller]
+    pub fn refuses(&self, arguments: &str, message: &str) {
+        assert_refused(&self.whydns(arguments).output().unwrap(), message);
+    }
+
+    pub fn dns_pods(&self) -> Vec<Value> {
+        self.list("pods -n kube-system -l k8s-app=kube-dns")
+    }
+
     /// Sets how many CoreDNS pods each node has, and waits until `near` sends queries to them.
     pub fn scale_dns(&self, near: usize, far: usize) -> Vec<Value> {
         for (name, replicas) in [("coredns-near", near), ("coredns", far)] {
@@ -176,6 +190,7 @@ impl Cluster {
         pods
     }
 
+    /// Waits until kube-proxy's rules on `near` name the DNS Service and all of `backends`.
     pub fn await_rules(&self, backends: &[Value]) {
         wait_until("kube-proxy to write its rules", || {
             let rules = self.near.proxy_rules();
@@ -191,6 +206,7 @@ impl Cluster {
         self.router.nft("add rule inet filter groups ct state new th dport 53 drop");
     }
 
+    /// Removes every security group rule and network ACL rule.
     pub fn unblock(&self) {
         self.router.nft("flush chain inet filter groups; flush chain inet filter acls");
     }

@@ -1,4 +1,4 @@
-//! What runs on the cluster: CoreDNS, and client pods.
+//! Defines what runs on the cluster: CoreDNS, and client pods.
 
 use std::{
     ops::Deref,
@@ -11,37 +11,35 @@ use serde_json::{Value, json};
 
 use super::{Cluster, FAMILY, path};
 use crate::{
-    lab::{host::Host, wait_for, wait_until},
-    package::{install, write_image},
+    lab::{host::Host, sandbox, wait_for, wait_until},
+    package::{image::write_image, install},
     process::find,
 };
 
 /// A name that every cluster has.
 pub const NAME: &str = "kubernetes.default.svc.cluster.local.";
 
-/// The images for every node: the sandbox's, the lab's tools, and the whydns that is shipped.
+/// Returns the images that every node needs: the pause image for pod sandboxes, the lab's tools,
+/// and the whydns image that is shipped. It builds the first two.
 pub fn images() -> Vec<PathBuf> {
     let files = path("image");
     let pause = path("pause.tar");
     let tools = path("tools.tar");
     let add = |program: &str| {
-        install(
-            &find(program).unwrap_or_else(|| panic!("no {program}")),
-            &files,
-            &format!("bin/{program}"),
-        )
-        .unwrap()
+        let source = find(program).unwrap_or_else(|| panic!("no {program}"));
+        install(&source, &files, &format!("bin/{program}")).unwrap();
     };
     add("busybox");
-    ["sh", "sleep", "wget", "nc", "cat", "printf"]
-        .iter()
-        .for_each(|applet| symlink("busybox", files.join("bin").join(applet)).unwrap());
+    for applet in ["sh", "sleep", "wget", "nc", "cat", "printf"] {
+        symlink("busybox", files.join("bin").join(applet)).unwrap();
+    }
     write_image(&files, "pause:dev", &["sleep", "1d"], &[], &pause).unwrap();
     ["getent", "coredns"].into_iter().for_each(add);
     write_image(&files, "tools:dev", &[], &["sh"], &tools).unwrap();
     vec![pause, tools, std::env::var("LAB_IMAGE").unwrap().into()]
 }
 
+/// Makes a Kubernetes object by adding a type and a name to `rest`.
 fn object(version: &str, kind: &str, namespace: &str, name: &str, mut rest: Value) -> Value {
     rest["apiVersion"] = version.into();
     rest["kind"] = kind.into();
@@ -50,6 +48,7 @@ fn object(version: &str, kind: &str, namespace: &str, name: &str, mut rest: Valu
     rest
 }
 
+/// Makes a Deployment of CoreDNS whose pods all run on `node`.
 fn coredns(name: &str, node: &str, replicas: u32) -> Value {
     let labels = json!({"k8s-app": "kube-dns", "deployment": name});
     let container = json!({
@@ -65,6 +64,7 @@ fn coredns(name: &str, node: &str, replicas: u32) -> Value {
     object("apps/v1", "Deployment", "kube-system", name, json!({"spec": spec}))
 }
 
+/// Creates the namespace `shop` and the cluster's DNS, and waits until that is ready.
 pub fn install_all(cluster: &Cluster) {
     const RBAC: &str = "rbac.authorization.k8s.io";
     let corefile = ".:53 {\nhealth {\nlameduck 5s\n}\nready\nkubernetes cluster.local\nforward . /etc/resolv.conf\nloop\n}\n\
@@ -96,7 +96,8 @@ pub fn install_all(cluster: &Cluster) {
     cluster.scale_dns(0, 2);
 }
 
-/// A pod in the namespace `shop` on `node-a`, with `spec` laid over its defaults.
+/// Makes a pod that runs `script` in the namespace `shop` on `node-a`. The fields of `spec` replace
+/// the defaults.
 pub fn pod(name: &str, script: &str, spec: Value) -> Value {
     let container = json!({"name": "main", "image": "tools:dev", "command": ["sh", "-c", script]});
     let mut all = json!({"nodeName": "node-a", "terminationGracePeriodSeconds": 0, "tolerations": [{"operator": "Exists"}], "containers": [container]});
@@ -120,18 +121,21 @@ impl Cluster {
         self.client_with(name, json!({}))
     }
 
+    /// Starts an idle pod with the fields of `spec`, and waits until it is ready.
     pub fn client_with(&self, name: &str, spec: Value) -> Client {
         static STARTED: AtomicU32 = AtomicU32::new(0);
-        // The length of its sleep tells its process from the others.
+        // Each pod sleeps for a different time, so that its process can be found by its command
+        // line.
         let seconds = 100_000 + STARTED.fetch_add(1, Ordering::Relaxed);
         self.apply([pod(name, &format!("exec sleep {seconds}"), spec)]);
         self.ready_pods(&format!("-n shop -l app={name}"), 1);
         let line = format!("sleep\0{seconds}\0");
-        let pid = wait_for("the pod's process", || crate::lab::sandbox::processes(&line).next());
+        let pid = wait_for("the pod's process", || sandbox::processes("cmdline", &line).next());
         Client(Host::of_process(name, pid))
     }
 
-    /// Looks `name` up with glibc inside the pod, and so by its real resolv.conf.
+    /// Looks `name` up with glibc inside the pod, which uses the pod's real resolv.conf, and says
+    /// whether it was found.
     pub fn resolves(&self, client: &Client, name: &str) -> bool {
         let mut getent = self.command(&format!("kubectl -n shop exec {} -- sh -c", client.name));
         let output = getent.arg(format!("RES_OPTIONS='timeout:1 attempts:1' getent --no-addrconfig ahosts {name}; echo status=$?")).output().unwrap();

@@ -1,4 +1,4 @@
-//! A running `whydns agent`: its metrics, and what it holds of the machine.
+//! Starts `whydns agent`, and reads its metrics and the kernel resources that it holds.
 
 use std::{
     collections::BTreeSet,
@@ -13,13 +13,9 @@ use aya::maps::{HashMap, Map, MapData, MapInfo};
 use nix::sys::signal::Signal;
 use serde_json::json;
 
-use super::{
-    Lab,
-    host::Host,
-    sandbox, wait_until,
-    whydns::{Process, binary},
-};
+use super::{Lab, host::Host, metrics, sandbox, wait_until, whydns::Process};
 
+/// A running `whydns agent`.
 pub struct Agent<'a> {
     pub process: Process,
     node: &'a Host,
@@ -36,36 +32,36 @@ impl Deref for Agent<'_> {
 impl Lab {
     /// Starts an agent on the node under test, without Kubernetes.
     pub fn agent(&self, flags: &str) -> Agent<'_> {
-        let line = format!("{} agent --cluster-dns {} {flags}", binary(), self.service);
-        Agent::start(&self.node, &mut self.node.command(&line))
+        let arguments = format!("agent --cluster-dns {} {flags}", self.service);
+        Agent::start(&self.node, &mut self.node.whydns(&arguments))
     }
 }
 
 impl<'a> Agent<'a> {
+    /// Starts `command`, which must run an agent on `node`, and waits until it is capturing.
     pub fn start(node: &'a Host, command: &mut Command) -> Self {
         let process = Process::spawn(command.env("HOME", sandbox::SCRATCH));
         process.expect(json!("~is capturing"));
         Self { process, node }
     }
 
-    /// Each series of a scrape, with its value.
-    pub fn series(&self) -> Vec<(String, f64)> {
+    fn scrape(&self) -> String {
         let mut stream = self.node.within(|| TcpStream::connect("127.0.0.1:9653")).unwrap();
         let mut response = String::new();
         stream.write_all(b"GET /metrics HTTP/1.0\r\n\r\n").unwrap();
         stream.read_to_string(&mut response).unwrap();
         assert!(response.contains(" 200 OK"), "{response}");
-        let samples = response.lines().filter(|line| line.starts_with("whydns_"));
-        samples
-            .filter_map(|line| line.rsplit_once(' '))
-            .map(|(name, value)| (name.to_owned(), value.parse().unwrap()))
-            .collect()
+        response
     }
 
-    /// The sum of the series that contain every word of `words`.
+    /// Scrapes the agent, and returns each series with its value.
+    pub fn series(&self) -> Vec<(String, f64)> {
+        metrics::series(&self.scrape()).map(|(name, value)| (name.to_owned(), value)).collect()
+    }
+
+    /// Scrapes the agent, and sums the series that contain every word of `words`.
     pub fn metric(&self, words: &str) -> u64 {
-        let fits = |name: &str| words.split(' ').all(|word| name.contains(word));
-        self.series().iter().filter(|(name, _)| fits(name)).map(|(_, it)| *it as u64).sum()
+        metrics::sum(&self.scrape(), words)
     }
 
     #[track_caller]
@@ -73,39 +69,43 @@ impl<'a> Agent<'a> {
         wait_until(&format!("{words} to be {value}"), || self.metric(words) == value);
     }
 
-    /// What each of its descriptors refers to.
+    /// Returns what each of the agent's file descriptors refers to.
     pub fn descriptors(&self) -> Vec<String> {
         let entries = fs::read_dir(format!("/proc/{}/fd", self.pid())).unwrap().flatten();
         let targets = entries.filter_map(|entry| fs::read_link(entry.path()).ok());
         targets.map(|target| target.display().to_string()).collect()
     }
 
-    /// The IDs of the kernel programs that it holds.
+    /// Returns the IDs of the kernel programs that the agent holds.
     pub fn programs(&self) -> BTreeSet<u64> {
-        self.descriptions().iter().filter_map(|it| number_after(it, "prog_id:")).collect()
+        self.fd_infos().iter().filter_map(|info| number_after(info, "prog_id:")).collect()
     }
 
-    /// The bytes that the kernel has given its maps.
+    /// Returns the bytes that the kernel has given to the agent's maps.
     pub fn map_memory(&self) -> u64 {
-        let size = |it: &String| number_after(it, "map_id:").zip(number_after(it, "memlock:"));
-        let maps: BTreeSet<_> = self.descriptions().iter().filter_map(size).collect();
+        let size =
+            |info: &String| number_after(info, "map_id:").zip(number_after(info, "memlock:"));
+        let maps: BTreeSet<_> = self.fd_infos().iter().filter_map(size).collect();
         maps.iter().map(|(_, bytes)| bytes).sum()
     }
 
-    /// How many entries its kernel map of pods has.
+    /// Counts the entries of the kernel map `SHARES`, which holds each pod's share of the ring.
     pub fn shares(&self) -> usize {
-        let descriptions = self.descriptions();
-        let mut ids = descriptions.iter().filter_map(|it| number_after(it, "map_id:"));
-        let named = |&id: &u64| MapInfo::from_id(id as u32).is_ok_and(|it| it.name() == b"SHARES");
+        let fd_infos = self.fd_infos();
+        let mut ids = fd_infos.iter().filter_map(|info| number_after(info, "map_id:"));
+        let named =
+            |&id: &u64| MapInfo::from_id(id as u32).is_ok_and(|map| map.name() == b"SHARES");
         let map = Map::HashMap(MapData::from_id(ids.find(named).unwrap() as u32).unwrap());
         HashMap::<_, u32, [u64; 2]>::try_from(map).unwrap().keys().count()
     }
 
-    fn descriptions(&self) -> Vec<String> {
+    /// Returns the text of `fdinfo` for each of the agent's file descriptors.
+    fn fd_infos(&self) -> Vec<String> {
         let entries = fs::read_dir(format!("/proc/{}/fdinfo", self.pid())).unwrap().flatten();
         entries.filter_map(|entry| fs::read_to_string(entry.path()).ok()).collect()
     }
 
+    /// Stops the agent, and checks that it exits with success.
     #[track_caller]
     pub fn stop(mut self) {
         self.signal(Signal::SIGTERM);
@@ -113,7 +113,9 @@ impl<'a> Agent<'a> {
     }
 }
 
-/// The whole number that follows `label` in `text`.
+/// Returns the whole number that follows `label` in `text`.
 pub fn number_after(text: &str, label: &str) -> Option<u64> {
-    text.split_once(label)?.1.split([' ', '\t', '\n', '.']).find(|it| !it.is_empty())?.parse().ok()
+    let (_, rest) = text.split_once(label)?;
+    let word = rest.split([' ', '\t', '\n', '.']).find(|word| !word.is_empty())?;
+    word.parse().ok()
 }

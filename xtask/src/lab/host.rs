@@ -1,5 +1,4 @@
-//! One of the lab's machines or pods: a process that holds a network namespace, a host name and a
-//! resolv.conf of its own.
+//! Makes the lab's machines and pods, and runs programs on them.
 
 use std::{
     collections::BTreeMap,
@@ -16,17 +15,19 @@ use nix::{
     mount::{MsFlags, mount},
     sched::{CloneFlags, setns, unshare},
     sys::signal::Signal,
-    unistd::Pid,
 };
 
 use super::sandbox;
-use crate::process::{Run, command};
+use crate::process::{Run, command, send_signal};
 
+/// One of the lab's machines or pods. It is a process that holds a network namespace, a host name
+/// and a resolv.conf of its own.
 pub struct Host {
     pub name: String,
     pub pid: u32,
     resolv_conf: PathBuf,
-    /// The holder, then whatever was started in the background.
+    /// The process that holds the namespaces, followed by those that were started in the
+    /// background.
     processes: Mutex<Vec<Child>>,
     /// Programs that can be stopped by name, and that log to a file.
     daemons: Mutex<BTreeMap<String, Child>>,
@@ -62,7 +63,8 @@ impl Host {
         host.resolv_conf = resolv_conf;
         host.entered = &["net", "uts", "mnt"];
         host.processes = Mutex::new(vec![holder]);
-        // A namespace inherits some of these from the machine, and addresses should work at once.
+        // A new namespace inherits some of these settings from the machine. They are all turned
+        // off, so that addresses work at once.
         for setting in
             ["ipv4/conf/*/rp_filter", "ipv6/conf/*/accept_dad", "ipv6/conf/*/disable_ipv6"]
         {
@@ -73,15 +75,15 @@ impl Host {
         host
     }
 
-    /// The network of a process that something else started, used with this machine's programs.
+    /// Makes a host of a process that something else started. Its commands enter only that
+    /// process's network namespace, so they can use this machine's programs.
     pub fn of_process(name: &str, pid: u32) -> Self {
-        let (processes, daemons) = Default::default();
         Self {
             name: name.into(),
             pid,
             resolv_conf: PathBuf::new(),
-            processes,
-            daemons,
+            processes: Mutex::default(),
+            daemons: Mutex::default(),
             entered: &["net"],
         }
     }
@@ -90,7 +92,7 @@ impl Host {
         File::open(format!("/proc/{}/ns/{kind}", self.pid)).expect("the host has gone")
     }
 
-    /// A command that will run on this host.
+    /// Makes a command that will run on this host.
     #[expect(unsafe_code, reason = "namespaces are entered between fork and exec")]
     pub fn command(&self, line: &str) -> Command {
         let mut command = command(line);
@@ -118,6 +120,16 @@ impl Host {
             .unwrap_or_else(|error| panic!("cannot start `{line}`: {error}"))
     }
 
+    /// Runs a command that may fail, and says whether it succeeded.
+    pub fn succeeds(&self, line: &str) -> bool {
+        self.attempt(line).status.success()
+    }
+
+    /// Runs a command that may fail, and returns whatever it printed.
+    pub fn stdout_of(&self, line: &str) -> String {
+        String::from_utf8_lossy(&self.attempt(line).stdout).into_owned()
+    }
+
     /// Runs `ip` commands, separated by semicolons.
     #[track_caller]
     pub fn ip(&self, commands: &str) {
@@ -143,12 +155,11 @@ impl Host {
     /// Starts a program that runs until the host goes or [`Self::stop_programs`] is called.
     pub fn start(&self, line: &str) {
         let child = self.command(line).stdin(Stdio::null()).stdout(Stdio::null()).spawn();
-        self.processes
-            .lock()
-            .unwrap()
-            .push(child.unwrap_or_else(|error| panic!("cannot start `{line}`: {error}")));
+        let child = child.unwrap_or_else(|error| panic!("cannot start `{line}`: {error}"));
+        self.processes.lock().unwrap().push(child);
     }
 
+    /// Kills the programs that [`Self::start`] started.
     pub fn stop_programs(&self) {
         self.processes.lock().unwrap().drain(1..).for_each(kill);
     }
@@ -163,10 +174,8 @@ impl Host {
             .stdout(log.try_clone().unwrap())
             .stderr(log)
             .spawn();
-        self.daemons.lock().unwrap().insert(
-            name.into(),
-            child.unwrap_or_else(|error| panic!("cannot start `{line}`: {error}")),
-        );
+        let child = child.unwrap_or_else(|error| panic!("cannot start `{line}`: {error}"));
+        self.daemons.lock().unwrap().insert(name.into(), child);
     }
 
     /// Kills the daemon, and says whether there was one.
@@ -179,8 +188,8 @@ impl Host {
     }
 
     pub fn signal_daemon(&self, name: &str, signal: Signal) {
-        let pid = Pid::from_raw(self.daemons.lock().unwrap()[name].id().cast_signed());
-        nix::sys::signal::kill(pid, signal).expect("cannot signal");
+        let pid = self.daemons.lock().unwrap()[name].id();
+        send_signal(pid, signal).expect("cannot signal");
     }
 
     /// Runs `work` on a thread in this host's network namespace. Sockets made there stay in it.
@@ -195,21 +204,34 @@ impl Host {
         })
     }
 
-    /// How many TC programs one direction of `interface` has, by tcx and by clsact.
+    /// Counts the TC programs on one direction of `interface`, by tcx and by clsact.
     pub fn programs(&self, interface: &str, direction: TcAttachType) -> usize {
         let tcx = self.within(|| {
             SchedClassifier::query_tcx(interface, direction).map_or(0, |(_, all)| all.len())
         });
-        let word = if direction == TcAttachType::Ingress { "ingress" } else { "egress" };
-        tcx + self
-            .run(&format!("tc filter show dev {interface} {word}"))
-            .matches(" handle ")
-            .count()
+        let filters = self.run(&format!("tc filter show dev {interface} {}", tc_word(direction)));
+        tcx + filters.matches(" handle ").count()
+    }
+
+    /// Counts the TC programs on both directions of `interface`.
+    pub fn all_programs(&self, interface: &str) -> usize {
+        self.programs(interface, TcAttachType::Ingress)
+            + self.programs(interface, TcAttachType::Egress)
+    }
+
+    /// Counts the clsact qdiscs on all of the host's interfaces.
+    pub fn clsact_qdiscs(&self) -> usize {
+        self.run("tc qdisc show").matches("clsact").count()
     }
 
     pub fn set_resolv_conf(&self, text: &str) {
         fs::write(&self.resolv_conf, text).expect("cannot write resolv.conf");
     }
+}
+
+/// Returns the word by which `tc` knows a direction.
+pub fn tc_word(direction: TcAttachType) -> &'static str {
+    if direction == TcAttachType::Ingress { "ingress" } else { "egress" }
 }
 
 fn kill(mut child: Child) {

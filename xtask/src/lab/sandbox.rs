@@ -8,12 +8,12 @@ use std::{env, fs, path::PathBuf, process::Command};
 use anyhow::{Result, ensure};
 use nix::mount::{MsFlags, mount};
 
-use crate::process::{Run, command};
+use crate::process::{Run, command, remove_variables};
 
 /// The sandbox's own folder, in memory.
 pub const SCRATCH: &str = "/run/lab";
 
-/// xtask, to be run in a new sandbox. It needs root.
+/// Makes a command that runs xtask in a new sandbox. It needs root.
 pub fn xtask() -> Result<Command> {
     let mut unshare =
         command("unshare --net --mount --uts --ipc --pid --fork --kill-child --mount-proc");
@@ -24,9 +24,7 @@ pub fn xtask() -> Result<Command> {
             || name.starts_with("WHYDNS_")
             || name == "KUBECONFIG"
     };
-    for (name, _) in env::vars().filter(|(name, _)| foreign(name)) {
-        unshare.env_remove(name);
-    }
+    remove_variables(&mut unshare, foreign);
     Ok(unshare)
 }
 
@@ -36,8 +34,10 @@ pub fn enter() -> Result<()> {
     let resolv_conf = fs::canonicalize("/etc/resolv.conf")?;
     mount(Some("tmpfs"), "/run", Some("tmpfs"), MsFlags::empty(), None::<&str>)?;
     fs::create_dir(SCRATCH)?;
-    // With systemd it is a link into the /run that has just been covered.
-    if let (true, Some(folder)) = (resolv_conf.starts_with("/run"), resolv_conf.parent()) {
+    // With systemd, resolv.conf is a link into /run, which has just been covered.
+    if resolv_conf.starts_with("/run")
+        && let Some(folder) = resolv_conf.parent()
+    {
         fs::create_dir_all(folder)?;
         fs::write(&resolv_conf, "")?;
     }
@@ -46,12 +46,13 @@ pub fn enter() -> Result<()> {
     Ok(())
 }
 
-/// The sandbox's processes whose command line, with a NUL after each word, starts with `start`.
-pub fn processes(start: &str) -> impl Iterator<Item = u32> {
-    let pids = fs::read_dir("/proc").unwrap().flatten();
-    pids.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).filter(|pid| {
-        fs::read(format!("/proc/{pid}/cmdline"))
-            .is_ok_and(|line| line.starts_with(start.as_bytes()))
+/// Lists the sandbox's processes whose `file` in `/proc` starts with `start`. Each word of
+/// `cmdline` ends in a NUL, and `comm` ends in a newline.
+pub fn processes(file: &str, start: &str) -> impl Iterator<Item = u32> {
+    let entries = fs::read_dir("/proc").unwrap().flatten();
+    let pids = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+    pids.filter(move |pid| {
+        fs::read(format!("/proc/{pid}/{file}")).is_ok_and(|text| text.starts_with(start.as_bytes()))
     })
 }
 

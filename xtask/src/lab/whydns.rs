@@ -7,23 +7,54 @@ use std::{
     time::Instant,
 };
 
-use nix::{
-    sys::signal::{Signal, kill},
-    unistd::Pid,
-};
+use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
 use super::{host::Host, patience, wait_for};
+use crate::process::send_signal;
 
-/// The binary under test, quoted for a command line.
-pub fn binary() -> String {
-    shlex::try_quote(&std::env::var("LAB_WHYDNS").expect("LAB_WHYDNS is not set"))
-        .unwrap()
-        .into_owned()
+/// Returns the path of the binary under test.
+pub fn binary_path() -> String {
+    std::env::var("LAB_WHYDNS").expect("LAB_WHYDNS is not set")
 }
 
-/// Whether `value` has everything in `pattern`. A string that starts with `~` asks only for its
-/// rest to be contained, and a list asks for each item to match something.
+/// Returns the path of the binary under test, quoted for a command line.
+pub fn binary() -> String {
+    shlex::try_quote(&binary_path()).unwrap().into_owned()
+}
+
+impl Host {
+    /// Makes a command that runs the binary under test on this host.
+    pub fn whydns(&self, arguments: &str) -> Command {
+        self.command(&format!("{} {arguments}", binary()))
+    }
+}
+
+/// Runs a command that prints one JSON answer, and returns its exit status and that answer.
+#[track_caller]
+pub fn answer_of(command: &mut Command) -> (i32, Value) {
+    let output = command.output().unwrap();
+    (output.status.code().unwrap(), printed_json(&output))
+}
+
+/// Parses what a command printed as one JSON value.
+#[track_caller]
+pub fn printed_json(output: &Output) -> Value {
+    serde_json::from_slice(&output.stdout).unwrap_or_else(|_| panic!("{output:?}"))
+}
+
+/// Runs a command that must exit with `status`, and returns its JSON answer.
+#[track_caller]
+pub fn answer_with_status(command: &mut Command, status: i32) -> Value {
+    let output = command.output().unwrap();
+    assert_eq!(output.status.code(), Some(status), "{output:?}");
+    printed_json(&output)
+}
+
+/// Says whether `value` has everything in `pattern`.
+///
+/// A string that starts with `~` fits any string that contains the rest of it. A list fits if each
+/// of its items fits some item of the value, but an empty list fits only an empty list.
 pub fn fits(value: &Value, pattern: &Value) -> bool {
     match (value, pattern) {
         (Value::Object(value), Value::Object(pattern)) => pattern
@@ -63,12 +94,20 @@ pub fn assert_refused(output: &Output, message: &str) {
 /// A process whose output is gathered line by line.
 pub struct Process {
     child: Child,
-    output: Arc<(Mutex<Lines>, Condvar)>,
+    output: Arc<SharedLines>,
 }
 
+/// A process's output, shared between the thread that reads it and the threads that wait for it.
+#[derive(Default)]
+struct SharedLines {
+    lines: Mutex<Lines>,
+    changed: Condvar,
+}
+
+/// The output of a process so far.
 #[derive(Default)]
 struct Lines {
-    /// Each with when it came; one that is not JSON is a string.
+    /// Each line, with the time at which it came. A line that is not JSON is kept as a string.
     all: Vec<(Instant, Value)>,
     ended: bool,
 }
@@ -82,29 +121,30 @@ impl Process {
             .stderr(writer)
             .spawn()
             .expect("cannot start");
-        // The command keeps its ends of the pipe, which would hide the end of the output.
+        // `command` still holds the writing ends of the pipe. They are closed here, or the reader
+        // would never see the end of the output.
         command.stdout(Stdio::null()).stderr(Stdio::null());
-        let output = Arc::new((Mutex::new(Lines::default()), Condvar::new()));
+        let output = Arc::new(SharedLines::default());
         let shared = output.clone();
         std::thread::spawn(move || {
             for line in BufReader::new(reader).lines().map_while(Result::ok) {
                 let value = serde_json::from_str(&line).unwrap_or(Value::String(line));
-                shared.0.lock().unwrap().all.push((Instant::now(), value));
-                shared.1.notify_all();
+                shared.lines.lock().unwrap().all.push((Instant::now(), value));
+                shared.changed.notify_all();
             }
-            shared.0.lock().unwrap().ended = true;
-            shared.1.notify_all();
+            shared.lines.lock().unwrap().ended = true;
+            shared.changed.notify_all();
         });
         Self { child, output }
     }
 
     pub fn lines(&self) -> Vec<Value> {
-        self.output.0.lock().unwrap().all.iter().map(|(_, line)| line.clone()).collect()
+        self.output.lines.lock().unwrap().all.iter().map(|(_, line)| line.clone()).collect()
     }
 
-    /// The lines so far that fit `pattern`.
+    /// Returns the lines so far that fit `pattern`.
     pub fn seen(&self, pattern: &Value) -> Vec<Value> {
-        let lines = self.output.0.lock().unwrap();
+        let lines = self.output.lines.lock().unwrap();
         lines.all.iter().map(|(_, line)| line).filter(|line| fits(line, pattern)).cloned().collect()
     }
 
@@ -112,7 +152,7 @@ impl Process {
     #[track_caller]
     pub fn nth(&self, count: usize, pattern: &Value) -> (Instant, Value) {
         let deadline = Instant::now() + patience();
-        let mut lines = self.output.0.lock().unwrap();
+        let mut lines = self.output.lines.lock().unwrap();
         let mut checked = 0;
         let mut found = 0;
         loop {
@@ -129,10 +169,11 @@ impl Process {
                 drop(lines);
                 panic!("expected {count} of {pattern}, and got {found}");
             };
-            lines = self.output.1.wait_timeout(lines, left).unwrap().0;
+            lines = self.output.changed.wait_timeout(lines, left).unwrap().0;
         }
     }
 
+    /// Waits for the first line that fits `pattern`, and returns it.
     #[track_caller]
     pub fn expect(&self, pattern: Value) -> Value {
         self.nth(1, &pattern).1
@@ -143,14 +184,14 @@ impl Process {
     }
 
     pub fn signal(&self, signal: Signal) {
-        kill(Pid::from_raw(self.pid().cast_signed()), signal).expect("cannot signal");
+        send_signal(self.pid(), signal).expect("cannot signal");
     }
 
     /// Waits for the process and its output to end.
     #[track_caller]
     pub fn wait(&mut self) -> ExitStatus {
         wait_for("the process to end", || {
-            self.child.try_wait().unwrap().filter(|_| self.output.0.lock().unwrap().ended)
+            self.child.try_wait().unwrap().filter(|_| self.output.lines.lock().unwrap().ended)
         })
     }
 }
@@ -159,8 +200,11 @@ impl Drop for Process {
     fn drop(&mut self) {
         let _ = self.child.kill();
         let _ = self.child.wait();
-        if let (true, Ok(lines)) = (std::thread::panicking(), self.output.0.lock()) {
-            // Everything unusual, and the last few of the rest.
+        if std::thread::panicking()
+            && let Ok(lines) = self.output.lines.lock()
+        {
+            // To explain the failure, this prints the last twelve lines that are either unusual or
+            // among the six most recent.
             let routine = |line: &Value| line["verdict"] == "ok";
             let recent = lines.all.len().saturating_sub(6);
             let shown: Vec<_> = lines
@@ -176,33 +220,52 @@ impl Drop for Process {
     }
 }
 
-/// `whydns trace -o json`.
-pub struct Trace(pub Process);
+/// A running `whydns trace -o json`.
+pub struct Trace {
+    pub process: Process,
+}
 
-fn typed(kind: &str, mut pattern: Value) -> Value {
+/// Narrows `pattern` to the records of one type.
+fn with_type(kind: &str, mut pattern: Value) -> Value {
     pattern["type"] = kind.into();
     pattern
 }
 
 impl Trace {
-    /// Starts it, and waits until capture is live.
+    /// Starts whydns on `host` with these arguments and JSON output, and waits until capture is
+    /// live.
     #[track_caller]
     pub fn start(host: &Host, arguments: &str) -> Self {
-        Self::of(&mut host.command(&format!("{} {arguments} -o json", binary())))
+        Self::of(&mut host.whydns(&format!("{arguments} -o json")))
     }
 
+    /// Starts `command`, which must run a trace with JSON output, and waits until capture is live.
     #[track_caller]
     pub fn of(command: &mut Command) -> Self {
-        let trace = Self(Process::spawn(command));
+        let trace = Self { process: Process::spawn(command) };
         trace.ready();
         trace
     }
 
+    /// Waits for the record that announces the capture, and returns it.
     #[track_caller]
     pub fn ready(&self) -> Value {
-        self.0.expect(json!({"type": "ready", "schema": 1}))
+        self.process.expect(json!({"type": "ready", "schema": 1}))
     }
 
+    /// Checks that the record which announced the capture fits `pattern`.
+    #[track_caller]
+    pub fn assert_ready(&self, pattern: Value) {
+        assert_fits(&self.ready(), pattern);
+    }
+
+    /// Waits for the first query of all, and checks that it fits `pattern`.
+    #[track_caller]
+    pub fn first_query(&self, pattern: Value) {
+        assert_fits(&self.query(json!({})), pattern);
+    }
+
+    /// Waits for a query that fits `pattern`, and returns it.
     #[track_caller]
     pub fn query(&self, pattern: Value) -> Value {
         self.queries(1, pattern)
@@ -211,14 +274,14 @@ impl Trace {
     /// Waits for `count` queries that fit, and returns the last.
     #[track_caller]
     pub fn queries(&self, count: usize, pattern: Value) -> Value {
-        self.0.nth(count, &typed("query", pattern)).1
+        self.process.nth(count, &with_type("query", pattern)).1
     }
 
     /// Waits for a finding to open.
     #[track_caller]
     pub fn finding(&self, mut pattern: Value) -> Value {
         pattern["state"] = "open".into();
-        self.0.expect(typed("finding", pattern))
+        self.process.expect(with_type("finding", pattern))
     }
 
     /// Keeps `traffic` going until `finding` resolves.
@@ -227,24 +290,24 @@ impl Trace {
         let resolved = json!({"type": "finding", "state": "resolved", "id": finding["id"]});
         wait_for("the finding to resolve", || {
             traffic();
-            self.0.seen(&resolved).pop()
+            self.process.seen(&resolved).pop()
         });
     }
 
-    /// Stops it, and returns its summary.
+    /// Stops the trace, and returns its summary.
     #[track_caller]
     pub fn stop(&mut self) -> Value {
-        self.0.signal(Signal::SIGINT);
-        assert_eq!(self.0.wait().code(), Some(0));
-        self.0.expect(json!({"type": "summary"}))
+        self.process.signal(Signal::SIGINT);
+        assert_eq!(self.process.wait().code(), Some(0));
+        self.process.expect(json!({"type": "summary"}))
     }
 
-    /// Stops it, and checks that these were the only kinds of fault that it ever found.
-    /// Returns the query records.
+    /// Stops the trace, and checks that it lost nothing and never found other kinds of fault than
+    /// `kinds`. Returns the query records.
     #[track_caller]
     pub fn found_only(mut self, kinds: &[&str]) -> Vec<Value> {
         let summary = self.stop();
-        for finding in self.0.seen(&json!({"type": "finding"})) {
+        for finding in self.process.seen(&json!({"type": "finding"})) {
             let kind = finding["kind"].as_str().unwrap();
             assert!(
                 kinds.contains(&kind) || ["blind_spot", "search_path"].contains(&kind),
@@ -252,7 +315,15 @@ impl Trace {
             );
         }
         assert_fits(&summary, json!({"events_lost": 0, "records_lost": 0}));
-        self.0.seen(&json!({"type": "query"}))
+        self.process.seen(&json!({"type": "query"}))
+    }
+
+    /// Waits for a finding that fits `pattern`, stops the trace, and checks that it never found
+    /// another kind of fault than the pattern's `kind`.
+    #[track_caller]
+    pub fn sole_finding(self, pattern: Value) {
+        self.finding(pattern.clone());
+        self.found_only(&[pattern["kind"].as_str().expect("the pattern has no kind")]);
     }
 
     /// Checks that there were exactly `count` queries, all `ok`, and no fault.
@@ -260,9 +331,9 @@ impl Trace {
     pub fn healthy(self, count: usize) -> Vec<Value> {
         self.queries(count, json!({}));
         let queries = self.found_only(&[]);
-        queries
-            .iter()
-            .for_each(|query| assert_fits(query, json!({"verdict": "ok", "reason": null})));
+        for query in &queries {
+            assert_fits(query, json!({"verdict": "ok", "reason": null}));
+        }
         assert_eq!(queries.len(), count, "{queries:#?}");
         queries
     }

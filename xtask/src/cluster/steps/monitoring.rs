@@ -1,4 +1,4 @@
-//! The shipped alerts and dashboard, and `--prometheus`, against a real Prometheus.
+//! Tests the shipped alerts and dashboard, and `--prometheus`, against a real Prometheus.
 
 use serde_json::{Value, json};
 
@@ -7,16 +7,16 @@ use crate::{
     cluster::{Cluster, FAMILY, path},
     lab::{
         sandbox, wait_until,
-        whydns::{assert_fits, assert_refused, fits},
+        whydns::{assert_fits, fits},
     },
     root,
 };
 
 steps! {
-    prometheus_alerts_and_dashboard: Iptables;
+    alerts_and_the_dashboard_work_with_prometheus: Iptables;
 }
 
-fn prometheus_alerts_and_dashboard(cluster: &Cluster) {
+fn alerts_and_the_dashboard_work_with_prometheus(cluster: &Cluster) {
     let files = root().join("deploy/chart/files");
     // The third target is an agent that has gone.
     let targets =
@@ -40,16 +40,17 @@ fn prometheus_alerts_and_dashboard(cluster: &Cluster) {
         let output = curl.arg(format!("query={expression}")).output().unwrap();
         serde_json::from_slice::<Value>(&output.stdout).unwrap_or_default()["data"]["result"].take()
     };
-    let with = |command: &str| format!("{command} --prometheus localhost:9090");
+    let via_prometheus = |command: &str| format!("{command} --prometheus localhost:9090");
 
     let api = cluster.client("api");
-    let _ = cluster.scale_dns(1, 1);
+    cluster.scale_dns(1, 1);
     wait_until("Prometheus to scrape both agents", || {
         fits(&query("count(whydns_node_info)"), &json!([{"value": ["2"]}]))
     });
-    assert_eq!(
-        cluster.await_answer(&with("status"), json!({"healthy": true, "nodes_reporting": 2})).0,
-        0
+    cluster.await_status(
+        0,
+        &via_prometheus("status"),
+        json!({"healthy": true, "nodes_reporting": 2}),
     );
     cluster.block();
     let mut lost = 0;
@@ -69,38 +70,25 @@ fn prometheus_alerts_and_dashboard(cluster: &Cluster) {
     let dashboard: Value =
         serde_json::from_slice(&std::fs::read(files.join("dashboard.json")).unwrap()).unwrap();
     for panel in dashboard["panels"].as_array().unwrap() {
-        let result = query(
-            &panel["targets"][0]["expr"].as_str().unwrap().replace("$__rate_interval", "15s"),
-        );
-        assert!(
-            result
-                .as_array()
-                .is_some_and(|all| all.iter().any(|series| series["value"][1] != "NaN")),
-            "no data for {}",
-            panel["title"]
-        );
+        let expression = panel["targets"][0]["expr"].as_str().unwrap();
+        let result = query(&expression.replace("$__rate_interval", "15s"));
+        let has_value = |series: &Value| series["value"][1] != "NaN";
+        let has_data = result.as_array().is_some_and(|all| all.iter().any(has_value));
+        assert!(has_data, "no data for {}", panel["title"]);
     }
 
     let blocked =
         json!({"group": "spot", "backend": {"node": "node-b"}, "transport": "udp", "failed": lost});
-    assert_eq!(
-        cluster
-            .await_answer(
-                &with("paths"),
-                json!({"paths": [blocked, {"backend": {"node": "node-a"}, "failed": 0}]})
-            )
-            .0,
-        1
+    cluster.await_status(
+        1,
+        &via_prometheus("paths"),
+        json!({"paths": [blocked, {"backend": {"node": "node-a"}, "failed": 0}]}),
     );
-    assert_eq!(
-        cluster
-            .await_answer(
-                &with("status"),
-                json!({"findings": [{"kind": "path_blocked", "confidence": "corroborated"}]})
-            )
-            .0,
-        1
+    cluster.await_status(
+        1,
+        &via_prometheus("status"),
+        json!({"findings": [{"kind": "path_blocked", "confidence": "corroborated"}]}),
     );
     cluster.router.stop_daemon("prometheus");
-    assert_refused(&cluster.whydns(&with("status")).output().unwrap(), "cannot query Prometheus");
+    cluster.refuses(&via_prometheus("status"), "cannot query Prometheus");
 }
