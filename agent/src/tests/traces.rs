@@ -9,7 +9,7 @@ use whydns_core::{
     testing::{
         rig::{Rig, ms},
         scenario::{play, prelude::*},
-        traffic::Exchange,
+        traffic::PlayedQuery,
     },
     versions::ExtraFields,
 };
@@ -114,7 +114,7 @@ fn the_metrics_count_each_query_and_each_open_finding() {
     let mut hub = Hub::default();
     hub.metrics = Some(Metrics::default());
     for queries in &TRAFFIC {
-        Exchange::play(queries, &mut rig);
+        PlayedQuery::play(queries, &mut rig);
     }
     for seconds in [1, 6, 8] {
         rig.engine.advance(rig.now + ms(seconds * 1000), &mut hub);

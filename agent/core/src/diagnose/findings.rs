@@ -8,7 +8,7 @@ use super::{
     causes::{
         Casebooks, Cause,
         blind_spot::{BlindCode, BlindSpot},
-        lost_in_network::Loss,
+        lost_in_network::NetworkLoss,
         path_blocked,
         wrong_nameserver::Misdirection,
     },
@@ -75,7 +75,7 @@ impl Findings {
             journey,
             leg: Leg::of(journey, facts),
             backend: Some(journey.forwarded.unwrap_or(journey.asked).to),
-            outcome: Outcome::LostInNetwork(Loss::NoReply),
+            outcome: Outcome::LostInNetwork(NetworkLoss::NoReply),
         };
         self.with_scene(now, facts, |casebooks, scene| {
             casebooks.observe_late(&judged, latency, scene)

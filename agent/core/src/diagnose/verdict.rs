@@ -12,7 +12,7 @@ use super::causes::{
     bad_reply::{self, ReplyFlaw},
     dropped_on_node::{self, Dropper},
     error_answer::{self, ErrorCode},
-    lost_in_network::{self, Loss},
+    lost_in_network::{self, NetworkLoss},
     resolver_unavailable::{self, Unavailability},
     service_not_programmed, stale_backend,
     wrong_nameserver::{self, Misdirection},
@@ -63,7 +63,7 @@ pub enum Outcome {
     BadReply(ReplyFlaw),
     ErrorAnswer(ErrorCode),
     ServiceNotProgrammed,
-    LostInNetwork(Loss),
+    LostInNetwork(NetworkLoss),
     Unanswered(NoVerdict),
 }
 

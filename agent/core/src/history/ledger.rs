@@ -16,7 +16,7 @@ use crate::{
     correlate::Direction,
     diagnose::{
         Judged, Outcome, Verdict,
-        causes::{lost_in_network::Loss, resolver_unavailable::Unavailability},
+        causes::{lost_in_network::NetworkLoss, resolver_unavailable::Unavailability},
     },
     facts::Facts,
     time::Time,
@@ -58,7 +58,7 @@ impl Fates {
             judged.journey.reply.is_some() && judged.direction() != Some(Direction::Reply);
         let is_silent = matches!(
             judged.outcome,
-            Outcome::LostInNetwork(Loss::NoReply)
+            Outcome::LostInNetwork(NetworkLoss::NoReply)
                 | Outcome::ResolverUnavailable(Silent | Overloaded)
         );
         Self {

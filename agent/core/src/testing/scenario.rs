@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::{
     rig::{Rig, ms},
-    traffic::{Exchange, Fate, Queries},
+    traffic::{Fate, PlayedQuery, Queries},
 };
 use crate::{
     diagnose::{BlindCode, BlindSpot, FindingState, ReportedFinding},
@@ -68,13 +68,13 @@ pub fn play(rig: &mut Rig, steps: &[Step]) {
     rig.wait(ms(SETTLING));
 }
 
-fn take(rig: &mut Rig, steps: &[Step], lost: &mut Vec<Exchange>) {
+fn take(rig: &mut Rig, steps: &[Step], lost: &mut Vec<PlayedQuery>) {
     for step in steps {
         match *step {
             Step::Given(change) => change(&mut rig.engine.facts, rig.now),
             Step::Ask(queries) => {
                 for _ in 0..queries.count {
-                    let exchange = Exchange::play(&queries, rig);
+                    let exchange = PlayedQuery::play(&queries, rig);
                     lost.extend(matches!(queries.fate, Fate::Lost).then_some(exchange));
                 }
             }

@@ -90,7 +90,7 @@ pub const fn kernel_drop(cause: DropCause, name: &'static &'static str) -> Kerne
 
 /// One query, and the way that it takes through the node.
 #[derive(Clone, Debug)]
-pub struct Exchange {
+pub struct PlayedQuery {
     pod: PodId,
     /// The query's addresses as the client sends it, and after translation.
     asked: Route,
@@ -103,7 +103,7 @@ pub struct Exchange {
     mark: u16,
 }
 
-impl Exchange {
+impl PlayedQuery {
     /// Makes one of `queries`, on a new flow, and plays it out on `rig`.
     pub fn play(queries: &Queries, rig: &mut Rig) -> Self {
         let flow = rig.new_flow();

@@ -10,7 +10,7 @@ use futures_util::{StreamExt, stream};
 use jiff::SignedDuration;
 use tokio::time::Instant;
 use whydns_core::{
-    diagnose::{FindingRecord, Kind, ReportedFinding, causes::lost_in_network::Loss},
+    diagnose::{FindingRecord, Kind, ReportedFinding, causes::lost_in_network::NetworkLoss},
     history::{Arrivals, Claim, NodeReport, ReportRequest, SKEW},
 };
 
@@ -126,7 +126,7 @@ fn conclude(claim: &Claim, seen: &Arrivals) -> Option<LossCause> {
 
 /// The node that a finding's lost queries were sent to.
 fn backend_node(record: &FindingRecord) -> Option<&str> {
-    let is_loss = record.kind == Kind::PathBlocked || record.has_reason(Loss::NoReply);
+    let is_loss = record.kind == Kind::PathBlocked || record.has_reason(NetworkLoss::NoReply);
     record.backend.as_ref().filter(|_| is_loss)?.node.as_deref()
 }
 

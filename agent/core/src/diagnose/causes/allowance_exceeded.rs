@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     Cause,
-    lost_in_network::{LOSS_GRACE, Loss, TopTalkers},
+    lost_in_network::{LOSS_GRACE, NetworkLoss, TopTalkers},
 };
 use crate::{
     diagnose::{
@@ -36,7 +36,7 @@ impl Rule for AllowanceRule {
     type Detail = Counter;
 
     fn observe(&mut self, judged: &Judged<'_>, scene: &Scene<'_>) -> Option<Clue<Self>> {
-        if judged.outcome != Outcome::LostInNetwork(Loss::NoReply) {
+        if judged.outcome != Outcome::LostInNetwork(NetworkLoss::NoReply) {
             return None;
         }
         let counter = exceeded_counter(judged, scene.facts)?;

@@ -29,7 +29,7 @@ pub(super) const LOSS_GRACE: Duration = Duration::from_millis(1500);
 #[derive(Deserialize, Serialize, IntoStaticStr, VariantNames)]
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
-pub enum Loss {
+pub enum NetworkLoss {
     /// Nothing came, or only a part of the reply.
     NoReply,
     /// An ICMP error came.
@@ -39,7 +39,8 @@ pub enum Loss {
 /// Recognises such a query among those that got no reply.
 pub(crate) fn judge(ended: &Ended<'_>) -> Option<Outcome> {
     let journey = ended.journey;
-    let reason = if journey.refusal.is_some() { Loss::IcmpUnreachable } else { Loss::NoReply };
+    let reason =
+        if journey.refusal.is_some() { NetworkLoss::IcmpUnreachable } else { NetworkLoss::NoReply };
     matches!(journey.exit, Some(Exit::Uplink(_))).then_some(Outcome::LostInNetwork(reason))
 }
 
@@ -48,7 +49,7 @@ pub(crate) fn judge(ended: &Ended<'_>) -> Option<Outcome> {
 pub struct LossRule;
 
 impl Rule for LossRule {
-    type Reason = Loss;
+    type Reason = NetworkLoss;
     type Detail = Transport;
 
     fn observe(&mut self, judged: &Judged<'_>, _: &Scene<'_>) -> Option<Clue<Self>> {
@@ -58,7 +59,7 @@ impl Rule for LossRule {
     }
 
     fn is_proven(brief: &Brief<'_, Self>) -> bool {
-        brief.reason == Loss::IcmpUnreachable || brief.now >= brief.case.noticed + LOSS_GRACE
+        brief.reason == NetworkLoss::IcmpUnreachable || brief.now >= brief.case.noticed + LOSS_GRACE
     }
 
     /// A blocked path holds for as long as the table of paths says so, whatever the case's counts.
@@ -100,7 +101,7 @@ impl Rule for LossRule {
             server: brief.blamed(),
             backend: brief.destination(),
             loss_rate: loss_rate.map(|rate| (rate * 1000.0).round() / 1000.0),
-            partial_reply: brief.reason == Loss::NoReply && case.example.partial_reply,
+            partial_reply: brief.reason == NetworkLoss::NoReply && case.example.partial_reply,
             cloud_talkers: is_cloud_resolver.then(|| TopTalkers::of(brief)),
         })
     }
@@ -108,7 +109,7 @@ impl Rule for LossRule {
 
 /// The path that a case is about, if it is about one server from which nothing came back.
 fn silent_path(brief: &Brief<'_, LossRule>) -> Option<PathKey> {
-    let server = brief.server.filter(|_| brief.reason == Loss::NoReply)?;
+    let server = brief.server.filter(|_| brief.reason == NetworkLoss::NoReply)?;
     Some((server, *brief.detail))
 }
 
@@ -149,7 +150,7 @@ impl fmt::Display for TopTalkers {
 #[derive(Clone, Debug, Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
 pub struct LostInNetwork {
-    reason: Loss,
+    reason: NetworkLoss,
     server: Blamed,
     backend: BackendRef,
     /// The share of the path's queries that were lost.
@@ -161,7 +162,7 @@ pub struct LostInNetwork {
 }
 
 impl Evidence for LostInNetwork {
-    const REASONS: &[&str] = Loss::VARIANTS;
+    const REASONS: &[&str] = NetworkLoss::VARIANTS;
 
     fn reason(&self) -> Option<&'static str> {
         Some(self.reason.into())
@@ -187,19 +188,19 @@ impl Evidence for LostInNetwork {
             self.loss_rate.map(|rate| format!(" ({:.0}% of those sent there)", rate * 100.0));
         let rate = rate.unwrap_or_default();
         match self.reason {
-            Loss::IcmpUnreachable => Words::new(
+            NetworkLoss::IcmpUnreachable => Words::new(
                 format!("{left}, and an ICMP error came back instead of a reply"),
                 format!(
                     "A router or firewall on the way has no route to {to} or rejects it: check \
                      the route tables, and see which hop objects with `traceroute {to}`"
                 ),
             ),
-            Loss::NoReply if self.partial_reply => Words::new(
+            NetworkLoss::NoReply if self.partial_reply => Words::new(
                 format!("{left}, and only part of the fragmented reply came back{rate}"),
                 "Something on the way likely drops IP fragments: allow them, or lower the \
                  resolver's EDNS size to 1232 (CoreDNS: bufsize 1232)",
             ),
-            Loss::NoReply => {
+            NetworkLoss::NoReply => {
                 let next_step = match &self.cloud_talkers {
                     Some(talkers) => format!(
                         "If this is the VPC resolver, no filter applies but each interface may \

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     allowance_exceeded::exceeded_counter,
-    lost_in_network::{Loss, LossRule},
+    lost_in_network::{LossRule, NetworkLoss},
 };
 use crate::{
     correlate::{Direction, Exit, Refusal},
@@ -39,7 +39,7 @@ pub(crate) fn follow(paths: &mut PathTable, judged: &Judged<'_>, now: Time, fact
     {
         paths.refused(journey, facts);
     }
-    if judged.outcome != Outcome::LostInNetwork(Loss::NoReply) || journey.counted {
+    if judged.outcome != Outcome::LostInNetwork(NetworkLoss::NoReply) || journey.counted {
         return true;
     }
     // Nothing filters the cloud's own resolver. An exceeded conntrack allowance refuses new flows
