@@ -42,6 +42,8 @@ enum Task {
         #[arg(long)]
         full: bool,
     },
+    /// Format all the source, including the files that `cargo fmt` does not find
+    Fmt,
     /// Run the lab's scenarios on this kernel
     Lab(TestChoice),
     /// Run the lab's scenarios on Debian's 6.1 and 6.12 kernels, under QEMU
@@ -104,6 +106,7 @@ fn main() -> ExitCode {
     let result = match Task::parse() {
         Task::Demo(demo) => demo.start(),
         Task::Test { full } => check::run(full),
+        Task::Fmt => check::format(false),
         Task::Lab(selection) => build().and_then(|whydns| runner::start(&whydns, &selection)),
         Task::Vm { kernel, selection } => build().and_then(|whydns| {
             let mut kernels = vm::KERNELS

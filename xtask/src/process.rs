@@ -27,7 +27,18 @@ pub fn command(line: &str) -> Command {
 
 /// Makes a cargo command that runs at the top of the checkout.
 pub fn cargo(arguments: &str) -> Command {
-    let mut cargo = command(&format!("cargo {arguments}"));
+    in_checkout(command(&format!("cargo {arguments}")))
+}
+
+/// The start of a command line whose program gets only the CPU time that no other wants.
+pub const WHEN_IDLE: &str = "chrt --idle 0";
+
+/// Does as [`cargo`] does, for work that must not slow down the scenarios that run beside it.
+pub fn cargo_when_idle(arguments: &str) -> Command {
+    in_checkout(command(&format!("{WHEN_IDLE} cargo {arguments}")))
+}
+
+fn in_checkout(mut cargo: Command) -> Command {
     cargo.current_dir(crate::root());
     // `cargo run` describes xtask in these variables, and build scripts that watch them would run
     // again.

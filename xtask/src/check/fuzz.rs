@@ -15,14 +15,15 @@ use nix::sys::signal::Signal;
 
 use crate::{
     lab::{agent::number_after, usage},
-    process::{Run, cargo, command, send_signal},
+    process::{Run, WHEN_IDLE, cargo_when_idle, command, send_signal},
     setup::tools,
     target, workers,
 };
 
 const TARGETS: [&str; 4] = ["packets", "captures", "messages", "settings"];
 /// The crates that read the input. Instrumenting only these spares the rest a second build.
-const INSTRUMENTED: [&str; 5] = ["whydns", "etherparse", "hickory-proto", "pcap-file", "wildmatch"];
+const INSTRUMENTED: [&str; 6] =
+    ["whydns", "whydns-core", "etherparse", "hickory-proto", "pcap-file", "wildmatch"];
 /// The flags with which rustc instruments a crate for libFuzzer.
 const FLAGS: [&str; 5] = [
     "-Cpasses=sancov-module",
@@ -68,14 +69,17 @@ impl Fuzz {
     /// Builds the fuzzer, with the crates in [`INSTRUMENTED`] instrumented.
     pub fn build() -> Result<()> {
         tools::apt(&[("g++", "g++")])?;
-        let mut build = cargo("build --release --locked --package whydns-fuzz");
+        let mut build = cargo_when_idle("build --quiet --release --locked --package whydns-fuzz");
         for package in INSTRUMENTED {
             build.args([
                 "--config",
                 &format!("profile.release.package.{package}.overflow-checks=true"),
             ]);
         }
-        build.args(["--config", "profile.release.package.whydns.codegen-units=16"]);
+        for package in ["whydns", "whydns-core"] {
+            build
+                .args(["--config", &format!("profile.release.package.{package}.codegen-units=16")]);
+        }
         build.env("RUSTC_WRAPPER", env::current_exe()?).env(AS_WRAPPER, "1").run()
     }
 
@@ -107,7 +111,7 @@ impl Fuzz {
         let corpus = folder.join("corpus");
         fs::create_dir_all(&corpus)?;
         let log = folder.join("log");
-        let mut fuzzer = command("nice -n 19");
+        let mut fuzzer = command(WHEN_IDLE);
         fuzzer.arg(target().join("release/whydns-fuzz")).arg(&corpus).current_dir(folder);
         fuzzer.args(["-max_len=4096", "-timeout=120", "-malloc_limit_mb=64", "-rss_limit_mb=1024"]);
         fuzzer.env("FUZZ_TARGET", name).env("FUZZ_CORPUS", &corpus).stderr(File::create(&log)?);

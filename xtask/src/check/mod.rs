@@ -1,8 +1,12 @@
-//! `cargo xtask test` runs every check, starting with the quickest.
+//! `cargo xtask test` runs every check.
+//!
+//! The quick checks of the source come first. The lab, the cluster and the VM spend most of their
+//! time waiting for timeouts, so the unit tests and the fuzzer are built and run beside them, on the
+//! CPU time that they leave.
 
 pub mod fuzz;
 
-use std::{thread, time::Instant};
+use std::{fs, thread, time::Instant};
 
 use anyhow::{Context, Result, ensure};
 
@@ -11,64 +15,74 @@ use crate::{
     cluster::runner::ClusterRun,
     lab::runner::{self, TestChoice},
     package::{archive, chart},
-    process::{Run, cargo, command},
+    process::{Run, cargo, cargo_when_idle, command},
     root,
-    setup::{ebpf, tools},
+    setup::{self, ebpf, released, tools},
     target, vm,
 };
 
-/// Runs the checks. `full` adds the long scenarios, the newer kernel, the demos, the arm64 type
-/// check and an install from git.
+/// The folder of the causes. A macro declares their modules, so `cargo fmt` does not find them.
+const CAUSES: &str = "agent/core/src/diagnose/causes";
+
+/// Runs the checks. `full` adds the long scenarios, the tests against the released version, the
+/// newer kernel, the demos, the arm64 type check and an install from git.
 pub fn run(full: bool) -> Result<()> {
     let started = Instant::now();
     let step = |name: &str, work: &dyn Fn() -> Result<()>| {
         eprintln!("\n== {name} (at {} s)", started.elapsed().as_secs());
         work().with_context(|| format!("step \"{name}\" failed"))
     };
-    step("formatting", &|| cargo("fmt --all --check").run())?;
+    step("formatting", &|| format(true))?;
     step("scripts", &|| {
-        tools::apt(&[("shellcheck", "shellcheck")])?;
+        tools::apt(&[("shellcheck", "shellcheck"), ("g++", "g++")])?;
         command("shellcheck .ci/run").current_dir(root()).run()
     })?;
     step("the chart and its manifest", &chart::check)?;
     step("the checked-in eBPF object", &ebpf::check_current)?;
-    step("types", &|| {
-        tools::apt(&[("g++", "g++")])?;
-        cargo("check --locked --workspace --all-targets").run()
-    })?;
-    step("lints", &|| cargo("clippy --locked --workspace --all-targets -- --deny warnings").run())?;
-    step("lints of the kernel programs", &ebpf::clippy)?;
-    step("unit and property tests", &|| cargo("test --locked").run())?;
 
-    eprintln!("\n== release build (at {} s)", started.elapsed().as_secs());
-    let whydns = &crate::setup::build()?;
+    // Installing is mostly waiting for downloads, so it goes on while the compiler works.
+    let whydns = &thread::scope(|scope| {
+        let installing =
+            scope.spawn(|| tools::for_cluster().and_then(|()| vm::prepare(vm::OLD_KERNEL)));
+        step("types", &|| cargo("check --locked --workspace --all-targets").run())?;
+        step("lints", &|| {
+            cargo("clippy --locked --workspace --all-targets -- --deny warnings").run()
+        })?;
+        installing.join().unwrap().context("installing the tools failed")?;
+        step("lints of the kernel programs", &ebpf::clippy)?;
+        eprintln!("\n== release build (at {} s)", started.elapsed().as_secs());
+        setup::build()
+    })?;
     step("the release archive", &|| archive::check(&archive::build(whydns)?))?;
-    step("the fuzzer's build", &Fuzz::build)?;
-    tools::for_cluster()?;
+    if full {
+        step("the released version", &released::build)?;
+    }
 
     // From here on steps are long, so one failure does not keep the others from running.
     let only = |full, patterns: &[&str]| TestChoice {
         full,
-        patterns: patterns.iter().map(|&it| it.into()).collect(),
+        patterns: patterns.iter().map(|&pattern| pattern.into()).collect(),
     };
     let results = thread::scope(|scope| {
-        // The fuzzer and the soak take long but do not need the machine to themselves, so they run
-        // beside the other steps.
         let fuzz = Fuzz { seconds: if full { 600 } else { 10 }, targets: Vec::new() };
-        let mut beside = vec![scope.spawn(move || fuzz.run().context("fuzzing failed"))];
+        let mut beside = vec![
+            scope.spawn(|| unit_tests().context("the unit tests failed")),
+            scope.spawn(move || Fuzz::build().and_then(|()| fuzz.run()).context("fuzzing failed")),
+        ];
         if full {
             let soak = || runner::start(whydns, &only(true, &["churn::a_soak_for_half_an_hour"]));
             beside.push(scope.spawn(move || soak().context("the soak failed")));
         }
-        let [old, new] = vm::KERNELS;
         let mut results = vec![
             step("lab", &|| runner::start(whydns, &only(full, &[]))),
             step("cluster", &|| ClusterRun::test(&only(full, &[])).start(whydns)),
-            step("VM", &|| vm::run(whydns, old, &only(full, &[]))),
+            step("VM", &|| vm::run(whydns, vm::OLD_KERNEL, &only(full, &[]))),
         ];
         if full {
             results.extend([
-                step("VM with the newer kernel", &|| vm::run(whydns, new, &only(false, &[]))),
+                step("VM with the newer kernel", &|| {
+                    vm::run(whydns, vm::NEW_KERNEL, &only(false, &[]))
+                }),
                 step("the demo", &|| cargo("xtask demo").run()),
                 step("the cluster demo", &|| cargo("xtask demo --cluster").run()),
                 step("types for arm64", &check_arm64),
@@ -77,13 +91,32 @@ pub fn run(full: bool) -> Result<()> {
                 }),
             ]);
         }
+        eprintln!("\n== the rest of the work beside those (at {} s)", started.elapsed().as_secs());
         results.extend(beside.into_iter().map(|work| work.join().unwrap()));
         results
     });
     let failures: Vec<_> =
-        results.iter().filter_map(|it| Some(format!("{:#}", it.as_ref().err()?))).collect();
+        results.iter().filter_map(|result| Some(format!("{:#}", result.as_ref().err()?))).collect();
     ensure!(failures.is_empty(), "{}", failures.join("\n"));
     eprintln!("\nEverything passed in {} s.", started.elapsed().as_secs());
+    Ok(())
+}
+
+/// Formats all the source, or with `only_check` fails if any of it is not formatted.
+pub fn format(only_check: bool) -> Result<()> {
+    let files = fs::read_dir(root().join(CAUSES))?.flatten().map(|entry| entry.path());
+    let causes = files.filter(|path| path.extension().is_some_and(|extension| extension == "rs"));
+    let mut format = cargo(if only_check { "fmt --all --check --" } else { "fmt --all --" });
+    format.args(causes).run().context("`cargo xtask fmt` formats the source")
+}
+
+/// Runs `cargo test`. Its output is held back, so that it does not mix with the lab's.
+fn unit_tests() -> Result<()> {
+    // With this set, a snapshot that differs fails and leaves no file behind.
+    let output = cargo_when_idle("test --locked").env("INSTA_UPDATE", "no").read()?;
+    let passed = output.lines().filter(|line| line.ends_with(" ... ok")).count();
+    ensure!(passed > 0, "no test ran:\n{output}");
+    println!("unit tests: {passed} passed");
     Ok(())
 }
 

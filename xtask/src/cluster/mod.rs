@@ -14,7 +14,7 @@ mod workloads;
 use std::{
     io::Write,
     net::IpAddr,
-    path::PathBuf,
+    path::{Path, PathBuf},
     process::{Command, Stdio},
     time::{Duration, Instant},
 };
@@ -51,6 +51,11 @@ pub struct Cluster {
 /// Returns the path of `name` in the sandbox's folder.
 fn path(name: &str) -> PathBuf {
     PathBuf::from(SCRATCH).join(name)
+}
+
+/// Returns the folder with the released version, as the process that started this one named it.
+fn released_folder() -> PathBuf {
+    std::env::var("LAB_RELEASED").expect("LAB_RELEASED is not set").into()
 }
 
 impl Cluster {
@@ -114,13 +119,17 @@ impl Cluster {
         })
     }
 
-    /// Installs or upgrades the chart, and waits for both agents.
+    /// Installs or upgrades to today's chart, and waits for both agents.
     pub fn install_whydns(&self, flags: &str) {
+        self.install_chart(&crate::root().join("deploy/chart"), flags);
+    }
+
+    fn install_chart(&self, chart: &Path, flags: &str) {
         let users = "--set users[0].kind=User,users[0].name=on-call";
         let mut helm = self.command(&format!(
             "helm upgrade --install --namespace whydns --create-namespace {users} {flags} whydns"
         ));
-        helm.arg(crate::root().join("deploy/chart")).must_read();
+        helm.arg(chart).must_read();
         self.restart_agents();
     }
 

@@ -22,7 +22,7 @@ use crate::{
     },
     package,
     process::Run,
-    setup::tools,
+    setup::{released, tools},
 };
 
 const TIME_LIMIT: Duration = Duration::from_secs(30 * 60);
@@ -54,6 +54,9 @@ impl ClusterRun {
     /// Installs the tools, builds the image, and has a root process do the run.
     pub fn start(&self, whydns: &Path) -> Result<()> {
         tools::for_cluster()?;
+        if steps::chosen(&self.selection).iter().any(|step| step.needs_released) {
+            released::build()?;
+        }
         package::image::build(whydns)?;
         xtask_as_root(whydns)?.args(self.arguments()).run().ok().context("the cluster run failed")
     }
@@ -118,9 +121,7 @@ impl ClusterRun {
 
 fn run_steps(cluster: &Cluster, selection: &TestChoice) -> Result<()> {
     let mut results = Vec::new();
-    for step in
-        steps::all().iter().filter(|step| selection.includes(&step.name, step.by_default, true))
-    {
+    for step in steps::chosen(selection) {
         let started = Instant::now();
         let outcome = catch_unwind(AssertUnwindSafe(|| step.run(cluster)));
         let result = if outcome.is_ok() { TestResult::Passed } else { TestResult::Failed };

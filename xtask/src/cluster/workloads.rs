@@ -9,7 +9,7 @@ use std::{
 
 use serde_json::{Value, json};
 
-use super::{Cluster, FAMILY, path};
+use super::{Cluster, FAMILY, path, released_folder};
 use crate::{
     lab::{host::Host, sandbox, wait_for, wait_until},
     package::{image::write_image, install},
@@ -20,7 +20,8 @@ use crate::{
 pub const NAME: &str = "kubernetes.default.svc.cluster.local.";
 
 /// Returns the images that every node needs: the pause image for pod sandboxes, the lab's tools,
-/// and the whydns image that is shipped. It builds the first two.
+/// the whydns image that is shipped, and the released one if that has been built. It builds the
+/// first two.
 pub fn images() -> Vec<PathBuf> {
     let files = path("image");
     let pause = path("pause.tar");
@@ -36,7 +37,9 @@ pub fn images() -> Vec<PathBuf> {
     write_image(&files, "pause:dev", &["sleep", "1d"], &[], &pause).unwrap();
     ["getent", "coredns"].into_iter().for_each(add);
     write_image(&files, "tools:dev", &[], &["sh"], &tools).unwrap();
-    vec![pause, tools, std::env::var("LAB_IMAGE").unwrap().into()]
+    let mut images = vec![pause, tools, std::env::var("LAB_IMAGE").unwrap().into()];
+    images.extend(Some(released_folder().join("image.tar")).filter(|image| image.exists()));
+    images
 }
 
 /// Makes a Kubernetes object by adding a type and a name to `rest`.

@@ -20,7 +20,7 @@ use super::{
 use crate::{
     process::{Run, as_root, variable},
     root,
-    setup::{ebpf, tools},
+    setup::{ebpf, released, tools},
     vm, workers,
 };
 
@@ -74,6 +74,7 @@ pub fn xtask_as_root(whydns: &Path) -> Result<Command> {
         variable("PATH", tools::path()),
         variable("LAB_WHYDNS", whydns),
         variable("LAB_CAPTURES", captures),
+        variable("LAB_RELEASED", released::folder()),
     ]);
     command
         .args([variable("LAB_CNI", ebpf::built("lab-cni")), variable("RUST_BACKTRACE", "0")])
@@ -97,7 +98,7 @@ pub fn start(whydns: &Path, selection: &TestChoice) -> Result<()> {
 /// Runs the selected scenarios. It needs root.
 pub fn run(selection: &TestChoice) -> Result<()> {
     let in_vm = slowness() > 1;
-    let vm_has_tcx = env::var("LAB_IN_VM").is_ok_and(|kernel| kernel != vm::KERNELS[0]);
+    let vm_has_tcx = env::var("LAB_IN_VM").is_ok_and(|kernel| kernel != vm::OLD_KERNEL);
     let wanted = |test: &LabTest| {
         let by_default = match test.needs {
             Needs::Vm => in_vm,

@@ -45,10 +45,16 @@ pub fn write_image(
     Ok(image.finish()?)
 }
 
-/// Builds `whydns:dev`: the binary and this machine's C library, and nothing else to run.
+/// Builds the image `whydns:dev`, and returns its path.
 pub fn build(whydns: &Path) -> Result<PathBuf> {
-    let files = tempfile::tempdir()?;
     let path = dist_folder()?.join("whydns-image.tar");
+    write_whydns(whydns, "dev", &path)?;
+    report(path)
+}
+
+/// Writes an image that has the binary and this machine's C library, and nothing else to run.
+pub fn write_whydns(whydns: &Path, tag: &str, path: &Path) -> Result<()> {
+    let files = tempfile::tempdir()?;
     install(whydns, files.path(), "usr/bin/whydns")?;
     for licence in LICENCES {
         copy(&root().join(licence), files.path(), &format!("usr/share/doc/whydns/{licence}"))?;
@@ -59,6 +65,5 @@ pub fn build(whydns: &Path) -> Result<PathBuf> {
     {
         copy(Path::new(notice), files.path(), notice)?;
     }
-    write_image(files.path(), "whydns:dev", &["/usr/bin/whydns"], &["agent"], &path)?;
-    report(path)
+    write_image(files.path(), &format!("whydns:{tag}"), &["/usr/bin/whydns"], &["agent"], path)
 }

@@ -1,6 +1,7 @@
 //! Installs the tools that the tasks need, and builds whydns.
 
 pub mod ebpf;
+pub mod released;
 pub mod tools;
 
 use std::path::PathBuf;

@@ -119,7 +119,7 @@ fn aws() -> Result<()> {
 
 /// Returns the cache's folder `name`. Unless the folder already holds the packages `wanted`, it is
 /// removed and `install` fills it afresh. `how` is for the progress message.
-fn install_once(
+pub(super) fn install_once(
     name: &str,
     wanted: &str,
     how: &str,

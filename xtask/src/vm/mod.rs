@@ -18,14 +18,16 @@ use crate::{
     setup::tools,
 };
 
-/// The kernel series that the VM can boot, oldest first. The first has no tcx.
-pub const KERNELS: [&str; 2] = ["6.1", "6.12"];
+/// The kernel series that the VM can boot. The old one has no tcx.
+pub const OLD_KERNEL: &str = "6.1";
+pub const NEW_KERNEL: &str = "6.12";
+pub const KERNELS: [&str; 2] = [OLD_KERNEL, NEW_KERNEL];
 /// The VM's time limit, in seconds. Each scenario has a limit of its own, so this one is for a
 /// kernel that hangs.
 const TIME_LIMIT: u32 = 3600;
 
-/// Boots the kernel of `series`, and runs the selected scenarios in it against `whydns`.
-pub fn run(whydns: &Path, series: &str, selection: &TestChoice) -> Result<()> {
+/// Installs all that a VM with the kernel of `series` needs.
+pub fn prepare(series: &str) -> Result<()> {
     ensure!(
         cfg!(target_arch = "x86_64"),
         "the VM runs this machine's programs, so it needs an x86-64 machine"
@@ -38,12 +40,18 @@ pub fn run(whydns: &Path, series: &str, selection: &TestChoice) -> Result<()> {
         ("cpio", "cpio"),
         ("ipvsadm", "ipvsadm"),
     ])?;
+    kernel::fetch(series).map(drop)
+}
+
+/// Boots the kernel of `series`, and runs the selected scenarios in it against `whydns`.
+pub fn run(whydns: &Path, series: &str, selection: &TestChoice) -> Result<()> {
+    prepare(series)?;
     let (kernel, release) = kernel::fetch(series)?;
     let folder = tempfile::tempdir_in(crate::target())?;
     let initramfs = kernel::initramfs(folder.path(), whydns, &kernel, &release)?;
 
     // On two emulated CPUs 6.12 sometimes panics at boot: one runs code that the other is patching.
-    let cpus = if series == KERNELS[0] { 2 } else { 1 };
+    let cpus = if series == OLD_KERNEL { 2 } else { 1 };
     eprintln!("Booting Linux {release}");
     let mut qemu = command(&format!(
         "timeout --foreground {TIME_LIMIT} qemu-system-x86_64 -accel tcg -smp {cpus} -m 3G -nic none -nographic -no-reboot"

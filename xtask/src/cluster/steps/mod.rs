@@ -8,11 +8,15 @@ mod fleet;
 mod healthy;
 mod monitoring;
 mod operations;
+mod versions;
 
 use super::Cluster;
-use crate::lab::{host::Host, runner::test_name};
+use crate::lab::{
+    host::Host,
+    runner::{TestChoice, test_name},
+};
 
-/// The modes of kube-proxy in which a step runs.
+/// When a step runs, and in which modes of kube-proxy.
 #[derive(Clone, Copy, PartialEq)]
 enum ProxyModes {
     /// The step runs in iptables mode only.
@@ -21,6 +25,8 @@ enum ProxyModes {
     Both,
     /// The step runs in iptables mode, and under `--full` in nftables mode too.
     BothInFull,
+    /// The step needs the released version. It runs in iptables mode, under `--full` or by name.
+    WithReleased,
 }
 
 /// One line of a [`steps!`] list: the function's path, the function, and its modes.
@@ -40,26 +46,39 @@ use steps;
 pub struct ClusterTest {
     pub name: String,
     /// Whether it runs without `--full`.
-    pub by_default: bool,
+    by_default: bool,
+    pub needs_released: bool,
     function: fn(&Cluster),
     mode: &'static str,
 }
 
-/// Returns every step in each of its modes, in the order in which they run.
-pub fn all() -> Vec<ClusterTest> {
+/// Returns the steps that `choice` asks for, in the order in which they run.
+pub fn chosen(choice: &TestChoice) -> Vec<ClusterTest> {
+    all().into_iter().filter(|step| choice.includes(&step.name, step.by_default, true)).collect()
+}
+
+/// Returns every step in each of its modes.
+fn all() -> Vec<ClusterTest> {
     let in_mode = |mode: &'static str, entries: Vec<ListedStep>| {
-        let wanted = entries
-            .into_iter()
-            .filter(move |(.., modes)| mode == "iptables" || *modes != ProxyModes::Iptables);
+        let wanted = entries.into_iter().filter(move |(.., modes)| {
+            mode == "iptables" || matches!(modes, ProxyModes::Both | ProxyModes::BothInFull)
+        });
         wanted.map(move |(path, function, modes)| ClusterTest {
             name: test_name(path, mode),
-            by_default: mode == "iptables" || modes == ProxyModes::Both,
+            by_default: match modes {
+                ProxyModes::Iptables | ProxyModes::Both => true,
+                ProxyModes::BothInFull => mode == "iptables",
+                ProxyModes::WithReleased => false,
+            },
+            needs_released: modes == ProxyModes::WithReleased,
             function,
             mode,
         })
     };
     let shared = [healthy::ALL, faults::ALL].concat();
-    let last = [fleet::ALL, cloud::ALL, monitoring::ALL, access::ALL, operations::ALL].concat();
+    let last =
+        [fleet::ALL, cloud::ALL, monitoring::ALL, access::ALL, versions::ALL, operations::ALL]
+            .concat();
     in_mode("iptables", shared.clone())
         .chain(in_mode("nftables", shared))
         .chain(in_mode("iptables", last))

@@ -1,0 +1,115 @@
+//! Tests today's whydns against the released one in both directions, and the upgrade between them.
+
+use std::process::Command;
+
+use serde_json::{Value, json};
+
+use super::steps;
+use crate::{
+    cluster::{Cluster, plane, released_folder},
+    lab::{
+        wait_until,
+        whydns::{Trace, answer_of, assert_fits, binary_path},
+        with_cleanup,
+    },
+    process::Run,
+    setup::released,
+};
+
+steps! {
+    the_released_command_gets_the_same_answers_from_todays_agents: WithReleased;
+    todays_command_gets_the_same_answers_from_released_agents_and_helm_upgrades_them: WithReleased;
+}
+
+fn the_released_command_gets_the_same_answers_from_todays_agents(cluster: &Cluster) {
+    both_commands_agree(cluster);
+}
+
+fn todays_command_gets_the_same_answers_from_released_agents_and_helm_upgrades_them(
+    cluster: &Cluster,
+) {
+    let images = || -> Vec<_> {
+        let agents = cluster.ready_pods("-n whydns", 2);
+        agents.iter().map(|pod| pod["spec"]["containers"][0]["image"].clone()).collect()
+    };
+    cluster.command("helm uninstall --namespace whydns whydns").must_read();
+    cluster.ready_pods("-n whydns", 0);
+    let chart = released_folder().join("source/deploy/chart");
+    cluster.install_chart(&chart, &format!("--set image.tag={}", released::TAG));
+    let with_released_agents = || {
+        assert_eq!(images(), ["whydns:released"; 2]);
+        both_commands_agree(cluster);
+    };
+    with_cleanup(with_released_agents, || cluster.install_whydns(""));
+
+    assert_eq!(images(), ["whydns:dev"; 2]);
+    cluster.await_status(0, "status", json!({"healthy": true, "nodes_reporting": 2}));
+}
+
+/// Blocks the path to the DNS pods, and checks that the released command and today's both name the
+/// fault, with the same exit status and the same JSON.
+fn both_commands_agree(cluster: &Cluster) {
+    let binaries = [released_folder().join("whydns").display().to_string(), binary_path()];
+    let command = |binary: &str, arguments: &str| -> Command {
+        let binary = shlex::try_quote(binary).unwrap();
+        let mut command = cluster.command(&format!("{binary} {arguments} -o json"));
+        command.env("KUBECONFIG", plane::kubeconfig("on-call"));
+        command
+    };
+    let api = cluster.client("api");
+    let traces = binaries
+        .each_ref()
+        .map(|binary| Trace::of(&mut command(binary, "trace -n shop --pod api")));
+    assert_eq!(api.ask(cluster.service, 4), 4);
+    cluster.block();
+    assert_eq!(api.ask(cluster.service, 20), 0);
+    for trace in &traces {
+        trace.queries(4, json!({"verdict": "ok", "client": {"pod": "api"}}));
+        trace.queries(20, json!({"verdict": "lost_in_network", "reason": "no_reply"}));
+        trace.finding(json!({"kind": "path_blocked", "message": "~is the likely cause"}));
+    }
+    let [by_released, by_today] = traces.map(|trace| trace.process.seen(&json!({"type": "query"})));
+    assert_eq!(by_released, by_today);
+
+    // The agents' counts are final once all the lost queries have been corroborated.
+    let settled = |answer: &Value| {
+        let findings = answer["findings"].as_array().unwrap();
+        findings.iter().all(|finding| {
+            let last = format!("Of the last {} queries", finding["queries"]);
+            finding["message"].as_str().unwrap().contains(&last)
+        })
+    };
+    let blocked =
+        json!({"kind": "path_blocked", "confidence": "corroborated", "nodes": ["node-a"]});
+    wait_until("the block to be corroborated", || {
+        settled(&cluster.await_answer("status", json!({"findings": [blocked]})).1)
+    });
+    for arguments in ["status", "paths", "explain shop/api", "check --node node-a"] {
+        let answers = binaries.each_ref().map(|binary| {
+            let (status, mut answer) = answer_of(&mut command(binary, arguments));
+            assert_eq!(status, 1, "{binary} {arguments}: {answer}");
+            assert_fits(&answer, json!({"healthy": false, "findings": [{"kind": "path_blocked"}]}));
+            forget_what_may_differ(&mut answer);
+            answer
+        });
+        assert_eq!(answers[0], answers[1], "{arguments}");
+    }
+    cluster.unblock();
+}
+
+/// Removes the parts of an answer that change from one moment to the next, and the guess that
+/// today's command leaves in a released agent's sentence.
+fn forget_what_may_differ(answer: &mut Value) {
+    for finding in answer["findings"].as_array_mut().unwrap() {
+        let guess = ". A security group or network ACL is the likely cause";
+        finding["message"] = finding["message"].as_str().unwrap().replace(guess, "").into();
+        // The wall clock is read anew for each answer, so dates differ by microseconds.
+        finding["time"].take();
+        finding["since"].take();
+    }
+    answer["history_from"].take();
+    answer["uplink_counters"].take();
+    for check in answer["checks"].as_array_mut().into_iter().flatten() {
+        check["message"].take();
+    }
+}
