@@ -23,6 +23,13 @@ steps! {
 
 fn the_released_command_gets_the_same_answers_from_todays_agents(cluster: &Cluster) {
     both_commands_agree(cluster);
+    for arguments in ["status", "paths", "explain shop/api"] {
+        let texts =
+            binaries().map(|binary| whydns(cluster, &binary, arguments).output().unwrap().stdout);
+        let [by_released, by_today] = texts.map(|text| String::from_utf8(text).unwrap());
+        assert!(by_today.contains("node-b"), "{by_today}");
+        assert_eq!(by_released, by_today);
+    }
 }
 
 fn todays_command_gets_the_same_answers_from_released_agents_and_helm_upgrades_them(
@@ -46,16 +53,25 @@ fn todays_command_gets_the_same_answers_from_released_agents_and_helm_upgrades_t
     cluster.await_status(0, "status", json!({"healthy": true, "nodes_reporting": 2}));
 }
 
+/// The paths of the released binary and of today's.
+fn binaries() -> [String; 2] {
+    [released_folder().join("whydns").display().to_string(), binary_path()]
+}
+
+/// Makes a command that runs one of those binaries as an operator.
+fn whydns(cluster: &Cluster, binary: &str, arguments: &str) -> Command {
+    let binary = shlex::try_quote(binary).unwrap();
+    let mut command = cluster.command(&format!("{binary} {arguments}"));
+    command.env("KUBECONFIG", plane::kubeconfig("on-call"));
+    command
+}
+
 /// Blocks the path to the DNS pods, and checks that the released command and today's both name the
 /// fault, with the same exit status and the same JSON.
 fn both_commands_agree(cluster: &Cluster) {
-    let binaries = [released_folder().join("whydns").display().to_string(), binary_path()];
-    let command = |binary: &str, arguments: &str| -> Command {
-        let binary = shlex::try_quote(binary).unwrap();
-        let mut command = cluster.command(&format!("{binary} {arguments} -o json"));
-        command.env("KUBECONFIG", plane::kubeconfig("on-call"));
-        command
-    };
+    let binaries = binaries();
+    let command =
+        |binary: &str, arguments: &str| whydns(cluster, binary, &format!("{arguments} -o json"));
     let api = cluster.client("api");
     let traces = binaries
         .each_ref()
