@@ -67,6 +67,7 @@ pub(super) fn print_coverage(
         // Missing process names are no news to someone who asks whether DNS works.
         if spot.code != BlindCode::NoKprobes {
             paint.paragraph(out, "  blind: ", &format!("{}: {}", listed(nodes), spot.message))?;
+            paint.also(out, spot.extra.pairs(""))?;
         }
     }
     if let Some(from) = coverage.history_from {

@@ -66,6 +66,7 @@ impl Printer {
         for spot in &ready.blind_spots {
             let label = self.paint.with(DOUBT, "Blind spot:");
             writeln!(out, "{label} {}", printable(&spot.message))?;
+            self.paint.also(out, spot.extra.pairs(""))?;
         }
         Ok(())
     }

@@ -3,7 +3,7 @@
 use whydns_core::testing::scenario::prelude::*;
 
 use super::{
-    fleet::{VirtualFleet, without_evidence},
+    fleet::{Reception, THREE_LOST, VirtualFleet, each, without_evidence},
     text,
 };
 use crate::render;
@@ -155,4 +155,15 @@ async fn a_merged_finding_adds_up_its_nodes_and_says_what_they_share() {
     assert_eq!((finding.record.queries, finding.record.clients), (7, 3));
     assert_eq!(finding.nodes, ["node-c", "node-a"]);
     insta::assert_snapshot!(text(render::status::print, &status));
+}
+
+#[tokio::test]
+async fn blocks_of_different_scopes_are_one_finding_if_the_backends_node_drops_them_all() {
+    let fleet = VirtualFleet::default()
+        .node("node-a", THREE_LOST)
+        .agent("node-c", THREE_LOST, |answer| {
+            each(answer, "findings").for_each(|finding| finding["scope"] = "pod".into());
+        })
+        .backend(Reception::Drops);
+    assert_eq!(nodes_by_finding(fleet, "dropped_on_node/netfilter").await, ["node-a node-c"]);
 }

@@ -9,7 +9,7 @@ use whydns_core::{diagnose::BlindCode, health::Health, testing::scenario::prelud
 
 use super::{
     answers::audit,
-    fleet::{SINCE, THREE_LOST, VirtualFleet, each, without_evidence},
+    fleet::{Reception, SINCE, THREE_LOST, VirtualFleet, each, without_evidence},
     text,
     traces::{as_json, as_text, as_top, records},
 };
@@ -45,7 +45,7 @@ fn from_the_future(value: &mut Value) {
             for (name, value) in fields.iter_mut() {
                 match name.as_str() {
                     "verdicts" => value["new_verdict"] = json!(1),
-                    "uplink_counters" => {}
+                    "uplink_counters" | "evidence" => {}
                     name if WORDS.contains(&name) => *value = json!(format!("new_{name}")),
                     _ => from_the_future(value),
                 }
@@ -160,10 +160,9 @@ async fn what_a_command_cannot_judge_is_never_called_healthy() {
 }
 
 #[tokio::test]
-async fn evidence_that_is_not_wholly_understood_gives_way_to_the_agents_own_words() {
+async fn a_newer_agents_own_words_for_the_same_evidence_are_kept() {
     let fleet = VirtualFleet::default().agent("node-a", DROPPED, |answer| {
         for finding in each(answer, "findings") {
-            finding["evidence"]["cause"]["dropped_on_node"]["chain"] = json!("FORWARD");
             finding["message"] = json!("A rule in FORWARD dropped it");
         }
     });
@@ -182,4 +181,55 @@ async fn an_older_agents_finding_is_corroborated_and_keeps_its_whole_sentence() 
          answered. A security group or network ACL is the likely cause. Of the last 3 queries that \
          node-a lost, the agent on node-b saw none arrive"
     );
+}
+
+fn as_notice(answer: &mut Value) {
+    each(answer, "findings").for_each(|finding| finding["severity"] = json!("notice"));
+}
+
+#[tokio::test]
+async fn a_notice_on_one_node_never_hides_a_fault_on_another() {
+    const MANY: &[Step] = &[Repeat(5, DROPPED)];
+    let same_cause =
+        VirtualFleet::default().agent("node-a", MANY, as_notice).node("node-c", DROPPED);
+    let cause_and_symptom =
+        VirtualFleet::default().agent("node-a", THREE_LOST, as_notice).backend(Reception::Drops);
+    for fleet in [same_cause, cause_and_symptom] {
+        let status = fleet.status().await;
+        assert_eq!(status.healthy, Health::Failing);
+        assert!(status.findings[0].record.is_fault(), "the fault comes first");
+    }
+}
+
+#[tokio::test]
+async fn the_new_fields_of_a_finding_that_does_not_lead_are_kept() {
+    let fleet = VirtualFleet::default().node("node-a", &[Repeat(5, DROPPED)]).agent(
+        "node-b",
+        DROPPED,
+        |answer| {
+            each(answer, "findings").for_each(|finding| finding["cause"] = json!("a policy"));
+        },
+    );
+    let answer = json!(fleet.status().await);
+    assert_eq!(answer["findings"][0]["nodes"], json!(["node-a", "node-b"]));
+    assert_eq!(answer["unknown_fields"]["node-b"]["findings"][0]["cause"], "a policy");
+}
+
+#[tokio::test]
+async fn findings_of_an_unknown_kind_are_merged_by_the_subject_that_their_agents_give() {
+    fn about(answer: &mut Value, subject: &str) {
+        for finding in each(answer, "findings") {
+            finding["kind"] = json!("lookup_failed");
+            finding["evidence"]["subject"] = json!(subject);
+        }
+    }
+    const ELSEWHERE: &[Step] =
+        &[Ask(Queries { backend: OTHER_BACKEND, fate: QueryDropped(NETFILTER), ..ONE })];
+    let fleet = VirtualFleet::default()
+        .agent("node-a", DROPPED, |answer| about(answer, "shop/api"))
+        .agent("node-b", DROPPED, |answer| about(answer, "billing/web"))
+        .agent("node-c", ELSEWHERE, |answer| about(answer, "shop/api"));
+    let findings = fleet.status().await.findings;
+    let nodes: Vec<_> = findings.iter().map(|finding| finding.nodes.join(" ")).collect();
+    assert_eq!(nodes, ["node-b", "node-a node-c"]);
 }

@@ -58,8 +58,8 @@ pub trait Evidence {
     }
 }
 
-/// How much a finding matters. Only a fault makes DNS unhealthy.
-#[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq)]
+/// How much a finding matters, from the most to the least. Only a fault makes DNS unhealthy.
+#[derive(Clone, Copy, Debug, Deserialize, Eq, Ord, PartialEq, PartialOrd)]
 #[serde(rename_all = "snake_case")]
 pub enum Severity {
     Fault,
@@ -102,7 +102,7 @@ pub struct Particulars {
 }
 
 /// What a finding is about, as a key that is only ever compared and sorted.
-#[derive(Clone, Debug, Default, Eq, Ord, PartialEq, PartialOrd)]
+#[derive(Clone, Debug, Default, Deserialize, Eq, Ord, PartialEq, PartialOrd, Serialize)]
 pub struct Subject(String);
 
 impl Subject {

@@ -108,21 +108,6 @@ impl FindingRecord {
     pub fn is_fault(&self) -> bool {
         self.severity() == Severity::Fault
     }
-
-    /// What the finding is about. For an unknown kind, any of its fields could be what matters.
-    pub fn subject(&self) -> Subject {
-        match self.kind.known() {
-            Some(kind) => kind.subject(self),
-            None => Subject::of((
-                self.nameserver,
-                self.backend.as_ref().map(BackendRef::endpoint),
-                &self.transport,
-                &self.direction,
-                &self.drop_reason,
-                &self.scope,
-            )),
-        }
-    }
 }
 
 /// A finding as an agent reports it to a command: its record, and the evidence behind the words.
@@ -137,6 +122,8 @@ pub struct ReportedFinding {
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
 struct ReportedEvidence {
+    /// The subject, for a command that does not know the finding's kind and so cannot work it out.
+    subject: Subject,
     variant: String,
     #[serde(default, deserialize_with = "if_understood")]
     cause: Option<Cause>,
@@ -145,12 +132,14 @@ struct ReportedEvidence {
 
 impl From<&Finding> for ReportedFinding {
     fn from(finding: &Finding) -> Self {
+        let record = finding.record();
         let evidence = ReportedEvidence {
+            subject: finding.cause.kind().subject(&record),
             variant: finding.cause.variant().into(),
             cause: Some(finding.cause.clone()),
             node_as_client: finding.impact.node_as_client,
         };
-        Self { record: finding.record(), evidence: Some(evidence) }
+        Self { record, evidence: Some(evidence) }
     }
 }
 
@@ -161,15 +150,20 @@ impl From<FindingRecord> for ReportedFinding {
 }
 
 impl ReportedFinding {
-    /// The finding's words. They are made from its evidence if this version can read all of that,
-    /// and are otherwise the agent's own sentences, whole.
+    /// The finding's words, with its guess apart from what was seen if its evidence allows that.
+    ///
+    /// Another version may word the same evidence differently, or mean something else by it. Its own
+    /// sentences are then used, whole.
     pub fn words(&self) -> Words {
+        let FindingRecord { message, next_step, .. } = &self.record;
+        let agree = |words: &Words| words.message() == *message && words.next_step == *next_step;
+        self.words_from_evidence().filter(agree).unwrap_or_else(|| Words::new(message, next_step))
+    }
+
+    pub(crate) fn words_from_evidence(&self) -> Option<Words> {
         let record = &self.record;
-        let Some(ReportedEvidence { cause: Some(cause), node_as_client, .. }) = &self.evidence
-        else {
-            return Words::new(&record.message, &record.next_step);
-        };
-        cause.words(&Impact {
+        let evidence = self.evidence.as_ref()?;
+        Some(evidence.cause.as_ref()?.words(&Impact {
             node: record.node.clone(),
             nameserver: record.nameserver,
             backend: record.backend.clone(),
@@ -178,8 +172,26 @@ impl ReportedFinding {
             queries: record.queries,
             clients: record.clients,
             affected: record.affected.clone(),
-            node_as_client: *node_as_client,
-        })
+            node_as_client: evidence.node_as_client,
+        }))
+    }
+
+    /// What the finding is about.
+    pub fn subject(&self) -> Subject {
+        let record = &self.record;
+        match (record.kind.known(), &self.evidence) {
+            (Some(kind), _) => kind.subject(record),
+            (None, Some(evidence)) => evidence.subject.clone(),
+            // Nothing says which of the fields matter, so all of them do.
+            (None, None) => Subject::of((
+                record.nameserver,
+                record.backend.as_ref().map(BackendRef::endpoint),
+                &record.transport,
+                &record.direction,
+                &record.drop_reason,
+                &record.scope,
+            )),
+        }
     }
 
     pub fn has_evidence(&self) -> bool {

@@ -110,9 +110,9 @@ pub fn check(scenarios: &[Scenario]) -> String {
                 record.next_step
             );
             // A command must find the same words in the evidence that an agent sends it.
-            let mut sent = serde_json::to_value(ReportedFinding::from(finding)).unwrap();
-            sent["message"] = "not to be used".into();
-            let words = serde_json::from_value::<ReportedFinding>(sent).unwrap().words();
+            let sent = serde_json::to_string(&ReportedFinding::from(finding)).unwrap();
+            let received: ReportedFinding = serde_json::from_str(&sent).unwrap();
+            let words = received.words_from_evidence().expect("the evidence can be read");
             assert_eq!(words.message(), record.message, "the evidence of: {name}");
             assert_eq!(words.next_step, record.next_step, "the evidence of: {name}");
         }

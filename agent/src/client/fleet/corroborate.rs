@@ -50,11 +50,45 @@ pub async fn corroborate(fleet: &impl Fleet, survey: &Survey, findings: &mut Vec
 
     let mut absorbed = Vec::new();
     for (index, corroboration) in in_time.into_iter().flatten() {
-        absorbed.extend(corroboration.counterpart.iter().map(|theirs| theirs.record.id.clone()));
+        let severity = findings[index].lead.record.severity();
+        let counterpart = corroboration.counterpart.as_ref().map(|theirs| &theirs.record);
+        let no_worse = counterpart.filter(|theirs| theirs.severity() >= severity);
+        absorbed.extend(no_worse.map(|theirs| theirs.id.clone()));
         findings[index].corroboration = Some(corroboration);
     }
-    // A counterpart is now told as part of the clients' finding, unless other nodes have it too.
+    // A counterpart is now told as part of the clients' finding. It stays a finding of its own only
+    // if it is more severe than that, or if other nodes have it too.
     findings.retain(|merged| merged.nodes.len() > 1 || !absorbed.contains(&merged.lead.record.id));
+
+    for merged in std::mem::take(findings) {
+        match findings.iter_mut().find(|earlier| are_one_fault_of_the_backend(earlier, &merged)) {
+            Some(earlier) => earlier.join(&merged, fleet.nodes()),
+            None => findings.push(merged),
+        }
+    }
+}
+
+/// Whether two findings that differed in their scope have turned out to be the same fault on the
+/// backend's node. The scope then says only which clients happened to ask.
+fn are_one_fault_of_the_backend(first: &Merged, second: &Merged) -> bool {
+    let fault = |merged: &Merged| {
+        let Corroboration { cause, backend, counterpart, .. } = merged.corroboration.as_ref()?;
+        let record = &merged.lead.record;
+        let is_backends_own =
+            matches!(cause, LossCause::DroppedOnBackendNode | LossCause::SilentResolver);
+        let theirs = counterpart.as_ref().map(|theirs| theirs.record.id.clone());
+        (is_backends_own && record.kind == Kind::PathBlocked).then(|| {
+            (
+                *cause,
+                backend.endpoint(),
+                record.transport.clone(),
+                record.is_open(),
+                record.severity(),
+                theirs,
+            )
+        })
+    };
+    fault(first).is_some_and(|first| Some(first) == fault(second))
 }
 
 async fn check(fleet: &impl Fleet, survey: &Survey, merged: &Merged) -> Option<Corroboration> {

@@ -2,8 +2,9 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
+use serde::Serialize;
 use serde_json::json;
-use whydns_core::{history::NodeReport, versions::ExtraFields};
+use whydns_core::{diagnose::FindingRecord, history::NodeReport, versions::ExtraFields};
 
 use super::survey::Survey;
 use crate::protocol::answers::{Coverage, SharedBlindSpot};
@@ -37,12 +38,30 @@ pub fn of(survey: &Survey, nodes_total: usize, since: Duration) -> Coverage {
     }
 }
 
-/// What a newer agent has added to its report in places where the nodes' figures are added up.
-/// This version cannot know how to add those, so it passes them on for each node.
+/// What a newer agent has added to its report. This version cannot know how to merge that with
+/// other nodes' reports, so it passes it on for each node, with the objects that it was added to.
 fn unmergeable(report: &NodeReport) -> ExtraFields {
     let mut fields = report.extra.clone();
-    if report.paths.iter().any(|path| !path.extra.is_empty()) {
-        fields.0.insert("paths".into(), json!(report.paths));
-    }
+    let records = report.findings.iter().map(|finding| &finding.record);
+    let has_extra = |record: &&FindingRecord| {
+        let of_backend = record.backend.iter().map(|backend| &backend.extra);
+        let of_clients = record.affected.iter().map(|client| &client.extra);
+        of_backend.chain(of_clients).chain([&record.extra]).any(|extra| !extra.is_empty())
+    };
+    keep(&mut fields, "findings", records.filter(has_extra));
+    keep(
+        &mut fields,
+        "blind_spots",
+        report.blind_spots.iter().filter(|spot| !spot.extra.is_empty()),
+    );
+    keep(&mut fields, "paths", report.paths.iter().filter(|path| !path.extra.is_empty()));
     fields
+}
+
+/// Adds `objects` to `fields` as a list, unless there are none.
+fn keep(fields: &mut ExtraFields, name: &str, objects: impl Iterator<Item = impl Serialize>) {
+    let list: Vec<_> = objects.collect();
+    if !list.is_empty() {
+        fields.0.insert(name.into(), json!(list));
+    }
 }

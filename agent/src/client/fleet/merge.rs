@@ -20,6 +20,7 @@ use crate::protocol::answers::{CloudVerdict, LossCause, PodTrouble};
 pub struct Merged {
     /// The finding of the node that was hit hardest.
     pub lead: ReportedFinding,
+    pub others: Vec<ReportedFinding>,
     /// All the nodes that have it, with the hardest hit first.
     pub nodes: Vec<String>,
     /// The figures of all those nodes together.
@@ -86,6 +87,7 @@ impl Merged {
             outage: None,
             cloud: Vec::new(),
             lead,
+            others: Vec::new(),
         }
     }
 
@@ -94,6 +96,7 @@ impl Merged {
         findings.sort_by_key(|finding| Reverse(finding.record.queries));
         let (&lead, others) = findings.split_first()?;
         let mut merged = Self::new(lead.clone());
+        merged.others = others.iter().copied().cloned().collect();
         // One node can have several findings of one cause, if it resolved and came back.
         let mut nodes = BTreeSet::from([&lead.record.node]);
         let mut clients = BTreeSet::from_iter(&lead.record.affected);
@@ -119,9 +122,21 @@ impl Merged {
         merged.affected.truncate(MAX_AFFECTED);
         Some(merged)
     }
+
+    /// Takes in another merged finding, which has turned out to have the same cause.
+    pub(super) fn join(&mut self, other: &Self, groups: &NodeGroups) {
+        let both = [&*self, other];
+        let members = both.iter().flat_map(|part| std::iter::once(&part.lead).chain(&part.others));
+        let harder_hit =
+            if other.lead.record.queries > self.lead.record.queries { other } else { &*self };
+        if let Some(joined) = Self::of(members.collect(), groups) {
+            *self = Self { corroboration: harder_hit.corroboration.clone(), ..joined };
+        }
+    }
 }
 
-/// One finding for each cause. Those that are open come first, and each part is ordered by kind.
+/// One finding for each cause. Those that are open come first, and then the order is by severity
+/// and by kind.
 pub fn merge<'a>(
     findings: impl Iterator<Item = &'a ReportedFinding>,
     groups: &NodeGroups,
@@ -132,7 +147,9 @@ pub fn merge<'a>(
     let mut by_subject = BTreeMap::<_, Vec<Vec<_>>>::new();
     for finding in findings {
         let record = &finding.record;
-        let key = (!record.is_open(), &record.kind, &record.reason, record.subject());
+        // Severity is part of the key, so that one node's notice can never hide another's fault.
+        let key =
+            (!record.is_open(), record.severity(), &record.kind, &record.reason, finding.subject());
         let causes = by_subject.entry(key).or_default();
         match causes.iter_mut().find(|members| finding.agrees_with(members[0])) {
             Some(members) => members.push(finding),

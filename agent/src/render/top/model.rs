@@ -77,7 +77,7 @@ impl Model {
             Record::Finding(finding) => {
                 self.findings.retain(|known| known.id != finding.id);
                 self.findings.extend(finding.is_open().then_some(finding));
-                self.findings.sort_by(|a, b| a.kind.cmp(&b.kind));
+                self.findings.sort_by_key(|finding| (finding.severity(), finding.kind.clone()));
             }
             Record::Gap(gap) => {
                 // A new agent sends its own findings, and will never resolve the old one's.

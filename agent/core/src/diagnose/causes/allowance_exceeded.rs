@@ -56,7 +56,6 @@ impl Rule for AllowanceRule {
 }
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
-#[serde(deny_unknown_fields)]
 pub struct AllowanceExceeded {
     counter: Counter,
     talkers: TopTalkers,

@@ -72,7 +72,6 @@ impl Rule for BadReplyRule {
 }
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
-#[serde(deny_unknown_fields)]
 pub struct BadReply {
     reason: ReplyFlaw,
     server: Blamed,

@@ -147,7 +147,6 @@ impl RoutingSetting {
 }
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
-#[serde(deny_unknown_fields)]
 pub struct DroppedOnNode {
     reason: Dropper,
     direction: Direction,

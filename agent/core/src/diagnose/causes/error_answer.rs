@@ -68,7 +68,6 @@ impl Rule for ErrorAnswerRule {
 }
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
-#[serde(deny_unknown_fields)]
 pub struct ErrorAnswer {
     reason: ErrorCode,
     server: Blamed,

@@ -148,7 +148,6 @@ impl fmt::Display for TopTalkers {
 }
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
-#[serde(deny_unknown_fields)]
 pub struct LostInNetwork {
     reason: NetworkLoss,
     server: Blamed,

@@ -52,7 +52,6 @@ pub(crate) fn follow(paths: &mut PathTable, judged: &Judged<'_>, now: Time, fact
 }
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
-#[serde(deny_unknown_fields)]
 pub struct PathBlocked {
     scope: BlockScope,
     server: Blamed,

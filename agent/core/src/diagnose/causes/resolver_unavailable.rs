@@ -98,7 +98,6 @@ impl Rule for ResolverUnavailableRule {
 }
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
-#[serde(deny_unknown_fields)]
 pub struct ResolverUnavailable {
     reason: Unavailability,
     server: Blamed,

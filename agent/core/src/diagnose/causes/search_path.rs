@@ -110,7 +110,6 @@ impl Rule for SearchPathRule {
 }
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
-#[serde(deny_unknown_fields)]
 pub struct SearchPath {
     workload: Arc<str>,
     /// The queries that were sent in vain. The finding's own count is of those that were needed.

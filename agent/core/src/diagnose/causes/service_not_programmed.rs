@@ -49,7 +49,6 @@ impl Rule for ServiceNotProgrammedRule {
 }
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
-#[serde(deny_unknown_fields)]
 pub struct ServiceNotProgrammed {
     service: Blamed,
 }

@@ -44,7 +44,6 @@ impl Rule for SlowResolverRule {
 }
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
-#[serde(deny_unknown_fields)]
 pub struct SlowResolver {
     server: Blamed,
     backend: BackendRef,

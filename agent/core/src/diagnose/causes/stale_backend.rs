@@ -53,7 +53,6 @@ impl Rule for StaleBackendRule {
 }
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
-#[serde(deny_unknown_fields)]
 pub struct StaleBackend {
     server: Blamed,
     /// These three fields identify the conntrack entries to delete.

@@ -180,7 +180,6 @@ fn may_be_default_policy<'a>(
 }
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
-#[serde(deny_unknown_fields)]
 pub struct WrongNameserver {
     reason: Misdirection,
     nameserver: IpAddr,
