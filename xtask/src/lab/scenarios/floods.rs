@@ -149,7 +149,17 @@ fn a_flood_leaves_the_ring_to_its_neighbours(lab: &Lab) {
     let resolver = lab.far.pod();
     let client = SocketAddr::new(noisy.ip, 4000);
     let answering = SocketAddr::new(resolver.ip, 53);
-    resolver.serve_fast(resolver.ip);
+    // The flood's own thread answers it. The kernel programs remember only the latest refused queries,
+    // so with a server thread, the result would depend on how far the scheduler let that fall behind.
+    let server = resolver.listen(resolver.ip);
+    server.set_nonblocking(true).unwrap();
+    let answer_what_has_come = || {
+        let mut message = [0; 512];
+        while let Ok((len, from)) = server.recv_from(&mut message) {
+            message[2] |= 0x80;
+            server.send_to(&message[..len], from).unwrap();
+        }
+    };
     let answered = |n| raw::udp(client, answering, 0, &unique_query(n, 0));
     // This socket receives the replies, which are never read.
     let _sink = noisy.within(|| UdpSocket::bind(client)).unwrap();
@@ -157,7 +167,10 @@ fn a_flood_leaves_the_ring_to_its_neighbours(lab: &Lab) {
     {
         let mut trace = lab.trace_with("--name 'db.shop.*'");
         trace.process.signal(Signal::SIGSTOP);
-        (0..100_000).for_each(|n| socket.send(&packet(n)));
+        for n in 0..100_000 {
+            socket.send(&packet(n));
+            answer_what_has_come();
+        }
         assert_eq!([lab.pod.ask(lab.service, 20), lab.pod.ask(other.ip, 3)], [20, 0]);
         trace.process.signal(Signal::SIGCONT);
         trace.queries(20, json!({"verdict": "ok"}));
