@@ -121,16 +121,17 @@ impl Cluster {
 
     /// Installs or upgrades to today's chart, and waits for both agents.
     pub fn install_whydns(&self, flags: &str) {
-        self.install_chart(&crate::root().join("deploy/chart"), flags);
+        self.apply_chart(&crate::root().join("deploy/chart"), flags);
+        self.restart_agents();
     }
 
-    fn install_chart(&self, chart: &Path, flags: &str) {
+    /// Installs or upgrades to the chart in this folder, without waiting for its agents.
+    fn apply_chart(&self, chart: &Path, flags: &str) {
         let users = "--set users[0].kind=User,users[0].name=on-call";
         let mut helm = self.command(&format!(
             "helm upgrade --install --namespace whydns --create-namespace {users} {flags} whydns"
         ));
         helm.arg(chart).must_read();
-        self.restart_agents();
     }
 
     /// Replaces the agents with new ones, which have no findings.

@@ -22,7 +22,7 @@ steps! {
 }
 
 fn the_released_command_gets_the_same_answers_from_todays_agents(cluster: &Cluster) {
-    both_commands_agree(cluster);
+    both_commands_agree(cluster, "api");
     for arguments in ["status", "paths", "explain shop/api"] {
         let texts =
             binaries().map(|binary| whydns(cluster, &binary, arguments).output().unwrap().stdout);
@@ -35,22 +35,46 @@ fn the_released_command_gets_the_same_answers_from_todays_agents(cluster: &Clust
 fn todays_command_gets_the_same_answers_from_released_agents_and_helm_upgrades_them(
     cluster: &Cluster,
 ) {
-    let images = || -> Vec<_> {
-        let agents = cluster.ready_pods("-n whydns", 2);
-        agents.iter().map(|pod| pod["spec"]["containers"][0]["image"].clone()).collect()
-    };
-    cluster.command("helm uninstall --namespace whydns whydns").must_read();
-    cluster.ready_pods("-n whydns", 0);
-    let chart = released_folder().join("source/deploy/chart");
-    cluster.install_chart(&chart, &format!("--set image.tag={}", released::TAG));
     let with_released_agents = || {
-        assert_eq!(images(), ["whydns:released"; 2]);
-        both_commands_agree(cluster);
-    };
-    with_cleanup(with_released_agents, || cluster.install_whydns(""));
+        cluster.command("helm uninstall --namespace whydns whydns").must_read();
+        cluster.ready_pods("-n whydns", 0);
+        let chart = released_folder().join("source/deploy/chart");
+        cluster.apply_chart(&chart, &format!("--set image.tag={}", released::TAG));
+        await_images(cluster, ["whydns:released", "whydns:released"]);
+        both_commands_agree(cluster, "api");
 
-    assert_eq!(images(), ["whydns:dev"; 2]);
+        // In the middle of an upgrade, a released agent must check the claim of one of today's.
+        cluster.restart_agents();
+        cluster.kubectl(&format!(
+            "-n whydns set image pods {} '*=whydns:dev'",
+            agents(cluster)[0]["metadata"]["name"]
+        ));
+        await_images(cluster, ["whydns:dev", "whydns:released"]);
+        both_commands_agree(cluster, "web");
+    };
+    with_cleanup(with_released_agents, || {
+        cluster.apply_chart(&crate::root().join("deploy/chart"), "")
+    });
+
+    cluster.kubectl("-n whydns rollout status daemonset whydns --timeout 90s");
+    await_images(cluster, ["whydns:dev", "whydns:dev"]);
     cluster.await_status(0, "status", json!({"healthy": true, "nodes_reporting": 2}));
+}
+
+/// Waits for the agents to be ready, and returns their pods in the order of their nodes' names.
+fn agents(cluster: &Cluster) -> Vec<Value> {
+    let mut pods = cluster.ready_pods("-n whydns", 2);
+    pods.sort_by_key(|pod| pod["spec"]["nodeName"].to_string());
+    pods
+}
+
+/// Waits until the two agents are running these images.
+fn await_images(cluster: &Cluster, images: [&str; 2]) {
+    wait_until(&format!("the agents to run {images:?}"), || {
+        agents(cluster).iter().zip(images).all(|(pod, image)| {
+            pod["status"]["containerStatuses"][0]["image"].as_str().unwrap().ends_with(image)
+        })
+    });
 }
 
 /// The paths of the released binary and of today's.
@@ -66,21 +90,20 @@ fn whydns(cluster: &Cluster, binary: &str, arguments: &str) -> Command {
     command
 }
 
-/// Blocks the path to the DNS pods, and checks that the released command and today's both name the
+/// Starts a pod of this name, blocks its path to the DNS pods, and checks that the released command and today's both name the
 /// fault, with the same exit status and the same JSON.
-fn both_commands_agree(cluster: &Cluster) {
+fn both_commands_agree(cluster: &Cluster, pod: &str) {
     let binaries = binaries();
     let command =
         |binary: &str, arguments: &str| whydns(cluster, binary, &format!("{arguments} -o json"));
-    let api = cluster.client("api");
-    let traces = binaries
-        .each_ref()
-        .map(|binary| Trace::of(&mut command(binary, "trace -n shop --pod api")));
-    assert_eq!(api.ask(cluster.service, 4), 4);
+    let client = cluster.client(pod);
+    let trace = format!("trace -n shop --pod {pod}");
+    let traces = binaries.each_ref().map(|binary| Trace::of(&mut command(binary, &trace)));
+    assert_eq!(client.ask(cluster.service, 4), 4);
     cluster.block();
-    assert_eq!(api.ask(cluster.service, 20), 0);
+    assert_eq!(client.ask(cluster.service, 20), 0);
     for trace in &traces {
-        trace.queries(4, json!({"verdict": "ok", "client": {"pod": "api"}}));
+        trace.queries(4, json!({"verdict": "ok", "client": {"pod": pod}}));
         trace.queries(20, json!({"verdict": "lost_in_network", "reason": "no_reply"}));
         trace.finding(json!({"kind": "path_blocked", "message": "~is the likely cause"}));
     }
@@ -90,7 +113,7 @@ fn both_commands_agree(cluster: &Cluster) {
     // The agents' counts are final once all the lost queries have been corroborated.
     let settled = |answer: &Value| {
         let findings = answer["findings"].as_array().unwrap();
-        findings.iter().all(|finding| {
+        findings.iter().filter(|finding| finding["kind"] == "path_blocked").all(|finding| {
             let last = format!("Of the last {} queries", finding["queries"]);
             finding["message"].as_str().unwrap().contains(&last)
         })
@@ -100,7 +123,7 @@ fn both_commands_agree(cluster: &Cluster) {
     wait_until("the block to be corroborated", || {
         settled(&cluster.await_answer("status", json!({"findings": [blocked]})).1)
     });
-    for arguments in ["status", "paths", "explain shop/api", "check --node node-a"] {
+    for arguments in ["status", "paths", &format!("explain shop/{pod}"), "check --node node-a"] {
         let answers = binaries.each_ref().map(|binary| {
             let (status, mut answer) = answer_of(&mut command(binary, arguments));
             assert_eq!(status, 1, "{binary} {arguments}: {answer}");
