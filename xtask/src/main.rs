@@ -36,9 +36,9 @@ use crate::{
 enum Task {
     /// Break DNS in a lab, and watch whydns name each cause
     Demo(demo::Demo),
-    /// Run formatting, lints, unit tests, the fuzzer, the lab, the cluster and the VM
+    /// Run formatting, lints, unit tests, the lab, the cluster and the VM
     Test {
-        /// Also run the long scenarios
+        /// Also run the long scenarios, the fuzzer and the tests against the released version
         #[arg(long)]
         full: bool,
     },

@@ -30,12 +30,9 @@ pub fn cargo(arguments: &str) -> Command {
     in_checkout(command(&format!("cargo {arguments}")))
 }
 
-/// The start of a command line whose program gets only the CPU time that no other wants.
-pub const WHEN_IDLE: &str = "chrt --idle 0";
-
-/// Does as [`cargo`] does, for work that must not slow down the scenarios that run beside it.
-pub fn cargo_when_idle(arguments: &str) -> Command {
-    in_checkout(command(&format!("{WHEN_IDLE} cargo {arguments}")))
+/// Does as [`cargo`] does, at the lowest priority, for work that runs beside something more urgent.
+pub fn patient_cargo(arguments: &str) -> Command {
+    in_checkout(command(&format!("nice -n 19 cargo {arguments}")))
 }
 
 fn in_checkout(mut cargo: Command) -> Command {

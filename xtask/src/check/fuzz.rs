@@ -15,7 +15,7 @@ use nix::sys::signal::Signal;
 
 use crate::{
     lab::{agent::number_after, usage},
-    process::{Run, WHEN_IDLE, cargo_when_idle, command, send_signal},
+    process::{Run, cargo, command, send_signal},
     setup::tools,
     target, workers,
 };
@@ -69,7 +69,7 @@ impl Fuzz {
     /// Builds the fuzzer, with the crates in [`INSTRUMENTED`] instrumented.
     pub fn build() -> Result<()> {
         tools::apt(&[("g++", "g++")])?;
-        let mut build = cargo_when_idle("build --quiet --release --locked --package whydns-fuzz");
+        let mut build = cargo("build --release --locked --package whydns-fuzz");
         for package in INSTRUMENTED {
             build.args([
                 "--config",
@@ -111,7 +111,7 @@ impl Fuzz {
         let corpus = folder.join("corpus");
         fs::create_dir_all(&corpus)?;
         let log = folder.join("log");
-        let mut fuzzer = command(WHEN_IDLE);
+        let mut fuzzer = command("nice -n 19");
         fuzzer.arg(target().join("release/whydns-fuzz")).arg(&corpus).current_dir(folder);
         fuzzer.args(["-max_len=4096", "-timeout=120", "-malloc_limit_mb=64", "-rss_limit_mb=1024"]);
         fuzzer.env("FUZZ_TARGET", name).env("FUZZ_CORPUS", &corpus).stderr(File::create(&log)?);

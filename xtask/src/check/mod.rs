@@ -1,21 +1,21 @@
 //! `cargo xtask test` runs every check.
 //!
-//! The quick checks of the source come first. The lab, the cluster and the VM spend most of their
-//! time waiting for timeouts, so the unit tests and the fuzzer are built and run beside them, on the
-//! CPU time that they leave.
+//! On a bare machine, about half of the time goes to the compiler. So both cores are kept busy until
+//! the release is built, and the unit tests reuse its dependencies and are built while the cluster
+//! waits for its timeouts.
 
 pub mod fuzz;
 
 use std::{fs, thread, time::Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 
 use self::fuzz::Fuzz;
 use crate::{
     cluster::runner::ClusterRun,
     lab::runner::{self, TestChoice},
     package::{archive, chart},
-    process::{Run, cargo, cargo_when_idle, command},
+    process::{Run, cargo, command, patient_cargo},
     root,
     setup::{self, ebpf, released, tools},
     target, vm,
@@ -24,8 +24,8 @@ use crate::{
 /// The folder of the causes. A macro declares their modules, so `cargo fmt` does not find them.
 const CAUSES: &str = "agent/core/src/diagnose/causes";
 
-/// Runs the checks. `full` adds the long scenarios, the tests against the released version, the
-/// newer kernel, the demos, the arm64 type check and an install from git.
+/// Runs the checks. `full` adds the long scenarios, fuzzing, the tests against the released version,
+/// the newer kernel, the demos, the arm64 type check and an install from git.
 pub fn run(full: bool) -> Result<()> {
     let started = Instant::now();
     let step = |name: &str, work: &dyn Fn() -> Result<()>| {
@@ -40,22 +40,15 @@ pub fn run(full: bool) -> Result<()> {
     step("the chart and its manifest", &chart::check)?;
     step("the checked-in eBPF object", &ebpf::check_current)?;
 
-    // Installing is mostly waiting for downloads, so it goes on while the compiler works.
-    let whydns = &thread::scope(|scope| {
-        let installing =
-            scope.spawn(|| tools::for_cluster().and_then(|()| vm::prepare(vm::OLD_KERNEL)));
-        step("types", &|| cargo("check --locked --workspace --all-targets").run())?;
-        step("lints", &|| {
-            cargo("clippy --locked --workspace --all-targets -- --deny warnings").run()
-        })?;
-        installing.join().unwrap().context("installing the tools failed")?;
-        step("lints of the kernel programs", &ebpf::clippy)?;
-        eprintln!("\n== release build (at {} s)", started.elapsed().as_secs());
-        setup::build()
+    step("release build, tools, types and lints", &|| {
+        in_parallel(|| setup::build_agent().map(drop), prepare_and_lint)
     })?;
+    // This builds again only if the kernel programs have just come out differently.
+    let whydns = &setup::build_agent()?;
     step("the release archive", &|| archive::check(&archive::build(whydns)?))?;
     if full {
         step("the released version", &released::build)?;
+        step("the fuzzer's build", &Fuzz::build)?;
     }
 
     // From here on steps are long, so one failure does not keep the others from running.
@@ -64,18 +57,20 @@ pub fn run(full: bool) -> Result<()> {
         patterns: patterns.iter().map(|&pattern| pattern.into()).collect(),
     };
     let results = thread::scope(|scope| {
-        let fuzz = Fuzz { seconds: if full { 600 } else { 10 }, targets: Vec::new() };
-        let mut beside = vec![
-            scope.spawn(|| unit_tests().context("the unit tests failed")),
-            scope.spawn(move || Fuzz::build().and_then(|()| fuzz.run()).context("fuzzing failed")),
-        ];
+        // The fuzzer and the soak take long but do not need the machine to themselves, so they run
+        // beside the other steps.
+        let mut beside = Vec::new();
         if full {
+            let fuzz = Fuzz { seconds: 600, targets: Vec::new() };
+            beside.push(scope.spawn(move || fuzz.run().context("fuzzing failed")));
             let soak = || runner::start(whydns, &only(true, &["churn::a_soak_for_half_an_hour"]));
             beside.push(scope.spawn(move || soak().context("the soak failed")));
         }
         let mut results = vec![
             step("lab", &|| runner::start(whydns, &only(full, &[]))),
-            step("cluster", &|| ClusterRun::test(&only(full, &[])).start(whydns)),
+            step("cluster and unit tests", &|| {
+                in_parallel(|| ClusterRun::test(&only(full, &[])).start(whydns), unit_tests)
+            }),
             step("VM", &|| vm::run(whydns, vm::OLD_KERNEL, &only(full, &[]))),
         ];
         if full {
@@ -91,7 +86,7 @@ pub fn run(full: bool) -> Result<()> {
                 }),
             ]);
         }
-        eprintln!("\n== the rest of the work beside those (at {} s)", started.elapsed().as_secs());
+
         results.extend(beside.into_iter().map(|work| work.join().unwrap()));
         results
     });
@@ -110,12 +105,49 @@ pub fn format(only_check: bool) -> Result<()> {
     format.args(causes).run().context("`cargo xtask fmt` formats the source")
 }
 
-/// Runs `cargo test`. Its output is held back, so that it does not mix with the lab's.
+/// Installs the tools, builds the kernel programs, and checks the types and lints of all the code.
+fn prepare_and_lint() -> Result<()> {
+    tools::for_cluster()?;
+    vm::prepare(vm::OLD_KERNEL)?;
+    ebpf::clippy()?;
+    ebpf::build()?;
+    // The release build ends with one large crate on one core, which leaves the other for these.
+    patient_cargo("check --quiet --locked --workspace --all-targets").run()?;
+    patient_cargo("clippy --quiet --locked --workspace --all-targets -- --deny warnings").run()
+}
+
+/// Does two jobs at once, waits for both, and returns the errors of both.
+fn in_parallel(
+    first: impl FnOnce() -> Result<()>,
+    second: impl FnOnce() -> Result<()> + Send,
+) -> Result<()> {
+    thread::scope(|scope| {
+        let second = scope.spawn(second);
+        match (first(), second.join().unwrap()) {
+            (Err(first), Err(second)) => Err(anyhow!("{first:#}\n{second:#}")),
+            (first, second) => first.and(second),
+        }
+    })
+}
+
+/// Runs the tests of `cargo test`, on the dependencies that the release build needs anyway. The
+/// project's own crates are built as for any test, with their assertions and overflow checks on.
 fn unit_tests() -> Result<()> {
+    let mut test = patient_cargo("test --locked --release");
+    for (package, level) in [("whydns", 0), ("whydns-common", 0), ("whydns-core", 2)] {
+        let optimisation = format!("opt-level={level}");
+        for setting in
+            [&optimisation, "debug-assertions=true", "overflow-checks=true", "codegen-units=16"]
+        {
+            test.args(["--config", &format!("profile.release.package.{package}.{setting}")]);
+        }
+    }
     // With this set, a snapshot that differs fails and leaves no file behind.
-    let output = cargo_when_idle("test --locked").env("INSTA_UPDATE", "no").read()?;
+    test.env("INSTA_UPDATE", "no");
+    // The output is held back, so that it does not mix with the cluster's.
+    let output = test.read().context("the unit tests failed")?;
     let passed = output.lines().filter(|line| line.ends_with(" ... ok")).count();
-    ensure!(passed > 0, "no test ran:\n{output}");
+    ensure!(passed > 0, "no unit test ran:\n{output}");
     println!("unit tests: {passed} passed");
     Ok(())
 }

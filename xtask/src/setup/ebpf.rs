@@ -130,7 +130,7 @@ fn linker(sysroot: &Path) -> Result<PathBuf> {
     let prefix = tools::cache().join(format!("bpf-linker-{LINKER_VERSION}-{}", rustc("release")?));
     if !prefix.join("bin/bpf-linker").exists() {
         eprintln!(
-            "Installing bpf-linker {LINKER_VERSION} into {}, which takes two minutes",
+            "Installing bpf-linker {LINKER_VERSION} into {}, which takes a minute or two",
             prefix.display()
         );
         let llvm = tempfile::tempdir()?;
@@ -145,8 +145,9 @@ fn linker(sysroot: &Path) -> Result<PathBuf> {
         }
         let version = rustc("LLVM version")?;
         let major = version.split('.').next().unwrap_or_default();
+        // The linker leaves all the real work to LLVM, so it is not worth optimising.
         let install = format!(
-            "install bpf-linker@{LINKER_VERSION} --locked --no-default-features --features llvm-{major} --root"
+            "install bpf-linker@{LINKER_VERSION} --debug --locked --no-default-features --features llvm-{major} --root"
         );
         cargo(&install).arg(&prefix).env("LLVM_PREFIX", llvm.path()).read()?;
     }
