@@ -116,9 +116,11 @@ pub fn run(selection: &TestChoice) -> Result<()> {
                 !selection.patterns.is_empty() && in_vm == (test.needs == Needs::VmBench)
             }
         };
-        // Emulation is slow, so the VM repeats the rest of the lab over IPv4 only, unless asked.
+        // Emulation is slow, so the VM repeats the lab's scenarios over IPv4 only, unless it is asked
+        // for one by name. With --full, those that it always runs are repeated over IPv6 too.
+        let needs_ipv6 = test.needs == Needs::Vm || (by_default && selection.full);
         let ipv6_repeat =
-            in_vm && !by_default && test.name.ends_with("v6") && selection.patterns.is_empty();
+            in_vm && !needs_ipv6 && test.name.ends_with("v6") && selection.patterns.is_empty();
         !ipv6_repeat && selection.includes(&test.name, by_default, in_full)
     };
     let (alone, together): (Vec<_>, Vec<_>) =

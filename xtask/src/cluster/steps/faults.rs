@@ -18,10 +18,10 @@ steps! {
     a_misconfigured_kubelet_is_named: BothInFull;
     one_blocked_backend_is_named: Both;
     a_tainted_node_without_dns_is_diagnosed: BothInFull;
-    a_firewall_on_the_node_is_named: Both;
-    missing_service_rules_are_named: Both;
-    a_stale_conntrack_entry_is_named: Both;
-    a_service_without_endpoints_is_named: Both;
+    a_firewall_on_the_node_is_named: BothInFull;
+    missing_service_rules_are_named: BothInFull;
+    a_stale_conntrack_entry_is_named: BothInFull;
+    a_service_without_endpoints_is_named: BothInFull;
 }
 
 /// Returns a pattern for the client `pod` in the namespace `shop`.

@@ -115,6 +115,15 @@ fn capture_outlasts_an_api_server_outage(cluster: &Cluster) {
 
 fn uninstall_leaves_nothing(cluster: &Cluster) {
     cluster.client("api");
+    // A deleted pod's veth outlives the pod for a moment, and must not vanish while it is inspected.
+    wait_until("the veths of earlier steps' pods to go", || {
+        let has_veth = |pod: &&Value| {
+            pod["spec"]["hostNetwork"] != true && pod["status"]["phase"] == "Running"
+        };
+        let veths = |node: &&KubeNode| node.run("ip -oneline link").matches(": veth").count();
+        let present: usize = [&cluster.near, &cluster.far].iter().map(veths).sum();
+        present == cluster.list("pods -A").iter().filter(has_veth).count()
+    });
     let leftovers = || {
         let of_node = |node: &&KubeNode| {
             let links: Vec<Value> = serde_json::from_str(&node.run("ip -json link")).unwrap();

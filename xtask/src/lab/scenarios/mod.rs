@@ -26,7 +26,7 @@ use crate::lab::{Lab, network::Family};
 pub enum Needs {
     /// It runs on this machine's kernel. With `--full` it also runs in the VM, over IPv4.
     Nothing,
-    /// It always runs both on this machine's kernel and in the VM.
+    /// It always runs both on this machine's kernel and in the VM, there over IPv6 only with `--full`.
     BothKernels,
     /// It runs on this machine's kernel, and in the VM if the VM's kernel has tcx.
     Tcx,
