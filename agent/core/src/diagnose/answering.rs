@@ -1,7 +1,9 @@
 //! Remembers which backends of cluster DNS are answering, so that a finding can contrast a failing
 //! backend with them.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::time::Duration;
+
+use foldhash::HashMap;
 
 use super::{paths::PathKey, verdict::Judged};
 use crate::{facts::Facts, time::Time, wire::packet::Endpoint};
@@ -11,7 +13,7 @@ const MAX_BACKENDS: usize = 256;
 
 /// For each path to cluster DNS, when its latest answered query was sent.
 #[derive(Default)]
-pub struct Answering(BTreeMap<PathKey, Time>);
+pub struct Answering(HashMap<PathKey, Time>);
 
 impl Answering {
     /// Takes in a query that was answered.
@@ -34,10 +36,11 @@ impl Answering {
         self.0.iter().filter(move |(_, sent)| **sent >= since).map(|(key, _)| *key)
     }
 
-    /// The backends other than `failing` that answered in that time.
+    /// The backends other than `failing` that answered in that time, in order.
     pub fn others(&self, failing: Endpoint, since: Time) -> Vec<Endpoint> {
         let backends = self.since(since).map(|(backend, _)| backend);
         let mut others: Vec<_> = backends.filter(|backend| *backend != failing).collect();
+        others.sort();
         others.dedup();
         others
     }

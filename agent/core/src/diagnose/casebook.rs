@@ -34,9 +34,21 @@ pub struct Casebook<R: Rule> {
 
 impl<R: Rule> Casebook<R> {
     /// Shows a query to the rule and to its cases. The query is added to a case only if `is_news`.
+    ///
+    /// Whether it `FAILED` is a constant, so that a healthy query costs next to nothing in a rule that
+    /// looks only at failures.
     #[inline]
-    pub fn observe(&mut self, judged: &Judged<'_>, is_news: bool, scene: &mut Scene<'_>) {
-        let clue = self.rule.observe(judged, scene);
+    pub fn observe<const FAILED: bool>(
+        &mut self,
+        judged: &Judged<'_>,
+        is_news: bool,
+        scene: &mut Scene<'_>,
+    ) {
+        let clue = if FAILED {
+            self.rule.observe_failure(judged, scene)
+        } else {
+            self.rule.observe_other(judged, scene)
+        };
         if !self.cases.is_empty() && judged.outcome.verdict() != Verdict::Unanswered {
             self.note_recovery(judged, clue.as_ref(), scene);
         }

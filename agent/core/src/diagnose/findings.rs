@@ -43,7 +43,12 @@ impl Findings {
             self.answering.note(judged, facts);
         }
         self.with_scene(now, facts, |casebooks, scene| {
-            casebooks.observe(judged, is_news && !judged.journey.counted, scene)
+            let is_news = is_news && !judged.journey.counted;
+            if judged.outcome.verdict().is_failure() {
+                casebooks.observe::<true>(judged, is_news, scene)
+            } else {
+                casebooks.observe::<false>(judged, is_news, scene)
+            }
         });
     }
 

@@ -31,8 +31,13 @@ pub trait Rule: Default + Sized {
     /// has its share of cases.
     const DETAIL_IS_UNBOUNDED: bool = false;
 
-    /// Looks at a judged query. Every rule is given every query, so this must be quick to decline.
-    fn observe(&mut self, _judged: &Judged<'_>, _scene: &Scene<'_>) -> Option<Clue<Self>> {
+    /// Looks at a query whose verdict is a failure.
+    fn observe_failure(&mut self, _judged: &Judged<'_>, _scene: &Scene<'_>) -> Option<Clue<Self>> {
+        None
+    }
+
+    /// Looks at a query that is `ok` or `unanswered`. That is nearly every query, so it must be quick.
+    fn observe_other(&mut self, _judged: &Judged<'_>, _scene: &Scene<'_>) -> Option<Clue<Self>> {
         None
     }
 

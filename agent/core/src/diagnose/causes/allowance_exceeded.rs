@@ -35,7 +35,7 @@ impl Rule for AllowanceRule {
     type Reason = ();
     type Detail = Counter;
 
-    fn observe(&mut self, judged: &Judged<'_>, scene: &Scene<'_>) -> Option<Clue<Self>> {
+    fn observe_failure(&mut self, judged: &Judged<'_>, scene: &Scene<'_>) -> Option<Clue<Self>> {
         if judged.outcome != Outcome::LostInNetwork(NetworkLoss::NoReply) {
             return None;
         }

@@ -50,7 +50,7 @@ impl Rule for BadReplyRule {
     type Reason = ReplyFlaw;
     type Detail = ();
 
-    fn observe(&mut self, judged: &Judged<'_>, _: &Scene<'_>) -> Option<Clue<Self>> {
+    fn observe_failure(&mut self, judged: &Judged<'_>, _: &Scene<'_>) -> Option<Clue<Self>> {
         let Outcome::BadReply(reason) = judged.outcome else { return None };
         Some(Clue::against(judged.journey.asked.to, reason))
     }

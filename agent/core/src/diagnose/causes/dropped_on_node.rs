@@ -70,7 +70,7 @@ impl Rule for DroppedOnNodeRule {
     /// What was dropped, and the kernel's name for the drop.
     type Detail = (Direction, Option<&'static str>);
 
-    fn observe(&mut self, judged: &Judged<'_>, _: &Scene<'_>) -> Option<Clue<Self>> {
+    fn observe_failure(&mut self, judged: &Judged<'_>, _: &Scene<'_>) -> Option<Clue<Self>> {
         let Outcome::DroppedOnNode(reason) = judged.outcome else { return None };
         let detail = (judged.direction()?, judged.drop_reason());
         Some(Clue { reason, server: None, detail, amount: 0 })

@@ -48,7 +48,7 @@ impl Rule for ErrorAnswerRule {
     type Reason = ErrorCode;
     type Detail = ();
 
-    fn observe(&mut self, judged: &Judged<'_>, _: &Scene<'_>) -> Option<Clue<Self>> {
+    fn observe_failure(&mut self, judged: &Judged<'_>, _: &Scene<'_>) -> Option<Clue<Self>> {
         let Outcome::ErrorAnswer(reason) = judged.outcome else { return None };
         Some(Clue::against(judged.journey.asked.to, reason))
     }

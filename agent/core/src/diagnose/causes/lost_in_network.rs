@@ -52,7 +52,7 @@ impl Rule for LossRule {
     type Reason = NetworkLoss;
     type Detail = Transport;
 
-    fn observe(&mut self, judged: &Judged<'_>, _: &Scene<'_>) -> Option<Clue<Self>> {
+    fn observe_failure(&mut self, judged: &Judged<'_>, _: &Scene<'_>) -> Option<Clue<Self>> {
         let Outcome::LostInNetwork(reason) = judged.outcome else { return None };
         let server = Some(judged.destination());
         Some(Clue { reason, server, detail: judged.journey.transport, amount: 0 })

@@ -96,8 +96,13 @@ macro_rules! causes {
         }
 
         impl Casebooks {
-            pub fn observe(&mut self, judged: &Judged<'_>, is_news: bool, scene: &mut Scene<'_>) {
-                $($(Casebook::<$file::$rule>::observe(&mut self.$file, judged, is_news, scene);)?)*
+            pub fn observe<const FAILED: bool>(
+                &mut self,
+                judged: &Judged<'_>,
+                is_news: bool,
+                scene: &mut Scene<'_>,
+            ) {
+                $($(Casebook::<$file::$rule>::observe::<FAILED>(&mut self.$file, judged, is_news, scene);)?)*
             }
 
             pub fn observe_late(&mut self, judged: &Judged<'_>, latency: Duration, scene: &mut Scene<'_>) {

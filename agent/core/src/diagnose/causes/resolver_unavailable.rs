@@ -70,7 +70,7 @@ impl Rule for ResolverUnavailableRule {
     type Reason = Unavailability;
     type Detail = ();
 
-    fn observe(&mut self, judged: &Judged<'_>, _: &Scene<'_>) -> Option<Clue<Self>> {
+    fn observe_failure(&mut self, judged: &Judged<'_>, _: &Scene<'_>) -> Option<Clue<Self>> {
         let Outcome::ResolverUnavailable(reason) = judged.outcome else { return None };
         let server = match reason {
             Unavailability::NoEndpoints => judged.journey.asked.to,

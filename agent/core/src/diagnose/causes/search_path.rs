@@ -69,9 +69,9 @@ impl Rule for SearchPathRule {
 
     const DETAIL_IS_UNBOUNDED: bool = true;
 
-    fn observe(&mut self, judged: &Judged<'_>, scene: &Scene<'_>) -> Option<Clue<Self>> {
+    fn observe_other(&mut self, judged: &Judged<'_>, scene: &Scene<'_>) -> Option<Clue<Self>> {
         let journey = judged.journey;
-        if judged.leg != Leg::Client || judged.outcome.verdict().is_failure() || journey.counted {
+        if judged.leg != Leg::Client || journey.counted {
             return None;
         }
         let pod = Asker::of(journey).pod()?;

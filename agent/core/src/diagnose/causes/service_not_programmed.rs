@@ -33,7 +33,7 @@ impl Rule for ServiceNotProgrammedRule {
     type Reason = ();
     type Detail = ();
 
-    fn observe(&mut self, judged: &Judged<'_>, _: &Scene<'_>) -> Option<Clue<Self>> {
+    fn observe_failure(&mut self, judged: &Judged<'_>, _: &Scene<'_>) -> Option<Clue<Self>> {
         (judged.outcome == Outcome::ServiceNotProgrammed)
             .then(|| Clue::against(judged.journey.asked.to, ()))
     }

@@ -32,7 +32,7 @@ impl Rule for StaleBackendRule {
     type Reason = ();
     type Detail = ();
 
-    fn observe(&mut self, judged: &Judged<'_>, _: &Scene<'_>) -> Option<Clue<Self>> {
+    fn observe_failure(&mut self, judged: &Judged<'_>, _: &Scene<'_>) -> Option<Clue<Self>> {
         (judged.outcome == Outcome::StaleBackend).then(|| Clue::against(judged.destination(), ()))
     }
 

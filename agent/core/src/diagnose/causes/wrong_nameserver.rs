@@ -112,7 +112,7 @@ impl Rule for WrongNameserverRule {
     type Reason = Misdirection;
     type Detail = ();
 
-    fn observe(&mut self, judged: &Judged<'_>, _: &Scene<'_>) -> Option<Clue<Self>> {
+    fn observe_failure(&mut self, judged: &Judged<'_>, _: &Scene<'_>) -> Option<Clue<Self>> {
         let Outcome::WrongNameserver(reason) = judged.outcome else { return None };
         Some(Clue::against(judged.journey.asked.to, reason))
     }
