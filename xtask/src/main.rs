@@ -27,7 +27,7 @@ use crate::{
     cluster::runner::ClusterRun,
     lab::runner::{self, TestChoice},
     package::{archive, chart, image},
-    setup::{build, build_agent, ebpf},
+    setup::{Profile, ebpf},
 };
 
 // The tasks that a developer can ask for. Their doc comments are the help text.
@@ -107,20 +107,28 @@ fn main() -> ExitCode {
         Task::Demo(demo) => demo.start(),
         Task::Test { full } => check::run(full),
         Task::Fmt => check::format(false),
-        Task::Lab(selection) => build().and_then(|whydns| runner::start(&whydns, &selection)),
-        Task::Vm { kernel, selection } => build().and_then(|whydns| {
+        Task::Lab(selection) => {
+            selection.build().and_then(|whydns| runner::start(&whydns, &selection))
+        }
+        Task::Vm { kernel, selection } => selection.build().and_then(|whydns| {
             let mut kernels = vm::KERNELS
                 .into_iter()
                 .filter(|series| kernel.as_deref().is_none_or(|only| only == *series));
             kernels.try_for_each(|kernel| vm::run(&whydns, kernel, &selection))
         }),
-        Task::Bench { parts } => build().and_then(|whydns| bench::run(&whydns, &parts)),
+        Task::Bench { parts } => {
+            Profile::Release.build().and_then(|whydns| bench::run(&whydns, &parts))
+        }
         Task::Cluster(selection) => {
-            build().and_then(|whydns| ClusterRun::test(&selection).start(&whydns))
+            selection.build().and_then(|whydns| ClusterRun::test(&selection).start(&whydns))
         }
         Task::Fuzz(fuzz) => fuzz::Fuzz::build().and_then(|()| fuzz.run()),
-        Task::Image => build_agent().and_then(|whydns| image::build(&whydns)).map(drop),
-        Task::Dist => build_agent().and_then(|whydns| archive::build(&whydns)).map(drop),
+        Task::Image => {
+            Profile::Release.build_agent().and_then(|whydns| image::build(&whydns)).map(drop)
+        }
+        Task::Dist => {
+            Profile::Release.build_agent().and_then(|whydns| archive::build(&whydns)).map(drop)
+        }
         Task::Manifest => chart::write_manifest(),
         Task::Inner(Inner::RunCluster(cluster)) => cluster.run(),
         Task::Ebpf => ebpf::build(),

@@ -1,8 +1,7 @@
 //! `cargo xtask test` runs every check.
 //!
-//! On a bare machine, about half of the time goes to the compiler. So both cores are kept busy until
-//! the release is built, and the unit tests reuse its dependencies and are built while the cluster
-//! waits for its timeouts.
+//! On a bare machine, much of the time goes to the compiler. So the release is built only under
+//! `--full`, and the lints and the unit tests are built while the cluster waits for its timeouts.
 
 pub mod fuzz;
 
@@ -17,15 +16,16 @@ use crate::{
     package::{archive, chart},
     process::{Run, cargo, command, patient_cargo},
     root,
-    setup::{self, ebpf, released, tools},
+    setup::{Profile, ebpf, released, tools},
     target, vm,
 };
 
 /// The folder of the causes. A macro declares their modules, so `cargo fmt` does not find them.
 const CAUSES: &str = "agent/core/src/diagnose/causes";
 
-/// Runs the checks. `full` adds the long scenarios, fuzzing, the tests against the released version,
-/// the newer kernel, the demos, the arm64 type check and an install from git.
+/// Runs the checks. `full` tests the release build, and adds the long scenarios, fuzzing, the tests
+/// against the released version, the newer kernel, the demos, the arm64 type check and an install
+/// from git.
 pub fn run(full: bool) -> Result<()> {
     let started = Instant::now();
     let step = |name: &str, work: &dyn Fn() -> Result<()>| {
@@ -40,11 +40,10 @@ pub fn run(full: bool) -> Result<()> {
     step("the chart and its manifest", &chart::check)?;
     step("the checked-in eBPF object", &ebpf::check_current)?;
 
-    step("release build, tools, types and lints", &|| {
-        in_parallel(|| setup::build_agent().map(drop), prepare_and_lint)
-    })?;
+    let profile = Profile::for_tests(full);
+    step("build and tools", &|| in_parallel(|| profile.build_agent().map(drop), prepare))?;
     // This builds again only if the kernel programs have just come out differently.
-    let whydns = &setup::build_agent()?;
+    let whydns = &profile.build_agent()?;
     step("the release archive", &|| archive::check(&archive::build(whydns)?))?;
     if full {
         step("the released version", &released::build)?;
@@ -68,8 +67,9 @@ pub fn run(full: bool) -> Result<()> {
         }
         let mut results = vec![
             step("lab", &|| runner::start(whydns, &only(full, &[]))),
-            step("cluster and unit tests", &|| {
-                in_parallel(|| ClusterRun::test(&only(full, &[])).start(whydns), unit_tests)
+            step("cluster, types, lints and unit tests", &|| {
+                let cluster = || ClusterRun::test(&only(full, &[])).start(whydns);
+                in_parallel(cluster, || lint().and(unit_tests()))
             }),
             step("VM", &|| vm::run(whydns, vm::OLD_KERNEL, &only(full, &[]))),
         ];
@@ -105,13 +105,16 @@ pub fn format(only_check: bool) -> Result<()> {
     format.args(causes).run().context("`cargo xtask fmt` formats the source")
 }
 
-/// Installs the tools, builds the kernel programs, and checks the types and lints of all the code.
-fn prepare_and_lint() -> Result<()> {
+/// Installs the tools, and lints and builds the kernel programs.
+fn prepare() -> Result<()> {
     tools::for_cluster()?;
     vm::prepare(vm::OLD_KERNEL)?;
     ebpf::clippy()?;
-    ebpf::build()?;
-    // The release build ends with one large crate on one core, which leaves the other for these.
+    ebpf::build()
+}
+
+/// Checks the types and lints of all the code that runs outside the kernel.
+fn lint() -> Result<()> {
     patient_cargo("check --quiet --locked --workspace --all-targets").run()?;
     patient_cargo("clippy --quiet --locked --workspace --all-targets -- --deny warnings").run()
 }
@@ -130,18 +133,9 @@ fn in_parallel(
     })
 }
 
-/// Runs the tests of `cargo test`, on the dependencies that the release build needs anyway. The
-/// project's own crates are built as for any test, with their assertions and overflow checks on.
+/// Runs `cargo test`.
 fn unit_tests() -> Result<()> {
-    let mut test = patient_cargo("test --locked --release");
-    for (package, level) in [("whydns", 0), ("whydns-common", 0), ("whydns-core", 2)] {
-        let optimisation = format!("opt-level={level}");
-        for setting in
-            [&optimisation, "debug-assertions=true", "overflow-checks=true", "codegen-units=16"]
-        {
-            test.args(["--config", &format!("profile.release.package.{package}.{setting}")]);
-        }
-    }
+    let mut test = patient_cargo("test --locked");
     // With this set, a snapshot that differs fails and leaves no file behind.
     test.env("INSTA_UPDATE", "no");
     // The output is held back, so that it does not mix with the cluster's.

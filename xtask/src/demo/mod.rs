@@ -27,7 +27,7 @@ pub struct Demo {
 impl Demo {
     /// Builds whydns, installs the tools, and has a root process run the demo.
     pub fn start(&self) -> Result<()> {
-        let whydns = crate::setup::build_agent()?;
+        let whydns = crate::setup::Profile::Release.build_agent()?;
         if self.cluster {
             return ClusterRun { demo: true, shell: self.shell, selection: Default::default() }
                 .start(&whydns);

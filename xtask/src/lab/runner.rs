@@ -3,7 +3,7 @@
 use std::{
     env,
     io::Read,
-    path::Path,
+    path::{Path, PathBuf},
     process::{Command, Stdio},
     thread,
     time::{Duration, Instant},
@@ -20,7 +20,7 @@ use super::{
 use crate::{
     process::{Run, as_root, variable},
     root,
-    setup::{ebpf, released, tools},
+    setup::{Profile, ebpf, released, tools},
     vm, workers,
 };
 
@@ -35,7 +35,7 @@ const SKIPPED: i32 = 77;
 /// The scenarios or cluster steps that are asked for.
 #[derive(Clone, Default, clap::Args)]
 pub struct TestChoice {
-    /// Also run the long scenarios
+    /// Also run the long scenarios, and test the release build
     #[arg(long)]
     pub full: bool,
     /// Run only the scenarios whose names contain one of these, such as drops:: or 'healthy::*/v6'
@@ -43,6 +43,11 @@ pub struct TestChoice {
 }
 
 impl TestChoice {
+    /// Builds the binary that these tests run against.
+    pub fn build(&self) -> Result<PathBuf> {
+        Profile::for_tests(self.full).build()
+    }
+
     /// Returns the arguments that pass this choice on to another xtask process.
     pub fn arguments(&self) -> Vec<String> {
         self.full.then(|| "--full".into()).into_iter().chain(self.patterns.clone()).collect()

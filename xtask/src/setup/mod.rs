@@ -13,14 +13,39 @@ use crate::{
     target,
 };
 
-/// Builds the release binary, on a fresh build of the kernel programs.
-pub fn build() -> Result<PathBuf> {
-    ebpf::build()?;
-    build_agent()
+/// A way to compile whydns.
+#[derive(Clone, Copy)]
+pub enum Profile {
+    /// Only the code that handles packets is optimised, so it builds in half the time. Its
+    /// assertions and overflow checks are on.
+    Quick,
+    /// It is what users get.
+    Release,
 }
 
-/// Builds the release binary with the checked-in kernel programs, which needs only stable Rust.
-pub fn build_agent() -> Result<PathBuf> {
-    cargo("build --release --locked --package whydns").run()?;
-    Ok(target().join("release/whydns"))
+impl Profile {
+    /// Returns the profile that tests run against, with or without `--full`.
+    pub fn for_tests(full: bool) -> Self {
+        if full { Self::Release } else { Self::Quick }
+    }
+
+    /// Builds whydns on a fresh build of the kernel programs, and returns the binary's path.
+    pub fn build(self) -> Result<PathBuf> {
+        ebpf::build()?;
+        self.build_agent()
+    }
+
+    /// Builds whydns with the checked-in kernel programs, which needs only stable Rust.
+    pub fn build_agent(self) -> Result<PathBuf> {
+        // The quick build shares its dependencies with `cargo test` and with xtask itself.
+        let (arguments, binary) = match self {
+            Self::Quick => (
+                "--config profile.dev.package.whydns.opt-level=1 --config profile.dev.package.whydns.debug=false --config profile.dev.package.whydns.strip=true",
+                "debug/whydns",
+            ),
+            Self::Release => ("--release", "release/whydns"),
+        };
+        cargo(&format!("build --locked --package whydns {arguments}")).run()?;
+        Ok(target().join(binary))
+    }
 }

@@ -4,7 +4,7 @@ use std::{fs, path::PathBuf};
 
 use anyhow::{Context, Result};
 
-use super::{build_agent, tools};
+use super::{Profile, tools};
 use crate::{
     package::image,
     process::{Run, cargo, command},
@@ -43,7 +43,7 @@ pub fn build() -> Result<()> {
         let binary = folder.join("whydns");
         fs::copy(target().join("release/whydns"), &binary)?;
         // This puts today's binary back in that place.
-        build_agent()?;
+        Profile::Release.build_agent()?;
         image::write_whydns(&binary, TAG, &folder.join("image.tar"))
     };
     tools::install_once(NAME, COMMIT, "from git", fill).map(drop)

@@ -139,7 +139,6 @@ impl PlayedQuery {
     }
 
     fn meet(&self, fate: Fate, rig: &mut Rig) {
-        let inside = |pod, drop| Point::Dropped(KernelDrop { pod: Some(pod), ..drop });
         match fate {
             Fate::Unroutable => rig.engine.socket_used(&SocketUse {
                 time: rig.now,
@@ -170,7 +169,6 @@ impl PlayedQuery {
     }
 
     fn meet_beyond_the_exit(&self, fate: Fate, rig: &mut Rig) {
-        let inside = |pod, drop| Point::Dropped(KernelDrop { pod: Some(pod), ..drop });
         let query = self.packet(self.forwarded);
         let mut reply = build::reply(&self.query, 0);
         let incoming = reply_packet(self.forwarded, &reply);
@@ -226,4 +224,9 @@ impl PlayedQuery {
 /// The packet that carries `reply` back along a query's `route`.
 fn reply_packet(route: Route, reply: &[u8]) -> Vec<u8> {
     build::udp(back(route), 9, reply)
+}
+
+/// The point at which `drop` happens in the network namespace of `pod`.
+fn inside(pod: PodId, drop: KernelDrop) -> Point {
+    Point::Dropped(KernelDrop { pod: Some(pod), ..drop })
 }
