@@ -154,9 +154,10 @@ fn four_look_alike_faults_are_told_apart(cluster: &Cluster) {
         cluster.restart_agents();
         let client = cluster.client(&pod);
         // An agent reports only on whole seconds that it has watched, with one to spare, so this
-        // waits until the new agents have two seconds of history.
+        // waits until the new agents have two seconds of history. `status` calls history complete
+        // when it is up to a second short, so that takes a window of three.
         cluster
-            .await_answer("status --since 2s", json!({"history_from": null, "nodes_reporting": 2}));
+            .await_answer("status --since 3s", json!({"history_from": null, "nodes_reporting": 2}));
         break_it();
         let replies = client.ask(cluster.service, 5);
         finding["cause"] = cause.into();
