@@ -185,15 +185,15 @@ fn udp(packet: &impl PacketBytes, ip: &IpSummary) -> Option<Class> {
 /// Reads the IP headers at `at`.
 #[inline(always)]
 fn ip(packet: &impl PacketBytes, at: u32) -> Option<IpSummary> {
-    let header: [u8; 24] = packet.bytes(at)?;
-    let digest = |id: u32, source: usize| {
-        let address = u32::from_be_bytes([0, 1, 2, 3].map(|i| header[source + i]));
-        (id ^ address.rotate_left(16)) << 1 | 1
-    };
+    // No more than the shortest header is read, because a last fragment can hold a single byte.
+    let header: [u8; 20] = packet.bytes(at)?;
+    let digest =
+        |id: u32, source: [u8; 4]| (id ^ u32::from_be_bytes(source).rotate_left(16)) << 1 | 1;
     let mark = mark(&header);
     if header[0] >> 4 == 4 {
         let fragment = is_fragment(&header);
-        let datagram = if fragment { digest(word(header[4], header[5]).into(), 12) } else { 0 };
+        let source = [header[12], header[13], header[14], header[15]];
+        let datagram = if fragment { digest(word(header[4], header[5]).into(), source) } else { 0 };
         return Some(IpSummary {
             protocol: header[9],
             payload: at + u32::from(header[0] & 0xf) * 4,
@@ -228,7 +228,7 @@ fn ip(packet: &impl PacketBytes, at: u32) -> Option<IpSummary> {
         let [next, _, high, low, a, b, c, d] = packet.bytes(ip.payload)?;
         ip.protocol = next;
         ip.payload += 8;
-        ip.datagram = digest(u32::from_be_bytes([a, b, c, d]), 20);
+        ip.datagram = digest(u32::from_be_bytes([a, b, c, d]), packet.bytes(at + 20)?);
         ip.mark = ip.datagram;
         ip.later_fragment = word(high, low) >> 3 != 0;
     }
