@@ -49,7 +49,7 @@ rules:
     verbs: [create]
 ---
 # Source: whydns/templates/user-rbac.yaml
-# To find agents, DNS pods, node groups and the node of a pod.
+# To find agents, DNS pods, node groups and the node of a pod, and to check the DNS Service.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
@@ -61,6 +61,12 @@ rules:
   - apiGroups: [""]
     resources: [nodes, pods]
     verbs: [get, list]
+  - apiGroups: [""]
+    resources: [services]
+    verbs: [list]
+  - apiGroups: [discovery.k8s.io]
+    resources: [endpointslices]
+    verbs: [list]
 
 ---
 # Source: whydns/templates/agent-rbac.yaml
@@ -174,6 +180,19 @@ spec:
       - operator: Exists
       nodeSelector:
         kubernetes.io/os: linux
+      affinity:
+        nodeAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            nodeSelectorTerms:
+            - matchExpressions:
+              - key: eks.amazonaws.com/compute-type
+                operator: NotIn
+                values:
+                - fargate
+              - key: type
+                operator: NotIn
+                values:
+                - virtual-kubelet
       containers:
         - name: agent
           image: "whydns:dev"

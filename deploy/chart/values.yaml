@@ -35,8 +35,9 @@ podMonitor:
 alerts:
   enabled: false
   labels: {}
-  # Where your copy of whydns's docs folder is served; each alert links to its section there.
-  docsURL: docs
+  # The full URL at which you serve whydns's docs folder. Each alert links to its section there.
+  # The default is a placeholder, because the project has no public site.
+  docsURL: https://whydns.example/docs
 
 # A ConfigMap for Grafana's dashboard sidecar.
 dashboard:
@@ -58,6 +59,13 @@ tolerations:
   - operator: Exists
 nodeSelector:
   kubernetes.io/os: linux
-affinity: {}
+# No agent can run on Fargate or a virtual kubelet, and one that is sent there stays Pending.
+affinity:
+  nodeAffinity:
+    requiredDuringSchedulingIgnoredDuringExecution:
+      nodeSelectorTerms:
+        - matchExpressions:
+            - {key: eks.amazonaws.com/compute-type, operator: NotIn, values: [fargate]}
+            - {key: type, operator: NotIn, values: [virtual-kubelet]}
 priorityClassName: ""
 podAnnotations: {}

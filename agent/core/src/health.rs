@@ -10,6 +10,8 @@ pub enum Health {
     Failing,
     /// No fault was found, but one could have gone unseen.
     Uncertain,
+    /// No fault was found, but there was no query that could have shown one.
+    Idle,
 }
 
 impl Health {
@@ -20,6 +22,11 @@ impl Health {
             (false, true) => Self::Healthy,
             (false, false) => Self::Uncertain,
         }
+    }
+
+    /// The same health, for an answer that rests on watching so many queries.
+    pub fn given_queries(self, queries: u64) -> Self {
+        if self == Self::Healthy && queries == 0 { Self::Idle } else { self }
     }
 }
 
@@ -38,7 +45,7 @@ impl From<Health> for Option<bool> {
         match health {
             Health::Healthy => Some(true),
             Health::Failing => Some(false),
-            Health::Uncertain => None,
+            Health::Uncertain | Health::Idle => None,
         }
     }
 }
@@ -46,6 +53,14 @@ impl From<Health> for Option<bool> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn silence_is_not_health_and_hides_no_fault() {
+        let idle = Health::Healthy.given_queries(0);
+        assert_eq!((idle, Option::<bool>::from(idle)), (Health::Idle, None));
+        assert_eq!(Health::Healthy.given_queries(1), Health::Healthy);
+        assert_eq!(Health::Failing.given_queries(0), Health::Failing);
+    }
 
     #[test]
     fn health_needs_everything_seen_and_a_fault_does_not() {

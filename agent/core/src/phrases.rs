@@ -1,6 +1,6 @@
 //! Helpers that write small pieces of English, and of shell commands.
 
-use std::fmt::Display;
+use std::{fmt::Display, time::Duration};
 
 /// A number with its noun, such as "1 query" or "2 queries".
 pub fn count(number: impl TryInto<u64>, noun: &str) -> String {
@@ -9,6 +9,24 @@ pub fn count(number: impl TryInto<u64>, noun: &str) -> String {
         (number, Some(stem)) => format!("{number} {stem}ies"),
         (number, None) => format!("{number} {noun}s"),
     }
+}
+
+/// A share as a percentage with two significant digits, such as "30%" or "0.05%".
+pub fn percent(share: f64) -> String {
+    format!("{}%", significant(share * 100.0, 2))
+}
+
+/// A latency with two significant digits, such as "0.42 ms", "310 ms" or "4.1 s".
+pub fn latency(span: Duration) -> String {
+    match significant(span.as_secs_f64() * 1000.0, 2) {
+        milliseconds if milliseconds < 1000.0 => format!("{milliseconds} ms"),
+        _ => format!("{} s", significant(span.as_secs_f64(), 2)),
+    }
+}
+
+/// Rounds `value` to so many significant digits.
+pub fn significant(value: f64, digits: usize) -> f64 {
+    format!("{value:.*e}", digits - 1).parse().unwrap_or(value)
 }
 
 /// A short list, such as "a", "a and b" or "a, b, c and 4 more".
@@ -61,6 +79,13 @@ mod tests {
             [count(1, "query"), count(2, "query"), count(0, "pod")],
             ["1 query", "2 queries", "0 pods"]
         );
+    }
+
+    #[test]
+    fn shares_and_latencies_keep_two_digits_however_small_they_are() {
+        assert_eq!([1.0, 0.304, 0.000_5, 0.0].map(percent), ["100%", "30%", "0.05%", "0%"]);
+        let latencies = [423, 312_000, 999_000, 4_060_000].map(Duration::from_micros).map(latency);
+        assert_eq!(latencies, ["0.42 ms", "310 ms", "1 s", "4.1 s"]);
     }
 
     #[test]

@@ -22,6 +22,11 @@ impl Time {
         Duration::from_nanos(self.0.saturating_sub(earlier.0))
     }
 
+    /// This time, rounded down to a multiple of `step`.
+    pub fn floor(self, step: Duration) -> Self {
+        Self(self.0 - self.0 % nanos(step))
+    }
+
     /// The time `span` before this one.
     pub fn before(self, span: Duration) -> Self {
         Self(self.0.saturating_sub(nanos(span)))
@@ -90,6 +95,34 @@ impl Periods {
     pub fn overlap(&self, from: Time, to: Time) -> bool {
         let newest_first = self.0.iter().rev();
         newest_first.take_while(|&&(_, end)| end >= from).any(|&(start, _)| start <= to)
+    }
+}
+
+/// When a condition has held, including a spell of it that has not ended yet.
+#[derive(Clone, Debug, Default)]
+pub struct Spells {
+    current: Option<Time>,
+    past: Periods,
+}
+
+impl Spells {
+    /// Notes whether the condition holds from `now` on.
+    pub fn set(&mut self, now: Time, holds: bool) {
+        if holds {
+            self.current.get_or_insert(now);
+        } else if let Some(since) = self.current.take() {
+            self.past.add(since, now);
+        }
+    }
+
+    /// Since when the condition has held, if it holds now.
+    pub fn since(&self) -> Option<Time> {
+        self.current
+    }
+
+    /// Whether it held at some time from `from` to `to`, both included.
+    pub fn overlap(&self, from: Time, to: Time) -> bool {
+        self.current.is_some_and(|since| since <= to) || self.past.overlap(from, to)
     }
 }
 

@@ -107,12 +107,16 @@ fn log(finding: &Finding) {
     let id = &record.id;
     let kind = record.title();
     let confidence = &record.confidence;
+    let severity = finding.severity;
     let text = format!("{}. Next: {}", record.message, record.next_step);
-    match finding.state {
-        FindingState::Resolved => tracing::info!(%id, %kind, "resolved"),
-        FindingState::Open if record.is_fault() => {
-            tracing::warn!(%id, %kind, %confidence, "{text}")
+    match (finding.state, &finding.caused_by) {
+        (FindingState::Resolved, _) => tracing::info!(%id, %kind, "resolved"),
+        (FindingState::Open, Some(caused_by)) => {
+            tracing::info!(%id, %kind, %severity, %caused_by, "{}", record.message)
         }
-        FindingState::Open => tracing::info!(%id, %kind, "{text}"),
+        (FindingState::Open, None) if record.is_fault() => {
+            tracing::warn!(%id, %kind, %confidence, %severity, "{text}")
+        }
+        (FindingState::Open, None) => tracing::info!(%id, %kind, %severity, "{text}"),
     }
 }

@@ -1,11 +1,17 @@
 //! Detects when a command that runs until it is stopped should end: on a signal, or when its output
 //! is closed.
 
+use std::time::Duration;
+
 use anyhow::Result;
+use futures_util::{FutureExt, future::Shared};
+
+/// How long the last output may take, once a signal has come.
+const LAST_OUTPUT: Duration = Duration::from_secs(3);
 
 /// Installs handlers for SIGINT, SIGTERM and SIGHUP at once, and returns a future that completes
 /// when one of them comes. SIGHUP counts only if standard output is a terminal.
-pub fn interruption() -> Result<impl Future<Output = ()>> {
+pub fn interruption() -> Result<Shared<impl Future<Output = ()>>> {
     #[cfg(unix)]
     {
         use tokio::signal::unix::{SignalKind, signal};
@@ -21,19 +27,30 @@ pub fn interruption() -> Result<impl Future<Output = ()>> {
                 _ = terminate.recv() => {}
                 _ = hang_up.recv(), if !detached => {}
             }
-        })
+        }
+        .shared())
     }
     #[cfg(not(unix))]
-    Ok(async { _ = tokio::signal::ctrl_c().await })
+    Ok(async { _ = tokio::signal::ctrl_c().await }.shared())
 }
 
-/// Waits for `printing` to write the last output. A signal ends the wait, so that a stalled reader
-/// cannot keep the command alive.
-pub async fn unless_interrupted(printing: impl Future<Output = Result<()>>) -> Result<()> {
-    let interrupted = interruption()?;
+/// Waits for `printing` to write the last output. Once the command has been `interrupted`, it waits
+/// only for a moment or until the next signal, so that a stalled reader cannot keep it alive.
+pub async fn unless_stalled(
+    interrupted: impl Future<Output = ()>,
+    printing: impl Future<Output = Result<()>>,
+) -> Result<()> {
+    let patience = async {
+        interrupted.await;
+        let _ = tokio::time::timeout(LAST_OUTPUT, interruption()?).await;
+        tracing::warn!(
+            "the reader of the output has stalled, so the last records were not written"
+        );
+        Ok(())
+    };
     tokio::select! {
         printed = printing => printed,
-        () = interrupted => Ok(()),
+        given_up = patience => given_up,
     }
 }
 
@@ -50,7 +67,7 @@ pub async fn stdout_closed() {
         while poll(&mut [PollFd::new(stdout.as_fd(), PollFlags::empty())], PollTimeout::ZERO)
             != Ok(1)
         {
-            tokio::time::sleep(std::time::Duration::from_millis(250)).await;
+            tokio::time::sleep(Duration::from_millis(250)).await;
         }
     }
     #[cfg(not(target_os = "linux"))]

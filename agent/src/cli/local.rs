@@ -43,8 +43,9 @@ pub async fn trace(trace: &TraceCommand) -> Result<()> {
     let mut printer = None;
     let work = async {
         let mut output = trace.output()?;
+        let pcapng = output.pcapng();
         let runtime = Handle::current();
-        printer = Some(tokio::task::spawn_blocking(move || {
+        let printing = tokio::task::spawn_blocking(move || {
             let mut offset = 0;
             while !output.has_failed()
                 && let Some(lines) = runtime.block_on(backlog.read(offset))
@@ -55,9 +56,10 @@ pub async fn trace(trace: &TraceCommand) -> Result<()> {
             }
             drop(reader_left);
             output.close()
-        }));
+        });
+        printer = Some((printing, pcapng));
         tokio::select! {
-            () = interrupted => {}
+            () = interrupted.clone() => {}
             () = trace.time_is_up() => {}
             () = super::stdout_closed() => {}
             _ = left => {}
@@ -65,5 +67,7 @@ pub async fn trace(trace: &TraceCommand) -> Result<()> {
         Ok(())
     };
     running.during(work).await?;
-    super::unless_interrupted(async { printer.context("nothing was printed")?.await? }).await
+    let (printing, pcapng) = printer.context("nothing was printed")?;
+    super::unless_stalled(interrupted, async { printing.await? }).await?;
+    pcapng.finish()
 }

@@ -18,13 +18,17 @@ mod stream;
 mod top;
 mod trace;
 
-use std::{io, path::Path, process::ExitCode};
+use std::{
+    io::{self, Write},
+    path::Path,
+    process::ExitCode,
+};
 
 use anyhow::Result;
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use whydns_core::health::Health;
 
-use self::ending::{interruption, stdout_closed, unless_interrupted};
+use self::ending::{interruption, stdout_closed, unless_stalled};
 use crate::render::output::is_closed_pipe;
 
 /// Finds out why DNS fails in a Kubernetes pod
@@ -76,7 +80,7 @@ enum ExitStatus {
 impl From<Health> for ExitStatus {
     fn from(health: Health) -> Self {
         match health {
-            Health::Healthy => Self::Success,
+            Health::Healthy | Health::Idle => Self::Success,
             Health::Failing => Self::Fault,
             Health::Uncertain => Self::Unknown,
         }
@@ -105,7 +109,8 @@ pub fn main() -> ExitCode {
         Err(error) => {
             let message = format!("{error:#}");
             let lines: Vec<_> = message.lines().map(whydns_core::wire::printable).collect();
-            eprintln!("whydns: {}", lines.join("\n"));
+            // The terminal may have closed, and then there is nobody left to tell.
+            let _ = writeln!(io::stderr(), "whydns: {}", lines.join("\n"));
             ExitCode::from(2)
         }
     }
@@ -129,7 +134,7 @@ async fn run(command: Command) -> Result<ExitStatus> {
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "whydns", &mut script);
-            io::Write::write_all(&mut io::stdout(), &script)?;
+            io::stdout().write_all(&script)?;
         }
         Command::Man { folder } => clap_mangen::generate_to(Cli::command(), folder)?,
     }

@@ -29,11 +29,11 @@ pub async fn trace(trace: TraceCommand, path: PathBuf) -> Result<()> {
     let mut replaying = tokio::task::spawn_blocking(move || replay(&trace, &path, &stop));
     tokio::select! {
         replayed = &mut replaying => return replayed?,
-        () = interrupted => {}
+        () = interrupted.clone() => {}
         () = time_is_up => {}
     }
     stopping.store(true, Ordering::Relaxed);
-    super::unless_interrupted(async { replaying.await? }).await
+    super::unless_stalled(interrupted, async { replaying.await? }).await
 }
 
 /// Replays the file at `path` until it ends, the reader leaves or `stop` is set.

@@ -10,7 +10,7 @@ use crate::{
 };
 
 pub async fn trace(trace: &TraceCommand) -> Result<()> {
-    let mut interrupted = std::pin::pin!(super::interruption()?);
+    let interrupted = super::interruption()?;
     let cluster = ApiServer::new(&trace.cluster).await?;
     let start = async {
         let mut selection = trace.selection.clone();
@@ -32,13 +32,14 @@ pub async fn trace(trace: &TraceCommand) -> Result<()> {
     };
     let mut remote = tokio::select! {
         remote = start => remote?,
-        () = &mut interrupted => return Ok(()),
+        () = interrupted.clone() => return Ok(()),
     };
 
     // The queue is short, so that a reader that stalls holds up the agent's stream. The agent then
     // counts the records that it leaves out.
     let (batches, mut queue) = mpsc::channel::<Vec<Record>>(4);
     let mut output = trace.output()?;
+    let pcapng = output.pcapng();
     let printer = tokio::task::spawn_blocking(move || {
         while !output.has_failed()
             && let Some(batch) = queue.blocking_recv()
@@ -51,14 +52,15 @@ pub async fn trace(trace: &TraceCommand) -> Result<()> {
     });
     tokio::select! {
         () = remote.run(&batches) => {}
-        () = &mut interrupted => {}
+        () = interrupted.clone() => {}
         () = trace.time_is_up() => {}
         () = super::stdout_closed() => {}
     }
-    super::unless_interrupted(async move {
+    super::unless_stalled(interrupted, async move {
         let _ = batches.send(remote.finish()).await;
         drop(batches);
         printer.await?
     })
-    .await
+    .await?;
+    pcapng.finish()
 }

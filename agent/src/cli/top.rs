@@ -1,6 +1,6 @@
 //! `whydns top`.
 
-use std::io::IsTerminal;
+use std::{io::IsTerminal, time::Duration};
 
 use anyhow::{Result, ensure};
 use tokio::sync::mpsc;
@@ -10,6 +10,9 @@ use crate::{
     daemon::options::CaptureOptions,
     protocol::{api::TraceRequest, stream::Record, values::object_name},
 };
+
+/// How long the screen may take to hand the terminal back.
+const RESTORING: Duration = Duration::from_secs(2);
 
 #[derive(clap::Args)]
 pub struct TopCommand {
@@ -69,7 +72,15 @@ async fn show(feed: impl AsyncFnOnce(&mpsc::Sender<Vec<Record>>)) -> Result<()> 
         () = feed(&records) => {}
         () = records.closed() => {}
         () = interrupted => {}
+        () = super::stdout_closed() => {}
     }
     drop(records);
-    screen.await?
+    // The screen's thread never returns from reading keys off a terminal that has closed, and can
+    // be stuck writing to one that has stalled.
+    tokio::select! {
+        biased;
+        () = super::stdout_closed() => Ok(()),
+        shown = screen => shown?,
+        () = tokio::time::sleep(RESTORING) => Ok(()),
+    }
 }

@@ -84,6 +84,8 @@ impl Sink for Hub {
     }
 
     fn late_reply(&mut self, journey: &Journey, time: Time, status: ReplyStatus, facts: &Facts) {
+        self.metrics.iter_mut().for_each(|metrics| metrics.late_reply(journey, time, facts));
+        self.history.iter_mut().for_each(|history| history.add_late_reply(journey, time, facts));
         self.subscribers
             .iter_mut()
             .for_each(|subscriber| subscriber.late_reply(journey, time, status, facts));

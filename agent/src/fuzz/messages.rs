@@ -16,9 +16,10 @@ use crate::{
         coverage,
         merge::{Merged, merge},
         survey::{Reported, Survey},
+        traffic,
     },
     protocol::{
-        answers::Status,
+        answers::{ServiceCheck, Status},
         api::{self, TraceRequest},
         filter::Selection,
         stream::Record,
@@ -108,9 +109,12 @@ fn show_report(report: NodeReport) {
         };
         survey.reports.insert(node.into(), reported);
     }
+    let since = Duration::from_secs(900);
     let answer = Status {
         healthy: Health::Failing,
-        coverage: coverage::of(&survey, 2, Duration::from_secs(900)),
+        coverage: coverage::of(&survey, 2, &[], since),
+        traffic: traffic::summarise(&traffic::from_agents(&survey), since),
+        dns_service: ServiceCheck::Unchecked { unchecked: "there is no cluster".into() },
         findings: merge(survey.findings(), &BTreeMap::new()).iter().map(Merged::in_words).collect(),
         dns_pods: Vec::new(),
     };

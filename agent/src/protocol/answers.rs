@@ -1,6 +1,6 @@
 //! The answers of `status`, `paths` and `explain`, which `-o json` prints as they are.
 
-use std::{collections::BTreeMap, fmt, net::IpAddr};
+use std::{collections::BTreeMap, fmt, net::IpAddr, time::Duration};
 
 use jiff::Timestamp;
 use serde::{Serialize, Serializer, ser::Error};
@@ -9,7 +9,8 @@ use whydns_core::{
     diagnose::{BlindSpot, FindingRecord},
     facts::BackendRef,
     health::Health,
-    history::{Arrivals, Claim, PathCount},
+    history::{Arrivals, Claim, Latencies, PathCount},
+    phrases::latency,
     record::Query,
     versions::{ExtraFields, Word},
     wire::packet::Transport,
@@ -21,8 +22,63 @@ pub struct Status {
     pub healthy: Health,
     #[serde(flatten)]
     pub coverage: Coverage,
+    pub traffic: TrafficSeen,
+    /// Each cause is followed by its symptoms.
     pub findings: Vec<FleetFinding>,
+    pub dns_service: ServiceCheck,
     pub dns_pods: Vec<DnsPod>,
+}
+
+/// The queries that an answer rests on.
+#[derive(Serialize)]
+pub struct TrafficSeen {
+    pub queries: u64,
+    pub failed: u64,
+    /// How many nodes sent any.
+    pub nodes: usize,
+    /// The time in which they were sent.
+    pub seconds: u64,
+    #[serde(flatten)]
+    pub percentiles: Percentiles,
+}
+
+/// How long replies took. Both are `None` if there was no reply, or none was timed.
+#[derive(Clone, Copy, Serialize)]
+pub struct Percentiles {
+    pub p50_us: Option<u64>,
+    pub p99_us: Option<u64>,
+}
+
+impl Percentiles {
+    pub fn of(latencies: &Latencies) -> Self {
+        let at = |share| latencies.quantile(share).map(|latency| latency.as_micros() as u64);
+        Self { p50_us: at(0.5), p99_us: at(0.99) }
+    }
+
+    /// The two as people read them, such as "0.42 ms" and "3.1 ms".
+    pub fn each(self) -> Option<[String; 2]> {
+        Some([self.p50_us?, self.p99_us?].map(|time| latency(Duration::from_micros(time))))
+    }
+
+    /// Both in one phrase, such as "p50 0.42 ms, p99 3.1 ms".
+    pub fn phrase(self) -> Option<String> {
+        self.each().map(|[p50, p99]| format!("p50 {p50}, p99 {p99}"))
+    }
+}
+
+/// What the Kubernetes API says of the DNS Service.
+#[derive(Clone, Debug, Serialize)]
+#[serde(untagged)]
+pub enum ServiceCheck {
+    Checked {
+        namespace: String,
+        name: String,
+        ready_endpoints: usize,
+    },
+    /// It could not be checked, for this reason.
+    Unchecked {
+        unchecked: String,
+    },
 }
 
 /// The answer of `paths`.
@@ -39,6 +95,11 @@ pub struct MatrixCell {
     pub group: String,
     #[serde(flatten)]
     pub count: PathCount,
+    #[serde(flatten)]
+    pub percentiles: Percentiles,
+    /// What those were taken from, so that cells can be added up.
+    #[serde(skip)]
+    pub latencies: Latencies,
 }
 
 /// The answer of `explain`.
@@ -49,6 +110,7 @@ pub struct Explanation {
     pub healthy: Health,
     #[serde(flatten)]
     pub coverage: Coverage,
+    pub traffic: TrafficSeen,
     /// The ways that the pod's queries took, with those that failed most first.
     pub paths: Vec<PodRoute>,
     pub findings: Vec<FleetFinding>,
@@ -64,6 +126,8 @@ pub struct Coverage {
     pub nodes_total: usize,
     pub nodes_reporting: usize,
     pub silent_nodes: Vec<SilentNode>,
+    /// The nodes that can run no agent. Their silence leaves no doubt about the others.
+    pub unsupported_nodes: Vec<SilentNode>,
     pub blind_spots: Vec<SharedBlindSpot>,
     /// When the shortest memory of any agent begins, if that is later than was asked for.
     pub history_from: Option<Timestamp>,
@@ -151,7 +215,7 @@ pub struct DnsPod {
 pub enum PodTrouble {
     /// It has no node, for the reason that the scheduler gives.
     Unschedulable(Option<String>),
-    /// A container has ended.
+    /// A container has ended with an error, and is not running again.
     Crashing { exit_code: i32, reason: Option<String>, restarts: i32 },
     /// A container is not ready. It has the reason that the container is waiting, if it is.
     Unready(Option<String>),
@@ -209,6 +273,8 @@ pub struct PodRoute {
     pub source: Option<IpAddr>,
     pub hops: RouteHops,
     pub failed: u64,
+    #[serde(flatten)]
+    pub percentiles: Percentiles,
     pub witness: Option<Witness>,
     #[serde(flatten)]
     pub extra: ExtraFields,

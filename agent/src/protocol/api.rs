@@ -27,6 +27,8 @@ pub const PORT_ANNOTATION: &str = "whydns/api-port";
 /// The headers that every response has.
 pub const PROTOCOL_HEADER: &str = "whydns-protocol";
 pub const VERSION_HEADER: &str = "whydns-version";
+/// A request with this header comes from a command that keeps words which it does not know.
+pub const READS_HEADER: &str = "whydns-reads-new-words";
 /// The header of a trace that has the name by which it can be resumed.
 pub const SESSION_HEADER: &str = "whydns-session";
 

@@ -30,6 +30,18 @@ pub fn group_of(labels: &BTreeMap<String, String>, key: Option<&str>) -> Option<
     }
 }
 
+/// Why a node with these labels can run no agent, if it cannot.
+pub fn why_unsupported(labels: &BTreeMap<String, String>) -> Option<&'static str> {
+    let has = |key: &str, value: &str| labels.get(key).is_some_and(|it| it == value);
+    if has("eks.amazonaws.com/compute-type", "fargate") {
+        Some("Fargate runs no DaemonSet")
+    } else if has("type", "virtual-kubelet") {
+        Some("a virtual kubelet has no kernel to watch")
+    } else {
+        has("kubernetes.io/os", "windows").then_some("whydns does not run on Windows")
+    }
+}
+
 /// The HTTP status that the API server answered with, if it answered.
 pub fn status(error: &Error) -> Option<u16> {
     match error {

@@ -19,6 +19,7 @@ use whydns_core::{
 use super::{
     backlog::Backlog,
     filter::Filter,
+    released,
     stream::{Gap, GapReason, Ready, Record, SCHEMA, Summary},
 };
 
@@ -65,6 +66,8 @@ pub struct Subscriber {
     untold: u64,
     /// The IDs of the open findings that the reader has been given.
     told: HashSet<String>,
+    /// Whether the reader is a command of the first release.
+    pub is_first_release: bool,
 }
 
 impl Subscriber {
@@ -83,6 +86,7 @@ impl Subscriber {
             summary_sent: (Time(0), 0),
             untold: 0,
             told: HashSet::default(),
+            is_first_release: false,
         }
     }
 
@@ -97,7 +101,10 @@ impl Subscriber {
         }));
         // That record has told of the blind spots, so the reader must also hear when they end.
         self.told.extend(engine.findings.blind_findings().map(|finding| finding.id.clone()));
-        for update in engine.findings.open() {
+        let mut open: Vec<_> = engine.findings.open().collect();
+        // The reader hears of a cause before its symptoms name it.
+        open.sort_by_key(|update| update.finding.caused_by.is_some());
+        for update in open {
             self.finding(update, Change::State, &engine.facts);
         }
     }
@@ -228,7 +235,11 @@ impl Sink for Subscriber {
             FindingState::Open => is_selected() && self.told.insert(finding.id.clone()),
         };
         if is_news {
-            self.send(Record::Finding(finding.record()));
+            let mut record = finding.record();
+            if self.is_first_release {
+                released::adapt(&mut record);
+            }
+            self.send(Record::Finding(record));
         }
     }
 }

@@ -33,12 +33,14 @@ pub fn print(out: &mut impl Write, paint: Paint, audit: &Audit) -> io::Result<()
         paint.also(out, spot.extra.pairs(""))?;
     }
     paint.also(out, audit.extra.pairs(""))?;
-    for record in &audit.findings {
+    let mut findings: Vec<_> = audit.findings.iter().collect();
+    findings.sort_by_key(|record| (record.severity(), record.caused_by.is_some()));
+    for record in findings {
         writeln!(out)?;
         finding::print(out, paint, record)?;
     }
     let (style, verdict) = match audit.healthy {
-        Health::Healthy => (GOOD, "No fault found."),
+        Health::Healthy | Health::Idle => (GOOD, "No fault found."),
         Health::Failing => (BAD, "A fault was found."),
         Health::Uncertain => (DOUBT, "No fault found, but a blind spot could hide one."),
     };

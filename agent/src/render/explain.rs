@@ -8,7 +8,7 @@ use whydns_core::{health::Health, phrases::count, versions::Word};
 use super::{
     finding,
     paint::{BAD, BOLD, DIM, DOUBT, GOOD, Paint},
-    status::print_coverage,
+    status::{print_coverage, traffic_seen},
 };
 use crate::protocol::answers::{CloudVerdict, Explanation, PodRoute};
 
@@ -19,11 +19,15 @@ pub fn print(out: &mut impl Write, paint: Paint, explanation: &Explanation) -> i
     let Explanation { pod, node, paths, .. } = explanation;
     let (style, verdict) = match explanation.healthy {
         Health::Failing => (BAD, "DNS is failing"),
-        Health::Healthy if paths.is_empty() => (DOUBT, "No queries and no faults in that time"),
+        Health::Idle => (DOUBT, "No queries and no faults in that time"),
         Health::Healthy => (GOOD, "DNS is healthy now"),
         Health::Uncertain => (DOUBT, "No fault found, but not everything could be seen"),
     };
-    writeln!(out, "{}", paint.with(style, &format!("{verdict} for {pod} on {node}.")))?;
+    write!(out, "{}", paint.with(style, &format!("{verdict} for {pod} on {node}.")))?;
+    if explanation.traffic.queries > 0 {
+        write!(out, " {}.", traffic_seen(&explanation.traffic, ""))?;
+    }
+    writeln!(out)?;
     print_coverage(out, paint, &explanation.coverage)?;
 
     for route in paths.iter().take(MAX_SHOWN) {
@@ -39,9 +43,7 @@ pub fn print(out: &mut impl Write, paint: Paint, explanation: &Explanation) -> i
         let line = format!("Last failure: {time} {name} {}", last.title());
         writeln!(out, "\n{}", paint.with(DIM, &line))?;
     }
-    for merged in &explanation.findings {
-        finding::print_merged(out, paint, merged)?;
-    }
+    finding::print_all(out, paint, &explanation.findings)?;
     for verdict in explanation.aws.iter().flatten().filter(|verdict| !verdict.confirms_a_finding) {
         print_cloud_verdict(out, paint, verdict)?;
     }
@@ -63,7 +65,8 @@ fn print_route(out: &mut impl Write, paint: Paint, route: &PodRoute) -> io::Resu
         Word::Known(transport) => transport.name(),
         Word::Unknown(word) => word,
     };
-    writeln!(out, "\n{}", paint.with(BOLD, &format!("{title}, {transport}")))?;
+    let took = route.percentiles.phrase().map(|phrase| format!(" ({phrase})")).unwrap_or_default();
+    writeln!(out, "\n{}{took}", paint.with(BOLD, &format!("{title}, {transport}")))?;
 
     let mut counts = vec![("asked", Some(hops.asked))];
     counts.extend(was_translated.then_some(("translated", Some(hops.translated))));

@@ -11,13 +11,73 @@ use whydns_core::{
 use super::paint::{BAD, DIM, DOUBT, GOOD, Paint};
 use crate::protocol::answers::FleetFinding;
 
-/// Prints one node's finding.
+/// The most symptoms that are printed under one cause, and the most notices in one answer.
+const MAX_SYMPTOMS: usize = 4;
+const MAX_NOTICES: usize = 5;
+
+/// Prints one node's finding. A symptom is brief, because its cause has the next step.
 pub fn print(out: &mut impl Write, paint: Paint, record: &FindingRecord) -> io::Result<()> {
-    print_with(out, paint, record, &[])
+    match record.caused_by {
+        Some(_) if record.is_open() => print_briefly(out, paint, "SYMPTOM", record),
+        Some(_) => writeln!(
+            out,
+            "{}",
+            paint.with(GOOD, &format!("RESOLVED {} (a symptom)", record.title()))
+        ),
+        None => print_with(out, paint, record, &[]),
+    }
+}
+
+/// Prints the whole cluster's findings: each cause with its symptoms, and then briefly the notices.
+pub fn print_all(out: &mut impl Write, paint: Paint, findings: &[FleetFinding]) -> io::Result<()> {
+    let causes = findings.iter().filter(|finding| finding.record.caused_by.is_none());
+    let (notices, others): (Vec<_>, Vec<_>) =
+        causes.partition(|finding| finding.record.severity() == Severity::Notice);
+    for cause in others {
+        print_merged(out, paint, cause)?;
+        let records = findings.iter().map(|finding| &finding.record);
+        let symptoms: Vec<_> =
+            records.filter(|it| it.caused_by.as_ref() == Some(&cause.record.id)).collect();
+        for symptom in symptoms.iter().take(MAX_SYMPTOMS) {
+            print_briefly(out, paint, "  so:  ", symptom)?;
+        }
+        print_rest(out, "  and", symptoms.len().saturating_sub(MAX_SYMPTOMS), "more symptom")?;
+    }
+    if !notices.is_empty() {
+        writeln!(out)?;
+    }
+    for notice in notices.iter().take(MAX_NOTICES) {
+        print_briefly(out, paint, "NOTICE", &notice.record)?;
+    }
+    print_rest(out, "and", notices.len().saturating_sub(MAX_NOTICES), "more notice")
+}
+
+fn print_rest(out: &mut impl Write, opening: &str, rest: usize, noun: &str) -> io::Result<()> {
+    if rest == 0 {
+        Ok(())
+    } else {
+        writeln!(out, "{opening} {}, which -o json lists", count(rest, noun))
+    }
+}
+
+/// Prints a finding as one paragraph, without its next step.
+fn print_briefly(
+    out: &mut impl Write,
+    paint: Paint,
+    label: &str,
+    record: &FindingRecord,
+) -> io::Result<()> {
+    let ended = if record.is_open() {
+        String::new()
+    } else {
+        format!(" (until {} UTC)", record.time.strftime("%T"))
+    };
+    paint.paragraph(out, label, &format!("{}{ended}: {}", record.title(), record.message))?;
+    paint.also(out, unknown_parts(record))
 }
 
 /// Prints a finding of the whole cluster after an empty line, with whom it hit and what they share.
-pub fn print_merged(out: &mut impl Write, paint: Paint, finding: &FleetFinding) -> io::Result<()> {
+fn print_merged(out: &mut impl Write, paint: Paint, finding: &FleetFinding) -> io::Result<()> {
     let record = &finding.record;
     let mut lines = Vec::new();
     if record.queries > 0 {
@@ -77,6 +137,8 @@ fn unknown_parts(record: &FindingRecord) -> impl Iterator<Item = String> {
     }
     let words = [
         unknown("state", Some(&record.state)),
+        unknown("severity", record.severity.as_ref()),
+        unknown("leg", record.leg.as_ref()),
         unknown("transport", record.transport.as_ref()),
         unknown("direction", record.direction.as_ref()),
         unknown("scope", record.scope.as_ref()),

@@ -3,6 +3,7 @@
 use std::{
     io::{self, BufWriter, Stdout, Write},
     path::Path,
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
 };
 
 use anyhow::{Context, Result};
@@ -21,12 +22,33 @@ pub enum Format {
     Json,
 }
 
+/// A trace's pcapng file, if it has one. It is shared so that it can be completed while the thread
+/// that prints is stuck on a stalled reader.
+#[derive(Clone)]
+pub struct SharedPcapng(Arc<Mutex<Option<Pcapng>>>);
+
+impl SharedPcapng {
+    fn lock(&self) -> MutexGuard<'_, Option<Pcapng>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn with(&self, write: impl FnOnce(&mut Pcapng) -> Result<()>) -> Result<()> {
+        self.lock().as_mut().map_or(Ok(()), write).context(CANNOT_SAVE)
+    }
+
+    /// Completes the file, unless that has been done already.
+    pub fn finish(&self) -> Result<()> {
+        self.lock().take().map_or(Ok(()), Pcapng::finish).context(CANNOT_SAVE)
+    }
+}
+
 /// The destination of a trace. After its first failure it writes nothing, and keeps that failure.
 pub struct Output {
     stdout: BufWriter<Stdout>,
     /// This is `None` if the output is JSON.
     printer: Option<Printer>,
-    pcapng: Option<Pcapng>,
+    pcapng: SharedPcapng,
+    saves_packets: bool,
     failure: Option<anyhow::Error>,
 }
 
@@ -35,9 +57,14 @@ impl Output {
         Ok(Self {
             stdout: BufWriter::with_capacity(64 << 10, io::stdout()),
             printer: (format == Format::Text).then(|| Printer::new(Paint::for_stdout())),
-            pcapng: pcap.map(Pcapng::create).transpose()?,
+            pcapng: SharedPcapng(Arc::new(Mutex::new(pcap.map(Pcapng::create).transpose()?))),
+            saves_packets: pcap.is_some(),
             failure: None,
         })
+    }
+
+    pub fn pcapng(&self) -> SharedPcapng {
+        self.pcapng.clone()
     }
 
     fn attempt(&mut self, write: impl FnOnce(&mut Self) -> Result<()>) {
@@ -48,7 +75,7 @@ impl Output {
 
     /// Writes records that are whole lines of JSON already.
     pub fn write_lines(&mut self, lines: &[u8]) {
-        if self.printer.is_none() && self.pcapng.is_none() {
+        if self.printer.is_none() && !self.saves_packets {
             self.attempt(|this| this.stdout.write_all(lines).context(CANNOT_PRINT));
         } else {
             Record::parse_lines(lines).for_each(|record| self.write(record));
@@ -58,9 +85,7 @@ impl Output {
     /// Completes the output, and returns the first failure, unless that was a closed pipe.
     pub fn close(mut self) -> Result<()> {
         self.flush();
-        if let Some(pcapng) = self.pcapng.take() {
-            pcapng.finish().context(CANNOT_SAVE)?;
-        }
+        self.pcapng.finish()?;
         self.failure.filter(|error| !is_closed_pipe(error)).map_or(Ok(()), Err)
     }
 }
@@ -68,8 +93,10 @@ impl Output {
 impl RecordWriter for Output {
     fn write(&mut self, mut record: Record) {
         self.attempt(|this| {
-            if let (Record::Query(query), Some(pcapng)) = (&mut record, &mut this.pcapng) {
-                pcapng.add(query).context(CANNOT_SAVE)?;
+            if let Record::Query(query) = &mut record
+                && this.saves_packets
+            {
+                this.pcapng.with(|pcapng| pcapng.add(query))?;
                 query.packets.clear();
             }
             let written = match &mut this.printer {
@@ -82,6 +109,7 @@ impl RecordWriter for Output {
 
     fn flush(&mut self) {
         self.attempt(|this| this.stdout.flush().context(CANNOT_PRINT));
+        self.attempt(|this| this.pcapng.with(Pcapng::flush));
     }
 
     fn has_failed(&self) -> bool {

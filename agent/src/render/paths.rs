@@ -8,7 +8,7 @@ use std::{
 
 use anstyle::Style;
 use whydns_core::{
-    history::PathCount,
+    history::{Latencies, PathCount},
     wire::{packet::Transport, printable},
 };
 
@@ -16,7 +16,7 @@ use super::{
     paint::{BAD, BOLD, DIM, DOUBT, GOOD, Paint},
     status::print_headline,
 };
-use crate::protocol::answers::{MatrixCell, PathMatrix};
+use crate::protocol::answers::{MatrixCell, PathMatrix, Percentiles};
 
 /// The most rows that are shown for servers other than DNS pods.
 const MAX_OTHER_ROWS: usize = 12;
@@ -44,6 +44,11 @@ pub fn print(out: &mut impl Write, paint: Paint, matrix: &PathMatrix) -> io::Res
     let width = matrix.paths.iter().map(needed_by).max().unwrap_or(0);
 
     let titles: String = groups.iter().map(|group| format!("  {group:>width$}")).collect();
+    let is_timed = matrix.paths.iter().any(|cell| !cell.latencies.is_empty());
+    let timing = |[p50, p99]: [String; 2]| {
+        if is_timed { format!("  {p50:>8}  {p99:>8}") } else { String::new() }
+    };
+    let titles = titles + &timing(["P50", "P99"].map(String::from));
     writeln!(out, "\n{}", paint.with(BOLD, &format!("{CORNER:title_width$}{titles}")))?;
     for MatrixRow { title, cells, .. } in &rows {
         write!(out, "{title:title_width$}")?;
@@ -56,7 +61,10 @@ pub fn print(out: &mut impl Write, paint: Paint, matrix: &PathMatrix) -> io::Res
                 paint.with(count.map_or(DIM, style_of), &format!("{text:>width$}"))
             )?;
         }
-        writeln!(out)?;
+        let mut latencies = Latencies::default();
+        cells.iter().for_each(|cell| latencies.merge(&cell.latencies));
+        let percentiles = Percentiles::of(&latencies).each();
+        writeln!(out, "{}", timing(percentiles.unwrap_or(["-", "-"].map(String::from))))?;
     }
     if hidden > 0 {
         writeln!(out, "and {hidden} other servers, which -o json lists")?;

@@ -1,6 +1,12 @@
 //! Writes the traced queries' packets as pcapng, each query's with a comment.
 
-use std::{collections::BTreeMap, fs::File, io::BufWriter, path::Path, time::Duration};
+use std::{
+    collections::BTreeMap,
+    fs::File,
+    io::{BufWriter, Write},
+    path::Path,
+    time::Duration,
+};
 
 use anyhow::{Context, Result};
 use jiff::{SignedDuration, Timestamp};
@@ -76,6 +82,29 @@ impl Pcapng {
         Ok(())
     }
 
+    /// Writes what is buffered, and claims room on the disk for the packets that still wait. A full
+    /// disk then shows at once, and not only when they fall due.
+    pub fn flush(&mut self) -> Result<()> {
+        let file = self.writer.get_mut();
+        file.flush()?;
+        #[cfg(target_os = "linux")]
+        {
+            use nix::{
+                errno::Errno,
+                fcntl::{FallocateFlags, fallocate},
+            };
+            let file = file.get_ref();
+            let end = file.metadata()?.len().cast_signed();
+            let claimed =
+                fallocate(file, FallocateFlags::FALLOC_FL_KEEP_SIZE, end, self.bytes as i64);
+            // Other errors say only that room cannot be claimed ahead, as in a pipe.
+            if let Err(full @ (Errno::ENOSPC | Errno::EDQUOT)) = claimed {
+                return Err(std::io::Error::from(full).into());
+            }
+        }
+        Ok(())
+    }
+
     fn write_oldest(&mut self) -> Result<()> {
         let Some(((time, bytes), comments)) = self.waiting.pop_first() else { return Ok(()) };
         self.bytes -= bytes.len() + OVERHEAD;
@@ -96,7 +125,12 @@ impl Pcapng {
         while !self.waiting.is_empty() {
             self.write_oldest()?;
         }
-        self.writer.into_inner().into_inner()?;
+        let file = self.writer.into_inner().into_inner()?;
+        // Setting a file to its own length gives back the room that was claimed and not used.
+        let metadata = file.metadata()?;
+        if metadata.is_file() {
+            file.set_len(metadata.len())?;
+        }
         Ok(())
     }
 }

@@ -5,6 +5,7 @@ use std::{
     io::{self, Write},
 };
 
+use jiff::SignedDuration;
 use whydns_core::{
     diagnose::BlindCode,
     health::Health,
@@ -15,7 +16,9 @@ use super::{
     finding,
     paint::{BAD, DOUBT, GOOD, Paint},
 };
-use crate::protocol::answers::{Coverage, SharedBlindSpot, SilentNode, Status};
+use crate::protocol::answers::{
+    Coverage, ServiceCheck, SharedBlindSpot, SilentNode, Status, TrafficSeen,
+};
 
 pub fn print(out: &mut impl Write, paint: Paint, status: &Status) -> io::Result<()> {
     print_headline(out, paint, status)?;
@@ -24,7 +27,7 @@ pub fn print(out: &mut impl Write, paint: Paint, status: &Status) -> io::Result<
             paint.paragraph(out, "  DNS pod:", &format!("{} {trouble}", pod.name))?;
         }
     }
-    status.findings.iter().try_for_each(|merged| finding::print_merged(out, paint, merged))
+    finding::print_all(out, paint, &status.findings)
 }
 
 /// Prints whether it is DNS, and how much of the cluster that answer rests on.
@@ -33,20 +36,48 @@ pub(super) fn print_headline(
     paint: Paint,
     status: &Status,
 ) -> io::Result<()> {
-    let faults = || status.findings.iter().filter(|finding| finding.record.is_fault());
-    let open = faults().filter(|finding| finding.record.is_open()).count();
+    let records = || status.findings.iter().map(|finding| &finding.record);
+    let faults = || records().filter(|record| record.is_fault() && record.caused_by.is_none());
+    let open = faults().filter(|record| record.is_open()).count();
     let (style, verdict) = match status.healthy {
         Health::Failing => (BAD, format!("It is DNS: {}.", count(open, "fault"))),
         Health::Healthy if faults().count() > open => {
             (GOOD, "DNS is healthy now, but it was not earlier.".into())
         }
         Health::Healthy => (GOOD, "DNS is healthy.".into()),
+        Health::Idle => (DOUBT, "No fault found, but nothing shows that DNS works.".into()),
         Health::Uncertain => (DOUBT, "No fault found, but not everything could be seen.".into()),
     };
     let verdict = paint.with(style, &verdict);
     let Coverage { nodes_reporting, nodes_total, .. } = status.coverage;
-    writeln!(out, "{verdict} {nodes_reporting} of {} reported.", count(nodes_total, "node"))?;
-    print_coverage(out, paint, &status.coverage)
+    let reported = format!("{nodes_reporting} of {} reported", count(nodes_total, "node"));
+    if nodes_reporting == 0 {
+        writeln!(out, "{verdict} {reported}.")?;
+    } else {
+        let senders = format!(" from {}", count(status.traffic.nodes, "node"));
+        writeln!(out, "{verdict} {reported}: {}.", traffic_seen(&status.traffic, &senders))?;
+    }
+    print_coverage(out, paint, &status.coverage)?;
+    match &status.dns_service {
+        ServiceCheck::Checked { .. } => Ok(()),
+        ServiceCheck::Unchecked { unchecked } => paint.paragraph(
+            out,
+            "  note:  ",
+            &format!("the DNS Service's endpoints were not checked: {unchecked}"),
+        ),
+    }
+}
+
+/// Says what was seen, as in "412 queries from 2 nodes in 15m, p50 0.42 ms, p99 3.1 ms".
+pub(super) fn traffic_seen(traffic: &TrafficSeen, senders: &str) -> String {
+    let span = SignedDuration::from_secs(traffic.seconds.cast_signed());
+    if traffic.queries == 0 {
+        return format!("no queries in {span:#}");
+    }
+    let mut parts = vec![format!("{}{senders} in {span:#}", count(traffic.queries, "query"))];
+    parts.extend((traffic.failed > 0).then(|| format!("{} failed", traffic.failed)));
+    parts.extend(traffic.percentiles.phrase());
+    parts.join(", ")
 }
 
 /// Prints a line for each way in which an answer is less than complete.
@@ -55,13 +86,17 @@ pub(super) fn print_coverage(
     paint: Paint,
     coverage: &Coverage,
 ) -> io::Result<()> {
-    // Nodes that are silent for the same reason share a line, even if that reason names the node.
-    let mut by_reason = BTreeMap::<_, Vec<_>>::new();
-    for SilentNode { node, reason } in &coverage.silent_nodes {
-        by_reason.entry(reason.replace(node, "that node")).or_default().push(node);
-    }
-    for (reason, nodes) in by_reason {
-        paint.paragraph(out, "  silent:", &format!("{}: {reason}", listed(nodes)))?;
+    for (label, nodes) in
+        [("  silent:", &coverage.silent_nodes), ("  unseen:", &coverage.unsupported_nodes)]
+    {
+        // Nodes that are silent for the same reason share a line, even if that reason names the node.
+        let mut by_reason = BTreeMap::<_, Vec<_>>::new();
+        for SilentNode { node, reason } in nodes {
+            by_reason.entry(reason.replace(node, "that node")).or_default().push(node);
+        }
+        for (reason, nodes) in by_reason {
+            paint.paragraph(out, label, &format!("{}: {reason}", listed(nodes)))?;
+        }
     }
     for SharedBlindSpot { spot, nodes } in &coverage.blind_spots {
         // Missing process names are no news to someone who asks whether DNS works.

@@ -15,7 +15,7 @@ use whydns_core::{
 };
 
 use super::{
-    fleet::{Reception, SINCE, THREE_LOST, VirtualFleet},
+    fleet::{Reception, SINCE, THREE_LOST, VirtualFleet, service_with},
     text,
 };
 use crate::{
@@ -101,14 +101,20 @@ fn dns_pod(name: &str, mut status: Value) -> DnsPod {
 #[tokio::test]
 async fn dns_pods_that_are_not_ready_are_explained_from_the_api_alone() {
     let unready = json!([{"type": "Ready", "status": "False"}]);
-    let container = |state: Value| json!([{"name": "dns", "image": "", "imageID": "", "ready": false, "restartCount": 4, "state": state}]);
+    let container = |state: Value| {
+        json!([{"name": "dns", "image": "", "imageID": "", "ready": false, "restartCount": 4, "state": state,
+        "lastState": {"terminated": {"exitCode": 1}}}])
+    };
     let mut texts = String::new();
     for status in [
         json!({"conditions": [{"type": "PodScheduled", "status": "False", "message": "no nodes available"}]}),
         json!({"conditions": unready, "containerStatuses": container(json!({"terminated": {"exitCode": 137, "reason": "OOMKilled"}}))}),
         json!({"conditions": unready, "containerStatuses": container(json!({"running": {}}))}),
+        json!({"conditions": unready, "containerStatuses": container(json!({"waiting": {"reason": "CrashLoopBackOff"}}))}),
+        json!({"conditions": unready, "phase": "Succeeded", "containerStatuses": container(json!({"terminated": {"exitCode": 0}}))}),
     ] {
         let mut fleet = VirtualFleet::default();
+        fleet.dns_service = Some(service_with(0));
         fleet.dns_pods = vec![dns_pod("coredns-a", status.clone()), dns_pod("coredns-b", status)];
         let status = fleet.status().await;
         assert_eq!(status.healthy, Health::Failing);
@@ -154,7 +160,7 @@ async fn explain_follows_a_pod_hop_by_hop() {
     let mut texts = String::new();
     for (fleet, expected) in [
         (only(HEALTHY), Health::Healthy),
-        (only(&[]), Health::Healthy),
+        (only(&[]), Health::Idle),
         (only(OUT_OF_SIGHT), Health::Uncertain),
         (only(THREE_LOST).backend(Reception::Answers), Health::Failing),
     ] {

@@ -22,7 +22,7 @@ use whydns_core::{
 use crate::{
     client::fleet::{Fleet, NodeGroups, explain::PodInquiry, status},
     protocol::{
-        answers::{DnsPod, Status},
+        answers::{DnsPod, ServiceCheck, SilentNode, Status},
         api,
     },
 };
@@ -36,7 +36,10 @@ pub const THREE_LOST: &[Step] = &[Ask(Queries { fate: Lost, count: 3, ..ONE })];
 pub struct VirtualFleet {
     groups: NodeGroups,
     agents: BTreeMap<String, VirtualAgent>,
+    pub unsupported: Vec<SilentNode>,
     pub dns_pods: Vec<DnsPod>,
+    /// What the API says of the DNS Service. By default it has three ready endpoints.
+    pub dns_service: Option<ServiceCheck>,
 }
 
 struct VirtualAgent {
@@ -49,6 +52,8 @@ struct VirtualAgent {
 #[derive(Clone, Copy)]
 pub enum Reception {
     Answers,
+    /// It answers SERVFAIL.
+    Fails,
     Drops,
     Ignores,
 }
@@ -74,12 +79,13 @@ impl VirtualFleet {
             let route = Route { from: client(POD.0, flow), to: endpoint(BACKEND) };
             let message = build::query(flow, ONE.name, 1);
             let query = build::udp(route, flow, &message);
-            let reply = build::udp(back(route), 9, &build::reply(&message, 0));
+            let rcode = if matches!(reception, Reception::Fails) { 2 } else { 0 };
+            let reply = build::udp(back(route), 9, &build::reply(&message, rcode));
             rig.see(IN, &query);
             match reception {
                 Reception::Drops => rig.see(Point::Dropped(NETFILTER), &query),
                 Reception::Ignores => rig.see(Point::ToPod(resolver), &query),
-                Reception::Answers => {
+                Reception::Answers | Reception::Fails => {
                     rig.see(Point::ToPod(resolver), &query);
                     rig.see(Point::FromPod(resolver), &reply);
                     rig.see(OUT, &reply);
@@ -154,6 +160,22 @@ impl Fleet for VirtualFleet {
     async fn dns_pods(&self) -> Result<Vec<DnsPod>> {
         Ok(self.dns_pods.clone())
     }
+
+    fn unsupported(&self) -> &[SilentNode] {
+        &self.unsupported
+    }
+
+    async fn dns_service(&self) -> ServiceCheck {
+        self.dns_service.clone().unwrap_or(service_with(3))
+    }
+}
+
+pub fn service_with(ready_endpoints: usize) -> ServiceCheck {
+    ServiceCheck::Checked {
+        namespace: "kube-system".into(),
+        name: "kube-dns".into(),
+        ready_endpoints,
+    }
 }
 
 /// The elements of the array at `field`, or nothing if `object` has no such field.
@@ -167,6 +189,8 @@ pub fn each<'a>(
 /// The disguise of an agent from before findings had evidence.
 pub fn without_evidence(answer: &mut Value) {
     for finding in each(answer, "findings") {
-        finding.as_object_mut().unwrap().remove("evidence").unwrap();
+        for field in ["evidence", "severity", "caused_by", "leg", "last_seen"] {
+            finding.as_object_mut().unwrap().remove(field).unwrap();
+        }
     }
 }

@@ -22,10 +22,12 @@ const fn routing_drop(name: &'static &'static str) -> Step {
 }
 
 const fn upstream_servfail(upstream: &'static str) -> Step {
-    Ask(Queries { pod: RESOLVER_POD, fate: Answered(2), ..direct(upstream) })
+    Ask(Queries { pod: RESOLVER_POD, fate: Answered(2), count: 5, ..direct(upstream) })
 }
 
 const LOST: Queries = Queries { fate: Lost, ..ONE };
+/// Enough loss to be a fault, on a path that is not blocked.
+const HALF_LOST: Step = Repeat(6, &[Ask(LOST), Wait(20), Ask(ONE), Wait(20)]);
 
 const LOOK_ALIKES: &[LookAlikes] = &[
     LookAlikes {
@@ -48,8 +50,11 @@ const LOOK_ALIKES: &[LookAlikes] = &[
     },
     LookAlikes {
         title: "allowance_exceeded",
-        first: &[Given(|facts, now| rising(facts, now, Counter::ConntrackAllowance)), Ask(LOST)],
-        second: &[Given(|facts, now| rising(facts, now, Counter::PacketAllowance)), Ask(LOST)],
+        first: &[
+            Given(|facts, now| rising(facts, now, Counter::ConntrackAllowance)),
+            Ask(Queries { count: 5, ..LOST }),
+        ],
+        second: &[Given(|facts, now| rising(facts, now, Counter::PacketAllowance)), HALF_LOST],
         differ_in_their_records: true,
     },
     LookAlikes {
@@ -63,8 +68,8 @@ const LOOK_ALIKES: &[LookAlikes] = &[
     },
     LookAlikes {
         title: "lost_in_network/no_reply",
-        first: &[Ask(LOST)],
-        second: &[Ask(Queries { fate: OnlyFirstFragment, ..ONE })],
+        first: &[HALF_LOST],
+        second: &[Ask(Queries { fate: OnlyFirstFragment, count: 5, ..ONE })],
         differ_in_their_records: false,
     },
     LookAlikes {
@@ -129,13 +134,13 @@ async fn an_older_agent_neither_splits_one_cause_nor_joins_two() {
 }
 
 #[tokio::test]
-async fn errors_from_any_backend_of_cluster_dns_are_one_finding() {
+async fn errors_are_merged_by_their_backend_whichever_address_was_asked() {
     const SERVFAIL: Queries = Queries { fate: Answered(2), ..ONE };
-    let fleet = VirtualFleet::default().node("one", &[Ask(SERVFAIL)]).node(
-        "two",
-        &[Ask(Queries { nameserver: OTHER_BACKEND, backend: OTHER_BACKEND, ..SERVFAIL })],
-    );
-    assert_eq!(nodes_by_finding(fleet, "error_answer/servfail").await, ["one two"]);
+    let fleet = VirtualFleet::default()
+        .node("one", &[Ask(SERVFAIL)])
+        .node("other", &[Ask(Queries { backend: OTHER_BACKEND, ..SERVFAIL })])
+        .node("two", &[Ask(Queries { nameserver: BACKEND, ..SERVFAIL })]);
+    assert_eq!(nodes_by_finding(fleet, "error_answer/servfail").await, ["one two", "other"]);
 }
 
 #[tokio::test]

@@ -2,6 +2,9 @@
 //! core's virtual clock, and are asked in this process.
 
 mod answers;
+mod busy_node;
+mod causes;
+mod day;
 mod fleet;
 mod merging;
 mod shape;

@@ -23,7 +23,8 @@ const DROPPED: &[Step] =
     &[Ask(Queries { fate: QueryDropped(NETFILTER), ..ONE }), Blind(&[BlindCode::NoKprobes])];
 
 /// The fields whose values come from a fixed list of words.
-const WORDS: [&str; 11] = [
+const WORDS: [&str; 12] = [
+    "severity",
     "kind",
     "reason",
     "verdict",
@@ -45,7 +46,7 @@ fn from_the_future(value: &mut Value) {
             for (name, value) in fields.iter_mut() {
                 match name.as_str() {
                     "verdicts" => value["new_verdict"] = json!(1),
-                    "uplink_counters" | "evidence" => {}
+                    "uplink_counters" | "evidence" | "served" => {}
                     name if WORDS.contains(&name) => *value = json!(format!("new_{name}")),
                     _ => from_the_future(value),
                 }

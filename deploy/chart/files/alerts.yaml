@@ -1,108 +1,148 @@
-# Prometheus alert rules for whydns: one for each cause, and one for an agent that is blind or absent.
-# They expect the agents' job to be called whydns. Put the address of your copy of the docs in front
-# of each runbook_url, or use the chart's docsURL.
+# Prometheus rules for whydns: an alert for each cause of a fault, and one for an agent that is blind
+# or absent. They need Prometheus 2.42, and expect the agents' job to be called whydns. Replace the
+# host of each runbook_url with that of your copy of the docs, or use the chart's docsURL.
 groups:
   - name: whydns
     rules:
+      # The number of nodes that have each cause. An agent from before severities has no such label,
+      # so all its findings count. Two kinds of symptom are left out here, because only another
+      # node knows their cause: outside names that fail while some resolver's upstream does, and
+      # queries that go missing on the way to a backend whose own node sees why.
+      - record: whydns:cause_nodes
+        expr: >-
+          count by (kind, reason) (
+            max by (job, instance, kind, reason) (
+              whydns_findings{severity!~"notice|advice", role!="symptom"}
+              unless (
+                whydns_findings{role="downstream"}
+                and on () whydns_findings{severity="fault", leg="upstream"}
+              )
+              unless (
+                whydns_findings{kind=~"path_blocked|lost_in_network|slow_resolver", reason=~"|no_reply", server!="", leg!="server"}
+                and on (server) whydns_findings{severity="fault", leg="server"}
+              )
+            )
+          )
       - alert: WhydnsWrongNameserver
-        expr: count by (kind, reason) (whydns_findings{kind="wrong_nameserver"})
+        expr: whydns:cause_nodes{kind="wrong_nameserver"}
         for: 15s
+        keep_firing_for: 1m
         labels:
           severity: critical
         annotations:
           summary: Pods were given the wrong nameserver
           description: Seen on {{ $value }} of the nodes. Run `whydns status` for the cause and the next step.
-          runbook_url: docs/findings.md#wrong_nameserver
+          runbook_url: https://whydns.example/docs/findings.md#wrong_nameserver
       - alert: WhydnsPathBlocked
-        expr: count by (kind, reason) (whydns_findings{kind="path_blocked"})
+        expr: whydns:cause_nodes{kind="path_blocked"}
         for: 15s
+        keep_firing_for: 1m
         labels:
           severity: critical
         annotations:
-          summary: Queries to a DNS backend are never answered; a security group or network ACL is likely
+          summary: Queries to a DNS server are never answered; a security group or network ACL is likely
           description: Seen on {{ $value }} of the nodes. Run `whydns status` for the cause and the next step.
-          runbook_url: docs/findings.md#path_blocked
+          runbook_url: https://whydns.example/docs/findings.md#path_blocked
       - alert: WhydnsServiceNotProgrammed
-        expr: count by (kind, reason) (whydns_findings{kind="service_not_programmed"})
+        expr: whydns:cause_nodes{kind="service_not_programmed"}
         for: 15s
+        keep_firing_for: 1m
         labels:
           severity: critical
         annotations:
           summary: Queries leave nodes still addressed to the DNS Service
           description: Seen on {{ $value }} of the nodes. Run `whydns status` for the cause and the next step.
-          runbook_url: docs/findings.md#service_not_programmed
+          runbook_url: https://whydns.example/docs/findings.md#service_not_programmed
       - alert: WhydnsResolverUnavailable
-        expr: count by (kind, reason) (whydns_findings{kind="resolver_unavailable"})
+        expr: whydns:cause_nodes{kind="resolver_unavailable"}
         for: 1m
+        keep_firing_for: 1m
         labels:
           severity: critical
         annotations:
           summary: A resolver is absent, overloaded or silent
           description: Seen on {{ $value }} of the nodes. Run `whydns status` for the cause and the next step.
-          runbook_url: docs/findings.md#resolver_unavailable
+          runbook_url: https://whydns.example/docs/findings.md#resolver_unavailable
       - alert: WhydnsDroppedOnNode
-        expr: count by (kind, reason) (whydns_findings{kind="dropped_on_node"})
+        expr: whydns:cause_nodes{kind="dropped_on_node"}
         for: 1m
+        keep_firing_for: 1m
         labels:
           severity: critical
         annotations:
           summary: Nodes' kernels drop DNS packets
           description: Seen on {{ $value }} of the nodes. Run `whydns status` for the cause and the next step.
-          runbook_url: docs/findings.md#dropped_on_node
+          runbook_url: https://whydns.example/docs/findings.md#dropped_on_node
       - alert: WhydnsStaleBackend
-        expr: count by (kind, reason) (whydns_findings{kind="stale_backend"})
+        expr: whydns:cause_nodes{kind="stale_backend"}
         for: 1m
+        keep_firing_for: 1m
         labels:
-          severity: warning
+          severity: critical
         annotations:
           summary: Queries still go to a DNS pod that has gone
           description: Seen on {{ $value }} of the nodes. Run `whydns status` for the cause and the next step.
-          runbook_url: docs/findings.md#stale_backend
+          runbook_url: https://whydns.example/docs/findings.md#stale_backend
       - alert: WhydnsBadReply
-        expr: count by (kind, reason) (whydns_findings{kind="bad_reply"})
+        expr: whydns:cause_nodes{kind="bad_reply"}
         for: 1m
+        keep_firing_for: 1m
         labels:
-          severity: warning
+          severity: critical
         annotations:
           summary: Clients get replies that they cannot use
           description: Seen on {{ $value }} of the nodes. Run `whydns status` for the cause and the next step.
-          runbook_url: docs/findings.md#bad_reply
+          runbook_url: https://whydns.example/docs/findings.md#bad_reply
       - alert: WhydnsAllowanceExceeded
-        expr: count by (kind, reason) (whydns_findings{kind="allowance_exceeded"})
+        expr: whydns:cause_nodes{kind="allowance_exceeded"}
         for: 1m
+        keep_firing_for: 1m
         labels:
-          severity: warning
+          severity: critical
         annotations:
           summary: DNS is lost while an EC2 network allowance is exceeded
           description: Seen on {{ $value }} of the nodes. Run `whydns status` for the cause and the next step.
-          runbook_url: docs/findings.md#allowance_exceeded
+          runbook_url: https://whydns.example/docs/findings.md#allowance_exceeded
       - alert: WhydnsLostInNetwork
-        expr: count by (kind, reason) (whydns_findings{kind="lost_in_network"})
-        for: 10m
+        expr: whydns:cause_nodes{kind="lost_in_network"}
+        for: 1m
+        keep_firing_for: 1m
         labels:
-          severity: warning
+          severity: critical
         annotations:
-          summary: Some queries are lost between nodes
+          summary: Enough queries are lost in the network to hurt
           description: Seen on {{ $value }} of the nodes. Run `whydns status` for the cause and the next step.
-          runbook_url: docs/findings.md#lost_in_network
+          runbook_url: https://whydns.example/docs/findings.md#lost_in_network
+      - alert: WhydnsUnanswered
+        expr: whydns:cause_nodes{kind="unanswered"}
+        for: 1m
+        keep_firing_for: 1m
+        labels:
+          severity: critical
+        annotations:
+          summary: Queries get no answer, and whydns cannot see where they end
+          description: Seen on {{ $value }} of the nodes. Run `whydns status` for the cause and the next step.
+          runbook_url: https://whydns.example/docs/findings.md#unanswered
       - alert: WhydnsSlowResolver
-        expr: count by (kind, reason) (whydns_findings{kind="slow_resolver"})
-        for: 5m
+        expr: whydns:cause_nodes{kind="slow_resolver"}
+        for: 2m
+        keep_firing_for: 1m
         labels:
-          severity: warning
+          severity: critical
         annotations:
-          summary: A resolver answers after the timeout
+          summary: Enough answers take over a second to hurt
           description: Seen on {{ $value }} of the nodes. Run `whydns status` for the cause and the next step.
-          runbook_url: docs/findings.md#slow_resolver
+          runbook_url: https://whydns.example/docs/findings.md#slow_resolver
       - alert: WhydnsErrorAnswer
-        expr: count by (kind, reason) (whydns_findings{kind="error_answer"})
-        for: 15m
+        expr: whydns:cause_nodes{kind="error_answer"}
+        for: 2m
+        keep_firing_for: 1m
         labels:
-          severity: warning
+          severity: critical
         annotations:
-          summary: Resolvers answer with errors
+          summary: Enough answers are errors to hurt
           description: Seen on {{ $value }} of the nodes. Run `whydns status` for the cause and the next step.
-          runbook_url: docs/findings.md#error_answer
+          runbook_url: https://whydns.example/docs/findings.md#error_answer
       - alert: WhydnsBlind
         expr: >-
           count by (reason) (
@@ -115,4 +155,4 @@ groups:
         annotations:
           summary: DNS can fail unseen ({{ $labels.reason }})
           description: Seen on {{ $value }} of the nodes. `whydns status` lists them.
-          runbook_url: docs/findings.md#blind_spot
+          runbook_url: https://whydns.example/docs/findings.md#blind_spot

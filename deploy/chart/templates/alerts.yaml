@@ -7,5 +7,5 @@ metadata:
     {{- toYaml . | nindent 4 }}
     {{- end }}
 spec:
-  {{- .Files.Get "files/alerts.yaml" | replace "docs/" (printf "%s/" (trimSuffix "/" .Values.alerts.docsURL)) | fromYaml | toYaml | nindent 2 }}
+  {{- .Files.Get "files/alerts.yaml" | replace "https://whydns.example/docs/" (printf "%s/" (trimSuffix "/" .Values.alerts.docsURL)) | fromYaml | toYaml | nindent 2 }}
 {{- end }}

@@ -21,7 +21,7 @@ rules:
     resourceNames: [{{ printf "%s-reader" .Release.Name | quote }}]
     verbs: [create]
 ---
-# To find agents, DNS pods, node groups and the node of a pod.
+# To find agents, DNS pods, node groups and the node of a pod, and to check the DNS Service.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
@@ -30,6 +30,12 @@ rules:
   - apiGroups: [""]
     resources: [nodes, pods]
     verbs: [get, list]
+  - apiGroups: [""]
+    resources: [services]
+    verbs: [list]
+  - apiGroups: [discovery.k8s.io]
+    resources: [endpointslices]
+    verbs: [list]
 {{- if .Values.users }}
 {{- range $kind, $namespace := dict "ClusterRole" "" "Role" .Release.Namespace }}
 ---

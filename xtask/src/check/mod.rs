@@ -56,20 +56,22 @@ pub fn run(full: bool) -> Result<()> {
         patterns: patterns.iter().map(|&pattern| pattern.into()).collect(),
     };
     let results = thread::scope(|scope| {
-        // The fuzzer and the soak take long but do not need the machine to themselves, so they run
-        // beside the other steps.
+        // The fuzzer, the soak and the noisy cluster take long but do not need the machine to
+        // themselves, so they run beside the other steps.
         let mut beside = Vec::new();
         if full {
             let fuzz = Fuzz { seconds: 600, targets: Vec::new() };
             beside.push(scope.spawn(move || fuzz.run().context("fuzzing failed")));
             let soak = || runner::start(whydns, &only(true, &["churn::a_soak_for_half_an_hour"]));
             beside.push(scope.spawn(move || soak().context("the soak failed")));
+            let noise = || ClusterRun::test(&only(true, &["ten_minutes_of_noise"])).start(whydns);
+            beside.push(scope.spawn(move || noise().context("the noisy cluster failed")));
         }
         let mut results = vec![
             step("lab", &|| runner::start(whydns, &only(full, &[]))),
             step("cluster, types, lints and unit tests", &|| {
                 let cluster = || ClusterRun::test(&only(full, &[])).start(whydns);
-                in_parallel(cluster, || lint().and(unit_tests()))
+                in_parallel(cluster, || lint().and(unit_tests(full)))
             }),
             step("VM", &|| vm::run(whydns, vm::OLD_KERNEL, &only(full, &[]))),
         ];
@@ -133,15 +135,20 @@ fn in_parallel(
     })
 }
 
-/// Runs `cargo test`.
-fn unit_tests() -> Result<()> {
-    let mut test = patient_cargo("test --locked");
+/// Runs `cargo test`, and with `full` its long tests too.
+fn unit_tests(full: bool) -> Result<()> {
+    let mut test = patient_cargo("test --locked -- --show-output");
+    test.args(full.then_some("--include-ignored"));
     // With this set, a snapshot that differs fails and leaves no file behind.
     test.env("INSTA_UPDATE", "no");
     // The output is held back, so that it does not mix with the cluster's.
     let output = test.read().context("the unit tests failed")?;
     let passed = output.lines().filter(|line| line.ends_with(" ... ok")).count();
     ensure!(passed > 0, "no unit test ran:\n{output}");
+    output
+        .lines()
+        .filter(|line| line.starts_with("measured:"))
+        .for_each(|line| println!("        {line}"));
     println!("unit tests: {passed} passed");
     Ok(())
 }

@@ -133,8 +133,9 @@ impl Host {
     /// Runs `ip` commands, separated by semicolons.
     #[track_caller]
     pub fn ip(&self, commands: &str) {
-        let batch =
-            sandbox::file(&format!("{}.batch", self.name), commands.replace(';', "\n") + "\n");
+        // Two threads can configure one host at once, so each has a file of its own.
+        let name = format!("{}.{}.batch", self.name, nix::unistd::gettid());
+        let batch = sandbox::file(&name, commands.replace(';', "\n") + "\n");
         self.run(&format!("ip -batch {}", batch.display()));
     }
 

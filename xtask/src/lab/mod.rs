@@ -15,6 +15,8 @@ pub mod host;
 pub mod load;
 pub mod metrics;
 pub mod network;
+pub mod noise;
+pub mod prometheus;
 pub mod raw;
 pub mod runner;
 pub mod sandbox;

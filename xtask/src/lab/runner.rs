@@ -110,11 +110,11 @@ pub fn run(selection: &TestChoice) -> Result<()> {
             Needs::Nothing | Needs::Tools | Needs::Quiet => !in_vm,
             Needs::BothKernels => true,
             Needs::Tcx => !in_vm || vm_has_tcx,
-            Needs::Long | Needs::Soak | Needs::Bench | Needs::VmBench => false,
+            Needs::Beside | Needs::Long | Needs::Soak | Needs::Bench | Needs::VmBench => false,
         };
         let in_full = match test.needs {
             Needs::Vm => in_vm,
-            Needs::Long | Needs::Tools | Needs::Quiet => !in_vm,
+            Needs::Beside | Needs::Long | Needs::Tools | Needs::Quiet => !in_vm,
             Needs::Nothing | Needs::BothKernels => true,
             Needs::Tcx => !in_vm || vm_has_tcx,
             Needs::Soak | Needs::Bench | Needs::VmBench => {
@@ -130,7 +130,10 @@ pub fn run(selection: &TestChoice) -> Result<()> {
     };
     let (alone, together): (Vec<_>, Vec<_>) =
         scenarios::all().into_iter().filter(wanted).partition(|test| {
-            !matches!(test.needs, Needs::Nothing | Needs::BothKernels | Needs::Tcx | Needs::Tools)
+            !matches!(
+                test.needs,
+                Needs::Nothing | Needs::BothKernels | Needs::Tcx | Needs::Tools | Needs::Beside
+            )
         });
     ensure!(alone.len() + together.len() > 0, "no scenario has such a name");
 

@@ -16,6 +16,10 @@ pub const DB_ADDRESS: &str = "172.20.5.5";
 pub const BIG: &str = "big.shop.svc.cluster.local";
 /// A name that only the VPC resolver knows.
 pub const EXTERNAL: &str = "www.example.com";
+/// A name that the VPC resolver never answers for. Cluster DNS gives up on it after six seconds.
+pub const DEAD: &str = "api.dead.example";
+/// A name that the VPC resolver answers for after 0.8 s.
+pub const TARDY: &str = "api.tardy.example";
 
 /// Writes the zone file `name`, and returns the Corefile line that serves it.
 fn zone(name: &str, origin: &str, records: &str) -> String {
@@ -25,9 +29,10 @@ fn zone(name: &str, origin: &str, records: &str) -> String {
     format!("file {} {origin}", sandbox::file(name, text).display())
 }
 
-/// Starts CoreDNS with `plugins`, and waits until it answers on `address`.
-fn start(host: &Host, address: SocketAddr, plugins: &str) {
-    let corefile = format!(".:{} {{\n{plugins}\n}}\n", address.port());
+/// Starts CoreDNS with `plugins` and the further server blocks `more`, and waits until it answers on
+/// `address`.
+fn start(host: &Host, address: SocketAddr, plugins: &str, more: &str) {
+    let corefile = format!(".:{} {{\n{plugins}\n}}\n{more}", address.port());
     let corefile = sandbox::file(&format!("{}.corefile", host.name), corefile);
     host.start(&format!("coredns -quiet -conf {}", corefile.display()));
     // This waits for the socket before it sends a query. A query that came too soon would be a real
@@ -68,13 +73,15 @@ fn cluster_dns(host: &Host, address: SocketAddr, upstream: IpAddr, more: &str) {
          signed.shop.svc RRSIG DNSKEY 13 5 30 20400101000000 20200101000000 1 cluster.local. AAECAwQFBgcICQ==\n"
     );
     let zone = zone(&format!("{}.zone", host.name), "cluster.local.", &records);
-    start(host, address, &format!("{more}\n{zone}\nforward . {upstream}"));
+    start(host, address, &format!("{more}\n{zone}\nforward . {upstream}"), "");
 }
 
 /// Starts the VPC's resolver, which knows nothing of the cluster.
 pub fn vpc_resolver(router: &Host, ip: IpAddr) {
     let zone = zone("vpc.zone", ".", &format!("{EXTERNAL}. A 192.0.2.80\nnode-a. A 10.0.101.10\n"));
-    start(router, SocketAddr::new(ip, 53), &format!("bind {ip}\n{zone}"));
+    let erratic = |name, manner| format!("{name} {{\nbind {ip}\nerratic {{\n{manner}\n}}\n}}\n");
+    let more = erratic(DEAD, "drop 1") + &erratic(TARDY, "delay 1 800ms");
+    start(router, SocketAddr::new(ip, 53), &format!("bind {ip}\n{zone}"), &more);
 }
 
 /// Returns an empty NOERROR reply to `query`, which must have no EDNS record.

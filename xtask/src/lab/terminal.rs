@@ -46,6 +46,10 @@ impl<'a> Terminal<'a> {
     pub fn quit(self) {
         self.tmux("send-keys q").run().unwrap();
         assert_eq!(self.shows(&["ended with"]).trim(), "ended with 0");
+        self.close();
+    }
+
+    pub fn close(self) {
         self.tmux("kill-server").run().unwrap();
     }
 }

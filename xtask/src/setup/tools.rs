@@ -65,8 +65,30 @@ pub fn for_demo() -> Result<()> {
 pub fn for_scenarios() -> Result<()> {
     apt(&[LAB, SCENARIOS].concat())?;
     for_demo()?;
-    conda("prometheus", &["prometheus"])?;
+    prometheus()?;
     musl_client()
+}
+
+/// Unpacks Debian's Prometheus, since conda-forge's is too old for the alert rules. Installing the
+/// package would start a service on this machine.
+fn prometheus() -> Result<()> {
+    install_once("prometheus", "Debian's prometheus", "from its package", |prefix| {
+        apt_update();
+        unpack("prometheus", prefix)?;
+        Ok(std::os::unix::fs::symlink("usr/bin", prefix.join("bin"))?)
+    })
+    .map(drop)
+}
+
+/// Downloads a Debian package and unpacks it as `folder`, which is in the cache.
+pub fn unpack(package: &str, folder: &Path) -> Result<()> {
+    fs::create_dir_all(cache())?;
+    let download = tempfile::tempdir_in(cache())?;
+    command("apt-get download").arg(package).current_dir(&download).read()?;
+    let archive = fs::read_dir(&download)?.next().context("apt downloaded nothing")??.path();
+    let unpacked = download.path().join("root");
+    command("dpkg-deb --extract").arg(archive).arg(&unpacked).run()?;
+    Ok(fs::rename(unpacked, folder)?)
 }
 
 pub fn for_chart() -> Result<()> {

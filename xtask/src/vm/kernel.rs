@@ -52,11 +52,7 @@ pub fn fetch(series: &str) -> Result<(PathBuf, String)> {
             format!("apt has no Linux {series} cloud kernel; Debian 12's sources do")
         })?;
         eprintln!("Unpacking {package} into {}", folder.display());
-        let download = tempfile::tempdir_in(tools::cache())?;
-        command("apt-get download").arg(package).current_dir(&download).read()?;
-        let archive = fs::read_dir(&download)?.next().context("apt downloaded nothing")??.path();
-        command("dpkg-deb --extract").arg(archive).arg(download.path().join("root")).run()?;
-        fs::rename(download.path().join("root"), &folder)?;
+        tools::unpack(package, &folder)?;
     }
     let release = fs::read_dir(folder.join("lib/modules"))?
         .next()

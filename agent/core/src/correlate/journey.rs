@@ -3,6 +3,8 @@
 //! The other modules decide which journey a sighting belongs to. This one decides what the sighting
 //! then changes.
 
+use std::time::Duration;
+
 use serde::{Deserialize, Serialize};
 
 use super::sighting::{DropCause, KernelDrop, Point, ProcessName, Sighting};
@@ -308,6 +310,24 @@ impl Journey {
         let arrived =
             facts.is_local(self.asked.to.ip) && (self.reply.is_some() || self.dropped.is_none());
         self.forwarded.map(|route| route.to).or(arrived.then_some(self.asked.to))
+    }
+
+    /// How long the client waited for its reply, if one came.
+    pub fn latency(&self) -> Option<Duration> {
+        Some(self.reply.as_ref()?.last_seen.since(self.sent))
+    }
+
+    /// How long the reply took at the least. Any earlier attempt may simply have been lost, so this
+    /// counts from the latest.
+    pub fn reply_delay(&self) -> Option<Duration> {
+        Some(self.reply.as_ref()?.first_seen.since(self.attempt.time))
+    }
+
+    /// A copy that lacks the kept reply message and packets.
+    pub fn without_bytes(&self) -> Self {
+        let mut copy = self.clone();
+        copy.forget_bytes();
+        copy
     }
 
     /// Whether this is a TCP handshake that the server accepted, which needs no record.

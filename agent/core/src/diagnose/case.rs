@@ -1,8 +1,19 @@
 //! A case: the queries that are thought to have failed for one cause.
 
-use std::{cmp::Reverse, collections::BTreeMap, net::IpAddr, time::Duration};
+use std::{
+    cmp::Reverse,
+    collections::BTreeMap,
+    net::{IpAddr, Ipv4Addr},
+    time::Duration,
+};
 
-use super::verdict::{Judged, Leg};
+use super::{
+    degree::Hurt,
+    domains::is_outside,
+    tally::Tally,
+    traffic::PathKey,
+    verdict::{Judged, Leg},
+};
 use crate::{
     correlate::{Exit, Journey, Origin},
     facts::{ClientRef, Facts, PodId, PodIdentity},
@@ -15,8 +26,14 @@ use crate::{
 
 /// The most clients that a case tells apart. The queries of further clients are still counted.
 pub const MAX_CLIENTS: usize = 1024;
-/// How long a fault must stay away before it counts as over, unless the query timeout is longer.
+/// The shortest time for which a fault must stay away before it counts as over.
 pub const QUIET: Duration = Duration::from_secs(8);
+/// The pause in a fault that is waited out even before the fault has been seen to pause.
+const USUAL_PAUSE: Duration = Duration::from_secs(3);
+/// A fault that comes back within this time is the same one, and had only paused.
+pub const RELAPSE: Duration = Duration::from_secs(60);
+/// The longest time after its timeout by which a failure is expected to reach its case.
+const MAX_EXTRA_LAG: Duration = Duration::from_secs(5);
 /// How long a case or a path is kept when no traffic shows whether it has recovered.
 pub const IDLE: Duration = Duration::from_secs(300);
 
@@ -90,16 +107,50 @@ impl Example {
         }
     }
 
+    /// Stands in for a query to cluster DNS, in a case that has had none yet.
+    fn unsent(facts: &Facts) -> Self {
+        let nowhere = IpAddr::from(Ipv4Addr::UNSPECIFIED);
+        let ip = facts.cluster_dns().first().copied().unwrap_or(nowhere);
+        Self {
+            leg: Leg::Client,
+            origin: Origin::Unseen,
+            client: Endpoint { ip: nowhere, port: 0 },
+            outside: nowhere,
+            nameserver: Endpoint { ip, port: 53 },
+            backend: None,
+            transport: Transport::Udp,
+            question: None,
+            exit: None,
+            dropped_in: None,
+            reply_source: None,
+            partial_reply: false,
+        }
+    }
+
     /// The last address that the query is known to have been sent to.
     pub fn destination(&self) -> Endpoint {
         self.backend.unwrap_or(self.nameserver)
     }
+
+    pub fn path(&self) -> PathKey {
+        (self.destination(), self.transport)
+    }
+}
+
+/// What a case has done to one client. Each time is when a query was sent.
+#[derive(Clone, Debug)]
+pub struct Hit {
+    pub client: ClientRef,
+    pub leg: Leg,
+    pub queries: u64,
+    pub first: Time,
+    pub last: Time,
+    /// The latest query of the same traffic that ended in another way.
+    last_good: Time,
 }
 
 #[derive(Clone, Debug)]
 pub struct Case {
-    /// When the case was opened. For a loss, that is a timeout after its first query was sent.
-    pub noticed: Time,
     /// When its first query was sent.
     pub since: Time,
     /// When its latest query was sent.
@@ -109,55 +160,191 @@ pub struct Case {
     pub queries: u64,
     /// The sum of its clues' amounts. Each rule that uses it says what it measures.
     pub amount: u64,
-    /// Each client, with its number of queries.
-    pub clients: BTreeMap<Asker, (ClientRef, u64)>,
+    pub clients: BTreeMap<Asker, Hit>,
     /// The query that was added last.
     pub example: Example,
+    /// Whom its failures have hurt, if they are a matter of degree and have hurt anyone.
+    pub hurt: Option<Hurt>,
+    /// When its queries were sent: those for names in the cluster, and those for others.
+    sent: [Tally; 2],
+    /// How many of its queries were for names outside the cluster.
+    outside: u64,
+    /// When one of its queries was last taken back, because its reply came after all.
+    pub retracted: Time,
+    /// The longest time that one of its queries took to be known as a failure.
+    lag: Duration,
+    /// The longest time for which the fault has seemed to be over, and then come back.
+    pause: Duration,
 }
 
 impl Case {
-    pub fn new(judged: &Judged<'_>, now: Time) -> Self {
+    /// A case for `judged`. If a fault of the same cause has lately resolved, `earlier_failure` is
+    /// when the last query of that one was sent.
+    pub fn new(judged: &Judged<'_>, earlier_failure: Option<Time>) -> Self {
         let sent = judged.journey.sent;
+        let mut case = Self::open(Example::of(judged), sent);
+        if let Some(earlier) = earlier_failure {
+            case.note_pause(sent.since(earlier));
+        }
+        case
+    }
+
+    /// A case that rests on the facts alone, which have shown its cause since `since`.
+    pub fn without_queries(since: Time, facts: &Facts) -> Self {
+        Self::open(Example::unsent(facts), since)
+    }
+
+    fn open(example: Example, since: Time) -> Self {
         Self {
-            noticed: now,
-            since: sent,
-            last_bad: sent,
+            since,
+            last_bad: since,
             last_good: Time(0),
             queries: 0,
             amount: 0,
             clients: BTreeMap::new(),
-            example: Example::of(judged),
+            example,
+            hurt: None,
+            sent: Default::default(),
+            outside: 0,
+            retracted: Time(0),
+            lag: Duration::ZERO,
+            pause: USUAL_PAUSE,
         }
     }
 
-    pub fn add(&mut self, judged: &Judged<'_>, amount: u64, facts: &Facts) {
+    pub fn add(&mut self, judged: &Judged<'_>, amount: u64, now: Time, facts: &Facts) {
         let journey = judged.journey;
+        let sent = journey.sent;
         let asker = Asker::of(journey);
-        self.since = self.since.min(journey.sent);
-        self.last_bad = self.last_bad.max(journey.sent);
-        self.queries += 1;
-        self.amount += amount;
-        self.example = Example::of(judged);
-        if self.clients.len() < MAX_CLIENTS || self.clients.contains_key(&asker) {
-            // The names are looked up each time, because the API may name a pod only later.
-            let client = ClientRef::new(journey.asked.from.ip, asker.pod(), facts);
-            let queries = self.clients.get(&asker).map_or(0, |(_, queries)| *queries);
-            self.clients.insert(asker, (client, queries + 1));
+        let is_outside = is_outside(judged);
+        if self.last_good > self.last_bad {
+            self.note_pause(sent.since(self.last_bad));
         }
+        self.lag = self.lag.max(now.since(sent).min(facts.settings.timeout + MAX_EXTRA_LAG));
+        self.since = self.since.min(sent);
+        self.last_bad = self.last_bad.max(sent);
+        self.queries += 1;
+        self.outside += u64::from(is_outside);
+        self.amount += amount;
+        self.sent[usize::from(is_outside)].add(sent);
+        self.example = Example::of(judged);
+        if self.clients.len() == MAX_CLIENTS && !self.clients.contains_key(&asker) {
+            return;
+        }
+        // The names are looked up each time, because the API may name a pod only later.
+        let client = ClientRef::new(journey.asked.from.ip, asker.pod(), facts);
+        let leg = judged.leg;
+        let hit = match self.clients.remove(&asker) {
+            Some(hit) => Hit {
+                client,
+                leg,
+                queries: hit.queries + 1,
+                first: hit.first.min(sent),
+                last: hit.last.max(sent),
+                last_good: hit.last_good,
+            },
+            None => Hit { client, leg, queries: 1, first: sent, last: sent, last_good: Time(0) },
+        };
+        self.clients.insert(asker, hit);
+    }
+
+    /// Takes a query out again, and returns false if the case cannot have counted it.
+    pub fn retract(&mut self, judged: &Judged<'_>, now: Time) -> bool {
+        let sent = judged.journey.sent;
+        let asker = Asker::of(judged.journey);
+        let is_outside = is_outside(judged);
+        let Some(hit) = self.clients.get_mut(&asker) else { return false };
+        if !(hit.first..=hit.last).contains(&sent)
+            || !self.sent[usize::from(is_outside)].remove(sent)
+        {
+            return false;
+        }
+        self.retracted = now;
+        hit.queries -= 1;
+        if hit.queries == 0 {
+            self.clients.remove(&asker);
+        }
+        self.queries = self.queries.saturating_sub(1);
+        self.outside = self.outside.saturating_sub(is_outside.into());
+        let remaining = self.sent.iter().map(Tally::end).max().unwrap_or_default();
+        self.last_bad = self.last_bad.min(remaining).max(self.since);
+        true
+    }
+
+    /// Notes that the same traffic as the case's has ended in another way.
+    pub fn note_success(&mut self, asker: Asker, sent: Time) {
+        self.last_good = self.last_good.max(sent);
+        if let Some(hit) = self.clients.get_mut(&asker) {
+            hit.last_good = hit.last_good.max(sent);
+        }
+    }
+
+    pub fn note_hurt(&mut self, hurt: Hurt) {
+        // The odd failure long before is no part of the incident, and must not date it.
+        if self.hurt.is_none() && self.since + RELAPSE < hurt.since {
+            self.forget_before(hurt.since);
+        }
+        let since = self.hurt.map_or(hurt.since, |earlier| earlier.since);
+        self.hurt = Some(Hurt { since, ..hurt });
+    }
+
+    fn note_pause(&mut self, pause: Duration) {
+        if pause <= RELAPSE {
+            self.pause = self.pause.max(pause);
+        }
+    }
+
+    /// Leaves out the queries that were sent before `start`.
+    pub fn forget_before(&mut self, start: Time) {
+        if start <= self.since || self.last_bad < start {
+            return;
+        }
+        let [inside, outside] = self.sent.each_mut().map(|sent| sent.forget_before(start));
+        let queries = inside + outside;
+        self.amount = self.amount / self.queries.max(1) * queries;
+        self.queries = queries;
+        self.outside = outside;
+        self.since = start;
+        self.pause = USUAL_PAUSE;
+        self.clients.retain(|_, hit| hit.last >= start);
+        self.clients.values_mut().for_each(|hit| hit.queries = hit.queries.min(queries));
     }
 
     /// The clients, with the hardest hit first.
-    pub fn ranked(&self) -> Vec<(Asker, &ClientRef)> {
-        let mut clients: Vec<_> = self.clients.iter().collect();
-        clients.sort_by_key(|(_, (_, queries))| Reverse(*queries));
-        clients.into_iter().map(|(asker, (client, _))| (*asker, client)).collect()
+    pub fn ranked(&self) -> Vec<(Asker, &Hit)> {
+        let mut clients: Vec<_> = self.clients.iter().map(|(asker, hit)| (*asker, hit)).collect();
+        clients.sort_by_key(|(_, hit)| Reverse(hit.queries));
+        clients
+    }
+
+    /// The client whose query failed last.
+    pub fn latest_client(&self) -> Option<Asker> {
+        self.clients.iter().max_by_key(|(_, hit)| hit.last).map(|(asker, _)| *asker)
+    }
+
+    /// Whether nearly all its queries were for names outside the cluster.
+    pub fn is_outside(&self) -> bool {
+        self.outside > 0 && self.outside * 10 >= self.queries * 9
+    }
+
+    /// How long after its latest query the case must go without another to be over. That is longer
+    /// than any pause that the fault has made, plus the time that a failure takes to be known.
+    pub fn quiet(&self, facts: &Facts) -> Duration {
+        let after_timeout = facts.settings.timeout + Duration::from_secs(1);
+        QUIET.max(after_timeout).max(self.lag + self.pause.mul_f64(1.5))
     }
 
     /// Whether the same traffic has done better since the last failure, and none has failed for a
-    /// while. That while is longer than the timeout, because a loss is known only after it.
+    /// while.
     pub fn has_recovered(&self, now: Time, facts: &Facts) -> bool {
-        let quiet = QUIET.max(facts.settings.timeout + Duration::from_secs(1));
-        now >= self.last_bad + quiet && self.last_good > self.last_bad
+        now >= self.last_bad + self.quiet(facts) && self.last_good > self.last_bad
+    }
+
+    /// Whether no client is left that failed lately and has not done better since.
+    pub fn each_client_has_recovered(&self, now: Time, facts: &Facts) -> bool {
+        self.clients.iter().all(|(asker, hit)| {
+            hit.last_good > hit.last || now >= hit.last + RELAPSE || !asker.exists(facts)
+        })
     }
 
     pub fn is_idle(&self, now: Time) -> bool {

@@ -1,49 +1,51 @@
-//! Keeps one rule's cases, and publishes each as a finding while it holds.
+//! Keeps one rule's cases, and decides where each of them stands.
 
 use std::{collections::BTreeMap, time::Duration};
 
 use super::{
-    case::{Asker, Case},
-    causes::Cause,
-    evidence::{Impact, MAX_AFFECTED},
-    finding::{Change, Finding, FindingState, Update},
+    case::{Asker, Case, IDLE, RELAPSE},
+    degree::{Failures, Gravity, Hurt},
+    evidence::Severity,
+    excuse::Excuse,
+    filed::FiledCase,
+    finding::Update,
     rule::{Brief, Clue, Rule, Scene, Standing},
+    traffic::Population,
     verdict::{Judged, Verdict},
 };
-use crate::{facts::BackendRef, wire::packet::Endpoint};
+use crate::{time::Time, wire::packet::Endpoint};
 
-/// Once one kind and reason has this many cases, further servers share a single case.
+/// Once one kind, reason and excuse has this many cases, further servers share a single case.
 const MAX_SERVERS: usize = 16;
-/// The same happens for every kind once all the rules together have this many cases.
+/// The same happens for every kind once all the rules together have this many cases. Excused queries
+/// get only half of that room, so that they can never take it from a fault.
 const MAX_CASES: usize = 256;
+/// A case that has just seen a success does not look for another one for this long.
+const RECOVERY_SPACING: Duration = Duration::from_millis(100);
 
-/// What the clues of one case agree in.
-type CaseKey<R> = (<R as Rule>::Reason, Option<Endpoint>, <R as Rule>::Detail);
-
-/// A case, and its finding if it has one.
-pub struct FiledCase {
-    pub case: Case,
-    pub published: Option<Update>,
-}
+/// What the failures that are counted together agree in.
+type Trouble<R> = (<R as Rule>::Reason, <R as Rule>::Detail, Option<Excuse>);
+/// What the clues of one case agree in: the trouble, and the server that is blamed for it.
+type CaseKey<R> = (Trouble<R>, Option<Endpoint>);
 
 #[derive(Default)]
 pub struct Casebook<R: Rule> {
     rule: R,
     cases: BTreeMap<CaseKey<R>, FiledCase>,
+    /// The failures of each trouble that is a matter of degree. They are counted across its cases,
+    /// because one workload's queries are spread over all the backends.
+    failures: BTreeMap<Trouble<R>, Failures>,
+    /// When the last failure of each fault that has lately resolved was sent.
+    resolved: BTreeMap<CaseKey<R>, Time>,
 }
 
 impl<R: Rule> Casebook<R> {
-    /// Shows a query to the rule and to its cases. The query is added to a case only if `is_news`.
+    /// Shows a query to the rule and to its cases.
     ///
     /// Whether it `FAILED` is a constant, so that a healthy query costs next to nothing in a rule that
     /// looks only at failures.
     #[inline]
-    pub fn observe<const FAILED: bool>(
-        &mut self,
-        judged: &Judged<'_>,
-        is_news: bool,
-        scene: &mut Scene<'_>,
-    ) {
+    pub fn observe<const FAILED: bool>(&mut self, judged: &Judged<'_>, scene: &mut Scene<'_>) {
         let clue = if FAILED {
             self.rule.observe_failure(judged, scene)
         } else {
@@ -52,7 +54,7 @@ impl<R: Rule> Casebook<R> {
         if !self.cases.is_empty() && judged.outcome.verdict() != Verdict::Unanswered {
             self.note_recovery(judged, clue.as_ref(), scene);
         }
-        if is_news && let Some(clue) = clue {
+        if let Some(clue) = clue.filter(|_| !judged.journey.counted) {
             self.add(clue, judged, scene);
         }
     }
@@ -63,34 +65,102 @@ impl<R: Rule> Casebook<R> {
         }
     }
 
+    /// Takes back a query that was counted as a silence, because its reply has come after all.
+    pub fn retract(&mut self, judged: &Judged<'_>, scene: &Scene<'_>) {
+        let Some(clue) = self.rule.observe_failure(judged, scene) else { return };
+        // If two cases could have counted it, taking it from the excused one can hide no fault.
+        for excuse in Excuse::ALL.map(Some).into_iter().chain([None]) {
+            let key = ((clue.reason, clue.detail.clone(), excuse), clue.server);
+            if self.cases.get_mut(&key).is_some_and(|filed| filed.case.retract(judged, scene.now)) {
+                if let Some(failures) = self.failures.get_mut(&key.0) {
+                    populations(judged, scene)
+                        .for_each(|it| failures.remove(it, judged.journey.sent));
+                }
+                return;
+            }
+        }
+    }
+
     pub fn expire(&mut self, scene: &Scene<'_>) {
-        self.rule.expire(scene.now, scene.facts);
+        let now = scene.now;
+        self.rule.expire(now, scene.facts);
+        self.failures.retain(|_, failures| failures.expire(now));
+        self.resolved.retain(|_, last_bad| now < *last_bad + RELAPSE * 2);
     }
 
     pub fn cases(&self) -> impl Iterator<Item = &FiledCase> {
         self.cases.values()
     }
 
+    pub fn cases_mut(&mut self) -> impl Iterator<Item = &mut FiledCase> {
+        self.cases.values_mut()
+    }
+
     /// Adds a query to the case that `clue` names, and opens that case if need be.
     pub fn add(&mut self, clue: Clue<R>, judged: &Judged<'_>, scene: &mut Scene<'_>) {
-        let mut key = (clue.reason, clue.server, clue.detail);
-        if !self.cases.contains_key(&key) {
-            let alike = self.cases.keys().filter(|(reason, ..)| *reason == clue.reason);
-            let is_crowded = alike.count() >= MAX_SERVERS;
-            if is_crowded && R::DETAIL_IS_UNBOUNDED {
-                return;
-            }
-            // Cluster DNS keeps a case of its own, so that noise about others cannot hide it.
-            let is_cluster_dns = scene.facts.is_cluster_dns(judged.journey.asked.to.ip);
-            if *scene.case_count >= MAX_CASES || (is_crowded && !is_cluster_dns) {
-                key.1 = None;
-            }
-        }
+        let gravity = R::gravity(clue.reason, &clue.detail);
+        let key = ((clue.reason, clue.detail, scene.excuse), clue.server);
+        let Some(key) = self.find_room(key, judged, scene) else { return };
+        let hurt = (gravity != Gravity::Certain).then(|| self.weigh(&key, gravity, judged, scene));
+        let earlier_failure = self.resolved.remove(&key);
         let filed = self.cases.entry(key).or_insert_with(|| {
             *scene.case_count += 1;
-            FiledCase { case: Case::new(judged, scene.now), published: None }
+            FiledCase::new(Case::new(judged, earlier_failure))
         });
-        filed.case.add(judged, clue.amount, scene.facts);
+        filed.case.add(judged, clue.amount, scene.now, scene.facts);
+        if let Some(hurt) = hurt.flatten() {
+            filed.case.note_hurt(hurt);
+        }
+    }
+
+    /// The key of the case that takes a clue, which is `key` itself unless there are too many.
+    fn find_room(
+        &self,
+        key: CaseKey<R>,
+        judged: &Judged<'_>,
+        scene: &Scene<'_>,
+    ) -> Option<CaseKey<R>> {
+        if self.cases.contains_key(&key) {
+            return Some(key);
+        }
+        let (trouble @ (reason, _, excuse), server) = &key;
+        let alike = self.cases.keys().filter(|((it, _, why), _)| (it, why) == (reason, excuse));
+        let is_crowded = alike.count() >= MAX_SERVERS;
+        // Cluster DNS keeps a case of its own, so that noise about others cannot hide it.
+        let is_cluster_dns = scene.facts.is_cluster_dns(judged.journey.asked.to.ip);
+        let room = if excuse.is_some() { MAX_CASES / 2 } else { MAX_CASES };
+        let must_share =
+            *scene.case_count >= room || (is_crowded && (excuse.is_some() || !is_cluster_dns));
+        (!is_crowded || !R::DETAIL_IS_UNBOUNDED)
+            .then(|| (trouble.clone(), server.filter(|_| !must_share)))
+    }
+
+    /// Counts a failure that is a matter of degree, and says whom it hurts, if anyone.
+    fn weigh(
+        &mut self,
+        key: &CaseKey<R>,
+        gravity: Gravity,
+        judged: &Judged<'_>,
+        scene: &Scene<'_>,
+    ) -> Option<Hurt> {
+        let failures = self.failures.entry(key.0.clone()).or_default();
+        populations(judged, scene).for_each(|it| failures.add(it, judged.journey.sent));
+        if gravity == Gravity::Minor || scene.excuse.is_some() {
+            return None;
+        }
+        // A workload that one backend hurts still loses the odd query to another, which is innocent.
+        let is_explained = || {
+            let mut hurting = self.cases.iter().filter(|(_, filed)| filed.case.hurt.is_some());
+            let has_hurt = self.cases.get(key).is_some_and(|filed| filed.case.hurt.is_some());
+            !has_hurt && hurting.any(|(other, _)| other.0 == key.0)
+        };
+        populations(judged, scene).find_map(|population| {
+            let is_path = matches!(population, Population::Path(_));
+            let share = failures.among(population, scene.traffic)?;
+            let is_narrowest = is_path || judged.backend.is_none();
+            let since = share.hurts_since(is_narrowest && gravity == Gravity::Silence)?;
+            (is_path || !is_explained()).then_some(Hurt { population, since, confirmed: scene.now })
+        })
     }
 
     /// Marks the cases whose traffic has just ended in another way than theirs did.
@@ -101,71 +171,132 @@ impl<R: Rule> Casebook<R> {
         scene: &mut Scene<'_>,
     ) {
         let sent = judged.journey.sent;
-        for (key, FiledCase { case, .. }) in &mut self.cases {
-            let (reason, server, detail) = key;
-            let is_own_case = clue.is_some_and(|clue| {
-                (&clue.reason, &clue.server, &clue.detail) == (reason, server, detail)
+        for (key, filed) in &mut self.cases {
+            let case = &filed.case;
+            let is_known =
+                case.last_good > case.last_bad && sent < case.last_good + RECOVERY_SPACING;
+            if is_known && !R::EACH_CLIENT_MUST_RECOVER {
+                continue;
+            }
+            let ((reason, detail, _), server) = key;
+            let is_own_trouble = clue.is_some_and(|clue| {
+                (&clue.reason, &clue.detail) == (reason, detail)
+                    && (clue.server == *server || server.is_none())
             });
-            let is_newer = sent > case.last_good.max(case.last_bad);
-            if !is_own_case && is_newer && R::is_same_traffic(&brief(key, case, scene), judged) {
-                case.last_good = sent;
+            if !is_own_trouble && R::is_same_traffic(&brief(key, filed, None, scene), judged) {
+                filed.case.note_success(Asker::of(judged.journey), sent);
             }
         }
     }
 
-    /// Opens, updates and resolves the findings of this rule's cases.
-    pub fn review(&mut self, scene: &mut Scene<'_>, publish: &mut dyn FnMut(&Update, Change)) {
-        let count_before = self.cases.len();
-        self.cases.retain(|key, FiledCase { case, published }| {
-            let mut brief = brief::<R>(key, case, scene);
-            let standing = standing(&mut brief, published.is_some());
-            let cause = (standing == Standing::Holds).then(|| R::conclude(&brief));
-            // A case can change its kind, as when loss turns out to be a blocked path.
-            let kind = cause.as_ref().map(Cause::kind);
-            if let Some(mut old) = published.take_if(|old| Some(old.finding.cause.kind()) != kind) {
-                old.finding.resolve(brief.facts.calendar.date(brief.now));
-                publish(&old, Change::State);
+    /// Brings the findings of this rule's cases up to date, and returns those that have resolved.
+    pub fn review(&mut self, scene: &mut Scene<'_>, resolved: &mut Vec<Update>) {
+        if let Some((clue, since)) = self.rule.observe_facts(scene) {
+            let key = ((clue.reason, clue.detail, None), clue.server);
+            self.cases.entry(key).or_insert_with(|| {
+                *scene.case_count += 1;
+                FiledCase::new(Case::without_queries(since, scene.facts))
+            });
+        }
+        let failures = &self.failures;
+        let is_over = |key: &CaseKey<R>, filed: &mut FiledCase| {
+            review_case::<R>(key, filed, failures.get(&key.0), scene) == Standing::Over
+        };
+        let ended: Vec<_> = self.cases.extract_if(.., is_over).collect();
+        *scene.case_count -= ended.len();
+        for (key, filed) in ended {
+            if filed.case.hurt.is_some() {
+                self.forget_failures(&key, &filed.case);
             }
-            if let Some(cause) = cause {
-                let (update, change) = refresh(published.take(), cause, &brief);
-                if let Some(change) = change {
-                    publish(&update, change);
-                }
-                *published = Some(update);
+            if filed.is_fault() && self.resolved.len() < MAX_CASES {
+                self.resolved.insert(key, filed.case.last_bad);
             }
-            standing != Standing::Over
-        });
-        *scene.case_count -= count_before - self.cases.len();
+            resolved.extend(filed.resolve(scene.facts.calendar.date(scene.now)));
+        }
+    }
+
+    /// Forgets the failures of a fault that has ended, or the next stray one would revive it.
+    fn forget_failures(&mut self, (trouble, _): &CaseKey<R>, ended: &Case) {
+        let hurting = self.cases.iter().filter(|((other, _), _)| other == trouble);
+        let still_hurt: Vec<_> =
+            hurting.filter_map(|(_, filed)| Some(filed.case.hurt?.population)).collect();
+        let own_path = Population::Path(ended.example.path());
+        if let Some(failures) = self.failures.get_mut(trouble) {
+            failures.forget(|population| {
+                let is_anothers_path = matches!(population, Population::Path(_))
+                    && population != own_path
+                    && !still_hurt.is_empty();
+                !is_anothers_path && !still_hurt.contains(&population)
+            });
+        }
     }
 }
 
+/// The populations that a query is part of: its path if it got as far as one, and its workload.
+fn populations(judged: &Judged<'_>, scene: &Scene<'_>) -> impl Iterator<Item = Population> {
+    // A query that vanished on its way to a Service has no path. The ones that are answered are
+    // counted for their backends, so it would seem that all of the Service's queries vanish.
+    let has_vanished = judged.outcome.verdict() == Verdict::Unanswered;
+    let has_path = judged.backend.is_some() || (judged.is_silence() && !has_vanished);
+    let path = has_path.then(|| Population::Path(judged.path()));
+    path.into_iter().chain(Population::workload_of(judged, scene.facts))
+}
+
 fn brief<'a, R: Rule>(
-    (reason, server, detail): &'a CaseKey<R>,
-    case: &'a Case,
+    ((reason, detail, excuse), server): &'a CaseKey<R>,
+    filed: &'a FiledCase,
+    failures: Option<&'a Failures>,
     scene: &'a mut Scene<'_>,
 ) -> Brief<'a, R> {
     Brief {
         reason: *reason,
         server: *server,
         detail,
-        case,
+        excuse: *excuse,
+        case: &filed.case,
+        is_published: filed.published.is_some(),
+        failures,
         now: scene.now,
         facts: scene.facts,
         paths: scene.paths,
-        answering: scene.answering,
+        traffic: scene.traffic,
     }
 }
 
-fn standing<R: Rule>(brief: &mut Brief<'_, R>, is_published: bool) -> Standing {
+/// Decides where one case stands, and opens or refreshes its finding if it holds.
+fn review_case<R: Rule>(
+    key: &CaseKey<R>,
+    filed: &mut FiledCase,
+    failures: Option<&Failures>,
+    scene: &mut Scene<'_>,
+) -> Standing {
+    let standing = standing(&mut brief::<R>(key, filed, failures, scene));
+    if standing != Standing::Holds {
+        return standing;
+    }
+    if filed.published.is_none()
+        && let Some(began) = R::began(&brief(key, filed, failures, scene))
+    {
+        filed.case.forget_before(began);
+    }
+    let brief = brief::<R>(key, filed, failures, scene);
+    let severity = if filed.is_fault() { Severity::Fault } else { severity(&brief) };
+    let conclusion = FiledCase::conclude(&brief, severity);
+    filed.refresh(conclusion);
+    standing
+}
+
+fn standing<R: Rule>(brief: &mut Brief<'_, R>) -> Standing {
     if let Some(standing) = R::overrule(brief) {
         return standing;
     }
-    let is_proven = R::is_proven(brief);
-    let has_ended =
-        brief.case.is_idle(brief.now) || brief.case.has_recovered(brief.now, brief.facts);
+    if brief.case.queries == 0 {
+        return Standing::Over;
+    }
+    let is_proven = brief.is_published || R::is_proven(brief);
     // After a stall, a case can be over by the time that it is first seen. It is still told once.
-    let is_untold = is_proven && !is_published;
-    if has_ended && !is_untold {
+    let is_untold = is_proven && !brief.is_published;
+    if has_ended(brief) && !is_untold {
         Standing::Over
     } else if is_proven {
         Standing::Holds
@@ -174,44 +305,29 @@ fn standing<R: Rule>(brief: &mut Brief<'_, R>, is_published: bool) -> Standing {
     }
 }
 
-/// The finding for a case as it stands now, and how it differs from the `old` one, if that matters.
-fn refresh<R: Rule>(
-    old: Option<Update>,
-    cause: Cause,
-    brief: &Brief<'_, R>,
-) -> (Update, Option<Change>) {
-    let time = brief.facts.calendar.date(brief.now);
-    let (impact, askers) = impact(brief);
-    let Some(old) = old else {
-        let finding = Finding::open(time, cause, impact);
-        return (Update { finding, askers }, Some(Change::State));
-    };
-    let gist = |cause: &Cause| (cause.confidence(), cause.particulars().scope);
-    let change = if gist(&old.finding.cause) != gist(&cause) {
-        Some(Change::State)
-    } else {
-        (askers.len() != old.askers.len()).then_some(Change::Clients)
-    };
-    let finding = Finding { id: old.finding.id, state: FindingState::Open, time, cause, impact };
-    (Update { finding, askers }, change)
+fn has_ended<R: Rule>(brief: &Brief<'_, R>) -> bool {
+    let Brief { case, now, facts, .. } = *brief;
+    let hurt = case.hurt.as_ref();
+    let population = hurt.map_or(Population::Path(case.example.path()), |hurt| hurt.population);
+    let has_recovered = case.has_recovered(now, facts)
+        && (!R::EACH_CLIENT_MUST_RECOVER || case.each_client_has_recovered(now, facts));
+    let Some(share) = brief.share_of(population) else { return case.is_idle(now) || has_recovered };
+    // A backend that has been replaced gets no more queries that could show it cured.
+    let was_replaced = matches!(population, Population::Path((server, _)) if facts.cluster.former(server.ip).is_some());
+    let has_passed = |hurt| share.has_subsided(hurt, now) || now >= share.last_failure() + IDLE;
+    case.is_idle(now)
+        || hurt.is_some_and(has_passed)
+        || (has_recovered && (was_replaced || share.is_cured(hurt)))
 }
 
-/// What a case has hit, and all the clients that its finding is about.
-fn impact<R: Rule>(brief: &Brief<'_, R>) -> (Impact, Vec<Asker>) {
-    let Brief { case, facts, .. } = *brief;
-    let mut clients = case.ranked();
-    clients.retain(|(asker, _)| R::involves(brief, *asker));
-    let named = || clients.iter().take(MAX_AFFECTED);
-    let impact = Impact {
-        node: facts.node.name.clone(),
-        nameserver: Some(case.example.nameserver.ip),
-        backend: case.example.backend.map(|backend| BackendRef::new(backend, facts)),
-        transport: Some(case.example.transport),
-        since: facts.calendar.date(case.since),
-        queries: case.queries,
-        clients: clients.len(),
-        affected: named().map(|(_, client)| (*client).clone()).collect(),
-        node_as_client: named().position(|(asker, _)| *asker == Asker::Node),
+fn severity<R: Rule>(brief: &Brief<'_, R>) -> Severity {
+    let hurts = match R::gravity(brief.reason, brief.detail) {
+        Gravity::Certain => true,
+        Gravity::Degree | Gravity::Silence | Gravity::Minor => brief.case.hurt.is_some(),
     };
-    (impact, clients.into_iter().map(|(asker, _)| asker).collect())
+    if hurts && brief.excuse.is_none() && !R::is_undecided(brief) {
+        Severity::Fault
+    } else {
+        Severity::Notice
+    }
 }

@@ -4,9 +4,9 @@ use std::{fmt, net::IpAddr, sync::Arc};
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
-use strum::Display;
+use strum::{Display, IntoStaticStr};
 
-use super::published::FindingRecord;
+use super::{links::Ties, published::FindingRecord, verdict::Leg};
 use crate::{
     correlate::Direction,
     facts::{BackendRef, ClientRef},
@@ -22,6 +22,7 @@ pub const MAX_AFFECTED: usize = 20;
 /// Evidence holds plain values and never a sentence. It travels from an agent to a command, which
 /// compares it with other nodes' evidence, and it is put into words last.
 pub trait Evidence {
+    /// The most that a finding of this kind can matter.
     const SEVERITY: Severity = Severity::Fault;
 
     /// Every word that [`Self::reason`] can return. A test checks each against the docs.
@@ -59,12 +60,16 @@ pub trait Evidence {
 }
 
 /// How much a finding matters, from the most to the least. Only a fault makes DNS unhealthy.
-#[derive(Clone, Copy, Debug, Deserialize, Eq, Ord, PartialEq, PartialOrd)]
+#[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
+#[derive(Deserialize, Serialize, Display, IntoStaticStr)]
 #[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
 pub enum Severity {
+    /// DNS is broken for someone, and an operator has something to mend.
     Fault,
-    /// Something real that is part of a healthy cluster's day. Only a newer agent says this.
+    /// Something real that is part of a healthy cluster's day, or one application's own mistake.
     Notice,
+    /// Something that could be better, although no query has failed for it.
     Advice,
 }
 
@@ -173,14 +178,27 @@ pub struct Impact {
     pub nameserver: Option<IpAddr>,
     pub backend: Option<BackendRef>,
     pub transport: Option<Transport>,
-    /// When the first of the queries was sent.
+    /// The leg of the client that was hit hardest.
+    pub leg: Option<Leg>,
+    /// When the first of the queries was sent, and when the latest was.
     pub since: Timestamp,
+    pub last_seen: Option<Timestamp>,
     pub queries: u64,
     pub clients: usize,
     /// Up to [`MAX_AFFECTED`] of the clients, with the hardest hit first.
     pub affected: Vec<ClientRef>,
     /// The place in `affected` of the node itself, if its own queries were hit.
     pub node_as_client: Option<usize>,
+    /// How many of the queries and the clients are those of other nodes, which count them too.
+    pub remote: RemoteImpact,
+    pub ties: Ties,
+}
+
+/// The part of an [`Impact`] that came to a resolver on this node from elsewhere.
+#[derive(Clone, Copy, Debug, Default, Deserialize, Serialize)]
+pub struct RemoteImpact {
+    pub queries: u64,
+    pub clients: usize,
 }
 
 impl Impact {

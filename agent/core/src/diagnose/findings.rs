@@ -1,27 +1,45 @@
 //! Shows each verdict to every rule, and keeps the list of what is open.
+//!
+//! A healthy query goes straight to the rules. A failure may first wait in [`Triage`], is then
+//! looked at for an [`Excuse`], and if it is a loss the [`PathTable`] says whether it is part of a
+//! block.
 
 use std::{collections::BTreeMap, time::Duration};
 
 use super::{
-    answering::Answering,
     case::QUIET,
     causes::{
         Casebooks, Cause,
         blind_spot::{BlindCode, BlindSpot},
+        error_answer,
         lost_in_network::NetworkLoss,
         path_blocked,
         wrong_nameserver::Misdirection,
     },
+    domains::{Domains, is_outside},
+    excuse::{Excuse, is_stray, may_be_the_domain},
+    filed::FiledCase,
     finding::{Change, Finding, Update},
-    paths::PathTable,
+    links::causes_of,
+    paths::{LossKind, Path, PathTable},
     rule::{Clue, Scene},
+    traffic::{QUICK, Traffic},
+    triage::{Awaited, LOSS_GRACE, OUTSIDE_GRACE, Triage},
     verdict::{Judged, Leg, Outcome},
 };
-use crate::{correlate::Journey, facts::Facts, time::Time, versions::Word};
+use crate::{
+    correlate::{Exit, Journey},
+    facts::Facts,
+    time::Time,
+    versions::Word,
+    wire::dns::ReplyStatus,
+};
 
 /// How often the cases are looked at again. A new case is looked at without waiting for that.
 const REVIEW: Duration = Duration::from_millis(100);
-/// How often the rules and the table of paths forget what has grown too old.
+/// How often causes are matched with symptoms while no finding changes.
+const RELINK: Duration = Duration::from_secs(1);
+/// How often the rules and the tables forget what has grown too old.
 const SWEEP: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
@@ -30,26 +48,35 @@ pub struct Findings {
     case_count: usize,
     blind_spots: BTreeMap<Word<BlindCode>, Finding>,
     paths: PathTable,
-    answering: Answering,
+    traffic: Traffic,
+    domains: Domains,
+    triage: Triage,
     next_review: Time,
+    next_link: Time,
     next_sweep: Time,
 }
 
 impl Findings {
     /// Takes in a query's verdict.
     pub fn observe(&mut self, judged: &Judged<'_>, now: Time, facts: &Facts) {
-        let is_news = path_blocked::follow(&mut self.paths, judged, now, facts);
+        let is_outside = is_outside(judged);
+        self.traffic.note(judged, is_outside, facts);
+        path_blocked::follow(&mut self.paths, judged, facts);
         if judged.outcome == Outcome::Ok {
-            self.answering.note(judged, facts);
-        }
-        self.with_scene(now, facts, |casebooks, scene| {
-            let is_news = is_news && !judged.journey.counted;
-            if judged.outcome.verdict().is_failure() {
-                casebooks.observe::<true>(judged, is_news, scene)
-            } else {
-                casebooks.observe::<false>(judged, is_news, scene)
+            if is_outside {
+                self.domains.answered(judged);
             }
-        });
+            let is_slow = judged.journey.reply_delay().is_some_and(|delay| delay >= QUICK);
+            let is_excused = is_slow && is_stray(judged, &self.traffic, facts);
+            self.admit(judged, is_excused.then_some(Excuse::Stray), now, facts);
+        } else if judged.journey.counted {
+            self.admit(judged, None, now, facts);
+        } else {
+            if may_be_the_domain(judged) && !is_stray(judged, &self.traffic, facts) {
+                self.domains.failed(judged);
+            }
+            self.consider(judged, now, facts);
+        }
     }
 
     /// Counts a query to a wrong nameserver at once, without waiting for the query to end.
@@ -63,27 +90,129 @@ impl Findings {
         journey.counted = true;
         let outcome = Outcome::WrongNameserver(reason);
         let judged = Judged { journey, leg: Leg::Client, backend: journey.backend(facts), outcome };
-        self.with_scene(now, facts, |casebooks, scene| {
+        self.with_scene(None, now, facts, |casebooks, scene| {
             casebooks.wrong_nameserver.add(Clue::against(journey.asked.to, reason), &judged, scene)
         });
     }
 
-    /// Takes in a reply that came at `now`, after its query had been given its record.
-    pub fn late(&mut self, journey: &Journey, now: Time, facts: &Facts) {
-        self.paths.late(journey, now, facts);
+    /// Takes in a reply that came at `now`, after its query had been given its record. It speaks for
+    /// that one query, which then counts as slow or as an error, and no longer as a silence.
+    pub fn late(&mut self, journey: &Journey, status: ReplyStatus, now: Time, facts: &Facts) {
+        self.paths.late(journey, facts);
         let latency = now.since(journey.sent);
         // A query can get its record early, as when one copy of it is dropped.
-        if latency < facts.settings.timeout {
+        if latency < facts.settings.timeout || journey.counted {
             return;
         }
         let judged = Judged {
             journey,
             leg: Leg::of(journey, facts),
             backend: Some(journey.forwarded.unwrap_or(journey.asked).to),
-            outcome: Outcome::LostInNetwork(NetworkLoss::NoReply),
+            outcome: error_answer::judge(status),
         };
-        self.with_scene(now, facts, |casebooks, scene| {
+        if self.triage.answered_late(&judged, now).is_none() {
+            self.with_scene(None, now, facts, |casebooks, scene| {
+                for outcome in Outcome::SILENCES {
+                    casebooks.retract(&Judged { outcome, ..judged }, scene);
+                }
+            });
+        }
+        if judged.outcome != Outcome::Ok {
+            return self.consider(&judged, now, facts);
+        }
+        self.domains.answered(&judged);
+        self.traffic.answered_late(&judged, latency, is_outside(&judged));
+        let excuse = is_stray(&judged, &self.traffic, facts).then_some(Excuse::Stray);
+        self.with_scene(excuse, now, facts, |casebooks, scene| {
             casebooks.observe_late(&judged, latency, scene)
+        });
+    }
+
+    /// Lets a failure wait if what happens next may change its meaning, and otherwise weighs it.
+    fn consider(&mut self, judged: &Judged<'_>, now: Time, facts: &Facts) {
+        let sent = judged.journey.sent;
+        // A path that has gone quite silent needs no comparison of names, and must not wait for one.
+        let may_be_blocked = judged.is_silence()
+            && matches!(judged.journey.exit, Some(Exit::Uplink(_)))
+            && self.traffic.paths_to(judged.destination()).all(|path| path.answered <= sent);
+        let compared = (may_be_the_domain(judged) && !may_be_blocked).then(|| now + OUTSIDE_GRACE);
+        let answered = self.triage.expected_reply(judged, now).filter(|_| judged.is_silence());
+        let is_held = compared
+            .max(answered)
+            .is_some_and(|due| due > now && self.triage.hold(judged, Awaited::Reply, due));
+        if !is_held {
+            self.weigh(judged, now, facts);
+        }
+    }
+
+    /// Decides whether a failure is excused, part of a blocked path, or simply what it seems.
+    fn weigh(&mut self, judged: &Judged<'_>, now: Time, facts: &Facts) {
+        let excuse = Excuse::of(judged, &mut self.domains, &self.traffic, facts);
+        if excuse.is_some() || judged.outcome != Outcome::LostInNetwork(NetworkLoss::NoReply) {
+            return self.admit(judged, excuse, now, facts);
+        }
+        let could_be_filtered = path_blocked::could_be_filtered(judged, facts);
+        match self.paths.lost(judged.journey, could_be_filtered, facts) {
+            LossKind::Refused => {}
+            LossKind::Blocked => self.count_as_blocked(judged, now, facts),
+            LossKind::Random => self.admit(judged, None, now, facts),
+            LossKind::Suspicious => {
+                let is_blocked = self.paths.get(judged.path()).and_then(Path::block).is_some();
+                if !is_blocked {
+                    self.count_as_blocked(judged, now, facts);
+                }
+                let awaited = if is_blocked { Awaited::WiderBlock } else { Awaited::Block };
+                let grace = if is_outside(judged) { OUTSIDE_GRACE } else { LOSS_GRACE };
+                if !self.triage.hold(judged, awaited, now + grace) {
+                    self.admit(judged, None, now, facts);
+                }
+            }
+        }
+    }
+
+    /// Goes on with the failures whose wait is over.
+    fn release_due(&mut self, now: Time, facts: &Facts) {
+        for waiting in self.triage.take_due(now) {
+            let judged = waiting.judged();
+            match (waiting.awaited, self.paths.reconsider(judged.journey)) {
+                (Awaited::Reply, _) => self.weigh(&judged, now, facts),
+                (Awaited::WiderBlock, LossKind::Blocked) => {
+                    self.count_as_blocked(&judged, now, facts)
+                }
+                (_, LossKind::Blocked | LossKind::Refused) => {}
+                (_, LossKind::Suspicious | LossKind::Random) => {
+                    self.admit(&judged, None, now, facts)
+                }
+            }
+        }
+    }
+
+    /// Weighs the errors that are still waiting when capture ends. The silences are left out,
+    /// because the replies that would explain them can no longer be seen.
+    pub fn stop(&mut self, now: Time, facts: &Facts) {
+        for waiting in self.triage.take_due(Time::NEVER) {
+            let judged = waiting.judged();
+            if !judged.is_silence() {
+                self.weigh(&judged, now, facts);
+            }
+        }
+        self.review_soon();
+    }
+
+    /// Shows a query to every rule.
+    fn admit(&mut self, judged: &Judged<'_>, excuse: Option<Excuse>, now: Time, facts: &Facts) {
+        self.with_scene(excuse, now, facts, |casebooks, scene| {
+            if judged.outcome.verdict().is_failure() {
+                casebooks.observe::<true>(judged, scene)
+            } else {
+                casebooks.observe::<false>(judged, scene)
+            }
+        });
+    }
+
+    fn count_as_blocked(&mut self, judged: &Judged<'_>, now: Time, facts: &Facts) {
+        self.with_scene(None, now, facts, |casebooks, scene| {
+            casebooks.path_blocked.add(path_blocked::clue(judged), judged, scene)
         });
     }
 
@@ -97,17 +226,43 @@ impl Findings {
         if now >= self.next_sweep {
             self.next_sweep = now + SWEEP;
             self.paths.expire(now, facts);
-            self.with_scene(now, facts, |casebooks, scene| casebooks.expire(scene));
+            self.traffic.expire(now, facts);
+            self.domains.expire(now);
+            self.triage.expire(now);
+            self.with_scene(None, now, facts, |casebooks, scene| casebooks.expire(scene));
         }
-        if now >= self.next_review {
-            self.next_review = now + REVIEW;
-            self.with_scene(now, facts, |casebooks, scene| casebooks.review(scene, &mut publish));
+        if now < self.next_review {
+            return;
+        }
+        self.release_due(now, facts);
+        self.paths.assess(now, facts);
+        let mut resolved = Vec::new();
+        self.with_scene(None, now, facts, |casebooks, scene| {
+            casebooks.review(scene, &mut resolved)
+        });
+        self.next_review = now + REVIEW;
+        resolved.iter().for_each(|update| publish(update, Change::State));
+
+        let mut open = self.casebooks.cases_mut();
+        open.retain(|filed| filed.published.is_some());
+        let has_news = open.iter().any(|filed| filed.news == Some(Change::State));
+        if has_news || !resolved.is_empty() || now >= self.next_link {
+            self.next_link = now + RELINK;
+            link(&mut open);
+        }
+        // A reader hears of a cause before its symptoms name it.
+        open.sort_by_key(|filed| filed.is_symptom());
+        for filed in open {
+            if let Some((update, change)) = filed.published.as_ref().zip(filed.news.take()) {
+                publish(update, change);
+            }
         }
     }
 
     /// Lets `work` use the casebooks. If it opens a case, a review is brought forward.
     fn with_scene(
         &mut self,
+        excuse: Option<Excuse>,
         now: Time,
         facts: &Facts,
         work: impl FnOnce(&mut Casebooks, &mut Scene<'_>),
@@ -117,7 +272,8 @@ impl Findings {
             now,
             facts,
             paths: &mut self.paths,
-            answering: &self.answering,
+            traffic: &self.traffic,
+            excuse,
             case_count: &mut self.case_count,
         };
         work(&mut self.casebooks, &mut scene);
@@ -173,10 +329,18 @@ impl Findings {
         self.casebooks.cases().filter_map(|filed| filed.published.as_ref())
     }
 
-    /// Whether some case awaits a decision that is due soon.
+    /// Whether some failure or case awaits a decision that is due soon.
     pub fn is_busy(&self, now: Time, facts: &Facts) -> bool {
-        let longest_wait = facts.settings.timeout + QUIET;
-        self.case_count > 0
-            && self.casebooks.cases().any(|filed| now < filed.case.last_bad + longest_wait)
+        let is_fresh =
+            |filed: &FiledCase| now < filed.case.last_bad + facts.settings.timeout + QUIET;
+        !self.triage.is_empty() || (self.case_count > 0 && self.casebooks.cases().any(is_fresh))
     }
+}
+
+/// Tells each of the open findings which other one is its cause, if any is.
+fn link(open: &mut [&mut FiledCase]) {
+    let (ids, outlines): (Vec<_>, Vec<_>) = open.iter().filter_map(|filed| filed.outline()).unzip();
+    let id_of = |cause: Option<usize>| Some(ids[cause?].to_string());
+    let causes: Vec<_> = causes_of(&outlines).into_iter().map(id_of).collect();
+    open.iter_mut().zip(causes).for_each(|(filed, cause)| filed.link(cause));
 }

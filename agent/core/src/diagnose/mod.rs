@@ -6,16 +6,23 @@
 //! Both steps only drive what the files in [`causes`] say. `docs/contributing.md` shows how to add
 //! one of those.
 
-mod answering;
 mod case;
 mod casebook;
 pub mod causes;
+mod degree;
+mod domains;
 mod evidence;
+mod excuse;
+mod filed;
 mod finding;
 mod findings;
+mod links;
 mod paths;
 mod published;
 mod rule;
+mod tally;
+mod traffic;
+mod triage;
 mod verdict;
 
 pub use case::Asker;
@@ -23,8 +30,10 @@ pub use causes::{
     Cause, Kind,
     blind_spot::{BlindCode, BlindSpot},
 };
-pub use evidence::{BlockScope, Confidence, Impact, MAX_AFFECTED, Severity, Words};
+pub use evidence::{BlockScope, Confidence, Impact, MAX_AFFECTED, RemoteImpact, Severity, Words};
+pub use excuse::Excuse;
 pub use finding::{Change, Finding, FindingState, Update};
 pub use findings::Findings;
+pub use links::{Outline, Ties, causes_of};
 pub use published::{FindingRecord, ReportedFinding, microseconds};
 pub use verdict::{Judged, Leg, NoVerdict, Outcome, Verdict, judge};

@@ -9,8 +9,10 @@ use serde_json::Value;
 
 use super::{
     causes::{Cause, Kind},
-    evidence::{BlockScope, Confidence, Impact, Severity, Subject, Words},
-    finding::{Finding, FindingState},
+    evidence::{BlockScope, Confidence, Impact, RemoteImpact, Severity, Subject, Words},
+    finding::{Finding, FindingState, words_for},
+    links::{Outline, Ties},
+    verdict::Leg,
 };
 use crate::{
     correlate::Direction,
@@ -22,6 +24,7 @@ use crate::{
 
 /// A finding in words, which an agent of any version may have written.
 #[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
+#[serde(remote = "Self")]
 pub struct FindingRecord {
     #[serde(serialize_with = "microseconds")]
     pub time: Timestamp,
@@ -29,6 +32,10 @@ pub struct FindingRecord {
     pub state: Word<FindingState>,
     pub kind: Word<Kind>,
     pub reason: Option<String>,
+    /// An older agent states none. Its record is given that of its kind when it is read.
+    pub severity: Option<Word<Severity>>,
+    /// The ID of the finding that this one is only a symptom of.
+    pub caused_by: Option<String>,
     pub confidence: Word<Confidence>,
     pub node: Option<Arc<str>>,
     pub nameserver: Option<IpAddr>,
@@ -39,9 +46,14 @@ pub struct FindingRecord {
     pub scope: Option<Word<BlockScope>>,
     /// The share of queries that were lost, on a path that loses only some.
     pub loss_rate: Option<f64>,
+    /// The leg of the client that it hit most often.
+    pub leg: Option<Word<Leg>>,
     /// When its first query was sent.
     #[serde(serialize_with = "microseconds")]
     pub since: Timestamp,
+    /// When its latest query was sent.
+    #[serde(serialize_with = "microseconds_or_null")]
+    pub last_seen: Option<Timestamp>,
     pub queries: u64,
     pub clients: usize,
     /// The clients that it hit most often.
@@ -50,6 +62,22 @@ pub struct FindingRecord {
     pub next_step: String,
     #[serde(flatten)]
     pub extra: ExtraFields,
+}
+
+impl<'de> Deserialize<'de> for FindingRecord {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        // With `remote = "Self"`, this is the derived function and not the trait's.
+        let mut record = Self::deserialize(deserializer)?;
+        let of_its_kind = record.kind.known().map_or(Severity::Fault, Kind::severity);
+        record.severity.get_or_insert(of_its_kind.into());
+        Ok(record)
+    }
+}
+
+impl Serialize for FindingRecord {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        Self::serialize(self, serializer)
+    }
 }
 
 impl FindingRecord {
@@ -62,6 +90,8 @@ impl FindingRecord {
             state: FindingState::Open.into(),
             kind: kind.into(),
             reason: Some(reason.into()),
+            severity: Some(kind.severity().into()),
+            caused_by: None,
             confidence: Confidence::Observed.into(),
             node: None,
             nameserver: None,
@@ -71,7 +101,9 @@ impl FindingRecord {
             drop_reason: None,
             scope: None,
             loss_rate: None,
+            leg: None,
             since: time,
+            last_seen: None,
             queries: 0,
             clients: 0,
             affected: Vec::new(),
@@ -95,18 +127,32 @@ impl FindingRecord {
         self.state != FindingState::Resolved
     }
 
-    /// How much the finding matters. A newer agent may say so itself. Whatever this version cannot
-    /// read counts as a fault, because calling it harmless could hide an outage.
+    /// How much the finding matters. A word that this version does not know counts as a fault,
+    /// because calling it harmless could hide an outage.
     pub fn severity(&self) -> Severity {
-        let severity = match self.extra.0.get("severity") {
-            Some(stated) => Severity::deserialize(stated).ok(),
-            None => self.kind.known().map(Kind::severity),
-        };
-        severity.unwrap_or(Severity::Fault)
+        self.severity.as_ref().and_then(Word::known).unwrap_or(Severity::Fault)
     }
 
     pub fn is_fault(&self) -> bool {
         self.severity() == Severity::Fault
+    }
+
+    /// The finding as it is compared with others, given the `nodes` that have it.
+    pub fn outline<'a>(&'a self, nodes: Vec<&'a str>, ties: Ties) -> Outline<'a> {
+        Outline {
+            kind: self.kind.known(),
+            reason: self.reason.as_deref(),
+            severity: self.severity(),
+            nodes,
+            leg: self.leg.as_ref().and_then(Word::known),
+            backend: self.backend.as_ref().map(|backend| backend.ip),
+            transport: self.transport.as_ref().and_then(Word::known),
+            scope: self.scope.as_ref().and_then(Word::known),
+            since: self.since,
+            told: self.since,
+            until: (!self.is_open()).then_some(self.time),
+            ties,
+        }
     }
 }
 
@@ -128,16 +174,23 @@ struct ReportedEvidence {
     #[serde(default, deserialize_with = "if_understood")]
     cause: Option<Cause>,
     node_as_client: Option<usize>,
+    #[serde(default)]
+    remote: RemoteImpact,
+    #[serde(default, deserialize_with = "if_understood")]
+    ties: Option<Ties>,
 }
 
 impl From<&Finding> for ReportedFinding {
     fn from(finding: &Finding) -> Self {
         let record = finding.record();
+        let excuse = finding.impact.ties.excuse.map_or("", Into::into);
         let evidence = ReportedEvidence {
             subject: finding.cause.kind().subject(&record),
-            variant: finding.cause.variant().into(),
+            variant: [finding.cause.variant(), excuse].concat(),
             cause: Some(finding.cause.clone()),
             node_as_client: finding.impact.node_as_client,
+            remote: finding.impact.remote,
+            ties: Some(finding.impact.ties.clone()),
         };
         Self { record, evidence: Some(evidence) }
     }
@@ -160,20 +213,54 @@ impl ReportedFinding {
         self.words_from_evidence().filter(agree).unwrap_or_else(|| Words::new(message, next_step))
     }
 
+    /// The finding's words if it is, or is not, another's symptom, whatever its own node thought.
+    pub fn words_as(&self, is_symptom: bool) -> Words {
+        let words = self.words();
+        let is_understood = self.words_from_evidence().is_some_and(|it| it.seen == words.seen);
+        self.evidence_in_words(is_symptom).filter(|_| is_understood).unwrap_or(words)
+    }
+
     pub(crate) fn words_from_evidence(&self) -> Option<Words> {
+        self.evidence_in_words(self.record.caused_by.is_some())
+    }
+
+    fn evidence_in_words(&self, is_symptom: bool) -> Option<Words> {
         let record = &self.record;
         let evidence = self.evidence.as_ref()?;
-        Some(evidence.cause.as_ref()?.words(&Impact {
+        let impact = Impact {
             node: record.node.clone(),
             nameserver: record.nameserver,
             backend: record.backend.clone(),
             transport: record.transport.as_ref().and_then(Word::known),
+            leg: record.leg.as_ref().and_then(Word::known),
             since: record.since,
+            last_seen: record.last_seen,
             queries: record.queries,
             clients: record.clients,
             affected: record.affected.clone(),
             node_as_client: evidence.node_as_client,
-        }))
+            remote: evidence.remote,
+            ties: self.ties(),
+        };
+        Some(words_for(evidence.cause.as_ref()?, &impact, is_symptom))
+    }
+
+    /// The evidence behind the words, if the agent sent some that this version can read.
+    pub fn cause(&self) -> Option<&Cause> {
+        self.evidence.as_ref()?.cause.as_ref()
+    }
+
+    /// How much of the finding's counts came from other nodes, which count it too.
+    pub fn remote(&self) -> RemoteImpact {
+        self.evidence.as_ref().map(|evidence| evidence.remote).unwrap_or_default()
+    }
+
+    /// What ties the finding to others. An older agent's record shows only whether it is about a
+    /// DNS pod.
+    pub fn ties(&self) -> Ties {
+        let stated = self.evidence.as_ref().and_then(|evidence| evidence.ties.clone());
+        let is_cluster_dns = self.record.backend.as_ref().is_some_and(|it| it.pod.is_some());
+        stated.unwrap_or(Ties { is_cluster_dns, ..Ties::default() })
     }
 
     /// What the finding is about.
@@ -222,6 +309,13 @@ fn if_understood<'de, D: Deserializer<'de>, T: DeserializeOwned>(
 pub(super) fn finding_id(time: Timestamp, node: &Option<Arc<str>>, message: &str) -> String {
     let digest = foldhash::quality::FixedState::default().hash_one((time, node, message));
     format!("{:08x}", digest as u32)
+}
+
+fn microseconds_or_null<S: Serializer>(
+    time: &Option<Timestamp>,
+    serializer: S,
+) -> Result<S::Ok, S::Error> {
+    time.map(|time| format!("{time:.6}")).serialize(serializer)
 }
 
 /// Writes a time with six decimals, so that all times have one width and sort as text.

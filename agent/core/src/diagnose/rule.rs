@@ -3,11 +3,14 @@
 use std::time::Duration;
 
 use super::{
-    answering::Answering,
     case::{Asker, Case},
     causes::Cause,
+    degree::{FailureShare, Failures, Gravity},
     evidence::Blamed,
+    excuse::Excuse,
     paths::PathTable,
+    traffic::{Population, Traffic},
+    triage::LOSS_GRACE,
     verdict::Judged,
 };
 use crate::{
@@ -31,6 +34,15 @@ pub trait Rule: Default + Sized {
     /// has its share of cases.
     const DETAIL_IS_UNBOUNDED: bool = false;
 
+    /// Whether the cause can be mended for one client and remain for another. If so, one client's
+    /// recovery does not end the case.
+    const EACH_CLIENT_MUST_RECOVER: bool = false;
+
+    /// Says how failures for this reason become a fault.
+    fn gravity(_reason: Self::Reason, _detail: &Self::Detail) -> Gravity {
+        Gravity::Certain
+    }
+
     /// Looks at a query whose verdict is a failure.
     fn observe_failure(&mut self, _judged: &Judged<'_>, _scene: &Scene<'_>) -> Option<Clue<Self>> {
         None
@@ -41,8 +53,14 @@ pub trait Rule: Default + Sized {
         None
     }
 
-    /// Looks at a query whose reply came after the timeout, `latency` after it was sent.
+    /// Looks at a query whose good reply came after the timeout, `latency` after it was sent.
     fn observe_late(&mut self, _judged: &Judged<'_>, _latency: Duration) -> Option<Clue<Self>> {
+        None
+    }
+
+    /// Looks for its cause in the facts alone, and says since when it has been there. The rule must
+    /// then say in [`Self::overrule`] for how long the case holds.
+    fn observe_facts(&mut self, _scene: &Scene<'_>) -> Option<(Clue<Self>, Time)> {
         None
     }
 
@@ -54,6 +72,16 @@ pub trait Rule: Default + Sized {
         true
     }
 
+    /// Whether a proven case may yet turn out to be harmless. It is only a notice until then.
+    fn is_undecided(_brief: &Brief<'_, Self>) -> bool {
+        false
+    }
+
+    /// When the trouble began, if the case may have counted unrelated queries before that.
+    fn began(_brief: &Brief<'_, Self>) -> Option<Time> {
+        None
+    }
+
     /// Says where the case stands, for a rule that knows more than the case's own counts show.
     fn overrule(_brief: &mut Brief<'_, Self>) -> Option<Standing> {
         None
@@ -62,7 +90,7 @@ pub trait Rule: Default + Sized {
     /// Whether `judged`, which ended in another way, is the same traffic as the case's. Only such
     /// traffic can show that the fault has gone.
     fn is_same_traffic(brief: &Brief<'_, Self>, judged: &Judged<'_>) -> bool {
-        brief.is_same_path(judged)
+        brief.is_answer_on_same_path(judged)
     }
 
     /// Whether the finding is about this one of the case's clients.
@@ -108,7 +136,9 @@ pub struct Scene<'a> {
     pub now: Time,
     pub facts: &'a Facts,
     pub paths: &'a mut PathTable,
-    pub answering: &'a Answering,
+    pub traffic: &'a Traffic,
+    /// The excuse of the query that is being looked at, if it has one.
+    pub excuse: Option<Excuse>,
     /// How many cases all the rules have together.
     pub case_count: &'a mut usize,
 }
@@ -119,14 +149,37 @@ pub struct Brief<'a, R: Rule> {
     /// The server that the case blames. It is `None` if the clues named none, or too many.
     pub server: Option<Endpoint>,
     pub detail: &'a R::Detail,
+    pub excuse: Option<Excuse>,
     pub case: &'a Case,
+    /// Whether the case is an open finding already.
+    pub is_published: bool,
+    /// The failures for its reason, if those are a matter of degree.
+    pub failures: Option<&'a Failures>,
     pub now: Time,
     pub facts: &'a Facts,
     pub paths: &'a mut PathTable,
-    pub answering: &'a Answering,
+    pub traffic: &'a Traffic,
 }
 
 impl<R: Rule> Brief<'_, R> {
+    /// The failures that the case's reason has dealt to a population, beside all its queries.
+    pub fn share_of(&self, population: Population) -> Option<FailureShare<'_>> {
+        self.failures?.among(population, self.traffic)
+    }
+
+    /// The same for the path that the case's latest query took.
+    pub fn share_of_path(&self) -> Option<FailureShare<'_>> {
+        self.share_of(Population::Path(self.case.example.path()))
+    }
+
+    /// Whether a silence has lasted long enough for a late reply or a block to have explained it.
+    pub fn silence_has_settled(&self) -> bool {
+        let timeout = self.facts.settings.timeout;
+        let timed_out = self.case.since + timeout;
+        // While late replies keep coming the others may yet get theirs, but not for ever.
+        self.now >= self.case.retracted.clamp(timed_out, timed_out + timeout) + LOSS_GRACE
+    }
+
     /// The server that the case blames, with its names.
     pub fn blamed(&self) -> Blamed {
         match self.server {
@@ -145,13 +198,12 @@ impl<R: Rule> Brief<'_, R> {
         self.server.is_some_and(|server| self.facts.cluster.former(server.ip).is_some())
     }
 
-    /// Whether `judged` went to the case's backend, or to its Service if that backend was replaced.
-    pub fn is_same_path(&self, judged: &Judged<'_>) -> bool {
-        if self.server_was_replaced() {
-            self.case.has_same_nameserver(judged)
-        } else {
-            self.case.has_same_backend(judged)
-        }
+    /// Whether `judged` got a reply from the case's backend, or from its Service if that backend
+    /// was replaced.
+    pub fn is_answer_on_same_path(&self, judged: &Judged<'_>) -> bool {
+        let is_by_successor =
+            || self.case.has_same_nameserver(judged) && self.server_was_replaced();
+        judged.journey.reply.is_some() && (self.case.has_same_backend(judged) || is_by_successor())
     }
 
     /// Whether `judged` is one of the case's clients asking the case's nameserver again.

@@ -14,14 +14,14 @@ use super::causes::{
     error_answer::{self, ErrorCode},
     lost_in_network::{self, NetworkLoss},
     resolver_unavailable::{self, Unavailability},
-    service_not_programmed, stale_backend,
+    service_not_programmed, stale_backend, unanswered,
     wrong_nameserver::{self, Misdirection},
 };
 use crate::{
     correlate::{Direction, Ending, Exit, Journey, Origin, Refusal, Reply, Stage},
     facts::{DnsService, Facts},
     time::Time,
-    wire::packet::Endpoint,
+    wire::packet::{Endpoint, Transport},
 };
 
 /// How far apart two sightings of one packet can be, such as its last hook and its drop.
@@ -68,6 +68,13 @@ pub enum Outcome {
 }
 
 impl Outcome {
+    /// The outcomes that a late reply can still prove wrong.
+    pub const SILENCES: [Self; 3] = [
+        Self::LostInNetwork(NetworkLoss::NoReply),
+        Self::ResolverUnavailable(Unavailability::Silent),
+        Self::Unanswered(NoVerdict::NoVisibility),
+    ];
+
     pub fn verdict(self) -> Verdict {
         match self {
             Self::Ok => Verdict::Ok,
@@ -163,6 +170,16 @@ impl Judged<'_> {
         self.backend.unwrap_or(self.journey.asked.to)
     }
 
+    /// The server and the transport that the query went to.
+    pub fn path(&self) -> (Endpoint, Transport) {
+        (self.destination(), self.journey.transport)
+    }
+
+    /// Whether nothing at all came back, and nothing was seen that says why.
+    pub fn is_silence(&self) -> bool {
+        Outcome::SILENCES.contains(&self.outcome)
+    }
+
     /// Whether it was the query or its reply that this node dropped, if that is the verdict.
     pub fn direction(&self) -> Option<Direction> {
         // A send that found no route has no packet, and so no drop to read the direction from.
@@ -248,7 +265,7 @@ impl Ended<'_> {
         if self.may_have_missed_the_drop_of(reply) {
             return Outcome::Unanswered(NoVerdict::CaptureLoss);
         }
-        bad_reply::judge(self, reply).or_else(|| error_answer::judge(reply)).unwrap_or(Outcome::Ok)
+        bad_reply::judge(self, reply).unwrap_or_else(|| error_answer::judge(reply.status))
     }
 
     /// These verdicts rest on a packet not being seen, so they need a clear view of the whole path.
@@ -257,6 +274,7 @@ impl Ended<'_> {
             return Outcome::Unanswered(reason);
         }
         resolver_unavailable::judge_silence(self)
+            .or_else(|| dropped_on_node::judge_silence(self))
             .or_else(|| service_not_programmed::judge(self))
             .or_else(|| lost_in_network::judge(self))
             .unwrap_or(Outcome::Unanswered(NoVerdict::NoVisibility))
@@ -321,13 +339,6 @@ impl Ended<'_> {
     /// Why the lack of a reply proves nothing, if there is such a reason.
     fn gap_in_view(&self) -> Option<NoVerdict> {
         let Self { journey, facts, ending, now, .. } = *self;
-        let client_is_hidden = match journey.origin {
-            Origin::Pod(pod) => {
-                facts.pods.get(&pod).is_none_or(|pod| journey.sent < pod.hidden_until)
-            }
-            Origin::Unseen | Origin::File => true,
-            Origin::Node | Origin::Network => false,
-        };
         // The event that was lost may be the query's own entry, just before its first sighting.
         let events_were_lost = self.events_were_lost(journey.sent.before(DROP_LAG), now);
         let resolver_has_gone = matches!(journey.exit, Some(Exit::Pod(pod)) if !facts.exists(pod));
@@ -340,7 +351,7 @@ impl Ended<'_> {
             Some(NoVerdict::CaptureLoss)
         } else if self.client_has_gone() || journey.refusal == Some(Refusal::HungUp) {
             Some(NoVerdict::Stopped)
-        } else if client_is_hidden {
+        } else if unanswered::client_is_hidden(journey, facts) {
             Some(NoVerdict::NoVisibility)
         } else {
             resolver_has_gone.then_some(NoVerdict::Stopped)

@@ -5,7 +5,6 @@
 
 #[cfg(test)]
 mod matching;
-
 #[cfg(test)]
 mod simulation;
 #[cfg(test)]
@@ -118,7 +117,7 @@ impl Engine {
         let now = *now;
         for (handle, time, status) in self.late.drain(..) {
             if let Some(journey) = correlator.journey(handle) {
-                findings.late(journey, time, facts);
+                findings.late(journey, status, time, facts);
                 sink.late_reply(journey, time, status, facts);
                 correlator.forget(handle);
             }
@@ -144,7 +143,7 @@ impl Engine {
         let Self { facts, findings, correlator, now, .. } = self;
         correlator
             .stop(*now, |journey, ending| conclude(journey, ending, *now, facts, findings, sink));
-        findings.review_soon();
+        findings.stop(*now, facts);
         findings.review(*now, facts, |update, change| sink.finding(update, change, facts));
     }
 

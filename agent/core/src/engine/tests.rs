@@ -9,6 +9,7 @@ use crate::{
         build::{self, endpoint},
         rig::*,
     },
+    wire::packet::{Endpoint, Route},
 };
 
 const NOTHING: [&str; 0] = [];
@@ -65,7 +66,7 @@ fn two_flows_or_one_flow_many_times_are_no_block() {
         rig.see(OUT, &sent.packet(sent.forwarded));
     }
     rig.wait(ms(8000));
-    assert_eq!(rig.news(), ["+lost_in_network/no_reply"]);
+    assert_eq!(rig.news(), ["~lost_in_network/no_reply", "+lost_in_network/no_reply"]);
 }
 
 #[test]
@@ -103,7 +104,7 @@ fn a_resolver_that_stays_slow_is_not_blocked_again() {
         rig.wait(ms(100));
     }
     assert_eq!(rig.heard.late, 240);
-    assert_eq!(rig.news(), ["+path_blocked", "-path_blocked", "+slow_resolver"]);
+    assert_eq!(rig.news(), ["+path_blocked", "-path_blocked", "~slow_resolver", "+slow_resolver"]);
 }
 
 #[test]
@@ -144,7 +145,7 @@ fn a_rising_allowance_explains_loss_and_no_security_group_is_blamed() {
         (0..12).for_each(|n| _ = rig.ask_of(if n < 9 { 7 } else { 3 }, server, server));
         rig.wait(ms(7000));
         let message = rig.heard.findings[0].record().message;
-        assert_eq!(rig.news(), ["+allowance_exceeded", "+lost_in_network/no_reply"]);
+        assert_eq!(rig.news(), ["+allowance_exceeded", "+lost_in_network/no_reply <"]);
         assert!(
             message.contains(&counter.to_string())
                 && message.ends_with("10.0.1.7 (9 queries) and 10.0.1.3 (3 queries)"),
@@ -201,4 +202,33 @@ fn a_flood_is_shed_and_leaves_room_for_its_neighbour() {
     let verdicts = rig.verdicts();
     assert_eq!((verdicts[0].as_str(), verdicts.len() + shed), ("ok", 100_001));
     assert!(shed > 0 && rig.engine.findings.open().count() == 17);
+}
+
+#[test]
+fn one_rule_that_blocks_sixty_backends_is_one_cause() {
+    let mut rig = Rig::default();
+    for n in 0..1200 {
+        rig.ask_of(n % 7, SERVICE, &format!("10.0.2.{}:53", 100 + n % 60));
+        rig.wait(ms(25));
+    }
+    let causes: Vec<_> = rig.news().into_iter().filter(|news| !news.ends_with('<')).collect();
+    assert_eq!(causes, ["+path_blocked"]);
+}
+
+#[test]
+fn the_nodes_own_answers_do_not_resolve_a_pods_blocked_path() {
+    const UPSTREAM: &str = "10.9.0.53:53";
+    let mut rig = Rig::default();
+    rig.engine.facts.pods.values_mut().for_each(|pod| pod.answers = true);
+    for _ in 0..600 {
+        rig.ask_of(RESOLVER_POD, UPSTREAM, UPSTREAM);
+        let flow = rig.new_flow();
+        let route =
+            Route { from: Endpoint { ip: NODE.into(), port: flow }, to: endpoint(UPSTREAM) };
+        let query = build::query(flow, NAME, 1);
+        rig.see(OUT, &build::udp(route, flow, &query));
+        rig.see(IN, &build::udp(back(route), 9, &build::reply(&query, 0)));
+        rig.wait(ms(200));
+    }
+    assert_eq!(rig.news(), ["+path_blocked"]);
 }

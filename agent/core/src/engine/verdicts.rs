@@ -1,11 +1,8 @@
 //! Scenarios for the verdicts that blame nothing: `ok`, and `unanswered` with each of its reasons.
 
-use crate::{
-    testing::{
-        rig::ms,
-        scenario::{check, prelude::*},
-    },
-    time::Time,
+use crate::testing::{
+    rig::ms,
+    scenario::{check, prelude::*},
 };
 
 const LOST: Step = Ask(Queries { fate: Lost, count: 3, ..ONE });
@@ -27,15 +24,6 @@ pub const SCENARIOS: &[Scenario] = &[
         name: "a reply is not called delivered if its drop could have been missed",
         steps: &[Given(|facts, now| facts.losses.add(now, now + ms(10))), Ask(ONE)],
         verdicts: &[("unanswered/capture_loss", 1)],
-        findings: &[],
-    },
-    Scenario {
-        name: "silence proves nothing if replies can reach the pod unseen",
-        steps: &[
-            Given(|facts, _| facts.pods.entry(POD).or_default().hidden_until = Time::NEVER),
-            LOST,
-        ],
-        verdicts: &[("unanswered/no_visibility", 3)],
         findings: &[],
     },
     Scenario {

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, net::IpAddr, sync::Arc, time::Duration};
 
 use foldhash::HashMap;
 
-use crate::time::{Periods, Time};
+use crate::time::{Spells, Time};
 
 /// How long a former endpoint is remembered. It is long because conntrack can point at one for as
 /// long as a client keeps its socket busy.
@@ -52,6 +52,8 @@ pub struct Backend {
     pub node: Option<Arc<str>>,
     /// Whether kube-proxy may send queries to it.
     pub serving: bool,
+    /// Whether its pod is being deleted.
+    pub terminating: bool,
 }
 
 /// The DNS Service as the API describes it at one moment.
@@ -73,10 +75,8 @@ pub struct DnsService {
     pub backends: BTreeMap<IpAddr, Backend>,
     /// The endpoints that have left the Service, each with the time when it left.
     former: HashMap<IpAddr, (Time, Backend)>,
-    /// Since when no endpoint has been serving, if none is now.
-    empty_since: Option<Time>,
-    /// The earlier periods in which no endpoint was serving.
-    was_empty: Periods,
+    /// When no endpoint has been serving.
+    pub empty: Spells,
 }
 
 /// Everything that is known from the Kubernetes API.
@@ -111,11 +111,7 @@ impl ClusterFacts {
         {
             service.former.remove(&oldest);
         }
-        if !service.backends.values().any(|backend| backend.serving) {
-            service.empty_since.get_or_insert(now);
-        } else if let Some(since) = service.empty_since.take() {
-            service.was_empty.add(since, now);
-        }
+        service.empty.set(now, !service.backends.values().any(|backend| backend.serving));
         service.namespace = view.namespace;
         service.name = view.name;
         service.addresses = view.addresses;
@@ -138,14 +134,19 @@ impl ClusterFacts {
 
     /// The Service at `ip`, if our view of it was current at `time`.
     pub fn service_at(&self, ip: IpAddr, time: Time) -> Option<&DnsService> {
-        let current = !matches!(self.contact, Contact::Lost(since) if since <= time);
-        self.service.as_ref().filter(|service| current && service.addresses.contains(&ip))
+        self.service_as_of(time).filter(|service| service.addresses.contains(&ip))
+    }
+
+    /// The DNS Service, if our view of it was current at `time`.
+    pub fn service_as_of(&self, time: Time) -> Option<&DnsService> {
+        let is_stale = matches!(self.contact, Contact::Lost(since) if since <= time);
+        self.service.as_ref().filter(|_| !is_stale)
     }
 }
 
 impl DnsService {
     /// Whether no endpoint was serving at `time`.
     pub fn had_no_endpoints(&self, time: Time) -> bool {
-        self.empty_since.is_some_and(|since| since <= time) || self.was_empty.overlap(time, time)
+        self.empty.overlap(time, time)
     }
 }

@@ -12,7 +12,7 @@ use foldhash::{HashMap, HashSet};
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-use crate::time::{Calendar, Periods, Time};
+use crate::time::{Calendar, Periods, Spells, Time};
 
 pub use cluster::{Backend, ClusterFacts, Contact, DnsService, PodIdentity, ServiceView};
 pub use names::{BackendRef, ClientRef};
@@ -101,6 +101,8 @@ pub struct Uplink {
     pub name: Arc<str>,
     /// For a tunnel, what a firewall between nodes sees instead of DNS, such as "UDP 8472".
     pub outer: Option<String>,
+    /// When it has been without a carrier.
+    pub down: Spells,
 }
 
 /// A counter of conntrack or of EC2's network driver, whose rise is evidence for a cause. Each is
@@ -139,6 +141,8 @@ pub struct NodeFacts {
     pub shares_tc: bool,
     /// Whether the kernel's drops are being traced.
     pub sees_drops: bool,
+    /// Whether an interface has the counters of EC2's network driver, so that its allowances apply.
+    pub has_ena: bool,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -199,6 +203,16 @@ impl Facts {
             || pod.identity.as_ref().is_some_and(|identity| {
                 identity.addresses.iter().any(|&ip| self.cluster.backend(ip).is_some())
             })
+    }
+
+    /// The nameservers that a pod's lookups go to, if those are known.
+    pub fn nameservers_of(&self, pod: PodId) -> Option<&[IpAddr]> {
+        let pod = self.pods.get(&pod)?;
+        let written = pod.inside.as_ref().and_then(|inside| inside.nameservers.as_deref());
+        let is_usual =
+            |identity: &PodIdentity| identity.cluster_first && identity.chosen.is_empty();
+        let usual = pod.identity.as_deref().is_some_and(is_usual).then(|| self.cluster_dns());
+        written.or(usual.filter(|addresses| !addresses.is_empty()))
     }
 
     /// Gives each pod the identity that the cluster has for its UID. Addresses are not used for

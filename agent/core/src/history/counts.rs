@@ -7,7 +7,10 @@ use std::{collections::BTreeMap, net::IpAddr, time::Duration};
 
 use foldhash::HashMap;
 
-use super::{Hops, PodName, SPAN};
+use super::{
+    Hops, PodName, SPAN,
+    latency::{Latencies, LatencyLog},
+};
 use crate::{
     time::Time,
     wire::packet::{Endpoint, Transport},
@@ -86,13 +89,10 @@ pub struct HopCounts {
     fine: BTreeMap<Time, Period>,
     /// The older periods, by their start.
     coarse: BTreeMap<Time, Period>,
+    /// How long the replies took, by row number.
+    latencies: LatencyLog<u32>,
     /// When old periods and rows were last removed.
     swept: Time,
-}
-
-/// Rounds `time` down to a multiple of `step`.
-fn floor(time: Time, step: Duration) -> Time {
-    Time(time.0 - time.0 % step.as_nanos() as u64)
 }
 
 impl HopCounts {
@@ -104,8 +104,9 @@ impl HopCounts {
         to_cluster_dns: bool,
         sent: Time,
         hops: &Hops,
+        latency: Option<Duration>,
     ) {
-        let start = floor(sent, FINE);
+        let start = sent.floor(FINE);
         let shared = Row { source: None, ..row };
         let own = pod.and_then(|pod| {
             let room = if self.row_count < MAX_ROWS { MAX_POD_ROWS } else { 0 };
@@ -122,6 +123,7 @@ impl HopCounts {
         let cell = [asked, translated, left, came_back, returned, failed, unknown];
         if let Some(number) = number {
             self.fine.entry(start).or_default().add(number, cell.map(|count| count as u32));
+            latency.into_iter().for_each(|latency| self.latencies.add(number, sent, latency));
         }
     }
 
@@ -151,11 +153,12 @@ impl HopCounts {
 
     /// Merges old fine periods into coarse ones, and forgets whatever is older than [`SPAN`].
     pub fn expire(&mut self, now: Time) {
+        self.latencies.expire(now);
         while let Some(oldest) =
             self.fine.first_entry().filter(|oldest| *oldest.key() + FINE_SPAN < now)
         {
             let (start, Period(cells)) = oldest.remove_entry();
-            let period = self.coarse.entry(floor(start, COARSE)).or_default();
+            let period = self.coarse.entry(start.floor(COARSE)).or_default();
             cells.into_iter().for_each(|(number, cell)| period.add(number, cell));
         }
         if now >= self.swept + COARSE {
@@ -170,8 +173,12 @@ impl HopCounts {
         }
     }
 
-    /// Each row that has been used since `from`, with its pod and its sum.
-    pub fn since(&self, from: Time) -> impl Iterator<Item = (Option<&PodName>, Row, Hops)> {
+    /// Each row that has been used since `from`, with its pod, its sum and its latencies.
+    pub fn since(
+        &self,
+        from: Time,
+    ) -> impl Iterator<Item = (Option<&PodName>, Row, Hops, Latencies)> {
+        let mut latencies = self.latencies.since(from);
         let mut sums = HashMap::<_, Hops>::default();
         let periods =
             self.coarse.range(from.before(COARSE)..).chain(self.fine.range(from.before(FINE)..));
@@ -184,7 +191,8 @@ impl HopCounts {
         let rows =
             self.rows.iter().flat_map(|(pod, rows)| rows.iter().map(move |known| (pod, known)));
         rows.filter_map(move |(pod, known)| {
-            Some((pod.as_ref(), known.row, *sums.get(&known.number)?))
+            let latencies = latencies.remove(&known.number).unwrap_or_default();
+            Some((pod.as_ref(), known.row, *sums.get(&known.number)?, latencies))
         })
     }
 }
@@ -208,16 +216,16 @@ mod tests {
         let at = |second| Time(0) + Duration::from_secs(second);
         for n in 0..20_000_u32 {
             let row = to(Endpoint { ip: n.to_be_bytes().into(), port: 53 });
-            counts.add(pod("noisy"), row, false, at(u64::from(n) / 100), &one);
+            counts.add(pod("noisy"), row, false, at(u64::from(n) / 100), &one, None);
             counts.expire(at(u64::from(n) / 100));
         }
         let dns = to(endpoint("10.0.2.4:53"));
-        counts.add(pod("api"), dns, true, at(200), &one);
-        counts.add(None, dns, true, at(200), &one);
+        counts.add(pod("api"), dns, true, at(200), &one, None);
+        counts.add(None, dns, true, at(200), &one, None);
         let all: Vec<_> = counts.since(Time(0)).collect();
         assert_eq!(all.len(), MAX_POD_ROWS + MAX_SHARED_ROWS / 2 + 3);
-        assert_eq!(all.iter().map(|(.., hops)| hops.asked).sum::<u64>(), 20_002);
-        assert_eq!(all.iter().filter(|(_, row, _)| *row == dns).count(), 2);
+        assert_eq!(all.iter().map(|(_, _, hops, _)| hops.asked).sum::<u64>(), 20_002);
+        assert_eq!(all.iter().filter(|(_, row, ..)| *row == dns).count(), 2);
         counts.expire(at(201) + SPAN);
         assert_eq!((counts.row_count, counts.coarse.len() + counts.fine.len()), (0, 0));
     }

@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 
 use super::SPAN;
 use crate::{
-    correlate::Direction,
+    correlate::{Direction, Journey},
     diagnose::{
         Judged, Outcome, Verdict,
         causes::{lost_in_network::NetworkLoss, resolver_unavailable::Unavailability},
@@ -174,6 +174,19 @@ impl Ledger {
         let new_bucket = || Bucket { last: second, ..Bucket::default() };
         let bucket = self.buckets.entry(first).or_insert_with(new_bucket);
         bucket.add((route.from.ip, route.to, journey.transport), &Fates::of(judged));
+    }
+
+    /// Counts a query as answered that had been counted as silent, because its reply has come late.
+    pub fn answered_late(&mut self, journey: &Journey, route: Route, facts: &Facts) {
+        let second = facts.calendar.date(journey.sent).as_second();
+        let key = (route.from.ip, route.to, journey.transport);
+        if let Some((_, bucket)) = self.buckets.range_mut(..=second).next_back()
+            && bucket.last >= second
+            && let Some(fates) = bucket.counts.get_mut(&key).filter(|fates| fates.silent > 0)
+        {
+            fates.silent -= 1;
+            fates.answered += 1;
+        }
     }
 
     /// Keeps the ledger within its size and its span, first by making it coarser.

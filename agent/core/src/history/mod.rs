@@ -1,6 +1,7 @@
 //! An agent's memory of the last hour, in bounded space: findings, counts and sample failures.
 
 mod counts;
+mod latency;
 mod ledger;
 mod report;
 
@@ -10,18 +11,21 @@ use foldhash::HashMap;
 
 use self::{
     counts::{HopCounts, Row},
+    latency::LatencyLog,
     ledger::Ledger,
 };
 use crate::{
-    correlate::{Exit, Origin, Stage},
-    diagnose::{Asker, Change, Finding, FindingState, Judged, Outcome, Update, Verdict},
+    correlate::{Exit, Journey, Origin, Stage},
+    diagnose::{Asker, Change, Finding, FindingState, Judged, Outcome, Severity, Update, Verdict},
     facts::{Facts, PodIdentity},
     record::Query,
     time::{Calendar, Time},
+    wire::packet::{Endpoint, Route},
 };
 
+pub use latency::Latencies;
 pub use ledger::{Arrivals, Claim, SKEW};
-pub use report::{Hops, NodeReport, PathCount, PodPath, ReportRequest};
+pub use report::{Hops, NodeReport, PathCount, PodPath, ReportRequest, Served};
 
 /// How far back the memory reaches.
 pub const SPAN: Duration = Duration::from_secs(65 * 60);
@@ -59,6 +63,8 @@ pub struct History {
     /// The queries that left by an uplink, and those that came in by one.
     sent: Ledger,
     received: Ledger,
+    /// How long this node's resolvers took to answer clients elsewhere.
+    served: LatencyLog<Endpoint>,
     /// The calendar by which the ledgers' seconds were counted.
     calendar: Calendar,
     now: Time,
@@ -74,6 +80,7 @@ impl History {
             samples: HashMap::default(),
             sent: Ledger::new(second),
             received: Ledger::new(second),
+            served: LatencyLog::default(),
             calendar: facts.calendar,
             now,
         }
@@ -83,13 +90,15 @@ impl History {
     pub fn add(&mut self, judged: &Judged<'_>, facts: &Facts) {
         let Judged { journey, backend, outcome, .. } = *judged;
         if journey.origin == Origin::Network {
+            if let Some(delay) = journey.reply_delay().filter(|_| !judged.is_handshake()) {
+                self.served.add(journey.asked.to, journey.sent, delay);
+            }
             return self.received.add(judged, journey.asked, facts);
         }
-        let is_to_cluster_dns = facts.is_cluster_dns(journey.asked.to.ip)
-            || backend.is_some_and(|backend| facts.cluster.known_backend(backend.ip).is_some());
-        let outside = journey.forwarded.filter(|_| matches!(journey.exit, Some(Exit::Uplink(_))));
         // Only a DNS pod has an agent beside it whose ledger this one can be compared with.
-        if let Some(route) = outside.filter(|_| is_to_cluster_dns) {
+        if let Some(route) =
+            outside_route(journey).filter(|_| is_to_cluster_dns(journey, backend, facts))
+        {
             self.sent.add(judged, route, facts);
         }
         if judged.is_handshake() {
@@ -112,13 +121,46 @@ impl History {
             failed: failed.into(),
             unknown: (outcome.verdict() == Verdict::Unanswered).into(),
         };
+        self.count(journey, pod, &hops, journey.latency(), facts);
+    }
+
+    /// Takes in a reply that came at `time`, after its query had been counted.
+    pub fn add_late_reply(&mut self, journey: &Journey, time: Time, facts: &Facts) {
+        let latency = time.since(journey.sent);
+        if journey.origin == Origin::Network {
+            self.served.add(journey.asked.to, journey.sent, latency);
+            return self.received.answered_late(journey, journey.asked, facts);
+        }
+        if let Some(route) = outside_route(journey) {
+            self.sent.answered_late(journey, route, facts);
+        }
+        let pod = Asker::of(journey).identity(facts).map(name_of);
+        self.count(journey, pod, &Hops::default(), Some(latency), facts);
+    }
+
+    fn count(
+        &mut self,
+        journey: &Journey,
+        pod: Option<PodName>,
+        hops: &Hops,
+        latency: Option<Duration>,
+        facts: &Facts,
+    ) {
+        let backend = journey.backend(facts);
         let row = Row {
             transport: journey.transport,
             nameserver: Some(journey.asked.to.ip),
             backend,
-            source: outside.filter(|_| pod.is_some()).map(|route| route.from.ip),
+            source: outside_route(journey).filter(|_| pod.is_some()).map(|route| route.from.ip),
         };
-        self.counts.add(pod, row, is_to_cluster_dns, journey.sent, &hops);
+        self.counts.add(
+            pod,
+            row,
+            is_to_cluster_dns(journey, backend, facts),
+            journey.sent,
+            hops,
+            latency,
+        );
     }
 
     fn keep_sample(&mut self, pod: &Option<PodName>, judged: &Judged<'_>, facts: &Facts) {
@@ -143,10 +185,13 @@ impl History {
             return;
         }
         if self.resolved.len() == MAX_RESOLVED {
-            // A finding that flaps must not push the others out, so its own earlier rounds go first.
+            // Noise must not push a fault out, and a finding that flaps must not push the others out.
             let title = finding.title();
-            let earlier_round = self.resolved.iter().position(|past| past.finding.title() == title);
-            self.resolved.remove(earlier_round.unwrap_or(0));
+            let worth = |past: &PastFinding| {
+                (past.finding.severity == Severity::Fault, past.finding.title() != title)
+            };
+            let least = (0..MAX_RESOLVED).min_by_key(|&at| worth(&self.resolved[at]));
+            self.resolved.remove(least.unwrap_or(0));
         }
         let pods = pods_of(update, facts);
         self.resolved.push_back(PastFinding { time: self.now, finding: finding.clone(), pods });
@@ -156,6 +201,7 @@ impl History {
     pub fn expire(&mut self, now: Time, facts: &Facts) {
         self.now = now;
         self.counts.expire(now);
+        self.served.expire(now);
         self.resolved.retain(|past| now < past.time + SPAN);
         self.samples
             .retain(|_, samples| samples.back().is_some_and(|&(time, _)| now < time + SPAN));
@@ -175,6 +221,16 @@ impl History {
     pub fn arrivals(&self, claim: &Claim, now: Time, facts: &Facts) -> Arrivals {
         self.received.arrivals(claim, now, facts)
     }
+}
+
+/// The addresses that a query had when it crossed an uplink, if it left by one.
+fn outside_route(journey: &Journey) -> Option<Route> {
+    journey.forwarded.filter(|_| matches!(journey.exit, Some(Exit::Uplink(_))))
+}
+
+fn is_to_cluster_dns(journey: &Journey, backend: Option<Endpoint>, facts: &Facts) -> bool {
+    facts.is_cluster_dns(journey.asked.to.ip)
+        || backend.is_some_and(|backend| facts.cluster.known_backend(backend.ip).is_some())
 }
 
 /// The pods that a finding has hit. Those that have gone are known only from the finding's own list.

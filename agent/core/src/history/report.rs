@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, net::IpAddr, time::Duration};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::{Claim, History, PodName, SPAN, pods_of};
+use super::{Claim, History, Latencies, PodName, SPAN, pods_of};
 use crate::{
     diagnose::{BlindSpot, Kind, ReportedFinding},
     engine::Engine,
@@ -61,8 +61,18 @@ pub struct PathCount {
     pub transport: Word<Transport>,
     pub queries: u64,
     pub failed: u64,
+    /// How long the replies took. An older agent sends none.
+    #[serde(default, skip_serializing_if = "Latencies::is_empty")]
+    pub latencies: Latencies,
     #[serde(flatten)]
     pub extra: ExtraFields,
+}
+
+/// How long one of a node's resolvers took to answer clients on other nodes.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct Served {
+    pub ip: IpAddr,
+    pub latencies: Latencies,
 }
 
 /// The queries that one pod sent along one way.
@@ -74,6 +84,8 @@ pub struct PodPath {
     /// The pod's address beyond the node, if its queries left the node.
     pub source: Option<IpAddr>,
     pub hops: ReportedHops,
+    #[serde(default)]
+    pub latencies: Latencies,
     #[serde(flatten)]
     pub extra: ExtraFields,
 }
@@ -96,6 +108,8 @@ pub struct NodeReport {
     pub findings: Vec<ReportedFinding>,
     pub blind_spots: Vec<BlindSpot>,
     pub paths: Vec<PathCount>,
+    #[serde(default)]
+    pub served: Vec<Served>,
     pub claims: Vec<Claim>,
     /// These two lists are empty unless the request named a pod.
     pub pod_paths: Vec<PodPath>,
@@ -109,13 +123,17 @@ impl History {
         let facts = &engine.facts;
         let pod = &request.pod;
         let from = now.before(request.since.min(SPAN)).max(self.started);
-        let mut paths = BTreeMap::<_, Hops>::new();
-        let mut pod_paths = BTreeMap::<_, Hops>::new();
-        for (owner, row, hops) in self.counts.since(from) {
-            paths.entry((row.backend, row.transport)).or_default().add(&hops);
+        let mut paths = BTreeMap::new();
+        let mut pod_paths = BTreeMap::new();
+        for (owner, row, hops, latencies) in self.counts.since(from) {
+            let add_to = |sum: &mut (Hops, Latencies)| {
+                sum.0.add(&hops);
+                sum.1.merge(&latencies);
+            };
+            add_to(paths.entry((row.backend, row.transport)).or_default());
             if pod.is_some() && owner == pod.as_ref() {
                 let way = (row.nameserver, row.backend, row.transport, row.source);
-                pod_paths.entry(way).or_default().add(&hops);
+                add_to(pod_paths.entry(way).or_default());
             }
         }
 
@@ -128,30 +146,34 @@ impl History {
         let samples = samples.filter(|(sent, _)| *sent >= from).map(|(_, query)| query.clone());
 
         let named = |backend: Option<Endpoint>| Some(BackendRef::new(backend?, facts));
-        let paths = paths.into_iter().map(|((backend, transport), hops)| PathCount {
+        let paths = paths.into_iter().map(|((backend, transport), (hops, latencies))| PathCount {
             backend: named(backend),
             transport: transport.into(),
             queries: hops.asked,
             failed: hops.failed,
+            latencies,
             extra: ExtraFields::default(),
         });
-        let pod_paths =
-            pod_paths.into_iter().map(|((nameserver, backend, transport, source), counts)| {
-                PodPath {
-                    nameserver,
-                    backend: named(backend),
-                    transport: transport.into(),
-                    source,
-                    hops: ReportedHops { counts, extra: ExtraFields::default() },
-                    extra: ExtraFields::default(),
-                }
-            });
+        let pod_paths = pod_paths.into_iter().map(
+            |((nameserver, backend, transport, source), (counts, latencies))| PodPath {
+                nameserver,
+                backend: named(backend),
+                transport: transport.into(),
+                source,
+                hops: ReportedHops { counts, extra: ExtraFields::default() },
+                latencies,
+                extra: ExtraFields::default(),
+            },
+        );
+        let served = self.served.since(from).into_iter();
+        let served = served.map(|(backend, latencies)| Served { ip: backend.ip, latencies });
         NodeReport {
             now: facts.calendar.date(now),
             covers_from,
             findings: self.findings_since(from, pod.as_ref(), engine),
             blind_spots: engine.findings.blind_spots(),
             paths: paths.collect(),
+            served: served.collect(),
             claims,
             pod_paths: pod_paths.collect(),
             samples: samples.collect(),

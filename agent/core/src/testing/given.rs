@@ -40,7 +40,12 @@ pub fn kubernetes(facts: &mut Facts, now: Time) {
 pub fn endpoints(facts: &mut Facts, now: Time, addresses: &[&str]) {
     let pods = DNS_PODS.into_iter().filter(|(address, ..)| addresses.contains(address));
     let backends = pods.map(|(address, pod, node)| {
-        let backend = Backend { pod: Some(pod.into()), node: Some(node.into()), serving: true };
+        let backend = Backend {
+            pod: Some(pod.into()),
+            node: Some(node.into()),
+            serving: true,
+            terminating: false,
+        };
         (endpoint(address).ip, backend)
     });
     let service = ServiceView {
@@ -58,6 +63,11 @@ pub fn resolv_conf(facts: &mut Facts, nameserver: &str) {
     let nameservers = Some(vec![endpoint(nameserver).ip]);
     let inside = Inside { nameservers, routes_v4: true, ..Inside::default() };
     facts.pods.entry(POD).or_default().inside = Some(inside);
+}
+
+/// Every uplink has a carrier from `now` on, or none has.
+pub fn carrier(facts: &mut Facts, now: Time, is_up: bool) {
+    facts.uplinks.values_mut().for_each(|uplink| uplink.down.set(now, !is_up));
 }
 
 pub fn sysctl(facts: &mut Facts, name: &str, value: i64) {

@@ -1,12 +1,12 @@
 //! A node on a virtual clock, for tests of the core.
 
-use std::time::Duration;
+use std::{collections::BTreeMap, time::Duration};
 
 use super::build::{self, endpoint};
 use crate::history::History;
 use crate::{
     correlate::{DropCause, Journey, KernelDrop, Point, Sighting},
-    diagnose::{Change, Finding, FindingState, Judged, Update},
+    diagnose::{Change, Finding, FindingState, Judged, Severity, Update},
     engine::{Engine, Sink},
     facts::{Facts, NodeFacts, PodFacts, PodId, Settings, Uplink, UplinkId},
     record::Query,
@@ -23,6 +23,8 @@ pub const SERVICE: &str = "172.20.0.10:53";
 pub const BACKEND: &str = "10.0.2.4:53";
 pub const OTHER_BACKEND: &str = "10.0.3.4:53";
 pub const LOCAL_BACKEND: &str = "10.0.1.15:53";
+/// The name that most tests ask for.
+pub const NAME: &str = "db.shop.svc.cluster.local";
 /// The node's own nameserver.
 pub const VPC_RESOLVER: &str = "10.0.0.2:53";
 pub const NODE: [u8; 4] = [10, 0, 101, 10];
@@ -71,7 +73,9 @@ pub fn facts() -> Facts {
             ..NodeFacts::default()
         },
         pods: (0..PODS).map(pod).collect(),
-        uplinks: [(UplinkId(2), Uplink { name: "eth0".into(), outer: None })].into_iter().collect(),
+        uplinks: [(UplinkId(2), Uplink { name: "eth0".into(), ..Uplink::default() })]
+            .into_iter()
+            .collect(),
         ..Facts::default()
     }
 }
@@ -94,8 +98,11 @@ impl Sink for Heard {
         }
     }
 
-    fn late_reply(&mut self, _: &Journey, _: Time, _: ReplyStatus, _: &Facts) {
+    fn late_reply(&mut self, journey: &Journey, time: Time, _: ReplyStatus, facts: &Facts) {
         self.late += 1;
+        if let Some(history) = &mut self.history {
+            history.add_late_reply(journey, time, facts);
+        }
     }
 
     fn finding(&mut self, update: &Update, change: Change, facts: &Facts) {
@@ -131,6 +138,8 @@ pub struct Rig {
     pub heard: Heard,
     pub now: Time,
     flows: u16,
+    /// The packets that are yet to be seen, by when, and in the order in which they were planned.
+    planned: BTreeMap<Time, Vec<(Point, Vec<u8>)>>,
 }
 
 impl Default for Rig {
@@ -140,6 +149,7 @@ impl Default for Rig {
             heard: Heard::default(),
             now: Time(0) + Duration::from_secs(1000),
             flows: 0,
+            planned: BTreeMap::new(),
         }
     }
 }
@@ -151,11 +161,26 @@ impl Rig {
         self.engine.observe(&Sighting { time: self.now, point, skb: 0xff00, packet });
     }
 
+    /// Shows the engine a packet once `delay` has passed.
+    pub fn see_after(&mut self, delay: Duration, point: Point, packet: Vec<u8>) {
+        if delay.is_zero() {
+            self.see(point, &packet);
+        } else {
+            self.planned.entry(self.now + delay).or_default().push((point, packet));
+        }
+    }
+
     /// Lets time pass in the steps that capture takes.
     pub fn wait(&mut self, span: Duration) {
         let until = self.now + span;
         while self.now < until {
-            self.now = until.min(self.now + ms(20));
+            let step_end = until.min(self.now + ms(20));
+            while let Some(due) = self.planned.first_entry().filter(|due| *due.key() <= step_end) {
+                let (time, packets) = due.remove_entry();
+                self.now = self.now.max(time);
+                packets.iter().for_each(|(point, packet)| self.see(*point, packet));
+            }
+            self.now = self.now.max(step_end);
             if let Some(history) = &mut self.heard.history {
                 history.expire(self.now, &self.engine.facts);
             }
@@ -174,12 +199,8 @@ impl Rig {
         let from = client(pod, self.new_flow());
         let asked = Route { from, to: endpoint(nameserver) };
         let forwarded = Route { from, to: endpoint(backend) };
-        let sent = Sent {
-            pod: PodId(pod),
-            asked,
-            forwarded,
-            message: build::query(self.flows, "db.shop", 1),
-        };
+        let sent =
+            Sent { pod: PodId(pod), asked, forwarded, message: build::query(self.flows, NAME, 1) };
         self.see(Point::FromPod(sent.pod), &sent.packet(asked));
         sent
     }
@@ -205,15 +226,20 @@ impl Rig {
         self.heard.queries.drain(..).map(|query| query.title()).collect()
     }
 
-    /// The changes to findings since this was last asked, such as `+path_blocked`.
+    /// The changes to findings since this was last asked, each as [`headline`] writes it.
     pub fn news(&mut self) -> Vec<String> {
-        let sign = |finding: &Finding| {
-            if finding.state == FindingState::Open { '+' } else { '-' }
-        };
-        self.heard
-            .findings
-            .drain(..)
-            .map(|finding| format!("{}{}", sign(&finding), finding.title()))
-            .collect()
+        self.heard.findings.drain(..).map(|finding| headline(&finding)).collect()
+    }
+}
+
+/// A finding's title behind a sign: `~` for a notice, `+` for any other that is open, and `-` once it
+/// has resolved. An open symptom ends in ` <`.
+pub fn headline(finding: &Finding) -> String {
+    let title = finding.title();
+    let sign = if finding.severity == Severity::Notice { '~' } else { '+' };
+    match (finding.state, &finding.caused_by) {
+        (FindingState::Resolved, _) => format!("-{title}"),
+        (FindingState::Open, Some(_)) => format!("{sign}{title} <"),
+        (FindingState::Open, None) => format!("{sign}{title}"),
     }
 }

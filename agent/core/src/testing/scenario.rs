@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::{
     rig::{Rig, ms},
-    traffic::{Fate, PlayedQuery, Queries},
+    traffic::{PlayedQuery, Queries},
 };
 use crate::{
     diagnose::{BlindCode, BlindSpot, FindingState, ReportedFinding},
@@ -42,7 +42,8 @@ pub struct Scenario {
     pub steps: &'static [Step],
     /// Every verdict that must be given, with its reason, and how many queries must get it.
     pub verdicts: &'static [(&'static str, usize)],
-    /// Every finding that must open (`+title`) or resolve (`-title`), in order.
+    /// Every change to a finding that must be told, in order, as [`headline`](super::rig::headline)
+    /// writes it.
     pub findings: &'static [&'static str],
 }
 
@@ -53,8 +54,6 @@ pub enum Step {
     Ask(Queries),
     /// This many milliseconds pass.
     Wait(u64),
-    /// Every query that was lost so far gets its reply after all.
-    AnswerTheLost,
     /// Capture reports that it has exactly these blind spots.
     Blind(&'static [BlindCode]),
     /// Capture ends.
@@ -64,28 +63,22 @@ pub enum Step {
 
 /// Plays `steps` on `rig`, and then lets everything settle.
 pub fn play(rig: &mut Rig, steps: &[Step]) {
-    take(rig, steps, &mut Vec::new());
+    take(rig, steps);
     rig.wait(ms(SETTLING));
 }
 
-fn take(rig: &mut Rig, steps: &[Step], lost: &mut Vec<PlayedQuery>) {
+fn take(rig: &mut Rig, steps: &[Step]) {
     for step in steps {
         match *step {
             Step::Given(change) => change(&mut rig.engine.facts, rig.now),
-            Step::Ask(queries) => {
-                for _ in 0..queries.count {
-                    let exchange = PlayedQuery::play(&queries, rig);
-                    lost.extend(matches!(queries.fate, Fate::Lost).then_some(exchange));
-                }
-            }
+            Step::Ask(queries) => (0..queries.count).for_each(|_| PlayedQuery::play(&queries, rig)),
             Step::Wait(milliseconds) => rig.wait(ms(milliseconds)),
-            Step::AnswerTheLost => lost.drain(..).for_each(|exchange| exchange.answer(rig)),
             Step::Blind(codes) => {
                 let spots = codes.iter().map(|&code| BlindSpot::new(code, "what capture lacks"));
                 rig.engine.set_blind_spots(spots.collect(), rig.now, &mut rig.heard);
             }
             Step::Stop => rig.engine.stop(rig.now, &mut rig.heard),
-            Step::Repeat(times, steps) => (0..times).for_each(|_| take(rig, steps, lost)),
+            Step::Repeat(times, steps) => (0..times).for_each(|_| take(rig, steps)),
         }
     }
 }
@@ -94,6 +87,7 @@ fn take(rig: &mut Rig, steps: &[Step], lost: &mut Vec<PlayedQuery>) {
 /// findings that opened, for a snapshot.
 pub fn check(scenarios: &[Scenario]) -> String {
     let mut text = String::new();
+    let mut failures = String::new();
     for scenario in scenarios {
         let name = scenario.name;
         let mut rig = Rig::default();
@@ -103,8 +97,9 @@ pub fn check(scenarios: &[Scenario]) -> String {
         for finding in opened {
             let record = finding.record();
             text += &format!(
-                "# {name}\n{} ({})\nseen: {}\nnext: {}\n\n",
+                "# {name}\n{} ({}, {})\nseen: {}\nnext: {}\n\n",
                 record.title(),
+                record.severity(),
                 record.confidence,
                 record.message,
                 record.next_step
@@ -123,8 +118,11 @@ pub fn check(scenarios: &[Scenario]) -> String {
             *counts.entry(verdict.as_str()).or_default() += 1;
         }
         let expected = BTreeMap::from_iter(scenario.verdicts.iter().copied());
-        assert_eq!(counts, expected, "the verdicts of: {name}");
-        assert_eq!(rig.news(), scenario.findings, "the findings of: {name}");
+        let news = rig.news();
+        if counts != expected || news != scenario.findings {
+            failures += &format!("\n{name}\n  gave {counts:?} and {news:?}");
+        }
     }
+    assert!(failures.is_empty(), "some scenarios expect something else:{failures}");
     text
 }

@@ -1,8 +1,10 @@
 //! Turns a description of queries and their fate into the sightings that capture would make.
 
+use std::time::Duration;
+
 use super::{
     build::{self, endpoint},
-    rig::{BACKEND, LOCAL_BACKEND, POD, RESOLVER_POD, Rig, SERVICE, back, client},
+    rig::{BACKEND, LOCAL_BACKEND, NAME, POD, RESOLVER_POD, Rig, SERVICE, back, client, ms},
 };
 use crate::{
     correlate::{DropCause, KernelDrop, Point, SocketUse},
@@ -25,18 +27,21 @@ pub struct Queries {
     /// Whether the socket asks for AAAA at the same moment. That query is always answered.
     pub with_twin: bool,
     pub fate: Fate,
+    /// How many milliseconds a reply takes to come.
+    pub delay: u64,
 }
 
 /// One healthy query to the DNS Service, which a backend on another node answers.
 pub const ONE: Queries = Queries {
     count: 1,
     pod: POD.0,
-    name: "db.shop",
+    name: NAME,
     nameserver: SERVICE,
     backend: BACKEND,
     uplink: 2,
     with_twin: false,
     fate: Fate::Answered(0),
+    delay: 0,
 };
 
 /// One healthy query to an address that the node does not translate.
@@ -57,6 +62,10 @@ pub enum Fate {
     OnlyFirstFragment,
     /// The query goes to its backend, and nothing comes back.
     Lost,
+    /// The query leaves its pod, and is not seen again.
+    Vanishes,
+    /// The client opens a TCP connection, and the backend accepts it.
+    HandshakeAccepted,
     /// The client opens a TCP connection, and nothing comes back.
     HandshakeLost,
     /// The backend sends an ICMP port unreachable.
@@ -101,11 +110,12 @@ pub struct PlayedQuery {
     query: Vec<u8>,
     /// The IP identification of the query's packet.
     mark: u16,
+    delay: Duration,
 }
 
 impl PlayedQuery {
     /// Makes one of `queries`, on a new flow, and plays it out on `rig`.
-    pub fn play(queries: &Queries, rig: &mut Rig) -> Self {
+    pub fn play(queries: &Queries, rig: &mut Rig) {
         let flow = rig.new_flow();
         let from = client(queries.pod, flow);
         let is_local = queries.backend == LOCAL_BACKEND;
@@ -119,6 +129,7 @@ impl PlayedQuery {
             entry: if is_local { Point::FromPod(resolver) } else { Point::In(uplink) },
             query: build::query(flow, queries.name, 1),
             mark: flow,
+            delay: ms(queries.delay),
         };
         if queries.with_twin {
             let query = build::query(!flow, queries.name, 28);
@@ -130,11 +141,10 @@ impl PlayedQuery {
         } else {
             this.meet(queries.fate, rig);
         }
-        this
     }
 
     /// Delivers a healthy reply to the client.
-    pub fn answer(&self, rig: &mut Rig) {
+    fn answer(&self, rig: &mut Rig) {
         self.deliver(&build::reply(&self.query, 0), self.asked, rig);
     }
 
@@ -149,9 +159,15 @@ impl PlayedQuery {
                 to: self.asked.to,
                 unroutable: true,
             }),
-            Fate::HandshakeLost => {
+            Fate::Vanishes => self.leave_the_pod(rig),
+            Fate::HandshakeLost | Fate::HandshakeAccepted => {
                 rig.see(Point::FromPod(self.pod), &build::tcp(self.asked, "S", 0, 0, &[]));
                 rig.see(self.exit, &build::tcp(self.forwarded, "S", 0, 0, &[]));
+                if matches!(fate, Fate::HandshakeAccepted) {
+                    let accept = |route| build::tcp(back(route), "SA", 0, 1, &[]);
+                    rig.see_after(self.delay, self.entry, accept(self.forwarded));
+                    rig.see_after(self.delay, Point::ToPod(self.pod), accept(self.asked));
+                }
             }
             Fate::DroppedInClient(drop) => {
                 rig.see(inside(self.pod, drop), &self.packet(self.asked))
@@ -212,8 +228,8 @@ impl PlayedQuery {
 
     /// Brings `reply` into the node, and hands it to the client as an answer on `route`.
     fn deliver(&self, reply: &[u8], route: Route, rig: &mut Rig) {
-        rig.see(self.entry, &reply_packet(self.forwarded, reply));
-        rig.see(Point::ToPod(self.pod), &reply_packet(route, reply));
+        rig.see_after(self.delay, self.entry, reply_packet(self.forwarded, reply));
+        rig.see_after(self.delay, Point::ToPod(self.pod), reply_packet(route, reply));
     }
 
     fn packet(&self, route: Route) -> Vec<u8> {

@@ -126,6 +126,27 @@ impl Name {
         !labels.is_empty() && self.0.len() > stem.0.len() && self.0.starts_with(labels)
     }
 
+    /// Whether cluster DNS answers for this name by itself. Under any cluster domain, the names of
+    /// Services have the label `svc`.
+    pub fn is_cluster_name(&self) -> bool {
+        self.0.ends_with(b"\x07cluster\x05local\0")
+            || self.suffixes().any(|suffix| suffix.starts_with(b"\x03svc"))
+    }
+
+    /// The last `count` labels in wire form, or the whole name if it has no more than that.
+    pub fn last_labels(&self, count: usize) -> &[u8] {
+        let surplus = self.suffixes().count().saturating_sub(count);
+        self.suffixes().nth(surplus).unwrap_or_default()
+    }
+
+    /// The name, and then each of its parents but the root.
+    fn suffixes(&self) -> impl Iterator<Item = &[u8]> {
+        let all = std::iter::successors(Some(&self.0[..]), |name| {
+            name.get(1 + usize::from(*name.first()?)..)
+        });
+        all.take_while(|name| name.len() > 1)
+    }
+
     /// The name as a zone file writes it. Every byte that is not printable ASCII is escaped, so the
     /// result is safe in a terminal.
     pub fn text(&self) -> String {

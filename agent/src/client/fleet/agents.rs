@@ -8,10 +8,13 @@ use kube::{Api, ResourceExt, api::ListParams};
 use serde::de::DeserializeOwned;
 use tokio::time::{Instant, timeout_at};
 
-use super::{Fleet, NodeGroups, dns_pods};
+use super::{Fleet, NodeGroups, dns_pods, dns_service};
 use crate::{
     client::remote::{AgentPod, ApiServer, ask},
-    protocol::{answers::DnsPod, kubernetes::group_of},
+    protocol::{
+        answers::{DnsPod, ServiceCheck, SilentNode},
+        kubernetes::{group_of, why_unsupported},
+    },
 };
 
 /// How long one agent may take to answer.
@@ -20,6 +23,7 @@ const PER_AGENT: Duration = Duration::from_secs(4);
 pub struct LiveFleet<'a> {
     cluster: &'a ApiServer,
     nodes: NodeGroups,
+    unsupported: Vec<SilentNode>,
     /// The agents, by the names of their nodes.
     agents: BTreeMap<String, AgentPod>,
     /// A token that all of them accept.
@@ -33,6 +37,17 @@ impl<'a> LiveFleet<'a> {
         let all = ListParams::default();
         let (nodes, mut agents) =
             tokio::try_join!(ask("list nodes", api.list_metadata(&all)), cluster.agents(None))?;
+        let mut nodes = nodes.items;
+        let mut unsupported = Vec::new();
+        nodes.retain(|node| {
+            let name = node.name_any();
+            let has_agent =
+                || agents.iter().any(|agent| agent.node == name && agent.trouble.is_none());
+            let reason = why_unsupported(node.labels()).filter(|_| !has_agent());
+            unsupported
+                .extend(reason.map(|reason| SilentNode { node: name, reason: reason.into() }));
+            reason.is_none()
+        });
         let nodes: NodeGroups =
             nodes.iter().map(|node| (node.name_any(), group_of(node.labels(), group_by))).collect();
         if let Some(label) = group_by {
@@ -47,7 +62,7 @@ impl<'a> LiveFleet<'a> {
             None => String::new(),
         };
         let agents = agents.into_iter().map(|agent| (agent.node.clone(), agent)).collect();
-        Ok(Self { cluster, nodes, agents, token })
+        Ok(Self { cluster, nodes, unsupported, agents, token })
     }
 }
 
@@ -62,6 +77,9 @@ impl Fleet for LiveFleet<'_> {
         url: &str,
         deadline: Instant,
     ) -> Result<T> {
+        if let Some(unsupported) = self.unsupported.iter().find(|it| it.node == node) {
+            bail!("{}", unsupported.reason);
+        }
         let agent = self.agents.get(node).context("it has no agent")?;
         if let Some(trouble) = &agent.trouble {
             bail!("its agent is not running ({trouble})");
@@ -74,5 +92,14 @@ impl Fleet for LiveFleet<'_> {
 
     async fn dns_pods(&self) -> Result<Vec<DnsPod>> {
         dns_pods::list(self.cluster).await
+    }
+
+    fn unsupported(&self) -> &[SilentNode] {
+        &self.unsupported
+    }
+
+    async fn dns_service(&self) -> ServiceCheck {
+        let named = self.agents.values().find_map(|agent| agent.dns_service.as_ref());
+        dns_service::check(self.cluster, named).await
     }
 }

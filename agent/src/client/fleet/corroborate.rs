@@ -27,15 +27,16 @@ const AT_ONCE: usize = 32;
 /// The margin that claims leave for the difference between two nodes' clocks.
 const MAX_SKEW: SignedDuration = SignedDuration::from_secs(SKEW);
 
-/// Adds to the survey those nodes that lost queries were sent to, and that have not been asked yet.
+/// Adds to the survey the nodes of the backends that its findings blame, if they have not been asked.
 pub async fn include_backends(
     fleet: &impl Fleet,
     survey: &mut Survey,
     request: &ReportRequest,
 ) -> Result<()> {
-    let blamed = survey.findings().filter_map(|finding| backend_node(&finding.record));
-    let missing: BTreeSet<_> =
-        blamed.filter(|node| !survey.has_asked(node)).map(String::from).collect();
+    let blamed = survey.findings().filter_map(|it| it.record.backend.as_ref()?.node.as_deref());
+    // A node that has been removed, or can run no agent, must not be listed as silent.
+    let is_missing = |node: &&str| fleet.nodes().contains_key(*node) && !survey.has_asked(node);
+    let missing: BTreeSet<_> = blamed.filter(is_missing).map(String::from).collect();
     let more = Survey::take(fleet, Vec::from_iter(missing), request).await?;
     survey.reports.extend(more.reports);
     survey.silent.extend(more.silent);

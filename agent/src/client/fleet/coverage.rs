@@ -7,9 +7,15 @@ use serde_json::json;
 use whydns_core::{diagnose::FindingRecord, history::NodeReport, versions::ExtraFields};
 
 use super::survey::Survey;
-use crate::protocol::answers::{Coverage, SharedBlindSpot};
+use crate::protocol::answers::{Coverage, SharedBlindSpot, SilentNode};
 
-pub fn of(survey: &Survey, nodes_total: usize, since: Duration) -> Coverage {
+/// `supported` is the number of nodes that could have reported.
+pub fn of(
+    survey: &Survey,
+    supported: usize,
+    unsupported: &[SilentNode],
+    since: Duration,
+) -> Coverage {
     let mut blind_spots = BTreeMap::new();
     let mut history_from = None;
     let mut unknown_fields = BTreeMap::new();
@@ -29,9 +35,10 @@ pub fn of(survey: &Survey, nodes_total: usize, since: Duration) -> Coverage {
         }
     }
     Coverage {
-        nodes_total,
-        nodes_reporting: nodes_total.saturating_sub(survey.silent.len()),
+        nodes_total: supported + unsupported.len(),
+        nodes_reporting: supported.saturating_sub(survey.silent.len()),
         silent_nodes: survey.silent.clone(),
+        unsupported_nodes: unsupported.to_vec(),
         blind_spots: blind_spots.into_values().collect(),
         history_from,
         unknown_fields,

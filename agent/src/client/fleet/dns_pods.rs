@@ -7,14 +7,17 @@ use k8s_openapi::api::core::v1::{ContainerStatus, Pod};
 use kube::{Api, ResourceExt, api::ListParams};
 use whydns_core::diagnose::{FindingRecord, Kind, causes::resolver_unavailable::Unavailability};
 
-use super::merge::{Merged, Outage};
+use super::merge::{DnsOutage, Merged};
 use crate::{
     client::remote::{ApiServer, ask},
     protocol::{
-        answers::{DnsPod, PodTrouble},
+        answers::{DnsPod, PodTrouble, ServiceCheck},
         kubernetes::{DNS_LABEL, DNS_NAMESPACE},
     },
 };
+
+/// What kubectl calls a pod whose containers have ended without an error.
+const COMPLETED: &str = "Completed";
 
 /// The DNS pods, apart from those that are being deleted.
 pub async fn list(cluster: &ApiServer) -> Result<Vec<DnsPod>> {
@@ -33,13 +36,17 @@ pub fn describe(pod: &Pod) -> DnsPod {
     let unready = status.container_statuses.iter().flatten().find(|container| !container.ready);
     let trouble = if ready.is_some_and(|ready| ready.status == "True") {
         None
+    } else if status.phase.as_deref() == Some("Succeeded") {
+        Some(PodTrouble::Phase(COMPLETED.into()))
+    } else if let Some(reason) = &status.reason {
+        // The kubelet has ended the pod, as it does when it evicts one.
+        Some(PodTrouble::Phase(reason.clone()))
     } else if let Some(unscheduled) = unscheduled {
         Some(PodTrouble::Unschedulable(unscheduled.message.clone()))
     } else if let Some(container) = unready {
         Some(trouble_of(container))
     } else {
-        let phase = status.reason.as_deref().or(status.phase.as_deref());
-        Some(PodTrouble::Phase(phase.unwrap_or("Pending").into()))
+        Some(PodTrouble::Phase(status.phase.as_deref().unwrap_or("Pending").into()))
     };
     let changed = unscheduled.or(ready).and_then(|latest| latest.last_transition_time.as_ref());
     DnsPod {
@@ -52,26 +59,47 @@ pub fn describe(pod: &Pod) -> DnsPod {
 }
 
 fn trouble_of(container: &ContainerStatus) -> PodTrouble {
-    let states = || [&container.state, &container.last_state].into_iter().flatten();
-    match states().find_map(|state| state.terminated.as_ref()) {
-        Some(end) => PodTrouble::Crashing {
+    let state = container.state.clone().unwrap_or_default();
+    let waiting_for = state.waiting.and_then(|waiting| waiting.reason);
+    // A container that runs again, or waits for its image, is not held up by how it last ended.
+    let is_backing_off = waiting_for.as_deref() == Some("CrashLoopBackOff");
+    let last_end = container.last_state.clone().and_then(|last| last.terminated);
+    match state.terminated.or(last_end.filter(|_| is_backing_off)) {
+        Some(end) if end.exit_code != 0 => PodTrouble::Crashing {
             exit_code: end.exit_code,
-            reason: end.reason.clone(),
+            reason: end.reason,
             restarts: container.restart_count,
         },
-        None => {
-            PodTrouble::Unready(states().find_map(|state| state.waiting.as_ref()?.reason.clone()))
-        }
+        Some(_) => PodTrouble::Phase(COMPLETED.into()),
+        None => PodTrouble::Unready(waiting_for),
     }
 }
 
-/// If no DNS pod is ready, adds that to the agents' own finding, or else makes a finding of it.
-pub(super) fn explain_outage(pods: &[DnsPod], findings: &mut Vec<Merged>) {
-    let Some(DnsPod { name, trouble: Some(trouble), .. }) = pods.first() else { return };
-    if pods.iter().any(|pod| pod.trouble.is_none()) {
-        return;
+/// What has become of cluster DNS, if nothing is left to answer for it.
+fn outage(service: &ServiceCheck, pods: &[DnsPod]) -> Option<DnsOutage> {
+    let ready_pods = pods.iter().filter(|pod| pod.trouble.is_none()).count();
+    // A pod that has ended for good says less than its successor does.
+    let troubled = pods.iter().filter_map(|pod| Some((&pod.name, pod.trouble.as_ref()?)));
+    let example = troubled.min_by_key(|(_, trouble)| matches!(trouble, PodTrouble::Phase(_)));
+    match (service, example.filter(|_| ready_pods == 0)) {
+        (ServiceCheck::Checked { ready_endpoints: 1.., .. }, _) => None,
+        (_, Some((name, trouble))) => Some(DnsOutage::NoPodIsReady {
+            pods: pods.len(),
+            example: name.clone(),
+            trouble: trouble.clone(),
+        }),
+        (ServiceCheck::Checked { namespace, name, .. }, None) => Some(DnsOutage::NoEndpoints {
+            namespace: namespace.clone(),
+            name: name.clone(),
+            ready_pods,
+        }),
+        (ServiceCheck::Unchecked { .. }, None) => None,
     }
-    let outage = Outage { pods: pods.len(), example: name.clone(), trouble: trouble.clone() };
+}
+
+/// If cluster DNS is down, adds why to the agents' own finding, or else makes a finding of it.
+pub(super) fn explain_outage(service: &ServiceCheck, pods: &[DnsPod], findings: &mut Vec<Merged>) {
+    let Some(outage) = outage(service, pods) else { return };
     let reason = Unavailability::NoEndpoints;
     let is_about_it = |merged: &&mut Merged| {
         merged.lead.record.has_reason(reason) && merged.lead.record.is_open()
@@ -87,6 +115,7 @@ pub(super) fn explain_outage(pods: &[DnsPod], findings: &mut Vec<Merged>) {
         reason.into(),
         outage.words(),
     );
-    record.since = pods.iter().filter_map(|pod| pod.since).max().unwrap_or(now);
+    let troubled = pods.iter().filter(|pod| pod.trouble.is_some());
+    record.since = troubled.filter_map(|pod| pod.since).max().unwrap_or(now);
     findings.insert(0, Merged { outage: Some(outage), ..Merged::new(record.into()) });
 }

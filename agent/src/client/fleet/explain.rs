@@ -1,11 +1,12 @@
 //! Gathers the answer of `explain`: one pod's DNS path hop by hop, the cause, and the next step.
 
-use std::{cmp::Reverse, time::Duration};
+use std::{cmp::Reverse, collections::BTreeSet, time::Duration};
 
 use anyhow::Result;
 use whydns_core::{
+    diagnose::ReportedFinding,
     health::Health,
-    history::{Arrivals, Claim, PodPath, ReportRequest},
+    history::{Arrivals, Claim, PathCount, PodPath, ReportRequest},
     record::Query,
 };
 
@@ -14,11 +15,15 @@ use super::{
     corroborate::{corroborate, cross_check, include_backends},
     coverage,
     dns_pods::explain_outage,
+    link::link,
     merge::{Merged, merge},
+    slowness,
     survey::Survey,
+    traffic,
 };
 use crate::protocol::answers::{
-    CloudVerdict, Coverage, Explanation, FleetFinding, PodRoute, RouteHops, Witness,
+    CloudVerdict, Coverage, Explanation, FleetFinding, Percentiles, PodRoute, RouteHops,
+    TrafficSeen, Witness,
 };
 
 /// The evidence about one pod. The cloud's rules can be added to it before it becomes an answer.
@@ -26,6 +31,7 @@ pub struct PodInquiry {
     pod: String,
     pub node: String,
     coverage: Coverage,
+    traffic: TrafficSeen,
     saw_everything: bool,
     pub paths: Vec<PodRoute>,
     pub findings: Vec<Merged>,
@@ -43,14 +49,23 @@ impl PodInquiry {
     ) -> Result<Self> {
         let request = ReportRequest { since, pod: Some((namespace.into(), name.into())) };
         let mut survey = Survey::take(fleet, vec![node.clone()], &request).await?;
-        // These three are about the pod's own node, so they come before any other node is asked.
-        let coverage = coverage::of(&survey, 1, since);
+        // These four are about the pod's own node, so they come before any other node is asked.
+        let coverage = coverage::of(&survey, 1, &[], since);
+        let span = survey.span().unwrap_or(since);
         let node_saw_everything = survey.saw_everything();
         let mut findings = merge(survey.findings(), &NodeGroups::new());
 
-        include_backends(fleet, &mut survey, &ReportRequest { since, pod: None }).await?;
+        let of_all_pods = ReportRequest { since, pod: None };
+        include_backends(fleet, &mut survey, &of_all_pods).await?;
         corroborate(fleet, &survey, &mut findings).await;
-        explain_outage(&fleet.dns_pods().await?, &mut findings);
+        slowness::locate(&survey, &mut findings);
+        let (dns_service, dns_pods) = tokio::join!(fleet.dns_service(), fleet.dns_pods());
+        explain_outage(&dns_service, &dns_pods?, &mut findings);
+        if !findings.is_empty() {
+            let own_node = Survey::take(fleet, vec![node.clone()], &of_all_pods).await?;
+            let elsewhere = survey.findings().filter(|it| it.record.node.as_deref() != Some(&node));
+            add_causes(&mut findings, own_node.findings().chain(elsewhere));
+        }
 
         let report = survey.report_of(&node);
         let pod_paths = report.map_or(&[][..], |report| &report.pod_paths);
@@ -62,7 +77,9 @@ impl PodInquiry {
         let ended_out_of_sight =
             |path: &PodPath| path.hops.counts.asked <= path.hops.counts.unknown;
         let saw_no_end = !pod_paths.is_empty() && pod_paths.iter().all(ended_out_of_sight);
+        let counts = pod_paths.iter().map(|path| (node.clone(), count_of(path))).collect();
         Ok(Self {
+            traffic: traffic::summarise(&counts, span),
             pod: format!("{namespace}/{name}"),
             coverage,
             saw_everything: node_saw_everything && !saw_no_end,
@@ -80,13 +97,51 @@ impl PodInquiry {
         Explanation {
             pod: self.pod,
             node: self.node,
-            healthy: Health::judge(fault_is_open, self.saw_everything),
+            healthy: Health::judge(fault_is_open, self.saw_everything)
+                .given_queries(self.traffic.queries),
+            traffic: self.traffic,
             coverage: self.coverage,
             paths: self.paths,
             findings,
             samples: self.samples,
             aws: self.cloud,
         }
+    }
+}
+
+/// Adds those of the `others` that are the causes of the pod's `findings`. A resolver's trouble with
+/// its upstream is such a cause, although none of the pod's own queries is in it.
+fn add_causes<'a>(findings: &mut Vec<Merged>, others: impl Iterator<Item = &'a ReportedFinding>) {
+    let own: BTreeSet<_> =
+        findings.iter().flat_map(Merged::members).map(|it| it.record.id.clone()).collect();
+    let counterparts =
+        findings.iter().filter_map(|it| it.corroboration.as_ref()?.counterpart.as_ref());
+    let told: BTreeSet<_> =
+        counterparts.map(|it| it.record.id.clone()).chain(own.clone()).collect();
+    let own_titles: BTreeSet<_> =
+        findings.iter().map(|merged| merged.lead.record.title()).collect();
+    // Other clients' findings of the same title are the pod's fellow victims, and not its cause.
+    let may_be_cause = |it: &&ReportedFinding| {
+        let is_upstream = !it.ties().resolvers.is_empty();
+        !told.contains(&it.record.id) && (is_upstream || !own_titles.contains(&it.record.title()))
+    };
+    findings.extend(merge(others.filter(may_be_cause), &NodeGroups::new()));
+    link(findings);
+    let is_own = |merged: &Merged| own.contains(&merged.lead.record.id);
+    let causes: BTreeSet<_> =
+        findings.iter().filter(|it| is_own(it)).filter_map(|it| it.caused_by.clone()).collect();
+    findings.retain(|merged| is_own(merged) || causes.contains(&merged.lead.record.id));
+}
+
+fn count_of(path: &PodPath) -> PathCount {
+    let PodPath { backend, transport, hops, latencies, extra, .. } = path.clone();
+    PathCount {
+        backend,
+        transport,
+        queries: hops.counts.asked,
+        failed: hops.counts.failed,
+        latencies,
+        extra,
     }
 }
 
@@ -116,8 +171,19 @@ fn route(path: &PodPath, witness: Option<Witness>) -> PodRoute {
         returned: counts.returned,
         extra: path.hops.extra.clone(),
     };
+    let percentiles = Percentiles::of(&path.latencies);
     let PodPath { nameserver, backend, transport, source, extra, .. } = path.clone();
-    PodRoute { nameserver, backend, transport, source, hops, failed: counts.failed, witness, extra }
+    PodRoute {
+        nameserver,
+        backend,
+        transport,
+        source,
+        hops,
+        failed: counts.failed,
+        percentiles,
+        witness,
+        extra,
+    }
 }
 
 /// How many of a path's queries passed a hop that their own node cannot see. `count` picks that

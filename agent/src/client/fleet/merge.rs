@@ -4,11 +4,12 @@ use std::{
     cmp::Reverse,
     collections::{BTreeMap, BTreeSet},
     sync::Arc,
+    time::Duration,
 };
 
 use jiff::Timestamp;
 use whydns_core::{
-    diagnose::{MAX_AFFECTED, ReportedFinding},
+    diagnose::{MAX_AFFECTED, RemoteImpact, ReportedFinding},
     facts::{BackendRef, ClientRef},
 };
 
@@ -26,6 +27,7 @@ pub struct Merged {
     /// The figures of all those nodes together.
     pub since: Timestamp,
     pub time: Timestamp,
+    pub last_seen: Option<Timestamp>,
     pub queries: u64,
     pub clients: usize,
     pub affected: Vec<ClientRef>,
@@ -33,8 +35,12 @@ pub struct Merged {
     pub common_owner: Option<CommonOwner>,
     /// What the backend's agent, the Kubernetes API and the cloud's rules add.
     pub corroboration: Option<Corroboration>,
-    pub outage: Option<Outage>,
+    pub outage: Option<DnsOutage>,
     pub cloud: Vec<CloudVerdict>,
+    /// For a slow backend that its own node saw answering quickly, the 99th percentile there.
+    pub quick_at_home: Option<Duration>,
+    /// The ID of the merged finding that this one is only a symptom of.
+    pub caused_by: Option<String>,
 }
 
 /// The node group that all the affected nodes are in, in a cluster that has other nodes too.
@@ -62,13 +68,13 @@ pub struct Corroboration {
     pub counterpart: Option<ReportedFinding>,
 }
 
-/// The state of cluster DNS when none of its pods is ready.
+/// The state of cluster DNS when nothing is left to answer for it.
 #[derive(Clone, Debug)]
-pub struct Outage {
-    pub pods: usize,
-    /// The first of those pods, and what is wrong with it.
-    pub example: String,
-    pub trouble: PodTrouble,
+pub enum DnsOutage {
+    /// It names one of the pods, and what is wrong with that one.
+    NoPodIsReady { pods: usize, example: String, trouble: PodTrouble },
+    /// The Service has no endpoint, although no pod of it is in trouble.
+    NoEndpoints { namespace: String, name: String, ready_pods: usize },
 }
 
 impl Merged {
@@ -78,6 +84,7 @@ impl Merged {
             nodes: record.node.iter().map(ToString::to_string).collect(),
             since: record.since,
             time: record.time,
+            last_seen: record.last_seen,
             queries: record.queries,
             clients: record.clients,
             affected: record.affected.clone(),
@@ -86,6 +93,8 @@ impl Merged {
             corroboration: None,
             outage: None,
             cloud: Vec::new(),
+            quick_at_home: None,
+            caused_by: None,
             lead,
             others: Vec::new(),
         }
@@ -93,7 +102,10 @@ impl Merged {
 
     /// Merges findings that have one cause. It returns `None` if there are none.
     fn of(mut findings: Vec<&ReportedFinding>, groups: &NodeGroups) -> Option<Self> {
-        findings.sort_by_key(|finding| Reverse(finding.record.queries));
+        findings.sort_by_key(|finding| {
+            let queries = finding.record.queries;
+            Reverse((queries.saturating_sub(finding.remote().queries), queries))
+        });
         let (&lead, others) = findings.split_first()?;
         let mut merged = Self::new(lead.clone());
         merged.others = others.iter().copied().cloned().collect();
@@ -103,6 +115,7 @@ impl Merged {
         for ReportedFinding { record, .. } in others {
             merged.since = merged.since.min(record.since);
             merged.time = merged.time.max(record.time);
+            merged.last_seen = merged.last_seen.max(record.last_seen);
             merged.queries = merged.queries.saturating_add(record.queries);
             let new: Vec<_> = record.affected.iter().filter(|it| !clients.contains(it)).collect();
             let counted_already = record.affected.len() - new.len();
@@ -114,6 +127,7 @@ impl Merged {
                 merged.nodes.extend(record.node.as_deref().map(String::from));
             }
         }
+        merged.count_each_query_once();
         merged.common_group = common_group(&merged.nodes, groups);
         // What the listed clients share says nothing if some clients are not listed.
         if merged.affected.len() == merged.clients {
@@ -123,10 +137,45 @@ impl Merged {
         Some(merged)
     }
 
+    /// The findings of all the nodes.
+    pub fn members(&self) -> impl Iterator<Item = &ReportedFinding> {
+        std::iter::once(&self.lead).chain(&self.others)
+    }
+
+    /// A query that crosses nodes is counted by its client's node and again by its resolver's. This
+    /// takes out the second count, as far as the clients' nodes have reported.
+    fn count_each_query_once(&mut self) {
+        let mut at_resolvers = RemoteImpact::default();
+        let mut at_clients = RemoteImpact::default();
+        let mut local_clients = BTreeSet::new();
+        for member in self.members() {
+            let record = &member.record;
+            let remote = member.remote();
+            at_resolvers.queries = at_resolvers.queries.saturating_add(remote.queries);
+            at_resolvers.clients = at_resolvers.clients.saturating_add(remote.clients);
+            if remote.queries == 0 {
+                at_clients.queries = at_clients.queries.saturating_add(record.queries);
+                at_clients.clients = at_clients.clients.saturating_add(record.clients);
+                local_clients.extend(record.affected.iter().cloned());
+            }
+        }
+        if at_resolvers.queries == 0 || at_clients.queries == 0 {
+            return;
+        }
+        self.queries -= at_resolvers.queries.min(at_clients.queries);
+        self.clients = self.clients.saturating_sub(at_resolvers.clients.min(at_clients.clients));
+        // A resolver's node knows a client elsewhere only by its address, which NAT may have changed.
+        let all_are_known = at_resolvers.clients <= at_clients.clients;
+        self.affected.retain(|client| {
+            let is_remote = client.interface.is_none() && !local_clients.contains(client);
+            !(is_remote && (all_are_known || local_clients.iter().any(|it| it.ip == client.ip)))
+        });
+        self.clients = self.clients.max(self.affected.len());
+    }
+
     /// Takes in another merged finding, which has turned out to have the same cause.
     pub(super) fn join(&mut self, other: &Self, groups: &NodeGroups) {
-        let both = [&*self, other];
-        let members = both.iter().flat_map(|part| std::iter::once(&part.lead).chain(&part.others));
+        let members = self.members().chain(other.members());
         let harder_hit =
             if other.lead.record.queries > self.lead.record.queries { other } else { &*self };
         if let Some(joined) = Self::of(members.collect(), groups) {

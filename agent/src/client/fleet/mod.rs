@@ -1,19 +1,24 @@
 //! The whole cluster's answer. It asks the agents, merges their findings, and has one node's agent
 //! check what another's says.
 //!
-//! Findings stay evidence throughout: [`merge`] gathers it, [`corroborate`] and [`dns_pods`] add to
-//! it, and only [`wording`] makes the sentences.
+//! Findings stay evidence throughout: [`merge`] gathers it, [`corroborate`], [`slowness`] and
+//! [`dns_pods`] add to it, [`link`] puts symptoms under their causes, and only [`wording`] makes the
+//! sentences.
 
 mod agents;
 mod corroborate;
 pub mod coverage;
 pub mod dns_pods;
+mod dns_service;
 pub mod explain;
+mod link;
 pub mod merge;
 pub mod paths;
 pub mod prometheus;
+mod slowness;
 pub mod status;
 pub mod survey;
+pub mod traffic;
 mod wording;
 
 use std::collections::BTreeMap;
@@ -22,7 +27,7 @@ use anyhow::Result;
 use serde::de::DeserializeOwned;
 use tokio::time::Instant;
 
-use crate::protocol::answers::DnsPod;
+use crate::protocol::answers::{DnsPod, ServiceCheck, SilentNode};
 
 pub use agents::LiveFleet;
 
@@ -37,5 +42,10 @@ pub trait Fleet {
     async fn get<T: DeserializeOwned>(&self, node: &str, url: &str, deadline: Instant)
     -> Result<T>;
 
+    /// The nodes that can run no agent, each with the reason. They are not among [`Self::nodes`].
+    fn unsupported(&self) -> &[SilentNode];
+
     async fn dns_pods(&self) -> Result<Vec<DnsPod>>;
+
+    async fn dns_service(&self) -> ServiceCheck;
 }

@@ -11,9 +11,11 @@ use super::{
     corroborate::{corroborate, include_backends},
     coverage,
     dns_pods::explain_outage,
+    link::link,
     merge::{Merged, merge},
-    prometheus,
+    prometheus, slowness,
     survey::Survey,
+    traffic::{self, NodeCounts},
 };
 use crate::protocol::answers::{FleetFinding, SilentNode, Status};
 
@@ -23,15 +25,15 @@ pub async fn gather(
     since: Duration,
     prometheus: Option<&Uri>,
 ) -> Result<Status> {
-    let (status, _) = gather_with_survey(fleet, since, prometheus).await?;
+    let (status, _) = gather_with_counts(fleet, since, prometheus).await?;
     Ok(status)
 }
 
-pub(super) async fn gather_with_survey(
+pub(super) async fn gather_with_counts(
     fleet: &impl Fleet,
     since: Duration,
     prometheus: Option<&Uri>,
-) -> Result<(Status, Survey)> {
+) -> Result<(Status, NodeCounts)> {
     let request = ReportRequest { since, pod: None };
     let mut wanted = Vec::from_iter(fleet.nodes().keys().cloned());
     let mut unscraped = Vec::new();
@@ -45,8 +47,10 @@ pub(super) async fn gather_with_survey(
         unscraped = wanted.extract_if(.., |node| !scraped.contains(node)).collect();
         wanted.retain(|node| troubled.contains(node));
     }
-    let (mut survey, dns_pods) =
-        tokio::try_join!(Survey::take(fleet, wanted, &request), fleet.dns_pods())?;
+    let (survey, dns_pods, dns_service) =
+        tokio::join!(Survey::take(fleet, wanted, &request), fleet.dns_pods(), fleet.dns_service());
+    let mut survey = survey?;
+    let dns_pods = dns_pods?;
     for node in unscraped {
         survey.silent.push(SilentNode { node, reason: "Prometheus has no metrics from it".into() });
     }
@@ -54,11 +58,19 @@ pub(super) async fn gather_with_survey(
 
     let mut findings = merge(survey.findings(), fleet.nodes());
     corroborate(fleet, &survey, &mut findings).await;
-    explain_outage(&dns_pods, &mut findings);
+    slowness::locate(&survey, &mut findings);
+    explain_outage(&dns_service, &dns_pods, &mut findings);
+    link(&mut findings);
     let findings: Vec<_> = findings.iter().map(Merged::in_words).collect();
 
-    let coverage = coverage::of(&survey, fleet.nodes().len(), since);
+    let (counts, span) = match prometheus {
+        Some(url) => (traffic::from_prometheus(url, since, &dns_pods).await?, since),
+        None => (traffic::from_agents(&survey), survey.span().unwrap_or(since)),
+    };
+    let traffic = traffic::summarise(&counts, span);
+    let coverage = coverage::of(&survey, fleet.nodes().len(), fleet.unsupported(), since);
     let saw_everything = survey.saw_everything() && coverage.nodes_reporting > 0;
     let healthy = Health::judge(findings.iter().any(FleetFinding::is_open_fault), saw_everything);
-    Ok((Status { healthy, coverage, findings, dns_pods }, survey))
+    let healthy = healthy.given_queries(traffic.queries);
+    Ok((Status { healthy, coverage, traffic, findings, dns_service, dns_pods }, counts))
 }

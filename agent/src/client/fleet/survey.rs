@@ -89,6 +89,12 @@ impl Survey {
         self.reports.get(node).map(|reported| &reported.report)
     }
 
+    /// The longest time that any report covers.
+    pub fn span(&self) -> Option<Duration> {
+        let reports = self.reports.values().map(|reported| &reported.report);
+        reports.map(|report| report.now.duration_since(report.covers_from).unsigned_abs()).max()
+    }
+
     /// Every node's findings.
     pub fn findings(&self) -> impl Iterator<Item = &ReportedFinding> {
         self.reports.values().flat_map(|reported| &reported.report.findings)

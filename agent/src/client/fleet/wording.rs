@@ -3,18 +3,23 @@
 //! The words begin as the hardest-hit node's. Each further source then replaces what it knows
 //! better: the backend's agent, the Kubernetes API, and the cloud's rules.
 
+use std::time::Duration;
+
 use whydns_core::{
     correlate::Direction,
     diagnose::{
         Confidence, FindingRecord, Kind, Words,
-        causes::{dropped_on_node::Dropper, resolver_unavailable::Unavailability},
+        causes::{
+            dropped_on_node::Dropper, resolver_unavailable::Unavailability,
+            slow_resolver::Bottleneck,
+        },
     },
-    phrases::{count, quoted},
+    phrases::{count, latency, quoted},
 };
 
-use super::merge::{CommonGroup, CommonOwner, Corroboration, Merged, Outage};
+use super::merge::{CommonGroup, CommonOwner, Corroboration, DnsOutage, Merged};
 use crate::protocol::{
-    answers::{CloudVerdict, FleetFinding, LossCause},
+    answers::{CloudVerdict, FleetFinding, LossCause, PodTrouble},
     kubernetes::DNS_NAMESPACE,
 };
 
@@ -23,14 +28,19 @@ impl Merged {
         let mut record = FindingRecord {
             since: self.since,
             time: self.time,
+            last_seen: self.last_seen,
+            caused_by: self.caused_by.clone(),
             queries: self.queries,
             clients: self.clients,
             affected: self.affected.clone(),
             ..self.lead.record.clone()
         };
-        let mut words = self.lead.words();
+        let mut words = self.lead.words_as(self.caused_by.is_some());
         if let Some(corroboration) = &self.corroboration {
             corroboration.revise(&mut record, &mut words);
+        }
+        if let Some(p99) = self.quick_at_home {
+            blame_the_network(p99, &mut record, &mut words);
         }
         if let Some(outage) = &self.outage {
             words = outage.words();
@@ -141,21 +151,63 @@ fn reclassify(record: &mut FindingRecord, kind: Kind, reason: &str) {
     record.confidence = Confidence::Observed.into();
 }
 
-impl Outage {
+/// Words slowness that the backend's own node did not see. Its replies took `p99` there.
+fn blame_the_network(p99: Duration, record: &mut FindingRecord, words: &mut Words) {
+    let Some(server) = record.backend.as_ref().map(|backend| backend.host()) else { return };
+    words.seen += &format!(
+        ". On {server}, 99% of its replies took no more than {}, so the time goes to the network",
+        latency(p99)
+    );
+    words.guess = None;
+    words.next_step =
+        format!("Look for a full link or queue on the way to {server}: `tc -s qdisc` at both ends");
+    record.reason = Some(<&str>::from(Bottleneck::Network).into());
+}
+
+impl DnsOutage {
     pub(super) fn words(&self) -> Words {
-        let Self { pods, trouble, .. } = self;
-        let name = quoted(&self.example);
-        let next_step = if trouble.is_pending() {
-            "DNS is the victim here, not the cause: give these pods a node. If nodes never join, \
-             run `whydns check` on one"
-                .into()
-        } else {
-            format!(
-                "Read `kubectl -n {DNS_NAMESPACE} logs {name} --previous` and \
-                 `kubectl -n {DNS_NAMESPACE} describe pod {name}`"
-            )
-        };
-        Words::new(format!("None of the {pods} DNS pods is ready. {name} {trouble}"), next_step)
+        match self {
+            Self::NoPodIsReady { pods, example, trouble } => {
+                let name = quoted(example);
+                let describe = format!("`kubectl -n {DNS_NAMESPACE} describe pod {name}`");
+                let logs = format!("kubectl -n {DNS_NAMESPACE} logs {name}");
+                let next_step = match trouble {
+                    _ if trouble.is_pending() => {
+                        "DNS is the victim here, not the cause: give these \
+                         pods a node. If nodes never join, run `whydns check` on one"
+                            .into()
+                    }
+                    PodTrouble::Crashing { .. } => {
+                        format!("Read `{logs} --previous` and {describe}")
+                    }
+                    _ => format!("Read `{logs}` and {describe}"),
+                };
+                Words::new(
+                    format!("None of the {pods} DNS pods is ready. {name} {trouble}"),
+                    next_step,
+                )
+            }
+            Self::NoEndpoints { namespace, name, ready_pods } => {
+                let seen = format!("The DNS Service {namespace}/{name} has no ready endpoint");
+                let kubectl = format!("kubectl -n {}", quoted(namespace));
+                let service = format!("`{kubectl} get service {} -o wide`", quoted(name));
+                match ready_pods {
+                    0 => Words::new(
+                        format!("{seen}, and no DNS pod was found"),
+                        format!(
+                            "See what should make the pods that {service} selects: `{kubectl} get deployments,daemonsets`"
+                        ),
+                    ),
+                    _ => Words::new(
+                        format!(
+                            "{seen}, although the cluster has {}",
+                            count(*ready_pods, "ready DNS pod")
+                        ),
+                        format!("Compare the selector in {service} with those pods' labels"),
+                    ),
+                }
+            }
+        }
     }
 }
 

@@ -12,7 +12,7 @@ use kube::{Api, ResourceExt, api::Portforwarder};
 use serde::de::DeserializeOwned;
 
 use super::{ApiServer, ask};
-use crate::protocol::api;
+use crate::protocol::{api, values::qualified};
 
 /// How long an agent may take. It must cover `check`, which can wait six seconds for a lookup.
 const PATIENCE: Duration = Duration::from_secs(20);
@@ -26,6 +26,8 @@ pub struct AgentPod {
     /// The name of the ServiceAccount whose tokens it accepts.
     pub reader: String,
     port: u16,
+    /// The namespace and the name of the DNS Service, if it was told which that is.
+    pub dns_service: Option<(String, String)>,
     /// Why it cannot be asked, if it is not running.
     pub trouble: Option<String>,
 }
@@ -57,7 +59,11 @@ impl AgentPod {
                     ))
                 }
             };
+        let containers = pod.spec.iter().flat_map(|spec| &spec.containers);
+        let mut arguments = containers.flat_map(|container| container.args.iter().flatten());
+        let dns_service = arguments.find_map(|argument| argument.strip_prefix("--dns-service="));
         Some(Self {
+            dns_service: dns_service.and_then(|name| qualified(name).ok()),
             namespace: pod.namespace()?,
             name: pod.name_any(),
             node: pod.spec.as_ref()?.node_name.clone()?,
@@ -84,6 +90,7 @@ impl AgentPod {
             tokio::spawn(connection);
             let request = Request::get(url)
                 .header("host", "localhost")
+                .header(api::READS_HEADER, "true")
                 .header("authorization", format!("Bearer {token}"));
             anyhow::Ok(sender.send_request(request.body(Empty::<Bytes>::new())?).await?)
         };

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 use anyhow::Result;
 use whydns_core::{
     correlate::Point,
-    facts::{Facts, PodId, Uplink, UplinkId},
+    facts::{Facts, PodId, UplinkId},
     time::Time,
     wire::printable,
 };
@@ -192,7 +192,10 @@ impl Interfaces {
             }
             (None, Role::Loopback) => [Point::Loopback; 2],
             (None, _) => {
-                facts.uplinks.insert(UplinkId(index), Uplink { name, outer: link.outer() });
+                let uplink = facts.uplinks.entry(UplinkId(index)).or_default();
+                uplink.name = name;
+                uplink.outer = link.outer();
+                uplink.down.set(now(), link.is_down);
                 [Point::In(UplinkId(index)), Point::Out(UplinkId(index))]
             }
         };

@@ -11,8 +11,8 @@ use netlink_packet_route::{
     AddressFamily, RouteNetlinkMessage as Message,
     address::{AddressAttribute, AddressMessage, AddressScope},
     link::{
-        InfoData, InfoGeneve, InfoKind, InfoVxlan, LinkAttribute, LinkInfo, LinkLayerType,
-        LinkMessage,
+        InfoData, InfoGeneve, InfoKind, InfoVxlan, LinkAttribute, LinkFlags, LinkInfo,
+        LinkLayerType, LinkMessage,
     },
     route::{RouteAttribute, RouteMessage, RouteType},
 };
@@ -42,11 +42,14 @@ pub struct Link {
     pub port: Option<u16>,
     /// The bridge or bond that it is a port of.
     pub controller: Option<u32>,
+    /// Whether it has no carrier, or has been set down.
+    pub is_down: bool,
 }
 
 impl Link {
     fn from(message: &LinkMessage) -> Self {
-        let mut link = Self { layer: message.header.link_layer_type, ..Self::default() };
+        let is_down = !message.header.flags.contains(LinkFlags::LowerUp);
+        let mut link = Self { layer: message.header.link_layer_type, is_down, ..Self::default() };
         let mut namespace = None;
         let mut peer = None;
         for attribute in &message.attributes {

@@ -10,7 +10,7 @@ use k8s_openapi::{
 use kube::{Api, Client, api::PostParams};
 use tokio::sync::mpsc;
 use whydns_core::{
-    diagnose::{FindingRecord, FindingState, Kind, Severity, Update},
+    diagnose::{FindingRecord, FindingState, Severity, Update},
     facts::Facts,
     time::Time,
 };
@@ -53,7 +53,8 @@ pub fn listener(client: Client, clock: fn() -> Time) -> Listener {
     })
 }
 
-/// The objects that get an Event for a finding: the node if it is a fault, and a few of its pods.
+/// The objects that get an Event for a finding: a few of its pods, and the node if it is the cause
+/// of a fault. A notice gets none. Nor does a finding that has hit nobody, such as a blind spot.
 fn objects(Update { finding, askers }: &Update, facts: &Facts) -> Vec<ObjectReference> {
     let reference = |kind: &str, namespace: Option<&str>, name: &str, uid: &str| ObjectReference {
         api_version: Some("v1".into()),
@@ -63,7 +64,8 @@ fn objects(Update { finding, askers }: &Update, facts: &Facts) -> Vec<ObjectRefe
         uid: Some(uid.into()),
         ..ObjectReference::default()
     };
-    if finding.state != FindingState::Open || finding.cause.kind() == Kind::BlindSpot {
+    let is_worth_telling = finding.severity != Severity::Notice && finding.impact.queries > 0;
+    if finding.state != FindingState::Open || !is_worth_telling {
         return Vec::new();
     }
     let pods = askers.iter().filter_map(|asker| {
@@ -73,19 +75,23 @@ fn objects(Update { finding, askers }: &Update, facts: &Facts) -> Vec<ObjectRefe
         .take(PODS_PER_FINDING)
         .map(|pod| reference("Pod", Some(&pod.namespace), &pod.name, &pod.uid));
     // `kubectl describe node` looks for the name in place of the UID, as the kubelet writes it.
-    let is_fault = finding.cause.kind().severity() == Severity::Fault;
+    let is_cause_of_fault = finding.severity == Severity::Fault && finding.caused_by.is_none();
     let node = finding
         .impact
         .node
         .as_deref()
-        .filter(|_| is_fault)
+        .filter(|_| is_cause_of_fault)
         .map(|node| reference("Node", None, node, node));
     node.into_iter().chain(pods).collect()
 }
 
 fn event(finding: &FindingRecord, object: ObjectReference) -> Event {
     let capitalised = |word: &str| word[..1].to_uppercase() + &word[1..];
-    let mut message = format!("{}. Next: {}", finding.message, finding.next_step);
+    let next_step = match finding.caused_by {
+        Some(_) => "This is only a symptom. `whydns status` names the cause",
+        None => &finding.next_step,
+    };
+    let mut message = format!("{}. Next: {next_step}", finding.message);
     message.truncate(message.floor_char_boundary(MAX_MESSAGE));
     let node = finding.node.as_deref().map(String::from);
     Event {
@@ -136,14 +142,33 @@ impl Limit {
 
 #[cfg(test)]
 mod tests {
+    use whydns_core::testing::{
+        rig::Rig,
+        scenario::{play, prelude::*},
+    };
+
     use super::*;
 
     #[test]
-    fn a_fault_is_told_to_the_node_and_to_the_pods_that_it_hits() {
-        use whydns_core::testing::{
-            rig::Rig,
-            scenario::{play, prelude::*},
+    fn a_notice_is_told_to_nobody_and_a_symptom_only_to_its_pods() {
+        const LOST: Queries = Queries { fate: Lost, count: 3, ..ONE };
+        let mut rig = Rig::default();
+        let steps = [
+            Given(kubernetes),
+            Ask(Queries { fate: Answered(5), pod: 3, backend: LOCAL_BACKEND, ..ONE }),
+            Ask(LOST),
+            Ask(Queries { backend: OTHER_BACKEND, pod: 2, ..LOST }),
+        ];
+        play(&mut rig, &steps);
+        let told = |update| {
+            objects(update, &rig.engine.facts).into_iter().filter_map(|it| it.name).collect()
         };
+        let told: Vec<Vec<_>> = rig.engine.findings.open().map(told).collect();
+        assert_eq!(told, [&["node-a", "api-1"][..], &["api-2"], &[]]);
+    }
+
+    #[test]
+    fn a_fault_is_told_to_the_node_and_to_the_pods_that_it_hits() {
         let mut rig = Rig::default();
         play(&mut rig, &[Given(kubernetes), Ask(Queries { fate: QueryDropped(NETFILTER), ..ONE })]);
         let update = rig.engine.findings.open().next().unwrap();

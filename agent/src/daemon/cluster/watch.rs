@@ -23,7 +23,10 @@ use whydns_core::facts::{PodIdentity, ServiceView};
 use super::objects;
 use crate::{
     daemon::options::CaptureOptions,
-    protocol::kubernetes::{self, DNS_LABEL, DNS_NAMESPACE},
+    protocol::{
+        dns_service,
+        kubernetes::{self, DNS_LABEL, DNS_NAMESPACE},
+    },
 };
 
 /// The seconds after which a watch is renewed. This also bounds how long a dead connection can go
@@ -148,7 +151,7 @@ pub async fn follow<F: Future>(
             View {
                 trouble,
                 pods: pods.values().cloned().collect(),
-                service: objects::dns_service(services.values(), slices.values()).filter(|_| whole),
+                service: dns_service::view(services.values(), slices.values()).filter(|_| whole),
                 group: nodes
                     .values()
                     .find_map(|labels| kubernetes::group_of(labels, options.group_by())),

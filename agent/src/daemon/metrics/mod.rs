@@ -6,10 +6,14 @@ use std::{collections::BTreeMap, fmt, net::IpAddr, sync::Arc, time::Duration};
 
 use foldhash::{HashMap, HashSet};
 use whydns_core::{
+    correlate::Journey,
     diagnose::{Asker, Judged, Leg, Outcome, Verdict},
     facts::Facts,
     time::Time,
-    wire::{dns::Rcode, packet::Transport},
+    wire::{
+        dns::Rcode,
+        packet::{Endpoint, Transport},
+    },
 };
 
 pub use scrape::Scrape;
@@ -23,6 +27,8 @@ const OVERFLOW: &str = "_other";
 const KEEP: Duration = Duration::from_secs(600);
 const BUCKETS: [f64; 13] =
     [0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1.0, 2.5, 5.0];
+/// Each backend has a histogram of its own on every node, so that has fewer buckets.
+const BACKEND_BUCKETS: [f64; 7] = [0.0005, 0.0025, 0.01, 0.05, 0.25, 1.0, 5.0];
 
 /// Where events were lost.
 #[derive(Clone, Copy, Debug, strum::IntoStaticStr)]
@@ -72,10 +78,18 @@ impl<T: Clone + Eq + std::hash::Hash + fmt::Display> Capped<T> {
     }
 }
 
+/// A histogram's counts. One with fewer buckets leaves the last counts unused.
 #[derive(Clone, Debug, Default)]
 struct Latency {
     counts: [u64; BUCKETS.len() + 1],
     sum: f64,
+}
+
+impl Latency {
+    fn add(&mut self, bounds: &[f64], seconds: f64) {
+        self.counts[bounds.partition_point(|&bound| bound < seconds)] += 1;
+        self.sum += seconds;
+    }
 }
 
 type QueryLabels = (Leg, Capped<Arc<str>>, Outcome);
@@ -85,6 +99,7 @@ pub struct Metrics {
     queries: HashMap<QueryLabels, u64>,
     replies: HashMap<(Leg, &'static str, &'static str), u64>,
     latency: BTreeMap<Leg, Latency>,
+    backend_latency: HashMap<(Leg, Capped<IpAddr>), Latency>,
     paths: HashMap<(Leg, Capped<IpAddr>, Transport, Verdict), u64>,
     lost: [u64; 3],
     namespaces: HashMap<Arc<str>, Time>,
@@ -103,14 +118,11 @@ impl Metrics {
         );
         *self.queries.entry((leg, namespace, outcome)).or_default() += 1;
 
-        let room = MAX_BACKENDS * if facts.is_cluster_dns(journey.asked.to.ip) { 2 } else { 1 };
-        let backend = Capped::admit(
-            backend.as_ref().map(|it| &it.ip),
-            &mut self.backends,
-            room,
-            journey.sent,
-        );
-        *self.paths.entry((leg, backend, journey.transport, outcome.verdict())).or_default() += 1;
+        let backend = self.admit_backend(backend, journey, facts);
+        *self
+            .paths
+            .entry((leg, backend.clone(), journey.transport, outcome.verdict()))
+            .or_default() += 1;
 
         if let Some(reply) = &journey.reply {
             let qtype = journey.question.as_ref().and_then(|question| question.qtype.known());
@@ -120,10 +132,27 @@ impl Metrics {
                 .entry((leg, qtype.unwrap_or(OVERFLOW), rcode.unwrap_or(OVERFLOW)))
                 .or_default() += 1;
             let seconds = reply.last_seen.since(journey.sent).as_secs_f64();
-            let latency = self.latency.entry(leg).or_default();
-            latency.counts[BUCKETS.partition_point(|&bound| bound < seconds)] += 1;
-            latency.sum += seconds;
+            self.latency.entry(leg).or_default().add(&BUCKETS, seconds);
+            self.backend_latency.entry((leg, backend)).or_default().add(&BACKEND_BUCKETS, seconds);
         }
+    }
+
+    /// Times a reply that came after its query's timeout. Without these, a backend would look the
+    /// quicker the more of its replies were late.
+    pub fn late_reply(&mut self, journey: &Journey, time: Time, facts: &Facts) {
+        let backend = self.admit_backend(journey.backend(facts), journey, facts);
+        let latency = self.backend_latency.entry((Leg::of(journey, facts), backend)).or_default();
+        latency.add(&BACKEND_BUCKETS, time.since(journey.sent).as_secs_f64());
+    }
+
+    fn admit_backend(
+        &mut self,
+        backend: Option<Endpoint>,
+        journey: &Journey,
+        facts: &Facts,
+    ) -> Capped<IpAddr> {
+        let room = MAX_BACKENDS * if facts.is_cluster_dns(journey.asked.to.ip) { 2 } else { 1 };
+        Capped::admit(backend.as_ref().map(|it| &it.ip), &mut self.backends, room, journey.sent)
     }
 
     pub fn events_lost(&mut self, stage: LossStage, count: u64) {
@@ -149,6 +178,7 @@ impl Metrics {
         if self.namespaces.len() + self.backends.len() < before {
             self.queries.retain(|(_, namespace, ..), _| namespace.is_in(&self.namespaces));
             self.paths.retain(|(_, backend, ..), _| backend.is_in(&self.backends));
+            self.backend_latency.retain(|(_, backend), _| backend.is_in(&self.backends));
         }
     }
 }
@@ -180,8 +210,9 @@ mod tests {
         rig.engine.facts.pods.remove(&PodId(1));
         let mut metrics = hub.metrics.unwrap();
         // In each family, one of the series is the overflow's.
-        assert_eq!([metrics.queries.len(), metrics.paths.len()], [129, 129]);
+        let sizes = |it: &Metrics| [it.queries.len(), it.paths.len(), it.backend_latency.len()];
+        assert_eq!(sizes(&metrics), [129; 3]);
         metrics.expire(rig.now + KEEP, &rig.engine.facts);
-        assert_eq!([metrics.queries.len(), metrics.paths.len()], [1, 1]);
+        assert_eq!(sizes(&metrics), [1; 3]);
     }
 }

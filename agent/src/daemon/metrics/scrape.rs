@@ -8,16 +8,21 @@ use prometheus_client::{
     metrics::{MetricType, counter::ConstCounter, gauge::ConstGauge},
     registry::Registry,
 };
-use whydns_core::engine::Engine;
+use whydns_core::{
+    diagnose::{Finding, Kind},
+    engine::Engine,
+};
 
-use super::{BUCKETS, Latency, LossStage, Metrics};
+use super::{BACKEND_BUCKETS, BUCKETS, Latency, LossStage, Metrics};
+
+const FINDING_LABELS: [&str; 6] = ["kind", "reason", "severity", "role", "leg", "server"];
 
 /// Everything that one scrape reports.
 #[derive(Debug)]
 pub struct Scrape {
     counts: Metrics,
-    /// How many findings are open, by kind and reason.
-    findings: BTreeMap<(&'static str, &'static str), u64>,
+    /// How many findings are open, by the values of [`FINDING_LABELS`].
+    findings: BTreeMap<[String; FINDING_LABELS.len()], u64>,
     interfaces: Vec<(&'static str, &'static str, u64)>,
     /// The node's name and its group.
     node: [String; 2],
@@ -37,9 +42,7 @@ impl Scrape {
             .map(|update| &update.finding)
             .chain(engine.findings.blind_findings())
         {
-            *findings
-                .entry((finding.cause.kind().into(), finding.cause.reason().unwrap_or_default()))
-                .or_default() += 1;
+            *findings.entry(labels_of(finding)).or_default() += 1;
         }
         let node = &engine.facts.node;
         let node = [
@@ -56,6 +59,57 @@ impl Scrape {
         registry.register_collector(Box::new(self));
         text::encode(&mut text, &registry).map(|()| text).unwrap_or_default()
     }
+}
+
+/// The values of [`FINDING_LABELS`]. The last three let an alert rule tell that a finding on one node
+/// is only the symptom of one on another.
+fn labels_of(finding: &Finding) -> [String; FINDING_LABELS.len()] {
+    let Finding { cause, impact, .. } = finding;
+    let role = if finding.caused_by.is_some() {
+        "symptom"
+    } else if finding.may_come_from_upstream() {
+        "downstream"
+    } else {
+        "cause"
+    };
+    let is_about_a_server = matches!(
+        cause.kind(),
+        Kind::PathBlocked
+            | Kind::LostInNetwork
+            | Kind::ResolverUnavailable
+            | Kind::DroppedOnNode
+            | Kind::SlowResolver
+    );
+    // Only cluster DNS has an agent at its other end.
+    let server = impact.backend.as_ref().map(|backend| backend.ip).or(impact.nameserver);
+    let server = server.filter(|_| impact.ties.is_cluster_dns && is_about_a_server);
+    [
+        cause.kind().to_string(),
+        cause.reason().unwrap_or_default().into(),
+        finding.severity.to_string(),
+        role.into(),
+        impact.leg.map(|leg| leg.to_string()).unwrap_or_default(),
+        server.map(|ip| ip.to_string()).unwrap_or_default(),
+    ]
+}
+
+/// Encodes one family of histograms whose buckets have these upper `bounds`.
+fn histograms<'a, const N: usize>(
+    encoder: &mut DescriptorEncoder<'_>,
+    (name, help, bounds): (&str, &str, &[f64]),
+    labels: [&str; N],
+    series: impl Iterator<Item = ([String; N], &'a Latency)>,
+) -> fmt::Result {
+    let mut family = encoder.encode_descriptor(name, help, None, MetricType::Histogram)?;
+    for (values, Latency { counts, sum }) in series.collect::<BTreeMap<_, _>>() {
+        let buckets: Vec<_> = bounds.iter().copied().chain([f64::INFINITY]).zip(*counts).collect();
+        let labels: Vec<_> = labels.into_iter().zip(values).collect();
+        let count = counts.iter().sum();
+        family
+            .encode_family(&labels)?
+            .encode_histogram::<NoLabelSet>(*sum, count, &buckets, None)?;
+    }
+    Ok(())
 }
 
 /// Encodes one family of counters or gauges, with its series sorted by their labels.
@@ -83,7 +137,7 @@ fn family<const N: usize>(
 
 impl Collector for Scrape {
     fn encode(&self, mut encoder: DescriptorEncoder<'_>) -> fmt::Result {
-        use MetricType::{Counter, Gauge, Histogram};
+        use MetricType::{Counter, Gauge};
         let counts = &self.counts;
         let encoder = &mut encoder;
         family(
@@ -115,29 +169,26 @@ impl Collector for Scrape {
                 )
             }),
         )?;
-        let mut durations = encoder.encode_descriptor(
-            "query_duration_seconds",
-            "Time from a query to its reply.",
-            None,
-            Histogram,
+        histograms(
+            encoder,
+            ("query_duration_seconds", "Time from a query to its reply.", &BUCKETS),
+            ["leg"],
+            counts.latency.iter().map(|(leg, latency)| ([leg.to_string()], latency)),
         )?;
-        for (&leg, Latency { counts, sum }) in &counts.latency {
-            let buckets: Vec<_> = BUCKETS.into_iter().chain([f64::INFINITY]).zip(*counts).collect();
-            let labels = [("leg", <&str>::from(leg))];
-            durations.encode_family(&labels)?.encode_histogram::<NoLabelSet>(
-                *sum,
-                counts.iter().sum(),
-                &buckets,
-                None,
-            )?;
-        }
+        histograms(
+            encoder,
+            ("backend_duration_seconds", "Time that each backend took to reply.", &BACKEND_BUCKETS),
+            ["leg", "backend"],
+            counts
+                .backend_latency
+                .iter()
+                .map(|((leg, backend), latency)| ([leg.to_string(), backend.label()], latency)),
+        )?;
         family(
             encoder,
             ("findings", "Findings that are open now.", Gauge),
-            ["kind", "reason"],
-            self.findings
-                .iter()
-                .map(|(&(kind, reason), &count)| ([kind, reason].map(String::from), count)),
+            FINDING_LABELS,
+            self.findings.iter().map(|(values, &count)| (values.clone(), count)),
         )?;
         let stages = [LossStage::Ring, LossStage::Table, LossStage::Hook];
         family(

@@ -74,6 +74,7 @@ impl Counters {
                 }
             }
         }
+        facts.node.has_ena |= !sums.is_empty();
         for (counter, value) in sums {
             self.note(counter, value, (now, now), facts);
         }

@@ -3,7 +3,7 @@
 use std::{
     fs::{self, File},
     io::{BufRead, BufReader, Read},
-    os::fd::AsRawFd,
+    os::{fd::AsRawFd, unix::fs::MetadataExt},
 };
 
 use nix::fcntl::{OFlag, OpenHow, ResolveFlag, openat2};
@@ -46,22 +46,39 @@ pub fn inspect(namespace: &Namespace, ports: &[u16]) -> Option<Inside> {
         }
     });
     let mut inside = network.ok()?;
-    for pid in namespace.processes() {
-        if let Some(text) = resolv_conf(pid) {
-            let all = inside.nameservers.get_or_insert_default();
-            for ip in resolv::nameservers(&text) {
-                if !all.contains(&ip) {
-                    all.push(ip);
-                }
+    for file in own_resolv_confs(namespace) {
+        let all = inside.nameservers.get_or_insert_default();
+        for ip in resolv::nameservers(&file.text) {
+            if !all.contains(&ip) {
+                all.push(ip);
             }
         }
     }
     Some(inside)
 }
 
+/// The resolv.conf of one process.
+struct ResolvConf {
+    text: String,
+    /// Whether it is the node's very file. What a pod is given is always a copy.
+    is_the_nodes: bool,
+}
+
+/// The resolv.conf of each process that belongs to the pod. An operator's `nsenter -n` shell is in
+/// the pod's network too, but it is not in the pod's cgroup, and it still has the node's file.
+fn own_resolv_confs(namespace: &Namespace) -> Vec<ResolvConf> {
+    let pod = uid(namespace);
+    let members = namespace.processes().filter(|&pid| pod.is_none() || uid_of(pid) == pod);
+    let mut files: Vec<_> = members.filter_map(resolv_conf).collect();
+    if files.iter().any(|file| !file.is_the_nodes) {
+        files.retain(|file| !file.is_the_nodes);
+    }
+    files
+}
+
 /// Reads the resolv.conf of a process. The pod controls this path, so it is not allowed to lead out
 /// of the pod's root, or to a device or a pipe.
-fn resolv_conf(pid: u32) -> Option<String> {
+fn resolv_conf(pid: u32) -> Option<ResolvConf> {
     let root = File::open(format!("/proc/{pid}/root")).ok()?;
     let how = OpenHow::new()
         .flags(OFlag::O_PATH | OFlag::O_CLOEXEC)
@@ -69,21 +86,26 @@ fn resolv_conf(pid: u32) -> Option<String> {
     let found = File::from(openat2(&root, "etc/resolv.conf", how).ok()?);
     // Files in /proc claim to be regular, yet reading one can block. They also claim to be empty,
     // which is how they are kept out.
-    found.metadata().ok().filter(|metadata| metadata.is_file() && metadata.len() > 0)?;
+    let metadata =
+        found.metadata().ok().filter(|metadata| metadata.is_file() && metadata.len() > 0)?;
     let mut bytes = Vec::new();
     File::open(format!("/proc/self/fd/{}", found.as_raw_fd()))
         .ok()?
         .take(MAX_RESOLV_CONF)
         .read_to_end(&mut bytes)
         .ok()?;
-    Some(String::from_utf8_lossy(&bytes).into_owned())
+    let is_the_nodes = fs::metadata("/etc/resolv.conf")
+        .is_ok_and(|nodes| (nodes.dev(), nodes.ino()) == (metadata.dev(), metadata.ino()));
+    Some(ResolvConf { text: String::from_utf8_lossy(&bytes).into_owned(), is_the_nodes })
 }
 
 /// Finds the Kubernetes UID of the pod whose processes are in `namespace`.
 pub fn uid(namespace: &Namespace) -> Option<String> {
-    namespace
-        .processes()
-        .find_map(|pid| uid_in(&fs::read_to_string(format!("/proc/{pid}/cgroup")).ok()?))
+    namespace.processes().find_map(uid_of)
+}
+
+fn uid_of(pid: u32) -> Option<String> {
+    uid_in(&fs::read_to_string(format!("/proc/{pid}/cgroup")).ok()?)
 }
 
 /// Finds a pod's UID in the text of `/proc/PID/cgroup`. The kubelet names a pod's cgroup

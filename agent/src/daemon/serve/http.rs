@@ -1,10 +1,14 @@
 //! A small HTTP/1 server with limits on connections, request size and waiting.
 
 use std::{
+    cmp::Reverse,
     convert::Infallible,
     io,
-    net::{Ipv4Addr, Ipv6Addr, SocketAddr},
-    sync::Arc,
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
     time::Duration,
 };
 
@@ -16,10 +20,9 @@ use hyper::{
     service::service_fn,
 };
 use hyper_util::rt::{TokioIo, TokioTimer};
-use tokio::{net::TcpListener, sync::Semaphore};
+use tokio::{net::TcpListener, task::AbortHandle};
 
-/// The most connections that are served at a time. Any further one is closed as soon as it is
-/// accepted.
+/// The most connections that are served at a time. A further one takes the place of another.
 const MAX_CONNECTIONS: usize = 64;
 /// The most bytes of a request's line and headers. No request has a body.
 const MAX_REQUEST: usize = 16 << 10;
@@ -50,22 +53,49 @@ pub fn listen(address: SocketAddr, flag: &str) -> Result<TcpListener> {
     Ok(TcpListener::from_std(listener)?)
 }
 
+/// A connection that is being served.
+struct Caller {
+    address: IpAddr,
+    has_asked: Arc<AtomicBool>,
+    task: AbortHandle,
+}
+
+/// Closes one connection if there is no room for another. It is one of the address that has the
+/// most, so that a pod which holds connections open cannot keep the kubelet or Prometheus out.
+fn make_room(callers: &mut Vec<Caller>) {
+    callers.retain(|caller| !caller.task.is_finished());
+    if callers.len() < MAX_CONNECTIONS {
+        return;
+    }
+    let claim_to_stay = |&at: &usize| {
+        let caller = &callers[at];
+        let held = callers.iter().filter(|other| other.address == caller.address).count();
+        (Reverse(held), caller.has_asked.load(Ordering::Relaxed), at)
+    };
+    if let Some(weakest) = (0..callers.len()).min_by_key(claim_to_stay) {
+        callers.remove(weakest).task.abort();
+    }
+}
+
 /// Answers GET and HEAD requests with `handle`, and refuses all others. It never returns.
 pub async fn serve<F>(listener: TcpListener, handle: impl Fn(Request) -> F + Clone + Send + 'static)
 where
     F: Future<Output = Response> + Send + 'static,
 {
-    let permits = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+    let mut callers = Vec::new();
     loop {
-        let Ok((stream, _)) = listener.accept().await else {
+        let Ok((stream, peer)) = listener.accept().await else {
             // The likely cause is a lack of file descriptors, so retrying at once would only spin.
             tokio::time::sleep(Duration::from_millis(100)).await;
             continue;
         };
-        let Ok(permit) = permits.clone().try_acquire_owned() else { continue };
+        make_room(&mut callers);
         let _ = stream.set_nodelay(true);
         let handle = handle.clone();
+        let has_asked = Arc::new(AtomicBool::new(false));
+        let asked = has_asked.clone();
         let service = service_fn(move |request: Request| {
+            asked.store(true, Ordering::Relaxed);
             let response =
                 matches!(*request.method(), Method::GET | Method::HEAD).then(|| handle(request));
             async move {
@@ -75,7 +105,7 @@ where
                 })
             }
         });
-        tokio::spawn(async move {
+        let task = tokio::spawn(async move {
             let mut server = http1::Builder::new();
             server
                 .timer(TokioTimer::new())
@@ -83,8 +113,8 @@ where
                 .max_buf_size(MAX_REQUEST)
                 .keep_alive(false);
             let _ = server.serve_connection(TokioIo::new(stream), service).await;
-            drop(permit);
         });
+        callers.push(Caller { address: peer.ip(), has_asked, task: task.abort_handle() });
     }
 }
 

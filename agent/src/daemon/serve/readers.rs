@@ -19,6 +19,7 @@ use crate::{
     protocol::{
         api::{self, TraceRequest},
         filter::Filter,
+        released,
         subscriber::{Destination, Subscriber},
     },
 };
@@ -76,15 +77,18 @@ impl Readers {
 
     async fn route(&self, request: &Request) -> Result<Response> {
         let query = request.uri().query();
+        let is_first_release = !request.headers().contains_key(api::READS_HEADER);
+        let adapt = if is_first_release { released::adapt } else { |_: &mut _| {} };
         let json = match request.uri().path() {
-            api::TRACE => return self.trace(api::parameters(query)?).await,
+            api::TRACE => return self.trace(api::parameters(query)?, is_first_release).await,
             api::REPORT => {
                 let request = api::parameters(query)?;
-                let report = self
+                let mut report = self
                     .ask_history(move |history, engine| {
                         history.report(&request, engine.now(), engine)
                     })
                     .await?;
+                report.findings.iter_mut().for_each(|finding| adapt(&mut finding.record));
                 serde_json::to_vec(&report)?
             }
             api::ARRIVALS => {
@@ -96,7 +100,11 @@ impl Readers {
                     .await?;
                 serde_json::to_vec(&arrivals)?
             }
-            api::CHECK => serde_json::to_vec(&audit(&self.control).await?)?,
+            api::CHECK => {
+                let mut audit = audit(&self.control).await?;
+                audit.findings.iter_mut().for_each(adapt);
+                serde_json::to_vec(&audit)?
+            }
             _ => return Ok(text(StatusCode::NOT_FOUND, "no such route")),
         };
         Ok(respond(StatusCode::OK, "application/json", json))
@@ -116,7 +124,7 @@ impl Readers {
 
     /// Resumes the reader's earlier trace if that is still possible, and otherwise starts a new
     /// one.
-    async fn trace(&self, request: TraceRequest) -> Result<Response> {
+    async fn trace(&self, request: TraceRequest, is_first_release: bool) -> Result<Response> {
         if let Some((id, offset)) = request.resume
             && let Some(reader) = self.sessions.resume(&id, offset)
         {
@@ -129,8 +137,9 @@ impl Readers {
                 format!("{MAX_SESSIONS} traces are running already, which is the limit"),
             ));
         };
-        let subscriber =
+        let mut subscriber =
             Subscriber::new(filter, request.packets, Destination::Remote(reader.backlog.clone()));
+        subscriber.is_first_release = is_first_release;
         self.control.ask(|capture| capture.subscribe(subscriber)).await?;
         stream_from(reader, 0)
     }

@@ -56,6 +56,11 @@ pub fn run(mut records: Receiver<Vec<Record>>) -> Result<()> {
         }
     };
     let result = show();
-    ratatui::restore();
-    result
+    // ratatui reports a failure to restore the terminal on that same terminal, and panics if it has
+    // closed. So its own restoring, which includes dropping `terminal`, is kept from failing aloud.
+    if terminal.show_cursor().is_err() {
+        std::mem::forget(terminal);
+    }
+    let restored = ratatui::try_restore();
+    result.and(restored.map_err(Into::into))
 }

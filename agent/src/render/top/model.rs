@@ -1,10 +1,14 @@
 //! What `top` shows: the open findings, and the last minute of queries.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::{
+    collections::{BTreeMap, VecDeque},
+    time::Duration,
+};
 
 use whydns_core::{
     diagnose::{FindingRecord, Leg},
-    record::Query,
+    history::Latencies,
+    record::{Asked, Query},
 };
 
 use crate::protocol::stream::{GapReason, Ready, Record};
@@ -21,10 +25,11 @@ pub const LATENCIES: [(u64, &str); 5] = [
     (u64::MAX, "1s+"),
 ];
 
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Default)]
 pub struct RowTally {
     pub queries: u64,
     pub failed: u64,
+    pub latencies: Latencies,
 }
 
 /// One of the tables, with a tally for each name.
@@ -32,7 +37,7 @@ pub struct RowTally {
 pub struct Ranking(BTreeMap<String, RowTally>);
 
 impl Ranking {
-    fn add(&mut self, name: String, more: RowTally, limit: usize) {
+    fn add(&mut self, name: String, more: &RowTally, limit: usize) {
         let name = if self.0.len() >= limit && !self.0.contains_key(&name) {
             "(others)".into()
         } else {
@@ -41,11 +46,12 @@ impl Ranking {
         let tally = self.0.entry(name).or_default();
         tally.queries += more.queries;
         tally.failed += more.failed;
+        tally.latencies.merge(&more.latencies);
     }
 
     /// The rows, those that fail most first.
-    pub fn ranked(&self) -> Vec<(&str, RowTally)> {
-        let mut rows: Vec<_> = self.0.iter().map(|(name, tally)| (name.as_str(), *tally)).collect();
+    pub fn ranked(&self) -> Vec<(&str, &RowTally)> {
+        let mut rows: Vec<_> = self.0.iter().map(|(name, tally)| (name.as_str(), tally)).collect();
         rows.sort_by_key(|(_, tally)| std::cmp::Reverse((tally.failed, tally.queries)));
         rows
     }
@@ -73,11 +79,19 @@ impl Model {
     pub fn add(&mut self, record: Record, second: u64) {
         match record {
             Record::Ready(ready) => self.ready = Some(ready),
-            Record::Query(query) => self.count(&query, second),
+            Record::Query(Query { asked, verdict, .. }) => self.count(
+                &asked,
+                RowTally { queries: 1, failed: verdict.is_failure().into(), ..RowTally::default() },
+                second,
+            ),
+            // Its query has been counted, but without a latency.
+            Record::LateReply(late) => self.count(&late.asked, RowTally::default(), second),
             Record::Finding(finding) => {
                 self.findings.retain(|known| known.id != finding.id);
                 self.findings.extend(finding.is_open().then_some(finding));
-                self.findings.sort_by_key(|finding| (finding.severity(), finding.kind.clone()));
+                self.findings.sort_by_key(|finding| {
+                    (finding.caused_by.is_some(), finding.severity(), finding.kind.clone())
+                });
             }
             Record::Gap(gap) => {
                 // A new agent sends its own findings, and will never resolve the old one's.
@@ -86,27 +100,29 @@ impl Model {
                 }
                 self.gap = Some((second, gap.message));
             }
-            Record::LateReply(_) | Record::Summary(_) | Record::Unknown(_) => {}
+            Record::Summary(_) | Record::Unknown(_) => {}
         }
     }
 
-    fn count(&mut self, query: &Query, second: u64) {
+    fn count(&mut self, asked: &Asked, mut tally: RowTally, second: u64) {
         if self.seconds.back().is_none_or(|(last, _)| *last != second) {
             self.seconds.push_back((second, TopCounts::default()));
         }
         let Some((_, counts)) = self.seconds.back_mut() else { return };
-        let asked = &query.asked;
-        let tally = RowTally { queries: 1, failed: query.verdict.is_failure().into() };
-        counts.paths.add(asked.server_label(), tally, MAX_ROWS);
+        asked
+            .latency_us
+            .into_iter()
+            .for_each(|took| tally.latencies.add(Duration::from_micros(took)));
+        counts.paths.add(asked.server_label(), &tally, MAX_ROWS);
         let workload = match (asked.leg.known(), &asked.client.namespace, &asked.client.workload) {
             (_, Some(namespace), Some(workload)) => format!("{namespace}/{workload}"),
             (Some(Leg::Node), ..) => "(the node)".into(),
             (Some(Leg::Server), ..) => "(other nodes)".into(),
             _ => asked.client.label(),
         };
-        counts.workloads.add(workload, tally, MAX_ROWS);
+        counts.workloads.add(workload, &tally, MAX_ROWS);
         if let Some(name) = asked.name.clone().filter(|_| tally.failed > 0) {
-            counts.failing.add(name, tally, MAX_ROWS);
+            counts.failing.add(name, &tally, MAX_ROWS);
         }
         if let Some(latency) = asked.latency_us {
             let bar = LATENCIES.partition_point(|&(bound, _)| bound <= latency);
@@ -127,7 +143,7 @@ impl Model {
                 (&mut all.workloads, &counts.workloads),
                 (&mut all.failing, &counts.failing),
             ] {
-                table.0.iter().for_each(|(name, tally)| sum.add(name.clone(), *tally, usize::MAX));
+                table.0.iter().for_each(|(name, tally)| sum.add(name.clone(), tally, usize::MAX));
             }
             all.latencies.iter_mut().zip(counts.latencies).for_each(|(sum, count)| *sum += count);
         }

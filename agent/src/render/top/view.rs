@@ -7,9 +7,15 @@ use ratatui::{
     text::{Line, Span},
     widgets::{Block, Paragraph, Row, Table as Grid, Wrap},
 };
-use whydns_core::{phrases::count, wire::printable};
+use whydns_core::{
+    diagnose::Severity,
+    history::Latencies,
+    phrases::{count, listed},
+    wire::printable,
+};
 
 use super::model::{LATENCIES, Model, Ranking, TopCounts, WINDOW_SECONDS};
+use crate::protocol::answers::Percentiles;
 
 #[derive(Clone, Copy)]
 struct Palette(bool);
@@ -60,10 +66,11 @@ pub fn draw(frame: &mut Frame<'_>, model: &Model, coloured: bool) {
             .block(panel(&format!("Findings ({})", model.findings.len()))),
         top,
     );
-    let [paths, workloads] = halves(middle);
+    let [paths, workloads] =
+        Layout::horizontal([Constraint::Fill(2), Constraint::Fill(1)]).areas(middle);
     let [latency, names] = halves(bottom);
-    frame.render_widget(table("Paths", &totals.paths, palette), paths);
-    frame.render_widget(table("Workloads", &totals.workloads, palette), workloads);
+    frame.render_widget(table("Paths", &totals.paths, true, palette), paths);
+    frame.render_widget(table("Workloads", &totals.workloads, false, palette), workloads);
     frame.render_widget(bars(&totals, latency), latency);
     let failing = totals
         .failing
@@ -89,10 +96,23 @@ fn findings(model: &Model, palette: Palette) -> Vec<Line<'static>> {
     let mut lines = Vec::from_iter(
         model.gap.iter().map(|(_, message)| labelled("gap".into(), Color::Yellow, message)),
     );
-    for (at, finding) in model.findings.iter().enumerate() {
-        let colour = if finding.is_fault() { Color::Red } else { Color::Yellow };
-        lines.push(labelled(printable(&finding.title()).into(), colour, &finding.message));
-        lines.extend((at == 0).then(|| labelled("next:".into(), Color::Cyan, &finding.next_step)));
+    let is_open = |id: &String| model.findings.iter().any(|finding| finding.id == *id);
+    let causes = model.findings.iter().filter(|it| !it.caused_by.as_ref().is_some_and(is_open));
+    for (at, cause) in causes.enumerate() {
+        let colour = if cause.is_fault() { Color::Red } else { Color::Yellow };
+        let severity = cause.severity().to_string().to_uppercase();
+        lines.push(labelled(
+            format!("{severity} {}", printable(&cause.title())),
+            colour,
+            &cause.message,
+        ));
+        let symptoms = model.findings.iter().filter(|it| it.caused_by.as_ref() == Some(&cause.id));
+        let mut titles: Vec<_> = symptoms.map(|symptom| symptom.title()).collect();
+        titles.dedup();
+        lines
+            .extend((!titles.is_empty()).then(|| labelled("so:".into(), colour, &listed(&titles))));
+        let has_step = at == 0 && cause.severity() != Severity::Notice;
+        lines.extend(has_step.then(|| labelled("next:".into(), Color::Cyan, &cause.next_step)));
     }
     let hiding = model
         .ready
@@ -106,22 +126,25 @@ fn findings(model: &Model, palette: Palette) -> Vec<Line<'static>> {
     lines
 }
 
-fn table(title: &str, table: &Ranking, palette: Palette) -> Grid<'static> {
-    let row = |name: &str, numbers: [String; 2]| {
-        Row::new(
-            [Line::raw(printable(name).into_owned())]
-                .into_iter()
-                .chain(numbers.map(|it| Line::raw(it).right_aligned())),
-        )
+/// A table of counts. One that `is_timed` also has each row's percentiles.
+fn table(title: &str, table: &Ranking, is_timed: bool, palette: Palette) -> Grid<'static> {
+    let widths = &[6, 6, 8, 8][..if is_timed { 4 } else { 2 }];
+    let row = |name: &str, numbers: [String; 4]| {
+        let numbers =
+            numbers.into_iter().take(widths.len()).map(|it| Line::raw(it).right_aligned());
+        Row::new([Line::raw(printable(name).into_owned())].into_iter().chain(numbers))
     };
     let rows = table.ranked().into_iter().map(|(name, tally)| {
         let style = if tally.failed > 0 { palette.of(Color::Red) } else { Style::new() };
-        row(name, [tally.queries, tally.failed].map(|count| count.to_string())).style(style)
+        let [p50, p99] =
+            Percentiles::of(&tally.latencies).each().unwrap_or(["-", "-"].map(String::from));
+        row(name, [tally.queries.to_string(), tally.failed.to_string(), p50, p99]).style(style)
     });
-    let header = row("", ["asked", "failed"].map(String::from)).style(Style::new().dim());
-    Grid::new(rows, [Constraint::Fill(1), Constraint::Length(6), Constraint::Length(6)])
-        .header(header)
-        .block(panel(title))
+    let header =
+        row("", ["asked", "failed", "p50", "p99"].map(String::from)).style(Style::new().dim());
+    let widths =
+        [Constraint::Fill(1)].into_iter().chain(widths.iter().copied().map(Constraint::Length));
+    Grid::new(rows, widths).header(header).block(panel(title))
 }
 
 fn bars(totals: &TopCounts, area: Rect) -> Paragraph<'static> {
@@ -133,6 +156,10 @@ fn bars(totals: &TopCounts, area: Rect) -> Paragraph<'static> {
             "█".repeat((count * room).div_ceil(most) as usize)
         ))
     };
+    let mut latencies = Latencies::default();
+    totals.paths.ranked().iter().for_each(|(_, tally)| latencies.merge(&tally.latencies));
+    let percentiles = Percentiles::of(&latencies).phrase();
+    let title = percentiles.map_or("Latency".into(), |phrase| format!("Latency: {phrase}"));
     Paragraph::new(Vec::from_iter(LATENCIES.into_iter().zip(totals.latencies).map(bar)))
-        .block(panel("Latency"))
+        .block(panel(&title))
 }

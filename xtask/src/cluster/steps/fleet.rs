@@ -19,6 +19,7 @@ steps! {
     every_cluster_view_shows_a_blocked_backend: Iptables;
     four_look_alike_faults_are_told_apart: Iptables;
     broken_dns_pods_are_named_without_agents: Iptables;
+    silence_is_not_health: Iptables;
 }
 
 fn every_cluster_view_shows_a_blocked_backend(cluster: &Cluster) {
@@ -47,7 +48,7 @@ fn every_cluster_view_shows_a_blocked_backend(cluster: &Cluster) {
     cluster.refuses("status --group-by zone", "no node has the label zone");
 
     let watch = Process::spawn(&mut cluster.whydns("status --watch"));
-    watch.expect(json!("DNS is healthy. 2 of 2 nodes reported."));
+    watch.expect(json!("~DNS is healthy. 2 of 2 nodes reported: "));
     let top = format!(
         "{} top --node node-a --kubeconfig {}",
         binary(),
@@ -206,4 +207,33 @@ fn broken_dns_pods_are_named_without_agents(cluster: &Cluster) {
         }
     };
     with_cleanup(break_the_pods, || patch(pod_spec("node-b", "coredns")));
+}
+
+fn silence_is_not_health(cluster: &Cluster) {
+    let fargate = json!({"name": "fargate-1", "labels": {"eks.amazonaws.com/compute-type": "fargate", "kubernetes.io/os": "linux"}});
+    cluster.apply([json!({"apiVersion": "v1", "kind": "Node", "metadata": fargate})]);
+    let idle = || {
+        let unsupported = json!([{"node": "fargate-1", "reason": "~Fargate"}]);
+        let expected = json!({"healthy": null, "traffic": {"queries": 0}, "nodes_reporting": 2, "unsupported_nodes": unsupported});
+        cluster.await_status(0, "status --since 2s", expected);
+        assert_eq!(cluster.list("pods -n whydns").len(), 2);
+    };
+    with_cleanup(idle, || _ = cluster.kubectl("delete node fargate-1"));
+
+    // The Service loses its endpoints while its pods stay ready, and nobody is asking.
+    let select = |label: &str| {
+        let patch = json!({"spec": {"selector": {"k8s-app": label}}});
+        cluster.kubectl(&format!("-n kube-system patch service kube-dns -p '{patch}'"));
+    };
+    select("typo");
+    let is_named = || {
+        let finding =
+            json!({"reason": "no_endpoints", "message": "~has 2 ready DNS pods", "queries": 0});
+        let expected =
+            json!({"healthy": false, "dns_service": {"ready_endpoints": 0}, "findings": [finding]});
+        cluster.await_status(1, "status --agent-namespace no-agents", expected);
+        let by_agents = json!({"reason": "no_endpoints", "nodes": ["node-a", "node-b"]});
+        cluster.await_status(1, "status", json!({"findings": [by_agents]}));
+    };
+    with_cleanup(is_named, || select("kube-dns"));
 }

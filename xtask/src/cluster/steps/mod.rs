@@ -27,6 +27,9 @@ enum ProxyModes {
     BothInFull,
     /// The step needs the released version. It runs in iptables mode, under `--full` or by name.
     WithReleased,
+    /// The step takes a quarter of an hour. It runs only by name, which is how `test --full` starts
+    /// it, on a cluster of its own beside the other tests.
+    ByName,
 }
 
 /// One line of a [`steps!`] list: the function's path, the function, and its modes.
@@ -47,6 +50,7 @@ pub struct ClusterTest {
     pub name: String,
     /// Whether it runs without `--full`.
     by_default: bool,
+    only_by_name: bool,
     pub needs_released: bool,
     function: fn(&Cluster),
     mode: &'static str,
@@ -54,7 +58,14 @@ pub struct ClusterTest {
 
 /// Returns the steps that `choice` asks for, in the order in which they run.
 pub fn chosen(choice: &TestChoice) -> Vec<ClusterTest> {
-    all().into_iter().filter(|step| choice.includes(&step.name, step.by_default, true)).collect()
+    let is_chosen = |step: &ClusterTest| {
+        choice.includes(
+            &step.name,
+            step.by_default,
+            !step.only_by_name || !choice.patterns.is_empty(),
+        )
+    };
+    all().into_iter().filter(is_chosen).collect()
 }
 
 /// Returns every step in each of its modes.
@@ -68,8 +79,9 @@ fn all() -> Vec<ClusterTest> {
             by_default: match modes {
                 ProxyModes::Iptables | ProxyModes::Both => true,
                 ProxyModes::BothInFull => mode == "iptables",
-                ProxyModes::WithReleased => false,
+                ProxyModes::WithReleased | ProxyModes::ByName => false,
             },
+            only_by_name: modes == ProxyModes::ByName,
             needs_released: modes == ProxyModes::WithReleased,
             function,
             mode,
@@ -110,10 +122,10 @@ fn scrape(node: &Host) -> String {
     node.stdout_of("curl --silent 127.0.0.1:9653/metrics")
 }
 
-/// Says whether the agent on `node` has seen a query fail, or cannot reach the API server.
+/// Says whether the agent on `node` has seen a query fail, or has missed the endpoints or the API server.
 fn has_fault(node: &Host) -> bool {
     let text = scrape(node);
-    text.contains("api_unreachable")
+    ["api_unreachable", "no_endpoints"].iter().any(|reason| text.contains(reason))
         || text.lines().any(|line| {
             line.starts_with("whydns_queries_total") && !line.contains("verdict=\"ok\"")
         })

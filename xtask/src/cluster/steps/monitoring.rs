@@ -1,80 +1,71 @@
 //! Tests the shipped alerts and dashboard, and `--prometheus`, against a real Prometheus.
 
+use std::{thread, time::Duration};
+
 use serde_json::{Value, json};
 
 use super::steps;
 use crate::{
-    cluster::{Cluster, FAMILY, path},
-    lab::{
-        sandbox, wait_until,
-        whydns::{assert_fits, fits},
+    cluster::{
+        Cluster, FAMILY,
+        workloads::{NAME, pod},
     },
-    root,
+    lab::{
+        noise::{PUBLIC_RESOLVER, with_noise},
+        prometheus::{Prometheus, dashboard_queries, shipped},
+        wait_until,
+        whydns::assert_fits,
+        with_cleanup,
+    },
 };
 
 steps! {
     alerts_and_the_dashboard_work_with_prometheus: Iptables;
+    ten_minutes_of_noise_fire_no_alert_and_a_cut_upstream_fires_one: ByName;
+}
+
+const FIRING: &str = "ALERTS{alertstate='firing'}";
+
+/// Starts Prometheus with the shipped rules, and waits until it has scraped both agents.
+fn start<'a>(cluster: &'a Cluster, other_targets: &[std::net::IpAddr]) -> Prometheus<'a> {
+    let addresses = [&[cluster.near.ip, cluster.far.ip], other_targets].concat();
+    let targets: Vec<_> = addresses.iter().map(|ip| format!("{ip}:9653")).collect();
+    let prometheus = Prometheus::start(&cluster.router, &shipped("alerts.yaml"), &targets);
+    wait_until("Prometheus to scrape both agents", || {
+        prometheus.value("count(whydns_node_info)") == Some(2.0)
+    });
+    prometheus
 }
 
 fn alerts_and_the_dashboard_work_with_prometheus(cluster: &Cluster) {
-    let files = root().join("deploy/chart/files");
     // The third target is an agent that has gone.
-    let targets =
-        [cluster.near.ip, cluster.far.ip, FAMILY.vpc_resolver()].map(|ip| format!("{ip}:9653"));
-    let config = json!({
-        "global": {"scrape_interval": "1s", "evaluation_interval": "1s"}, "rule_files": [files.join("alerts.yaml")],
-        "scrape_configs": [{"job_name": "whydns", "static_configs": [{"targets": targets}]}],
-    });
-    let config = sandbox::file("prometheus.yml", config.to_string());
-    cluster.router.daemon(
-        "prometheus",
-        &format!(
-            "prometheus --config.file={} --storage.tsdb.path={}",
-            config.display(),
-            path("metrics").display()
-        ),
-    );
-    let query = |expression: &str| {
-        let mut curl =
-            cluster.router.command("curl --silent 127.0.0.1:9090/api/v1/query --data-urlencode");
-        let output = curl.arg(format!("query={expression}")).output().unwrap();
-        serde_json::from_slice::<Value>(&output.stdout).unwrap_or_default()["data"]["result"].take()
-    };
+    let prometheus = start(cluster, &[FAMILY.vpc_resolver()]);
     let via_prometheus = |command: &str| format!("{command} --prometheus localhost:9090");
 
     let api = cluster.client("api");
     cluster.scale_dns(1, 1);
-    wait_until("Prometheus to scrape both agents", || {
-        fits(&query("count(whydns_node_info)"), &json!([{"value": ["2"]}]))
-    });
+    assert_eq!(api.ask(cluster.service, 4), 4);
     cluster.await_status(
         0,
         &via_prometheus("status"),
         json!({"healthy": true, "nodes_reporting": 2}),
     );
     cluster.block();
+    // A query to a public resolver makes a notice, for the panel that shows those.
+    let _stray = api.send(PUBLIC_RESOLVER, 1);
     let mut lost = 0;
     wait_until("the alert to fire", || {
         lost += 20 - api.ask(cluster.service, 20);
-        fits(
-            &query("ALERTS{alertstate='firing'}"),
-            &json!([{"metric": {"alertname": "WhydnsPathBlocked", "severity": "critical"}}]),
-        )
+        !prometheus.alerts(FIRING).is_empty()
     });
-    assert_eq!(query("ALERTS{alertstate='firing'}").as_array().unwrap().len(), 1);
+    assert_eq!(prometheus.alerts(FIRING), ["WhydnsPathBlocked"]);
     assert_fits(
-        &query("ALERTS"),
+        &prometheus.query("ALERTS").into(),
         json!([{"metric": {"alertname": "WhydnsBlind", "reason": "agent_absent"}}]),
     );
-
-    let dashboard: Value =
-        serde_json::from_slice(&std::fs::read(files.join("dashboard.json")).unwrap()).unwrap();
-    for panel in dashboard["panels"].as_array().unwrap() {
-        let expression = panel["targets"][0]["expr"].as_str().unwrap();
-        let result = query(&expression.replace("$__rate_interval", "15s"));
+    for (title, query) in dashboard_queries(15) {
         let has_value = |series: &Value| series["value"][1] != "NaN";
-        let has_data = result.as_array().is_some_and(|all| all.iter().any(has_value));
-        assert!(has_data, "no data for {}", panel["title"]);
+        assert!(prometheus.query(&query).iter().any(has_value), "no data for {title}");
     }
 
     let blocked =
@@ -89,6 +80,57 @@ fn alerts_and_the_dashboard_work_with_prometheus(cluster: &Cluster) {
         &via_prometheus("status"),
         json!({"findings": [{"kind": "path_blocked", "confidence": "corroborated"}]}),
     );
-    cluster.router.stop_daemon("prometheus");
+    drop(prometheus);
     cluster.refuses(&via_prometheus("status"), "cannot query Prometheus");
+}
+
+fn ten_minutes_of_noise_fire_no_alert_and_a_cut_upstream_fires_one(cluster: &Cluster) {
+    let steady = cluster.client("steady");
+    let careless = cluster.client("careless");
+    cluster.scale_dns(1, 2);
+    let prometheus = start(cluster, &[]);
+    cluster.router.nft("add rule inet filter acls udp dport 53 numgen random mod 2000 0 drop");
+    let churn = |beat| match beat % 10 {
+        _ if beat == 40 => _ = cluster.kubectl("-n kube-system rollout restart deployment coredns"),
+        _ if beat == 100 => cluster.restart_agents(),
+        0 => cluster.apply([pod(
+            "job",
+            &format!("while true; do getent hosts {NAME}; sleep 0.2; done"),
+            json!({}),
+        )]),
+        5 => _ = cluster.kubectl("-n shop delete pod job --ignore-not-found"),
+        _ => {}
+    };
+    let ever_fired = || prometheus.alerts(&format!("max_over_time({FIRING}[1h])"));
+    // This sleep is how long the noise or the fault is tested for, and it waits for nothing.
+    let go_on_for = |minutes: u64| thread::sleep(Duration::from_secs(minutes * 60));
+    let watch = || {
+        go_on_for(10);
+        assert_eq!(prometheus.alerts("max_over_time(ALERTS[1h])"), [] as [String; 0]);
+        let (status, answer) = cluster.answer("status");
+        assert_eq!(status, 0, "{answer}");
+        assert_fits(&answer, json!({"findings": [{"kind": "error_answer", "severity": "notice"}]}));
+        println!(
+            "        measured: no alert, pending or firing, in ten minutes; lately {}",
+            answer["traffic"]
+        );
+
+        cluster.router.nft("add rule inet filter input th dport 53 drop");
+        // That is long enough for the slowest of the symptoms' alerts to have fired too.
+        go_on_for(3);
+        assert_eq!(ever_fired(), ["WhydnsLostInNetwork"]);
+        for command in ["status", "explain shop/steady"] {
+            let (status, answer) = cluster.answer(command);
+            let is_cause = |it: &&Value| it["severity"] == "fault" && it["caused_by"].is_null();
+            let causes: Vec<_> =
+                answer["findings"].as_array().unwrap().iter().filter(is_cause).collect();
+            assert!(status == 1 && causes.len() == 1, "{answer}");
+            assert_fits(causes[0], json!({"leg": "upstream", "nameserver": FAMILY.vpc_resolver()}));
+        }
+        print!("{}", String::from_utf8_lossy(&cluster.whydns("status").output().unwrap().stdout));
+    };
+    with_cleanup(
+        || with_noise(cluster.service, [&steady, &careless], churn, watch),
+        || cluster.router.nft("flush chain inet filter input"),
+    );
 }

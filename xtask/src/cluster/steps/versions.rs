@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use super::steps;
 use crate::{
-    cluster::{Cluster, plane, released_folder},
+    cluster::{Cluster, FAMILY, plane, released_folder},
     lab::{
         wait_until,
         whydns::{Trace, answer_of, assert_fits, binary_path},
@@ -28,8 +28,24 @@ fn the_released_command_gets_the_same_answers_from_todays_agents(cluster: &Clust
             binaries().map(|binary| whydns(cluster, &binary, arguments).output().unwrap().stdout);
         let [by_released, by_today] = texts.map(|text| String::from_utf8(text).unwrap());
         assert!(by_today.contains("node-b"), "{by_today}");
-        assert_eq!(by_released, by_today);
+        // Today's command adds to some lines, and puts symptoms under their cause.
+        let verdict = |text: &str| text.split(['.', ':']).next().map(String::from);
+        assert_eq!(verdict(&by_released), verdict(&by_today));
     }
+
+    // The released command fails on a kind that it does not know, so it must never be sent one.
+    let client = cluster.client("unseen");
+    cluster
+        .near
+        .ip(&format!("link add lost0 up type dummy; route add {} dev lost0", FAMILY.subnet(2)));
+    let is_understood = || {
+        assert_eq!(client.ask(cluster.service, 20), 0);
+        cluster.await_answer("status", json!({"findings": [{"kind": "unanswered"}]}));
+        let (_, answer) = answer_of(&mut whydns(cluster, &binaries()[0], "status -o json"));
+        let finding = json!({"kind": "blind_spot", "reason": "no_visibility"});
+        assert_fits(&answer, json!({"nodes_reporting": 2, "findings": [finding]}));
+    };
+    with_cleanup(is_understood, || cluster.near.ip("link del lost0"));
 }
 
 fn todays_command_gets_the_same_answers_from_released_agents_and_helm_upgrades_them(
@@ -58,6 +74,7 @@ fn todays_command_gets_the_same_answers_from_released_agents_and_helm_upgrades_t
 
     cluster.kubectl("-n whydns rollout status daemonset whydns --timeout 90s");
     await_images(cluster, ["whydns:dev", "whydns:dev"]);
+    assert_eq!(cluster.client("after").ask(cluster.service, 1), 1);
     cluster.await_status(0, "status", json!({"healthy": true, "nodes_reporting": 2}));
 }
 
@@ -90,8 +107,8 @@ fn whydns(cluster: &Cluster, binary: &str, arguments: &str) -> Command {
     command
 }
 
-/// Starts a pod of this name, blocks its path to the DNS pods, and checks that the released command and today's both name the
-/// fault, with the same exit status and the same JSON.
+/// Starts a pod of this name, blocks its path to the DNS pods, and checks that the released command
+/// and today's both name the fault. Today's JSON must have all that the released one's has.
 fn both_commands_agree(cluster: &Cluster, pod: &str) {
     let binaries = binaries();
     let command =
@@ -131,7 +148,12 @@ fn both_commands_agree(cluster: &Cluster, pod: &str) {
             forget_what_may_differ(&mut answer);
             answer
         });
-        assert_eq!(answers[0], answers[1], "{arguments}");
+        let [by_released, by_today] = answers;
+        assert_eq!(
+            by_released["findings"].as_array().map(Vec::len),
+            by_today["findings"].as_array().map(Vec::len)
+        );
+        assert_fits(&by_today, by_released);
     }
     cluster.unblock();
 }

@@ -29,7 +29,7 @@ scenarios! {
     a_reject_rule_points_to_missing_endpoints: EACH, Nothing;
     a_drop_is_named_without_drop_reasons: V4, BothKernels;
     a_drop_is_named_without_kprobes: V4, Vm;
-    a_drop_without_btf_is_blamed_on_nothing: V4, Nothing;
+    a_drop_without_btf_is_only_called_unanswered: V4, Nothing;
 }
 
 /// Checks that one query fails and is put down to this drop, and returns the finding.
@@ -188,7 +188,7 @@ fn a_drop_is_named_without_kprobes(lab: &Lab) {
     expect_drop(lab, trace, "netfilter", "query");
 }
 
-fn a_drop_without_btf_is_blamed_on_nothing(lab: &Lab) {
+fn a_drop_without_btf_is_only_called_unanswered(lab: &Lab) {
     let trace = lab.trace_with("--disable btf");
     trace.assert_ready(
         json!({"blind_spots": [{"code": "no_drop_tracing"}, {"code": "no_kprobes"}]}),
@@ -198,5 +198,5 @@ fn a_drop_without_btf_is_blamed_on_nothing(lab: &Lab) {
     assert_eq!(lab.pod.ask(lab.service, 3), 0);
     trace.query(json!({"verdict": "ok"}));
     trace.queries(3, json!({"verdict": "unanswered", "reason": "no_visibility"}));
-    trace.found_only(&[]);
+    trace.sole_finding(json!({"kind": "unanswered", "next_step": "~a kernel with BTF"}));
 }

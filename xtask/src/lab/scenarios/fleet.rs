@@ -82,7 +82,7 @@ fn serve(stream: TcpStream) -> Option<()> {
                 "spec": {"nodeName": format!("node-{n}"), "containers": []}, "status": {"containerStatuses": [container]},
             })
         }),
-        "/api/v1/namespaces/kube-system/pods" => json!({"metadata": {}, "items": []}),
+        list if list.contains("/namespaces/kube-system/") => json!({"metadata": {}, "items": []}),
         _ => {
             json!({"spec": {"audiences": []}, "status": {"token": "t", "expirationTimestamp": "2100-01-01T00:00:00Z"}})
         }

@@ -78,7 +78,9 @@ fn every_blocked_backend_is_named(lab: &Lab) {
     lab.node.route_service(&[&lab.dns, &second]);
     lab.deny("th dport 53");
     let trace = lab.trace();
-    assert_eq!(lab.pod.ask(lab.service, 6) + lab.node.pod().ask(lab.service, 2), 0);
+    // A query whose pod is gone before its timeout gets no verdict, so this one must outlive it.
+    let neighbour = lab.node.pod();
+    assert_eq!(lab.pod.ask(lab.service, 6) + neighbour.ask(lab.service, 2), 0);
     for backend in [&lab.dns, &second] {
         let finding = trace.finding(json!({"kind": "path_blocked", "backend": {"ip": backend.ip}}));
         assert!(!finding["message"].to_string().contains("normally"), "{finding}");

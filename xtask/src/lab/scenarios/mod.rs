@@ -1,11 +1,13 @@
 //! Lists the scenarios, which are the end-to-end tests. Each sets something up, sends real traffic,
 //! and checks both what the client experienced and what whydns said.
 
+mod alerts;
 mod captures;
 mod churn;
 mod commands;
 mod crashes;
 mod drops;
+mod endings;
 mod fleet;
 mod floods;
 mod forgery;
@@ -13,9 +15,11 @@ mod healthy;
 mod incidents;
 mod metrics;
 mod neighbours;
+mod noise;
 mod paths;
 mod resolvers;
 mod stalls;
+mod through_noise;
 mod topologies;
 
 use super::runner::test_name;
@@ -32,6 +36,8 @@ pub enum Needs {
     Tcx,
     /// It needs programs that the VM lacks, so it runs only on this machine's kernel.
     Tools,
+    /// It runs as a `Tools` scenario does, but only under `--full` or by name.
+    Beside,
     /// It runs only on this machine's kernel, with no other scenario beside it.
     Quiet,
     /// It runs as a `Quiet` scenario does, but only under `--full` or by name.
@@ -89,6 +95,10 @@ pub struct LabTest {
 /// Returns every scenario and benchmark, once for each of its labs.
 pub fn all() -> Vec<LabTest> {
     let modules = [
+        // These mostly wait, and for long, so they start first.
+        alerts::ALL,
+        noise::ALL,
+        through_noise::ALL,
         incidents::ALL,
         drops::ALL,
         paths::ALL,
@@ -96,6 +106,7 @@ pub fn all() -> Vec<LabTest> {
         healthy::ALL,
         topologies::ALL,
         commands::ALL,
+        endings::ALL,
         captures::ALL,
         neighbours::ALL,
         crashes::ALL,

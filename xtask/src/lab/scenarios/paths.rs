@@ -106,8 +106,8 @@ fn a_fragment_lost_in_the_network_is_named(lab: &Lab) {
     );
 }
 
-/// Checks only the advice, because the lab has no ENA device. `allowance_exceeded` itself is tested
-/// elsewhere, on supplied counters.
+/// Checks only the advice, which names no limit of EC2 because the lab has no ENA device.
+/// `allowance_exceeded` is tested elsewhere, on supplied counters.
 fn loss_at_the_vpc_resolver_points_to_its_limit(lab: &Lab) {
     lab.router.nft(
         "add rule inet filter input udp dport 53 limit rate over 1/hour burst 10 packets drop",
@@ -117,12 +117,12 @@ fn loss_at_the_vpc_resolver_points_to_its_limit(lab: &Lab) {
     assert_eq!(resolver.ask(lab.vpc_resolver, 40), 10);
     trace.queries(30, json!({"leg": "upstream", "verdict": "lost_in_network"}));
     let finding = trace
-        .finding(json!({"kind": "lost_in_network", "next_step": "~linklocal_allowance_exceeded"}));
+        .finding(json!({"kind": "lost_in_network", "next_step": "~it limits how many queries"}));
     assert_fits(
         &finding,
         json!({"next_step": containing(format!("Top talkers: {} (40 queries)", resolver.ip))}),
     );
-    assert!(!finding.to_string().contains("security group"));
+    assert!(["security group", "allowance"].iter().all(|it| !finding.to_string().contains(it)));
     trace.found_only(&["lost_in_network"]);
 }
 

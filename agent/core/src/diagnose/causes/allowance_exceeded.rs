@@ -4,12 +4,12 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     Cause,
-    lost_in_network::{LOSS_GRACE, NetworkLoss, TopTalkers},
+    lost_in_network::{NetworkLoss, TopTalkers},
 };
 use crate::{
     diagnose::{
+        degree::Gravity,
         evidence::{Confidence, Evidence, Impact, Subject, Words},
-        paths::Path,
         published::FindingRecord,
         rule::{Brief, Clue, Rule, Scene},
         verdict::{Judged, Outcome},
@@ -35,19 +35,21 @@ impl Rule for AllowanceRule {
     type Reason = ();
     type Detail = Counter;
 
+    /// It matters as much as the losses that it explains.
+    fn gravity((): (), _: &Counter) -> Gravity {
+        Gravity::Silence
+    }
+
     fn observe_failure(&mut self, judged: &Judged<'_>, scene: &Scene<'_>) -> Option<Clue<Self>> {
         if judged.outcome != Outcome::LostInNetwork(NetworkLoss::NoReply) {
             return None;
         }
         let counter = exceeded_counter(judged, scene.facts)?;
-        // A blocked path would have lost the query anyway.
-        let path = scene.paths.get((judged.destination(), judged.journey.transport));
-        let is_blocked = path.and_then(Path::block).is_some();
-        (!is_blocked).then_some(Clue { reason: (), server: None, detail: counter, amount: 0 })
+        Some(Clue { reason: (), server: None, detail: counter, amount: 0 })
     }
 
     fn is_proven(brief: &Brief<'_, Self>) -> bool {
-        brief.now >= brief.case.noticed + LOSS_GRACE
+        brief.silence_has_settled()
     }
 
     fn conclude(brief: &Brief<'_, Self>) -> Cause {
@@ -104,7 +106,7 @@ impl Evidence for AllowanceExceeded {
 pub(super) mod tests {
     use crate::testing::scenario::prelude::*;
 
-    const WITH_LOSS: &[&str] = &["+allowance_exceeded", "+lost_in_network/no_reply"];
+    const WITH_LOSS: &[&str] = &["+allowance_exceeded", "+lost_in_network/no_reply <"];
 
     pub const SCENARIOS: &[Scenario] = &[
         Scenario {
@@ -132,9 +134,10 @@ pub(super) mod tests {
                 Given(|facts, now| rising(facts, now, Counter::PacketAllowance)),
                 Ask(Queries { pod: 2, count: 3, ..ONE }),
                 Ask(Queries { fate: Lost, ..ONE }),
+                Wait(2000),
             ],
             verdicts: &[("lost_in_network/no_reply", 1), ("ok", 3)],
-            findings: WITH_LOSS,
+            findings: &["~allowance_exceeded", "~lost_in_network/no_reply <"],
         },
         Scenario {
             name: "a rising counter is no finding while every query is answered",

@@ -34,8 +34,8 @@ fn reasons_of(verdict: Verdict) -> &'static [&'static str] {
 fn every_kind_and_reason_opens_in_a_scenario_of_its_own_file() {
     for kind in Kind::iter() {
         for title in titles(kind.into(), kind.reasons()) {
-            let opening = format!("+{title}");
-            let opens = |scenario: &Scenario| scenario.findings.contains(&opening.as_str());
+            let is_opening = |news: &&str| news.strip_prefix(['+', '~']) == Some(&title);
+            let opens = |scenario: &Scenario| scenario.findings.iter().any(is_opening);
             assert!(kind.scenarios().iter().any(opens), "no scenario in {kind}.rs opens {title}");
         }
     }

@@ -1,24 +1,33 @@
 //! This node's kernel dropped the query or its reply.
 
-use std::{net::IpAddr, sync::Arc};
+use std::{net::IpAddr, sync::Arc, time::Duration};
 
 use serde::{Deserialize, Serialize};
 use strum::{IntoStaticStr, VariantNames};
 
 use super::Cause;
 use crate::{
-    correlate::{Direction, DropCause, Origin},
+    correlate::{Direction, DropCause, Exit, Origin},
     diagnose::{
-        case::Example,
+        case::{Asker, Example, Hit},
+        degree::Gravity,
         evidence::{Evidence, Impact, Particulars, Subject, Words},
         published::FindingRecord,
         rule::{Brief, Clue, Rule, Scene},
         verdict::{Ended, Judged, Outcome},
     },
-    facts::{Contact, Counter, Facts},
+    facts::{Contact, Counter, Facts, Uplink},
     phrases::{listed, quoted},
+    time::Time,
     wire::packet::Transport,
 };
+
+/// How long the kernel can take to announce that a link has lost its carrier.
+const CARRIER_LAG: Duration = Duration::from_millis(1100);
+/// How long a pod's interface can outlast its route while the pod is torn down.
+const TEARDOWN: Duration = Duration::from_secs(10);
+/// A pod that sends another query this long after the first has lost its reply is still at work.
+const STILL_ASKING: Duration = Duration::from_secs(1);
 
 /// The part of the kernel that dropped a packet.
 #[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
@@ -30,6 +39,8 @@ pub enum Dropper {
     Tc,
     Routing,
     Neighbour,
+    /// The interface that it had to leave by had no carrier.
+    LinkDown,
     ConntrackFull,
     ConntrackRace,
     Checksum,
@@ -41,7 +52,13 @@ pub(crate) fn judge(ended: &Ended<'_>) -> Option<Outcome> {
     let dropped = ended.journey.dropped?;
     let rose = |counter| ended.facts.rose(counter, dropped.time, dropped.time);
     let is_one_of_a_pair = dropped.direction == Direction::Query && ended.journey.paired;
+    let was_outbound = dropped.direction == Direction::Query && dropped.by.pod.is_none();
     Some(Outcome::DroppedOnNode(match dropped.by.cause {
+        DropCause::Routing | DropCause::Neighbour | DropCause::Other | DropCause::Unexplained
+            if was_outbound && met_a_dead_link(ended) =>
+        {
+            Dropper::LinkDown
+        }
         // The kernel gives conntrack's drops the same name as a firewall's, so its counters must
         // tell them apart. A full table drops a packet before that has an entry.
         DropCause::Netfilter if !dropped.by.tracked && rose(Counter::ConntrackFull) => {
@@ -62,6 +79,38 @@ pub(crate) fn judge(ended: &Ended<'_>) -> Option<Outcome> {
     }))
 }
 
+/// Recognises a query without a reply that was handed to a link that had no carrier, or was still
+/// waiting for its next hop's address on one.
+pub(crate) fn judge_silence(ended: &Ended<'_>) -> Option<Outcome> {
+    let journey = ended.journey;
+    let is_outbound = !ended.facts.is_local(journey.forwarded.unwrap_or(journey.asked).to.ip);
+    (is_outbound && met_a_dead_link(ended)).then_some(Outcome::DroppedOnNode(Dropper::LinkDown))
+}
+
+fn met_a_dead_link(ended: &Ended<'_>) -> bool {
+    !dead_links(ended.journey.exit, ended.journey.sent, ended.facts).is_empty()
+}
+
+/// The uplinks that a query needed, if all of them were down when it was sent. Unless it was seen
+/// going to one of them, it could have taken any that is not a tunnel.
+fn dead_links(exit: Option<Exit>, sent: Time, facts: &Facts) -> Vec<Arc<str>> {
+    let is_physical = |uplink: &&Uplink| uplink.outer.is_none();
+    let taken = match exit {
+        Some(Exit::Pod(_)) => return Vec::new(),
+        Some(Exit::Uplink(uplink)) => facts.uplinks.get(&uplink).filter(is_physical),
+        None => None,
+    };
+    let needed: Vec<_> = match taken {
+        Some(uplink) => vec![uplink],
+        None => facts.uplinks.values().filter(is_physical).collect(),
+    };
+    let all_were_down = needed.iter().all(|uplink| uplink.down.overlap(sent, sent + CARRIER_LAG));
+    let mut names: Vec<_> =
+        needed.iter().filter(|_| all_were_down).map(|it| it.name.clone()).collect();
+    names.sort();
+    names
+}
+
 #[derive(Default)]
 pub struct DroppedOnNodeRule;
 
@@ -70,10 +119,42 @@ impl Rule for DroppedOnNodeRule {
     /// What was dropped, and the kernel's name for the drop.
     type Detail = (Direction, Option<&'static str>);
 
+    const EACH_CLIENT_MUST_RECOVER: bool = true;
+
+    /// A rule or a route drops every packet that it meets. The rest happen to the odd one anywhere.
+    fn gravity(reason: Dropper, _: &Self::Detail) -> Gravity {
+        match reason {
+            Dropper::ConntrackRace | Dropper::Checksum | Dropper::Other => Gravity::Degree,
+            _ => Gravity::Certain,
+        }
+    }
+
     fn observe_failure(&mut self, judged: &Judged<'_>, _: &Scene<'_>) -> Option<Clue<Self>> {
         let Outcome::DroppedOnNode(reason) = judged.outcome else { return None };
-        let detail = (judged.direction()?, judged.drop_reason());
-        Some(Clue { reason, server: None, detail, amount: 0 })
+        // A dead link is one cause, whichever part of the kernel gave up on the packet.
+        let kernel_name = judged.drop_reason().filter(|_| reason != Dropper::LinkDown);
+        // A policy that keeps clients from one nameserver says nothing about their way to another.
+        let is_policy = matches!(reason, Dropper::Netfilter | Dropper::Tc);
+        let server = is_policy.then_some(judged.journey.asked.to);
+        Some(Clue { reason, server, detail: (judged.direction()?, kernel_name), amount: 0 })
+    }
+
+    /// A pod that is torn down loses its route first, and the replies on their way to it are dropped.
+    /// That is a fault only once some client has shown that it is staying.
+    fn is_undecided(brief: &Brief<'_, Self>) -> bool {
+        let (direction, kernel_name) = *brief.detail;
+        let example = &brief.case.example;
+        let is_staying = |(asker, hit): (&Asker, &Hit)| {
+            let is_still_there = asker.pod().is_some() && asker.exists(brief.facts);
+            *asker == Asker::Node
+                || hit.last > hit.first + STILL_ASKING
+                || (is_still_there && brief.now > hit.first + TEARDOWN)
+        };
+        matches!(brief.reason, Dropper::Routing | Dropper::Neighbour)
+            && direction == Direction::Reply
+            && RoutingSetting::behind(example, kernel_name, example.client.ip, brief.facts)
+                .is_none()
+            && !brief.case.clients.iter().any(is_staying)
     }
 
     fn is_same_traffic(brief: &Brief<'_, Self>, judged: &Judged<'_>) -> bool {
@@ -104,6 +185,7 @@ impl Rule for DroppedOnNodeRule {
             target,
             service_may_be_empty: was_untranslated_query && facts.cluster.contact != Contact::Live,
             conntrack_limit: facts.node.sysctls.get("net.netfilter.nf_conntrack_max").copied(),
+            dead_links: dead_links(example.exit, brief.case.last_bad, facts),
             routing: (brief.reason == Dropper::Routing)
                 .then(|| RoutingSetting::behind(example, kernel_name, target, facts))
                 .flatten(),
@@ -165,6 +247,8 @@ pub struct DroppedOnNode {
     /// the Kubernetes API can rule that out.
     service_may_be_empty: bool,
     conntrack_limit: Option<i64>,
+    /// The uplinks that had no carrier.
+    dead_links: Vec<Arc<str>>,
     routing: Option<RoutingSetting>,
 }
 
@@ -184,7 +268,12 @@ impl Evidence for DroppedOnNode {
     }
 
     fn subject(record: &FindingRecord) -> Subject {
-        Subject::of((&record.direction, &record.drop_reason))
+        let is_policy = record.has_reason(Dropper::Netfilter) || record.has_reason(Dropper::Tc);
+        Subject::of((
+            &record.direction,
+            &record.drop_reason,
+            record.nameserver.filter(|_| is_policy),
+        ))
     }
 
     fn variant(&self) -> &'static str {
@@ -215,6 +304,12 @@ impl Evidence for DroppedOnNode {
             Dropper::Tc => dropped_by("A TC or XDP program"),
             Dropper::Routing => failed("Routing"),
             Dropper::Neighbour => failed("Neighbour discovery"),
+            Dropper::LinkDown if self.dead_links.is_empty() => {
+                dropped_by("A link without a carrier")
+            }
+            Dropper::LinkDown => {
+                format!("{} had no carrier {place}, which lost {packets}", listed(&self.dead_links))
+            }
             Dropper::ConntrackFull => dropped_by("A full conntrack table"),
             Dropper::ConntrackRace => dropped_by("The conntrack insert race"),
             Dropper::Checksum => failed("The checksum test"),
@@ -238,6 +333,10 @@ impl DroppedOnNode {
             Dropper::Neighbour => format!(
                 "The next hop towards {target} does not answer ARP or NDP: see \
                  `ip route get {target}` and `ip neigh` {place}, and check that it still exists"
+            ),
+            Dropper::LinkDown => format!(
+                "The link is down, so no DNS setting will help: see `ip link` and `dmesg` {place}, \
+                 and check the cable, the switch port or the cloud's network interface"
             ),
             Dropper::ConntrackFull => {
                 let from = self.conntrack_limit.map(|limit| format!(" from {limit}"));
@@ -305,6 +404,11 @@ pub(super) mod tests {
     const fn query_dropped(cause: DropCause, name: &'static &'static str) -> Step {
         Ask(Queries { fate: QueryDropped(kernel_drop(cause, name)), ..ONE })
     }
+
+    const NO_ROUTE_BACK: Step = Ask(Queries {
+        fate: ReplyDropped(kernel_drop(DropCause::Routing, &"IP_INNOROUTES")),
+        ..ONE
+    });
 
     pub const SCENARIOS: &[Scenario] = &[
         Scenario {
@@ -421,7 +525,7 @@ pub(super) mod tests {
                 Ask(Queries { fate: QueryDropped(NETFILTER), with_twin: true, ..ONE }),
             ],
             verdicts: &[("dropped_on_node/conntrack_race", 1), ("ok", 1)],
-            findings: &["+dropped_on_node/conntrack_race"],
+            findings: &["~dropped_on_node/conntrack_race"],
         },
         Scenario {
             name: "a bad checksum points to offload",
@@ -430,7 +534,7 @@ pub(super) mod tests {
                 ..ONE
             })],
             verdicts: &[("dropped_on_node/checksum", 1)],
-            findings: &["+dropped_on_node/checksum"],
+            findings: &["~dropped_on_node/checksum"],
         },
         Scenario {
             name: "a packet that is too big points to the MTU",
@@ -442,7 +546,78 @@ pub(super) mod tests {
             name: "any other drop gives the kernel's name for it",
             steps: &[query_dropped(DropCause::Other, &"QDISC_DROP")],
             verdicts: &[("dropped_on_node/other", 1)],
-            findings: &["+dropped_on_node/other"],
+            findings: &["~dropped_on_node/other"],
+        },
+        Scenario {
+            name: "stray drops are a fault once they hurt",
+            steps: &[Repeat(
+                5,
+                &[query_dropped(DropCause::Other, &"QDISC_DROP"), Ask(ONE), Wait(300)],
+            )],
+            verdicts: &[("dropped_on_node/other", 5), ("ok", 5)],
+            findings: &["~dropped_on_node/other", "+dropped_on_node/other"],
+        },
+        Scenario {
+            name: "a link without a carrier is one cause, and no security group is blamed",
+            steps: &[
+                Given(|facts, now| carrier(facts, now, false)),
+                Ask(Queries { fate: Lost, ..ONE }),
+                Ask(Queries { fate: Vanishes, count: 3, ..ONE }),
+                query_dropped(DropCause::Neighbour, &"NEIGH_FAILED"),
+            ],
+            verdicts: &[("dropped_on_node/link_down", 5)],
+            findings: &["+dropped_on_node/link_down"],
+        },
+        Scenario {
+            name: "an uplink that is not in use explains nothing by being down",
+            steps: &[
+                Given(|facts, now| carrier(facts, now, false)),
+                Given(|facts, _| _ = facts.uplinks.insert(UplinkId(3), Uplink::default())),
+                query_dropped(DropCause::Neighbour, &"NEIGH_FAILED"),
+            ],
+            verdicts: &[("dropped_on_node/neighbour", 1)],
+            findings: &["+dropped_on_node/neighbour"],
+        },
+        Scenario {
+            name: "a pod that loses its route and is then torn down is no fault",
+            steps: &[
+                NO_ROUTE_BACK,
+                Wait(3000),
+                Given(|facts, now| facts.pods.entry(POD).or_default().gone = Some(now)),
+                Wait(10_000),
+            ],
+            verdicts: &[("dropped_on_node/routing", 1)],
+            findings: &["~dropped_on_node/routing"],
+        },
+        Scenario {
+            name: "a pod that loses its route and asks again is a fault",
+            steps: &[NO_ROUTE_BACK, Wait(1500), NO_ROUTE_BACK],
+            verdicts: &[("dropped_on_node/routing", 2)],
+            findings: &["~dropped_on_node/routing", "+dropped_on_node/routing"],
+        },
+        Scenario {
+            name: "one pod's recovery does not resolve the drops of another",
+            steps: &[
+                Ask(Queries { fate: QueryDropped(NETFILTER), ..ONE }),
+                Ask(Queries { fate: QueryDropped(NETFILTER), pod: 2, ..ONE }),
+                Wait(200),
+                Ask(ONE),
+                Wait(30_000),
+            ],
+            verdicts: &[("dropped_on_node/netfilter", 2), ("ok", 1)],
+            findings: &["+dropped_on_node/netfilter"],
+        },
+        Scenario {
+            name: "a policy that keeps a pod from a public resolver does not absorb a later drop",
+            steps: &[
+                Given(kubernetes),
+                Given(|facts, _| resolv_conf(facts, SERVICE)),
+                Ask(Queries { fate: QueryDropped(NETFILTER), count: 3, ..direct("8.8.8.8:53") }),
+                Wait(1000),
+                Ask(Queries { fate: QueryDropped(NETFILTER), pod: 2, ..ONE }),
+            ],
+            verdicts: &[("dropped_on_node/netfilter", 4)],
+            findings: &["~dropped_on_node/netfilter", "+dropped_on_node/netfilter"],
         },
         Scenario {
             name: "a reply that finds its client's socket closed counts as delivered",

@@ -5,15 +5,15 @@ use strum::{IntoStaticStr, VariantNames};
 
 use super::Cause;
 use crate::{
-    correlate::Reply,
     diagnose::{
-        evidence::{Blamed, Evidence, Impact, Subject, Words},
-        published::FindingRecord,
+        degree::Gravity,
+        domains::is_outside,
+        evidence::{Blamed, Evidence, Impact, Words},
         rule::{Brief, Clue, Rule, Scene},
         verdict::{Judged, Leg, Outcome},
     },
     facts::BackendRef,
-    wire::dns::Rcode,
+    wire::dns::{Rcode, ReplyStatus},
 };
 
 /// The reply code of an error.
@@ -29,16 +29,17 @@ pub enum ErrorCode {
     Other,
 }
 
-pub(crate) fn judge(reply: &Reply) -> Option<Outcome> {
-    Some(Outcome::ErrorAnswer(match reply.status.rcode? {
+/// What a reply that reached its client comes to: an error, or `ok`.
+pub(crate) fn judge(status: ReplyStatus) -> Outcome {
+    Outcome::ErrorAnswer(match status.rcode {
         // A client that gets BADCOOKIE simply asks again with the server's cookie.
-        Rcode::NOERROR | Rcode::NXDOMAIN | Rcode::BADCOOKIE => return None,
-        Rcode::SERVFAIL => ErrorCode::Servfail,
-        Rcode::REFUSED => ErrorCode::Refused,
-        Rcode::FORMERR => ErrorCode::Formerr,
-        Rcode::NOTIMP => ErrorCode::Notimp,
-        _ => ErrorCode::Other,
-    }))
+        None | Some(Rcode::NOERROR | Rcode::NXDOMAIN | Rcode::BADCOOKIE) => return Outcome::Ok,
+        Some(Rcode::SERVFAIL) => ErrorCode::Servfail,
+        Some(Rcode::REFUSED) => ErrorCode::Refused,
+        Some(Rcode::FORMERR) => ErrorCode::Formerr,
+        Some(Rcode::NOTIMP) => ErrorCode::Notimp,
+        Some(_) => ErrorCode::Other,
+    })
 }
 
 #[derive(Default)]
@@ -48,13 +49,20 @@ impl Rule for ErrorAnswerRule {
     type Reason = ErrorCode;
     type Detail = ();
 
+    fn gravity(_: ErrorCode, (): &()) -> Gravity {
+        Gravity::Degree
+    }
+
     fn observe_failure(&mut self, judged: &Judged<'_>, _: &Scene<'_>) -> Option<Clue<Self>> {
         let Outcome::ErrorAnswer(reason) = judged.outcome else { return None };
-        Some(Clue::against(judged.journey.asked.to, reason))
+        Some(Clue::against(judged.destination(), reason))
     }
 
     fn is_same_traffic(brief: &Brief<'_, Self>, judged: &Judged<'_>) -> bool {
-        brief.is_same_client_and_nameserver(judged)
+        // The cluster's own names say nothing about those that need an upstream.
+        brief.is_answer_on_same_path(judged)
+            && brief.case.has_same_client(judged, brief.facts)
+            && (is_outside(judged) || !brief.case.is_outside())
     }
 
     fn conclude(brief: &Brief<'_, Self>) -> Cause {
@@ -80,15 +88,6 @@ impl Evidence for ErrorAnswer {
 
     fn reason(&self) -> Option<&'static str> {
         Some(self.reason.into())
-    }
-
-    /// The resolver that answered. A client's node knows cluster DNS by its Service's address and a
-    /// DNS pod's node by the pod's, so all of those count as one resolver.
-    fn subject(record: &FindingRecord) -> Subject {
-        match &record.backend {
-            Some(backend) if backend.pod.is_some() => Subject::default(),
-            _ => Subject::of(record.nameserver),
-        }
     }
 
     fn words(&self, impact: &Impact) -> Words {
@@ -121,20 +120,73 @@ pub(super) mod tests {
         Ask(Queries { fate: Answered(rcode), ..ONE })
     }
 
+    const DEAD_DOMAIN: Queries = Queries { name: "api.dead.example", fate: Answered(2), ..ONE };
+    const GOOD: Step = Ask(Queries { name: "example.com", pod: 2, ..ONE });
+
     pub const SCENARIOS: &[Scenario] = &[
         Scenario {
-            name: "SERVFAIL points to the upstream leg, until the pod gets an answer",
-            steps: &[Given(kubernetes), answered(2), Wait(200), Ask(ONE), Wait(8000)],
-            verdicts: &[("error_answer/servfail", 1), ("ok", 1)],
+            name: "one SERVFAIL is a notice",
+            steps: &[Given(kubernetes), answered(2)],
+            verdicts: &[("error_answer/servfail", 1)],
+            findings: &["~error_answer/servfail"],
+        },
+        Scenario {
+            name: "five in a row are a fault that points to the upstream leg, until the pod is answered",
+            steps: &[
+                Given(kubernetes),
+                Ask(Queries { fate: Answered(2), count: 5, ..ONE }),
+                Wait(300),
+                Ask(ONE),
+                Wait(8000),
+            ],
+            verdicts: &[("error_answer/servfail", 5), ("ok", 1)],
             findings: &["+error_answer/servfail", "-error_answer/servfail"],
+        },
+        Scenario {
+            name: "a dead outside domain is a notice however often it is asked for",
+            steps: &[Given(kubernetes), Repeat(40, &[Ask(DEAD_DOMAIN), GOOD, Wait(500)])],
+            verdicts: &[("error_answer/servfail", 40), ("ok", 40)],
+            findings: &["~error_answer/servfail"],
+        },
+        Scenario {
+            name: "so it is when its SERVFAIL takes six seconds",
+            steps: &[
+                Given(kubernetes),
+                Repeat(40, &[Ask(Queries { delay: 6000, ..DEAD_DOMAIN }), GOOD, Wait(500)]),
+                Wait(2000),
+            ],
+            verdicts: &[("lost_in_network/no_reply", 40), ("ok", 40)],
+            findings: &["~error_answer/servfail"],
+        },
+        Scenario {
+            name: "a resolver that fails every outside domain is at fault itself",
+            steps: &[
+                Given(kubernetes),
+                Repeat(
+                    5,
+                    &[
+                        Ask(Queries { name: "a.example", ..DEAD_DOMAIN }),
+                        Ask(Queries { name: "b.example", ..DEAD_DOMAIN }),
+                        Ask(Queries { name: "c.example", ..DEAD_DOMAIN }),
+                        Ask(ONE),
+                    ],
+                ),
+            ],
+            verdicts: &[("error_answer/servfail", 15), ("ok", 5)],
+            findings: &["+error_answer/servfail"],
         },
         Scenario {
             name: "SERVFAIL on the upstream leg points to that resolver's log",
             steps: &[
                 Given(kubernetes),
-                Ask(Queries { pod: RESOLVER_POD, fate: Answered(2), ..direct(VPC_RESOLVER) }),
+                Ask(Queries {
+                    pod: RESOLVER_POD,
+                    fate: Answered(2),
+                    count: 5,
+                    ..direct(VPC_RESOLVER)
+                }),
             ],
-            verdicts: &[("error_answer/servfail", 1)],
+            verdicts: &[("error_answer/servfail", 5)],
             findings: &["+error_answer/servfail"],
         },
         Scenario {
@@ -147,10 +199,10 @@ pub(super) mod tests {
                 ("error_answer/refused", 1),
             ],
             findings: &[
-                "+error_answer/refused",
-                "+error_answer/formerr",
-                "+error_answer/notimp",
-                "+error_answer/other",
+                "~error_answer/refused",
+                "~error_answer/formerr",
+                "~error_answer/notimp",
+                "~error_answer/other",
             ],
         },
         Scenario {

@@ -5,24 +5,28 @@ use std::{fmt, time::Duration};
 use serde::{Deserialize, Serialize};
 use strum::{IntoStaticStr, VariantNames};
 
-use super::{Cause, path_blocked::PathBlocked};
+use super::Cause;
 use crate::{
     correlate::Exit,
     diagnose::{
-        case::Asker,
+        case::{Asker, Case},
+        degree::{Gravity, Hurt},
         evidence::{Blamed, Evidence, Impact, Particulars, Subject, Words},
-        paths::{Block, Path, PathKey},
+        paths::{CutOff, Path},
         published::FindingRecord,
         rule::{Brief, Clue, Rule, Scene, Standing},
+        traffic::Population,
         verdict::{Ended, Judged, Outcome},
     },
     facts::{BackendRef, ClientRef},
-    phrases::{count, listed},
+    phrases::{count, listed, percent, significant},
     wire::packet::Transport,
 };
 
-/// How long loss waits before it is published, in case it turns out to be a blocked path.
-pub(super) const LOSS_GRACE: Duration = Duration::from_millis(1500);
+/// From this share on, loss is too complete to be put down to a limit on the rate of queries.
+const NEARLY_ALL: f64 = 0.9;
+/// How long the next query of a client that may be blocked is waited for.
+const NEXT_QUERY: Duration = Duration::from_secs(10);
 
 /// What came back in place of a reply.
 #[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
@@ -44,13 +48,17 @@ pub(crate) fn judge(ended: &Ended<'_>) -> Option<Outcome> {
     matches!(journey.exit, Some(Exit::Uplink(_))).then_some(Outcome::LostInNetwork(reason))
 }
 
-/// Keeps a case for each path that loses queries. It becomes `path_blocked` if the path is blocked.
+/// Keeps a case for each path that loses queries which no block accounts for.
 #[derive(Default)]
 pub struct LossRule;
 
 impl Rule for LossRule {
     type Reason = NetworkLoss;
     type Detail = Transport;
+
+    fn gravity(reason: NetworkLoss, _: &Transport) -> Gravity {
+        if reason == NetworkLoss::NoReply { Gravity::Silence } else { Gravity::Certain }
+    }
 
     fn observe_failure(&mut self, judged: &Judged<'_>, _: &Scene<'_>) -> Option<Clue<Self>> {
         let Outcome::LostInNetwork(reason) = judged.outcome else { return None };
@@ -59,62 +67,67 @@ impl Rule for LossRule {
     }
 
     fn is_proven(brief: &Brief<'_, Self>) -> bool {
-        brief.reason == NetworkLoss::IcmpUnreachable || brief.now >= brief.case.noticed + LOSS_GRACE
+        brief.reason == NetworkLoss::IcmpUnreachable || brief.silence_has_settled()
     }
 
-    /// A blocked path holds for as long as the table of paths says so, whatever the case's counts.
+    /// Where queries are few, the first losses of a block are reported before the block is known.
+    /// Its finding then takes the place of this one.
     fn overrule(brief: &mut Brief<'_, Self>) -> Option<Standing> {
-        let Brief { case, now, facts, .. } = *brief;
-        let was_replaced = case.has_recovered(now, facts) && brief.server_was_replaced();
-        let path = brief.paths.get_mut(silent_path(brief)?)?;
-        if case.is_idle(now) || was_replaced {
-            path.forget_losses();
-            return Some(Standing::Over);
-        }
-        let was_blocked = path.block().is_some();
-        path.assess(now, facts);
-        if path.block().is_some() {
-            Some(Standing::Holds)
-        } else {
-            (was_blocked || path.explains(case.last_bad, now)).then_some(Standing::Over)
-        }
+        let server = brief.server.filter(|_| brief.reason == NetworkLoss::NoReply)?;
+        let block = brief.paths.get((server, *brief.detail))?.block()?;
+        let has_all_clients = match &block.cut_off {
+            CutOff::Clients(cut_off) => brief.case.clients.keys().all(|it| cut_off.contains(it)),
+            CutOff::Node | CutOff::Uplink(_) => true,
+        };
+        let has_all_queries = block.since <= brief.case.since && has_all_clients;
+        // A case that also holds the odd loss of other clients hurts only for the blocked one's sake.
+        let has_the_hurt_client = matches!(&block.cut_off, CutOff::Clients(cut_off)
+            if hurt_client(brief.case).is_some_and(|client| cut_off.contains(&client)));
+        let is_part_of_it = block.is_closed && (has_all_queries || has_the_hurt_client);
+        (is_part_of_it && brief.excuse.is_none()).then_some(Standing::Over)
     }
 
-    /// If only some clients are cut off, the others' stray losses are not part of the finding.
-    fn involves(brief: &Brief<'_, Self>, asker: Asker) -> bool {
-        match path_of(brief).and_then(Path::block) {
-            Some(Block::Clients(cut_off)) => cut_off.contains(&asker),
-            _ => true,
-        }
+    /// A client that has had no answer since its losses may be blocked, which its next queries show.
+    fn is_undecided(brief: &Brief<'_, Self>) -> bool {
+        let Brief { case, now, facts, .. } = *brief;
+        let path = brief.paths.get(case.example.path());
+        let is_suspect =
+            path.zip(hurt_client(case)).is_some_and(|(path, it)| path.is_suspect_for(it));
+        let traffic = brief.traffic.path(case.example.path());
+        let others_are_answered = traffic.is_some_and(|path| path.answered > case.last_bad);
+        is_suspect
+            && others_are_answered
+            && now < case.last_bad + facts.settings.timeout + NEXT_QUERY
     }
 
     fn conclude(brief: &Brief<'_, Self>) -> Cause {
-        let path = path_of(brief);
-        if let Some(block) = path.and_then(Path::block) {
-            return PathBlocked::new(brief, block).into();
-        }
-        let case = brief.case;
-        let loss_rate = path.map(|path| path.loss_rate(case.since, case.last_bad));
-        let is_cloud_resolver = brief.facts.is_cloud_resolver(case.example.destination().ip);
+        let Brief { case, facts, .. } = *brief;
+        let loss_rate = brief.share_of_path().map(|share| share.rate(case.hurt.as_ref()));
+        let workload_rate = hurt_workload(case)
+            .and_then(|hurt| Some(brief.share_of(hurt.population)?.rate(Some(&hurt))));
+        let is_cloud_resolver = facts.is_cloud_resolver(case.example.destination().ip);
         Cause::from(LostInNetwork {
             reason: brief.reason,
             server: brief.blamed(),
             backend: brief.destination(),
-            loss_rate: loss_rate.map(|rate| (rate * 1000.0).round() / 1000.0),
+            loss_rate: loss_rate.map(|rate| significant(rate, 3)),
+            workload_rate,
             partial_reply: brief.reason == NetworkLoss::NoReply && case.example.partial_reply,
             cloud_talkers: is_cloud_resolver.then(|| TopTalkers::of(brief)),
+            has_ena: facts.node.has_ena,
         })
     }
 }
 
-/// The path that a case is about, if it is about one server from which nothing came back.
-fn silent_path(brief: &Brief<'_, LossRule>) -> Option<PathKey> {
-    let server = brief.server.filter(|_| brief.reason == NetworkLoss::NoReply)?;
-    Some((server, *brief.detail))
+/// The client that failed last, if the case hurts for its sake or for its workload's.
+fn hurt_client(case: &Case) -> Option<Asker> {
+    let client = case.hurt.and_then(|_| case.latest_client())?;
+    let has_most_losses = case.clients[&client].queries * 2 > case.queries;
+    (has_most_losses || hurt_workload(case).is_some()).then_some(client)
 }
 
-fn path_of<'a>(brief: &'a Brief<'_, LossRule>) -> Option<&'a Path> {
-    brief.paths.get(silent_path(brief)?)
+fn hurt_workload(case: &Case) -> Option<Hurt> {
+    case.hurt.filter(|hurt| matches!(hurt.population, Population::Workload(_)))
 }
 
 /// The clients that have sent the most queries on a path, each with its count.
@@ -154,10 +167,14 @@ pub struct LostInNetwork {
     backend: BackendRef,
     /// The share of the path's queries that were lost.
     loss_rate: Option<f64>,
+    /// The share of one workload's queries, if the loss is a fault for that workload's sake.
+    workload_rate: Option<f64>,
     /// Whether the first fragment of the latest reply did come back.
     partial_reply: bool,
     /// Who asks most, if the server may be the cloud's resolver, which limits the rate of queries.
     cloud_talkers: Option<TopTalkers>,
+    /// Whether the node is an EC2 instance, by its network driver.
+    has_ena: bool,
 }
 
 impl Evidence for LostInNetwork {
@@ -183,9 +200,15 @@ impl Evidence for LostInNetwork {
         let node = impact.node();
         let to = self.backend.ip;
         let left = format!("{} left {node} for {}", impact.queries(), self.server);
-        let rate =
-            self.loss_rate.map(|rate| format!(" ({:.0}% of those sent there)", rate * 100.0));
-        let rate = rate.unwrap_or_default();
+        let rate = match (self.loss_rate, self.workload_rate) {
+            (Some(path), Some(workload)) if workload > path => format!(
+                " ({} of those sent there, and {} of one workload's queries)",
+                percent(path),
+                percent(workload)
+            ),
+            (Some(path), _) => format!(" ({} of those sent there)", percent(path)),
+            (None, _) => String::new(),
+        };
         match self.reason {
             NetworkLoss::IcmpUnreachable => Words::new(
                 format!("{left}, and an ICMP error came back instead of a reply"),
@@ -200,20 +223,37 @@ impl Evidence for LostInNetwork {
                  resolver's EDNS size to 1232 (CoreDNS: bufsize 1232)",
             ),
             NetworkLoss::NoReply => {
-                let next_step = match &self.cloud_talkers {
-                    Some(talkers) => format!(
-                        "If this is the VPC resolver, no filter applies but each interface may \
-                         send it 1,024 packets a second: check linklocal_allowance_exceeded in \
-                         `ethtool -S` on {node}. {talkers}"
-                    ),
-                    None => format!(
-                        "Trace on {} to see whether they arrive: if so the resolver is likely \
-                         overloaded, if not the network loses them",
-                        self.backend.host()
-                    ),
-                };
-                Words::new(format!("{left} and got no reply{rate}"), next_step)
+                Words::new(format!("{left} and got no reply{rate}"), self.silence_step(impact))
             }
+        }
+    }
+}
+
+impl LostInNetwork {
+    fn silence_step(&self, impact: &Impact) -> String {
+        let node = impact.node();
+        let to = self.backend.ip;
+        let is_partial = self.loss_rate.is_some_and(|rate| rate < NEARLY_ALL);
+        match &self.cloud_talkers {
+            Some(talkers) if is_partial && self.has_ena => format!(
+                "If this is the VPC resolver, no filter applies but each interface may send it \
+                 1,024 packets a second: check linklocal_allowance_exceeded in `ethtool -S` on \
+                 {node}. {talkers}"
+            ),
+            Some(talkers) if is_partial => format!(
+                "If this is a cloud's own resolver, it limits how many queries a node may send: \
+                 cache on the node, or ask less. {talkers}"
+            ),
+            _ if impact.ties.is_cluster_dns => format!(
+                "Trace on {} to see whether they arrive: if so the resolver is likely overloaded, \
+                 if not the network loses them",
+                self.backend.host()
+            ),
+            _ => format!(
+                "Ask it from {node} itself with `dig @{to}`. If that fails too, check that server \
+                 and the route to it; if not, look at what treats these clients differently, such \
+                 as source NAT"
+            ),
         }
     }
 }
@@ -222,17 +262,68 @@ impl Evidence for LostInNetwork {
 pub(super) mod tests {
     use crate::testing::scenario::prelude::*;
 
+    const UPSTREAM: Queries = Queries { pod: RESOLVER_POD, ..direct(VPC_RESOLVER) };
+    const UPSTREAM_LOSS: Step =
+        Repeat(5, &[Ask(Queries { fate: Lost, ..UPSTREAM }), Ask(UPSTREAM)]);
+
     pub const SCENARIOS: &[Scenario] = &[
         Scenario {
             name: "partial loss gives its rate, and resolves once the path has been clean for a while",
             steps: &[
                 Given(kubernetes),
-                Repeat(5, &[Ask(Queries { count: 3, ..ONE }), Ask(Queries { fate: Lost, ..ONE })]),
+                Repeat(5, &[Ask(Queries { fate: Lost, ..ONE }), Ask(Queries { count: 3, ..ONE })]),
                 Wait(7000),
-                Ask(ONE),
+                Ask(Queries { count: 25, ..ONE }),
             ],
-            verdicts: &[("lost_in_network/no_reply", 5), ("ok", 16)],
+            verdicts: &[("lost_in_network/no_reply", 5), ("ok", 40)],
             findings: &["+lost_in_network/no_reply", "-lost_in_network/no_reply"],
+        },
+        Scenario {
+            name: "one lost query in two thousand is one notice, with the real rate",
+            steps: &[
+                Given(kubernetes),
+                Repeat(
+                    5,
+                    &[Repeat(1999, &[Ask(ONE), Wait(10)]), Ask(Queries { fate: Lost, ..ONE })],
+                ),
+            ],
+            verdicts: &[("lost_in_network/no_reply", 5), ("ok", 9995)],
+            findings: &["~lost_in_network/no_reply"],
+        },
+        Scenario {
+            name: "a quiet workload that loses a fifth of its queries is hurt, although its path is not",
+            steps: &[Repeat(
+                6,
+                &[
+                    Ask(Queries { fate: Lost, ..ONE }),
+                    Ask(Queries { count: 4, ..ONE }),
+                    Ask(Queries { pod: 2, count: 500, ..ONE }),
+                    Wait(250),
+                ],
+            )],
+            verdicts: &[("lost_in_network/no_reply", 6), ("ok", 3024)],
+            findings: &["+lost_in_network/no_reply"],
+        },
+        Scenario {
+            name: "a pod whose own DNS works may be kept from a public resolver",
+            steps: &[
+                Given(|facts, _| resolv_conf(facts, SERVICE)),
+                Ask(Queries { fate: Lost, count: 6, ..direct("8.8.8.8:53") }),
+            ],
+            verdicts: &[("lost_in_network/no_reply", 6)],
+            findings: &["~lost_in_network/no_reply"],
+        },
+        Scenario {
+            name: "partial loss to the VPC resolver points to EC2's limit on an EC2 instance",
+            steps: &[Given(kubernetes), Given(|facts, _| facts.node.has_ena = true), UPSTREAM_LOSS],
+            verdicts: &[("lost_in_network/no_reply", 5), ("ok", 5)],
+            findings: &["+lost_in_network/no_reply"],
+        },
+        Scenario {
+            name: "on any other node it names no limit of EC2",
+            steps: &[Given(kubernetes), UPSTREAM_LOSS],
+            verdicts: &[("lost_in_network/no_reply", 5), ("ok", 5)],
+            findings: &["+lost_in_network/no_reply"],
         },
         Scenario {
             name: "a router's ICMP error is not taken for a block",
@@ -257,7 +348,7 @@ pub(super) mod tests {
         },
         Scenario {
             name: "a reply that takes four seconds is no loss",
-            steps: &[Ask(Queries { fate: Lost, ..ONE }), Wait(4000), AnswerTheLost],
+            steps: &[Ask(Queries { delay: 4000, ..ONE })],
             verdicts: &[("ok", 1)],
             findings: &[],
         },

@@ -1,24 +1,23 @@
 //! Every new flow to one backend is lost, as it is behind a security group or a network ACL.
 //!
-//! A blocked path begins as ordinary loss, so this kind has no rule of its own. The loss rule keeps
-//! the case, and publishes it as this kind while the [`PathTable`] finds the path blocked.
+//! The [`PathTable`] decides which losses are part of a block. The rule here counts those, and those
+//! that may turn out to be.
 
 use std::{net::IpAddr, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 
-use super::{
-    allowance_exceeded::exceeded_counter,
-    lost_in_network::{LossRule, NetworkLoss},
-};
+use super::{Cause, allowance_exceeded::exceeded_counter};
 use crate::{
     correlate::{Direction, Exit, Refusal},
     diagnose::{
+        case::Asker,
         evidence::{Blamed, BlockScope, Confidence, Evidence, Impact, Particulars, Subject, Words},
-        paths::{Block, PathTable},
+        paths::{Block, CutOff, PathTable},
         published::FindingRecord,
-        rule::Brief,
-        verdict::{Judged, Outcome},
+        rule::{Brief, Clue, Rule, Standing},
+        triage::OUTSIDE_GRACE,
+        verdict::Judged,
     },
     facts::{BackendRef, Counter, Facts},
     phrases::{count, listed},
@@ -26,9 +25,8 @@ use crate::{
     wire::packet::Transport,
 };
 
-/// Tells the table of paths how a query ended. The result is false for a loss that is explained
-/// already, by a refusal, a slow backend or a block that has ended, and so must open no case.
-pub(crate) fn follow(paths: &mut PathTable, judged: &Judged<'_>, now: Time, facts: &Facts) -> bool {
+/// Tells the table of paths about a query for which something came back.
+pub(crate) fn follow(paths: &mut PathTable, judged: &Judged<'_>, facts: &Facts) {
     let journey = judged.journey;
     let reply_was_dropped =
         journey.dropped.is_some_and(|dropped| dropped.direction == Direction::Reply);
@@ -39,16 +37,88 @@ pub(crate) fn follow(paths: &mut PathTable, judged: &Judged<'_>, now: Time, fact
     {
         paths.refused(journey, facts);
     }
-    if judged.outcome != Outcome::LostInNetwork(NetworkLoss::NoReply) || journey.counted {
-        return true;
+}
+
+/// Whether a filter may be what lost this query.
+///
+/// Nothing filters the cloud's own resolver. An exceeded conntrack allowance refuses new flows just
+/// as a filter does. The packet allowance rules nothing out, because its counter includes packets
+/// that were only queued.
+pub(crate) fn could_be_filtered(judged: &Judged<'_>, facts: &Facts) -> bool {
+    !facts.is_cloud_resolver(judged.destination().ip)
+        && !judged.journey.partial_reply
+        && exceeded_counter(judged, facts) != Some(Counter::ConntrackAllowance)
+}
+
+/// The clue for a loss that is part of a block, or may be.
+pub(crate) fn clue(judged: &Judged<'_>) -> Clue<PathBlockedRule> {
+    let (server, transport) = judged.path();
+    Clue { reason: (), server: Some(server), detail: transport, amount: 0 }
+}
+
+#[derive(Default)]
+pub struct PathBlockedRule;
+
+impl Rule for PathBlockedRule {
+    type Reason = ();
+    type Detail = Transport;
+
+    /// A blocked path holds for as long as the table of paths says so, whatever the case's counts.
+    fn overrule(brief: &mut Brief<'_, Self>) -> Option<Standing> {
+        let Brief { case, now, facts, is_published, server, .. } = *brief;
+        let was_replaced = brief.server_was_replaced();
+        let Some(path) = brief.paths.get_mut(case.example.path()) else {
+            return Some(Standing::Over);
+        };
+        let Some(block) = path.block() else {
+            return match (is_published, server) {
+                // A case that many servers share is not disproved by one of them.
+                (true, None) => None,
+                (false, _) if path.is_suspect() && !case.is_idle(now) => Some(Standing::Unproven),
+                _ => Some(Standing::Over),
+            };
+        };
+        let has_lifted = case.has_recovered(now, facts) && (!block.is_closed || was_replaced);
+        if is_published && (has_lifted || case.is_idle(now)) {
+            path.forget_losses();
+            return Some(Standing::Over);
+        }
+        Some(Standing::Holds)
     }
-    // Nothing filters the cloud's own resolver. An exceeded conntrack allowance refuses new flows
-    // just as a filter does. The packet allowance rules nothing out, because its counter includes
-    // packets that were only queued.
-    let could_be_filtered = !facts.is_cloud_resolver(judged.destination().ip)
-        && !journey.partial_reply
-        && exceeded_counter(judged, facts) != Some(Counter::ConntrackAllowance);
-    paths.lost(journey, could_be_filtered, now, facts)
+
+    /// A resolver that waits for its upstream looks just the same, until it gives up and says so.
+    fn is_undecided(brief: &Brief<'_, Self>) -> bool {
+        let case = brief.case;
+        case.is_outside() && brief.now < case.since + brief.facts.settings.timeout + OUTSIDE_GRACE
+    }
+
+    fn began(brief: &Brief<'_, Self>) -> Option<Time> {
+        Some(block_of(brief)?.since)
+    }
+
+    /// An answer to a client that was never cut off shows nothing about those that are.
+    fn is_same_traffic(brief: &Brief<'_, Self>, judged: &Judged<'_>) -> bool {
+        let spares_nobody = || block_of(brief).is_none_or(|block| block.cut_off == CutOff::Node);
+        brief.is_answer_on_same_path(judged)
+            && (brief.case.has_same_client(judged, brief.facts)
+                || (spares_nobody() && judged.leg == brief.case.example.leg))
+    }
+
+    /// If only some clients are cut off, the others' stray losses are not part of the finding.
+    fn involves(brief: &Brief<'_, Self>, asker: Asker) -> bool {
+        match block_of(brief).map(|block| &block.cut_off) {
+            Some(CutOff::Clients(cut_off)) => cut_off.contains(&asker),
+            _ => true,
+        }
+    }
+
+    fn conclude(brief: &Brief<'_, Self>) -> Cause {
+        PathBlocked::new(brief).into()
+    }
+}
+
+fn block_of<'a>(brief: &'a Brief<'_, PathBlockedRule>) -> Option<&'a Block> {
+    brief.paths.get(brief.case.example.path())?.block()
 }
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
@@ -65,39 +135,58 @@ pub struct PathBlocked {
     tunnel: Option<String>,
     /// Whether only TCP is blocked, and the same backend answers over UDP.
     answers_over_udp: bool,
-    /// The other backends of cluster DNS that answered meanwhile.
+    /// Whether the path has opened and closed again.
+    is_intermittent: bool,
+    /// The other backends of cluster DNS that answered meanwhile, and how many are blocked too.
     answering: Vec<BackendRef>,
+    also_blocked: usize,
 }
 
 impl PathBlocked {
-    pub(super) fn new(brief: &Brief<'_, LossRule>, block: &Block) -> Self {
-        let Brief { case, facts, answering, .. } = *brief;
+    fn new(brief: &Brief<'_, PathBlockedRule>) -> Self {
+        let Brief { case, facts, traffic, .. } = *brief;
         let example = &case.example;
-        let backend = example.destination();
-        let uplink = match (block, example.exit) {
-            (&Block::Uplink(uplink), _) | (_, Some(Exit::Uplink(uplink))) => {
+        let (backend, transport) = example.path();
+        let block = block_of(brief);
+        let cut_off = block.map_or(&CutOff::Node, |block| &block.cut_off);
+        let uplink = match (cut_off, example.exit) {
+            (&CutOff::Uplink(uplink), _) | (_, Some(Exit::Uplink(uplink))) => {
                 facts.uplinks.get(&uplink)
             }
             _ => None,
         };
-        let mut others = answering.others(backend, case.since);
         // The backends of cluster DNS are no contrast to a server that has nothing to do with it.
-        others.retain(|_| facts.is_cluster_dns(example.nameserver.ip));
+        let is_cluster_dns = facts.is_cluster_dns(example.nameserver.ip);
+        let is_blocked =
+            |other| brief.paths.get((other, transport)).is_some_and(|it| it.block().is_some());
+        let others = traffic.answering(case.since).map(|(other, _)| other);
+        let mut answering: Vec<_> = others
+            .filter(|&other| is_cluster_dns && other != backend && !is_blocked(other))
+            .collect();
+        answering.sort();
+        answering.dedup();
+        let over_udp = traffic.path((backend, Transport::Udp));
         Self {
-            scope: match block {
-                Block::Node => BlockScope::Node,
-                Block::Uplink(_) => BlockScope::Uplink,
-                Block::Clients(_) => BlockScope::Pod,
+            scope: match cut_off {
+                CutOff::Node => BlockScope::Node,
+                CutOff::Uplink(_) => BlockScope::Uplink,
+                CutOff::Clients(_) => BlockScope::Pod,
             },
             server: brief.blamed(),
             backend: brief.destination(),
-            transport: example.transport,
+            transport,
             source: example.outside,
             uplink: uplink.map(|uplink| uplink.name.clone()).unwrap_or_default(),
             tunnel: uplink.and_then(|uplink| uplink.outer.clone()),
-            answers_over_udp: example.transport == Transport::Tcp
-                && answering.since(case.since).any(|path| path == (backend, Transport::Udp)),
-            answering: others.into_iter().map(|other| BackendRef::new(other, facts)).collect(),
+            answers_over_udp: transport == Transport::Tcp
+                && over_udp.is_some_and(|path| path.answered >= case.since),
+            is_intermittent: block.is_some_and(|block| block.is_intermittent),
+            answering: answering.into_iter().map(|other| BackendRef::new(other, facts)).collect(),
+            also_blocked: if is_cluster_dns {
+                brief.paths.blocked_backends(transport).saturating_sub(1)
+            } else {
+                0
+            },
         }
     }
 
@@ -120,6 +209,13 @@ impl PathBlocked {
                  clients on {node}"
             ),
         };
+        if self.is_intermittent {
+            seen += "; the path opens and closes again";
+        }
+        if self.also_blocked > 0 {
+            let verb = if self.also_blocked == 1 { "is" } else { "are" };
+            seen += &format!("; {} {verb} blocked too", count(self.also_blocked, "other backend"));
+        }
         if self.answers_over_udp {
             seen += "; it answers over UDP, so only large answers fail";
         }
@@ -185,7 +281,7 @@ pub(super) mod tests {
 
     const LOST: Queries = Queries { fate: Lost, ..ONE };
     const SECOND_UPLINK: Step = Given(|facts, _| {
-        facts.uplinks.insert(UplinkId(3), Uplink { name: "eth1".into(), outer: None });
+        facts.uplinks.insert(UplinkId(3), Uplink { name: "eth1".into(), ..Uplink::default() });
     });
 
     pub const SCENARIOS: &[Scenario] = &[
@@ -233,8 +329,8 @@ pub(super) mod tests {
             name: "a block of a tunnel names its outer port",
             steps: &[
                 Given(|facts, _| {
-                    let tunnel =
-                        Uplink { name: "flannel.1".into(), outer: Some("UDP 8472".into()) };
+                    let outer = Some("UDP 8472".into());
+                    let tunnel = Uplink { name: "flannel.1".into(), outer, ..Uplink::default() };
                     facts.uplinks.insert(UplinkId(2), tunnel);
                 }),
                 Ask(Queries { count: 3, ..LOST }),
@@ -246,7 +342,22 @@ pub(super) mod tests {
             name: "two lost flows are too few for a block",
             steps: &[Ask(Queries { count: 2, ..LOST })],
             verdicts: &[("lost_in_network/no_reply", 2)],
-            findings: &["+lost_in_network/no_reply"],
+            findings: &["~lost_in_network/no_reply"],
+        },
+        Scenario {
+            name: "a block takes the place of the loss that it began as",
+            steps: &[Repeat(3, &[Ask(LOST), Wait(8000)])],
+            verdicts: &[("lost_in_network/no_reply", 3)],
+            findings: &["~lost_in_network/no_reply", "-lost_in_network/no_reply", "+path_blocked"],
+        },
+        Scenario {
+            name: "two blocked backends are one cause",
+            steps: &[
+                Given(kubernetes),
+                Repeat(3, &[Ask(LOST), Ask(Queries { backend: OTHER_BACKEND, ..LOST })]),
+            ],
+            verdicts: &[("lost_in_network/no_reply", 6)],
+            findings: &["+path_blocked", "+path_blocked <"],
         },
     ];
 }

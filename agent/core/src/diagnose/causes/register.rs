@@ -11,9 +11,10 @@ macro_rules! causes {
         use strum::{Display, EnumIter, IntoStaticStr};
 
         use super::{
-            casebook::{Casebook, FiledCase},
+            casebook::Casebook,
             evidence::{Confidence, Evidence, Impact, Particulars, Severity, Subject, Words},
-            finding::{Change, Update},
+            filed::FiledCase,
+            finding::Update,
             published::FindingRecord,
             rule::Scene,
             verdict::Judged,
@@ -96,31 +97,36 @@ macro_rules! causes {
         }
 
         impl Casebooks {
-            pub fn observe<const FAILED: bool>(
-                &mut self,
-                judged: &Judged<'_>,
-                is_news: bool,
-                scene: &mut Scene<'_>,
-            ) {
-                $($(Casebook::<$file::$rule>::observe::<FAILED>(&mut self.$file, judged, is_news, scene);)?)*
+            pub fn observe<const FAILED: bool>(&mut self, judged: &Judged<'_>, scene: &mut Scene<'_>) {
+                $($(Casebook::<$file::$rule>::observe::<FAILED>(&mut self.$file, judged, scene);)?)*
             }
 
             pub fn observe_late(&mut self, judged: &Judged<'_>, latency: Duration, scene: &mut Scene<'_>) {
                 $($(Casebook::<$file::$rule>::observe_late(&mut self.$file, judged, latency, scene);)?)*
             }
 
+            pub fn retract(&mut self, judged: &Judged<'_>, scene: &Scene<'_>) {
+                $($(Casebook::<$file::$rule>::retract(&mut self.$file, judged, scene);)?)*
+            }
+
             pub fn expire(&mut self, scene: &Scene<'_>) {
                 $($(Casebook::<$file::$rule>::expire(&mut self.$file, scene);)?)*
             }
 
-            pub fn review(&mut self, scene: &mut Scene<'_>, publish: &mut dyn FnMut(&Update, Change)) {
-                $($(Casebook::<$file::$rule>::review(&mut self.$file, scene, publish);)?)*
+            pub fn review(&mut self, scene: &mut Scene<'_>, resolved: &mut Vec<Update>) {
+                $($(Casebook::<$file::$rule>::review(&mut self.$file, scene, resolved);)?)*
             }
 
             pub fn cases(&self) -> impl Iterator<Item = &FiledCase> {
                 let mut cases = Vec::new();
                 $($(cases.extend(Casebook::<$file::$rule>::cases(&self.$file));)?)*
                 cases.into_iter()
+            }
+
+            pub fn cases_mut(&mut self) -> Vec<&mut FiledCase> {
+                let mut cases = Vec::new();
+                $($(cases.extend(Casebook::<$file::$rule>::cases_mut(&mut self.$file));)?)*
+                cases
             }
         }
 

@@ -1,5 +1,7 @@
 //! The query got as far as it could, but no resolver was there to answer it.
 
+use std::time::Duration;
+
 use serde::{Deserialize, Serialize};
 use strum::{IntoStaticStr, VariantNames};
 
@@ -7,13 +9,20 @@ use super::Cause;
 use crate::{
     correlate::{Direction, DropCause, Exit, Refusal},
     diagnose::{
+        case::QUIET,
+        degree::Gravity,
         evidence::{Blamed, Evidence, Impact, Subject, Words},
         published::FindingRecord,
-        rule::{Brief, Clue, Rule, Scene},
+        rule::{Brief, Clue, Rule, Scene, Standing},
         verdict::{Ended, Judged, Outcome},
     },
     phrases::quoted,
+    time::Time,
 };
+
+/// How long the DNS Service must be without endpoints for that to be a finding while nobody asks.
+/// Its slices can be empty for a moment while they are replaced.
+const EMPTY_FOR: Duration = Duration::from_secs(5);
 
 /// The way in which a resolver was unavailable.
 #[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
@@ -70,19 +79,49 @@ impl Rule for ResolverUnavailableRule {
     type Reason = Unavailability;
     type Detail = ();
 
+    fn gravity(reason: Unavailability, (): &()) -> Gravity {
+        match reason {
+            Unavailability::NoEndpoints | Unavailability::NotListening => Gravity::Certain,
+            Unavailability::Overloaded => Gravity::Degree,
+            Unavailability::Silent => Gravity::Silence,
+        }
+    }
+
     fn observe_failure(&mut self, judged: &Judged<'_>, _: &Scene<'_>) -> Option<Clue<Self>> {
         let Outcome::ResolverUnavailable(reason) = judged.outcome else { return None };
-        let server = match reason {
-            Unavailability::NoEndpoints => judged.journey.asked.to,
-            _ => judged.destination(),
-        };
-        Some(Clue::against(server, reason))
+        let server = (reason != Unavailability::NoEndpoints).then(|| judged.destination());
+        Some(Clue { reason, server, detail: (), amount: 0 })
+    }
+
+    /// A DNS Service without endpoints is a fault whether or not anyone happens to ask it.
+    fn observe_facts(&mut self, scene: &Scene<'_>) -> Option<(Clue<Self>, Time)> {
+        let service = scene.facts.cluster.service_as_of(scene.now)?;
+        let is_in_use = service.addresses.iter().any(|ip| scene.facts.is_cluster_dns(*ip));
+        let since =
+            service.empty.since().filter(|since| is_in_use && scene.now >= *since + EMPTY_FOR)?;
+        let clue =
+            Clue { reason: Unavailability::NoEndpoints, server: None, detail: (), amount: 0 };
+        Some((clue, since))
+    }
+
+    fn is_proven(brief: &Brief<'_, Self>) -> bool {
+        brief.reason != Unavailability::Silent || brief.silence_has_settled()
+    }
+
+    /// The API says when a Service has endpoints again, so that needs no query to show it.
+    fn overrule(brief: &mut Brief<'_, Self>) -> Option<Standing> {
+        let Brief { reason, now, facts, is_published, .. } = *brief;
+        let service =
+            facts.cluster.service_as_of(now).filter(|_| reason == Unavailability::NoEndpoints)?;
+        let quiet = QUIET.max(facts.settings.timeout + Duration::from_secs(1));
+        let holds = !is_published || service.empty.overlap(now.before(quiet), now);
+        Some(if holds { Standing::Holds } else { Standing::Over })
     }
 
     fn is_same_traffic(brief: &Brief<'_, Self>, judged: &Judged<'_>) -> bool {
         match brief.reason {
             Unavailability::NoEndpoints => brief.case.has_same_nameserver(judged),
-            _ => brief.is_same_path(judged),
+            _ => brief.is_answer_on_same_path(judged),
         }
     }
 
@@ -125,12 +164,13 @@ impl Evidence for ResolverUnavailable {
         let Self { server, service_namespace, service_name, .. } = self;
         let queries = impact.queries();
         let were = impact.were();
+        let service = format!("The DNS Service {service_namespace}/{service_name}");
         match self.reason {
             Unavailability::NoEndpoints => Words::new(
-                format!(
-                    "The DNS Service {service_namespace}/{service_name} had no ready endpoint \
-                     for {queries}"
-                ),
+                match impact.queries {
+                    0 => format!("{service} has no ready endpoint"),
+                    _ => format!("{service} had no ready endpoint for {queries}"),
+                },
                 format!(
                     "See why its pods are not ready: \
                      `kubectl -n {} describe pods -l k8s-app=kube-dns`",
@@ -164,13 +204,14 @@ pub(super) mod tests {
     use crate::testing::scenario::prelude::*;
 
     const LOCAL: Queries = Queries { backend: LOCAL_BACKEND, ..ONE };
+    const NO_ENDPOINTS: Step = Given(|facts, now| endpoints(facts, now, &[]));
 
     pub const SCENARIOS: &[Scenario] = &[
         Scenario {
             name: "a Service without endpoints is blamed, and not the rule that rejects for it",
             steps: &[
                 Given(kubernetes),
-                Given(|facts, now| endpoints(facts, now, &[])),
+                NO_ENDPOINTS,
                 Ask(Queries { backend: SERVICE, fate: QueryDropped(NETFILTER), count: 2, ..ONE }),
                 Wait(1000),
                 Given(kubernetes),
@@ -180,6 +221,28 @@ pub(super) mod tests {
             ],
             verdicts: &[("ok", 1), ("resolver_unavailable/no_endpoints", 2)],
             findings: &["+resolver_unavailable/no_endpoints", "-resolver_unavailable/no_endpoints"],
+        },
+        Scenario {
+            name: "a Service without endpoints is a fault although nobody asks",
+            steps: &[Given(kubernetes), NO_ENDPOINTS, Wait(600_000), Given(kubernetes), Wait(2000)],
+            verdicts: &[],
+            findings: &["+resolver_unavailable/no_endpoints", "-resolver_unavailable/no_endpoints"],
+        },
+        Scenario {
+            name: "a Service that is empty for a moment in which nobody asks is no finding",
+            steps: &[Given(kubernetes), NO_ENDPOINTS, Wait(2000), Given(kubernetes)],
+            verdicts: &[],
+            findings: &[],
+        },
+        Scenario {
+            name: "a DNS pod that is being removed may turn queries away",
+            steps: &[
+                Given(kubernetes),
+                Given(|facts, now| endpoints(facts, now, &[OTHER_BACKEND])),
+                Ask(Queries { fate: PortUnreachable, count: 3, ..ONE }),
+            ],
+            verdicts: &[("resolver_unavailable/not_listening", 3)],
+            findings: &["~resolver_unavailable/not_listening"],
         },
         Scenario {
             name: "a resolver on this node has no socket",
@@ -202,8 +265,8 @@ pub(super) mod tests {
         },
         Scenario {
             name: "a full receive buffer is overload",
-            steps: &[Ask(Queries { fate: DroppedInBackend(BUFFER_FULL), count: 4, ..LOCAL })],
-            verdicts: &[("resolver_unavailable/overloaded", 4)],
+            steps: &[Ask(Queries { fate: DroppedInBackend(BUFFER_FULL), count: 5, ..LOCAL })],
+            verdicts: &[("resolver_unavailable/overloaded", 5)],
             findings: &["+resolver_unavailable/overloaded"],
         },
         Scenario {

@@ -112,7 +112,7 @@ pub(super) mod tests {
                 Ask(Queries { fate: Lost, ..direct(VPC_RESOLVER) }),
             ],
             verdicts: &[("lost_in_network/no_reply", 1)],
-            findings: &["+lost_in_network/no_reply"],
+            findings: &["~lost_in_network/no_reply"],
         },
     ];
 }

@@ -32,6 +32,8 @@ impl Rule for StaleBackendRule {
     type Reason = ();
     type Detail = ();
 
+    const EACH_CLIENT_MUST_RECOVER: bool = true;
+
     fn observe_failure(&mut self, judged: &Judged<'_>, _: &Scene<'_>) -> Option<Clue<Self>> {
         (judged.outcome == Outcome::StaleBackend).then(|| Clue::against(judged.destination(), ()))
     }
@@ -110,7 +112,7 @@ pub(super) mod tests {
             name: "a backend that has only just left is not stale",
             steps: &[Given(kubernetes), REPLACE_THE_BACKEND, Ask(Queries { fate: Lost, ..ONE })],
             verdicts: &[("lost_in_network/no_reply", 1)],
-            findings: &["+lost_in_network/no_reply"],
+            findings: &["~lost_in_network/no_reply"],
         },
         Scenario {
             name: "a backend that has left but still answers raises nothing",

@@ -112,6 +112,8 @@ impl Rule for WrongNameserverRule {
     type Reason = Misdirection;
     type Detail = ();
 
+    const EACH_CLIENT_MUST_RECOVER: bool = true;
+
     fn observe_failure(&mut self, judged: &Judged<'_>, _: &Scene<'_>) -> Option<Clue<Self>> {
         let Outcome::WrongNameserver(reason) = judged.outcome else { return None };
         Some(Clue::against(judged.journey.asked.to, reason))
@@ -124,7 +126,7 @@ impl Rule for WrongNameserverRule {
 
     fn conclude(brief: &Brief<'_, Self>) -> Cause {
         let example = &brief.case.example;
-        let clients = brief.case.clients.values().map(|(client, _)| client);
+        let clients = brief.case.clients.values().map(|hit| &hit.client);
         Cause::from(WrongNameserver {
             reason: brief.reason,
             nameserver: example.nameserver.ip,

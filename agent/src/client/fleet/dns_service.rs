@@ -1,0 +1,52 @@
+//! Checks the DNS Service's endpoints. With none, DNS is down whether or not anyone is asking.
+
+use anyhow::{Context, Result};
+use k8s_openapi::api::{core::v1::Service, discovery::v1::EndpointSlice};
+use kube::{Api, api::ListParams};
+use whydns_core::facts::ServiceView;
+
+use crate::{
+    client::remote::{ApiServer, ask},
+    protocol::{
+        answers::ServiceCheck,
+        dns_service,
+        kubernetes::{DNS_LABEL, DNS_NAMESPACE},
+    },
+};
+
+/// Checks the Service that is `named` by namespace and name, or else the one with the usual label.
+/// A missing permission costs only this check.
+pub async fn check(cluster: &ApiServer, named: Option<&(String, String)>) -> ServiceCheck {
+    match read(cluster, named).await {
+        Ok(ServiceView { namespace, name, backends, .. }) => {
+            let ready_endpoints = backends.values().filter(|backend| backend.serving).count();
+            ServiceCheck::Checked { namespace, name, ready_endpoints }
+        }
+        Err(error) => ServiceCheck::Unchecked { unchecked: format!("{error:#}") },
+    }
+}
+
+async fn read(cluster: &ApiServer, named: Option<&(String, String)>) -> Result<ServiceView> {
+    let all = ListParams::default;
+    let (namespace, of_services, of_slices) = match named {
+        Some((namespace, name)) => (
+            namespace.as_str(),
+            all().fields(&format!("metadata.name={name}")),
+            all().labels(&format!("kubernetes.io/service-name={name}")),
+        ),
+        None => {
+            (DNS_NAMESPACE, all().labels(DNS_LABEL), all().labels("kubernetes.io/service-name"))
+        }
+    };
+    let services = Api::<Service>::namespaced(cluster.client.clone(), namespace);
+    let slices = Api::<EndpointSlice>::namespaced(cluster.client.clone(), namespace);
+    let listing_services = format!("list services in {namespace}");
+    let listing_slices = format!("list endpointslices in {namespace}");
+    let (services, slices) = tokio::try_join!(
+        ask(&listing_services, services.list(&of_services)),
+        ask(&listing_slices, slices.list(&of_slices))
+    )?;
+    dns_service::view(services.iter(), slices.iter()).with_context(|| {
+        format!("no DNS Service was found in {namespace}; the chart's dnsService names another")
+    })
+}

@@ -1,0 +1,81 @@
+//! Runs a real Prometheus, and asks it questions.
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+};
+
+use serde_json::{Value, json};
+
+use super::{host::Host, sandbox};
+
+/// A Prometheus on a host's port 9090, which scrapes and evaluates every second.
+pub struct Prometheus<'a>(&'a Host);
+
+/// Returns the path of one of the files that the chart ships.
+pub fn shipped(name: &str) -> PathBuf {
+    crate::root().join("deploy/chart/files").join(name)
+}
+
+/// Returns each dashboard panel's title and query, for a `$__rate_interval` of so many seconds.
+pub fn dashboard_queries(seconds: u32) -> Vec<(String, String)> {
+    let dashboard: Value =
+        serde_json::from_slice(&fs::read(shipped("dashboard.json")).unwrap()).unwrap();
+    let of_panel = |panel: &Value| {
+        let query = panel["targets"][0]["expr"].as_str().unwrap();
+        let query = query.replace("$__rate_interval_ms", &format!("{seconds}000"));
+        (
+            panel["title"].as_str().unwrap().into(),
+            query.replace("$__rate_interval", &format!("{seconds}s")),
+        )
+    };
+    dashboard["panels"].as_array().unwrap().iter().map(of_panel).collect()
+}
+
+impl<'a> Prometheus<'a> {
+    /// Starts it with no data, these `rules`, and these `targets` as the job `whydns`.
+    pub fn start(host: &'a Host, rules: &Path, targets: &[String]) -> Self {
+        let config = json!({
+            "global": {"scrape_interval": "1s", "evaluation_interval": "1s"}, "rule_files": [rules],
+            "scrape_configs": [{"job_name": "whydns", "static_configs": [{"targets": targets}]}],
+        });
+        let config = sandbox::file("prometheus.yml", config.to_string());
+        let data = format!("{}/metrics", sandbox::SCRATCH);
+        let _ = fs::remove_dir_all(&data);
+        let flags = format!("--config.file={} --storage.tsdb.path={data}", config.display());
+        host.daemon("prometheus", &format!("prometheus {flags}"));
+        Self(host)
+    }
+
+    /// Returns the series of an instant query. There are none while Prometheus is starting.
+    pub fn query(&self, expression: &str) -> Vec<Value> {
+        let mut curl = self.0.command("curl --silent 127.0.0.1:9090/api/v1/query --data-urlencode");
+        let output = curl.arg(format!("query={expression}")).output().unwrap();
+        let answer: Value = serde_json::from_slice(&output.stdout).unwrap_or_default();
+        assert!(
+            !["bad_data", "execution"].iter().any(|kind| answer["errorType"] == *kind),
+            "{answer}"
+        );
+        answer["data"]["result"].as_array().cloned().unwrap_or_default()
+    }
+
+    /// Returns the value of a query that has exactly one series.
+    pub fn value(&self, expression: &str) -> Option<f64> {
+        let [series] = &self.query(expression)[..] else { return None };
+        series["value"][1].as_str()?.parse().ok()
+    }
+
+    /// Returns the sorted names of the alerts among the series of `expression`.
+    pub fn alerts(&self, expression: &str) -> Vec<String> {
+        let name = |series: &Value| series["metric"]["alertname"].as_str().unwrap().to_owned();
+        let mut names: Vec<_> = self.query(expression).iter().map(name).collect();
+        names.sort();
+        names
+    }
+}
+
+impl Drop for Prometheus<'_> {
+    fn drop(&mut self) {
+        self.0.stop_daemon("prometheus");
+    }
+}
