@@ -40,19 +40,33 @@ impl Causes {
     /// Returns the drop's cause and the name of its reason, or `None` if the drop is part of normal
     /// working.
     pub fn of(&self, dropped: &Dropped) -> Option<(DropCause, Option<&'static &'static str>)> {
-        let (name, cause) = match self.0.get(&dropped.reason) {
-            Some(&(name, cause)) => (Some(name), cause?),
-            None => (None, DropCause::Unexplained),
+        self.among(dropped, || &FUNCTIONS)
+    }
+
+    /// The same, given the kernel's `functions`, which are read only if the reason does not tell.
+    fn among<'a>(
+        &self,
+        dropped: &Dropped,
+        functions: impl Fn() -> &'a [(Range<u64>, DropCause)],
+    ) -> Option<(DropCause, Option<&'static &'static str>)> {
+        let (name, by_reason) = match self.0.get(&dropped.reason) {
+            Some(&(name, cause)) => (Some(name), cause),
+            None => (None, Some(DropCause::Unexplained)),
         };
         let by_function = || {
-            FUNCTIONS
-                .iter()
-                .find(|(code, _)| code.contains(&dropped.location))
-                .map(|(_, cause)| *cause)
+            let function = functions().iter().find(|(code, _)| code.contains(&dropped.location));
+            function.map(|(_, cause)| *cause)
         };
-        let cause =
-            if cause == DropCause::Unexplained { by_function().unwrap_or(cause) } else { cause };
-        Some((cause, name))
+        let cause = match by_reason {
+            Some(DropCause::Unexplained) => by_function().or(by_reason),
+            // If a packet comes for a dead neighbour while its queue is being failed, the kernel
+            // purges the rest of that queue.
+            None if name == Some(&"QUEUE_PURGE") => {
+                by_function().filter(|&cause| cause == DropCause::Neighbour)
+            }
+            _ => by_reason,
+        };
+        Some((cause?, name))
     }
 }
 
@@ -126,6 +140,17 @@ pub fn functions(symbols: impl BufRead) -> Vec<(Range<u64>, DropCause)> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_purge_is_a_drop_only_in_the_queue_of_a_dead_neighbour() {
+        let causes = Causes(BTreeMap::from([(7, (&"QUEUE_PURGE", by_name("QUEUE_PURGE")))]));
+        let known = functions("10 t neigh_invalidate\n20 T udp_rcv\n30 T last\n".as_bytes());
+        let at = |location| {
+            let dropped = Dropped { location, reason: 7, tracked: 0 };
+            causes.among(&dropped, || &known).map(|(cause, _)| cause)
+        };
+        assert_eq!([at(0x11), at(0x21), at(0x31)], [Some(DropCause::Neighbour), None, None]);
+    }
 
     #[test]
     fn functions_are_found_under_their_compiled_names() {
