@@ -7,9 +7,9 @@ use serde_json::json;
 use super::{containing, scenarios};
 use crate::lab::{
     Lab,
-    clients::exchange,
+    clients::{self, exchange},
     noise::{Hush, NoisyLab, PUBLIC_RESOLVER},
-    servers::{DB, TARDY, reply_to},
+    servers::{DB, DEAD, TARDY, reply_to},
     wait_until,
     whydns::{answer_with_status, assert_fits},
     with_cleanup,
@@ -181,7 +181,12 @@ fn with_slow_replica(
     test: impl FnOnce(&NoisyLab<'_>, std::net::IpAddr),
 ) {
     let slow = lab.far.pod();
-    slow.serve(slow.ip, move |query| Some((delay, reply_to(query))));
+    slow.serve(slow.ip, move |query| {
+        let mut reply = reply_to(query);
+        // A domain that one replica could resolve would not be dead, so this one says SERVFAIL too.
+        reply[3] = if query.ends_with(&clients::query(0, DEAD)[12..]) { 2 } else { 0 };
+        Some((delay, reply))
+    });
     lab.noisy("", |noisy| {
         lab.node.route_service(&[&lab.dns, &slow]);
         test(noisy, slow.ip)
