@@ -118,14 +118,17 @@ fn a_rollout_and_churn_raise_nothing(cluster: &Cluster) {
                     )
                 };
                 cluster.apply(names.iter().map(|name| pod(name, &script(name), json!({}))));
+                let mut addresses = Vec::new();
                 for name in &names {
                     let first =
                         trace.query(json!({"name": format!("{name}.first.cluster.local.")}));
                     assert_fits(&first, json!({"verdict": "ok", "client": {"pod": name}}));
+                    addresses.push(first["client"]["ip"].as_str().unwrap().to_owned());
                 }
                 cluster.kubectl(&format!("-n shop delete pods {}", names.join(" ")));
                 wait_until("their addresses to be free", || {
-                    cluster.near.run("ls /var/lib/cni/networks/lab").matches("10.0.").count() == 1
+                    let taken = cluster.near.run("ls /var/lib/cni/networks/lab");
+                    !taken.lines().any(|ip| addresses.iter().any(|own| own == ip))
                 });
                 // The allocator then starts over, so that the next pods get the same addresses.
                 cluster.near.run("rm /var/lib/cni/networks/lab/last_reserved_ip.0");

@@ -106,12 +106,15 @@ fn ten_minutes_of_noise_fire_no_alert_and_a_cut_upstream_fires_one(cluster: &Clu
     let go_on_for = |minutes: u64| thread::sleep(Duration::from_secs(minutes * 60));
     let watch = || {
         go_on_for(10);
-        assert_eq!(prometheus.alerts("max_over_time(ALERTS[1h])"), [] as [String; 0]);
+        assert_eq!(ever_fired(), [] as [String; 0]);
+        // The agents are away for a moment while they restart, which rightly starts that alert's clock.
+        let ever_pending = r#"max_over_time(ALERTS{alertname!="WhydnsBlind"}[1h])"#;
+        assert_eq!(prometheus.alerts(ever_pending), [] as [String; 0]);
         let (status, answer) = cluster.answer("status");
         assert_eq!(status, 0, "{answer}");
         assert_fits(&answer, json!({"findings": [{"kind": "error_answer", "severity": "notice"}]}));
         println!(
-            "        measured: no alert, pending or firing, in ten minutes; lately {}",
+            "        measured: no alert fired, and none for a fault was pending, in ten minutes; lately {}",
             answer["traffic"]
         );
 
