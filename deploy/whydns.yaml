@@ -49,7 +49,8 @@ rules:
     verbs: [create]
 ---
 # Source: whydns/templates/user-rbac.yaml
-# To find agents, DNS pods, node groups and the node of a pod, and to check the DNS Service.
+# To find agents, DNS pods, node groups and the node of a pod, to check the DNS Service, and to
+# compare a pod's failures with Services and NetworkPolicies.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
@@ -67,6 +68,12 @@ rules:
   - apiGroups: [discovery.k8s.io]
     resources: [endpointslices]
     verbs: [list]
+  - apiGroups: [networking.k8s.io]
+    resources: [networkpolicies]
+    verbs: [list]
+  - apiGroups: [""]
+    resources: [namespaces]
+    verbs: [get]
 
 ---
 # Source: whydns/templates/agent-rbac.yaml

@@ -1,4 +1,4 @@
-//! A query as JSON. Scripts and other versions of whydns rely on these names, so add fields and
+//! A query and a lookup as JSON. Scripts and other versions of whydns rely on these names, so add fields and
 //! change none.
 
 use std::{borrow::Cow, net::IpAddr, sync::Arc};
@@ -7,15 +7,15 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    correlate::{Direction, Journey, Reply},
-    diagnose::{Asker, Judged, Leg, Verdict, microseconds},
+    correlate::{Direction, Journey, ProcessName, Reply},
+    diagnose::{Asker, Judged, Leg, Lookup, LookupOutcome, Verdict, microseconds},
     facts::{BackendRef, ClientRef, Facts},
     phrases::title,
     time::Time,
     versions::{ExtraFields, Word},
     wire::{
-        dns::{Answer, Message, Rcode, ReplyStatus},
-        packet::Transport,
+        dns::{Answer, Message, Name, Rcode, ReplyStatus},
+        packet::{Endpoint, Transport},
         printable,
     },
 };
@@ -35,11 +35,10 @@ pub struct QueryClient {
 }
 
 impl QueryClient {
-    fn of(journey: &Journey, facts: &Facts) -> Self {
-        let from = journey.asked.from;
+    fn new(from: Endpoint, asker: Asker, process: Option<ProcessName>, facts: &Facts) -> Self {
         let ClientRef { ip, interface, namespace, pod, workload, extra } =
-            ClientRef::new(from.ip, Asker::of(journey).pod(), facts);
-        let process = journey.process.map(|name| {
+            ClientRef::new(from.ip, asker.pod(), facts);
+        let process = process.map(|name| {
             let name = name.split(|&byte| byte == 0).next().unwrap_or_default();
             printable(&String::from_utf8_lossy(name)).into_owned()
         });
@@ -95,7 +94,12 @@ impl Asked {
             node: facts.node.name.clone(),
             leg: Leg::of(journey, facts).into(),
             transport: journey.transport.into(),
-            client: QueryClient::of(journey, facts),
+            client: QueryClient::new(
+                journey.asked.from,
+                Asker::of(journey),
+                journey.process,
+                facts,
+            ),
             id: journey.id,
             name: question.map(|question| question.name.text()),
             qtype: question.map(|question| question.qtype.mnemonic()),
@@ -183,5 +187,59 @@ impl LateReply {
     pub fn of(journey: &Journey, time: Time, status: ReplyStatus, facts: &Facts) -> Self {
         let asked = Asked::of(journey, Some((time, status)), facts);
         Self { asked, extra: ExtraFields::default() }
+    }
+}
+
+/// The record of a lookup: what an application asked for once.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct LookupRecord {
+    /// When its first query was sent.
+    #[serde(serialize_with = "microseconds")]
+    pub time: Timestamp,
+    pub node: Option<Arc<str>>,
+    pub client: QueryClient,
+    /// What the application most likely typed, without a final dot.
+    pub name: String,
+    /// The type that was wanted, which is `A` for a lookup of both types of address.
+    pub qtype: Cow<'static, str>,
+    pub outcome: Word<LookupOutcome>,
+    pub cause: Option<Cow<'static, str>>,
+    /// The full name that had the answer.
+    pub resolved_as: Option<String>,
+    pub addresses: Vec<IpAddr>,
+    pub queries: usize,
+    pub duration_us: u64,
+    /// The full names that were asked for, in order.
+    pub tried: Vec<String>,
+    #[serde(flatten)]
+    pub extra: ExtraFields,
+}
+
+impl LookupRecord {
+    pub fn of(lookup: &Lookup<'_>, facts: &Facts) -> Self {
+        let first = &lookup.tries()[0];
+        let question = lookup.question();
+        let outcome = lookup.end.outcome();
+        let is_resolved = outcome == LookupOutcome::Resolved;
+        Self {
+            time: facts.calendar.date(first.sent),
+            node: facts.node.name.clone(),
+            client: QueryClient::new(first.asked.from, lookup.asker, first.process, facts),
+            name: question.name.typed(),
+            qtype: question.qtype.mnemonic(),
+            outcome: outcome.into(),
+            cause: lookup.end.cause().map(Into::into),
+            resolved_as: is_resolved.then(|| lookup.deciding.question.name.text()),
+            addresses: lookup.addresses(),
+            queries: lookup.tries().len(),
+            duration_us: lookup.duration().as_micros() as u64,
+            tried: lookup.names().map(Name::text).collect(),
+            extra: ExtraFields::default(),
+        }
+    }
+
+    /// The outcome, and the cause if there is one.
+    pub fn title(&self) -> String {
+        title(&self.outcome, self.cause.as_deref())
     }
 }

@@ -11,11 +11,15 @@ use whydns_core::wire::printable;
 use super::ExitStatus;
 use crate::{
     client::{
-        aws,
+        aws, config,
         fleet::{self, LiveFleet, explain::PodInquiry, prometheus},
         remote::{ApiServer, ClusterOptions},
     },
-    protocol::values::{duration, qualified},
+    protocol::{
+        answers::FleetFinding,
+        kubernetes::is_on_host_network,
+        values::{duration, qualified},
+    },
     render::{
         self,
         output::{Format, print},
@@ -92,7 +96,10 @@ impl StatusCommand {
     async fn once(&self, cluster: &ApiServer) -> Result<ExitStatus> {
         let fleet = LiveFleet::find(cluster, self.fleet.group_by.as_deref()).await?;
         let prometheus = self.fleet.prometheus.as_ref();
-        let status = fleet::status::gather(&fleet, self.window.since, prometheus).await?;
+        let mut status = fleet::status::gather(&fleet, self.window.since, prometheus).await?;
+        if status.findings.iter().any(FleetFinding::may_be_the_resolvers) {
+            status.configuration = config::resolver::clues(cluster, None).await;
+        }
         print(self.window.output, &status, |out, paint, status| {
             if self.watch {
                 let clear = if io::stdout().is_terminal() { "\x1b[H\x1b[2J" } else { "\n" };
@@ -142,9 +149,12 @@ impl ExplainCommand {
         let cluster = ApiServer::new(&self.window.cluster).await?;
         let (namespace, name) = &self.pod;
         let fleet = LiveFleet::find(&cluster, None).await?;
-        let node = cluster.node_of(namespace, name).await?;
+        let (pod, node) = cluster.locate(namespace, name).await?;
+        let host_network = is_on_host_network(&pod);
+        let since = self.window.since;
         let mut inquiry =
-            PodInquiry::gather(&fleet, node, (namespace, name), self.window.since).await?;
+            PodInquiry::gather(&fleet, node, (namespace, name), host_network, since).await?;
+        config::examine(&cluster, &pod, &mut inquiry).await;
         // What the agents said is worth printing even if AWS cannot be asked.
         let examined = if self.aws { aws::examine(&cluster, &mut inquiry).await } else { Ok(()) };
         let explanation = inquiry.into_answer();

@@ -1,12 +1,15 @@
 //! `whydns trace --node`.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use tokio::sync::mpsc;
+use whydns_core::phrases::quoted;
 
 use super::trace::TraceCommand;
 use crate::{
     client::remote::{ApiServer, trace::RemoteTrace},
-    protocol::{api::TraceRequest, stream::Record, subscriber::RecordWriter},
+    protocol::{
+        api::TraceRequest, kubernetes::is_on_host_network, stream::Record, subscriber::RecordWriter,
+    },
 };
 
 pub async fn trace(trace: &TraceCommand) -> Result<()> {
@@ -20,7 +23,14 @@ pub async fn trace(trace: &TraceCommand) -> Result<()> {
                 let namespace = selection
                     .namespace
                     .get_or_insert_with(|| cluster.client.default_namespace().into());
-                cluster.node_of(namespace, pod.as_deref().unwrap_or_default()).await?
+                let name = pod.as_deref().unwrap_or_default();
+                let (pod, node) = cluster.locate(namespace, name).await?;
+                ensure!(
+                    !is_on_host_network(&pod),
+                    "{namespace}/{name} uses hostNetwork, so its queries are its node's own: use `whydns trace --node {}`",
+                    quoted(&node)
+                );
+                node
             }
         };
         RemoteTrace::start(

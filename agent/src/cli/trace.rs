@@ -24,6 +24,10 @@ pub struct TraceCommand {
     #[arg(short, long, value_name = "FILE")]
     pub read: Option<PathBuf>,
 
+    /// Print what applications asked for, with all its queries on one line, instead of each query
+    #[arg(long, conflicts_with = "pcap")]
+    pub lookups: bool,
+
     /// Stop after this long, such as 30s
     #[arg(long, value_parser = duration)]
     pub duration: Option<Duration>,
@@ -47,7 +51,8 @@ pub struct TraceCommand {
 }
 
 impl TraceCommand {
-    pub async fn run(self) -> Result<()> {
+    pub async fn run(mut self) -> Result<()> {
+        self.selection.lookups = self.lookups;
         if let Some(path) = self.read.clone() {
             ensure!(
                 !self.selection.needs_kubernetes(),

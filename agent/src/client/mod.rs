@@ -4,5 +4,6 @@
 #![forbid(unsafe_code)]
 
 pub mod aws;
+pub mod config;
 pub mod fleet;
 pub mod remote;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use whydns_core::{
     correlate::{Detail, Journey},
-    diagnose::{Change, Judged, Update},
+    diagnose::{Change, Judged, Lookup, Update},
     engine::{Engine, Sink},
     facts::Facts,
     history::History,
@@ -81,6 +81,12 @@ impl Sink for Hub {
 
     fn handshake(&mut self, judged: &Judged<'_>, facts: &Facts) {
         self.history.iter_mut().for_each(|history| history.add(judged, facts));
+    }
+
+    fn lookup(&mut self, lookup: &Lookup<'_>, facts: &Facts) {
+        self.metrics.iter_mut().for_each(|metrics| metrics.lookup(lookup, facts));
+        self.history.iter_mut().for_each(|history| history.add_lookup(lookup, facts));
+        self.subscribers.iter_mut().for_each(|subscriber| subscriber.lookup(lookup, facts));
     }
 
     fn late_reply(&mut self, journey: &Journey, time: Time, status: ReplyStatus, facts: &Facts) {

@@ -111,6 +111,7 @@ fn show_report(report: NodeReport) {
     }
     let since = Duration::from_secs(900);
     let answer = Status {
+        configuration: Vec::new(),
         healthy: Health::Failing,
         coverage: coverage::of(&survey, 2, &[], since),
         traffic: traffic::summarise(&traffic::from_agents(&survey), since),
@@ -134,7 +135,7 @@ pub fn seeds() -> Vec<Vec<u8>> {
         ..Selection::default()
     };
     let trace = TraceRequest { selection, packets: true, resume: Some(("id".into(), 9)) };
-    let request = ReportRequest { since: Duration::from_secs(900), pod: None };
+    let request = ReportRequest::of_node(Duration::from_secs(900));
     let claim = Claim {
         sources: vec![[10, 0, 1, 1].into()],
         seconds: (1000, 1020),

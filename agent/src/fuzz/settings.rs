@@ -1,12 +1,12 @@
 //! The fuzz target for text that comes from a pod's files, from `/proc` and from the command line.
 
-use whydns_core::{phrases::quoted, wire::printable};
+use whydns_core::{facts::resolv_conf::ResolvConf, phrases::quoted, wire::printable};
 
 use super::assert_plain;
 use crate::{
     daemon::{
         capture::drops,
-        node::{counters, pod, resolv},
+        node::{counters, pod},
     },
     protocol::{
         filter::{Filter, Selection},
@@ -17,7 +17,8 @@ use crate::{
 /// Gives one input to every parser of such text, and checks that it is safe to print and to quote.
 pub fn run(input: &[u8]) {
     let text = String::from_utf8_lossy(input);
-    assert!(resolv::nameservers(&text).len() <= 16);
+    let file = ResolvConf::read(&text);
+    assert!(file.nameservers.len() <= 16 && file.quirks.len() <= 9);
     assert!(pod::uid_in(&text).is_none_or(|uid| uid.is_ascii()));
     counters::parse_conntrack(&text);
     drops::functions(input);

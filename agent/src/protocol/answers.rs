@@ -6,15 +6,17 @@ use jiff::Timestamp;
 use serde::{Serialize, Serializer, ser::Error};
 use serde_json::json;
 use whydns_core::{
-    diagnose::{BlindSpot, FindingRecord},
+    diagnose::{BlindSpot, FindingRecord, Kind},
     facts::BackendRef,
     health::Health,
-    history::{Arrivals, Claim, Latencies, PathCount},
+    history::{Arrivals, Claim, Latencies, MissedName, PathCount},
     phrases::latency,
     record::Query,
     versions::{ExtraFields, Word},
     wire::packet::Transport,
 };
+
+use super::audit::Item;
 
 /// The answer of `status`.
 #[derive(Serialize)]
@@ -27,6 +29,9 @@ pub struct Status {
     pub findings: Vec<FleetFinding>,
     pub dns_service: ServiceCheck,
     pub dns_pods: Vec<DnsPod>,
+    /// What the Corefile and the DNS pods' logs add. They are read only for a fault of the resolver.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub configuration: Vec<Item>,
 }
 
 /// The queries that an answer rests on.
@@ -111,6 +116,11 @@ pub struct Explanation {
     #[serde(flatten)]
     pub coverage: Coverage,
     pub traffic: TrafficSeen,
+    /// How the pod and cluster DNS are set up.
+    pub configuration: Vec<Item>,
+    pub policies: Vec<PolicyDenial>,
+    /// The names that did not resolve, with the most frequent first. An older agent keeps none.
+    pub lookups: Option<Vec<MissedName>>,
     /// The ways that the pod's queries took, with those that failed most first.
     pub paths: Vec<PodRoute>,
     pub findings: Vec<FleetFinding>,
@@ -118,6 +128,28 @@ pub struct Explanation {
     pub samples: Vec<Query>,
     /// What the cloud's rules say of each path. It is `None` unless `--aws` was given.
     pub aws: Option<Vec<CloudVerdict>>,
+}
+
+/// NetworkPolicies that keep a pod from its nameserver.
+#[derive(Clone, Debug, Serialize)]
+pub struct PolicyDenial {
+    pub side: PolicySide,
+    /// The policies that select the pod for that side, each as `namespace/name`.
+    pub policies: Vec<String>,
+    pub transports: Vec<Transport>,
+    pub message: String,
+    pub next_step: String,
+    /// The lines of YAML for a rule that would let the queries through.
+    pub rule: Vec<String>,
+}
+
+/// The client's way out, or the DNS pods' way in.
+#[derive(Clone, Copy, Debug, Eq, PartialEq, Serialize, strum::Display, strum::IntoStaticStr)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum PolicySide {
+    Egress,
+    Ingress,
 }
 
 /// How much of the cluster an answer rests on.
@@ -168,6 +200,13 @@ pub struct FleetFinding {
 impl FleetFinding {
     pub fn is_open_fault(&self) -> bool {
         self.record.is_open() && self.record.is_fault()
+    }
+
+    /// Whether it is an open fault that the resolver's own configuration or log could explain.
+    pub fn may_be_the_resolvers(&self) -> bool {
+        use Kind::{ErrorAnswer, LookupFailed, ResolverUnavailable, SlowResolver, WrongAnswer};
+        let kinds = [ErrorAnswer, LookupFailed, ResolverUnavailable, SlowResolver, WrongAnswer];
+        self.is_open_fault() && kinds.iter().any(|kind| self.record.kind == *kind)
     }
 }
 

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, str::FromStr};
 
 use serde::{Deserialize, Serialize};
-use whydns_core::{diagnose::Asker, facts::Facts, wire::dns::Question};
+use whydns_core::{diagnose::Asker, facts::Facts, wire::dns::Name};
 use wildmatch::WildMatch;
 
 use super::values::{lower_case, object_name};
@@ -24,9 +24,13 @@ pub struct Selection {
     /// Only names that match, such as '*.shop.svc.*'
     #[arg(long, value_name = "GLOB", value_parser = lower_case)]
     pub name: Option<String>,
-    /// Only queries whose verdict is not ok
+    /// Only queries whose verdict is not ok, or lookups that did not resolve
     #[arg(long)]
     pub failures: bool,
+    /// Whether lookups are wanted in place of queries. Only `trace` has a flag for it.
+    #[arg(skip)]
+    #[serde(default)]
+    pub lookups: bool,
 }
 
 impl Selection {
@@ -58,6 +62,10 @@ impl Filter {
         self.selection.failures
     }
 
+    pub fn wants_lookups(&self) -> bool {
+        self.selection.lookups
+    }
+
     /// Whether the client passes the filters by namespace, pod and label. If any of those is set, a
     /// client that is not a known pod does not pass.
     pub fn selects_client(&self, asker: Asker, facts: &Facts) -> bool {
@@ -70,14 +78,11 @@ impl Filter {
             })
     }
 
-    /// Whether the question's name matches the glob, if there is one. The final dot is left off
+    /// Whether the name matches the glob, if there is one. The final dot is left off
     /// both, so it is optional in the glob.
-    pub fn selects_name(&self, question: Option<&Question>) -> bool {
+    pub fn selects_name(&self, name: Option<&Name>) -> bool {
         self.name.as_ref().is_none_or(|glob| {
-            question.is_some_and(|question| {
-                let name = question.name.text();
-                glob.matches(&name[..name.len() - 1])
-            })
+            name.map(Name::text).is_some_and(|name| glob.matches(&name[..name.len() - 1]))
         })
     }
 }

@@ -3,6 +3,7 @@
 
 use std::collections::BTreeMap;
 
+use k8s_openapi::api::core::v1::Pod;
 use kube::{Error, client::UpgradeConnectionError};
 
 /// The namespace that by convention has the DNS Service, its EndpointSlices and its pods.
@@ -40,6 +41,10 @@ pub fn why_unsupported(labels: &BTreeMap<String, String>) -> Option<&'static str
     } else {
         has("kubernetes.io/os", "windows").then_some("whydns does not run on Windows")
     }
+}
+
+pub fn is_on_host_network(pod: &Pod) -> bool {
+    pod.spec.as_ref().is_some_and(|spec| spec.host_network == Some(true))
 }
 
 /// The HTTP status that the API server answered with, if it answered.

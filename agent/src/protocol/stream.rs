@@ -4,8 +4,8 @@ use std::{collections::BTreeMap, io::Write, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 use whydns_core::{
-    diagnose::{BlindSpot, FindingRecord, Verdict},
-    record::{LateReply, Query},
+    diagnose::{BlindSpot, FindingRecord, LookupOutcome, Verdict},
+    record::{LateReply, LookupRecord, Query},
     versions::{ExtraFields, Word},
 };
 
@@ -18,6 +18,7 @@ pub enum Record {
     Ready(Ready),
     Query(Query),
     LateReply(LateReply),
+    Lookup(LookupRecord),
     Finding(FindingRecord),
     Gap(Gap),
     Summary(Summary),
@@ -88,6 +89,9 @@ pub struct Summary {
     /// The selected clients' queries, including those that `--failures` left out.
     pub queries: u64,
     pub verdicts: BTreeMap<Word<Verdict>, u64>,
+    /// Their lookups by outcome, if the trace is of lookups.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub lookups: BTreeMap<Word<LookupOutcome>, u64>,
     pub events_lost: u64,
     pub records_lost: u64,
     #[serde(flatten)]
@@ -103,6 +107,9 @@ impl Summary {
         self.records_lost += later.records_lost;
         for (verdict, count) in later.verdicts {
             *self.verdicts.entry(verdict).or_default() += count;
+        }
+        for (outcome, count) in later.lookups {
+            *self.lookups.entry(outcome).or_default() += count;
         }
         self.extra.0.extend(later.extra.0);
     }

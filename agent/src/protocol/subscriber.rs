@@ -6,11 +6,11 @@ use anyhow::Result;
 use foldhash::HashSet;
 use whydns_core::{
     correlate::{Detail, Journey},
-    diagnose::{Asker, Change, FindingState, Judged, Outcome, Update},
+    diagnose::{Asker, Change, FindingState, Judged, Lookup, LookupOutcome, Outcome, Update},
     engine::{Engine, Sink},
     facts::Facts,
     phrases::count,
-    record::{LateReply, Query},
+    record::{LateReply, LookupRecord, Query},
     time::Time,
     versions::ExtraFields,
     wire::dns::ReplyStatus,
@@ -60,7 +60,7 @@ pub struct Subscriber {
     /// How much room the backlog had when this batch was begun.
     room: usize,
     summary: Summary,
-    /// When the summary was last sent to a remote reader, and how many queries it had then.
+    /// When the summary was last sent to a remote reader, and how many queries and lookups it had then.
     summary_sent: (Time, u64),
     /// How many records were left out since the reader was last told of a gap.
     untold: u64,
@@ -130,10 +130,11 @@ impl Subscriber {
     pub fn flush(&mut self, now: Time) {
         if self.has_room() {
             self.tell_of_gap();
-            let (sent_at, queries_then) = self.summary_sent;
-            let is_due = queries_then != self.summary.queries || now >= sent_at + HEARTBEAT;
+            let (sent_at, counted_then) = self.summary_sent;
+            let counted = self.summary.queries + self.summary.lookups.values().sum::<u64>();
+            let is_due = counted_then != counted || now >= sent_at + HEARTBEAT;
             if is_due && matches!(self.destination, Destination::Remote(_)) {
-                self.summary_sent = (now, self.summary.queries);
+                self.summary_sent = (now, counted);
                 self.send(Record::Summary(self.summary.clone()));
             }
         }
@@ -154,7 +155,7 @@ impl Subscriber {
 
     fn selects(&self, journey: &Journey, facts: &Facts) -> bool {
         self.filter.selects_client(Asker::of(journey), facts)
-            && self.filter.selects_name(journey.question.as_ref())
+            && self.filter.selects_name(journey.question.as_ref().map(|question| &question.name))
     }
 
     fn has_room(&self) -> bool {
@@ -210,14 +211,35 @@ impl Sink for Subscriber {
         }
         self.summary.queries += 1;
         *self.summary.verdicts.entry(judged.outcome.verdict().into()).or_default() += 1;
-        if judged.outcome != Outcome::Ok || !self.filter.failures_only() {
+        let is_wanted = judged.outcome != Outcome::Ok || !self.filter.failures_only();
+        if is_wanted && !self.filter.wants_lookups() {
             let wants_packets = self.wants_packets;
             self.send_if_room(|| Record::Query(Query::of(judged, wants_packets, facts)));
         }
     }
 
+    /// A lookup is selected by the name that was typed, or by any that was asked for.
+    fn lookup(&mut self, lookup: &Lookup<'_>, facts: &Facts) {
+        let filter = &self.filter;
+        let has_selected_name = || {
+            filter.selects_name(Some(&lookup.name()))
+                || lookup.names().any(|name| filter.selects_name(Some(name)))
+        };
+        if !(filter.wants_lookups()
+            && filter.selects_client(lookup.asker, facts)
+            && has_selected_name())
+        {
+            return;
+        }
+        let outcome = lookup.end.outcome();
+        *self.summary.lookups.entry(outcome.into()).or_default() += 1;
+        if outcome != LookupOutcome::Resolved || !filter.failures_only() {
+            self.send_if_room(|| Record::Lookup(LookupRecord::of(lookup, facts)));
+        }
+    }
+
     fn late_reply(&mut self, journey: &Journey, time: Time, status: ReplyStatus, facts: &Facts) {
-        if self.selects(journey, facts) {
+        if self.selects(journey, facts) && !self.filter.wants_lookups() {
             self.send_if_room(|| Record::LateReply(LateReply::of(journey, time, status, facts)));
         }
     }

@@ -13,17 +13,7 @@ use crate::protocol::audit::{Audit, Grade, Item};
 pub fn print(out: &mut impl Write, paint: Paint, audit: &Audit) -> io::Result<()> {
     let node = audit.node.as_deref().unwrap_or("this node");
     writeln!(out, "{}", paint.with(BOLD, &format!("DNS on {node}")))?;
-    for Item { name, status, message, extra } in &audit.checks {
-        let (style, grade) = match status {
-            Word::Known(Grade::Ok) => (GOOD, "ok"),
-            Word::Known(Grade::Note) => (DOUBT, "note"),
-            Word::Known(Grade::Fault) => (BAD, "FAULT"),
-            Word::Known(Grade::Skipped) => (DIM, "n/a"),
-            Word::Unknown(grade) => (DOUBT, &**grade),
-        };
-        paint.item(out, style, grade, name, message)?;
-        paint.also(out, extra.pairs(""))?;
-    }
+    print_items(out, paint, &audit.checks)?;
     for spot in &audit.blind_spots {
         let text = match spot.remedy() {
             Some(remedy) => format!("{}. {remedy}", spot.message),
@@ -45,4 +35,20 @@ pub fn print(out: &mut impl Write, paint: Paint, audit: &Audit) -> io::Result<()
         Health::Uncertain => (DOUBT, "No fault found, but a blind spot could hide one."),
     };
     writeln!(out, "\n{}", paint.with(style, verdict))
+}
+
+/// Prints a checklist.
+pub(super) fn print_items(out: &mut impl Write, paint: Paint, items: &[Item]) -> io::Result<()> {
+    for Item { name, status, message, extra } in items {
+        let (style, grade) = match status {
+            Word::Known(Grade::Ok) => (GOOD, "ok"),
+            Word::Known(Grade::Note) => (DOUBT, "note"),
+            Word::Known(Grade::Fault) => (BAD, "FAULT"),
+            Word::Known(Grade::Skipped) => (DIM, "n/a"),
+            Word::Unknown(grade) => (DOUBT, &**grade),
+        };
+        paint.item(out, style, grade, name, message)?;
+        paint.also(out, extra.pairs(""))?;
+    }
+    Ok(())
 }

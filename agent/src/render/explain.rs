@@ -3,21 +3,34 @@
 use std::io::{self, Write};
 
 use anstyle::Style;
-use whydns_core::{health::Health, phrases::count, versions::Word};
+use strum::IntoEnumIterator;
+use whydns_core::{
+    diagnose::{Kind, Verdict},
+    health::Health,
+    history::MissedName,
+    phrases::{count, title},
+    versions::Word,
+};
 
 use super::{
+    audit::print_items,
     finding,
     paint::{BAD, BOLD, DIM, DOUBT, GOOD, Paint},
     status::{print_coverage, traffic_seen},
 };
-use crate::protocol::answers::{CloudVerdict, Explanation, PodRoute};
+use crate::protocol::answers::{CloudVerdict, Explanation, PodRoute, PolicyDenial};
 
-/// The most paths that are shown. Those that failed most come first.
+/// The most names and the most paths that are shown. Those that failed most come first.
 const MAX_SHOWN: usize = 8;
 
 pub fn print(out: &mut impl Write, paint: Paint, explanation: &Explanation) -> io::Result<()> {
     let Explanation { pod, node, paths, .. } = explanation;
+    let lookups = explanation.lookups.as_deref().unwrap_or_default();
     let (style, verdict) = match explanation.healthy {
+        Health::Healthy if !lookups.is_empty() => {
+            let names = count(lookups.len(), "name");
+            (DOUBT, &*format!("DNS answers now, but {names} did not resolve"))
+        }
         Health::Failing => (BAD, "DNS is failing"),
         Health::Idle => (DOUBT, "No queries and no faults in that time"),
         Health::Healthy => (GOOD, "DNS is healthy now"),
@@ -30,24 +43,67 @@ pub fn print(out: &mut impl Write, paint: Paint, explanation: &Explanation) -> i
     writeln!(out)?;
     print_coverage(out, paint, &explanation.coverage)?;
 
+    if !explanation.configuration.is_empty() {
+        writeln!(out)?;
+    }
+    print_items(out, paint, &explanation.configuration)?;
+    for denial in &explanation.policies {
+        print_denial(out, paint, denial)?;
+    }
+    for missed in lookups.iter().take(MAX_SHOWN) {
+        print_missed(out, paint, missed)?;
+    }
+    finding::print_rest(out, "\nand", lookups.len().saturating_sub(MAX_SHOWN), "other name")?;
+
     for route in paths.iter().take(MAX_SHOWN) {
         print_route(out, paint, route)?;
     }
-    if paths.len() > MAX_SHOWN {
-        let others = count(paths.len() - MAX_SHOWN, "other path");
-        writeln!(out, "\nand {others}, which -o json lists")?;
-    }
+    finding::print_rest(out, "\nand", paths.len().saturating_sub(MAX_SHOWN), "other path")?;
     if let Some(last) = explanation.samples.last() {
         let time = last.asked.time.strftime("%T");
         let name = last.asked.name.as_deref().unwrap_or("a connection");
         let line = format!("Last failure: {time} {name} {}", last.title());
         writeln!(out, "\n{}", paint.with(DIM, &line))?;
     }
-    finding::print_all(out, paint, &explanation.findings)?;
+    // The names above say all that a notice about them does, and more.
+    let mut findings = explanation.findings.clone();
+    findings.retain(|it| it.record.kind != Kind::LookupFailed || it.record.is_fault());
+    finding::print_all(out, paint, &findings)?;
     for verdict in explanation.aws.iter().flatten().filter(|verdict| !verdict.confirms_a_finding) {
         print_cloud_verdict(out, paint, verdict)?;
     }
     Ok(())
+}
+
+fn print_denial(out: &mut impl Write, paint: Paint, denial: &PolicyDenial) -> io::Result<()> {
+    writeln!(out, "\n{}", paint.with(BAD, &format!("POLICY {}", denial.policies.join(", "))))?;
+    paint.paragraph(out, "  why: ", &denial.message)?;
+    paint.paragraph(out, "  next:", &format!("{}:", denial.next_step))?;
+    denial
+        .rule
+        .iter()
+        .try_for_each(|line| writeln!(out, "        {}", paint.with(Style::new(), line)))
+}
+
+/// Prints a name that did not resolve, with why.
+fn print_missed(out: &mut impl Write, paint: Paint, missed: &MissedName) -> io::Result<()> {
+    let qtype = if missed.qtype == "A" { String::new() } else { format!(" {}", missed.qtype) };
+    let heading = format!(
+        "LOOKUP {}{qtype}: {}",
+        missed.name,
+        title(&missed.outcome, missed.cause.as_deref())
+    );
+    let since = if missed.has_since_resolved { ", and it has resolved since" } else { "" };
+    let last = missed.last_seen.strftime("%T");
+    let about = format!("({}, last at {last} UTC{since})", count(missed.count, "time"));
+    let style = if missed.has_since_resolved { DOUBT } else { BAD };
+    writeln!(out, "\n{} {}", paint.with(style, &heading), paint.with(DIM, &about))?;
+    // Where a query failed, the paths and the findings below say why.
+    if !Verdict::iter().any(|verdict| missed.cause.as_deref() == Some(verdict.into())) {
+        paint.paragraph(out, "  why: ", &missed.message)?;
+        paint.paragraph(out, "  next:", &missed.next_step)?;
+    }
+    paint.also(out, missed.extra.pairs(""))
 }
 
 /// Prints where a route leads, and how many queries passed each of its hops.

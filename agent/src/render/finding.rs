@@ -52,7 +52,12 @@ pub fn print_all(out: &mut impl Write, paint: Paint, findings: &[FleetFinding]) 
     print_rest(out, "and", notices.len().saturating_sub(MAX_NOTICES), "more notice")
 }
 
-fn print_rest(out: &mut impl Write, opening: &str, rest: usize, noun: &str) -> io::Result<()> {
+pub(super) fn print_rest(
+    out: &mut impl Write,
+    opening: &str,
+    rest: usize,
+    noun: &str,
+) -> io::Result<()> {
     if rest == 0 {
         Ok(())
     } else {
@@ -72,7 +77,16 @@ fn print_briefly(
     } else {
         format!(" (until {} UTC)", record.time.strftime("%T"))
     };
-    paint.paragraph(out, label, &format!("{}{ended}: {}", record.title(), record.message))?;
+    let names = if record.names.is_empty() {
+        String::new()
+    } else {
+        format!(" ({})", listed(&record.names))
+    };
+    paint.paragraph(
+        out,
+        label,
+        &format!("{}{ended}: {}{names}", record.title(), record.message),
+    )?;
     paint.also(out, unknown_parts(record))
 }
 
@@ -118,6 +132,9 @@ fn print_with(
     writeln!(out, "{heading} {about}")?;
 
     paint.paragraph(out, if is_open { "  seen:" } else { "  was: " }, &record.message)?;
+    if !record.names.is_empty() {
+        paint.paragraph(out, "  name:", &record.names.join(", "))?;
+    }
     for (label, text) in lines {
         paint.paragraph(out, label, text)?;
     }

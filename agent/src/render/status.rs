@@ -13,6 +13,7 @@ use whydns_core::{
 };
 
 use super::{
+    audit::print_items,
     finding,
     paint::{BAD, DOUBT, GOOD, Paint},
 };
@@ -27,7 +28,11 @@ pub fn print(out: &mut impl Write, paint: Paint, status: &Status) -> io::Result<
             paint.paragraph(out, "  DNS pod:", &format!("{} {trouble}", pod.name))?;
         }
     }
-    finding::print_all(out, paint, &status.findings)
+    finding::print_all(out, paint, &status.findings)?;
+    if !status.configuration.is_empty() {
+        writeln!(out)?;
+    }
+    print_items(out, paint, &status.configuration)
 }
 
 /// Prints whether it is DNS, and how much of the cluster that answer rests on.

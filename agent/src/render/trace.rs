@@ -1,11 +1,12 @@
-//! The text of `trace`: an aligned row for each query, with findings and notices between the rows.
+//! The text of `trace`: an aligned row for each query or lookup, with findings and notices between the rows.
 
 use std::io::{self, Write};
 
+use jiff::Timestamp;
 use whydns_core::{
-    diagnose::{Leg, Verdict},
+    diagnose::{Leg, LookupOutcome, Verdict},
     phrases::{count, listed},
-    record::{Asked, Query},
+    record::{Asked, LookupRecord, Query, QueryClient},
     versions::ExtraFields,
     wire::printable,
 };
@@ -18,6 +19,7 @@ use crate::protocol::stream::{Ready, Record, Summary};
 
 /// The columns between the time and the result.
 const TITLES: [&str; 5] = ["CLIENT", "SERVER", "TYPE", "NAME", "LATENCY"];
+const LOOKUP_TITLES: [&str; 5] = ["CLIENT", "QUERIES", "TYPE", "NAME", "TOOK"];
 /// A column widens to fit whatever it has shown, up to this width.
 const MAX_COLUMN: usize = 52;
 
@@ -42,6 +44,7 @@ impl Printer {
                 let result = paint.with(DOUBT, &format!("late reply {rcode}"));
                 self.row(out, &late.asked, result, &late.extra)
             }
+            Record::Lookup(lookup) => self.lookup(out, lookup),
             Record::Finding(record) => finding::print(out, paint, record),
             Record::Gap(gap) => {
                 writeln!(out, "{}", paint.with(DOUBT, &format!("GAP {}", gap.message)))?;
@@ -79,10 +82,7 @@ impl Printer {
         mut result: String,
         extra: &ExtraFields,
     ) -> io::Result<()> {
-        let mut client = asked.client.label();
-        if let Some(process) = &asked.client.process {
-            client += &format!(" [{process}]");
-        }
+        let mut client = client_cell(&asked.client);
         if asked.leg != Leg::Client {
             client += &format!(" ({})", asked.leg);
         }
@@ -90,19 +90,59 @@ impl Printer {
         let qtype = asked.qtype.as_deref().unwrap_or("-");
         let name = asked.name.as_deref().unwrap_or("-");
         let latency = asked.latency_us.map_or("-".into(), latency);
-        let cells = [&client, &server, qtype, name, &latency].map(printable);
-        for (width, cell) in self.widths.iter_mut().zip(&cells) {
-            *width = cell.len().min(MAX_COLUMN).max(*width);
-        }
-        if std::mem::take(&mut self.needs_header) {
-            let header = self.aligned("TIME (UTC)", TITLES) + "  RESULT";
-            writeln!(out, "{}", self.paint.with(DIM, &header))?;
-        }
         let of_backend = asked.backend.iter().flat_map(|backend| backend.extra.pairs("backend."));
         for pair in extra.pairs("").chain(asked.client.extra.pairs("client.")).chain(of_backend) {
             result += &format!(" {}", self.paint.with(DIM, &pair));
         }
-        let time = asked.time.strftime("%T%.3f").to_string();
+        self.line(out, asked.time, TITLES, [&client, &server, qtype, name, &latency], &result)
+    }
+
+    fn lookup(&mut self, out: &mut impl Write, lookup: &LookupRecord) -> io::Result<()> {
+        let style = match lookup.outcome.known() {
+            Some(LookupOutcome::Resolved) => GOOD,
+            Some(LookupOutcome::Unknown) => DOUBT,
+            _ => BAD,
+        };
+        let mut notes = Vec::from_iter(lookup.addresses.first().map(ToString::to_string));
+        notes.extend(
+            (lookup.addresses.len() > 1).then(|| format!("+{}", lookup.addresses.len() - 1)),
+        );
+        let completed =
+            lookup.resolved_as.iter().filter(|it| it.strip_suffix('.') != Some(&lookup.name));
+        notes.extend(completed.map(|name| format!("as {name}")));
+        notes.extend(lookup.extra.pairs("").chain(lookup.client.extra.pairs("client.")));
+        let mut result = self.paint.with(style, &lookup.title());
+        if !notes.is_empty() {
+            result += &format!(" {}", self.paint.with(DIM, &notes.join(" ")));
+        }
+        let client = client_cell(&lookup.client);
+        let queries = lookup.queries.to_string();
+        let took = latency(lookup.duration_us);
+        if self.needs_header {
+            self.widths[1] = LOOKUP_TITLES[1].len();
+        }
+        let cells = [&*client, &queries, &lookup.qtype, &lookup.name, &took];
+        self.line(out, lookup.time, LOOKUP_TITLES, cells, &result)
+    }
+
+    /// Prints one row, after the header with these `titles` if it is the first.
+    fn line(
+        &mut self,
+        out: &mut impl Write,
+        time: Timestamp,
+        titles: [&str; 5],
+        cells: [&str; 5],
+        result: &str,
+    ) -> io::Result<()> {
+        let cells = cells.map(printable);
+        for (width, cell) in self.widths.iter_mut().zip(&cells) {
+            *width = cell.len().min(MAX_COLUMN).max(*width);
+        }
+        if std::mem::take(&mut self.needs_header) {
+            let header = self.aligned("TIME (UTC)", titles) + "  RESULT";
+            writeln!(out, "{}", self.paint.with(DIM, &header))?;
+        }
+        let time = time.strftime("%T%.3f").to_string();
         writeln!(out, "{}  {result}", self.aligned(&time, cells.each_ref().map(|cell| &**cell)))
     }
 
@@ -112,6 +152,13 @@ impl Printer {
             "{time:12}  {client:client_width$}  {server:server_width$}  {qtype:type_width$}  \
              {name:name_width$}  {latency:>latency_width$}"
         )
+    }
+}
+
+fn client_cell(client: &QueryClient) -> String {
+    match &client.process {
+        Some(process) => format!("{} [{process}]", client.label()),
+        None => client.label(),
     }
 }
 
@@ -151,6 +198,11 @@ fn totals(summary: &Summary) -> String {
     let mut line = count(summary.queries, "query");
     if !verdicts.is_empty() {
         line += &format!(": {}", verdicts.join(", "));
+    }
+    if !summary.lookups.is_empty() {
+        let outcomes = summary.lookups.iter().map(|(outcome, count)| format!("{count} {outcome}"));
+        let lookups = count(summary.lookups.values().sum::<u64>(), "lookup");
+        line += &format!("; {lookups}: {}", Vec::from_iter(outcomes).join(", "));
     }
     for (lost, noun) in [(summary.events_lost, "event"), (summary.records_lost, "record")] {
         if lost > 0 {

@@ -121,7 +121,7 @@ impl VirtualFleet {
 
     /// Asks about the usual pod on `node-a`.
     pub async fn inquiry(&self) -> PodInquiry {
-        PodInquiry::gather(self, "node-a".into(), ("shop", "api-1"), SINCE).await.unwrap()
+        PodInquiry::gather(self, "node-a".into(), ("shop", "api-1"), false, SINCE).await.unwrap()
     }
 }
 

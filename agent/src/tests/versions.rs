@@ -60,7 +60,7 @@ fn from_the_future(value: &mut Value) {
 fn future_trace() -> Vec<Value> {
     let mut lines: Vec<_> = records().iter().map(|record| json!(record)).collect();
     lines.iter_mut().for_each(from_the_future);
-    lines.insert(2, json!({"type": "lookup", "name": "db", "queries": 4}));
+    lines.insert(2, json!({"type": "probe", "name": "db", "queries": 4}));
     lines
 }
 
@@ -220,7 +220,7 @@ async fn the_new_fields_of_a_finding_that_does_not_lead_are_kept() {
 async fn findings_of_an_unknown_kind_are_merged_by_the_subject_that_their_agents_give() {
     fn about(answer: &mut Value, subject: &str) {
         for finding in each(answer, "findings") {
-            finding["kind"] = json!("lookup_failed");
+            finding["kind"] = json!("quota_exhausted");
             finding["evidence"]["subject"] = json!(subject);
         }
     }

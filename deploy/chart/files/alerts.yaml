@@ -143,6 +143,26 @@ groups:
           summary: Enough answers are errors to hurt
           description: Seen on {{ $value }} of the nodes. Run `whydns status` for the cause and the next step.
           runbook_url: https://whydns.example/docs/findings.md#error_answer
+      - alert: WhydnsWrongAnswer
+        expr: whydns:cause_nodes{kind="wrong_answer"}
+        for: 2m
+        keep_firing_for: 1m
+        labels:
+          severity: critical
+        annotations:
+          summary: Names get a wildcard's address, or exist for only some servers
+          description: Seen on {{ $value }} of the nodes. Run `whydns status` for the cause and the next step.
+          runbook_url: https://whydns.example/docs/findings.md#wrong_answer
+      - alert: WhydnsLookupFailed
+        expr: whydns:cause_nodes{kind="lookup_failed"}
+        for: 2m
+        keep_firing_for: 1m
+        labels:
+          severity: critical
+        annotations:
+          summary: Lookups find nothing because of how the cluster is set up
+          description: Seen on {{ $value }} of the nodes. Run `whydns status` for the cause and the next step.
+          runbook_url: https://whydns.example/docs/findings.md#lookup_failed
       - alert: WhydnsBlind
         expr: >-
           count by (reason) (

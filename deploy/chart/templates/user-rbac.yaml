@@ -21,7 +21,8 @@ rules:
     resourceNames: [{{ printf "%s-reader" .Release.Name | quote }}]
     verbs: [create]
 ---
-# To find agents, DNS pods, node groups and the node of a pod, and to check the DNS Service.
+# To find agents, DNS pods, node groups and the node of a pod, to check the DNS Service, and to
+# compare a pod's failures with Services and NetworkPolicies.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
@@ -36,6 +37,12 @@ rules:
   - apiGroups: [discovery.k8s.io]
     resources: [endpointslices]
     verbs: [list]
+  - apiGroups: [networking.k8s.io]
+    resources: [networkpolicies]
+    verbs: [list]
+  - apiGroups: [""]
+    resources: [namespaces]
+    verbs: [get]
 {{- if .Values.users }}
 {{- range $kind, $namespace := dict "ClusterRole" "" "Role" .Release.Namespace }}
 ---

@@ -43,7 +43,7 @@ pub fn images() -> Vec<PathBuf> {
 }
 
 /// Makes a Kubernetes object by adding a type and a name to `rest`.
-fn object(version: &str, kind: &str, namespace: &str, name: &str, mut rest: Value) -> Value {
+pub fn object(version: &str, kind: &str, namespace: &str, name: &str, mut rest: Value) -> Value {
     rest["apiVersion"] = version.into();
     rest["kind"] = kind.into();
     rest["metadata"]["name"] = name.into();
@@ -92,6 +92,8 @@ pub fn install_all(cluster: &Cluster) {
             json!({"data": {"Corefile": corefile}}),
         ),
         object("v1", "Service", "kube-system", "kube-dns", service),
+        // This is the name that the lab's own clients ask for.
+        object("v1", "Service", "shop", "db", json!({"spec": {"ports": [{"port": 5432}]}})),
         coredns("coredns", "node-b", 2),
         coredns("coredns-near", "node-a", 0),
     ]);

@@ -1,4 +1,4 @@
-//! Sends queries as clients do: through glibc, through dig, or on plain sockets.
+//! Sends queries as clients do: through a resolver library, through dig, or on plain sockets.
 
 use std::{
     net::{IpAddr, Ipv4Addr, Ipv6Addr, TcpStream, UdpSocket},
@@ -35,7 +35,53 @@ pub fn query(id: u16, name: &str) -> Vec<u8> {
     message.to_vec().unwrap()
 }
 
+/// The code that turns a name into queries.
+#[derive(Clone, Copy, Debug)]
+pub enum Resolver {
+    Glibc,
+    Musl,
+    Go,
+    /// dig, told to use the search list.
+    Bind,
+}
+
+impl Resolver {
+    /// Those that applications use, each of which asks for both types of address.
+    pub const LIBRARIES: [Self; 3] = [Self::Glibc, Self::Musl, Self::Go];
+
+    /// What whydns calls it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Glibc => "glibc",
+            Self::Musl => "musl",
+            Self::Go => "Go",
+            Self::Bind => "BIND",
+        }
+    }
+}
+
 impl Host {
+    /// Looks `name` up with `resolver`, and says whether it found an address.
+    pub fn finds(&self, resolver: Resolver, name: &str) -> bool {
+        match resolver {
+            Resolver::Glibc => self.resolves(name),
+            Resolver::Musl => self.succeeds(&format!("musl-resolve {name}")),
+            Resolver::Bind => self.dig(&format!("+search {name}")).contains("ANSWER SECTION"),
+            // promtool is a Go program that the lab has anyway. It cannot connect to what it finds,
+            // and its error says how far it got.
+            Resolver::Go => {
+                self.attempt("ip route add unreachable 192.0.2.0/24");
+                self.attempt(&format!("ip route add unreachable {DB_ADDRESS}"));
+                let line = format!(
+                    "env GODEBUG=netdns=go no_proxy=* promtool query instant http://{name}:1 up"
+                );
+                let error = String::from_utf8_lossy(&self.attempt(&line).stderr).into_owned();
+                assert!(error.contains("dial tcp"), "{error}");
+                !error.contains("lookup ")
+            }
+        }
+    }
+
     pub fn use_nameservers(&self, nameservers: &[IpAddr]) {
         self.set_resolv_conf(&resolv_conf(nameservers, ""));
     }

@@ -3,6 +3,7 @@
 use std::{
     io::{BufRead, Read, Write},
     net::{IpAddr, SocketAddr, TcpListener, TcpStream, UdpSocket},
+    sync::atomic::{AtomicU32, Ordering},
     thread,
     time::Duration,
 };
@@ -52,17 +53,29 @@ fn start(host: &Host, address: SocketAddr, plugins: &str, more: &str) {
 
 /// Starts cluster DNS on every address of `host`, and waits until it answers on `ip`.
 pub fn coredns(host: &Host, ip: IpAddr, port: u16, upstream: IpAddr) {
-    cluster_dns(host, SocketAddr::new(ip, port), upstream, "");
+    cluster_dns(host, SocketAddr::new(ip, port), upstream, "", "");
+}
+
+/// The same on port 53, with further server `blocks` in its Corefile.
+pub fn coredns_with(host: &Host, ip: IpAddr, upstream: IpAddr, blocks: &str) {
+    cluster_dns(host, SocketAddr::new(ip, 53), upstream, "", blocks);
+}
+
+/// Returns a server block for the zone `origin`, which has these `records`.
+pub fn block(origin: &str, records: &str) -> String {
+    static WRITTEN: AtomicU32 = AtomicU32::new(0);
+    let file = format!("{}.zone", WRITTEN.fetch_add(1, Ordering::Relaxed));
+    format!("{origin} {{\n{}\n}}\n", zone(&file, &format!("{origin}."), records))
 }
 
 /// Starts a resolver on one address of a node, as a node-local cache or systemd's stub is.
 pub fn coredns_bound(host: &Host, ip: IpAddr, upstream: IpAddr) {
-    cluster_dns(host, SocketAddr::new(ip, 53), upstream, &format!("bind {ip}"));
+    cluster_dns(host, SocketAddr::new(ip, 53), upstream, &format!("bind {ip}"), "");
 }
 
 /// Starts a CoreDNS that serves `cluster.local` and forwards the rest to `upstream`. `more` is
-/// added to its Corefile.
-fn cluster_dns(host: &Host, address: SocketAddr, upstream: IpAddr, more: &str) {
+/// added to its plugins, and `blocks` to its Corefile.
+fn cluster_dns(host: &Host, address: SocketAddr, upstream: IpAddr, more: &str, blocks: &str) {
     let big: String = (0..14)
         .map(|n| format!("big.shop.svc TXT \"{}\"\n", format!("{n:02}").repeat(120)))
         .collect();
@@ -73,7 +86,7 @@ fn cluster_dns(host: &Host, address: SocketAddr, upstream: IpAddr, more: &str) {
          signed.shop.svc RRSIG DNSKEY 13 5 30 20400101000000 20200101000000 1 cluster.local. AAECAwQFBgcICQ==\n"
     );
     let zone = zone(&format!("{}.zone", host.name), "cluster.local.", &records);
-    start(host, address, &format!("{more}\n{zone}\nforward . {upstream}"), "");
+    start(host, address, &format!("{more}\n{zone}\nforward . {upstream}"), blocks);
 }
 
 /// Starts the VPC's resolver, which knows nothing of the cluster.
@@ -88,6 +101,14 @@ pub fn vpc_resolver(router: &Host, ip: IpAddr) {
 pub fn reply_to(query: &[u8]) -> Vec<u8> {
     let mut reply = query.to_vec();
     reply[2] |= 0x80;
+    reply
+}
+
+/// Returns a reply to `query` that has one address. The query must have no EDNS record.
+pub fn answer_to(query: &[u8]) -> Vec<u8> {
+    let mut reply = reply_to(query);
+    reply[7] = 1;
+    reply.extend([0xc0, 12, 0, 1, 0, 1, 0, 0, 0, 30, 0, 4, 192, 0, 2, 1]);
     reply
 }
 

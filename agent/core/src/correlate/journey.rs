@@ -212,6 +212,8 @@ pub struct Journey {
     /// before a message could be read.
     pub id: Option<u16>,
     pub question: Option<Question>,
+    /// The largest reply that the query offered to take, if it went over UDP.
+    pub offered_size: Option<u16>,
     pub process: Option<ProcessName>,
     pub exit: Option<Exit>,
     pub reply: Option<Reply>,
@@ -232,6 +234,8 @@ pub struct Journey {
     pub stream_gap: bool,
     /// Whether a finding has counted it already.
     pub counted: bool,
+    /// Whether it has been handed out by [`Correlator::overdue`](super::Correlator::overdue).
+    pub was_overdue: bool,
     /// The packets that are kept for `--pcap`.
     pub packets: Vec<Kept>,
     pub(super) attempt: Attempt,
@@ -268,7 +272,7 @@ impl Routed for Journey {
 }
 
 impl Journey {
-    pub(super) fn new(
+    pub(crate) fn new(
         time: Time,
         point: Point,
         origin: Origin,
@@ -285,6 +289,7 @@ impl Journey {
             forwarded: None,
             id: None,
             question: None,
+            offered_size: None,
             process: None,
             exit: None,
             reply: None,
@@ -296,6 +301,7 @@ impl Journey {
             unroutable: false,
             stream_gap: false,
             counted: false,
+            was_overdue: false,
             packets: Vec::new(),
             attempt: Attempt { time, ..Attempt::default() },
             deliveries: 0,

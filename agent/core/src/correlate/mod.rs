@@ -151,6 +151,11 @@ impl Correlator {
         self.fragmented.expire(now, facts.settings.timeout);
     }
 
+    /// Hands each journey that was sent by `sent_by` and is still open to `take`, once.
+    pub fn overdue(&mut self, sent_by: Time, facts: &Facts, take: impl FnMut(&Journey)) {
+        self.table.overdue(sent_by, facts, take);
+    }
+
     /// Hands each journey that has concluded to `ended` at once, without waiting out the hold in
     /// which a drop could still follow.
     pub fn release_answered(&mut self, now: Time, mut ended: impl FnMut(&Journey, Ending)) {

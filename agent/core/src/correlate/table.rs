@@ -31,6 +31,8 @@ const REPLY_HOLD: Duration = Duration::from_millis(30);
 /// How long a failure is held, so that the kernel's counters can be read, or its pod can be seen to
 /// exit, before it is judged.
 const FAILURE_HOLD: Duration = Duration::from_millis(100);
+/// How far out of order two sightings can be.
+const DISORDER: Duration = Duration::from_millis(1);
 /// How long after its record a query can still get a late reply.
 pub const LINGER: Duration = Duration::from_secs(30);
 
@@ -81,6 +83,8 @@ pub struct JourneyTable {
     /// Each client's share of the bytes that are kept for readers.
     kept: Quota,
     timeouts: Queue,
+    /// The deadline up to which that queue has been searched for overdue journeys.
+    overdue_cut: Time,
     reply_holds: Queue,
     failure_holds: Queue,
     lingering: Queue,
@@ -101,6 +105,7 @@ impl JourneyTable {
             used: 0,
             kept: Quota::new(MAX_KEPT),
             timeouts: Queue::new(),
+            overdue_cut: Time(0),
             reply_holds: Queue::new(),
             failure_holds: Queue::new(),
             lingering: Queue::new(),
@@ -334,6 +339,22 @@ impl JourneyTable {
             self.release(handle);
         }
         None
+    }
+
+    /// Hands each open journey that was sent by `sent_by` to `take`, once.
+    pub fn overdue(&mut self, sent_by: Time, facts: &Facts, mut take: impl FnMut(&Journey)) {
+        let cut = sent_by + facts.settings.timeout;
+        // Sightings from different CPUs can be a little out of order, so the look overlaps the last.
+        let looked_at = std::mem::replace(&mut self.overdue_cut, cut).min(cut).before(DISORDER);
+        let end = self.timeouts.partition_point(|&(deadline, _)| deadline <= cut);
+        let recent = self.timeouts.range(..end).rev();
+        for &(_, handle) in recent.take_while(|(deadline, _)| *deadline > looked_at) {
+            if let Some(entry) = self.entries.get_mut(handle).filter(|entry| !entry.closed)
+                && !std::mem::replace(&mut entry.journey.was_overdue, true)
+            {
+                take(&entry.journey);
+            }
+        }
     }
 
     /// The next journey whose hold ends by `now`.

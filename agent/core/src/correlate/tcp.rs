@@ -311,8 +311,7 @@ impl Correlator {
 
         let Some(connection) = self.connections.get(handle) else { return };
         // A SYN-ACK stands in for the handshake's reply, and has no DNS status.
-        let accepted =
-            || (ReplyStatus { rcode: None, truncated: false, malformed: false }, Box::default());
+        let accepted = || (ReplyStatus::default(), Box::default());
         for &handle in &connection.journeys {
             self.table.update(handle, seen.time, facts, |journey| {
                 let handshake = journey.id.is_none();

@@ -235,6 +235,7 @@ impl Correlator {
         let mut journey = Journey::new(seen.time, seen.point, origin, Transport::Udp, route);
         journey.id = Some(message.id);
         journey.question = question.map(|question| question.to_owned());
+        journey.offered_size = message.offered_size();
         let handle = self.open(journey, facts)?;
         if seen.point == Point::Loopback {
             self.on_loopback.insert(message.id, handle);

@@ -2,7 +2,7 @@
 
 use std::{
     cmp::Reverse,
-    collections::BTreeMap,
+    collections::{BTreeMap, VecDeque},
     net::{IpAddr, Ipv4Addr},
     time::Duration,
 };
@@ -12,20 +12,22 @@ use super::{
     domains::is_outside,
     tally::Tally,
     traffic::PathKey,
-    verdict::{Judged, Leg},
+    verdict::{Judged, Leg, Outcome},
 };
 use crate::{
     correlate::{Exit, Journey, Origin},
     facts::{ClientRef, Facts, PodId, PodIdentity},
     time::Time,
     wire::{
-        dns::Question,
+        dns::{Name, Question, ReplyStatus},
         packet::{Endpoint, Transport},
     },
 };
 
 /// The most clients that a case tells apart. The queries of further clients are still counted.
 pub const MAX_CLIENTS: usize = 1024;
+/// The most names that a case keeps as examples.
+pub const MAX_NAMES: usize = 5;
 /// The shortest time for which a fault must stay away before it counts as over.
 pub const QUIET: Duration = Duration::from_secs(8);
 /// The pause in a fault that is waited out even before the fault has been seen to pause.
@@ -72,6 +74,7 @@ impl Asker {
 /// What a case keeps of one query, so that its finding can give concrete addresses.
 #[derive(Clone, Debug)]
 pub struct Example {
+    pub outcome: Outcome,
     pub leg: Leg,
     pub origin: Origin,
     pub client: Endpoint,
@@ -85,6 +88,8 @@ pub struct Example {
     /// The pod in whose network namespace the packet was dropped.
     pub dropped_in: Option<PodId>,
     pub reply_source: Option<Endpoint>,
+    pub reply_status: ReplyStatus,
+    pub offered_size: Option<u16>,
     pub partial_reply: bool,
 }
 
@@ -92,6 +97,7 @@ impl Example {
     fn of(judged: &Judged<'_>) -> Self {
         let journey = judged.journey;
         Self {
+            outcome: judged.outcome,
             leg: judged.leg,
             origin: journey.origin,
             client: journey.asked.from,
@@ -103,6 +109,8 @@ impl Example {
             exit: journey.exit,
             dropped_in: journey.dropped.and_then(|dropped| dropped.by.pod),
             reply_source: journey.reply.as_ref().map(|reply| reply.source),
+            reply_status: journey.reply.as_ref().map(|reply| reply.status).unwrap_or_default(),
+            offered_size: journey.offered_size,
             partial_reply: journey.partial_reply,
         }
     }
@@ -112,6 +120,7 @@ impl Example {
         let nowhere = IpAddr::from(Ipv4Addr::UNSPECIFIED);
         let ip = facts.cluster_dns().first().copied().unwrap_or(nowhere);
         Self {
+            outcome: Outcome::Ok,
             leg: Leg::Client,
             origin: Origin::Unseen,
             client: Endpoint { ip: nowhere, port: 0 },
@@ -123,6 +132,8 @@ impl Example {
             exit: None,
             dropped_in: None,
             reply_source: None,
+            reply_status: ReplyStatus::default(),
+            offered_size: None,
             partial_reply: false,
         }
     }
@@ -163,6 +174,8 @@ pub struct Case {
     pub clients: BTreeMap<Asker, Hit>,
     /// The query that was added last.
     pub example: Example,
+    /// The latest few names that its queries were for, with the newest first.
+    pub names: VecDeque<Name>,
     /// Whom its failures have hurt, if they are a matter of degree and have hurt anyone.
     pub hurt: Option<Hurt>,
     /// When its queries were sent: those for names in the cluster, and those for others.
@@ -203,6 +216,7 @@ impl Case {
             amount: 0,
             clients: BTreeMap::new(),
             example,
+            names: VecDeque::new(),
             hurt: None,
             sent: Default::default(),
             outside: 0,
@@ -228,6 +242,12 @@ impl Case {
         self.amount += amount;
         self.sent[usize::from(is_outside)].add(sent);
         self.example = Example::of(judged);
+        if let Some(question) =
+            journey.question.as_ref().filter(|it| !self.names.contains(&it.name))
+        {
+            self.names.truncate(MAX_NAMES - 1);
+            self.names.push_front(question.name.clone());
+        }
         if self.clients.len() == MAX_CLIENTS && !self.clients.contains_key(&asker) {
             return;
         }
@@ -317,6 +337,11 @@ impl Case {
         clients
     }
 
+    /// Its example names, as people type them.
+    pub fn typed_names(&self) -> Vec<String> {
+        self.names.iter().map(Name::typed).collect()
+    }
+
     /// The client whose query failed last.
     pub fn latest_client(&self) -> Option<Asker> {
         self.clients.iter().max_by_key(|(_, hit)| hit.last).map(|(asker, _)| *asker)
@@ -325,6 +350,11 @@ impl Case {
     /// Whether nearly all its queries were for names outside the cluster.
     pub fn is_outside(&self) -> bool {
         self.outside > 0 && self.outside * 10 >= self.queries * 9
+    }
+
+    /// Whether all its queries were for names in the cluster.
+    pub fn is_in_cluster(&self) -> bool {
+        self.outside == 0 && !self.names.is_empty()
     }
 
     /// How long after its latest query the case must go without another to be over. That is longer
@@ -354,8 +384,12 @@ impl Case {
     /// Whether `judged` comes from one of the case's clients. Once all of those have gone, any
     /// client counts, because only their successors can show that the fault was fixed.
     pub fn has_same_client(&self, judged: &Judged<'_>, facts: &Facts) -> bool {
-        self.clients.contains_key(&Asker::of(judged.journey))
-            || !self.clients.keys().any(|asker| asker.exists(facts))
+        self.has_client(Asker::of(judged.journey), facts)
+    }
+
+    /// The same for a client.
+    pub fn has_client(&self, asker: Asker, facts: &Facts) -> bool {
+        self.clients.contains_key(&asker) || !self.clients.keys().any(|asker| asker.exists(facts))
     }
 
     /// Whether `judged` asked the same nameserver as the example, over the same transport.

@@ -9,6 +9,7 @@ use super::{
     excuse::Excuse,
     filed::FiledCase,
     finding::Update,
+    lookups::{Lookup, LookupEnd},
     rule::{Brief, Clue, Rule, Scene, Standing},
     traffic::Population,
     verdict::{Judged, Verdict},
@@ -62,6 +63,29 @@ impl<R: Rule> Casebook<R> {
     pub fn observe_late(&mut self, judged: &Judged<'_>, latency: Duration, scene: &mut Scene<'_>) {
         if let Some(clue) = self.rule.observe_late(judged, latency) {
             self.add(clue, judged, scene);
+        }
+    }
+
+    /// Shows a lookup to the rule and to its cases.
+    #[inline]
+    pub fn observe_lookup(&mut self, lookup: &Lookup<'_>, scene: &mut Scene<'_>) {
+        if let Some(Clue { reason, server, detail, mut amount }) =
+            self.rule.observe_lookup(lookup, scene)
+        {
+            for query in lookup.deciding_tries() {
+                let amount = std::mem::take(&mut amount);
+                let clue = Clue { reason, server, detail: detail.clone(), amount };
+                query.as_judged(lookup.question(), |judged| self.add(clue, judged, scene));
+            }
+        } else if lookup.end == LookupEnd::Resolved {
+            for (((reason, ..), _), FiledCase { case, .. }) in &mut self.cases {
+                if R::watches_lookups(*reason)
+                    && case.example.question.as_ref().is_some_and(|it| lookup.is_for(&it.name))
+                    && case.has_client(lookup.asker, scene.facts)
+                {
+                    case.note_success(lookup.asker, lookup.deciding.sent);
+                }
+            }
         }
     }
 
@@ -175,10 +199,10 @@ impl<R: Rule> Casebook<R> {
             let case = &filed.case;
             let is_known =
                 case.last_good > case.last_bad && sent < case.last_good + RECOVERY_SPACING;
-            if is_known && !R::EACH_CLIENT_MUST_RECOVER {
+            let ((reason, detail, _), server) = key;
+            if (is_known && !R::EACH_CLIENT_MUST_RECOVER) || R::watches_lookups(*reason) {
                 continue;
             }
-            let ((reason, detail, _), server) = key;
             let is_own_trouble = clue.is_some_and(|clue| {
                 (&clue.reason, &clue.detail) == (reason, detail)
                     && (clue.server == *server || server.is_none())
@@ -260,6 +284,7 @@ fn brief<'a, R: Rule>(
         facts: scene.facts,
         paths: scene.paths,
         traffic: scene.traffic,
+        contrast: scene.contrast,
     }
 }
 
@@ -281,7 +306,10 @@ fn review_case<R: Rule>(
     }
     let brief = brief::<R>(key, filed, failures, scene);
     let severity = if filed.is_fault() { Severity::Fault } else { severity(&brief) };
-    let conclusion = FiledCase::conclude(&brief, severity);
+    let mut conclusion = FiledCase::conclude(&brief, severity);
+    if let Some(skipped) = R::CONTRAST_WITHOUT.filter(|_| severity == Severity::Fault) {
+        conclusion.finding.impact.split = filed.split(skipped, scene);
+    }
     filed.refresh(conclusion);
     standing
 }
@@ -325,7 +353,7 @@ fn severity<R: Rule>(brief: &Brief<'_, R>) -> Severity {
         Gravity::Certain => true,
         Gravity::Degree | Gravity::Silence | Gravity::Minor => brief.case.hurt.is_some(),
     };
-    if hurts && brief.excuse.is_none() && !R::is_undecided(brief) {
+    if hurts && brief.excuse.is_none() && !R::is_only_a_notice(brief) {
         Severity::Fault
     } else {
         Severity::Notice

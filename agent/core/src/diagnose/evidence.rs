@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use strum::{Display, IntoStaticStr};
 
-use super::{links::Ties, published::FindingRecord, verdict::Leg};
+use super::{contrast::Split, links::Ties, published::FindingRecord, verdict::Leg};
 use crate::{
     correlate::Direction,
     facts::{BackendRef, ClientRef},
@@ -104,6 +104,7 @@ pub struct Particulars {
     pub drop_reason: Option<String>,
     pub scope: Option<BlockScope>,
     pub loss_rate: Option<f64>,
+    pub names: Vec<String>,
 }
 
 /// What a finding is about, as a key that is only ever compared and sorted.
@@ -114,6 +115,16 @@ impl Subject {
     /// The subject that the given fields of a record make up.
     pub fn of(fields: impl fmt::Debug) -> Self {
         Self(format!("{fields:?}"))
+    }
+
+    /// The workload that was hit. A pod that has no names is taken for a workload of its own.
+    pub fn workload(record: &FindingRecord) -> Self {
+        match record.affected.first() {
+            Some(client) if client.workload.is_some() => {
+                Self::of((&client.namespace, &client.workload))
+            }
+            client => Self::of((&record.node, client.map(|client| &client.interface))),
+        }
     }
 
     /// The server that the queries were last sent to.
@@ -191,6 +202,8 @@ pub struct Impact {
     pub node_as_client: Option<usize>,
     /// How many of the queries and the clients are those of other nodes, which count them too.
     pub remote: RemoteImpact,
+    /// What the queries share that others on the same path, which succeeded, do not.
+    pub split: Option<Split>,
     pub ties: Ties,
 }
 

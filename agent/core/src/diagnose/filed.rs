@@ -1,16 +1,23 @@
 //! A case together with its finding: what the finding says now, and what of that is news.
 
+use std::time::Duration;
+
 use jiff::Timestamp;
 
 use super::{
     case::{Asker, Case},
+    causes::Kind,
+    contrast::{Cohort, Property, Split},
     evidence::{Impact, MAX_AFFECTED, RemoteImpact, Severity},
     finding::{Change, Finding, Update},
     links::{Outline, Ties},
-    rule::{Brief, Rule},
+    rule::{Brief, Rule, Scene},
     verdict::Leg,
 };
-use crate::facts::BackendRef;
+use crate::{facts::BackendRef, time::Time};
+
+/// How often a case's failures are compared with the successes.
+const COMPARISON_SPACING: Duration = Duration::from_secs(1);
 
 pub struct FiledCase {
     pub case: Case,
@@ -21,11 +28,39 @@ pub struct FiledCase {
     explained: u64,
     /// When the finding was first told with its present severity.
     told: Timestamp,
+    /// What its failures share. That is worked out again from this time on, once it has more queries
+    /// than this.
+    split: Option<(Cohort, Split)>,
+    next_comparison: (Time, u64),
 }
 
 impl FiledCase {
     pub fn new(case: Case) -> Self {
-        Self { case, published: None, news: None, explained: 0, told: Timestamp::UNIX_EPOCH }
+        Self {
+            case,
+            published: None,
+            news: None,
+            explained: 0,
+            told: Timestamp::UNIX_EPOCH,
+            split: None,
+            next_comparison: (Time(0), 0),
+        }
+    }
+
+    /// What the case's failures share that the successes do not, apart from the `skipped` properties.
+    pub fn split(&mut self, skipped: &[Property], scene: &Scene<'_>) -> Option<Split> {
+        let (due, compared) = self.next_comparison;
+        if scene.now >= due && self.case.queries != compared {
+            self.next_comparison = (scene.now + COMPARISON_SPACING, self.case.queries);
+            let known = self.split.as_ref().map(|(cohort, _)| cohort);
+            let mut found = scene.contrast.split(&self.case, skipped, known, scene.facts);
+            // The samples from before a change are soon pushed out.
+            if let Some(((_, new), (_, old))) = found.as_mut().zip(self.split.as_ref()) {
+                new.has_changed |= old.has_changed && old.shared == new.shared;
+            }
+            self.split = found;
+        }
+        self.split.as_ref().map(|(_, split)| split.clone())
     }
 
     pub fn is_fault(&self) -> bool {
@@ -45,8 +80,12 @@ impl FiledCase {
 
     /// Replaces the finding with `new`, which keeps the old one's ID and cause.
     pub fn refresh(&mut self, mut new: Update) {
-        let gist = |Finding { cause, severity, .. }: &Finding| {
-            (*severity, cause.reason(), cause.confidence(), cause.particulars().scope)
+        let gist = |Finding { cause, severity, impact, .. }: &Finding| {
+            // A blocked path's scope already says which clients it spares.
+            let is_news =
+                |split: &&Split| cause.kind() != Kind::PathBlocked || !split.is_by_source();
+            let shared = impact.split.as_ref().filter(is_news).map(|split| split.shared.clone());
+            (*severity, cause.reason(), cause.confidence(), cause.particulars().scope, shared)
         };
         if self.published.as_ref().is_none_or(|old| old.finding.severity != new.finding.severity) {
             self.told = new.finding.time;
@@ -129,6 +168,7 @@ fn impact<R: Rule>(brief: &Brief<'_, R>) -> (Impact, Vec<Asker>) {
             queries: on_leg(Leg::Server).map(|hit| hit.queries).sum(),
             clients: on_leg(Leg::Server).count(),
         },
+        split: None,
         ties: Ties {
             excuse: brief.excuse,
             is_cluster_dns: facts.is_cluster_dns(example.nameserver.ip)

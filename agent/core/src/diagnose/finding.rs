@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     case::Asker,
-    causes::Cause,
+    causes::{Cause, Kind},
     evidence::{Impact, Severity, Words},
     links::Outline,
     published::{FindingRecord, finding_id},
@@ -130,6 +130,8 @@ impl Finding {
             queries: impact.queries,
             clients: impact.clients,
             affected: impact.affected,
+            contrast: impact.split,
+            names: particulars.names,
             message: words.message(),
             next_step: words.next_step,
             extra: ExtraFields::default(),
@@ -140,7 +142,11 @@ impl Finding {
 /// The words for a cause, or for its excuse if it has one. A symptom makes no guess, because
 /// another finding has been found to be the cause.
 pub(super) fn words_for(cause: &Cause, impact: &Impact, is_symptom: bool) -> Words {
-    let words = cause.words(impact);
+    let mut words = cause.words(impact);
+    if let Some(split) = &impact.split {
+        let is_loss = matches!(cause.kind(), Kind::PathBlocked | Kind::LostInNetwork);
+        words = split.reword(words, is_loss, impact.node());
+    }
     match impact.ties.excuse {
         _ if is_symptom => Words { guess: None, ..words },
         Some(excuse) => excuse.reword(words),
@@ -159,7 +165,7 @@ pub struct Update {
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub enum Change {
     /// The finding opened or resolved, became a symptom or stopped being one, or its severity,
-    /// reason, confidence or scope changed.
+    /// reason, confidence, scope or contrast changed.
     State,
     /// The finding is the same, but it hits a different number of clients.
     Clients,

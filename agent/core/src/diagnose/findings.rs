@@ -16,11 +16,13 @@ use super::{
         path_blocked,
         wrong_nameserver::Misdirection,
     },
+    contrast::Contrast,
     domains::{Domains, is_outside},
     excuse::{Excuse, is_stray, may_be_the_domain},
     filed::FiledCase,
     finding::{Change, Finding, Update},
     links::causes_of,
+    lookups::Lookup,
     paths::{LossKind, Path, PathTable},
     rule::{Clue, Scene},
     traffic::{QUICK, Traffic},
@@ -51,6 +53,7 @@ pub struct Findings {
     traffic: Traffic,
     domains: Domains,
     triage: Triage,
+    contrast: Contrast,
     next_review: Time,
     next_link: Time,
     next_sweep: Time,
@@ -61,6 +64,7 @@ impl Findings {
     pub fn observe(&mut self, judged: &Judged<'_>, now: Time, facts: &Facts) {
         let is_outside = is_outside(judged);
         self.traffic.note(judged, is_outside, facts);
+        self.contrast.note(judged, now, facts);
         path_blocked::follow(&mut self.paths, judged, facts);
         if judged.outcome == Outcome::Ok {
             if is_outside {
@@ -77,6 +81,13 @@ impl Findings {
             }
             self.consider(judged, now, facts);
         }
+    }
+
+    /// Takes in a lookup that has ended.
+    pub fn observe_lookup(&mut self, lookup: &Lookup<'_>, now: Time, facts: &Facts) {
+        self.with_scene(None, now, facts, |casebooks, scene| {
+            casebooks.observe_lookup(lookup, scene)
+        });
     }
 
     /// Counts a query to a wrong nameserver at once, without waiting for the query to end.
@@ -110,6 +121,7 @@ impl Findings {
             backend: Some(journey.forwarded.unwrap_or(journey.asked).to),
             outcome: error_answer::judge(status),
         };
+        self.contrast.answered_late(journey);
         if self.triage.answered_late(&judged, now).is_none() {
             self.with_scene(None, now, facts, |casebooks, scene| {
                 for outcome in Outcome::SILENCES {
@@ -273,6 +285,7 @@ impl Findings {
             facts,
             paths: &mut self.paths,
             traffic: &self.traffic,
+            contrast: &self.contrast,
             excuse,
             case_count: &mut self.case_count,
         };

@@ -6,9 +6,11 @@
 //! Both steps only drive what the files in [`causes`] say. `docs/contributing.md` shows how to add
 //! one of those.
 
+mod answers;
 mod case;
 mod casebook;
 pub mod causes;
+pub mod contrast;
 mod degree;
 mod domains;
 mod evidence;
@@ -17,6 +19,7 @@ mod filed;
 mod finding;
 mod findings;
 mod links;
+pub mod lookups;
 mod paths;
 mod published;
 mod rule;
@@ -25,7 +28,7 @@ mod traffic;
 mod triage;
 mod verdict;
 
-pub use case::Asker;
+pub use case::{Asker, MAX_NAMES};
 pub use causes::{
     Cause, Kind,
     blind_spot::{BlindCode, BlindSpot},
@@ -35,5 +38,6 @@ pub use excuse::Excuse;
 pub use finding::{Change, Finding, FindingState, Update};
 pub use findings::Findings;
 pub use links::{Outline, Ties, causes_of};
+pub use lookups::{Lookup, LookupEnd, LookupOutcome};
 pub use published::{FindingRecord, ReportedFinding, microseconds};
 pub use verdict::{Judged, Leg, NoVerdict, Outcome, Verdict, judge};

@@ -9,6 +9,7 @@ use serde_json::Value;
 
 use super::{
     causes::{Cause, Kind},
+    contrast::Split,
     evidence::{BlockScope, Confidence, Impact, RemoteImpact, Severity, Subject, Words},
     finding::{Finding, FindingState, words_for},
     links::{Outline, Ties},
@@ -58,6 +59,13 @@ pub struct FindingRecord {
     pub clients: usize,
     /// The clients that it hit most often.
     pub affected: Vec<ClientRef>,
+    /// What its queries share that the successes do not, on the node that it hit hardest.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub contrast: Option<Split>,
+    /// A few of the names that it is about. They are for authorised readers, and never for a log, an
+    /// Event or a metric.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub names: Vec<String>,
     pub message: String,
     pub next_step: String,
     #[serde(flatten)]
@@ -107,6 +115,8 @@ impl FindingRecord {
             queries: 0,
             clients: 0,
             affected: Vec::new(),
+            contrast: None,
+            names: Vec::new(),
             message,
             next_step: words.next_step,
             extra: ExtraFields::default(),
@@ -240,6 +250,7 @@ impl ReportedFinding {
             affected: record.affected.clone(),
             node_as_client: evidence.node_as_client,
             remote: evidence.remote,
+            split: record.contrast.clone(),
             ties: self.ties(),
         };
         Some(words_for(evidence.cause.as_ref()?, &impact, is_symptom))

@@ -5,9 +5,11 @@ use std::time::Duration;
 use super::{
     case::{Asker, Case},
     causes::Cause,
+    contrast::{Contrast, Property},
     degree::{FailureShare, Failures, Gravity},
     evidence::Blamed,
     excuse::Excuse,
+    lookups::Lookup,
     paths::PathTable,
     traffic::{Population, Traffic},
     triage::LOSS_GRACE,
@@ -38,6 +40,10 @@ pub trait Rule: Default + Sized {
     /// recovery does not end the case.
     const EACH_CLIENT_MUST_RECOVER: bool = false;
 
+    /// Whether a fault is compared with the queries that succeed. If so, this has the properties
+    /// that are left out, because the rule's own words tell of them.
+    const CONTRAST_WITHOUT: Option<&[Property]> = None;
+
     /// Says how failures for this reason become a fault.
     fn gravity(_reason: Self::Reason, _detail: &Self::Detail) -> Gravity {
         Gravity::Certain
@@ -58,6 +64,17 @@ pub trait Rule: Default + Sized {
         None
     }
 
+    /// Whether the clues for this reason come from [`Self::observe_lookup`]. Such a case is cured
+    /// when its latest name resolves for one of its clients and gives no clue.
+    fn watches_lookups(_reason: Self::Reason) -> bool {
+        false
+    }
+
+    /// Looks at a lookup that has ended. A clue counts the queries for the name that decided it.
+    fn observe_lookup(&mut self, _lookup: &Lookup<'_>, _scene: &Scene<'_>) -> Option<Clue<Self>> {
+        None
+    }
+
     /// Looks for its cause in the facts alone, and says since when it has been there. The rule must
     /// then say in [`Self::overrule`] for how long the case holds.
     fn observe_facts(&mut self, _scene: &Scene<'_>) -> Option<(Clue<Self>, Time)> {
@@ -72,8 +89,9 @@ pub trait Rule: Default + Sized {
         true
     }
 
-    /// Whether a proven case may yet turn out to be harmless. It is only a notice until then.
-    fn is_undecided(_brief: &Brief<'_, Self>) -> bool {
+    /// Whether a proven case is no fault, because it may yet turn out to be harmless or is one
+    /// application's own mistake.
+    fn is_only_a_notice(_brief: &Brief<'_, Self>) -> bool {
         false
     }
 
@@ -137,6 +155,7 @@ pub struct Scene<'a> {
     pub facts: &'a Facts,
     pub paths: &'a mut PathTable,
     pub traffic: &'a Traffic,
+    pub contrast: &'a Contrast,
     /// The excuse of the query that is being looked at, if it has one.
     pub excuse: Option<Excuse>,
     /// How many cases all the rules have together.
@@ -159,6 +178,7 @@ pub struct Brief<'a, R: Rule> {
     pub facts: &'a Facts,
     pub paths: &'a mut PathTable,
     pub traffic: &'a Traffic,
+    pub contrast: &'a Contrast,
 }
 
 impl<R: Rule> Brief<'_, R> {

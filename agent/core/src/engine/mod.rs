@@ -17,7 +17,10 @@ use std::{collections::VecDeque, time::Duration};
 use crate::{
     correlate::{Correlator, Detail, Ending, Handle, Journey, Notice, Origin, Sighting, SocketUse},
     diagnose::{
-        BlindSpot, Change, Findings, Judged, Update, causes::wrong_nameserver::misdirection, judge,
+        BlindSpot, Change, Findings, Judged, Update,
+        causes::wrong_nameserver::misdirection,
+        judge,
+        lookups::{Lookup, Lookups, OVERDUE},
     },
     facts::{Facts, PodId},
     time::Time,
@@ -36,6 +39,8 @@ pub trait Sink {
     fn query(&mut self, judged: &Judged<'_>, facts: &Facts);
     /// Takes a TCP handshake that succeeded, which has no record.
     fn handshake(&mut self, _judged: &Judged<'_>, _facts: &Facts) {}
+    /// Takes a lookup that has ended, some time after the verdicts of its queries.
+    fn lookup(&mut self, _lookup: &Lookup<'_>, _facts: &Facts) {}
     /// Takes a reply that came at `time`, after its query's verdict.
     fn late_reply(&mut self, journey: &Journey, time: Time, status: ReplyStatus, facts: &Facts);
     /// Takes a finding that has opened, changed or resolved.
@@ -47,6 +52,7 @@ pub struct Engine {
     pub facts: Facts,
     pub findings: Findings,
     correlator: Correlator,
+    lookups: Lookups,
     /// Queries to unusual addresses, each with the time at which its nameserver is to be judged.
     unusual: VecDeque<(Time, Handle)>,
     to_inspect: Vec<PodId>,
@@ -112,7 +118,7 @@ impl Engine {
     /// before it must be in the facts.
     pub fn advance(&mut self, now: Time, sink: &mut impl Sink) {
         self.now = self.now.max(now);
-        let Self { facts, findings, correlator, now, missed_sighting, .. } = self;
+        let Self { facts, findings, correlator, lookups, now, missed_sighting, .. } = self;
         let facts = &*facts;
         let now = *now;
         for (handle, time, status) in self.late.drain(..) {
@@ -125,8 +131,10 @@ impl Engine {
         correlator.advance(now, facts, |journey, ending| {
             *missed_sighting |= journey.origin == Origin::Unseen
                 || (ending == Ending::TimedOut && journey.reply.is_some());
-            conclude(journey, ending, now, facts, findings, sink)
+            conclude(journey, ending, now, facts, findings, lookups, sink)
         });
+        correlator.overdue(now.before(OVERDUE), facts, |journey| lookups.overdue(journey, facts));
+        lookups.advance(now, facts, |lookup| tell(lookup, now, facts, findings, sink));
         while let Some((_, handle)) = self.unusual.pop_front_if(|(due, _)| *due <= now) {
             if let Some(journey) = correlator.open_journey(handle)
                 && let Some(reason) = misdirection(journey, facts)
@@ -140,25 +148,31 @@ impl Engine {
     /// Gives every query that is still open its record.
     pub fn stop(&mut self, now: Time, sink: &mut impl Sink) {
         self.advance(now, sink);
-        let Self { facts, findings, correlator, now, .. } = self;
-        correlator
-            .stop(*now, |journey, ending| conclude(journey, ending, *now, facts, findings, sink));
+        let Self { facts, findings, correlator, lookups, now, .. } = self;
+        correlator.stop(*now, |journey, ending| {
+            conclude(journey, ending, *now, facts, findings, lookups, sink)
+        });
+        lookups.stop(*now, facts, |lookup| tell(lookup, *now, facts, findings, sink));
         findings.stop(*now, facts);
         findings.review(*now, facts, |update, change| sink.finding(update, change, facts));
     }
 
-    /// Gives answered queries their records without moving time, for input that has paused.
+    /// Gives answered queries and lookups their records without moving time, for input that has paused.
     pub fn release_answered(&mut self, sink: &mut impl Sink) {
-        let Self { facts, findings, correlator, now, .. } = self;
+        let Self { facts, findings, correlator, lookups, now, .. } = self;
         correlator.release_answered(*now, |journey, ending| {
-            conclude(journey, ending, *now, facts, findings, sink)
+            conclude(journey, ending, *now, facts, findings, lookups, sink)
         });
+        let soon = *now + OVERDUE;
+        correlator.overdue(soon, facts, |journey| lookups.overdue(journey, facts));
+        lookups.advance(soon + OVERDUE, facts, |lookup| tell(lookup, *now, facts, findings, sink));
     }
 
     /// Sets time back to zero after [`Self::stop`], for a file whose timestamps go backwards.
     pub fn rewind(&mut self) {
         let detail = self.correlator.detail;
         self.correlator = Correlator::default();
+        self.lookups = Lookups::default();
         self.now = Time(0);
         self.set_detail(detail);
         self.findings.review_soon();
@@ -189,7 +203,9 @@ impl Engine {
 
     /// Whether something will fall due soon even if no more packets come.
     pub fn is_busy(&self) -> bool {
-        self.correlator.is_busy() || self.findings.is_busy(self.now, &self.facts)
+        self.correlator.is_busy()
+            || self.lookups.is_busy()
+            || self.findings.is_busy(self.now, &self.facts)
     }
 }
 
@@ -200,15 +216,29 @@ fn conclude(
     now: Time,
     facts: &Facts,
     findings: &mut Findings,
+    lookups: &mut Lookups,
     sink: &mut impl Sink,
 ) {
     if let Some(judged) = judge(journey, ending, now, facts) {
         // The sink still hears of the query first, because findings wait for the next review.
         findings.observe(&judged, now, facts);
+        lookups.observe(&judged, now);
         if judged.is_handshake() {
             sink.handshake(&judged, facts);
         } else {
             sink.query(&judged, facts);
         }
     }
+}
+
+/// Hands a lookup that has ended to the rules and to the sink.
+fn tell(
+    lookup: &Lookup<'_>,
+    now: Time,
+    facts: &Facts,
+    findings: &mut Findings,
+    sink: &mut impl Sink,
+) {
+    findings.observe_lookup(lookup, now, facts);
+    sink.lookup(lookup, facts);
 }

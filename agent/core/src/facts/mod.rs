@@ -5,6 +5,7 @@
 
 mod cluster;
 mod names;
+pub mod resolv_conf;
 
 use std::{collections::BTreeMap, net::IpAddr, sync::Arc, time::Duration};
 
@@ -12,6 +13,7 @@ use foldhash::{HashMap, HashSet};
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
+use self::resolv_conf::{ResolvConf, SearchList};
 use crate::time::{Calendar, Periods, Spells, Time};
 
 pub use cluster::{Backend, ClusterFacts, Contact, DnsService, PodIdentity, ServiceView};
@@ -74,6 +76,14 @@ pub struct PodFacts {
 }
 
 impl PodFacts {
+    /// The best name that the pod's workload has.
+    pub fn workload_label(&self) -> String {
+        match &self.identity {
+            Some(identity) => format!("{}/{}", identity.namespace, identity.workload),
+            None => self.label(),
+        }
+    }
+
     /// The best name that the pod has.
     pub fn label(&self) -> String {
         match &self.identity {
@@ -88,11 +98,29 @@ impl PodFacts {
 pub struct Inside {
     /// The nameservers in its resolv.conf, if it has that file.
     pub nameservers: Option<Vec<IpAddr>>,
+    /// That file. A pod's containers nearly always share one, and this is the first that was found.
+    pub resolv_conf: Option<Arc<ResolvConf>>,
+    /// Whether the image of one of its containers has the musl C library.
+    pub has_musl: bool,
     /// Whether it has a socket on a DNS port.
     pub listens: bool,
     /// Whether it has routes for each address family.
     pub routes_v4: bool,
     pub routes_v6: bool,
+}
+
+impl Inside {
+    /// Takes in the resolv.conf of one of the pod's processes.
+    pub fn add_resolv_conf(&mut self, text: &str) {
+        let file = ResolvConf::read(text);
+        let all = self.nameservers.get_or_insert_default();
+        for ip in &file.nameservers {
+            if !all.contains(ip) {
+                all.push(*ip);
+            }
+        }
+        self.resolv_conf.get_or_insert_with(|| file.into());
+    }
 }
 
 /// An interface that faces the network.
@@ -213,6 +241,11 @@ impl Facts {
             |identity: &PodIdentity| identity.cluster_first && identity.chosen.is_empty();
         let usual = pod.identity.as_deref().is_some_and(is_usual).then(|| self.cluster_dns());
         written.or(usual.filter(|addresses| !addresses.is_empty()))
+    }
+
+    /// The search list in a pod's resolv.conf, if that file has been read.
+    pub fn search_list_of(&self, pod: PodId) -> Option<&SearchList> {
+        Some(&self.pods.get(&pod)?.inside.as_ref()?.resolv_conf.as_ref()?.search)
     }
 
     /// Gives each pod the identity that the cluster has for its UID. Addresses are not used for

@@ -3,9 +3,14 @@
 mod counts;
 mod latency;
 mod ledger;
+mod missed;
 mod report;
 
-use std::{collections::VecDeque, sync::Arc, time::Duration};
+use std::{
+    collections::VecDeque,
+    sync::{Arc, LazyLock},
+    time::Duration,
+};
 
 use foldhash::HashMap;
 
@@ -13,10 +18,13 @@ use self::{
     counts::{HopCounts, Row},
     latency::LatencyLog,
     ledger::Ledger,
+    missed::MissedNames,
 };
 use crate::{
     correlate::{Exit, Journey, Origin, Stage},
-    diagnose::{Asker, Change, Finding, FindingState, Judged, Outcome, Severity, Update, Verdict},
+    diagnose::{
+        Asker, Change, Finding, FindingState, Judged, Lookup, Outcome, Severity, Update, Verdict,
+    },
     facts::{Facts, PodIdentity},
     record::Query,
     time::{Calendar, Time},
@@ -25,7 +33,8 @@ use crate::{
 
 pub use latency::Latencies;
 pub use ledger::{Arrivals, Claim, SKEW};
-pub use report::{Hops, NodeReport, PathCount, PodPath, ReportRequest, Served};
+pub use missed::MissedName;
+pub use report::{Hops, NodeReport, PathCount, PodPath, ReportRequest, ResolvConfReport, Served};
 
 /// How far back the memory reaches.
 pub const SPAN: Duration = Duration::from_secs(65 * 60);
@@ -47,6 +56,15 @@ fn name_of(identity: &PodIdentity) -> PodName {
     (identity.namespace.clone(), identity.name.clone())
 }
 
+/// The name under which the node's own queries are kept, which no pod can have. Those of its
+/// `hostNetwork` pods are among them.
+static THE_NODE: LazyLock<PodName> = LazyLock::new(PodName::default);
+
+/// The name under which a client's queries are kept, if it has one.
+fn owner_of(asker: Asker, facts: &Facts) -> Option<PodName> {
+    if asker == Asker::Node { Some(THE_NODE.clone()) } else { asker.identity(facts).map(name_of) }
+}
+
 /// A finding that has resolved, with when it did and the pods that it had hit.
 struct PastFinding {
     time: Time,
@@ -60,6 +78,7 @@ pub struct History {
     resolved: VecDeque<PastFinding>,
     /// Each pod's latest failures. Clients that have no name share the key `None`.
     samples: HashMap<Option<PodName>, VecDeque<(Time, Query)>>,
+    missed: MissedNames,
     /// The queries that left by an uplink, and those that came in by one.
     sent: Ledger,
     received: Ledger,
@@ -78,6 +97,7 @@ impl History {
             counts: HopCounts::default(),
             resolved: VecDeque::new(),
             samples: HashMap::default(),
+            missed: MissedNames::default(),
             sent: Ledger::new(second),
             received: Ledger::new(second),
             served: LatencyLog::default(),
@@ -105,7 +125,7 @@ impl History {
             return;
         }
 
-        let pod = Asker::of(journey).identity(facts).map(name_of);
+        let pod = owner_of(Asker::of(journey), facts);
         let failed = outcome.verdict().is_failure();
         if failed {
             self.keep_sample(&pod, judged, facts);
@@ -124,6 +144,10 @@ impl History {
         self.count(journey, pod, &hops, journey.latency(), facts);
     }
 
+    pub fn add_lookup(&mut self, lookup: &Lookup<'_>, facts: &Facts) {
+        self.missed.add(lookup, facts);
+    }
+
     /// Takes in a reply that came at `time`, after its query had been counted.
     pub fn add_late_reply(&mut self, journey: &Journey, time: Time, facts: &Facts) {
         let latency = time.since(journey.sent);
@@ -134,7 +158,7 @@ impl History {
         if let Some(route) = outside_route(journey) {
             self.sent.answered_late(journey, route, facts);
         }
-        let pod = Asker::of(journey).identity(facts).map(name_of);
+        let pod = owner_of(Asker::of(journey), facts);
         self.count(journey, pod, &Hops::default(), Some(latency), facts);
     }
 
@@ -202,6 +226,7 @@ impl History {
         self.now = now;
         self.counts.expire(now);
         self.served.expire(now);
+        self.missed.expire(now);
         self.resolved.retain(|past| now < past.time + SPAN);
         self.samples
             .retain(|_, samples| samples.back().is_some_and(|&(time, _)| now < time + SPAN));
@@ -235,7 +260,7 @@ fn is_to_cluster_dns(journey: &Journey, backend: Option<Endpoint>, facts: &Facts
 
 /// The pods that a finding has hit. Those that have gone are known only from the finding's own list.
 fn pods_of(update: &Update, facts: &Facts) -> Vec<PodName> {
-    let present = update.askers.iter().filter_map(|asker| asker.identity(facts)).map(name_of);
+    let present = update.askers.iter().filter_map(|&asker| owner_of(asker, facts));
     let affected = update.finding.impact.affected.iter();
     let listed = affected.filter_map(|client| client.namespace.clone().zip(client.pod.clone()));
     present.chain(listed).take(MAX_PODS_PER_FINDING).collect()

@@ -5,15 +5,18 @@ use std::{collections::BTreeMap, net::IpAddr, time::Duration};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::{Claim, History, Latencies, PodName, SPAN, pods_of};
+use super::{Claim, History, Latencies, MissedName, PodName, SPAN, THE_NODE, name_of, pods_of};
 use crate::{
     diagnose::{BlindSpot, Kind, ReportedFinding},
     engine::Engine,
-    facts::BackendRef,
+    facts::{BackendRef, Facts, PodFacts},
     record::Query,
     time::Time,
     versions::{ExtraFields, Word},
-    wire::packet::{Endpoint, Transport},
+    wire::{
+        dns::Name,
+        packet::{Endpoint, Transport},
+    },
 };
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
@@ -22,6 +25,43 @@ pub struct ReportRequest {
     pub since: Duration,
     /// If this is set, the report has only that pod's findings, and also has its paths and samples.
     pub pod: Option<PodName>,
+    /// Whether that pod is on the node's own network, so that the node's queries stand for its own.
+    #[serde(default)]
+    pub host_network: bool,
+}
+
+impl ReportRequest {
+    /// Asks about all of a node's clients together.
+    pub fn of_node(since: Duration) -> Self {
+        Self { since, pod: None, host_network: false }
+    }
+}
+
+/// A pod's resolv.conf, as it was when the agent last read it.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct ResolvConfReport {
+    pub nameservers: Vec<IpAddr>,
+    pub search: Vec<String>,
+    pub options: Vec<String>,
+    /// What some resolver library reads otherwise than it was meant, in words.
+    pub quirks: Vec<String>,
+    #[serde(flatten)]
+    pub extra: ExtraFields,
+}
+
+impl ResolvConfReport {
+    fn of(pod: &PodName, facts: &Facts) -> Option<Self> {
+        let is_it = |it: &&PodFacts| it.identity.as_deref().map(name_of).as_ref() == Some(pod);
+        let newest = facts.pods.values().filter(is_it).max_by_key(|it| it.inspected)?;
+        let file = newest.inside.as_ref()?.resolv_conf.as_ref()?;
+        Some(Self {
+            nameservers: file.nameservers.clone(),
+            search: file.search.suffixes.iter().map(Name::typed).collect(),
+            options: file.options.clone(),
+            quirks: file.quirks.iter().map(ToString::to_string).collect(),
+            extra: ExtraFields::default(),
+        })
+    }
 }
 
 /// How many queries got how far, as their own node saw it.
@@ -114,6 +154,11 @@ pub struct NodeReport {
     /// These two lists are empty unless the request named a pod.
     pub pod_paths: Vec<PodPath>,
     pub samples: Vec<Query>,
+    /// The names that did not resolve for that pod. An older agent sends `None`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub lookups: Option<Vec<MissedName>>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub resolv_conf: Option<ResolvConfReport>,
     #[serde(flatten)]
     pub extra: ExtraFields,
 }
@@ -121,7 +166,7 @@ pub struct NodeReport {
 impl History {
     pub fn report(&self, request: &ReportRequest, now: Time, engine: &Engine) -> NodeReport {
         let facts = &engine.facts;
-        let pod = &request.pod;
+        let pod = &if request.host_network { Some(THE_NODE.clone()) } else { request.pod.clone() };
         let from = now.before(request.since.min(SPAN)).max(self.started);
         let mut paths = BTreeMap::new();
         let mut pod_paths = BTreeMap::new();
@@ -177,6 +222,8 @@ impl History {
             claims,
             pod_paths: pod_paths.collect(),
             samples: samples.collect(),
+            lookups: pod.as_ref().map(|pod| self.missed.of(pod, from, facts)),
+            resolv_conf: pod.as_ref().and_then(|pod| ResolvConfReport::of(pod, facts)),
             extra: ExtraFields::default(),
         }
     }

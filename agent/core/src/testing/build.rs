@@ -34,6 +34,33 @@ pub fn reply(query: &[u8], rcode: u8) -> Vec<u8> {
     bytes
 }
 
+/// The reply that says that the name exists, but has no record of that type.
+pub fn empty_reply(query: &[u8]) -> Vec<u8> {
+    let mut bytes = query.to_vec();
+    bytes[2] = 0x81;
+    bytes
+}
+
+/// An empty reply that is marked as truncated.
+pub fn truncated_reply(query: &[u8]) -> Vec<u8> {
+    let mut bytes = empty_reply(query);
+    bytes[2] |= 0x02;
+    bytes
+}
+
+/// An NXDOMAIN that holds for five seconds, from the zone of the name's last `zone_labels` labels.
+pub fn denial(query: &[u8], zone_labels: u8) -> Vec<u8> {
+    let next_label = |&at: &usize| (query[at] > 0).then(|| at + 1 + usize::from(query[at]));
+    let labels: Vec<_> = std::iter::successors(Some(12), next_label).collect();
+    let zone_at = labels[labels.len() - 1 - usize::from(zone_labels)];
+    let mut bytes = reply(query, 3);
+    bytes[9] = 1;
+    bytes.extend([0xc0, zone_at as u8, 0, 6, 0, 1, 0, 0, 0, 30, 0, 22]);
+    bytes.extend([0; 21]);
+    bytes.push(5);
+    bytes
+}
+
 /// `message` behind the length that it has on a TCP stream.
 pub fn framed(message: &[u8]) -> Vec<u8> {
     [&(message.len() as u16).to_be_bytes(), message].concat()

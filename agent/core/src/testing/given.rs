@@ -65,6 +65,22 @@ pub fn resolv_conf(facts: &mut Facts, nameserver: &str) {
     facts.pods.entry(POD).or_default().inside = Some(inside);
 }
 
+/// The usual client's resolv.conf is the one that the kubelet writes, with `more` search domains.
+pub fn search_list(facts: &mut Facts, more: &str) {
+    let search = "shop.svc.cluster.local svc.cluster.local cluster.local";
+    whole_resolv_conf(
+        facts,
+        &format!("nameserver 172.20.0.10\nsearch {search} {more}\noptions ndots:5"),
+    );
+}
+
+/// The usual client's resolv.conf has this text.
+pub fn whole_resolv_conf(facts: &mut Facts, text: &str) {
+    let mut inside = Inside { routes_v4: true, ..Inside::default() };
+    inside.add_resolv_conf(text);
+    facts.pods.entry(POD).or_default().inside = Some(inside);
+}
+
 /// Every uplink has a carrier from `now` on, or none has.
 pub fn carrier(facts: &mut Facts, now: Time, is_up: bool) {
     facts.uplinks.values_mut().for_each(|uplink| uplink.down.set(now, !is_up));

@@ -6,10 +6,10 @@ use super::build::{self, endpoint};
 use crate::history::History;
 use crate::{
     correlate::{DropCause, Journey, KernelDrop, Point, Sighting},
-    diagnose::{Change, Finding, FindingState, Judged, Severity, Update},
+    diagnose::{Change, Finding, FindingState, Judged, Lookup, Severity, Update},
     engine::{Engine, Sink},
     facts::{Facts, NodeFacts, PodFacts, PodId, Settings, Uplink, UplinkId},
-    record::Query,
+    record::{LookupRecord, Query},
     time::Time,
     wire::{
         dns::ReplyStatus,
@@ -84,6 +84,8 @@ pub fn facts() -> Facts {
 #[derive(Default)]
 pub struct Heard {
     pub queries: Vec<Query>,
+    /// The lookups, for a test that has put a list here.
+    pub lookups: Option<Vec<LookupRecord>>,
     pub late: usize,
     pub findings: Vec<Finding>,
     /// An agent's memory, for tests that ask for its report.
@@ -96,6 +98,11 @@ impl Sink for Heard {
         if let Some(history) = &mut self.history {
             history.add(judged, facts);
         }
+    }
+
+    fn lookup(&mut self, lookup: &Lookup<'_>, facts: &Facts) {
+        self.lookups.iter_mut().for_each(|all| all.push(LookupRecord::of(lookup, facts)));
+        self.history.iter_mut().for_each(|history| history.add_lookup(lookup, facts));
     }
 
     fn late_reply(&mut self, journey: &Journey, time: Time, _: ReplyStatus, facts: &Facts) {

@@ -19,16 +19,17 @@ pub mod prelude {
         correlate::{DropCause, KernelDrop},
         facts::{Counter, PodIdentity, Uplink, UplinkId},
         testing::{
-            build::endpoint,
+            build::{self, endpoint},
             given::*,
             rig::{
                 BACKEND, LOCAL_BACKEND, OTHER_BACKEND, POD, RESOLVER_POD, SERVICE, VPC_RESOLVER,
             },
             traffic::{
-                BUFFER_FULL, Fate, Fate::*, NETFILTER, NO_SOCKET, NXDOMAIN, ONE, Queries, direct,
-                kernel_drop,
+                BUFFER_FULL, Fate, Fate::*, NETFILTER, NO_SOCKET, NODATA, NXDOMAIN, ONE, Queries,
+                direct, kernel_drop,
             },
         },
+        wire::dns::Qtype,
     };
 }
 

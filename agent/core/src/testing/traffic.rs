@@ -4,21 +4,29 @@ use std::time::Duration;
 
 use super::{
     build::{self, endpoint},
-    rig::{BACKEND, LOCAL_BACKEND, NAME, POD, RESOLVER_POD, Rig, SERVICE, back, client, ms},
+    rig::{BACKEND, LOCAL_BACKEND, NAME, NODE, POD, RESOLVER_POD, Rig, SERVICE, back, client, ms},
 };
 use crate::{
     correlate::{DropCause, KernelDrop, Point, SocketUse},
     facts::{PodId, UplinkId},
-    wire::packet::{Route, Transport},
+    wire::{
+        dns::Qtype,
+        packet::{Endpoint, Route, Transport},
+    },
 };
 
-/// Some queries that are all alike, each from a socket of its own.
+/// Some queries that are all alike, each from a socket of its own unless `port` is set.
 #[derive(Clone, Copy, Debug)]
 pub struct Queries {
     pub count: u32,
     /// The number of the pod that asks.
     pub pod: u32,
+    /// The source port, unless each query has a new one.
+    pub port: Option<u16>,
+    /// Whether the node gives them its own address.
+    pub is_masqueraded: bool,
     pub name: &'static str,
+    pub qtype: Qtype,
     /// The address that the pod asks, and the one that the node translates it to.
     pub nameserver: &'static str,
     pub backend: &'static str,
@@ -35,7 +43,10 @@ pub struct Queries {
 pub const ONE: Queries = Queries {
     count: 1,
     pod: POD.0,
+    port: None,
+    is_masqueraded: false,
     name: NAME,
+    qtype: Qtype::A,
     nameserver: SERVICE,
     backend: BACKEND,
     uplink: 2,
@@ -54,6 +65,8 @@ pub const fn direct(nameserver: &'static str) -> Queries {
 pub enum Fate {
     /// The client gets a reply with this code.
     Answered(u8),
+    /// The client gets the reply that this function makes of the query.
+    Replied(fn(&[u8]) -> Vec<u8>),
     /// The client gets a reply from this address.
     AnsweredFrom(&'static str),
     /// The client gets a reply that ends in the middle of a record.
@@ -87,6 +100,8 @@ pub enum Fate {
 }
 
 pub const NXDOMAIN: Fate = Fate::Answered(3);
+/// The name exists, but has no record of the type that was asked for.
+pub const NODATA: Fate = Fate::Replied(build::empty_reply);
 
 pub const NETFILTER: KernelDrop = kernel_drop(DropCause::Netfilter, &"NETFILTER_DROP");
 pub const NO_SOCKET: KernelDrop = kernel_drop(DropCause::NoSocket, &"NO_SOCKET");
@@ -117,17 +132,19 @@ impl PlayedQuery {
     /// Makes one of `queries`, on a new flow, and plays it out on `rig`.
     pub fn play(queries: &Queries, rig: &mut Rig) {
         let flow = rig.new_flow();
-        let from = client(queries.pod, flow);
+        let from = client(queries.pod, queries.port.unwrap_or(flow));
+        let outside =
+            if queries.is_masqueraded { Endpoint { ip: NODE.into(), ..from } } else { from };
         let is_local = queries.backend == LOCAL_BACKEND;
         let resolver = PodId(RESOLVER_POD);
         let uplink = UplinkId(queries.uplink);
         let this = Self {
             pod: PodId(queries.pod),
             asked: Route { from, to: endpoint(queries.nameserver) },
-            forwarded: Route { from, to: endpoint(queries.backend) },
+            forwarded: Route { from: outside, to: endpoint(queries.backend) },
             exit: if is_local { Point::ToPod(resolver) } else { Point::Out(uplink) },
             entry: if is_local { Point::FromPod(resolver) } else { Point::In(uplink) },
-            query: build::query(flow, queries.name, 1),
+            query: build::query(flow, queries.name, queries.qtype.0),
             mark: flow,
             delay: ms(queries.delay),
         };
@@ -192,6 +209,7 @@ impl PlayedQuery {
             Fate::Answered(rcode) => {
                 self.deliver(&build::reply(&self.query, rcode), self.asked, rig)
             }
+            Fate::Replied(make) => self.deliver(&make(&self.query), self.asked, rig),
             Fate::AnsweredFrom(source) => {
                 self.deliver(&reply, Route { to: endpoint(source), ..self.asked }, rig)
             }

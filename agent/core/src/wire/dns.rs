@@ -4,16 +4,16 @@
 //! read here without allocating. Answers are decoded with hickory, and only for a reader who asks
 //! to see them.
 
-use std::{borrow::Cow, fmt::Write as _};
+use std::{borrow::Cow, fmt::Write as _, net::IpAddr};
 
 use hickory_proto::{
     rr::{RData, Record, RecordType},
     serialize::binary::{BinDecodable, BinDecoder},
 };
 use serde::{Deserialize, Serialize};
-use smallvec::SmallVec;
 
-use super::{packet::Captured, printable, u16_at, u32_at};
+pub use super::name::Name;
+use super::{name::MAX_NAME_LEN, packet::Captured, printable, u16_at, u32_at};
 use crate::versions::ExtraFields;
 
 /// The length of a message's header.
@@ -28,13 +28,19 @@ const ADDITIONAL_COUNT_AT: usize = 10;
 /// The length of the fields between a record's name and its data: type, class, TTL and data length.
 const RECORD_FIELDS_LEN: usize = 10;
 // Offsets in those fields.
+const CLASS_AT: usize = 2;
 const TTL_AT: usize = 4;
 const DATA_LEN_AT: usize = 8;
 
-/// The greatest length of a name in wire form.
-const MAX_NAME_LEN: usize = 255;
-/// The type of EDNS's pseudo-record.
+/// The types of a zone's start of authority, and of EDNS's pseudo-record.
+const SOA: u16 = 6;
 const OPT: u16 = 41;
+/// The types that only lead to an answer or sign it: CNAME, DNAME and RRSIG.
+const DETOURS: [u16; 3] = [5, 39, 46];
+/// The code of EDNS's option for an Extended DNS Error.
+const EXTENDED_ERROR: u16 = 15;
+/// The size of UDP reply that every client takes, whatever its query offers.
+pub const PLAIN_SIZE: u16 = 512;
 
 /// A reply code, including the upper bits that EDNS adds.
 #[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
@@ -91,6 +97,18 @@ impl Rcode {
 pub struct Qtype(pub u16);
 
 impl Qtype {
+    pub const A: Self = Self(1);
+    pub const AAAA: Self = Self(28);
+
+    /// The other type of address, if this is one.
+    pub fn twin(self) -> Option<Self> {
+        match self {
+            Self::A => Some(Self::AAAA),
+            Self::AAAA => Some(Self::A),
+            _ => None,
+        }
+    }
+
     /// IANA's mnemonic, if the type is one in use.
     pub fn known(self) -> Option<&'static str> {
         match (self.0, RecordType::from(self.0)) {
@@ -107,67 +125,6 @@ impl Qtype {
     /// IANA's mnemonic, or else `TYPE` and the number.
     pub fn mnemonic(self) -> Cow<'static, str> {
         self.known().map_or_else(|| format!("TYPE{}", self.0).into(), Cow::Borrowed)
-    }
-}
-
-/// A domain name in wire form and in lower case.
-#[derive(Clone, Debug, Eq, Hash, PartialEq)]
-pub struct Name(SmallVec<[u8; 64]>);
-
-impl Name {
-    pub fn wire_len(&self) -> usize {
-        self.0.len()
-    }
-
-    /// Whether this is `stem` with more labels after it, as when a resolver appends a search
-    /// domain.
-    pub fn extends(&self, stem: &Self) -> bool {
-        let labels = &stem.0[..stem.0.len() - 1];
-        !labels.is_empty() && self.0.len() > stem.0.len() && self.0.starts_with(labels)
-    }
-
-    /// Whether cluster DNS answers for this name by itself. Under any cluster domain, the names of
-    /// Services have the label `svc`.
-    pub fn is_cluster_name(&self) -> bool {
-        self.0.ends_with(b"\x07cluster\x05local\0")
-            || self.suffixes().any(|suffix| suffix.starts_with(b"\x03svc"))
-    }
-
-    /// The last `count` labels in wire form, or the whole name if it has no more than that.
-    pub fn last_labels(&self, count: usize) -> &[u8] {
-        let surplus = self.suffixes().count().saturating_sub(count);
-        self.suffixes().nth(surplus).unwrap_or_default()
-    }
-
-    /// The name, and then each of its parents but the root.
-    fn suffixes(&self) -> impl Iterator<Item = &[u8]> {
-        let all = std::iter::successors(Some(&self.0[..]), |name| {
-            name.get(1 + usize::from(*name.first()?)..)
-        });
-        all.take_while(|name| name.len() > 1)
-    }
-
-    /// The name as a zone file writes it. Every byte that is not printable ASCII is escaped, so the
-    /// result is safe in a terminal.
-    pub fn text(&self) -> String {
-        let mut text = String::with_capacity(self.0.len());
-        let mut rest = &self.0[..];
-        while let Some((&len @ 1.., tail)) = rest.split_first() {
-            let (label, tail) = tail.split_at(len.into());
-            for &byte in label {
-                match byte {
-                    b'.' | b'\\' | b'"' => text.extend(['\\', byte.into()]),
-                    b'!'..=b'~' => text.push(byte.into()),
-                    _ => _ = write!(text, "\\{byte:03}"),
-                }
-            }
-            text.push('.');
-            rest = tail;
-        }
-        if text.is_empty() {
-            text.push('.');
-        }
-        text
     }
 }
 
@@ -189,15 +146,13 @@ impl QuestionRef<'_> {
     /// Whether this is the same question, ignoring the case of the name.
     pub fn is(self, question: &Question) -> bool {
         // Length bytes are at most 63, below the letters, so case folding leaves them alone.
-        let name = &question.name.0[..];
+        let name = question.name.wire();
         self.qtype == question.qtype && (self.name == name || self.name.eq_ignore_ascii_case(name))
     }
 
     /// Copies the question out of its packet, with its name in lower case.
     pub fn to_owned(self) -> Question {
-        let mut name = SmallVec::from_slice(self.name);
-        name.make_ascii_lowercase();
-        Question { name: Name(name), qtype: self.qtype }
+        Question { name: Name::from_wire(self.name), qtype: self.qtype }
     }
 }
 
@@ -208,8 +163,8 @@ pub struct Message<'a> {
     pub data: Captured<'a>,
 }
 
-/// Whether a reply reports success, and whether it is complete.
-#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+/// All that is kept of every reply: whether it reports success, is complete and has an answer.
+#[derive(Clone, Copy, Debug, Default, Eq, PartialEq)]
 pub struct ReplyStatus {
     /// The reply code. It is `None` if the header's flags were not captured or not sent.
     pub rcode: Option<Rcode>,
@@ -218,6 +173,40 @@ pub struct ReplyStatus {
     /// Whether it lacks a whole header, or has records that cannot be followed although neither the
     /// server nor the capture cut it.
     pub malformed: bool,
+    /// Its length in bytes.
+    pub size: u16,
+    /// Whether it has what was asked for. An alias that leads nowhere does not count.
+    pub has_data: bool,
+    /// The first address among its answers.
+    pub address: Option<IpAddr>,
+    /// For how many seconds it may be cached, by its answers or by the SOA record of a denial.
+    pub ttl: Option<u32>,
+    /// How many labels the name of that SOA record has. The name is the zone which the denial came
+    /// from, and is a parent of the name that was asked for.
+    pub zone_labels: Option<u8>,
+    /// The code of its Extended DNS Error (RFC 8914).
+    pub extended_error: Option<u16>,
+}
+
+/// The fields of one record, in the bytes of its message.
+struct RawRecord<'a> {
+    /// The offset of its name.
+    name_at: usize,
+    is_answer: bool,
+    rtype: u16,
+    class: u16,
+    ttl: u32,
+    data: &'a [u8],
+}
+
+impl RawRecord<'_> {
+    fn address(&self) -> Option<IpAddr> {
+        match Qtype(self.rtype) {
+            Qtype::A => <[u8; 4]>::try_from(self.data).ok().map(Into::into),
+            Qtype::AAAA => <[u8; 16]>::try_from(self.data).ok().map(Into::into),
+            _ => None,
+        }
+    }
 }
 
 /// One record of a reply's answer section.
@@ -247,7 +236,7 @@ impl<'a> Message<'a> {
     pub fn may_lack_question(self) -> bool {
         self.data.missing > 0
             || (u16_at(self.data.bytes, QUESTION_COUNT_AT) == Some(0)
-                && self.upper_rcode().is_some())
+                && self.each_record(|_| {}).is_some())
     }
 
     /// The first question, if there is one and it is whole.
@@ -266,36 +255,85 @@ impl<'a> Message<'a> {
     }
 
     pub fn status(self) -> ReplyStatus {
-        let flags = u16_at(self.data.bytes, FLAGS_AT);
-        let truncated = flags.is_some_and(|flags| flags & 0x0200 != 0);
-        let upper = self.upper_rcode();
-        ReplyStatus {
-            rcode: flags.map(|flags| Rcode(upper.unwrap_or(0) << 4 | flags & 0xf)),
-            truncated,
-            // A server may cut a truncated reply anywhere, and so may a capture.
-            malformed: self.data.wire_len() < HEADER_LEN
-                || (upper.is_none() && !truncated && self.data.missing == 0),
+        let bytes = self.data.bytes;
+        let flags = u16_at(bytes, FLAGS_AT);
+        let mut status = ReplyStatus {
+            truncated: flags.is_some_and(|flags| flags & 0x0200 != 0),
+            size: self.data.wire_len().try_into().unwrap_or(u16::MAX),
+            ..ReplyStatus::default()
+        };
+        let mut upper_rcode = 0;
+        let is_whole = self.each_record(|record| match record.rtype {
+            rtype if record.is_answer => {
+                let is_asked_for = || self.question().is_some_and(|it| it.qtype.0 == rtype);
+                status.has_data |= !DETOURS.contains(&rtype) || is_asked_for();
+                status.address = status.address.or_else(|| record.address());
+                status.ttl = Some(record.ttl.min(status.ttl.unwrap_or(u32::MAX)));
+            }
+            // After an alias, the zone is that of another name than the one that was asked for.
+            SOA if status.ttl.is_none() => {
+                let minimum = record.data.last_chunk().map(|it| u32::from_be_bytes(*it));
+                status.ttl = minimum.map(|minimum| minimum.min(record.ttl));
+                status.zone_labels = count_labels(bytes, record.name_at);
+            }
+            OPT => {
+                // An OPT record has the upper bits of the reply code in the first byte of its TTL.
+                upper_rcode = (record.ttl >> 24) as u16;
+                status.extended_error = extended_error(record.data);
+            }
+            _ => {}
+        });
+        status.rcode = flags.map(|flags| Rcode(upper_rcode << 4 | flags & 0xf));
+        // A server may cut a truncated reply anywhere, and so may a capture.
+        status.malformed = self.data.wire_len() < HEADER_LEN
+            || (is_whole.is_none() && !status.truncated && self.data.missing == 0);
+        if is_whole.is_none() && self.data.missing > 0 {
+            status.has_data |= u16_at(bytes, ANSWER_COUNT_AT).is_some_and(|count| count > 0);
         }
+        status
     }
 
-    /// Walks over all records, and returns the upper bits of the reply code from the OPT record, or
-    /// zero if there is none. Returns `None` if the records do not fit the message.
-    fn upper_rcode(self) -> Option<u16> {
-        let bytes = self.data.bytes;
-        let mut at = self.after_questions()?;
-        let mut upper = 0;
-        let count = |at| u16_at(bytes, at).map(u32::from);
-        let records =
-            count(ANSWER_COUNT_AT)? + count(AUTHORITY_COUNT_AT)? + count(ADDITIONAL_COUNT_AT)?;
-        for _ in 0..records {
-            at = skip_name(bytes, at)?;
-            if u16_at(bytes, at)? == OPT {
-                // An OPT record has the bits in the first byte of its TTL field.
-                upper = u16_at(bytes, at + TTL_AT)? >> 8;
-            }
-            at += RECORD_FIELDS_LEN + usize::from(u16_at(bytes, at + DATA_LEN_AT)?);
+    /// The largest UDP reply that this query says its client takes, unless that cannot be read.
+    pub fn offered_size(self) -> Option<u16> {
+        let mut size = PLAIN_SIZE;
+        if u16_at(self.data.bytes, ADDITIONAL_COUNT_AT)? > 0 {
+            // An OPT record has the size in place of a class.
+            self.each_record(|record| {
+                size = if record.rtype == OPT { record.class.max(PLAIN_SIZE) } else { size };
+            })?;
         }
-        (at <= bytes.len()).then_some(upper)
+        Some(size)
+    }
+
+    /// Hands each record to `take`, and returns `None` if they do not all fit the message.
+    fn each_record(self, mut take: impl FnMut(RawRecord<'a>)) -> Option<()> {
+        let bytes = self.data.bytes;
+        let mut at = self.after_questions().filter(|&at| at <= bytes.len())?;
+        let count = |at| u16_at(bytes, at).map(u32::from);
+        let answers = count(ANSWER_COUNT_AT)?;
+        for index in 0..answers + count(AUTHORITY_COUNT_AT)? + count(ADDITIONAL_COUNT_AT)? {
+            let fields_at = skip_name(bytes, at)?;
+            let (fields, rest) =
+                bytes.get(fields_at..)?.split_first_chunk::<RECORD_FIELDS_LEN>()?;
+            let data = rest.get(..u16_at(fields, DATA_LEN_AT)?.into())?;
+            take(RawRecord {
+                name_at: at,
+                is_answer: index < answers,
+                rtype: u16_at(fields, 0)?,
+                class: u16_at(fields, CLASS_AT)?,
+                ttl: u32_at(fields, TTL_AT)?,
+                data,
+            });
+            at = fields_at + RECORD_FIELDS_LEN + data.len();
+        }
+        Some(())
+    }
+
+    /// Every address among the answers.
+    pub fn addresses(self) -> Vec<IpAddr> {
+        let mut all = Vec::new();
+        self.each_record(|record| all.extend(record.address().filter(|_| record.is_answer)));
+        all
     }
 
     /// The offset at which the question section ends. Each question is a name, a type and a class.
@@ -344,6 +382,31 @@ impl<'a> Message<'a> {
     }
 }
 
+/// Counts the labels of the name that starts at `at`, following its compression pointers.
+fn count_labels(bytes: &[u8], mut at: usize) -> Option<u8> {
+    let mut labels = 0;
+    // Pointers can go round in a circle, so only as many steps are taken as a name can need.
+    for _ in 0..MAX_NAME_LEN {
+        match *bytes.get(at)? {
+            0 => return Some(labels),
+            len @ 1..64 => {
+                labels += 1;
+                at += 1 + usize::from(len);
+            }
+            _ => at = usize::from(u16_at(bytes, at)? & 0x3fff),
+        }
+    }
+    None
+}
+
+/// Finds the code of an Extended DNS Error among the `options` of an OPT record.
+fn extended_error(mut options: &[u8]) -> Option<u16> {
+    while u16_at(options, 0)? != EXTENDED_ERROR {
+        options = options.get(4 + usize::from(u16_at(options, 2)?)..)?;
+    }
+    u16_at(options, 4)
+}
+
 /// Returns the offset just past the name that starts at `at`, or `None` if the name is invalid.
 fn skip_name(bytes: &[u8], mut at: usize) -> Option<usize> {
     loop {
@@ -390,9 +453,43 @@ mod tests {
         }
         let mut truncated = reply[..reply.len() - 3].to_vec();
         truncated[2] |= 0x02;
-        let expected =
-            ReplyStatus { rcode: Some(Rcode::NOERROR), truncated: true, malformed: false };
-        assert_eq!(message(&truncated).status(), expected);
+        let status = message(&truncated).status();
+        assert_eq!(status.rcode, Some(Rcode::NOERROR));
+        assert!(status.truncated && !status.malformed);
+    }
+
+    #[test]
+    fn a_reply_has_data_only_if_its_aliases_lead_to_some() {
+        let query = build::query(1, "db.shop", 1);
+        let status = message(&build::reply(&query, 0)).status();
+        assert!(status.has_data);
+        assert_eq!((status.address, status.ttl), (Some([192, 0, 2, 1].into()), Some(30)));
+        let mut alias = build::empty_reply(&query);
+        assert!(!message(&alias).status().has_data);
+        alias[7] = 1;
+        alias.extend([0xc0, 12, 0, 5, 0, 1, 0, 0, 0, 9, 0, 2, 0xc0, 15]);
+        assert!(!message(&alias).status().has_data);
+    }
+
+    #[test]
+    fn a_denial_tells_its_zone_and_how_long_it_holds() {
+        let query = build::query(1, "db.shop.svc.cluster.local", 1);
+        for labels in [0, 2] {
+            let status = message(&build::denial(&query, labels)).status();
+            assert_eq!((status.zone_labels, status.ttl), (Some(labels), Some(5)));
+        }
+    }
+
+    #[test]
+    fn edns_offers_a_size_and_carries_an_extended_error() {
+        let mut bytes = build::query(1, "db.shop", 1);
+        assert_eq!(message(&bytes).offered_size(), Some(512));
+        bytes[11] = 1;
+        assert_eq!(message(&bytes).offered_size(), None);
+        // The record has an empty option of another kind before the error.
+        bytes.extend([0, 0, 41, 4, 208, 0, 0, 0, 0, 0, 10, 0, 3, 0, 0, 0, 15, 0, 2, 0, 22]);
+        assert_eq!(message(&bytes).offered_size(), Some(1232));
+        assert_eq!(message(&bytes).status().extended_error, Some(22));
     }
 
     #[test]

@@ -5,6 +5,7 @@
 pub mod dns;
 pub mod fragments;
 pub mod link;
+mod name;
 pub mod packet;
 pub mod stream;
 

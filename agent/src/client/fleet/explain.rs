@@ -1,12 +1,12 @@
-//! Gathers the answer of `explain`: one pod's DNS path hop by hop, the cause, and the next step.
+//! Gathers the answer of `explain`: one pod's failing names, its paths hop by hop, and the causes.
 
 use std::{cmp::Reverse, collections::BTreeSet, time::Duration};
 
 use anyhow::Result;
 use whydns_core::{
-    diagnose::ReportedFinding,
+    diagnose::{Kind, ReportedFinding, causes::dropped_on_node::Dropper},
     health::Health,
-    history::{Arrivals, Claim, PathCount, PodPath, ReportRequest},
+    history::{Arrivals, Claim, MissedName, PathCount, PodPath, ReportRequest, ResolvConfReport},
     record::Query,
 };
 
@@ -21,9 +21,12 @@ use super::{
     survey::Survey,
     traffic,
 };
-use crate::protocol::answers::{
-    CloudVerdict, Coverage, Explanation, FleetFinding, Percentiles, PodRoute, RouteHops,
-    TrafficSeen, Witness,
+use crate::protocol::{
+    answers::{
+        CloudVerdict, Coverage, Explanation, FleetFinding, Percentiles, PodRoute, PolicyDenial,
+        RouteHops, TrafficSeen, Witness,
+    },
+    audit::Item,
 };
 
 /// The evidence about one pod. The cloud's rules can be added to it before it becomes an answer.
@@ -33,6 +36,10 @@ pub struct PodInquiry {
     coverage: Coverage,
     traffic: TrafficSeen,
     saw_everything: bool,
+    pub configuration: Vec<Item>,
+    policies: Vec<PolicyDenial>,
+    pub resolv_conf: Option<ResolvConfReport>,
+    pub lookups: Option<Vec<MissedName>>,
     pub paths: Vec<PodRoute>,
     pub findings: Vec<Merged>,
     pub samples: Vec<Query>,
@@ -45,9 +52,11 @@ impl PodInquiry {
         fleet: &impl Fleet,
         node: String,
         (namespace, name): (&str, &str),
+        host_network: bool,
         since: Duration,
     ) -> Result<Self> {
-        let request = ReportRequest { since, pod: Some((namespace.into(), name.into())) };
+        let pod = Some((namespace.into(), name.into()));
+        let request = ReportRequest { since, pod, host_network };
         let mut survey = Survey::take(fleet, vec![node.clone()], &request).await?;
         // These four are about the pod's own node, so they come before any other node is asked.
         let coverage = coverage::of(&survey, 1, &[], since);
@@ -55,7 +64,7 @@ impl PodInquiry {
         let node_saw_everything = survey.saw_everything();
         let mut findings = merge(survey.findings(), &NodeGroups::new());
 
-        let of_all_pods = ReportRequest { since, pod: None };
+        let of_all_pods = ReportRequest::of_node(since);
         include_backends(fleet, &mut survey, &of_all_pods).await?;
         corroborate(fleet, &survey, &mut findings).await;
         slowness::locate(&survey, &mut findings);
@@ -77,18 +86,43 @@ impl PodInquiry {
         let ended_out_of_sight =
             |path: &PodPath| path.hops.counts.asked <= path.hops.counts.unknown;
         let saw_no_end = !pod_paths.is_empty() && pod_paths.iter().all(ended_out_of_sight);
+        let lookups = report.and_then(|report| report.lookups.clone());
+        // An agent from before lookups also cannot report the node's own queries.
+        let saw_no_end = saw_no_end || (host_network && lookups.is_none());
         let counts = pod_paths.iter().map(|path| (node.clone(), count_of(path))).collect();
         Ok(Self {
             traffic: traffic::summarise(&counts, span),
             pod: format!("{namespace}/{name}"),
             coverage,
             saw_everything: node_saw_everything && !saw_no_end,
+            configuration: Vec::new(),
+            policies: Vec::new(),
+            resolv_conf: report.and_then(|report| report.resolv_conf.clone()),
+            lookups,
             paths,
             findings,
             samples: report.map(|report| report.samples.clone()).unwrap_or_default(),
             cloud: None,
             node,
         })
+    }
+
+    /// Takes in the NetworkPolicies that keep the pod from its nameserver, and gives each to the
+    /// findings that it can explain.
+    pub fn add_policy_denials(&mut self, denials: Vec<PolicyDenial>) {
+        for merged in self.findings.iter_mut().filter(|it| it.lead.ties().is_cluster_dns) {
+            let record = &merged.lead.record;
+            let is_filtered = match record.kind.known() {
+                Some(Kind::PathBlocked | Kind::LostInNetwork | Kind::Unanswered) => true,
+                _ => record.has_reason(Dropper::Netfilter) || record.has_reason(Dropper::Tc),
+            };
+            let covers_it = |denial: &&PolicyDenial| {
+                denial.transports.iter().any(|&it| record.transport == Some(it.into()))
+            };
+            let denial = denials.iter().find(covers_it).filter(|_| is_filtered && record.is_open());
+            merged.policy = denial.cloned();
+        }
+        self.policies = denials;
     }
 
     pub fn into_answer(self) -> Explanation {
@@ -101,6 +135,9 @@ impl PodInquiry {
                 .given_queries(self.traffic.queries),
             traffic: self.traffic,
             coverage: self.coverage,
+            configuration: self.configuration,
+            policies: self.policies,
+            lookups: self.lookups,
             paths: self.paths,
             findings,
             samples: self.samples,

@@ -14,7 +14,7 @@ use whydns_core::{
 };
 
 use super::NodeGroups;
-use crate::protocol::answers::{CloudVerdict, LossCause, PodTrouble};
+use crate::protocol::answers::{CloudVerdict, LossCause, PodTrouble, PolicyDenial};
 
 /// All the evidence for one cause.
 #[derive(Clone, Debug)]
@@ -37,6 +37,7 @@ pub struct Merged {
     pub corroboration: Option<Corroboration>,
     pub outage: Option<DnsOutage>,
     pub cloud: Vec<CloudVerdict>,
+    pub policy: Option<PolicyDenial>,
     /// For a slow backend that its own node saw answering quickly, the 99th percentile there.
     pub quick_at_home: Option<Duration>,
     /// The ID of the merged finding that this one is only a symptom of.
@@ -93,6 +94,7 @@ impl Merged {
             corroboration: None,
             outage: None,
             cloud: Vec::new(),
+            policy: None,
             quick_at_home: None,
             caused_by: None,
             lead,

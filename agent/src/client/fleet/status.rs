@@ -34,7 +34,7 @@ pub(super) async fn gather_with_counts(
     since: Duration,
     prometheus: Option<&Uri>,
 ) -> Result<(Status, NodeCounts)> {
-    let request = ReportRequest { since, pod: None };
+    let request = ReportRequest::of_node(since);
     let mut wanted = Vec::from_iter(fleet.nodes().keys().cloned());
     let mut unscraped = Vec::new();
     if let Some(url) = prometheus {
@@ -72,5 +72,8 @@ pub(super) async fn gather_with_counts(
     let saw_everything = survey.saw_everything() && coverage.nodes_reporting > 0;
     let healthy = Health::judge(findings.iter().any(FleetFinding::is_open_fault), saw_everything);
     let healthy = healthy.given_queries(traffic.queries);
-    Ok((Status { healthy, coverage, traffic, findings, dns_service, dns_pods }, counts))
+    let configuration = Vec::new();
+    let status =
+        Status { healthy, coverage, traffic, findings, dns_service, dns_pods, configuration };
+    Ok((status, counts))
 }

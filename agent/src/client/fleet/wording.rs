@@ -8,7 +8,7 @@ use std::time::Duration;
 use whydns_core::{
     correlate::Direction,
     diagnose::{
-        Confidence, FindingRecord, Kind, Words,
+        Confidence, FindingRecord, Kind, MAX_NAMES, Words,
         causes::{
             dropped_on_node::Dropper, resolver_unavailable::Unavailability,
             slow_resolver::Bottleneck,
@@ -35,6 +35,11 @@ impl Merged {
             affected: self.affected.clone(),
             ..self.lead.record.clone()
         };
+        for name in self.others.iter().flat_map(|other| &other.record.names) {
+            if record.names.len() < MAX_NAMES && !record.names.contains(name) {
+                record.names.push(name.clone());
+            }
+        }
         let mut words = self.lead.words_as(self.caused_by.is_some());
         if let Some(corroboration) = &self.corroboration {
             corroboration.revise(&mut record, &mut words);
@@ -44,6 +49,11 @@ impl Merged {
         }
         if let Some(outage) = &self.outage {
             words = outage.words();
+        }
+        if let Some(denial) = &self.policy {
+            words.seen += &format!(". {}", denial.message);
+            words.guess = None;
+            words.next_step.clone_from(&denial.next_step);
         }
         for verdict in &self.cloud {
             revise_by_cloud(verdict, &mut record, &mut words);

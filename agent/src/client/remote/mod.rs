@@ -55,7 +55,7 @@ impl ClusterOptions {
 
 /// The error for something that RBAC does not let the operator do. It holds a phrase for that act.
 #[derive(Debug)]
-pub struct Forbidden(String);
+pub struct Forbidden(pub String);
 
 impl std::fmt::Display for Forbidden {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
@@ -177,22 +177,14 @@ impl ApiServer {
         }
     }
 
-    /// The node that a pod runs on.
-    pub async fn node_of(&self, namespace: &str, name: &str) -> Result<String> {
+    /// A pod, and the node that it runs on.
+    pub async fn locate(&self, namespace: &str, name: &str) -> Result<(Pod, String)> {
         let pods = Api::<Pod>::namespaced(self.client.clone(), namespace);
         let pod = ask(&format!("get pods in {namespace}"), pods.get_opt(name)).await?;
         let pod = pod.with_context(|| format!("there is no pod {namespace}/{name}"))?;
-        let spec = pod.spec.as_ref().context("the pod has no spec")?;
-        let node = spec
-            .node_name
-            .clone()
-            .with_context(|| format!("{namespace}/{name} is not on a node yet"))?;
-        ensure!(
-            spec.host_network != Some(true),
-            "{namespace}/{name} uses hostNetwork, so its queries are its node's own: use `whydns trace --node {}`",
-            quoted(&node)
-        );
-        Ok(node)
+        let node = pod.spec.as_ref().and_then(|spec| spec.node_name.clone());
+        let node = node.with_context(|| format!("{namespace}/{name} is not on a node yet"))?;
+        Ok((pod, node))
     }
 
     /// Asks Kubernetes for a token that `agent` and the other agents of its release accept.

@@ -1,6 +1,7 @@
 //! Gathers `check`'s audit on the node itself: what is set up there, and what whydns can see.
 
 mod hostname;
+mod resolv_confs;
 
 use std::{collections::BTreeMap, net::IpAddr};
 
@@ -19,7 +20,7 @@ use whydns_core::{
 use crate::{
     daemon::{
         capture::{Capture, Control, now},
-        node::{counters, ethtool},
+        node::{counters, ethtool, resolv},
     },
     protocol::audit::{Audit, Grade, Item, UplinkCounters},
 };
@@ -48,7 +49,7 @@ pub async fn audit(control: &Control) -> Result<Audit> {
     });
     findings.extend(misconfigured);
 
-    let checks = vec![
+    let mut checks = vec![
         kubernetes(&facts),
         cluster_dns(&facts),
         pods,
@@ -60,6 +61,7 @@ pub async fn audit(control: &Control) -> Result<Audit> {
         conntrack(&facts),
         allowances(&uplink_counters),
     ];
+    checks.extend(resolv_confs::audit(&facts, &resolv::read("/etc/resolv.conf")));
     let fault_is_open = checks.iter().any(|item| item.status == Grade::Fault)
         || findings.iter().any(FindingRecord::is_fault);
     let saw_everything = !blind_spots.iter().any(BlindSpot::hides_outcomes);

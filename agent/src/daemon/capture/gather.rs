@@ -110,8 +110,11 @@ impl Capture {
                     .as_ref()
                     .and_then(|namespace| pod::inspect(namespace, &settings.ports))
             {
-                inside.nameservers =
-                    inside.nameservers.or(pod.inside.take().and_then(|old| old.nameservers));
+                if let Some(old) = pod.inside.take().filter(|_| inside.nameservers.is_none()) {
+                    inside.nameservers = old.nameservers;
+                    inside.resolv_conf = old.resolv_conf;
+                    inside.has_musl = old.has_musl;
+                }
                 pod.inside = Some(inside);
             }
         }

@@ -4,14 +4,14 @@ use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 use whydns_core::facts::PodIdentity;
 
-use crate::protocol::dns_service::addresses;
+use crate::protocol::{dns_service::addresses, kubernetes::is_on_host_network};
 
 /// Returns the UID that a pod's cgroup is named after, and the pod's identity. A pod on the host's
 /// network gives `None`.
 pub fn identity(pod: &Pod) -> Option<(String, PodIdentity)> {
     let spec = pod.spec.as_ref()?;
     let uid = pod.uid()?;
-    if spec.host_network == Some(true) {
+    if is_on_host_network(pod) {
         return None;
     }
     let reported =

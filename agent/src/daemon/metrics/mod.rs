@@ -7,7 +7,7 @@ use std::{collections::BTreeMap, fmt, net::IpAddr, sync::Arc, time::Duration};
 use foldhash::{HashMap, HashSet};
 use whydns_core::{
     correlate::Journey,
-    diagnose::{Asker, Judged, Leg, Outcome, Verdict},
+    diagnose::{Asker, Judged, Leg, Lookup, LookupOutcome, Outcome, Verdict},
     facts::Facts,
     time::Time,
     wire::{
@@ -93,10 +93,12 @@ impl Latency {
 }
 
 type QueryLabels = (Leg, Capped<Arc<str>>, Outcome);
+type LookupLabels = (Capped<Arc<str>>, LookupOutcome, Option<&'static str>);
 
 #[derive(Clone, Debug, Default)]
 pub struct Metrics {
     queries: HashMap<QueryLabels, u64>,
+    lookups: HashMap<LookupLabels, u64>,
     replies: HashMap<(Leg, &'static str, &'static str), u64>,
     latency: BTreeMap<Leg, Latency>,
     backend_latency: HashMap<(Leg, Capped<IpAddr>), Latency>,
@@ -109,13 +111,7 @@ pub struct Metrics {
 impl Metrics {
     pub fn query(&mut self, judged: &Judged<'_>, facts: &Facts) {
         let Judged { journey, leg, backend, outcome } = *judged;
-        let identity = Asker::of(journey).identity(facts);
-        let namespace = Capped::admit(
-            identity.map(|it| &it.namespace),
-            &mut self.namespaces,
-            MAX_NAMESPACES,
-            journey.sent,
-        );
+        let namespace = self.admit_namespace(Asker::of(journey), journey.sent, facts);
         *self.queries.entry((leg, namespace, outcome)).or_default() += 1;
 
         let backend = self.admit_backend(backend, journey, facts);
@@ -135,6 +131,17 @@ impl Metrics {
             self.latency.entry(leg).or_default().add(&BUCKETS, seconds);
             self.backend_latency.entry((leg, backend)).or_default().add(&BACKEND_BUCKETS, seconds);
         }
+    }
+
+    pub fn lookup(&mut self, lookup: &Lookup<'_>, facts: &Facts) {
+        let namespace = self.admit_namespace(lookup.asker, lookup.deciding.sent, facts);
+        let labels = (namespace, lookup.end.outcome(), lookup.end.cause());
+        *self.lookups.entry(labels).or_default() += 1;
+    }
+
+    fn admit_namespace(&mut self, asker: Asker, now: Time, facts: &Facts) -> Capped<Arc<str>> {
+        let namespace = asker.identity(facts).map(|it| &it.namespace);
+        Capped::admit(namespace, &mut self.namespaces, MAX_NAMESPACES, now)
     }
 
     /// Times a reply that came after its query's timeout. Without these, a backend would look the
@@ -177,6 +184,7 @@ impl Metrics {
             .retain(|&ip, last| now <= *last + KEEP || facts.cluster.backend(ip).is_some());
         if self.namespaces.len() + self.backends.len() < before {
             self.queries.retain(|(_, namespace, ..), _| namespace.is_in(&self.namespaces));
+            self.lookups.retain(|(namespace, ..), _| namespace.is_in(&self.namespaces));
             self.paths.retain(|(_, backend, ..), _| backend.is_in(&self.backends));
             self.backend_latency.retain(|(_, backend), _| backend.is_in(&self.backends));
         }

@@ -152,6 +152,14 @@ impl Collector for Scrape {
         )?;
         family(
             encoder,
+            ("lookups", "What applications asked for, by how it ended.", Counter),
+            ["namespace", "outcome", "cause"],
+            counts.lookups.iter().map(|((namespace, outcome, cause), &count)| {
+                ([namespace.label(), outcome.to_string(), cause.unwrap_or_default().into()], count)
+            }),
+        )?;
+        family(
+            encoder,
             ("replies", "DNS replies, by type asked and reply code.", Counter),
             ["leg", "qtype", "rcode"],
             counts.replies.iter().map(|(&(leg, qtype, rcode), &count)| {

@@ -1,6 +1,7 @@
 //! Looks inside a pod for its resolv.conf, its listeners, its routes and its UID.
 
 use std::{
+    env::consts::ARCH,
     fs::{self, File},
     io::{BufRead, BufReader, Read},
     os::{fd::AsRawFd, unix::fs::MetadataExt},
@@ -9,14 +10,14 @@ use std::{
 use nix::fcntl::{OFlag, OpenHow, ResolveFlag, openat2};
 use whydns_core::facts::Inside;
 
-use super::{namespaces::Namespace, resolv};
+use super::namespaces::Namespace;
 
 /// The most bytes that are read of a pod's resolv.conf.
 const MAX_RESOLV_CONF: u64 = 64 << 10;
 /// The most lines that are read of a table in `/proc/net`, which a pod can make very long.
 const MAX_ROWS: usize = 4096;
 
-/// Reads a pod's nameservers, whether it has routes, and whether it listens on one of `ports`.
+/// Reads a pod's resolv.conf, whether it has routes, and whether it listens on one of `ports`.
 /// Returns `None` if its namespace cannot be entered.
 pub fn inspect(namespace: &Namespace, ports: &[u16]) -> Option<Inside> {
     let any_row = |table: &str, test: &dyn Fn(&[&str]) -> bool| {
@@ -47,26 +48,24 @@ pub fn inspect(namespace: &Namespace, ports: &[u16]) -> Option<Inside> {
     });
     let mut inside = network.ok()?;
     for file in own_resolv_confs(namespace) {
-        let all = inside.nameservers.get_or_insert_default();
-        for ip in resolv::nameservers(&file.text) {
-            if !all.contains(&ip) {
-                all.push(ip);
-            }
-        }
+        inside.add_resolv_conf(&file.text);
+        inside.has_musl |= file.has_musl;
     }
     Some(inside)
 }
 
 /// The resolv.conf of one process.
-struct ResolvConf {
+struct ProcessFile {
     text: String,
     /// Whether it is the node's very file. What a pod is given is always a copy.
     is_the_nodes: bool,
+    /// Whether the process's image has musl.
+    has_musl: bool,
 }
 
 /// The resolv.conf of each process that belongs to the pod. An operator's `nsenter -n` shell is in
 /// the pod's network too, but it is not in the pod's cgroup, and it still has the node's file.
-fn own_resolv_confs(namespace: &Namespace) -> Vec<ResolvConf> {
+fn own_resolv_confs(namespace: &Namespace) -> Vec<ProcessFile> {
     let pod = uid(namespace);
     let members = namespace.processes().filter(|&pid| pod.is_none() || uid_of(pid) == pod);
     let mut files: Vec<_> = members.filter_map(resolv_conf).collect();
@@ -78,7 +77,7 @@ fn own_resolv_confs(namespace: &Namespace) -> Vec<ResolvConf> {
 
 /// Reads the resolv.conf of a process. The pod controls this path, so it is not allowed to lead out
 /// of the pod's root, or to a device or a pipe.
-fn resolv_conf(pid: u32) -> Option<ResolvConf> {
+fn resolv_conf(pid: u32) -> Option<ProcessFile> {
     let root = File::open(format!("/proc/{pid}/root")).ok()?;
     let how = OpenHow::new()
         .flags(OFlag::O_PATH | OFlag::O_CLOEXEC)
@@ -96,7 +95,10 @@ fn resolv_conf(pid: u32) -> Option<ResolvConf> {
         .ok()?;
     let is_the_nodes = fs::metadata("/etc/resolv.conf")
         .is_ok_and(|nodes| (nodes.dev(), nodes.ino()) == (metadata.dev(), metadata.ino()));
-    Some(ResolvConf { text: String::from_utf8_lossy(&bytes).into_owned(), is_the_nodes })
+    // An image that has glibc's ld.so.conf has musl only as a package, and few programs use it.
+    let has = |path: String| openat2(&root, path.as_str(), how).is_ok();
+    let has_musl = has(format!("lib/ld-musl-{ARCH}.so.1")) && !has("etc/ld.so.conf".into());
+    Some(ProcessFile { text: String::from_utf8_lossy(&bytes).into_owned(), is_the_nodes, has_musl })
 }
 
 /// Finds the Kubernetes UID of the pod whose processes are in `namespace`.

@@ -7,7 +7,11 @@ use futures_util::stream;
 use http_body_util::{BodyExt, StreamBody};
 use hyper::{StatusCode, body::Frame, header::HeaderValue};
 use tokio::net::TcpListener;
-use whydns_core::{engine::Engine, facts::Contact, history::History};
+use whydns_core::{
+    engine::Engine,
+    facts::Contact,
+    history::{History, ReportRequest},
+};
 
 use super::{
     auth::Gate,
@@ -82,7 +86,11 @@ impl Readers {
         let json = match request.uri().path() {
             api::TRACE => return self.trace(api::parameters(query)?, is_first_release).await,
             api::REPORT => {
-                let request = api::parameters(query)?;
+                let request: ReportRequest = api::parameters(query)?;
+                // A pod that has never sent a query has not had its resolv.conf read.
+                if request.pod.is_some() {
+                    self.control.ask(|capture| capture.refresh()).await?;
+                }
                 let mut report = self
                     .ask_history(move |history, engine| {
                         history.report(&request, engine.now(), engine)
@@ -149,6 +157,7 @@ impl Readers {
 fn stream_from(reader: Reader, offset: u64) -> Result<Response> {
     let response = hyper::Response::builder()
         .header(api::SESSION_HEADER, &reader.id)
+        .header(api::LOOKUPS_HEADER, "true")
         .header("content-type", "application/x-ndjson");
     let lines = stream::unfold((reader, offset), async |(reader, offset)| {
         let lines = reader.backlog.read(offset).await?;

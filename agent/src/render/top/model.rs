@@ -100,7 +100,7 @@ impl Model {
                 }
                 self.gap = Some((second, gap.message));
             }
-            Record::Summary(_) | Record::Unknown(_) => {}
+            Record::Lookup(_) | Record::Summary(_) | Record::Unknown(_) => {}
         }
     }
 

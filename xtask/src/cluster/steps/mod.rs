@@ -6,6 +6,7 @@ mod cloud;
 mod faults;
 mod fleet;
 mod healthy;
+mod lookups;
 mod monitoring;
 mod operations;
 mod versions;
@@ -88,9 +89,16 @@ fn all() -> Vec<ClusterTest> {
         })
     };
     let shared = [healthy::ALL, faults::ALL].concat();
-    let last =
-        [fleet::ALL, cloud::ALL, monitoring::ALL, access::ALL, versions::ALL, operations::ALL]
-            .concat();
+    let last = [
+        fleet::ALL,
+        lookups::ALL,
+        cloud::ALL,
+        monitoring::ALL,
+        access::ALL,
+        versions::ALL,
+        operations::ALL,
+    ]
+    .concat();
     in_mode("iptables", shared.clone())
         .chain(in_mode("nftables", shared))
         .chain(in_mode("iptables", last))
@@ -122,10 +130,11 @@ fn scrape(node: &Host) -> String {
     node.stdout_of("curl --silent 127.0.0.1:9653/metrics")
 }
 
-/// Says whether the agent on `node` has seen a query fail, or has missed the endpoints or the API server.
+/// Says whether the agent on `node` has seen a query or a lookup fail, or has missed the endpoints or
+/// the API server.
 fn has_fault(node: &Host) -> bool {
     let text = scrape(node);
-    ["api_unreachable", "no_endpoints"].iter().any(|reason| text.contains(reason))
+    ["api_unreachable", "no_endpoints", "lookup_failed"].iter().any(|reason| text.contains(reason))
         || text.lines().any(|line| {
             line.starts_with("whydns_queries_total") && !line.contains("verdict=\"ok\"")
         })

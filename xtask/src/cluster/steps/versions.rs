@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use super::steps;
 use crate::{
-    cluster::{Cluster, FAMILY, plane, released_folder},
+    cluster::{Cluster, plane, released_folder},
     lab::{
         wait_until,
         whydns::{Trace, answer_of, assert_fits, binary_path},
@@ -34,18 +34,12 @@ fn the_released_command_gets_the_same_answers_from_todays_agents(cluster: &Clust
     }
 
     // The released command fails on a kind that it does not know, so it must never be sent one.
-    let client = cluster.client("unseen");
-    cluster
-        .near
-        .ip(&format!("link add lost0 up type dummy; route add {} dev lost0", FAMILY.subnet(2)));
-    let is_understood = || {
-        assert_eq!(client.ask(cluster.service, 20), 0);
-        cluster.await_answer("status", json!({"findings": [{"kind": "unanswered"}]}));
-        let (_, answer) = answer_of(&mut whydns(cluster, &binaries()[0], "status -o json"));
-        let finding = json!({"kind": "blind_spot", "reason": "no_visibility"});
-        assert_fits(&answer, json!({"nodes_reporting": 2, "findings": [finding]}));
-    };
-    with_cleanup(is_understood, || cluster.near.ip("link del lost0"));
+    let client = cluster.client("careless");
+    (0..3).for_each(|_| assert!(!cluster.resolves(&client, "gone")));
+    cluster.await_answer("status", json!({"findings": [{"kind": "lookup_failed"}]}));
+    let (_, answer) = answer_of(&mut whydns(cluster, &binaries()[0], "status -o json"));
+    let finding = json!({"kind": "blind_spot", "reason": "no_such_name"});
+    assert_fits(&answer, json!({"nodes_reporting": 2, "findings": [finding]}));
 }
 
 fn todays_command_gets_the_same_answers_from_released_agents_and_helm_upgrades_them(

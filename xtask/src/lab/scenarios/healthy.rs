@@ -17,7 +17,7 @@ use crate::lab::{
     Lab,
     clients::{bind, exchange, query, resolv_conf},
     network::Family,
-    servers::{self, BIG, DB, DB_ADDRESS, EXTERNAL, framed, read_message, reply_to},
+    servers::{self, BIG, DB, DB_ADDRESS, EXTERNAL, answer_to, framed, read_message, reply_to},
     wait_until,
     whydns::assert_fits,
 };
@@ -148,11 +148,11 @@ fn truncation_and_a_retry_over_tcp_raise_nothing(lab: &Lab) {
 fn tcp_segments_of_any_shape_are_reassembled(lab: &Lab) {
     let server = lab.far.pod();
     server.serve_tcp(server.ip, |query| {
-        let mut reply = reply_to(query);
+        let mut reply = answer_to(query);
         if query[1] % 10 == 0 {
             // One NULL record makes the message as long as it can be.
             let len = 65535 - reply.len() - 12;
-            reply[7] = 1;
+            reply[7] = 2;
             reply.extend([0xc0, 12, 0, 10, 0, 1, 0, 0, 0, 1, (len >> 8) as u8, len as u8]);
             reply.resize(65535, 0xab);
         }

@@ -5,6 +5,7 @@ mod alerts;
 mod captures;
 mod churn;
 mod commands;
+mod contrast;
 mod crashes;
 mod drops;
 mod endings;
@@ -13,6 +14,7 @@ mod floods;
 mod forgery;
 mod healthy;
 mod incidents;
+mod lookups;
 mod metrics;
 mod neighbours;
 mod noise;
@@ -103,6 +105,8 @@ pub fn all() -> Vec<LabTest> {
         drops::ALL,
         paths::ALL,
         resolvers::ALL,
+        lookups::ALL,
+        contrast::ALL,
         healthy::ALL,
         topologies::ALL,
         commands::ALL,

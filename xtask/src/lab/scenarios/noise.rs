@@ -6,8 +6,7 @@ use serde_json::json;
 
 use super::{containing, scenarios};
 use crate::lab::{
-    Lab,
-    clients::{self, exchange},
+    Lab, clients,
     noise::{Hush, NoisyLab, PUBLIC_RESOLVER},
     servers::{DB, DEAD, TARDY, reply_to},
     wait_until,
@@ -97,12 +96,15 @@ fn an_operators_shell_is_no_part_of_a_pod(lab: &Lab) {
 
 fn replies_of_every_size_around_the_mtu_are_whole(lab: &Lab) {
     const UDP_HEADER: u16 = 8;
+    /// An EDNS record that offers to take 8 KiB.
+    const OFFER: [u8; 11] = [0, 0, 41, 32, 0, 0, 0, 0, 0, 0, 0];
     let server = lab.far.pod();
     // Each reply is as long as its query's ID says, by way of one record of type NULL.
     server.serve(server.ip, |query| {
         let size = usize::from(u16::from_be_bytes([query[0], query[1]]));
-        let mut reply = reply_to(query);
+        let mut reply = reply_to(query.strip_suffix(&OFFER)?);
         reply[7] = 1;
+        reply[11] = 0;
         reply.extend([0xc0, 12, 0, 10, 0, 1, 0, 0, 0, 30]);
         reply.extend(((size - reply.len() - 2) as u16).to_be_bytes());
         reply.resize(size, 0);
@@ -115,7 +117,12 @@ fn replies_of_every_size_around_the_mtu_are_whole(lab: &Lab) {
         |fragments: u16| fragments * per_fragment - UDP_HEADER - 4..=fragments * per_fragment + 4;
     let sizes: Vec<u16> = (1..=3).flat_map(around).collect();
     let socket = lab.pod.socket(lab.service);
-    assert!(sizes.iter().all(|&size| exchange(&socket, lab.service, size)));
+    for &size in &sizes {
+        let mut query = [&clients::query(size, DB)[..], &OFFER].concat();
+        query[11] = 1;
+        socket.send_to(&query, (lab.service, 53)).unwrap();
+        assert_eq!(socket.recv(&mut [0; 8192]).unwrap(), usize::from(size));
+    }
     trace.healthy(sizes.len());
 }
 

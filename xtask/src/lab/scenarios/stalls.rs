@@ -9,7 +9,7 @@ use nix::{
 use serde_json::json;
 
 use super::scenarios;
-use crate::lab::{Lab, clients, servers::reply_to, whydns::Trace};
+use crate::lab::{Lab, clients, servers::answer_to, whydns::Trace};
 
 scenarios! {
     a_stall_that_overflows_the_ring_blames_no_path: V4, Quiet;
@@ -51,7 +51,10 @@ fn between_query_and_reply(lab: &Lab, interrupt: impl FnOnce()) {
     let sockets = lab.pod.send(lab.service, 3);
     let receive = |()| {
         let mut query = [0; 512];
-        server.recv_from(&mut query).map(|(len, client)| (reply_to(&query[..len]), client)).unwrap()
+        server
+            .recv_from(&mut query)
+            .map(|(len, client)| (answer_to(&query[..len]), client))
+            .unwrap()
     };
     let replies = [(); 3].map(receive);
     interrupt();

@@ -1,4 +1,4 @@
-//! A reply reached the client, but the client cannot use it.
+//! A reply reached the client, but the client cannot use it, or need not accept it.
 
 use std::net::IpAddr;
 
@@ -12,7 +12,7 @@ use crate::{
         evidence::{Blamed, Evidence, Impact, Subject, Words},
         published::FindingRecord,
         rule::{Brief, Clue, Rule, Scene},
-        verdict::{Ended, Judged, Outcome},
+        verdict::{Ended, Judged, Leg, Outcome},
     },
 };
 
@@ -26,6 +26,9 @@ pub enum ReplyFlaw {
     WrongSource,
     /// It is not valid DNS.
     Malformed,
+    /// It is larger than its query offered to take. Some clients take it all the same, so this is
+    /// never a query's verdict.
+    Oversize,
 }
 
 pub(crate) fn judge(ended: &Ended<'_>, reply: &Reply) -> Option<Outcome> {
@@ -55,8 +58,23 @@ impl Rule for BadReplyRule {
         Some(Clue::against(judged.journey.asked.to, reason))
     }
 
+    fn observe_other(&mut self, judged: &Judged<'_>, _: &Scene<'_>) -> Option<Clue<Self>> {
+        let journey = judged.journey;
+        let is_oversize = journey.reply.as_ref()?.status.size > journey.offered_size?;
+        // The resolver's own node would only repeat what its clients' nodes say.
+        (is_oversize && judged.leg != Leg::Server)
+            .then(|| Clue::against(journey.asked.to, ReplyFlaw::Oversize))
+    }
+
+    fn is_only_a_notice(brief: &Brief<'_, Self>) -> bool {
+        brief.reason == ReplyFlaw::Oversize
+    }
+
     fn is_same_traffic(brief: &Brief<'_, Self>, judged: &Judged<'_>) -> bool {
-        brief.is_same_client_and_nameserver(judged)
+        // Most replies are small, so only the same question can show that the large one is mended.
+        let is_comparable = brief.reason != ReplyFlaw::Oversize
+            || judged.journey.question == brief.case.example.question;
+        is_comparable && brief.is_same_client_and_nameserver(judged)
     }
 
     fn conclude(brief: &Brief<'_, Self>) -> Cause {
@@ -67,6 +85,8 @@ impl Rule for BadReplyRule {
             server: brief.blamed(),
             source: source.ip,
             skipped_nat: brief.reason == ReplyFlaw::WrongSource && example.backend == Some(source),
+            size: example.reply_status.size,
+            offered_size: example.offered_size.unwrap_or_default(),
         })
     }
 }
@@ -79,6 +99,9 @@ pub struct BadReply {
     source: IpAddr,
     /// Whether that is the backend's own address, which the node should have translated back.
     skipped_nat: bool,
+    /// The latest reply's size, and the size that its query offered to take.
+    size: u16,
+    offered_size: u16,
 }
 
 impl Evidence for BadReply {
@@ -112,6 +135,15 @@ impl Evidence for BadReply {
                 "Capture one with `whydns trace --failures --pcap bad.pcapng`, and look for a \
                  middlebox or proxy that rewrites DNS",
             ),
+            ReplyFlaw::Oversize => Words::new(
+                format!(
+                    "{server} sent more than was asked for to {queries}: {} bytes, where the query \
+                     offered to take {}. A strict client, such as Go, fails on such a reply",
+                    self.size, self.offered_size
+                ),
+                "The server must truncate such replies. Upgrade it or the proxy in front of it, or \
+                 give the pod the dnsConfig option edns0 or use-vc",
+            ),
         }
     }
 }
@@ -138,6 +170,12 @@ pub(super) mod tests {
     const UNTRANSLATED: Step =
         Ask(Queries { backend: LOCAL_BACKEND, fate: AnsweredFrom(LOCAL_BACKEND), ..ONE });
 
+    fn padded(query: &[u8], size: usize) -> Vec<u8> {
+        let mut reply = build::reply(query, 0);
+        reply.resize(size, 0);
+        reply
+    }
+
     pub const SCENARIOS: &[Scenario] = &[
         Scenario {
             name: "a reply from the backend's own address has skipped the node's NAT",
@@ -162,6 +200,18 @@ pub(super) mod tests {
             steps: &[Ask(Queries { fate: CutShort { marked_truncated: false }, ..ONE })],
             verdicts: &[("bad_reply/malformed", 1)],
             findings: &["+bad_reply/malformed"],
+        },
+        Scenario {
+            name: "a reply of over 512 bytes to a query without EDNS is a notice, and still an answer",
+            steps: &[Ask(Queries { fate: Replied(|query| padded(query, 700)), ..ONE })],
+            verdicts: &[("ok", 1)],
+            findings: &["~bad_reply/oversize"],
+        },
+        Scenario {
+            name: "a reply of exactly 512 bytes is fine",
+            steps: &[Ask(Queries { fate: Replied(|query| padded(query, 512)), ..ONE })],
+            verdicts: &[("ok", 1)],
+            findings: &[],
         },
         Scenario {
             name: "a reply that says that it is truncated is fine",

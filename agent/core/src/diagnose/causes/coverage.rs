@@ -21,11 +21,13 @@ fn titles(word: &str, reasons: &[&str]) -> Vec<String> {
     }
 }
 
-/// A failing verdict has the reasons of the kind that has its name.
+/// A failing verdict has the reasons of the kind that has its name, except that an oversize reply is
+/// still `ok`.
 fn reasons_of(verdict: Verdict) -> &'static [&'static str] {
     match verdict {
         Verdict::Ok => &[],
         Verdict::Unanswered => NoVerdict::VARIANTS,
+        Verdict::BadReply => &["wrong_source", "malformed"],
         _ => Kind::iter().find(|kind| kind.to_string() == verdict.to_string()).unwrap().reasons(),
     }
 }

@@ -141,7 +141,7 @@ impl Rule for DroppedOnNodeRule {
 
     /// A pod that is torn down loses its route first, and the replies on their way to it are dropped.
     /// That is a fault only once some client has shown that it is staying.
-    fn is_undecided(brief: &Brief<'_, Self>) -> bool {
+    fn is_only_a_notice(brief: &Brief<'_, Self>) -> bool {
         let (direction, kernel_name) = *brief.detail;
         let example = &brief.case.example;
         let is_staying = |(asker, hit): (&Asker, &Hit)| {

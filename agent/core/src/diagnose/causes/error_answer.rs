@@ -6,6 +6,7 @@ use strum::{IntoStaticStr, VariantNames};
 use super::Cause;
 use crate::{
     diagnose::{
+        contrast::Property,
         degree::Gravity,
         domains::is_outside,
         evidence::{Blamed, Evidence, Impact, Words},
@@ -49,6 +50,8 @@ impl Rule for ErrorAnswerRule {
     type Reason = ErrorCode;
     type Detail = ();
 
+    const CONTRAST_WITHOUT: Option<&[Property]> = Some(&[]);
+
     fn gravity(_: ErrorCode, (): &()) -> Gravity {
         Gravity::Degree
     }
@@ -71,6 +74,8 @@ impl Rule for ErrorAnswerRule {
             server: brief.blamed(),
             backend: brief.destination(),
             leg: brief.case.example.leg,
+            is_in_cluster: brief.case.is_in_cluster(),
+            extended_error: brief.case.example.reply_status.extended_error,
         })
     }
 }
@@ -81,6 +86,27 @@ pub struct ErrorAnswer {
     server: Blamed,
     backend: BackendRef,
     leg: Leg,
+    /// Whether all the names were in the cluster, where a resolver needs no upstream.
+    is_in_cluster: bool,
+    /// The latest reply's Extended DNS Error.
+    extended_error: Option<u16>,
+}
+
+/// What an Extended DNS Error says, by the codes of RFC 8914.
+fn meaning_of(extended_error: u16) -> String {
+    let meaning = match extended_error {
+        1 | 2 | 5..=12 => "DNSSEC validation failed",
+        3 | 19 => "only a stale answer was left",
+        13 => "the error was cached",
+        14 => "the server is not ready",
+        15..=17 => "the name is blocked by policy",
+        18 => "this client is prohibited",
+        20 => "the server does not recurse for this client",
+        22 => "none of the name's own servers could be reached",
+        23 => "the server met a network error",
+        _ => return format!("extended error {extended_error}"),
+    };
+    format!("extended error {extended_error}: {meaning}")
 }
 
 impl Evidence for ErrorAnswer {
@@ -96,6 +122,11 @@ impl Evidence for ErrorAnswer {
             code => <&str>::from(code).to_uppercase(),
         };
         let next_step = match (self.reason, self.leg) {
+            (ErrorCode::Servfail, Leg::Client | Leg::Server) if self.is_in_cluster => {
+                "These names are in the cluster and need no upstream, so the resolver likely cannot \
+                 reach the API server. Read its log, and check its way to the kubernetes Service"
+                    .into()
+            }
             (ErrorCode::Servfail, Leg::Client | Leg::Server) => format!(
                 "The path to the resolver works; it could not get the answer. Trace on {} and \
                  look at the upstream leg, or read the resolver's log",
@@ -108,7 +139,12 @@ impl Evidence for ErrorAnswer {
                   names"
                 .into(),
         };
-        Words::new(format!("{} answered {code} to {}", self.server, impact.queries()), next_step)
+        let why =
+            self.extended_error.map(|code| format!(" ({})", meaning_of(code))).unwrap_or_default();
+        Words::new(
+            format!("{} answered {code} to {}{why}", self.server, impact.queries()),
+            next_step,
+        )
     }
 }
 
@@ -131,7 +167,7 @@ pub(super) mod tests {
             findings: &["~error_answer/servfail"],
         },
         Scenario {
-            name: "five in a row are a fault that points to the upstream leg, until the pod is answered",
+            name: "five in a row are a fault that points to the API server, until the pod is answered",
             steps: &[
                 Given(kubernetes),
                 Ask(Queries { fate: Answered(2), count: 5, ..ONE }),
@@ -204,6 +240,21 @@ pub(super) mod tests {
                 "~error_answer/notimp",
                 "~error_answer/other",
             ],
+        },
+        Scenario {
+            name: "an Extended DNS Error is put into words",
+            steps: &[Ask(Queries {
+                name: "signed.example",
+                fate: Replied(|query| {
+                    let mut reply = build::reply(query, 2);
+                    reply[11] = 1;
+                    reply.extend([0, 0, 41, 4, 0, 0, 0, 0, 0, 0, 6, 0, 15, 0, 2, 0, 6]);
+                    reply
+                }),
+                ..ONE
+            })],
+            verdicts: &[("error_answer/servfail", 1)],
+            findings: &["~error_answer/servfail"],
         },
         Scenario {
             name: "a name that does not exist is no error",

@@ -10,6 +10,7 @@ use crate::{
     correlate::Exit,
     diagnose::{
         case::{Asker, Case},
+        contrast::Property,
         degree::{Gravity, Hurt},
         evidence::{Blamed, Evidence, Impact, Particulars, Subject, Words},
         paths::{CutOff, Path},
@@ -56,6 +57,8 @@ impl Rule for LossRule {
     type Reason = NetworkLoss;
     type Detail = Transport;
 
+    const CONTRAST_WITHOUT: Option<&[Property]> = Some(&[]);
+
     fn gravity(reason: NetworkLoss, _: &Transport) -> Gravity {
         if reason == NetworkLoss::NoReply { Gravity::Silence } else { Gravity::Certain }
     }
@@ -88,7 +91,7 @@ impl Rule for LossRule {
     }
 
     /// A client that has had no answer since its losses may be blocked, which its next queries show.
-    fn is_undecided(brief: &Brief<'_, Self>) -> bool {
+    fn is_only_a_notice(brief: &Brief<'_, Self>) -> bool {
         let Brief { case, now, facts, .. } = *brief;
         let path = brief.paths.get(case.example.path());
         let is_suspect =
@@ -266,7 +269,28 @@ pub(super) mod tests {
     const UPSTREAM_LOSS: Step =
         Repeat(5, &[Ask(Queries { fate: Lost, ..UPSTREAM }), Ask(UPSTREAM)]);
 
+    const fn from_port(port: u16, fate: Fate) -> Step {
+        Ask(Queries { port: Some(port), fate, ..ONE })
+    }
+
     pub const SCENARIOS: &[Scenario] = &[
+        Scenario {
+            name: "loss that only low source ports suffer points to a network ACL",
+            steps: &[
+                Repeat(
+                    15,
+                    &[
+                        from_port(600, Lost),
+                        from_port(40000, ONE.fate),
+                        from_port(900, Lost),
+                        from_port(2000, ONE.fate),
+                    ],
+                ),
+                Wait(10_000),
+            ],
+            verdicts: &[("lost_in_network/no_reply", 30), ("ok", 30)],
+            findings: &["~lost_in_network/no_reply", "+lost_in_network/no_reply"],
+        },
         Scenario {
             name: "partial loss gives its rate, and resolves once the path has been clean for a while",
             steps: &[

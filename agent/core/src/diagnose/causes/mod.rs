@@ -23,6 +23,8 @@ register::causes! {
     unanswered::Unanswered by UnansweredRule,
     slow_resolver::SlowResolver by SlowResolverRule,
     error_answer::ErrorAnswer by ErrorAnswerRule,
+    wrong_answer::WrongAnswer by WrongAnswerRule,
+    lookup_failed::LookupFailed by LookupFailedRule,
     search_path::SearchPath by SearchPathRule,
     blind_spot::BlindSpot,
 }

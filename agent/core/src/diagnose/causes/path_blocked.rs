@@ -12,6 +12,7 @@ use crate::{
     correlate::{Direction, Exit, Refusal},
     diagnose::{
         case::Asker,
+        contrast::Property,
         evidence::{Blamed, BlockScope, Confidence, Evidence, Impact, Particulars, Subject, Words},
         paths::{Block, CutOff, PathTable},
         published::FindingRecord,
@@ -63,6 +64,9 @@ impl Rule for PathBlockedRule {
     type Reason = ();
     type Detail = Transport;
 
+    const CONTRAST_WITHOUT: Option<&[Property]> =
+        Some(&[Property::Uplink, Property::Workload, Property::Client]);
+
     /// A blocked path holds for as long as the table of paths says so, whatever the case's counts.
     fn overrule(brief: &mut Brief<'_, Self>) -> Option<Standing> {
         let Brief { case, now, facts, is_published, server, .. } = *brief;
@@ -87,7 +91,7 @@ impl Rule for PathBlockedRule {
     }
 
     /// A resolver that waits for its upstream looks just the same, until it gives up and says so.
-    fn is_undecided(brief: &Brief<'_, Self>) -> bool {
+    fn is_only_a_notice(brief: &Brief<'_, Self>) -> bool {
         let case = brief.case;
         case.is_outside() && brief.now < case.since + brief.facts.settings.timeout + OUTSIDE_GRACE
     }
@@ -285,6 +289,22 @@ pub(super) mod tests {
     });
 
     pub const SCENARIOS: &[Scenario] = &[
+        Scenario {
+            name: "queries that are lost since they stopped being masqueraded point to that rule",
+            steps: &[
+                Ask(Queries { is_masqueraded: true, count: 20, ..ONE }),
+                Wait(100),
+                Repeat(
+                    20,
+                    &[
+                        Ask(Queries { fate: Lost, ..ONE }),
+                        Ask(Queries { pod: 2, is_masqueraded: true, ..ONE }),
+                    ],
+                ),
+            ],
+            verdicts: &[("lost_in_network/no_reply", 20), ("ok", 40)],
+            findings: &["+path_blocked"],
+        },
         Scenario {
             name: "one backend of two is blocked for the whole node, until it answers",
             steps: &[

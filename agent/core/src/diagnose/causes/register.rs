@@ -15,6 +15,7 @@ macro_rules! causes {
             evidence::{Confidence, Evidence, Impact, Particulars, Severity, Subject, Words},
             filed::FiledCase,
             finding::Update,
+            lookups::Lookup,
             published::FindingRecord,
             rule::Scene,
             verdict::Judged,
@@ -103,6 +104,10 @@ macro_rules! causes {
 
             pub fn observe_late(&mut self, judged: &Judged<'_>, latency: Duration, scene: &mut Scene<'_>) {
                 $($(Casebook::<$file::$rule>::observe_late(&mut self.$file, judged, latency, scene);)?)*
+            }
+
+            pub fn observe_lookup(&mut self, lookup: &Lookup<'_>, scene: &mut Scene<'_>) {
+                $($(Casebook::<$file::$rule>::observe_lookup(&mut self.$file, lookup, scene);)?)*
             }
 
             pub fn retract(&mut self, judged: &Judged<'_>, scene: &Scene<'_>) {

@@ -1,66 +1,32 @@
 //! A workload's search list multiplies its queries: it asks for a name with several suffixes in
 //! vain, and only then for the name itself.
 
-use std::{collections::VecDeque, sync::Arc, time::Duration};
+use std::sync::Arc;
 
-use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
 
 use super::Cause;
 use crate::{
     diagnose::{
-        case::Asker,
         evidence::{Evidence, Impact, Severity, Subject, Words},
+        lookups::{Lookup, LookupEnd},
         published::FindingRecord,
         rule::{Brief, Clue, Rule, Scene},
-        verdict::{Judged, Leg},
     },
-    facts::{Facts, PodId},
     phrases::count,
-    time::Time,
-    wire::dns::{Question, Rcode},
+    wire::dns::Name,
 };
 
-/// How many misses are remembered for each pod. That is enough for two lookups at once, each of A
-/// and AAAA through a search list of six.
-const REMEMBERED: usize = 24;
-/// How long one lookup may take to walk its search list.
-const ONE_LOOKUP: Duration = Duration::from_secs(2);
-/// The fewest queries that a lookup must waste to be counted.
-const MIN_WASTED: u64 = 2;
-/// The fewest such lookups that make a finding.
+/// The fewest names that a lookup must ask for in vain to be counted.
+const MIN_WASTED: usize = 2;
+/// The fewest queries for the names themselves that make a finding.
 const MIN_EXPANSIONS: u64 = 10;
+/// The highest `ndots` that is advised. Most outside names have at least this many dots.
+const ADVISED_NDOTS: usize = 2;
 
 /// Keeps a case for each workload. A clue's amount is the number of queries that were wasted.
 #[derive(Default)]
-pub struct SearchPathRule {
-    /// Each pod's latest questions for names that do not exist, with when they were sent.
-    misses: HashMap<PodId, VecDeque<(Time, Question)>>,
-}
-
-impl SearchPathRule {
-    /// Takes in an answered question, and returns how many were wasted on the way to it.
-    fn wasted_before(&mut self, pod: PodId, sent: Time, question: &Question, rcode: Rcode) -> u64 {
-        let mut wasted = 0;
-        if let Some(misses) = self.misses.get_mut(&pod) {
-            while misses.pop_front_if(|(time, _)| *time + ONE_LOOKUP < sent).is_some() {}
-            misses.retain(|(_, miss)| {
-                let is_expansion =
-                    miss.qtype == question.qtype && miss.name.extends(&question.name);
-                wasted += u64::from(is_expansion);
-                !is_expansion
-            });
-        }
-        if rcode == Rcode::NXDOMAIN && wasted == 0 {
-            let misses = self.misses.entry(pod).or_default();
-            if misses.len() == REMEMBERED {
-                misses.pop_front();
-            }
-            misses.push_back((sent, question.clone()));
-        }
-        wasted
-    }
-}
+pub struct SearchPathRule;
 
 impl Rule for SearchPathRule {
     type Reason = ();
@@ -69,43 +35,39 @@ impl Rule for SearchPathRule {
 
     const DETAIL_IS_UNBOUNDED: bool = true;
 
-    fn observe_other(&mut self, judged: &Judged<'_>, scene: &Scene<'_>) -> Option<Clue<Self>> {
-        let journey = judged.journey;
-        if judged.leg != Leg::Client || journey.counted {
-            return None;
-        }
-        let pod = Asker::of(journey).pod()?;
-        let rcode = journey.reply.as_ref()?.status.rcode?;
-        let wasted = self.wasted_before(pod, journey.sent, journey.question.as_ref()?, rcode);
-        if wasted < MIN_WASTED {
-            return None;
-        }
-        let pod = scene.facts.pods.get(&pod)?;
-        let workload = match &pod.identity {
-            Some(identity) => format!("{}/{}", identity.namespace, identity.workload),
-            None => pod.label(),
-        };
-        Some(Clue { reason: (), server: None, detail: workload.into(), amount: wasted })
+    fn watches_lookups((): ()) -> bool {
+        true
     }
 
-    fn expire(&mut self, now: Time, facts: &Facts) {
-        self.misses.retain(|&pod, misses| {
-            facts.exists(pod) && misses.back().is_some_and(|(time, _)| now < *time + ONE_LOOKUP)
-        });
+    fn observe_lookup(&mut self, lookup: &Lookup<'_>, scene: &Scene<'_>) -> Option<Clue<Self>> {
+        let was_found_last = lookup.has_searched()
+            && lookup.end == LookupEnd::Resolved
+            && lookup.suffix_of(lookup.deciding).is_root();
+        let pod = lookup.asker.pod().filter(|_| was_found_last)?;
+        // A client that searches although its ndots says not to would not obey a lower one either.
+        let dots = lookup.name().dots();
+        let is_for_ndots = scene.facts.search_list_of(pod).is_none_or(|list| dots < list.ndots);
+        if !is_for_ndots || dots == 0 || lookup.names().count() <= MIN_WASTED {
+            return None;
+        }
+        let amount = (lookup.tries().len() - lookup.deciding_tries().count()) as u64;
+        let workload = scene.facts.pods.get(&pod)?.workload_label();
+        Some(Clue { reason: (), server: None, detail: workload.into(), amount })
     }
 
     fn is_proven(brief: &Brief<'_, Self>) -> bool {
         brief.case.queries >= MIN_EXPANSIONS
     }
 
-    /// The fix shows when the same name is asked for without the misses before it.
-    fn is_same_traffic(brief: &Brief<'_, Self>, judged: &Judged<'_>) -> bool {
-        judged.journey.question == brief.case.example.question
-            && brief.case.has_same_client(judged, brief.facts)
-    }
-
     fn conclude(brief: &Brief<'_, Self>) -> Cause {
-        Cause::from(SearchPath { workload: brief.detail.clone(), wasted: brief.case.amount })
+        let case = brief.case;
+        let pod = case.latest_client().and_then(|asker| brief.facts.pods.get(&asker.pod()?));
+        Cause::from(SearchPath {
+            workload: brief.detail.clone(),
+            wasted: case.amount,
+            ndots: case.names.iter().map(Name::dots).fold(ADVISED_NDOTS, usize::min),
+            has_musl: pod.and_then(|pod| pod.inside.as_ref()).is_some_and(|it| it.has_musl),
+        })
     }
 }
 
@@ -114,25 +76,35 @@ pub struct SearchPath {
     workload: Arc<str>,
     /// The queries that were sent in vain. The finding's own count is of those that were needed.
     wasted: u64,
+    /// The `ndots` under which the latest names would have been asked for at once.
+    ndots: usize,
+    has_musl: bool,
 }
 
 impl Evidence for SearchPath {
     const SEVERITY: Severity = Severity::Advice;
 
-    /// The workload. A pod that has no names is taken for a workload of its own.
     fn subject(record: &FindingRecord) -> Subject {
-        match record.affected.first() {
-            Some(client) if client.workload.is_some() => {
-                Subject::of((&client.namespace, &client.workload))
-            }
-            client => Subject::of((&record.node, client.map(|client| &client.interface))),
-        }
+        Subject::workload(record)
     }
 
     fn words(&self, impact: &Impact) -> Words {
         let needed = impact.queries;
         let sent = needed.saturating_add(self.wasted);
         let factor = sent as f64 / needed.max(1) as f64;
+        let ndots = self.ndots;
+        let next_step = if self.has_musl {
+            let broken = if ndots == 1 { "db.shop" } else { "db.shop.svc" };
+            format!(
+                "End external names with a dot. Its image has musl, under which an ndots of {ndots} \
+                 would stop names like {broken} from resolving"
+            )
+        } else {
+            format!(
+                "Set the dnsConfig option ndots to {ndots} in its pod template, or end external \
+                 names with a dot"
+            )
+        };
         Words::new(
             format!(
                 "The search list makes {} send {factor:.0} times the queries that it needs for \
@@ -140,8 +112,7 @@ impl Evidence for SearchPath {
                 self.workload,
                 count(sent, "query")
             ),
-            "Set the dnsConfig option ndots to 2 in its pod template, or end external names with \
-             a dot",
+            next_step,
         )
     }
 }
@@ -169,6 +140,32 @@ pub(super) mod tests {
             steps: &[Given(kubernetes), Repeat(10, WALK), Wait(200), FULL_NAME, Wait(8000)],
             verdicts: &[("ok", 41)],
             findings: &["+search_path", "-search_path"],
+        },
+        Scenario {
+            name: "a pod with musl is not told to lower its ndots",
+            steps: &[
+                Given(|facts, _| search_list(facts, "")),
+                Given(|facts, _| {
+                    facts.pods.entry(POD).or_default().inside.as_mut().unwrap().has_musl = true
+                }),
+                Repeat(10, WALK),
+            ],
+            verdicts: &[("ok", 40)],
+            findings: &["+search_path"],
+        },
+        Scenario {
+            name: "a name that resolves nowhere gets no advice about ndots",
+            steps: &[Repeat(
+                20,
+                &[
+                    miss("example.com.shop.svc.cluster.local"),
+                    miss("example.com.svc.cluster.local"),
+                    miss("example.com.cluster.local"),
+                    miss("example.com"),
+                ],
+            )],
+            verdicts: &[("ok", 80)],
+            findings: &["~lookup_failed/no_such_name"],
         },
         Scenario {
             name: "nine walks are too few",

@@ -1,5 +1,7 @@
 //! A query left the node still addressed to the DNS Service, because nothing translated it.
 
+use std::net::IpAddr;
+
 use serde::{Deserialize, Serialize};
 
 use super::Cause;
@@ -11,6 +13,7 @@ use crate::{
         rule::{Brief, Clue, Rule, Scene},
         verdict::{Ended, Judged, Outcome},
     },
+    wire::packet::Transport,
 };
 
 pub(crate) const REASON: &str = "untranslated";
@@ -44,13 +47,20 @@ impl Rule for ServiceNotProgrammedRule {
     }
 
     fn conclude(brief: &Brief<'_, Self>) -> Cause {
-        Cause::from(ServiceNotProgrammed { service: brief.blamed() })
+        let example = &brief.case.example;
+        let rules_exist = brief.contrast.has_successes_among(brief.case);
+        Cause::from(ServiceNotProgrammed {
+            service: brief.blamed(),
+            old_flows: rules_exist.then_some((example.transport, example.nameserver.ip)),
+        })
     }
 }
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct ServiceNotProgrammed {
     service: Blamed,
+    /// The transport and the Service's address, if other flows were translated at the same time.
+    old_flows: Option<(Transport, IpAddr)>,
 }
 
 impl Evidence for ServiceNotProgrammed {
@@ -64,8 +74,26 @@ impl Evidence for ServiceNotProgrammed {
         Subject::of(record.nameserver)
     }
 
+    fn variant(&self) -> &'static str {
+        if self.old_flows.is_some() { "old_flows" } else { "" }
+    }
+
     fn words(&self, impact: &Impact) -> Words {
         let node = impact.node();
+        if let Some((transport, ip)) = self.old_flows {
+            return Words {
+                seen: format!(
+                    "{} left {node} still addressed to the DNS Service, {}, while other flows to it \
+                     were translated",
+                    impact.queries(),
+                    self.service
+                ),
+                guess: Some("Their conntrack entry is likely older than the Service's rule"),
+                next_step: format!(
+                    "On {node}: `conntrack -D -p {transport} --orig-dst {ip} --reply-src {ip}`"
+                ),
+            };
+        }
         Words::new(
             format!(
                 "{} left {node} still addressed to the DNS Service, {}: no rule on the node \
@@ -86,6 +114,15 @@ pub(super) mod tests {
     use crate::testing::scenario::prelude::*;
 
     pub const SCENARIOS: &[Scenario] = &[
+        Scenario {
+            name: "one socket that stays untranslated beside new flows has an old conntrack entry",
+            steps: &[Repeat(
+                3,
+                &[Ask(Queries { port: Some(4000), fate: Lost, ..direct(SERVICE) }), Ask(ONE)],
+            )],
+            verdicts: &[("ok", 3), ("service_not_programmed/untranslated", 3)],
+            findings: &["+service_not_programmed/untranslated"],
+        },
         Scenario {
             name: "untranslated queries are a fault until any pod is answered",
             steps: &[

@@ -9,6 +9,7 @@ use super::Cause;
 use crate::{
     correlate::Exit,
     diagnose::{
+        contrast::Property,
         degree::Gravity,
         evidence::{Blamed, Evidence, Impact, Words},
         rule::{Brief, Clue, Rule, Scene, Standing},
@@ -58,6 +59,8 @@ pub struct SlowResolverRule;
 impl Rule for SlowResolverRule {
     type Reason = ();
     type Detail = Slowness;
+
+    const CONTRAST_WITHOUT: Option<&[Property]> = Some(&[]);
 
     fn gravity((): (), slowness: &Slowness) -> Gravity {
         if *slowness == Slowness::Slow { Gravity::Silence } else { Gravity::Minor }

@@ -1,0 +1,172 @@
+//! Remembers which names each client has looked up in vain.
+
+use std::{collections::VecDeque, time::Duration};
+
+use foldhash::HashMap;
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use super::{PodName, SPAN, owner_of};
+use crate::{
+    diagnose::{Asker, Lookup, LookupEnd, LookupOutcome, Words, lookups::Learned},
+    facts::Facts,
+    time::Time,
+    versions::{ExtraFields, Word},
+    wire::dns::{Name, Question},
+};
+
+/// The most names that are kept for one client, and the most clients.
+const NAMES_PER_CLIENT: usize = 16;
+const MAX_CLIENTS: usize = 256;
+/// The most of a lookup's names that are kept.
+const MAX_TRIED: usize = 8;
+const MINUTE: Duration = Duration::from_secs(60);
+
+/// A name that did not resolve for one client.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct MissedName {
+    pub name: String,
+    /// The type that was wanted, which is `A` for a lookup of both types of address.
+    pub qtype: String,
+    pub outcome: Word<LookupOutcome>,
+    pub count: u64,
+    pub cause: Option<String>,
+    pub message: String,
+    pub next_step: String,
+    /// When it was last looked up in vain, and the names that were asked for then.
+    pub last_seen: Timestamp,
+    pub tried: Vec<String>,
+    /// Whether the first of those was denied, whatever became of the others.
+    pub was_denied_first: bool,
+    /// Whether its latest lookup did resolve.
+    pub has_since_resolved: bool,
+    #[serde(flatten)]
+    pub extra: ExtraFields,
+}
+
+/// The latest lookup of one name that did not resolve, and how many there have been.
+struct Misses {
+    question: Question,
+    end: LookupEnd,
+    tried: Vec<Name>,
+    was_denied_first: bool,
+    last: Time,
+    has_since_resolved: bool,
+    /// How many there were in each minute, with the oldest first.
+    minutes: VecDeque<(Time, u32)>,
+}
+
+impl Misses {
+    fn count_since(&self, from: Time) -> u64 {
+        let recent = self.minutes.iter().filter(|(minute, _)| *minute + MINUTE > from);
+        recent.map(|(_, count)| u64::from(*count)).sum()
+    }
+}
+
+#[derive(Default)]
+struct ClientMisses {
+    pod: Option<PodName>,
+    names: Vec<Misses>,
+}
+
+#[derive(Default)]
+pub struct MissedNames(HashMap<Asker, ClientMisses>);
+
+impl MissedNames {
+    pub fn add(&mut self, lookup: &Lookup<'_>, facts: &Facts) {
+        match lookup.end {
+            LookupEnd::Unknown => {}
+            LookupEnd::Resolved => self.add_success(lookup),
+            LookupEnd::Missed(_) | LookupEnd::Failed(_) => self.add_miss(lookup, facts),
+        }
+    }
+
+    fn add_success(&mut self, lookup: &Lookup<'_>) {
+        let Some(client) = self.0.get_mut(&lookup.asker) else { return };
+        let question = lookup.question();
+        if let Some(misses) = client.names.iter_mut().find(|it| it.question == question) {
+            misses.has_since_resolved |= lookup.deciding.sent > misses.last;
+        }
+    }
+
+    fn add_miss(&mut self, lookup: &Lookup<'_>, facts: &Facts) {
+        if self.0.len() >= MAX_CLIENTS && !self.0.contains_key(&lookup.asker) {
+            // Pods that have gone make way for those that can still be asked about.
+            let Some(&gone) = self.0.keys().find(|asker| !asker.exists(facts)) else { return };
+            self.0.remove(&gone);
+        }
+        let client = self.0.entry(lookup.asker).or_default();
+        client.pod = owner_of(lookup.asker, facts).or(client.pod.take());
+        let question = lookup.question();
+        let known = client.names.iter().position(|it| it.question == question);
+        // A stream of names that are each missed once must not push out one that is missed often.
+        let least = || {
+            let worth =
+                |&at: &usize| (client.names[at].count_since(Time(0)), client.names[at].last);
+            (0..NAMES_PER_CLIENT).min_by_key(worth)
+        };
+        let is_full = client.names.len() == NAMES_PER_CLIENT;
+        let replaced =
+            known.or_else(|| is_full.then(least)?).map(|at| client.names.swap_remove(at));
+        let mut minutes =
+            replaced.filter(|_| known.is_some()).map(|it| it.minutes).unwrap_or_default();
+        let last = lookup.deciding.sent;
+        match minutes.back_mut() {
+            Some((minute, count)) if last < *minute + MINUTE => *count = count.saturating_add(1),
+            _ => minutes.push_back((last.floor(MINUTE), 1)),
+        }
+        client.names.push(Misses {
+            question,
+            end: lookup.end.clone(),
+            tried: lookup.names().take(MAX_TRIED).cloned().collect(),
+            was_denied_first: lookup.tries()[0].learned == Learned::NoName,
+            last,
+            has_since_resolved: false,
+            minutes,
+        });
+    }
+
+    pub fn expire(&mut self, now: Time) {
+        self.0.retain(|_, client| {
+            client.names.retain_mut(|misses| {
+                while misses.minutes.pop_front_if(|(minute, _)| *minute + SPAN < now).is_some() {}
+                !misses.minutes.is_empty()
+            });
+            !client.names.is_empty()
+        });
+    }
+
+    /// What a pod has missed since `from`, with the most frequent name first.
+    pub fn of(&self, pod: &PodName, from: Time, facts: &Facts) -> Vec<MissedName> {
+        let own = self.0.values().filter(|client| client.pod.as_ref() == Some(pod));
+        let all = own.flat_map(|client| &client.names);
+        let mut names: Vec<_> =
+            all.filter(|it| it.last >= from).map(|misses| report(misses, from, facts)).collect();
+        names.sort_by(|a, b| b.count.cmp(&a.count).then_with(|| a.name.cmp(&b.name)));
+        names
+    }
+}
+
+fn report(misses: &Misses, from: Time, facts: &Facts) -> MissedName {
+    let words = match &misses.end {
+        LookupEnd::Missed(miss) => miss.words(),
+        end => Words::new(
+            format!("One of its queries ended as {}", end.cause().unwrap_or_default()),
+            "The pod's findings say why",
+        ),
+    };
+    MissedName {
+        name: misses.question.name.typed(),
+        qtype: misses.question.qtype.mnemonic().into(),
+        outcome: misses.end.outcome().into(),
+        count: misses.count_since(from),
+        cause: misses.end.cause().map(Into::into),
+        message: words.message(),
+        next_step: words.next_step,
+        last_seen: facts.calendar.date(misses.last),
+        tried: misses.tried.iter().map(Name::text).collect(),
+        was_denied_first: misses.was_denied_first,
+        has_since_resolved: misses.has_since_resolved,
+        extra: ExtraFields::default(),
+    }
+}
