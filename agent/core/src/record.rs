@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    correlate::{Direction, Journey, ProcessName, Reply},
+    correlate::{Direction, Journey, ProcessName, Provenance, Reply, UpstreamLeg},
     diagnose::{Asker, Judged, Leg, Lookup, LookupOutcome, Verdict, microseconds},
     facts::{BackendRef, ClientRef, Facts},
     phrases::title,
@@ -123,6 +123,11 @@ pub struct Query {
     pub reason: Option<Cow<'static, str>>,
     pub direction: Option<Word<Direction>>,
     pub drop_reason: Option<Cow<'static, str>>,
+    /// Where a resolver on this node got the answer: `upstream`, `cache` or `cluster_zone`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub answered_from: Option<Cow<'static, str>>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub upstream: Option<Box<UpstreamRecord>>,
     /// The query's packets, on their way from capture to the pcapng writer. They are never printed.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub packets: Vec<PacketRecord>,
@@ -134,6 +139,7 @@ impl Query {
     pub fn of(judged: &Judged<'_>, with_packets: bool, facts: &Facts) -> Self {
         let journey = judged.journey;
         let reply = journey.reply.as_ref();
+        let provenance = journey.provenance(facts);
         let packets = journey.packets.iter().filter(|_| with_packets).map(|kept| PacketRecord {
             time: facts.calendar.date(kept.time),
             own: kept.part.is_some(),
@@ -147,6 +153,8 @@ impl Query {
             reason: judged.outcome.reason().map(Into::into),
             direction: judged.direction().map(Into::into),
             drop_reason: judged.drop_reason().map(Into::into),
+            answered_from: provenance.map(|it| <&str>::from(it).into()),
+            upstream: provenance.and_then(Provenance::upstream).map(|leg| Box::new(leg.into())),
             packets: packets.collect(),
             extra: ExtraFields::default(),
         }
@@ -162,6 +170,29 @@ impl Word<Verdict> {
     /// Whether a fault was seen. A verdict that this version does not know is taken to be one.
     pub fn is_failure(&self) -> bool {
         self.known().is_none_or(Verdict::is_failure)
+    }
+}
+
+/// The query to an upstream that a client's query caused.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct UpstreamRecord {
+    pub ip: IpAddr,
+    pub port: u16,
+    pub rcode: Option<Cow<'static, str>>,
+    pub latency_us: u64,
+    #[serde(flatten)]
+    pub extra: ExtraFields,
+}
+
+impl From<&UpstreamLeg> for UpstreamRecord {
+    fn from(leg: &UpstreamLeg) -> Self {
+        Self {
+            ip: leg.server.ip,
+            port: leg.server.port,
+            rcode: leg.rcode.map(Rcode::mnemonic),
+            latency_us: leg.took.as_micros() as u64,
+            extra: ExtraFields::default(),
+        }
     }
 }
 

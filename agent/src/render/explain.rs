@@ -41,6 +41,11 @@ pub fn print(out: &mut impl Write, paint: Paint, explanation: &Explanation) -> i
         write!(out, " {}.", traffic_seen(&explanation.traffic, ""))?;
     }
     writeln!(out)?;
+    if explanation.healthy == Health::Idle {
+        let hint = "If a lookup failed in that time, no query for it left the pod. Look at the \
+                    container's /etc/hosts and nsswitch.conf, its resolver library, and the application's cache";
+        paint.paragraph(out, "NEXT", hint)?;
+    }
     print_coverage(out, paint, &explanation.coverage)?;
 
     if !explanation.configuration.is_empty() {

@@ -180,6 +180,11 @@ fn result(query: &Query, paint: Paint) -> String {
     }
     notes.extend(query.truncated.then(|| "truncated".into()));
     notes.extend((query.asked.attempts > 1).then(|| count(query.asked.attempts, "attempt")));
+    if let Some(upstream) = &query.upstream {
+        let silence = if upstream.rcode.is_none() { "no reply in " } else { "" };
+        notes.push(format!("via {} ({silence}{})", upstream.ip, latency(upstream.latency_us)));
+    }
+    notes.extend((query.answered_from.as_deref() == Some("cache")).then(|| "cached".into()));
     if notes.is_empty() { head } else { format!("{head} {}", paint.with(DIM, &notes.join(" "))) }
 }
 

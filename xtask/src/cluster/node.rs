@@ -65,7 +65,7 @@ impl KubeNode {
     }
 
     /// Returns the path of one of this node's files in the sandbox's folder.
-    fn file(&self, name: &str) -> PathBuf {
+    pub fn file(&self, name: &str) -> PathBuf {
         path(&format!("{}.{name}", self.name))
     }
 

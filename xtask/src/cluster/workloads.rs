@@ -67,11 +67,17 @@ fn coredns(name: &str, node: &str, replicas: u32) -> Value {
     object("apps/v1", "Deployment", "kube-system", name, json!({"spec": spec}))
 }
 
+pub const COREFILE: &str = ".:53 {\nhealth {\nlameduck 5s\n}\nready\nkubernetes cluster.local\n\
+                            forward . /etc/resolv.conf\nloop\n}\n.:5353 {\nforward . 127.0.0.1\n}\n";
+
+/// Makes the ConfigMap that gives CoreDNS this Corefile.
+pub fn corefile(text: &str) -> Value {
+    object("v1", "ConfigMap", "kube-system", "coredns", json!({"data": {"Corefile": text}}))
+}
+
 /// Creates the namespace `shop` and the cluster's DNS, and waits until that is ready.
 pub fn install_all(cluster: &Cluster) {
     const RBAC: &str = "rbac.authorization.k8s.io";
-    let corefile = ".:53 {\nhealth {\nlameduck 5s\n}\nready\nkubernetes cluster.local\nforward . /etc/resolv.conf\nloop\n}\n\
-                    .:5353 {\nforward . 127.0.0.1\n}\n";
     let ports = json!([{"name": "dns", "port": 53, "protocol": "UDP"}, {"name": "dns-tcp", "port": 53, "protocol": "TCP"}]);
     let labels = json!({"k8s-app": "kube-dns"});
     let rules = json!([{"apiGroups": ["", "discovery.k8s.io"], "resources": ["*"], "verbs": ["list", "watch"]}]);
@@ -84,13 +90,7 @@ pub fn install_all(cluster: &Cluster) {
         object("v1", "ServiceAccount", "kube-system", "coredns", json!({})),
         object(&format!("{RBAC}/v1"), "ClusterRole", "", "coredns", json!({"rules": rules})),
         object(&format!("{RBAC}/v1"), "ClusterRoleBinding", "", "coredns", binding),
-        object(
-            "v1",
-            "ConfigMap",
-            "kube-system",
-            "coredns",
-            json!({"data": {"Corefile": corefile}}),
-        ),
+        corefile(COREFILE),
         object("v1", "Service", "kube-system", "kube-dns", service),
         // This is the name that the lab's own clients ask for.
         object("v1", "Service", "shop", "db", json!({"spec": {"ports": [{"port": 5432}]}})),

@@ -197,6 +197,25 @@ impl Node {
         self.await_coverage(name);
     }
 
+    /// Carries the traffic between this node's pods and those of `peer` in VXLAN, as flannel does.
+    pub fn join_by_vxlan(&self, peer: &Self) {
+        for (node, other) in [(self, peer), (peer, self)] {
+            let family = self.families[0];
+            let mac = |number| format!("02:00:00:00:01:{number:02}");
+            let gateway = family.ip(200, other.number);
+            node.ip(&format!(
+            "link add flannel.1 address {} up type vxlan id 1 dstport 8472 local {} remote {}; addr add {} dev flannel.1; \
+             neigh add {gateway} lladdr {} dev flannel.1; route add {} via {gateway}",
+            mac(node.number),
+            node.ip,
+            other.ip,
+            family.on_subnet(200, node.number),
+            mac(other.number),
+            family.subnet(other.number),
+        ));
+        }
+    }
+
     pub fn has_tcx(&self) -> bool {
         self.within(|| SchedClassifier::query_tcx("lo", TcAttachType::Ingress).is_ok())
     }

@@ -7,10 +7,13 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::sighting::{DropCause, KernelDrop, Point, ProcessName, Sighting};
+use super::{
+    relays::Provenance,
+    sighting::{DropCause, KernelDrop, Point, ProcessName, Sighting},
+};
 use crate::{
     facts::{Facts, PodId, UplinkId},
-    time::Time,
+    time::{Periods, Time},
     wire::{
         dns::{Message, Question, QuestionRef, ReplyStatus},
         packet::{Captured, Endpoint, Route, Transport},
@@ -53,6 +56,11 @@ impl Origin {
                 Self::Pod(pod)
             }
             _ if facts.is_local(route.from.ip) => Self::Node,
+            // A tunnel's packet is checked before the query in it reaches any hook, and nothing on
+            // the way from a pod spoils a checksum.
+            Point::Dropped(KernelDrop { pod: None, cause: DropCause::Checksum, .. }) => {
+                Self::Network
+            }
             _ => Self::Unseen,
         }
     }
@@ -137,6 +145,8 @@ pub struct Reply {
     pub stage: Stage,
     /// Its source, as last seen.
     pub source: Endpoint,
+    /// Where the resolver got it, if that resolver is on this node.
+    pub(super) provenance: Option<Provenance>,
     /// Where it was last seen.
     point: Point,
     /// The address of its kernel buffer when it was last seen, or zero.
@@ -228,6 +238,8 @@ pub struct Journey {
     pub paired: bool,
     /// Whether its socket sent a query with the same ID to another nameserver.
     pub(super) fanned_out: bool,
+    /// Whether its sender may be a resolver that asks on a client's behalf.
+    pub(super) may_be_relayed: bool,
     /// Whether the send itself failed for want of a route.
     pub unroutable: bool,
     /// Whether bytes of its TCP connection went by unread.
@@ -298,6 +310,7 @@ impl Journey {
             partial_reply: false,
             paired: false,
             fanned_out: false,
+            may_be_relayed: false,
             unroutable: false,
             stream_gap: false,
             counted: false,
@@ -327,6 +340,15 @@ impl Journey {
     /// counts from the latest.
     pub fn reply_delay(&self) -> Option<Duration> {
         Some(self.reply.as_ref()?.first_seen.since(self.attempt.time))
+    }
+
+    /// Where the resolver got its answer, if that resolver is on this node and the packets tell.
+    pub fn provenance(&self, facts: &Facts) -> Option<&Provenance> {
+        let reply = self.reply.as_ref()?;
+        let provenance = reply.provenance.as_ref()?;
+        // The query to an upstream, or its reply, may be among events that were lost.
+        let was_missed = |periods: &Periods| periods.overlap(self.sent, reply.first_seen);
+        (!was_missed(&facts.losses) && !was_missed(&facts.shedding)).then_some(provenance)
     }
 
     /// A copy that lacks the kept reply message and packets.
@@ -436,6 +458,7 @@ impl Journey {
                 status,
                 stage,
                 source,
+                provenance: None,
                 point,
                 skb,
                 settled: false,

@@ -15,6 +15,7 @@ mod index;
 mod journey;
 mod processes;
 mod quota;
+mod relays;
 mod sighting;
 mod table;
 mod tcp;
@@ -24,7 +25,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use self::{
     connections::Connections, fragmented::Fragmented, index::Recent, journey::Routed,
-    processes::Processes, table::JourneyTable, udp::BufferTrace,
+    processes::Processes, relays::Relays, table::JourneyTable, udp::BufferTrace,
 };
 use crate::{
     facts::{Facts, PodId},
@@ -37,6 +38,7 @@ use crate::{
 
 pub use arena::Handle;
 pub use journey::{Direction, Exit, Journey, Origin, Refusal, Reply, Stage};
+pub use relays::{Provenance, UpstreamLeg};
 pub use sighting::{DropCause, KernelDrop, Point, ProcessName, Sighting, SocketUse};
 pub use table::{Ending, LINGER};
 
@@ -82,6 +84,7 @@ pub struct Correlator {
     /// The latest UDP query on loopback with each ID.
     on_loopback: Recent<u16, Handle>,
     processes: Processes,
+    relays: Relays,
     /// Makes the digests by which a query is recognised after NAT.
     hasher: foldhash::fast::RandomState,
 }
@@ -98,6 +101,7 @@ impl Default for Correlator {
             by_socket: Recent::default(),
             on_loopback: Recent::default(),
             processes: Processes::default(),
+            relays: Relays::default(),
             hasher: Default::default(),
         }
     }
@@ -230,14 +234,20 @@ impl Correlator {
             journey.process =
                 self.processes.get((pod, journey.transport, asked.from.port), journey.sent);
         }
-        let is_usual = |pod| {
-            facts.is_cluster_dns(asked.to.ip)
-                && !asked.from.ip.is_unspecified()
-                && facts.pods.get(&pod).is_some_and(|pod| pod.inspected.is_some())
+        let sender = pod.and_then(|pod| facts.pods.get(&pod));
+        let is_to_cluster_dns = facts.is_cluster_dns(asked.to.ip);
+        let may_be_a_resolvers = match sender {
+            Some(sender) => !is_to_cluster_dns || sender.serves_dns(),
+            None => journey.origin == Origin::Node && journey.first_point != Point::Loopback,
         };
+        if may_be_a_resolvers {
+            self.relays.asked(&mut journey);
+        }
+        let is_usual = is_to_cluster_dns
+            && !asked.from.ip.is_unspecified()
+            && sender.is_some_and(|sender| sender.inspected.is_some());
         let handle = self.table.open(journey, facts)?;
-        self.notices
-            .extend(pod.filter(|&pod| !is_usual(pod)).map(|pod| Notice::Unusual(pod, handle)));
+        self.notices.extend(pod.filter(|_| !is_usual).map(|pod| Notice::Unusual(pod, handle)));
         Some(handle)
     }
 

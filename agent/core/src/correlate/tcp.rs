@@ -428,6 +428,7 @@ impl Correlator {
             }
             self.table.update(answered, seen.time, facts, |journey| {
                 journey.reply_seen(seen, server, || Self::summarise_reply(detail, message));
+                self.relays.replied(journey, seen.point, facts);
                 if let Some(reply) = &mut journey.reply {
                     reply.span = framed.span;
                 }

@@ -374,7 +374,11 @@ impl Correlator {
                 if handle != newest && journey.dropped.is_some() {
                     return;
                 }
+                let is_first = journey.reply.is_none();
                 journey.reply_seen(seen, route.from, || Self::summarise_reply(detail, message));
+                if is_first {
+                    self.relays.replied(journey, seen.point, facts);
+                }
                 if detail == Detail::Packets {
                     journey.keep_reply(seen.time, packets);
                 }

@@ -15,7 +15,7 @@ use super::{
     verdict::{Judged, Leg, Outcome},
 };
 use crate::{
-    correlate::{Exit, Journey, Origin},
+    correlate::{Direction, Exit, Journey, Origin, Provenance},
     facts::{ClientRef, Facts, PodId, PodIdentity},
     time::Time,
     wire::{
@@ -85,16 +85,19 @@ pub struct Example {
     pub transport: Transport,
     pub question: Option<Question>,
     pub exit: Option<Exit>,
+    /// Whether it was the query or its reply that the node dropped, if it dropped either.
+    pub direction: Option<Direction>,
     /// The pod in whose network namespace the packet was dropped.
     pub dropped_in: Option<PodId>,
     pub reply_source: Option<Endpoint>,
     pub reply_status: ReplyStatus,
+    pub provenance: Option<Provenance>,
     pub offered_size: Option<u16>,
     pub partial_reply: bool,
 }
 
 impl Example {
-    fn of(judged: &Judged<'_>) -> Self {
+    fn of(judged: &Judged<'_>, facts: &Facts) -> Self {
         let journey = judged.journey;
         Self {
             outcome: judged.outcome,
@@ -107,9 +110,11 @@ impl Example {
             transport: journey.transport,
             question: journey.question.clone(),
             exit: journey.exit,
+            direction: judged.direction(),
             dropped_in: journey.dropped.and_then(|dropped| dropped.by.pod),
             reply_source: journey.reply.as_ref().map(|reply| reply.source),
             reply_status: journey.reply.as_ref().map(|reply| reply.status).unwrap_or_default(),
+            provenance: journey.provenance(facts).cloned(),
             offered_size: journey.offered_size,
             partial_reply: journey.partial_reply,
         }
@@ -130,9 +135,11 @@ impl Example {
             transport: Transport::Udp,
             question: None,
             exit: None,
+            direction: None,
             dropped_in: None,
             reply_source: None,
             reply_status: ReplyStatus::default(),
+            provenance: None,
             offered_size: None,
             partial_reply: false,
         }
@@ -178,6 +185,10 @@ pub struct Case {
     pub names: VecDeque<Name>,
     /// Whom its failures have hurt, if they are a matter of degree and have hurt anyone.
     pub hurt: Option<Hurt>,
+    /// Of its queries that a resolver on this node answered, how many spent most of their time
+    /// waiting for an upstream, and how many did not.
+    pub held_by_upstream: u64,
+    pub held_by_resolver: u64,
     /// When its queries were sent: those for names in the cluster, and those for others.
     sent: [Tally; 2],
     /// How many of its queries were for names outside the cluster.
@@ -193,9 +204,9 @@ pub struct Case {
 impl Case {
     /// A case for `judged`. If a fault of the same cause has lately resolved, `earlier_failure` is
     /// when the last query of that one was sent.
-    pub fn new(judged: &Judged<'_>, earlier_failure: Option<Time>) -> Self {
+    pub fn new(judged: &Judged<'_>, earlier_failure: Option<Time>, facts: &Facts) -> Self {
         let sent = judged.journey.sent;
-        let mut case = Self::open(Example::of(judged), sent);
+        let mut case = Self::open(Example::of(judged, facts), sent);
         if let Some(earlier) = earlier_failure {
             case.note_pause(sent.since(earlier));
         }
@@ -218,6 +229,8 @@ impl Case {
             example,
             names: VecDeque::new(),
             hurt: None,
+            held_by_upstream: 0,
+            held_by_resolver: 0,
             sent: Default::default(),
             outside: 0,
             retracted: Time(0),
@@ -241,7 +254,12 @@ impl Case {
         self.outside += u64::from(is_outside);
         self.amount += amount;
         self.sent[usize::from(is_outside)].add(sent);
-        self.example = Example::of(judged);
+        self.example = Example::of(judged, facts);
+        if let Some((provenance, delay)) = journey.provenance(facts).zip(journey.reply_delay()) {
+            let has_waited = provenance.upstream().is_some_and(|leg| leg.took >= delay / 2);
+            self.held_by_upstream += u64::from(has_waited);
+            self.held_by_resolver += u64::from(!has_waited);
+        }
         if let Some(question) =
             journey.question.as_ref().filter(|it| !self.names.contains(&it.name))
         {

@@ -4,6 +4,7 @@ use std::{collections::BTreeMap, time::Duration};
 
 use super::{
     case::{Asker, Case, IDLE, RELAPSE},
+    contrast::Comparison,
     degree::{Failures, Gravity, Hurt},
     evidence::Severity,
     excuse::Excuse,
@@ -12,7 +13,7 @@ use super::{
     lookups::{Lookup, LookupEnd},
     rule::{Brief, Clue, Rule, Scene, Standing},
     traffic::Population,
-    verdict::{Judged, Verdict},
+    verdict::{Judged, Leg, Verdict},
 };
 use crate::{time::Time, wire::packet::Endpoint};
 
@@ -129,7 +130,7 @@ impl<R: Rule> Casebook<R> {
         let earlier_failure = self.resolved.remove(&key);
         let filed = self.cases.entry(key).or_insert_with(|| {
             *scene.case_count += 1;
-            FiledCase::new(Case::new(judged, earlier_failure))
+            FiledCase::new(Case::new(judged, earlier_failure, scene.facts))
         });
         filed.case.add(judged, clue.amount, scene.now, scene.facts);
         if let Some(hurt) = hurt.flatten() {
@@ -261,7 +262,10 @@ fn populations(judged: &Judged<'_>, scene: &Scene<'_>) -> impl Iterator<Item = P
     // A query that vanished on its way to a Service has no path. The ones that are answered are
     // counted for their backends, so it would seem that all of the Service's queries vanish.
     let has_vanished = judged.outcome.verdict() == Verdict::Unanswered;
-    let has_path = judged.backend.is_some() || (judged.is_silence() && !has_vanished);
+    // A client on another node has chosen its backend already, however early the query ends here.
+    let has_path = judged.backend.is_some()
+        || judged.leg == Leg::Server
+        || (judged.is_silence() && !has_vanished);
     let path = has_path.then(|| Population::Path(judged.path()));
     path.into_iter().chain(Population::workload_of(judged, scene.facts))
 }
@@ -307,8 +311,15 @@ fn review_case<R: Rule>(
     let brief = brief::<R>(key, filed, failures, scene);
     let severity = if filed.is_fault() { Severity::Fault } else { severity(&brief) };
     let mut conclusion = FiledCase::conclude(&brief, severity);
-    if let Some(skipped) = R::CONTRAST_WITHOUT.filter(|_| severity == Severity::Fault) {
-        conclusion.finding.impact.split = filed.split(skipped, scene);
+    let is_excused = brief.excuse.is_some();
+    let impact = &mut conclusion.finding.impact;
+    // Failures that are only a notice are too few to compare, which denials need not be.
+    let is_worthwhile = |it: &Comparison| severity == Severity::Fault || *it == Comparison::Denials;
+    if let Some(comparison) = R::COMPARISON.filter(is_worthwhile) {
+        impact.split = filed.split(comparison, scene);
+    }
+    if R::FOLLOWS_DETOURS && !is_excused {
+        impact.detour = filed.detour(scene);
     }
     filed.refresh(conclusion);
     standing

@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use strum::{Display, IntoStaticStr};
 
-use super::{contrast::Split, links::Ties, published::FindingRecord, verdict::Leg};
+use super::{contrast::Split, detour::Detour, links::Ties, published::FindingRecord, verdict::Leg};
 use crate::{
     correlate::Direction,
     facts::{BackendRef, ClientRef},
@@ -204,6 +204,8 @@ pub struct Impact {
     pub remote: RemoteImpact,
     /// What the queries share that others on the same path, which succeeded, do not.
     pub split: Option<Split>,
+    /// What sent the latest of the queries out of the usual way.
+    pub detour: Option<Detour>,
     pub ties: Ties,
 }
 

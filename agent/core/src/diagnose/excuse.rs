@@ -11,7 +11,9 @@ use strum::IntoStaticStr;
 
 use super::{
     case::{Asker, IDLE},
-    causes::{dropped_on_node::Dropper, resolver_unavailable::Unavailability},
+    causes::{
+        dropped_on_node::Dropper, error_answer::ErrorCode, resolver_unavailable::Unavailability,
+    },
     domains::{DomainOutage, Domains, MANY_DOMAINS, is_outside},
     evidence::Words,
     traffic::{PathTraffic, Traffic},
@@ -179,6 +181,9 @@ fn is_in_dead_domain(judged: &Judged<'_>, domains: &mut Domains, traffic: &Traff
             // Silence can also be a blocked path or a blocked client, so both must have been
             // answered since it began.
             outage.failures >= SILENT_IN_A_ROW && answered.min(client_answered) > outage.since
+        } else if judged.outcome == Outcome::ErrorAnswer(ErrorCode::Refused) {
+            // A server can refuse a client as well as a domain, so others' answers show nothing.
+            answered.min(client_answered) + CONTRAST_LASTS >= sent && client_answered > Time(0)
         } else {
             // A quiet server can go minutes without another question.
             answered >= outage.since.min(sent.before(IDLE))

@@ -7,7 +7,8 @@ use jiff::Timestamp;
 use super::{
     case::{Asker, Case},
     causes::Kind,
-    contrast::{Cohort, Property, Split},
+    contrast::{Cohort, Comparison, Split},
+    detour::Detour,
     evidence::{Impact, MAX_AFFECTED, RemoteImpact, Severity},
     finding::{Change, Finding, Update},
     links::{Outline, Ties},
@@ -18,6 +19,8 @@ use crate::{facts::BackendRef, time::Time};
 
 /// How often a case's failures are compared with the successes.
 const COMPARISON_SPACING: Duration = Duration::from_secs(1);
+/// How often the way of a case's latest query is looked up.
+const DETOUR_SPACING: Duration = Duration::from_secs(10);
 
 pub struct FiledCase {
     pub case: Case,
@@ -32,6 +35,9 @@ pub struct FiledCase {
     /// than this.
     split: Option<(Cohort, Split)>,
     next_comparison: (Time, u64),
+    /// The detour that its queries take, which is looked up again in the same manner.
+    detour: Option<Detour>,
+    next_detour: (Time, u64),
 }
 
 impl FiledCase {
@@ -44,16 +50,30 @@ impl FiledCase {
             told: Timestamp::UNIX_EPOCH,
             split: None,
             next_comparison: (Time(0), 0),
+            detour: None,
+            next_detour: (Time(0), 0),
         }
     }
 
-    /// What the case's failures share that the successes do not, apart from the `skipped` properties.
-    pub fn split(&mut self, skipped: &[Property], scene: &Scene<'_>) -> Option<Split> {
+    /// The detour that the case's queries take, if they take one. It is kept once they stop failing,
+    /// because the route may have been mended by then.
+    pub fn detour(&mut self, scene: &Scene<'_>) -> Option<Detour> {
+        let (due, queries) = self.next_detour;
+        let still_fails = self.case.queries != queries && self.case.last_good <= self.case.last_bad;
+        if scene.now >= due && (still_fails || queries == 0) {
+            self.next_detour = (scene.now + DETOUR_SPACING, self.case.queries);
+            self.detour = Detour::of(&self.case.example, scene.facts);
+        }
+        self.detour.clone()
+    }
+
+    /// What the case's failures share that the successes do not.
+    pub fn split(&mut self, comparison: Comparison, scene: &Scene<'_>) -> Option<Split> {
         let (due, compared) = self.next_comparison;
         if scene.now >= due && self.case.queries != compared {
             self.next_comparison = (scene.now + COMPARISON_SPACING, self.case.queries);
             let known = self.split.as_ref().map(|(cohort, _)| cohort);
-            let mut found = scene.contrast.split(&self.case, skipped, known, scene.facts);
+            let mut found = scene.contrast.split(&self.case, comparison, known, scene.facts);
             // The samples from before a change are soon pushed out.
             if let Some(((_, new), (_, old))) = found.as_mut().zip(self.split.as_ref()) {
                 new.has_changed |= old.has_changed && old.shared == new.shared;
@@ -85,7 +105,15 @@ impl FiledCase {
             let is_news =
                 |split: &&Split| cause.kind() != Kind::PathBlocked || !split.is_by_source();
             let shared = impact.split.as_ref().filter(is_news).map(|split| split.shared.clone());
-            (*severity, cause.reason(), cause.confidence(), cause.particulars().scope, shared)
+            let variant = (cause.variant(), impact.detour.as_ref().map_or("", Detour::variant));
+            (
+                *severity,
+                cause.reason(),
+                variant,
+                cause.confidence(),
+                cause.particulars().scope,
+                shared,
+            )
         };
         if self.published.as_ref().is_none_or(|old| old.finding.severity != new.finding.severity) {
             self.told = new.finding.time;
@@ -152,6 +180,7 @@ fn impact<R: Rule>(brief: &Brief<'_, R>) -> (Impact, Vec<Asker>) {
     let not_counted: u64 = uninvolved.iter().map(|(_, hit)| hit.queries).sum();
     let has_queries = case.queries > 0;
     let server = example.destination();
+    let last_answer = brief.traffic.paths_to(server).map(|path| path.answered).max();
     let impact = Impact {
         node: facts.node.name.clone(),
         nameserver: Some(example.nameserver.ip),
@@ -169,11 +198,14 @@ fn impact<R: Rule>(brief: &Brief<'_, R>) -> (Impact, Vec<Asker>) {
             clients: on_leg(Leg::Server).count(),
         },
         split: None,
+        detour: None,
         ties: Ties {
             excuse: brief.excuse,
             is_cluster_dns: facts.is_cluster_dns(example.nameserver.ip)
                 || facts.cluster.known_backend(server.ip).is_some(),
             is_outside: case.is_outside(),
+            stops_at_an_error: R::stops_at_an_error(brief.detail),
+            silent_since: Some(facts.calendar.date(last_answer.unwrap_or_default())),
             resolvers: on_leg(Leg::Upstream).take(MAX_AFFECTED).map(|hit| hit.client.ip).collect(),
             feeds_cluster_dns: on_leg(Leg::Upstream)
                 .any(|hit| facts.cluster.known_backend(hit.client.ip).is_some()),

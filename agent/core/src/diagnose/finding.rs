@@ -147,6 +147,9 @@ pub(super) fn words_for(cause: &Cause, impact: &Impact, is_symptom: bool) -> Wor
         let is_loss = matches!(cause.kind(), Kind::PathBlocked | Kind::LostInNetwork);
         words = split.reword(words, is_loss, impact.node());
     }
+    if let Some(detour) = &impact.detour {
+        words = detour.reword(words, impact.node());
+    }
     match impact.ties.excuse {
         _ if is_symptom => Words { guess: None, ..words },
         Some(excuse) => excuse.reword(words),
@@ -165,7 +168,7 @@ pub struct Update {
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub enum Change {
     /// The finding opened or resolved, became a symptom or stopped being one, or its severity,
-    /// reason, confidence, scope or contrast changed.
+    /// reason, variant, confidence, scope, contrast or detour changed.
     State,
     /// The finding is the same, but it hits a different number of clients.
     Clients,

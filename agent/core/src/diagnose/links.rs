@@ -32,6 +32,10 @@ pub struct Ties {
     pub is_cluster_dns: bool,
     /// Whether nearly all of them were for names outside the cluster.
     pub is_outside: bool,
+    /// The time since which their server has answered nothing.
+    pub silent_since: Option<Timestamp>,
+    /// Whether it is about lookups that end at an error under a search domain.
+    pub stops_at_an_error: bool,
     /// The resolvers whose own queries, on the upstream leg, were among them.
     pub resolvers: Vec<IpAddr>,
     /// Whether one of those is a backend of cluster DNS.
@@ -142,6 +146,17 @@ fn explains(cause: &Outline<'_>, symptom: &Outline<'_>) -> bool {
         || is_trouble_at_the_backend(cause, symptom)
         || is_trouble_on_the_node(cause, symptom)
         || leaves_no_backend(cause, symptom)
+        || is_the_search_domain(cause, symptom)
+}
+
+/// A search domain that fails explains the errors which its node's clients get for outside names.
+fn is_the_search_domain(cause: &Outline<'_>, symptom: &Outline<'_>) -> bool {
+    cause.ties.stops_at_an_error
+        && cause.severity == Severity::Fault
+        && symptom.kind == Some(Kind::ErrorAnswer)
+        && symptom.may_come_from_upstream()
+        && cause.is_on_every_node_of(symptom)
+        && cause.began_with(symptom)
 }
 
 /// A resolver that gets no good answer from its upstream fails its own clients, for outside names.
@@ -179,9 +194,13 @@ fn is_trouble_on_the_node(cause: &Outline<'_>, symptom: &Outline<'_>) -> bool {
     let accounts_for_it = match cause.kind {
         Some(Kind::AllowanceExceeded) => is_loss && cause.serves_the_same_as(symptom),
         Some(Kind::PathBlocked) => {
+            // Among many backends that are blocked at once, some get too few queries to prove it.
+            let went_silent_with_it = symptom.ties.silent_since.is_some_and(|it| it <= cause.since)
+                && cause.serves_the_same_as(symptom)
+                && cause.began_with(symptom);
             is_loss
                 && cause.scope == Some(BlockScope::Node)
-                && cause.has_backend_of(symptom)
+                && (cause.has_backend_of(symptom) || went_silent_with_it)
                 && cause.transport == symptom.transport
         }
         _ => {

@@ -12,6 +12,7 @@ mod casebook;
 pub mod causes;
 pub mod contrast;
 mod degree;
+mod detour;
 mod domains;
 mod evidence;
 mod excuse;

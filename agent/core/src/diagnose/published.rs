@@ -10,6 +10,7 @@ use serde_json::Value;
 use super::{
     causes::{Cause, Kind},
     contrast::Split,
+    detour::Detour,
     evidence::{BlockScope, Confidence, Impact, RemoteImpact, Severity, Subject, Words},
     finding::{Finding, FindingState, words_for},
     links::{Outline, Ties},
@@ -188,19 +189,23 @@ struct ReportedEvidence {
     remote: RemoteImpact,
     #[serde(default, deserialize_with = "if_understood")]
     ties: Option<Ties>,
+    #[serde(default, deserialize_with = "if_understood")]
+    detour: Option<Detour>,
 }
 
 impl From<&Finding> for ReportedFinding {
     fn from(finding: &Finding) -> Self {
         let record = finding.record();
         let excuse = finding.impact.ties.excuse.map_or("", Into::into);
+        let detour = finding.impact.detour.as_ref().map_or("", Detour::variant);
         let evidence = ReportedEvidence {
             subject: finding.cause.kind().subject(&record),
-            variant: [finding.cause.variant(), excuse].concat(),
+            variant: [finding.cause.variant(), excuse, detour].concat(),
             cause: Some(finding.cause.clone()),
             node_as_client: finding.impact.node_as_client,
             remote: finding.impact.remote,
             ties: Some(finding.impact.ties.clone()),
+            detour: finding.impact.detour.clone(),
         };
         Self { record, evidence: Some(evidence) }
     }
@@ -251,6 +256,7 @@ impl ReportedFinding {
             node_as_client: evidence.node_as_client,
             remote: evidence.remote,
             split: record.contrast.clone(),
+            detour: evidence.detour.clone(),
             ties: self.ties(),
         };
         Some(words_for(evidence.cause.as_ref()?, &impact, is_symptom))

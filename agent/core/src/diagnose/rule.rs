@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::{
     case::{Asker, Case},
     causes::Cause,
-    contrast::{Contrast, Property},
+    contrast::{Comparison, Contrast},
     degree::{FailureShare, Failures, Gravity},
     evidence::Blamed,
     excuse::Excuse,
@@ -40,9 +40,11 @@ pub trait Rule: Default + Sized {
     /// recovery does not end the case.
     const EACH_CLIENT_MUST_RECOVER: bool = false;
 
-    /// Whether a fault is compared with the queries that succeed. If so, this has the properties
-    /// that are left out, because the rule's own words tell of them.
-    const CONTRAST_WITHOUT: Option<&[Property]> = None;
+    /// How its queries are compared with those that succeed, if they are.
+    const COMPARISON: Option<Comparison> = None;
+
+    /// Whether a route or NAT that sent its queries astray could be what is behind its cause.
+    const FOLLOWS_DETOURS: bool = true;
 
     /// Says how failures for this reason become a fault.
     fn gravity(_reason: Self::Reason, _detail: &Self::Detail) -> Gravity {
@@ -92,6 +94,11 @@ pub trait Rule: Default + Sized {
     /// Whether a proven case is no fault, because it may yet turn out to be harmless or is one
     /// application's own mistake.
     fn is_only_a_notice(_brief: &Brief<'_, Self>) -> bool {
+        false
+    }
+
+    /// Whether the case is about lookups that an error has ended, so that it explains such errors.
+    fn stops_at_an_error(_detail: &Self::Detail) -> bool {
         false
     }
 

@@ -71,6 +71,8 @@ pub struct PathTraffic {
 #[derive(Clone, Copy, Default)]
 pub struct ClientTraffic {
     pub answered: Time,
+    /// The earliest that is remembered.
+    pub first_answered: Time,
     /// The latest that went to cluster DNS or to a nameserver of the node.
     pub answered_by_usual_server: Time,
 }
@@ -109,7 +111,8 @@ impl Traffic {
         // Clients on other nodes can be many, and must leave room for this node's own.
         let room = if judged.leg == Leg::Server { MAX_CLIENTS / 2 } else { MAX_CLIENTS };
         if is_answered && (self.clients.len() < room || self.clients.contains_key(&asker)) {
-            let client = self.clients.entry(asker).or_default();
+            let first = || ClientTraffic { first_answered: sent, ..ClientTraffic::default() };
+            let client = self.clients.entry(asker).or_insert_with(first);
             client.answered = client.answered.max(sent);
             if is_cluster_dns || facts.node.nameservers.contains(&nameserver) {
                 client.answered_by_usual_server = client.answered_by_usual_server.max(sent);

@@ -227,14 +227,12 @@ pub fn judge<'a>(
 /// Such a failure counts only if the address is one of the configured nameservers.
 fn is_probe(journey: &Journey, facts: &Facts) -> bool {
     let to = journey.asked.to.ip;
-    let configured = match journey.origin {
+    match journey.origin {
         Origin::Pod(pod) if journey.unroutable || to.is_loopback() => {
-            facts.pods.get(&pod).and_then(|pod| pod.inside.as_ref()?.nameservers.as_ref())
+            facts.pods.get(&pod).and_then(|pod| pod.inside.as_ref()?.leads_to(to)) != Some(true)
         }
-        _ if journey.unroutable => Some(&facts.node.nameservers),
-        _ => return false,
-    };
-    configured.is_none_or(|nameservers| !nameservers.contains(&to))
+        _ => journey.unroutable && !facts.node.nameservers.contains(&to),
+    }
 }
 
 /// A journey that has ended, as the causes are asked to judge it.

@@ -6,6 +6,7 @@
 mod cluster;
 mod names;
 pub mod resolv_conf;
+pub mod routing;
 
 use std::{collections::BTreeMap, net::IpAddr, sync::Arc, time::Duration};
 
@@ -13,7 +14,10 @@ use foldhash::{HashMap, HashSet};
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-use self::resolv_conf::{ResolvConf, SearchList};
+use self::{
+    resolv_conf::{ResolvConf, SearchList},
+    routing::RoutingTables,
+};
 use crate::time::{Calendar, Periods, Spells, Time};
 
 pub use cluster::{Backend, ClusterFacts, Contact, DnsService, PodIdentity, ServiceView};
@@ -56,6 +60,8 @@ impl Default for Settings {
 pub struct PodFacts {
     /// The name of the node's end of its veth pair.
     pub interface: Arc<str>,
+    /// When its interface appeared, unless that was before capture began.
+    pub appeared: Option<Time>,
     /// When its interface went away.
     pub gone: Option<Time>,
     /// Until when packets could reach it unseen. Another TC program can deliver a packet past the
@@ -76,6 +82,11 @@ pub struct PodFacts {
 }
 
 impl PodFacts {
+    /// Whether it has answered a query, or has a socket to do so.
+    pub fn serves_dns(&self) -> bool {
+        self.answers || self.inside.as_ref().is_some_and(|inside| inside.listens)
+    }
+
     /// The best name that the pod's workload has.
     pub fn workload_label(&self) -> String {
         match &self.identity {
@@ -100,16 +111,30 @@ pub struct Inside {
     pub nameservers: Option<Vec<IpAddr>>,
     /// That file. A pod's containers nearly always share one, and this is the first that was found.
     pub resolv_conf: Option<Arc<ResolvConf>>,
+    /// Whether only its owner or group may read that file. Other users' libraries then ask loopback.
+    pub has_private_file: bool,
     /// Whether the image of one of its containers has the musl C library.
     pub has_musl: bool,
     /// Whether it has a socket on a DNS port.
     pub listens: bool,
+    /// Whether it has a socket on the port where a service mesh's sidecar answers DNS.
+    pub has_dns_proxy: bool,
     /// Whether it has routes for each address family.
     pub routes_v4: bool,
     pub routes_v6: bool,
 }
 
 impl Inside {
+    /// Whether its resolv.conf can lead a library to `ip`, if it has that file.
+    pub fn leads_to(&self, ip: IpAddr) -> Option<bool> {
+        let given = self.nameservers.as_ref()?;
+        // A library that finds no nameserver asks loopback.
+        Some(
+            given.contains(&ip)
+                || (ip.is_loopback() && (given.is_empty() || self.has_private_file)),
+        )
+    }
+
     /// Takes in the resolv.conf of one of the pod's processes.
     pub fn add_resolv_conf(&mut self, text: &str) {
         let file = ResolvConf::read(text);
@@ -149,6 +174,10 @@ pub enum Counter {
     ConntrackAllowance,
     #[strum(to_string = "pps_allowance_exceeded")]
     PacketAllowance,
+    #[strum(to_string = "bw_in_allowance_exceeded")]
+    InboundAllowance,
+    #[strum(to_string = "bw_out_allowance_exceeded")]
+    OutboundAllowance,
 }
 
 /// What is known about the node itself.
@@ -171,6 +200,10 @@ pub struct NodeFacts {
     pub sees_drops: bool,
     /// Whether an interface has the counters of EC2's network driver, so that its allowances apply.
     pub has_ena: bool,
+    /// Whether it has the interface on which kube-proxy keeps the addresses that IPVS serves.
+    pub has_ipvs: bool,
+    /// Its routing tables, which a capture file lacks.
+    pub routing: Option<Arc<dyn RoutingTables>>,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -224,10 +257,14 @@ impl Facts {
         }
     }
 
+    /// Whether `ip` is a Service's address that IPVS serves.
+    pub fn is_served_by_ipvs(&self, ip: IpAddr) -> bool {
+        self.node.has_ipvs && self.node.addresses.contains(&ip)
+    }
+
     /// Whether `pod` serves DNS, so that its own queries are the upstream leg.
     pub fn is_resolver(&self, pod: &PodFacts) -> bool {
-        pod.answers
-            || pod.inside.as_ref().is_some_and(|inside| inside.listens)
+        pod.serves_dns()
             || pod.identity.as_ref().is_some_and(|identity| {
                 identity.addresses.iter().any(|&ip| self.cluster.backend(ip).is_some())
             })
@@ -241,6 +278,27 @@ impl Facts {
             |identity: &PodIdentity| identity.cluster_first && identity.chosen.is_empty();
         let usual = pod.identity.as_deref().is_some_and(is_usual).then(|| self.cluster_dns());
         written.or(usual.filter(|addresses| !addresses.is_empty()))
+    }
+
+    /// What in a pod's resolv.conf some library reads otherwise than it was meant, in words.
+    pub fn remarks_on_resolv_conf(&self, inside: &Inside) -> Vec<String> {
+        let Some(file) = &inside.resolv_conf else { return Vec::new() };
+        let mut remarks: Vec<_> = file.quirks.iter().map(ToString::to_string).collect();
+        if inside.has_private_file {
+            remarks
+                .push("not every user may read the file, so the others will ask loopback".into());
+        }
+        // An address of the node is a cache in front of cluster DNS.
+        let is_foreign = |ip: &&IpAddr| !self.is_cluster_dns(**ip) && !self.is_local(**ip);
+        if file.nameservers.iter().any(|&ip| self.is_cluster_dns(ip))
+            && let Some(other) = file.nameservers.iter().find(is_foreign)
+        {
+            remarks.push(format!(
+                "{other} stands beside cluster DNS. musl asks both, and the other libraries fail \
+                 over, so names in the cluster will at times be denied unless it knows them too"
+            ));
+        }
+        remarks
     }
 
     /// The search list in a pod's resolv.conf, if that file has been read.

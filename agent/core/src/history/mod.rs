@@ -115,6 +115,10 @@ impl History {
             }
             return self.received.add(judged, journey.asked, facts);
         }
+        // A firewall can drop a tunnel's packet before the query in it reaches any hook.
+        if journey.origin == Origin::Unseen && journey.first_point.kernel_drop().is_some() {
+            self.received.add(judged, journey.asked, facts);
+        }
         // Only a DNS pod has an agent beside it whose ledger this one can be compared with.
         if let Some(route) =
             outside_route(journey).filter(|_| is_to_cluster_dns(journey, backend, facts))

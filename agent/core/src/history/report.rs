@@ -53,12 +53,13 @@ impl ResolvConfReport {
     fn of(pod: &PodName, facts: &Facts) -> Option<Self> {
         let is_it = |it: &&PodFacts| it.identity.as_deref().map(name_of).as_ref() == Some(pod);
         let newest = facts.pods.values().filter(is_it).max_by_key(|it| it.inspected)?;
-        let file = newest.inside.as_ref()?.resolv_conf.as_ref()?;
+        let inside = newest.inside.as_ref()?;
+        let file = inside.resolv_conf.as_ref()?;
         Some(Self {
             nameservers: file.nameservers.clone(),
             search: file.search.suffixes.iter().map(Name::typed).collect(),
             options: file.options.clone(),
-            quirks: file.quirks.iter().map(ToString::to_string).collect(),
+            quirks: facts.remarks_on_resolv_conf(inside),
             extra: ExtraFields::default(),
         })
     }

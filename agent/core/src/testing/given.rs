@@ -7,7 +7,7 @@ use super::{
     rig::{BACKEND, LOCAL_BACKEND, OTHER_BACKEND, POD, RESOLVER_POD, SERVICE, client},
 };
 use crate::{
-    facts::{Backend, Contact, Counter, Facts, Inside, PodIdentity, ServiceView},
+    facts::{Backend, Contact, Counter, Facts, Inside, PodId, PodIdentity, ServiceView},
     time::Time,
 };
 
@@ -79,6 +79,17 @@ pub fn whole_resolv_conf(facts: &mut Facts, text: &str) {
     let mut inside = Inside { routes_v4: true, ..Inside::default() };
     inside.add_resolv_conf(text);
     facts.pods.entry(POD).or_default().inside = Some(inside);
+}
+
+/// The DNS pod on this node is known to be a resolver before it has answered anyone.
+pub fn resolver_listens(facts: &mut Facts, _: Time) {
+    facts.pods.entry(PodId(RESOLVER_POD)).or_default().answers = true;
+}
+
+/// kube-proxy is in IPVS mode, which makes the DNS Service's address one of the node's own.
+pub fn ipvs(facts: &mut Facts, _: Time) {
+    facts.node.has_ipvs = true;
+    facts.node.addresses.insert(endpoint(SERVICE).ip);
 }
 
 /// Every uplink has a carrier from `now` on, or none has.

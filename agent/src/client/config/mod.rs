@@ -6,6 +6,7 @@
 
 mod corefile;
 mod policies;
+mod ranges;
 pub mod resolver;
 mod services;
 mod settings;
@@ -26,13 +27,15 @@ use crate::protocol::audit::{Grade, Item};
 /// Adds to `inquiry` what the configuration of `pod` and of the cluster explains.
 pub async fn examine(cluster: &ApiServer, pod: &Pod, inquiry: &mut PodInquiry) {
     let resolv_conf = inquiry.resolv_conf.as_ref();
-    let (names, denials, resolver) = tokio::join!(
+    let (ranges, names, denials, resolver) = tokio::join!(
+        ranges::explain_blocks(cluster, &mut inquiry.findings),
         services::explain_names(cluster, pod, inquiry.lookups.as_deref_mut().unwrap_or_default()),
         policies::read(cluster, pod, resolv_conf),
         resolver::clues(cluster, resolv_conf),
     );
     let mut items = settings::describe(pod, resolv_conf);
     items.extend(names.err().map(|error| unchecked("services", &error)));
+    items.extend(ranges.err().map(|error| unchecked("pod_ranges", &error)));
     match denials {
         Ok(denials) => {
             items.extend(denials.is_empty().then(|| {

@@ -1,6 +1,6 @@
 //! Compares a name that did not resolve with the cluster's Services and pods.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, net::IpAddr};
 
 use anyhow::Result;
 use jiff::{SignedDuration, Timestamp};
@@ -41,7 +41,7 @@ type Reading = (Option<&'static str>, Words);
 
 /// Gives the names that were meant for a Service the causes that only the API server knows.
 pub async fn explain_names(cluster: &ApiServer, pod: &Pod, names: &mut [MissedName]) -> Result<()> {
-    let mut denied = names.iter_mut().filter(|it| was_denied(it)).peekable();
+    let mut denied = names.iter_mut().filter(|it| was_denied(it) || has_no_record(it)).peekable();
     if denied.peek().is_none() {
         return Ok(());
     }
@@ -55,6 +55,12 @@ pub async fn explain_names(cluster: &ApiServer, pod: &Pod, names: &mut [MissedNa
         let named = |name: &str| ListParams::default().fields(&format!("metadata.name={name}"));
         let service =
             list::<Service>(cluster, target.namespace, named(target.service)).await?.pop();
+        // An alias that leads nowhere is the only Service whose name exists without an address.
+        let is_an_alias =
+            service.iter().flat_map(|it| &it.spec).any(|it| it.external_name.is_some());
+        if has_no_record(missed) && !is_an_alias {
+            continue;
+        }
         let (cause, words) = if let Some(service) = service {
             let label = format!("kubernetes.io/service-name={}", target.service);
             let slices =
@@ -78,6 +84,10 @@ fn was_denied(missed: &MissedName) -> bool {
     let failed_only_outside =
         cause == Some("error_answer") && missed.was_denied_first && !missed.name.contains('.');
     missed.qtype == "A" && (cause == Some(MissReason::NoSuchName.into()) || failed_only_outside)
+}
+
+fn has_no_record(missed: &MissedName) -> bool {
+    missed.qtype == "A" && missed.cause.as_deref() == Some(MissReason::NoSuchRecord.into())
 }
 
 /// Works out which Service a pod in the namespace `home` meant by `name`, if it meant one.
@@ -189,8 +199,7 @@ fn read_existing(
         return (Some("not_cluster_dns"), Words::new(seen, format!("Set `dnsPolicy: {policy}`")));
     }
     if let Some(alias) = &spec.external_name {
-        let seen = format!("{it} is an alias for {alias}, and it is that name which is denied");
-        return (None, Words::new(seen, "Correct the Service's externalName"));
+        return (None, read_alias(&it, alias));
     }
     let is_headless = spec.cluster_ip.as_deref() == Some("None");
     if host.is_some() && !is_headless {
@@ -221,6 +230,26 @@ fn read_existing(
     read_disagreement(missed, target, &it, since.unwrap_or(missed.last_seen))
 }
 
+/// Explains why the Service that the words `it` name, which is an alias, led to no address.
+fn read_alias(it: &str, alias: &str) -> Words {
+    if alias.trim_end_matches('.').parse::<IpAddr>().is_ok() {
+        Words::new(
+            format!(
+                "{it} has the address {alias} as its externalName, which is taken for a host's name"
+            ),
+            "Use a Service without a selector, and give it an EndpointSlice with that address",
+        )
+    } else {
+        Words::new(
+            format!("{it} is an alias for {alias}, and cluster DNS found no address for that name"),
+            format!(
+                "Correct the externalName. If {alias} does resolve in the pod, cluster DNS follows \
+                 aliases through its default upstream and not that zone's, as kube-dns does"
+            ),
+        )
+    }
+}
+
 fn changed_at(slice: &EndpointSlice) -> Option<Timestamp> {
     let stated = slice.annotations().get(CHANGED_AT).and_then(|time| time.parse().ok());
     stated.or(slice.creation_timestamp().map(|time| time.0))
@@ -237,7 +266,14 @@ fn read_disagreement(
     let host = target.host.map(|host| format!("{host}.")).unwrap_or_default();
     let since_text = since.strftime("%F %T UTC");
     if !missed.tried.iter().any(|name| name.starts_with(&format!("{host}{in_full}"))) {
-        let seen = format!("{it} exists, but the pod's search list never leads to its full name");
+        let seen = if missed.tried == [format!("{}.", missed.name)] {
+            format!(
+                "{it} exists, but the client asked only for the name as it was typed. dig and \
+                 BusyBox's nslookup skip the search list, which applications do use"
+            )
+        } else {
+            format!("{it} exists, but the pod's search list never leads to its full name")
+        };
         (
             None,
             Words::new(seen, format!("Ask for {host}{in_full}DOMAIN, with the cluster's domain")),
@@ -339,6 +375,7 @@ mod tests {
             [
                 read(None, on_the_node, usual(), &[], late),
                 read(None, usual(), json!({"externalName": "db.vendor.test"}), &[], late),
+                read(None, usual(), json!({"externalName": "192.0.2.7"}), &[], late),
                 read(None, usual(), headless(), &[], late),
                 read(None, usual(), headless(), &[false, false], late),
                 read(Some("db-0"), usual(), headless(), &[false, true], late),

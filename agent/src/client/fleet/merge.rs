@@ -38,6 +38,8 @@ pub struct Merged {
     pub outage: Option<DnsOutage>,
     pub cloud: Vec<CloudVerdict>,
     pub policy: Option<PolicyDenial>,
+    /// The range of the backend's node, if the backend's address is outside it.
+    pub missed_range: Option<ipnet::IpNet>,
     /// For a slow backend that its own node saw answering quickly, the 99th percentile there.
     pub quick_at_home: Option<Duration>,
     /// The ID of the merged finding that this one is only a symptom of.
@@ -95,6 +97,7 @@ impl Merged {
             outage: None,
             cloud: Vec::new(),
             policy: None,
+            missed_range: None,
             quick_at_home: None,
             caused_by: None,
             lead,

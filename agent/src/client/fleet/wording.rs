@@ -50,6 +50,16 @@ impl Merged {
         if let Some(outage) = &self.outage {
             words = outage.words();
         }
+        if let Some(range) = self.missed_range {
+            words.seen += &format!(
+                ". That pod's address is outside the range {range}, which other pods on its node are in"
+            );
+            words.guess = Some("Other nodes likely have no route to it");
+            words.next_step =
+                "Recreate that pod. One that starts before the CNI is ready can get its address \
+                               from another network in /etc/cni/net.d"
+                    .into();
+        }
         if let Some(denial) = &self.policy {
             words.seen += &format!(". {}", denial.message);
             words.guess = None;

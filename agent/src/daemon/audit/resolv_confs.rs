@@ -20,10 +20,9 @@ pub fn audit(facts: &Facts, nodes: &ResolvConf) -> Vec<Item> {
         remarks.entry(quirk.to_string()).or_default().push("the node".to_owned());
     }
     for pod in facts.pods.values().filter(|pod| pod.gone.is_none()) {
-        let Some(file) = pod.inside.as_ref().and_then(|it| it.resolv_conf.as_ref()) else {
-            continue;
-        };
-        let quirks = file.quirks.iter().map(ToString::to_string);
+        let Some(inside) = &pod.inside else { continue };
+        let Some(file) = &inside.resolv_conf else { continue };
+        let quirks = facts.remarks_on_resolv_conf(inside).into_iter();
         for remark in quirks.chain(own_address(pod, file, facts)) {
             remarks.entry(remark).or_default().push(pod.label());
         }

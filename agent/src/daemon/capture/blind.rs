@@ -14,6 +14,7 @@ use super::{
     interfaces::{Interfaces, SETTLING},
     topology::Role,
 };
+use crate::daemon::node::pod::MESH_DNS_PORT;
 
 /// How long lost events stay a blind spot.
 const AFTER_LOSS: Duration = Duration::from_secs(60);
@@ -136,6 +137,20 @@ pub fn spots(
             BlindCode::PodSideHidden,
             format!(
                 "other TC programs may deliver past {pods}, whose far side cannot be watched, so silence there is blamed on nothing"
+            ),
+        );
+    }
+    let is_proxied = |pod: &&PodFacts| {
+        pod.gone.is_none() && pod.inside.as_ref().is_some_and(|inside| inside.has_dns_proxy)
+    };
+    let mut proxied: Vec<_> = facts.pods.values().filter(is_proxied).map(PodFacts::label).collect();
+    if !proxied.is_empty() {
+        proxied.sort();
+        let pods = listed(proxied);
+        add(
+            BlindCode::DnsProxied,
+            format!(
+                "DNS is likely proxied on port {MESH_DNS_PORT} inside {pods}, so what that proxy answers itself is not seen"
             ),
         );
     }

@@ -114,6 +114,7 @@ impl Capture {
                     inside.nameservers = old.nameservers;
                     inside.resolv_conf = old.resolv_conf;
                     inside.has_musl = old.has_musl;
+                    inside.has_private_file = old.has_private_file;
                 }
                 pod.inside = Some(inside);
             }

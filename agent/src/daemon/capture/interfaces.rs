@@ -115,6 +115,7 @@ impl Interfaces {
             .values_mut()
             .filter_map(|it| it.pod.as_mut())
             .for_each(|pod| pod.appeared = Time(0));
+        facts.pods.values_mut().for_each(|pod| pod.appeared = None);
         self.attach_waiting(facts);
     }
 
@@ -143,6 +144,8 @@ impl Interfaces {
         }
         if !changed.is_empty() {
             facts.node.addresses = self.topology.addresses.keys().map(|&(_, ip)| ip).collect();
+            facts.node.has_ipvs =
+                self.topology.links.values().any(|link| link.name == "kube-ipvs0");
             let ports: Vec<_> = self.topology.links.values().filter_map(|link| link.port).collect();
             if ports != self.overlay_ports {
                 self.programs.set_overlay_ports(&ports)?;
@@ -187,7 +190,9 @@ impl Interfaces {
         watched.name = name.clone();
         let points = match (&watched.pod, role) {
             (Some(pod), _) => {
-                facts.pods.entry(pod.id).or_default().interface = name;
+                let known = facts.pods.entry(pod.id).or_default();
+                known.interface = name;
+                known.appeared = Some(pod.appeared).filter(|&time| time != Time(0));
                 [Point::FromPod(pod.id), Point::ToPod(pod.id)]
             }
             (None, Role::Loopback) => [Point::Loopback; 2],

@@ -20,6 +20,7 @@ mod pods;
 mod privileges;
 mod programs;
 mod ring;
+mod routes;
 mod run;
 mod throttle;
 mod topology;

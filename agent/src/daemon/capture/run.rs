@@ -1,6 +1,6 @@
 //! Runs the capture thread's loop, which drains the ring, follows links and does periodic chores.
 
-use std::{os::fd::AsFd, time::Duration};
+use std::{os::fd::AsFd, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result};
 use jiff::Timestamp;
@@ -28,6 +28,7 @@ use super::{
     programs::Programs,
     remove_leftovers,
     ring::{Drained, Ring, RingEvent},
+    routes::KernelRoutes,
     throttle::Throttle,
 };
 use crate::{
@@ -114,8 +115,12 @@ impl Capture {
             Some(name) => name.as_str().into(),
             None => printable(&nix::unistd::gethostname()?.to_string_lossy()).into(),
         };
-        let node =
-            NodeFacts { name: Some(name), sees_drops: programs.sees_drops, ..NodeFacts::default() };
+        let node = NodeFacts {
+            name: Some(name),
+            sees_drops: programs.sees_drops,
+            routing: Some(Arc::new(KernelRoutes)),
+            ..NodeFacts::default()
+        };
         let mut facts = Facts { settings, node, ..Facts::default() };
         if options.node_name.is_some() {
             facts.cluster.contact = Contact::Starting;

@@ -47,7 +47,7 @@ pub struct Link {
 }
 
 impl Link {
-    fn from(message: &LinkMessage) -> Self {
+    pub fn from(message: &LinkMessage) -> Self {
         let is_down = !message.header.flags.contains(LinkFlags::LowerUp);
         let mut link = Self { layer: message.header.link_layer_type, is_down, ..Self::default() };
         let mut namespace = None;

@@ -11,8 +11,13 @@ use whydns_core::{
 use super::ethtool;
 
 /// The counters by which the ENA driver reports that one of AWS's limits was exceeded.
-const ALLOWANCES: [Counter; 3] =
-    [Counter::LinkLocalAllowance, Counter::ConntrackAllowance, Counter::PacketAllowance];
+const ALLOWANCES: [Counter; 5] = [
+    Counter::LinkLocalAllowance,
+    Counter::ConntrackAllowance,
+    Counter::PacketAllowance,
+    Counter::InboundAllowance,
+    Counter::OutboundAllowance,
+];
 
 /// Reads the node's conntrack counters, if the kernel shows them.
 pub fn conntrack() -> Option<[(Counter, u64); 2]> {

@@ -16,6 +16,8 @@ use super::namespaces::Namespace;
 const MAX_RESOLV_CONF: u64 = 64 << 10;
 /// The most lines that are read of a table in `/proc/net`, which a pod can make very long.
 const MAX_ROWS: usize = 4096;
+/// The port to which Istio and Kuma redirect a pod's queries, for their proxy to answer.
+pub const MESH_DNS_PORT: u16 = 15053;
 
 /// Reads a pod's resolv.conf, whether it has routes, and whether it listens on one of `ports`.
 /// Returns `None` if its namespace cannot be entered.
@@ -27,16 +29,20 @@ pub fn inspect(namespace: &Namespace, ports: &[u16]) -> Option<Inside> {
         rows.any(|row| test(&row.split_whitespace().collect::<Vec<_>>()))
     };
     let network = namespace.visit(|| {
-        let on_dns_port = |row: &[&str]| {
-            let port = row
-                .get(1)
-                .and_then(|local| u16::from_str_radix(local.rsplit(':').next()?, 16).ok());
-            // A socket with a remote port is connected, so it is no listener.
-            port.is_some_and(|port| ports.contains(&port))
-                && row.get(2).is_some_and(|remote| remote.ends_with(":0000"))
+        let listens_on = |ports: &[u16]| {
+            let is_listener = |row: &[&str]| {
+                let port = row
+                    .get(1)
+                    .and_then(|local| u16::from_str_radix(local.rsplit(':').next()?, 16).ok());
+                // A socket with a remote port is connected, so it is no listener.
+                port.is_some_and(|port| ports.contains(&port))
+                    && row.get(2).is_some_and(|remote| remote.ends_with(":0000"))
+            };
+            any_row("udp", &is_listener) || any_row("udp6", &is_listener)
         };
         Inside {
-            listens: any_row("udp", &on_dns_port) || any_row("udp6", &on_dns_port),
+            listens: listens_on(ports),
+            has_dns_proxy: listens_on(&[MESH_DNS_PORT]),
             routes_v4: any_row("route", &|row| row.first() != Some(&"Iface")),
             // Every interface has link-local and multicast routes, so those do not count.
             routes_v6: any_row("ipv6_route", &|row| {
@@ -50,6 +56,7 @@ pub fn inspect(namespace: &Namespace, ports: &[u16]) -> Option<Inside> {
     for file in own_resolv_confs(namespace) {
         inside.add_resolv_conf(&file.text);
         inside.has_musl |= file.has_musl;
+        inside.has_private_file |= file.is_private;
     }
     Some(inside)
 }
@@ -59,6 +66,8 @@ struct ProcessFile {
     text: String,
     /// Whether it is the node's very file. What a pod is given is always a copy.
     is_the_nodes: bool,
+    /// Whether some users may not read it.
+    is_private: bool,
     /// Whether the process's image has musl.
     has_musl: bool,
 }
@@ -98,7 +107,9 @@ fn resolv_conf(pid: u32) -> Option<ProcessFile> {
     // An image that has glibc's ld.so.conf has musl only as a package, and few programs use it.
     let has = |path: String| openat2(&root, path.as_str(), how).is_ok();
     let has_musl = has(format!("lib/ld-musl-{ARCH}.so.1")) && !has("etc/ld.so.conf".into());
-    Some(ProcessFile { text: String::from_utf8_lossy(&bytes).into_owned(), is_the_nodes, has_musl })
+    let is_private = metadata.mode() & nix::libc::S_IROTH == 0;
+    let text = String::from_utf8_lossy(&bytes).into_owned();
+    Some(ProcessFile { text, is_the_nodes, is_private, has_musl })
 }
 
 /// Finds the Kubernetes UID of the pod whose processes are in `namespace`.

@@ -19,11 +19,11 @@ steps! {
 }
 
 /// The chart's roles give no right to the Corefile or to logs, so those take an administrator.
-fn as_admin(arguments: &str) -> String {
+pub fn as_admin(arguments: &str) -> String {
     format!("{arguments} --kubeconfig {}", plane::kubeconfig("admin").display())
 }
 
-fn service(namespace: &str, name: &str, mut spec: Value) -> Value {
+pub fn service(namespace: &str, name: &str, mut spec: Value) -> Value {
     spec["ports"] = json!([{"port": 80}]);
     object("v1", "Service", namespace, name, json!({"spec": spec}))
 }

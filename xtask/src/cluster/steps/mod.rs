@@ -9,6 +9,7 @@ mod healthy;
 mod lookups;
 mod monitoring;
 mod operations;
+mod resolvers;
 mod versions;
 
 use super::Cluster;
@@ -26,6 +27,8 @@ enum ProxyModes {
     Both,
     /// The step runs in iptables mode, and under `--full` in nftables mode too.
     BothInFull,
+    /// The step runs in iptables mode, under `--full` or by name.
+    InFull,
     /// The step needs the released version. It runs in iptables mode, under `--full` or by name.
     WithReleased,
     /// The step takes a quarter of an hour. It runs only by name, which is how `test --full` starts
@@ -80,7 +83,7 @@ fn all() -> Vec<ClusterTest> {
             by_default: match modes {
                 ProxyModes::Iptables | ProxyModes::Both => true,
                 ProxyModes::BothInFull => mode == "iptables",
-                ProxyModes::WithReleased | ProxyModes::ByName => false,
+                ProxyModes::InFull | ProxyModes::WithReleased | ProxyModes::ByName => false,
             },
             only_by_name: modes == ProxyModes::ByName,
             needs_released: modes == ProxyModes::WithReleased,
@@ -92,6 +95,7 @@ fn all() -> Vec<ClusterTest> {
     let last = [
         fleet::ALL,
         lookups::ALL,
+        resolvers::ALL,
         cloud::ALL,
         monitoring::ALL,
         access::ALL,

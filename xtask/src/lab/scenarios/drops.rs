@@ -135,7 +135,7 @@ fn a_fragment_dropped_on_the_node_is_named(lab: &Lab) {
 }
 
 fn an_overlay_port_closed_on_the_node_is_named(lab: &Lab) {
-    super::topologies::overlay(lab);
+    lab.node.join_by_vxlan(&lab.far);
     lab.node.firewall("input", "udp dport 8472 drop");
     expect_drop(lab, lab.trace(), "netfilter", "reply");
 }

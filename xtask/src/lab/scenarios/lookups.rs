@@ -20,6 +20,7 @@ scenarios! {
     a_truncated_reply_that_musl_gives_up_on_is_named: V4, Tools;
     a_lone_dot_in_the_search_list_is_named: V4, Tools;
     an_empty_reply_that_stops_musl_is_named: V4, Tools;
+    a_refusal_under_a_search_domain_is_named: V4, Tools;
     a_denial_of_aaaa_that_misleads_musl_is_named: V4, Tools;
     another_cluster_domain_is_named: V4, Tools;
     a_service_that_is_asked_of_the_nodes_resolver_is_named: V4, Tools;
@@ -182,6 +183,21 @@ fn an_empty_reply_that_stops_musl_is_named(lab: &Lab) {
     use_search_list(lab, "corp.test");
     let message = "~empty NOERROR under the search domain corp.test";
     fails_only_with_musl(lab, EXTERNAL, json!({"reason": "search_aborted", "message": message}));
+}
+
+fn a_refusal_under_a_search_domain_is_named(lab: &Lab) {
+    let _dns = serve_also(lab, "isp.test {\ntemplate IN ANY {\nrcode REFUSED\n}\n}\n");
+    use_search_list(lab, "isp.test");
+    let trace = lab.trace_with("--lookups");
+    for _ in 0..4 {
+        assert!(!lab.pod.finds(Resolver::Musl, DB));
+        assert!(lab.node.dig(&format!("@{} {EXTERNAL}", lab.service)).contains("192.0.2.80"));
+    }
+    let message = "~an error under the search domain isp.test";
+    let cause =
+        trace.finding(json!({"reason": "search_aborted", "severity": "fault", "message": message}));
+    trace.finding(json!({"reason": "refused", "caused_by": cause["id"]}));
+    trace.lookups(4, json!({"name": DB, "outcome": "failed", "cause": "search_aborted"}));
 }
 
 fn a_denial_of_aaaa_that_misleads_musl_is_named(lab: &Lab) {

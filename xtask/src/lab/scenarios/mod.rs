@@ -7,6 +7,7 @@ mod churn;
 mod commands;
 mod contrast;
 mod crashes;
+mod detours;
 mod drops;
 mod endings;
 mod fleet;
@@ -17,8 +18,10 @@ mod incidents;
 mod lookups;
 mod metrics;
 mod neighbours;
+mod newcomers;
 mod noise;
 mod paths;
+mod relays;
 mod resolvers;
 mod stalls;
 mod through_noise;
@@ -107,6 +110,9 @@ pub fn all() -> Vec<LabTest> {
         resolvers::ALL,
         lookups::ALL,
         contrast::ALL,
+        relays::ALL,
+        detours::ALL,
+        newcomers::ALL,
         healthy::ALL,
         topologies::ALL,
         commands::ALL,

@@ -127,7 +127,7 @@ fn loss_at_the_vpc_resolver_points_to_its_limit(lab: &Lab) {
 }
 
 fn a_blocked_overlay_port_is_named(lab: &Lab) {
-    topologies::overlay(lab);
+    lab.node.join_by_vxlan(&lab.far);
     let trace = lab.trace();
     assert!(lab.pod.resolves(DB));
     trace.queries(2, json!({"verdict": "ok", "backend": {"ip": lab.dns.ip}}));

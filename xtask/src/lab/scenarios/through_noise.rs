@@ -78,7 +78,7 @@ fn a_blocked_return_path(lab: &Lab) {
 }
 
 fn a_blocked_overlay_port(lab: &Lab) {
-    topologies::overlay(lab);
+    lab.node.join_by_vxlan(&lab.far);
     lab.noisy("", |noisy| {
         lab.deny("udp dport 8472");
         noisy.names(json!({"kind": "path_blocked", "next_step": "~UDP 8472"}));

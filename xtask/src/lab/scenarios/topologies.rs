@@ -6,7 +6,9 @@ use serde_json::json;
 
 use super::scenarios;
 use crate::lab::{
-    Lab, cni,
+    Lab,
+    clients::exchange,
+    cni,
     network::Pod,
     servers::{self, DB, DB_ADDRESS, EXTERNAL},
     wait_until,
@@ -21,25 +23,6 @@ scenarios! {
     other_tables_and_uplinks_raise_nothing: EACH, Nothing;
     ipvs_is_followed_to_its_backends: EACH, Vm;
     pods_that_come_and_go_raise_nothing: EACH, BothKernels;
-}
-
-/// Carries pod traffic between the nodes in VXLAN, as flannel does.
-pub fn overlay(lab: &Lab) {
-    for (node, other) in [(&lab.node, &lab.far), (&lab.far, &lab.node)] {
-        let family = lab.family;
-        let mac = |number| format!("02:00:00:00:01:{number:02}");
-        let gateway = family.ip(200, other.number);
-        node.ip(&format!(
-            "link add flannel.1 address {} up type vxlan id 1 dstport 8472 local {} remote {}; addr add {} dev flannel.1; \
-             neigh add {gateway} lladdr {} dev flannel.1; route add {} via {gateway}",
-            mac(node.number),
-            node.ip,
-            other.ip,
-            family.on_subnet(200, node.number),
-            mac(other.number),
-            family.subnet(other.number),
-        ));
-    }
 }
 
 /// Makes a pod whose traffic leaves by `eth1`, as on a secondary ENI.
@@ -202,6 +185,19 @@ fn ipvs_is_followed_to_its_backends(lab: &Lab) {
         );
     }
     trace.healthy(6);
+
+    // IPVS ties a socket to its backend, and drops its packets once that backend is removed.
+    let trace = lab.trace();
+    let sockets = [(); 2].map(|()| lab.pod.socket(service));
+    let answered = |id| sockets.iter().filter(|socket| exchange(socket, service, id)).count();
+    assert_eq!(answered(1), 2);
+    ipvsadm("-d", format!("-r {}", address(near.ip)));
+    (2..5).for_each(|id| assert_eq!(answered(id), 1));
+    let finding = trace.finding(json!({"message": "~IPVS likely", "next_step": "~ipvsadm"}));
+    lab.node.run(finding["next_step"].as_str().unwrap().split('`').nth(1).unwrap());
+    wait_until("the suggested command to help", || answered(9) == 2);
+    trace.found_only(&["dropped_on_node"]);
+    ipvsadm("-a", format!("-r {} -m", address(near.ip)));
 
     let trace = lab.trace();
     lab.block(&lab.dns);

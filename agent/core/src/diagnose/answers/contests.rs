@@ -1,4 +1,5 @@
-//! Finds a server that denies a name which its fellows keep confirming.
+//! Finds a server that denies a name which its fellows keep confirming, or which it keeps confirming
+//! itself.
 //!
 //! Nearly all denials are a search list's, and are never contradicted. So a denial only leaves a
 //! digest in a table of fixed size, and a name is followed closely only once it is then confirmed.
@@ -9,6 +10,7 @@ use foldhash::{HashMap, fast::RandomState};
 use smallvec::SmallVec;
 
 use crate::{
+    correlate::{Exit, Provenance},
     diagnose::{Asker, Judged, Leg, case::IDLE},
     facts::Facts,
     time::Time,
@@ -26,6 +28,17 @@ const CONTRADICTIONS: u32 = 2;
 const CONTRADICTIONS_OF_A_BACKEND: u32 = 6;
 /// A server that has confirmed the name within this time is wavering, and is not the one that differs.
 const CHANGE_OF_MIND: Duration = Duration::from_secs(60);
+/// How often a server must deny a name that it has just confirmed, and what counts as just. A name
+/// that is made and removed does that once.
+const RELAPSES: u32 = 6;
+const JUST_NOW: Duration = Duration::from_secs(30);
+
+/// What a server's denial is at odds with.
+#[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
+pub enum Dissent {
+    FromItsFellows,
+    FromItself,
+}
 
 /// What one server has said to one question.
 struct Stance {
@@ -35,6 +48,8 @@ struct Stance {
     confirmed: Time,
     /// How often another server has confirmed the name between two of its denials.
     contradictions: u32,
+    /// How often it has denied the name just after confirming it.
+    relapses: u32,
 }
 
 /// A question that has been both denied and confirmed.
@@ -51,9 +66,8 @@ pub struct Contests {
 }
 
 impl Contests {
-    /// Takes in an answered query, and returns its server if that has just made a denial which its
-    /// fellows keep contradicting.
-    pub fn dissenter(&mut self, judged: &Judged<'_>, facts: &Facts) -> Option<Endpoint> {
+    /// Takes in an answered query, and says if it is a denial that keeps being contradicted.
+    pub fn dissent(&mut self, judged: &Judged<'_>, facts: &Facts) -> Option<Dissent> {
         let journey = judged.journey;
         let status = &journey.reply.as_ref()?.status;
         let is_denial = status.rcode == Some(Rcode::NXDOMAIN);
@@ -81,7 +95,13 @@ impl Contests {
         let others = stances.iter().filter(|it| it.server != server);
         let confirmed_by_another = others.map(|it| it.confirmed).max().unwrap_or_default();
         if stances.len() < MAX_SERVERS && stances.iter().all(|it| it.server != server) {
-            stances.push(Stance { server, denied: Time(0), confirmed: Time(0), contradictions: 0 });
+            stances.push(Stance {
+                server,
+                denied: Time(0),
+                confirmed: Time(0),
+                contradictions: 0,
+                relapses: 0,
+            });
         }
         let own = stances.iter_mut().find(|it| it.server == server)?;
         let sent = journey.sent;
@@ -91,11 +111,21 @@ impl Contests {
             return None;
         }
         *last_denial = sent;
+        let has_just_confirmed = own.confirmed != Time(0) && sent < own.confirmed + JUST_NOW;
+        own.relapses += u32::from(has_just_confirmed && own.confirmed > own.denied);
         let is_contradicted = confirmed_by_another > std::mem::replace(&mut own.denied, sent);
         own.contradictions += u32::from(is_contradicted);
         let needed = if is_cluster_dns { CONTRADICTIONS_OF_A_BACKEND } else { CONTRADICTIONS };
         let never_confirms = own.confirmed == Time(0) || own.confirmed + CHANGE_OF_MIND < sent;
-        (is_contradicted && never_confirms && own.contradictions >= needed).then_some(server)
+        // A DNS pod that passes on what its upstreams say is judged by those.
+        let is_passed_on = matches!(journey.exit, Some(Exit::Pod(_)))
+            && journey.provenance(facts).is_some_and(|it| *it != Provenance::ClusterZone);
+        if is_contradicted && never_confirms && own.contradictions >= needed {
+            Some(Dissent::FromItsFellows)
+        } else {
+            (has_just_confirmed && own.relapses >= RELAPSES && !is_passed_on)
+                .then_some(Dissent::FromItself)
+        }
     }
 
     /// Forgets the questions on which the servers have lately not differed.

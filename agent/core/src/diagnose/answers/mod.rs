@@ -3,5 +3,5 @@
 mod contests;
 mod wildcards;
 
-pub use contests::Contests;
+pub use contests::{Contests, Dissent};
 pub use wildcards::Wildcards;

@@ -22,7 +22,12 @@ pub(super) fn exceeded_counter(judged: &Judged<'_>, facts: &Facts) -> Option<Cou
     let counters: &[Counter] = if facts.is_cloud_resolver(judged.destination().ip) {
         &[Counter::LinkLocalAllowance]
     } else {
-        &[Counter::ConntrackAllowance, Counter::PacketAllowance]
+        &[
+            Counter::ConntrackAllowance,
+            Counter::PacketAllowance,
+            Counter::OutboundAllowance,
+            Counter::InboundAllowance,
+        ]
     };
     let sent = judged.journey.sent;
     counters.iter().copied().find(|&counter| facts.rose(counter, sent, sent))
@@ -94,6 +99,10 @@ impl Evidence for AllowanceExceeded {
                 "The instance tracks too many connections: use a larger one, or shorten the \
                  interface's connection tracking timeouts"
             }
+            Counter::InboundAllowance | Counter::OutboundAllowance => {
+                "The instance is at its bandwidth limit, or has used up its burst credits: find \
+                 the bulk transfer and limit it, or use a larger instance"
+            }
             _ => {
                 "The instance is at its packet rate limit: use a larger one, or move traffic off it"
             }
@@ -132,6 +141,17 @@ pub(super) mod tests {
             name: "the packet allowance explains partial loss",
             steps: &[
                 Given(|facts, now| rising(facts, now, Counter::PacketAllowance)),
+                Ask(Queries { pod: 2, count: 3, ..ONE }),
+                Ask(Queries { fate: Lost, ..ONE }),
+                Wait(2000),
+            ],
+            verdicts: &[("lost_in_network/no_reply", 1), ("ok", 3)],
+            findings: &["~allowance_exceeded", "~lost_in_network/no_reply <"],
+        },
+        Scenario {
+            name: "so does a bandwidth allowance",
+            steps: &[
+                Given(|facts, now| rising(facts, now, Counter::InboundAllowance)),
                 Ask(Queries { pod: 2, count: 3, ..ONE }),
                 Ask(Queries { fate: Lost, ..ONE }),
                 Wait(2000),

@@ -33,6 +33,7 @@ pub enum BlindCode {
     CaptureLoss,
     ApiUnreachable,
     CaptureFile,
+    DnsProxied,
 }
 
 impl BlindCode {
@@ -49,7 +50,8 @@ impl BlindCode {
             | Self::NoDropReasons
             | Self::PodsUnreadable
             | Self::ApiUnreachable
-            | Self::CaptureFile => false,
+            | Self::CaptureFile
+            | Self::DnsProxied => false,
         }
     }
 
@@ -77,6 +79,10 @@ impl BlindCode {
                 "Run whydns check on this node; --api-server bypasses broken Service rules"
             }
             Self::CaptureFile => "Run whydns trace on the node itself",
+            Self::DnsProxied => {
+                "Read the proxy's log. A name that only the mesh knows, and that is seen here all \
+                 the same, has skipped the redirect to it, as a reused source port can"
+            }
         }
     }
 }
@@ -153,6 +159,7 @@ pub(super) mod tests {
                 Netkit,
                 ApiUnreachable,
                 CaptureFile,
+                DnsProxied,
             ])],
             verdicts: &[],
             findings: &[
@@ -166,6 +173,7 @@ pub(super) mod tests {
                 "+blind_spot/netkit",
                 "+blind_spot/api_unreachable",
                 "+blind_spot/capture_file",
+                "+blind_spot/dns_proxied",
             ],
         },
     ];

@@ -5,7 +5,7 @@ use std::{net::IpAddr, sync::Arc, time::Duration};
 use serde::{Deserialize, Serialize};
 use strum::{IntoStaticStr, VariantNames};
 
-use super::Cause;
+use super::{Cause, stale_backend::ipvs_step};
 use crate::{
     correlate::{Direction, DropCause, Exit, Origin},
     diagnose::{
@@ -14,6 +14,7 @@ use crate::{
         evidence::{Evidence, Impact, Particulars, Subject, Words},
         published::FindingRecord,
         rule::{Brief, Clue, Rule, Scene},
+        traffic::ClientTraffic,
         verdict::{Ended, Judged, Outcome},
     },
     facts::{Contact, Counter, Facts, Uplink},
@@ -28,6 +29,8 @@ const CARRIER_LAG: Duration = Duration::from_millis(1100);
 const TEARDOWN: Duration = Duration::from_secs(10);
 /// A pod that sends another query this long after the first has lost its reply is still at work.
 const STILL_ASKING: Duration = Duration::from_secs(1);
+/// How long a CNI can take to write the rules for a new pod.
+const POLICY_LAG: Duration = Duration::from_secs(120);
 
 /// The part of the kernel that dropped a packet.
 #[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
@@ -173,7 +176,24 @@ impl Rule for DroppedOnNodeRule {
         let was_untranslated_query = direction == Direction::Query
             && example.backend.is_none()
             && example.dropped_in.is_none();
+        // IPVS drops the packets of a flow whose backend it has removed, just as a firewall would.
+        let answers_the_client = |asker| brief.traffic.client(asker).answered > brief.case.since;
+        let is_old_ipvs_flow = brief.reason == Dropper::Netfilter
+            && was_untranslated_query
+            && facts.is_served_by_ipvs(example.nameserver.ip)
+            && brief.contrast.has_successes_among(brief.case)
+            && brief.case.latest_client().is_some_and(answers_the_client);
+        let was_only_new = |(&asker, hit): (&Asker, &Hit)| {
+            let appeared = asker.pod().and_then(|pod| facts.pods.get(&pod)?.appeared);
+            let ClientTraffic { first_answered, .. } = brief.traffic.client(asker);
+            appeared.is_some_and(|time| hit.last < time + POLICY_LAG) && first_answered > hit.last
+        };
+        let hit_only_new_pods = matches!(brief.reason, Dropper::Netfilter | Dropper::Tc)
+            && facts.is_cluster_dns(example.nameserver.ip)
+            && brief.case.clients.iter().all(was_only_new);
         Cause::from(DroppedOnNode {
+            hit_only_new_pods,
+            is_old_ipvs_flow,
             reason: brief.reason,
             direction,
             kernel_name: kernel_name.map(Into::into),
@@ -246,6 +266,12 @@ pub struct DroppedOnNode {
     /// Whether the drop could be kube-proxy's rejection of a Service that has no endpoints. Only
     /// the Kubernetes API can rule that out.
     service_may_be_empty: bool,
+    /// Whether IPVS serves the address, and answered the same client's other flows meanwhile.
+    #[serde(default)]
+    is_old_ipvs_flow: bool,
+    /// Whether each client was a new pod, and was answered only after its drops had ended.
+    #[serde(default)]
+    hit_only_new_pods: bool,
     conntrack_limit: Option<i64>,
     /// The uplinks that had no carrier.
     dead_links: Vec<Arc<str>>,
@@ -278,6 +304,8 @@ impl Evidence for DroppedOnNode {
 
     fn variant(&self) -> &'static str {
         match (&self.pod_interface, &self.routing) {
+            _ if self.is_old_ipvs_flow => "ipvs",
+            _ if self.hit_only_new_pods => "new_pods",
             (Some(_), _) => "in_pod",
             (None, Some(RoutingSetting::ForwardingOff(_))) => "forwarding_off",
             (None, Some(RoutingSetting::ReversePathFilter(_))) => "reverse_path_filter",
@@ -299,6 +327,13 @@ impl Evidence for DroppedOnNode {
         }
         let dropped_by = |dropper| format!("{dropper} {place} dropped {packets}");
         let failed = |step| format!("{step} failed {place}, and the kernel dropped {packets}");
+        if self.is_old_ipvs_flow {
+            return Words {
+                seen: format!("{}, while their other flows were answered", dropped_by("Netfilter")),
+                guess: Some("IPVS likely still ties these flows to a backend that it has removed"),
+                next_step: ipvs_step(impact.node()),
+            };
+        }
         let seen = match self.reason {
             Dropper::Netfilter => dropped_by("A firewall rule or network policy"),
             Dropper::Tc => dropped_by("A TC or XDP program"),
@@ -316,6 +351,18 @@ impl Evidence for DroppedOnNode {
             Dropper::Fragment => failed("Fragmentation"),
             Dropper::Other => dropped_by("The kernel"),
         };
+        if self.hit_only_new_pods {
+            return Words {
+                seen: format!("{seen}. Those were a new pod's first queries, and later ones pass"),
+                guess: Some(
+                    "Unless someone has changed a rule, the CNI was likely late in writing that pod's",
+                ),
+                next_step: format!(
+                    "Look for CPU throttling of the CNI's agent {place}. Calico has the setting \
+                     policy_setup_timeout_seconds, which makes a pod wait for its rules"
+                ),
+            };
+        }
         Words::new(seen, self.next_step(impact.node(), &place))
     }
 }
@@ -432,6 +479,43 @@ pub(super) mod tests {
             steps: &[Ask(Queries { backend: SERVICE, fate: QueryDropped(NETFILTER), ..ONE })],
             verdicts: &[("dropped_on_node/netfilter", 1)],
             findings: &["+dropped_on_node/netfilter"],
+        },
+        Scenario {
+            name: "one socket that is dropped before IPVS translates it is an old flow",
+            steps: &[
+                Given(ipvs),
+                Repeat(
+                    3,
+                    &[
+                        Ask(Queries {
+                            port: Some(4000),
+                            fate: QueryDropped(NETFILTER),
+                            ..direct(SERVICE)
+                        }),
+                        Wait(200),
+                        Ask(ONE),
+                        Wait(200),
+                    ],
+                ),
+            ],
+            verdicts: &[("dropped_on_node/netfilter", 3), ("ok", 3)],
+            findings: &["+dropped_on_node/netfilter", "+dropped_on_node/netfilter"],
+        },
+        Scenario {
+            name: "a new pod that is dropped only until its first answer was ahead of its rules",
+            steps: &[
+                Given(kubernetes),
+                Given(|facts, now| facts.pods.entry(POD).or_default().appeared = Some(now)),
+                Ask(Queries { fate: QueryDropped(NETFILTER), ..ONE }),
+                Wait(3000),
+                Ask(ONE),
+            ],
+            verdicts: &[("dropped_on_node/netfilter", 1), ("ok", 1)],
+            findings: &[
+                "+dropped_on_node/netfilter",
+                "+dropped_on_node/netfilter",
+                "-dropped_on_node/netfilter",
+            ],
         },
         Scenario {
             name: "dropped queries and dropped replies are two findings",

@@ -1,12 +1,16 @@
 //! The path works, but the resolver answered with an error.
 
+use std::net::IpAddr;
+
 use serde::{Deserialize, Serialize};
 use strum::{IntoStaticStr, VariantNames};
 
 use super::Cause;
 use crate::{
+    correlate::Provenance,
     diagnose::{
-        contrast::Property,
+        case::Example,
+        contrast::Comparison,
         degree::Gravity,
         domains::is_outside,
         evidence::{Blamed, Evidence, Impact, Words},
@@ -50,7 +54,7 @@ impl Rule for ErrorAnswerRule {
     type Reason = ErrorCode;
     type Detail = ();
 
-    const CONTRAST_WITHOUT: Option<&[Property]> = Some(&[]);
+    const COMPARISON: Option<Comparison> = Some(Comparison::Failures { without: &[] });
 
     fn gravity(_: ErrorCode, (): &()) -> Gravity {
         Gravity::Degree
@@ -76,7 +80,59 @@ impl Rule for ErrorAnswerRule {
             leg: brief.case.example.leg,
             is_in_cluster: brief.case.is_in_cluster(),
             extended_error: brief.case.example.reply_status.extended_error,
+            source: ErrorSource::of(&brief.case.example),
         })
+    }
+}
+
+/// Where a resolver on this node got an error from.
+#[derive(Clone, Copy, Debug, Deserialize, Serialize)]
+#[serde(rename_all = "snake_case")]
+enum ErrorSource {
+    /// This upstream gave an error too.
+    PassedOn(IpAddr),
+    /// This upstream did not reply in time.
+    SilenceOf(IpAddr),
+    /// This upstream answered well, so the error is the resolver's own.
+    Despite(IpAddr),
+    Cache,
+    ClusterZone,
+}
+
+impl ErrorSource {
+    fn of(example: &Example) -> Option<Self> {
+        Some(match example.provenance.as_ref()? {
+            Provenance::Upstream(leg) => match leg.rcode {
+                None => Self::SilenceOf(leg.server.ip),
+                Some(Rcode::NOERROR | Rcode::NXDOMAIN) => Self::Despite(leg.server.ip),
+                Some(_) => Self::PassedOn(leg.server.ip),
+            },
+            Provenance::Cache => Self::Cache,
+            Provenance::ClusterZone => Self::ClusterZone,
+        })
+    }
+
+    /// Adds to a finding's words where its latest error came from.
+    fn reword(self, words: Words, node: &str) -> Words {
+        let (seen, next_step) = match self {
+            Self::PassedOn(upstream) => (
+                format!("It passed the latest on from its upstream {upstream}"),
+                format!(
+                    "The error is the upstream's: try `dig @{upstream}` for that name on {node}"
+                ),
+            ),
+            Self::SilenceOf(upstream) => (
+                format!("For the latest it had asked its upstream {upstream}, which did not reply"),
+                format!("Try `dig @{upstream}` for that name on {node}, and for another name"),
+            ),
+            Self::Despite(upstream) => (
+                format!("For the latest its upstream {upstream} had answered well"),
+                "The resolver made the error itself, so read its log".into(),
+            ),
+            Self::Cache => ("The latest was an upstream's, from its cache".into(), words.next_step),
+            Self::ClusterZone => ("It asked no upstream about the latest".into(), words.next_step),
+        };
+        Words::new(format!("{}. {seen}", words.seen), next_step)
     }
 }
 
@@ -90,6 +146,7 @@ pub struct ErrorAnswer {
     is_in_cluster: bool,
     /// The latest reply's Extended DNS Error.
     extended_error: Option<u16>,
+    source: Option<ErrorSource>,
 }
 
 /// What an Extended DNS Error says, by the codes of RFC 8914.
@@ -141,10 +198,14 @@ impl Evidence for ErrorAnswer {
         };
         let why =
             self.extended_error.map(|code| format!(" ({})", meaning_of(code))).unwrap_or_default();
-        Words::new(
+        let words = Words::new(
             format!("{} answered {code} to {}{why}", self.server, impact.queries()),
             next_step,
-        )
+        );
+        match self.source {
+            Some(source) => source.reword(words, impact.node()),
+            None => words,
+        }
     }
 }
 
@@ -159,7 +220,35 @@ pub(super) mod tests {
     const DEAD_DOMAIN: Queries = Queries { name: "api.dead.example", fate: Answered(2), ..ONE };
     const GOOD: Step = Ask(Queries { name: "example.com", pod: 2, ..ONE });
 
+    const FAILS_HERE: Queries = Queries { backend: LOCAL_BACKEND, delay: 20, ..DEAD_DOMAIN };
+
+    const fn upstream(fate: Fate) -> Step {
+        Ask(Queries { name: DEAD_DOMAIN.name, pod: RESOLVER_POD, fate, ..direct(VPC_RESOLVER) })
+    }
+
     pub const SCENARIOS: &[Scenario] = &[
+        Scenario {
+            name: "a resolver on this node is seen to fail the cluster's names without asking anyone",
+            steps: &[
+                Given(kubernetes),
+                Given(resolver_listens),
+                Ask(Queries { backend: LOCAL_BACKEND, fate: Answered(2), count: 5, ..ONE }),
+            ],
+            verdicts: &[("error_answer/servfail", 5)],
+            findings: &["+error_answer/servfail"],
+        },
+        Scenario {
+            name: "an error that is passed on names the upstream",
+            steps: &[Given(kubernetes), Ask(FAILS_HERE), upstream(Answered(2))],
+            verdicts: &[("error_answer/servfail", 2)],
+            findings: &["~error_answer/servfail", "~error_answer/servfail <"],
+        },
+        Scenario {
+            name: "an error despite a good answer from upstream is the resolver's own",
+            steps: &[Given(kubernetes), Ask(FAILS_HERE), upstream(Answered(0))],
+            verdicts: &[("error_answer/servfail", 1), ("ok", 1)],
+            findings: &["~error_answer/servfail"],
+        },
         Scenario {
             name: "one SERVFAIL is a notice",
             steps: &[Given(kubernetes), answered(2)],
@@ -185,7 +274,17 @@ pub(super) mod tests {
             findings: &["~error_answer/servfail"],
         },
         Scenario {
-            name: "so it is when its SERVFAIL takes six seconds",
+            name: "answers to others do not excuse a server that refuses one client",
+            steps: &[
+                Given(kubernetes),
+                GOOD,
+                Repeat(5, &[Ask(Queries { fate: Answered(5), ..DEAD_DOMAIN }), Wait(10)]),
+            ],
+            verdicts: &[("error_answer/refused", 5), ("ok", 1)],
+            findings: &["+error_answer/refused"],
+        },
+        Scenario {
+            name: "a dead domain is a notice too when its SERVFAIL takes six seconds",
             steps: &[
                 Given(kubernetes),
                 Repeat(40, &[Ask(Queries { delay: 6000, ..DEAD_DOMAIN }), GOOD, Wait(500)]),

@@ -86,8 +86,16 @@ impl Rule for LookupFailedRule {
         self.missed.retain(|_, (last, times)| now < *last + REMEMBERED && (*times > 1 || !is_full));
     }
 
+    fn stops_at_an_error((_, miss): &Self::Detail) -> bool {
+        matches!(miss, Miss::SearchAborted(Abort::AtError { .. }))
+    }
+
     fn is_only_a_notice(brief: &Brief<'_, Self>) -> bool {
-        !brief.detail.1.is_the_clusters_fault()
+        // If every outside name gets that error, the search domain is only the first to meet it.
+        let is_at_an_error = Self::stops_at_an_error(brief.detail);
+        let mut paths = brief.traffic.paths_to(brief.case.example.destination());
+        let others_resolve = paths.any(|path| path.answered_outside > brief.case.since);
+        !brief.detail.1.is_the_clusters_fault() || (is_at_an_error && !others_resolve)
     }
 
     fn conclude(brief: &Brief<'_, Self>) -> Cause {
@@ -139,6 +147,7 @@ impl Evidence for LookupFailed {
         match &self.miss {
             Miss::SearchAborted(Abort::AtRootEntry) => "root_entry",
             Miss::SearchAborted(Abort::AtEmptyReply { .. }) => "empty_reply",
+            Miss::SearchAborted(Abort::AtError { .. }) => "error",
             _ => "",
         }
     }
@@ -178,7 +187,33 @@ pub(super) mod tests {
         ],
     );
 
+    const REFUSED_UNDER_A_DOMAIN: &[Step] = &[
+        Ask(Queries { name: "example.com.corp.test", fate: NXDOMAIN, ..ONE }),
+        Wait(1),
+        Ask(Queries { name: "example.com.isp.test", fate: Answered(5), ..ONE }),
+        Wait(6000),
+    ];
+
     pub const SCENARIOS: &[Scenario] = &[
+        Scenario {
+            name: "an error under a search domain that ends the search is a fault once other outside names resolve",
+            steps: &[
+                Given(|facts, _| {
+                    whole_resolv_conf(
+                        facts,
+                        "nameserver 172.20.0.10\nsearch corp.test isp.test\noptions ndots:5",
+                    )
+                }),
+                Repeat(4, REFUSED_UNDER_A_DOMAIN),
+            ],
+            verdicts: &[("error_answer/refused", 4), ("ok", 4)],
+            findings: &[
+                "~error_answer/refused",
+                "~lookup_failed/search_aborted",
+                "+lookup_failed/search_aborted",
+                "~error_answer/refused <",
+            ],
+        },
         Scenario {
             name: "a name that is missed three times is a notice, until it resolves",
             steps: &[

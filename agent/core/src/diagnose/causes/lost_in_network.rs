@@ -10,7 +10,7 @@ use crate::{
     correlate::Exit,
     diagnose::{
         case::{Asker, Case},
-        contrast::Property,
+        contrast::Comparison,
         degree::{Gravity, Hurt},
         evidence::{Blamed, Evidence, Impact, Particulars, Subject, Words},
         paths::{CutOff, Path},
@@ -57,7 +57,7 @@ impl Rule for LossRule {
     type Reason = NetworkLoss;
     type Detail = Transport;
 
-    const CONTRAST_WITHOUT: Option<&[Property]> = Some(&[]);
+    const COMPARISON: Option<Comparison> = Some(Comparison::Failures { without: &[] });
 
     fn gravity(reason: NetworkLoss, _: &Transport) -> Gravity {
         if reason == NetworkLoss::NoReply { Gravity::Silence } else { Gravity::Certain }

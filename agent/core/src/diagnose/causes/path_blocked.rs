@@ -12,7 +12,7 @@ use crate::{
     correlate::{Direction, Exit, Refusal},
     diagnose::{
         case::Asker,
-        contrast::Property,
+        contrast::{Comparison, Property},
         evidence::{Blamed, BlockScope, Confidence, Evidence, Impact, Particulars, Subject, Words},
         paths::{Block, CutOff, PathTable},
         published::FindingRecord,
@@ -64,8 +64,9 @@ impl Rule for PathBlockedRule {
     type Reason = ();
     type Detail = Transport;
 
-    const CONTRAST_WITHOUT: Option<&[Property]> =
-        Some(&[Property::Uplink, Property::Workload, Property::Client]);
+    const COMPARISON: Option<Comparison> = Some(Comparison::Failures {
+        without: &[Property::Uplink, Property::Workload, Property::Client],
+    });
 
     /// A blocked path holds for as long as the table of paths says so, whatever the case's counts.
     fn overrule(brief: &mut Brief<'_, Self>) -> Option<Standing> {
@@ -369,6 +370,25 @@ pub(super) mod tests {
             steps: &[Repeat(3, &[Ask(LOST), Wait(8000)])],
             verdicts: &[("lost_in_network/no_reply", 3)],
             findings: &["~lost_in_network/no_reply", "-lost_in_network/no_reply", "+path_blocked"],
+        },
+        Scenario {
+            name: "a backend that goes silent with a blocked one is its symptom, and one that has answered since is not",
+            steps: &[
+                Given(kubernetes),
+                Ask(Queries { count: 3, ..LOST }),
+                Ask(Queries { backend: OTHER_BACKEND, ..LOST }),
+                Wait(8000),
+                Ask(Queries { backend: OTHER_BACKEND, ..ONE }),
+                Ask(Queries { backend: OTHER_BACKEND, ..LOST }),
+                Wait(2000),
+            ],
+            verdicts: &[("lost_in_network/no_reply", 5), ("ok", 1)],
+            findings: &[
+                "+path_blocked",
+                "~lost_in_network/no_reply <",
+                "-lost_in_network/no_reply",
+                "~lost_in_network/no_reply",
+            ],
         },
         Scenario {
             name: "two blocked backends are one cause",

@@ -34,6 +34,7 @@ impl Rule for SearchPathRule {
     type Detail = Arc<str>;
 
     const DETAIL_IS_UNBOUNDED: bool = true;
+    const FOLLOWS_DETOURS: bool = false;
 
     fn watches_lookups((): ()) -> bool {
         true

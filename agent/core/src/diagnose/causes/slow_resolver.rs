@@ -1,6 +1,6 @@
 //! A backend does answer, but slowly enough to hurt.
 
-use std::time::Duration;
+use std::{net::IpAddr, time::Duration};
 
 use serde::{Deserialize, Serialize};
 use strum::{IntoStaticStr, VariantNames};
@@ -9,7 +9,7 @@ use super::Cause;
 use crate::{
     correlate::Exit,
     diagnose::{
-        contrast::Property,
+        contrast::Comparison,
         degree::Gravity,
         evidence::{Blamed, Evidence, Impact, Words},
         rule::{Brief, Clue, Rule, Scene, Standing},
@@ -60,7 +60,7 @@ impl Rule for SlowResolverRule {
     type Reason = ();
     type Detail = Slowness;
 
-    const CONTRAST_WITHOUT: Option<&[Property]> = Some(&[]);
+    const COMPARISON: Option<Comparison> = Some(Comparison::Failures { without: &[] });
 
     fn gravity((): (), slowness: &Slowness) -> Gravity {
         if *slowness == Slowness::Slow { Gravity::Silence } else { Gravity::Minor }
@@ -122,6 +122,12 @@ impl Rule for SlowResolverRule {
             backend: brief.destination(),
             mean_latency,
             quick,
+            upstream: case
+                .example
+                .provenance
+                .as_ref()
+                .and_then(|it| it.upstream())
+                .map(|leg| leg.server.ip),
         })
     }
 }
@@ -147,6 +153,10 @@ fn bottleneck(brief: &Brief<'_, SlowResolverRule>, mean_latency: Duration) -> Op
         traffic.paths_to(server).any(|path| path.answered_quickly > case.since);
     if !is_on_this_node && round_trip.is_some_and(|took| took >= mean_latency / 2) {
         Some(Bottleneck::Network)
+    } else if case.held_by_upstream > case.held_by_resolver {
+        Some(Bottleneck::Upstream)
+    } else if case.held_by_resolver > 0 {
+        Some(Bottleneck::Resolver)
     } else if example.leg == Leg::Upstream || (case.is_outside() && is_quick_by_itself) {
         Some(Bottleneck::Upstream)
     } else {
@@ -165,6 +175,8 @@ pub struct SlowResolver {
     pub mean_latency: Duration,
     /// The other backends of cluster DNS that answered quickly meanwhile.
     quick: Vec<BackendRef>,
+    /// The upstream that was asked on behalf of the latest query, if this node saw that.
+    upstream: Option<IpAddr>,
 }
 
 impl Evidence for SlowResolver {
@@ -192,9 +204,11 @@ impl Evidence for SlowResolver {
         }
         let (guess, next_step) = match (self.bottleneck, impact.leg) {
             (Some(Bottleneck::Resolver), _) => (
-                Some(
-                    "The names need no upstream and the network is quick, so the time goes to that resolver",
-                ),
+                Some(if impact.ties.is_outside {
+                    "It was not waiting for an upstream, so the time goes to that resolver"
+                } else {
+                    "The names need no upstream and the network is quick, so the time goes to that resolver"
+                }),
                 "Look for CPU throttling of that resolver, and give it more CPU or more replicas"
                     .into(),
             ),
@@ -204,6 +218,12 @@ impl Evidence for SlowResolver {
                     "Time it from {node} with `dig @{}`. If it is slow there too, forward to \
                      another upstream, or cache for longer",
                     self.backend.ip
+                ),
+            ),
+            (Some(Bottleneck::Upstream), _) if let Some(upstream) = self.upstream => (
+                Some("It spent most of that time waiting for an upstream"),
+                format!(
+                    "Time each of its upstreams from {node}. The last that it asked was {upstream}"
                 ),
             ),
             (Some(Bottleneck::Upstream), _) => (
@@ -310,6 +330,17 @@ pub(super) mod tests {
             ],
             verdicts: &[("ok", 11)],
             findings: &["+slow_resolver/upstream", "+slow_resolver/upstream <"],
+        },
+        Scenario {
+            name: "a resolver that is slow although its upstream is quick is slow itself",
+            steps: &[
+                Given(kubernetes),
+                Ask(Queries { name: OUTSIDE, backend: LOCAL_BACKEND, ..SLOW }),
+                Ask(Queries { name: OUTSIDE, pod: RESOLVER_POD, delay: 5, ..direct(VPC_RESOLVER) }),
+                Ask(Queries { backend: LOCAL_BACKEND, ..ONE }),
+            ],
+            verdicts: &[("ok", 7)],
+            findings: &["+slow_resolver/resolver"],
         },
         Scenario {
             name: "a replica that takes 300 ms is a notice, which names it and its quick twin",

@@ -50,6 +50,7 @@ impl Rule for StaleBackendRule {
             service: example.nameserver.ip,
             backend: example.destination().ip,
             transport: example.transport,
+            is_by_ipvs: brief.facts.is_served_by_ipvs(example.nameserver.ip),
         })
     }
 }
@@ -61,6 +62,18 @@ pub struct StaleBackend {
     service: IpAddr,
     backend: IpAddr,
     transport: Transport,
+    /// Whether IPVS chose the backend, which keeps a table of its own.
+    #[serde(default)]
+    is_by_ipvs: bool,
+}
+
+/// The step that ends the flows which IPVS keeps for a backend that has gone.
+pub(super) fn ipvs_step(node: &str) -> String {
+    format!(
+        "On {node}: `sysctl -w net.ipv4.vs.expire_nodest_conn=1` makes IPVS forget the flows of a \
+         removed backend. `ipvsadm -Lnc` lists them, and `ipvsadm -d` removes a backend that \
+         kube-proxy has kept with weight 0. Deleting conntrack entries does not help"
+    )
 }
 
 impl Evidence for StaleBackend {
@@ -70,20 +83,30 @@ impl Evidence for StaleBackend {
         Some(REASON)
     }
 
+    fn variant(&self) -> &'static str {
+        if self.is_by_ipvs { "ipvs" } else { "" }
+    }
+
     fn words(&self, impact: &Impact) -> Words {
-        let Self { server, service, backend, transport } = self;
+        let Self { server, service, backend, transport, is_by_ipvs } = self;
+        let node = impact.node();
+        let (table, next_step) = if *is_by_ipvs {
+            ("IPVS", ipvs_step(node))
+        } else {
+            let step = format!(
+                "On {node}: `conntrack -D -p {transport} --orig-dst {service} --reply-src {backend}`. \
+                 If it comes back, kube-proxy there is not syncing"
+            );
+            ("conntrack", step)
+        };
         Words::new(
             format!(
                 "{} to {service} {} sent on to {server}, which has left the DNS Service; an old \
-                 conntrack entry likely still points there",
+                 {table} entry likely still points there",
                 impact.queries(),
                 impact.were()
             ),
-            format!(
-                "On {}: `conntrack -D -p {transport} --orig-dst {service} --reply-src {backend}`. \
-                 If it comes back, kube-proxy there is not syncing",
-                impact.node()
-            ),
+            next_step,
         )
     }
 }
@@ -107,6 +130,18 @@ pub(super) mod tests {
             ],
             verdicts: &[("ok", 1), ("stale_backend/endpoint_gone", 2)],
             findings: &["+stale_backend/endpoint_gone", "-stale_backend/endpoint_gone"],
+        },
+        Scenario {
+            name: "under IPVS the advice is for its table, and not for conntrack's",
+            steps: &[
+                Given(kubernetes),
+                Given(ipvs),
+                REPLACE_THE_BACKEND,
+                Wait(6000),
+                Ask(Queries { fate: Lost, ..ONE }),
+            ],
+            verdicts: &[("stale_backend/endpoint_gone", 1)],
+            findings: &["+stale_backend/endpoint_gone"],
         },
         Scenario {
             name: "a backend that has only just left is not stale",

@@ -8,7 +8,8 @@ use strum::{IntoStaticStr, VariantNames};
 use super::Cause;
 use crate::{
     diagnose::{
-        answers::{Contests, Wildcards},
+        answers::{Contests, Dissent, Wildcards},
+        contrast::Comparison,
         evidence::{Blamed, Evidence, Impact, Particulars, Subject, Words},
         lookups::Lookup,
         published::FindingRecord,
@@ -30,8 +31,16 @@ const CACHES_DIFFER: Duration = Duration::from_secs(30);
 pub enum Wrongness {
     /// A name that was meant for elsewhere was answered under a search domain that answers everything.
     SearchWildcard,
-    /// Whether a name exists depends on which backend or upstream is asked.
+    /// Whether a name exists depends on which backend or upstream is asked, or when.
     Inconsistent,
+}
+
+/// What shows that an answer is wrong.
+#[derive(Clone, Debug, Eq, Ord, PartialEq, PartialOrd)]
+pub enum Giveaway {
+    /// This search domain answers everything with this address.
+    Wildcard(Arc<str>, IpAddr),
+    Dissent(Dissent),
 }
 
 #[derive(Default)]
@@ -42,10 +51,10 @@ pub struct WrongAnswerRule {
 
 impl Rule for WrongAnswerRule {
     type Reason = Wrongness;
-    /// For a wildcard, its search domain and its address.
-    type Detail = Option<(Arc<str>, IpAddr)>;
+    type Detail = Giveaway;
 
     const DETAIL_IS_UNBOUNDED: bool = true;
+    const COMPARISON: Option<Comparison> = Some(Comparison::Denials);
 
     fn watches_lookups(reason: Wrongness) -> bool {
         reason == Wrongness::SearchWildcard
@@ -53,16 +62,16 @@ impl Rule for WrongAnswerRule {
 
     fn observe_lookup(&mut self, lookup: &Lookup<'_>, _: &Scene<'_>) -> Option<Clue<Self>> {
         let (domain, address) = self.wildcards.captor_of(lookup)?;
-        let detail = Some((domain.typed().into(), address));
+        let detail = Giveaway::Wildcard(domain.typed().into(), address);
         Some(Clue { reason: Wrongness::SearchWildcard, server: None, detail, amount: 0 })
     }
 
     fn observe_other(&mut self, judged: &Judged<'_>, scene: &Scene<'_>) -> Option<Clue<Self>> {
-        let server = self.contests.dissenter(judged, scene.facts)?;
+        let dissent = self.contests.dissent(judged, scene.facts)?;
         Some(Clue {
             reason: Wrongness::Inconsistent,
-            server: Some(server),
-            detail: None,
+            server: Some(judged.destination()),
+            detail: Giveaway::Dissent(dissent),
             amount: 0,
         })
     }
@@ -74,7 +83,14 @@ impl Rule for WrongAnswerRule {
 
     fn is_only_a_notice(brief: &Brief<'_, Self>) -> bool {
         let case = brief.case;
-        brief.reason == Wrongness::Inconsistent && case.last_bad <= case.since + CACHES_DIFFER
+        match brief.detail {
+            Giveaway::Wildcard(..) => false,
+            Giveaway::Dissent(Dissent::FromItsFellows) => {
+                case.last_bad <= case.since + CACHES_DIFFER
+            }
+            // The name of a pod that keeps failing its readiness probe does come and go.
+            Giveaway::Dissent(Dissent::FromItself) => true,
+        }
     }
 
     /// The fix shows when that server confirms the name too.
@@ -87,7 +103,11 @@ impl Rule for WrongAnswerRule {
 
     fn conclude(brief: &Brief<'_, Self>) -> Cause {
         Cause::from(WrongAnswer {
-            wildcard: brief.detail.clone(),
+            wildcard: match brief.detail.clone() {
+                Giveaway::Wildcard(domain, address) => Some((domain, address)),
+                Giveaway::Dissent(_) => None,
+            },
+            wavers: *brief.detail == Giveaway::Dissent(Dissent::FromItself),
             server: brief.blamed(),
             is_upstream: brief.case.example.leg == Leg::Upstream,
             names: brief.case.typed_names(),
@@ -99,6 +119,8 @@ impl Rule for WrongAnswerRule {
 pub struct WrongAnswer {
     /// The search domain that answers everything, and its address. Without one, the servers differ.
     wildcard: Option<(Arc<str>, IpAddr)>,
+    /// Whether it is one server that differs from itself.
+    wavers: bool,
     server: Blamed,
     is_upstream: bool,
     names: Vec<String>,
@@ -125,6 +147,10 @@ impl Evidence for WrongAnswer {
         }
     }
 
+    fn variant(&self) -> &'static str {
+        if self.wavers { "wavers" } else { "" }
+    }
+
     fn words(&self, impact: &Impact) -> Words {
         let server = &self.server;
         let queries = impact.queries();
@@ -138,6 +164,14 @@ impl Evidence for WrongAnswer {
                     "Remove the wildcard record of {domain}, or take that domain off the search \
                      list, which pods get from the node's resolv.conf"
                 ),
+            ),
+            None if self.wavers => Words::new(
+                format!(
+                    "{server} answered NXDOMAIN to {queries}, for names that it keeps confirming in \
+                     between"
+                ),
+                "For a name in the cluster, look for a pod whose readiness comes and goes. For \
+                 another, the servers behind that one likely differ: trace on its node",
             ),
             None if self.is_upstream => Words::new(
                 format!(
@@ -154,8 +188,9 @@ impl Evidence for WrongAnswer {
                     "{server} answered NXDOMAIN to {queries}, for names that another backend keeps \
                      confirming"
                 ),
-                "Caches can differ for 30 s after a name is made. Beyond that, compare the \
-                 backends' Corefiles and upstreams, and look in this one's log for a lost watch",
+                "Caches can differ for 30 s after a name is made. Beyond that, one of the two has \
+                 lost its watch: this one if the Service exists, and the other if it was deleted. \
+                 For an outside name, compare their upstreams",
             ),
         }
     }
@@ -245,6 +280,27 @@ pub(super) mod tests {
             steps: &[Given(kubernetes), Repeat(9, &[DENIED, CONFIRMED_BY_ANOTHER, Wait(10)])],
             verdicts: &[("ok", 18)],
             findings: &["~wrong_answer/inconsistent", "~lookup_failed/no_such_name"],
+        },
+        Scenario {
+            name: "one backend that confirms and denies a name in turn is a notice",
+            steps: &[Given(kubernetes), Repeat(8, &[DENIED, Wait(1000), Ask(ONE), Wait(1000)])],
+            verdicts: &[("ok", 16)],
+            findings: &[
+                "~lookup_failed/no_such_name",
+                "~wrong_answer/inconsistent",
+                "-wrong_answer/inconsistent",
+                "-lookup_failed/no_such_name",
+            ],
+        },
+        Scenario {
+            name: "if it denies the name to only one pod, contrast says so",
+            steps: &[Repeat(40, &[DENIED, Wait(100), Ask(Queries { pod: 2, ..ONE }), Wait(100)])],
+            verdicts: &[("ok", 80)],
+            findings: &[
+                "~wrong_answer/inconsistent",
+                "~lookup_failed/no_such_name",
+                "~wrong_answer/inconsistent",
+            ],
         },
         Scenario {
             name: "a name that is made and later removed is no disagreement",

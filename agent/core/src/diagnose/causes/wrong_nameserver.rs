@@ -68,10 +68,7 @@ pub fn misdirection(journey: &Journey, facts: &Facts) -> Option<Misdirection> {
 /// is a right one, or if the pod's resolv.conf does not name it.
 pub fn wrongly_given(nameserver: IpAddr, pod: &PodFacts, facts: &Facts) -> Option<Misdirection> {
     let inside = pod.inside.as_ref();
-    let was_given = inside.and_then(|inside| inside.nameservers.as_ref()).is_none_or(|given| {
-        // When resolv.conf has no nameserver line, resolvers ask loopback.
-        given.contains(&nameserver) || (given.is_empty() && nameserver.is_loopback())
-    });
+    let was_given = inside.and_then(|inside| inside.leads_to(nameserver)).unwrap_or(true);
     let was_chosen = match &pod.identity {
         Some(identity) => !identity.cluster_first || identity.chosen.contains(&nameserver),
         // The pod's dnsPolicy will be known in a moment, so it gets the benefit of the doubt.
@@ -105,6 +102,41 @@ pub fn wrongly_given(nameserver: IpAddr, pod: &PodFacts, facts: &Facts) -> Optio
     }
 }
 
+/// What the node's other pods show about a wrong resolv.conf.
+#[derive(Clone, Copy, Debug, Deserialize, Serialize)]
+#[serde(rename_all = "snake_case")]
+enum Neighbours {
+    /// A pod that is newer than all the wrong ones has cluster DNS, so the kubelet is right now.
+    NewerAreRight,
+    /// Only one pod is wrong, but it is the newest, so the kubelet may have changed before it came.
+    OlderAreRight,
+}
+
+impl Neighbours {
+    fn of(nameserver: IpAddr, facts: &Facts) -> Option<Self> {
+        let mut wrong = Vec::new();
+        let mut newest_right = None;
+        for (&id, pod) in &facts.pods {
+            let Some(given) = pod.inside.as_ref().and_then(|it| it.nameservers.as_ref()) else {
+                continue;
+            };
+            let is_the_kubelets =
+                pod.identity.as_ref().is_none_or(|it| it.cluster_first && it.chosen.is_empty());
+            if is_the_kubelets && given.contains(&nameserver) {
+                wrong.extend((!pod.serves_dns()).then_some(id));
+            } else if is_the_kubelets && given.iter().any(|&ip| facts.is_cluster_dns(ip)) {
+                newest_right = newest_right.max(Some(id));
+            }
+        }
+        // Pods are numbered in the order in which their interfaces were made.
+        if newest_right? > *wrong.iter().max()? {
+            Some(Self::NewerAreRight)
+        } else {
+            (wrong.len() == 1).then_some(Self::OlderAreRight)
+        }
+    }
+}
+
 #[derive(Default)]
 pub struct WrongNameserverRule;
 
@@ -113,6 +145,7 @@ impl Rule for WrongNameserverRule {
     type Detail = ();
 
     const EACH_CLIENT_MUST_RECOVER: bool = true;
+    const FOLLOWS_DETOURS: bool = false;
 
     fn observe_failure(&mut self, judged: &Judged<'_>, _: &Scene<'_>) -> Option<Clue<Self>> {
         let Outcome::WrongNameserver(reason) = judged.outcome else { return None };
@@ -127,10 +160,25 @@ impl Rule for WrongNameserverRule {
     fn conclude(brief: &Brief<'_, Self>) -> Cause {
         let example = &brief.case.example;
         let clients = brief.case.clients.values().map(|hit| &hit.client);
+        let pod = brief.case.latest_client().and_then(|it| brief.facts.pods.get(&it.pod()?));
+        let inside = pod.and_then(|pod| pod.inside.as_ref());
+        let nameservers = inside.and_then(|it| it.nameservers.as_deref()).unwrap_or_default();
+        let file = if nameservers.contains(&example.nameserver.ip) {
+            let own = inside.and_then(|it| it.resolv_conf.as_ref()).map(|file| &file.nameservers);
+            let has_both = own.is_some_and(|own| {
+                own.contains(&example.nameserver.ip)
+                    && own.iter().any(|&ip| brief.facts.is_cluster_dns(ip))
+            });
+            has_both.then_some(FileFlaw::BesideClusterDns)
+        } else {
+            inside.is_some_and(|it| it.has_private_file).then_some(FileFlaw::Private)
+        };
         Cause::from(WrongNameserver {
+            file,
             reason: brief.reason,
             nameserver: example.nameserver.ip,
             asked: Some(brief.blamed()),
+            neighbours: Neighbours::of(example.nameserver.ip, brief.facts),
             cluster_dns: brief.facts.cluster_dns().into(),
             may_be_chosen: example.origin == Origin::File
                 || may_be_default_policy(brief.reason, clients),
@@ -157,6 +205,8 @@ pub fn misconfigured(
         reason,
         nameserver,
         asked: None,
+        file: None,
+        neighbours: Neighbours::of(nameserver, facts),
         cluster_dns: facts.cluster_dns().into(),
         may_be_chosen: may_be_default_policy(reason, affected.iter()),
     };
@@ -190,6 +240,18 @@ pub struct WrongNameserver {
     cluster_dns: Vec<IpAddr>,
     /// Whether the pods may have chosen this nameserver, for all that whydns can see.
     may_be_chosen: bool,
+    neighbours: Option<Neighbours>,
+    file: Option<FileFlaw>,
+}
+
+/// How a resolv.conf that does name cluster DNS has led a pod elsewhere.
+#[derive(Clone, Copy, Debug, Deserialize, IntoStaticStr, Serialize)]
+#[serde(rename_all = "snake_case")]
+enum FileFlaw {
+    /// Not every user may read it.
+    Private,
+    /// It names the wrong nameserver too.
+    BesideClusterDns,
 }
 
 impl Evidence for WrongNameserver {
@@ -207,7 +269,67 @@ impl Evidence for WrongNameserver {
         Subject::of(record.nameserver)
     }
 
+    fn variant(&self) -> &'static str {
+        self.file.map_or("", Into::into)
+    }
+
     fn words(&self, impact: &Impact) -> Words {
+        let who = impact.who();
+        let nameserver = self.nameserver;
+        match self.file {
+            Some(FileFlaw::Private) => Words::new(
+                format!(
+                    "{who} asked {nameserver}, where nothing listens. A library does that when it \
+                     cannot read resolv.conf, and not every user may read this one"
+                ),
+                format!(
+                    "The container runtime makes that file. Check its version and its umask on {}, \
+                     and any volume over /etc; then recreate the pod",
+                    impact.node()
+                ),
+            ),
+            Some(FileFlaw::BesideClusterDns) => Words::new(
+                format!(
+                    "{who} asked {nameserver}, which its resolv.conf names beside cluster DNS. A \
+                     client believes whichever answers, and only cluster DNS knows the cluster's names"
+                ),
+                format!(
+                    "Take {nameserver} out of the kubelet's clusterDNS, or whatever else adds it, \
+                     and let CoreDNS forward to it. If it is intended, pass --allow-nameserver"
+                ),
+            ),
+            None => self.words_given_neighbours(impact),
+        }
+    }
+}
+
+impl WrongNameserver {
+    fn words_given_neighbours(&self, impact: &Impact) -> Words {
+        let Words { seen, next_step, .. } = self.words_without_neighbours(impact);
+        let node = impact.node();
+        let is_the_nodes_file =
+            matches!(self.reason, Misdirection::NodeResolverFallback | Misdirection::Loopback);
+        match self.neighbours {
+            Some(Neighbours::NewerAreRight) => Words::new(
+                seen,
+                format!(
+                    "Recreate the pods that are named, which keep the resolv.conf that they started \
+                     with. A newer pod on {node} has the right one, so the kubelet needs no change"
+                ),
+            ),
+            // A container runtime can give one container the node's file, but no other wrong one.
+            Some(Neighbours::OlderAreRight) if is_the_nodes_file => Words::new(
+                seen,
+                format!(
+                    "Recreate that pod, since the others on {node} have the right resolv.conf. Only \
+                     if the new one is wrong too: {next_step}"
+                ),
+            ),
+            _ => Words::new(seen, next_step),
+        }
+    }
+
+    fn words_without_neighbours(&self, impact: &Impact) -> Words {
         let who = impact.who();
         let nameserver = self.nameserver;
         let opening = match (&self.asked, self.reason) {
@@ -229,15 +351,17 @@ impl Evidence for WrongNameserver {
             ),
             Misdirection::NodeResolverFallback => {
                 let why = if self.may_be_chosen {
-                    "The kubelet likely fell back to it, though dnsPolicy: Default looks the same \
+                    ". The kubelet likely fell back to it, though dnsPolicy: Default looks the same \
                      without the Kubernetes API"
+                } else if self.neighbours.is_some() {
+                    ""
                 } else {
-                    "The kubelet falls back to it when it has no valid clusterDNS"
+                    ". The kubelet falls back to it when it has no valid clusterDNS"
                 };
                 Words::new(
                     format!(
                         "{opening}, the node's own resolver, instead of cluster DNS at {expected}, \
-                         so cluster names fail. {why}"
+                         so cluster names fail{why}"
                     ),
                     format!(
                         "{set} {expected}, as a list with one address an item and not a \
@@ -276,7 +400,64 @@ pub(super) mod tests {
 
     const OTHER_CLUSTER: Queries = direct("10.100.0.10:53");
 
+    /// Pod 1 has the node's resolv.conf, and the pod with the number `right` has the kubelet's.
+    fn one_is_wrong(facts: &mut Facts, right: u32) {
+        resolv_conf(facts, SERVICE);
+        let inside = facts.pods[&POD].inside.clone();
+        facts.pods.entry(PodId(right)).or_default().inside = inside;
+        resolv_conf(facts, VPC_RESOLVER);
+    }
+
     pub const SCENARIOS: &[Scenario] = &[
+        Scenario {
+            name: "a newer pod with the right file clears the kubelet",
+            steps: &[
+                Given(kubernetes),
+                Given(|facts, _| one_is_wrong(facts, 2)),
+                Ask(direct(VPC_RESOLVER)),
+            ],
+            verdicts: &[("wrong_nameserver/node_resolver_fallback", 1)],
+            findings: &["+wrong_nameserver/node_resolver_fallback"],
+        },
+        Scenario {
+            name: "an older one makes recreating the pod the first step",
+            steps: &[
+                Given(kubernetes),
+                Given(|facts, _| one_is_wrong(facts, 0)),
+                Ask(direct(VPC_RESOLVER)),
+            ],
+            verdicts: &[("wrong_nameserver/node_resolver_fallback", 1)],
+            findings: &["+wrong_nameserver/node_resolver_fallback"],
+        },
+        Scenario {
+            name: "a file that not every user may read explains a query to loopback",
+            steps: &[
+                Given(|facts, _| resolv_conf(facts, SERVICE)),
+                Given(|facts, _| {
+                    facts
+                        .pods
+                        .entry(POD)
+                        .or_default()
+                        .inside
+                        .get_or_insert_default()
+                        .has_private_file = true;
+                }),
+                Ask(Queries { fate: DroppedInClient(NO_SOCKET), ..direct("127.0.0.1:53") }),
+            ],
+            verdicts: &[("wrong_nameserver/loopback", 1)],
+            findings: &["+wrong_nameserver/loopback"],
+        },
+        Scenario {
+            name: "a second nameserver beside cluster DNS is named as that",
+            steps: &[
+                Given(|facts, _| {
+                    whole_resolv_conf(facts, "nameserver 172.20.0.10\nnameserver 10.100.0.10")
+                }),
+                Ask(OTHER_CLUSTER),
+            ],
+            verdicts: &[("wrong_nameserver/not_cluster_dns", 1)],
+            findings: &["+wrong_nameserver/not_cluster_dns"],
+        },
         Scenario {
             name: "another cluster's address is wrong until the pod asks the right one",
             steps: &[

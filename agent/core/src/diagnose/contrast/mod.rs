@@ -24,7 +24,7 @@ use crate::{
     facts::Facts,
     time::Time,
     wire::{
-        dns::Qtype,
+        dns::{Qtype, Rcode},
         packet::{Endpoint, Transport},
     },
 };
@@ -48,12 +48,23 @@ const OF_THE_OTHERS: f64 = 0.1;
 /// are tried again and again.
 const CHANCE: f64 = 1e-7;
 
-/// What is kept of a question. The name is only a digest of its domain.
+/// Which queries a case's are compared with.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub enum Comparison {
+    /// Its failures with the successes on the same path. Some properties may be left out, because
+    /// the rule's own words tell of them.
+    Failures { without: &'static [Property] },
+    /// The denials of its latest question with the same server's answers to that question.
+    Denials,
+}
+
+/// What is kept of a question. The name and its domain are only digests.
 #[derive(Clone, Copy, Debug)]
 struct Topic {
     qtype: Qtype,
     is_outside: bool,
     domain: u64,
+    whole: u64,
 }
 
 /// One query's properties.
@@ -76,6 +87,7 @@ pub struct Sample {
     question: Option<Topic>,
     offered_size: Option<u16>,
     is_paired: bool,
+    is_denied: bool,
 }
 
 impl Sample {
@@ -103,9 +115,14 @@ impl Sample {
                 qtype: question.qtype,
                 is_outside: is_outside(judged),
                 domain: FixedState::default().hash_one(question.name.last_labels(2)),
+                whole: FixedState::default().hash_one(question),
             }),
             offered_size: journey.offered_size,
             is_paired: journey.paired,
+            is_denied: journey
+                .reply
+                .as_ref()
+                .is_some_and(|it| it.status.rcode == Some(Rcode::NXDOMAIN)),
         }
     }
 
@@ -198,12 +215,12 @@ impl Contrast {
         self.good.samples.iter().any(|it| is_among(it) && it.is_comparable(case))
     }
 
-    /// The cohort that the case's failures belong to, by a property that is not `skipped`. One that
+    /// The cohort that the case's failures belong to. One that
     /// is `known` already stays for as long as it is clean.
     pub fn split(
         &self,
         case: &Case,
-        skipped: &[Property],
+        comparison: Comparison,
         known: Option<&Cohort>,
         facts: &Facts,
     ) -> Option<(Cohort, Split)> {
@@ -211,9 +228,19 @@ impl Contrast {
         let window = case.since.before(MARGIN).max(complete_since)..=case.last_bad + MARGIN;
         let is_relevant = |it: &&Sample| window.contains(&it.sent) && it.is_comparable(case);
         let has_the_trouble = |it: &&Sample| it.outcome == case.example.outcome;
-        let bad: Vec<_> =
-            self.bad.samples.iter().filter(is_relevant).filter(has_the_trouble).collect();
-        let good: Vec<_> = self.good.samples.iter().filter(is_relevant).collect();
+        let answered = self.good.samples.iter().filter(is_relevant);
+        let (bad, good, skipped): (Vec<_>, Vec<_>, _) = match comparison {
+            Comparison::Failures { without } => {
+                let failed = self.bad.samples.iter().filter(is_relevant).filter(has_the_trouble);
+                (failed.collect(), answered.collect(), without)
+            }
+            Comparison::Denials => {
+                let question = FixedState::default().hash_one(case.example.question.as_ref()?);
+                let asks_it = |it: &&Sample| it.question.is_some_and(|it| it.whole == question);
+                let (denied, confirmed) = answered.filter(asks_it).partition(|it| it.is_denied);
+                (denied, confirmed, &[])
+            }
+        };
         let table_of = |cohort: Cohort| Some((cohort, Table::of(&cohort, &bad, &good)?));
 
         // A cohort that has nine failures in ten has one of these three, or very nearly always does.

@@ -7,7 +7,7 @@ use strum::{Display, IntoStaticStr};
 
 use super::{
     attempt::{Learned, Try},
-    miss::Miss,
+    miss::{Abort, Miss},
     walk::{Habits, Walk},
 };
 use crate::{
@@ -46,7 +46,8 @@ impl LookupEnd {
         match self {
             Self::Resolved => LookupOutcome::Resolved,
             // No server has said that this name is missing.
-            Self::Missed(Miss::TruncatedNoRetry) | Self::Failed(_) => LookupOutcome::Failed,
+            Self::Missed(Miss::TruncatedNoRetry | Miss::SearchAborted(Abort::AtError { .. }))
+            | Self::Failed(_) => LookupOutcome::Failed,
             Self::Missed(_) => LookupOutcome::NotFound,
             Self::Unknown => LookupOutcome::Unknown,
         }
@@ -97,6 +98,13 @@ impl<'a> Lookup<'a> {
         let mut lookup = Self { asker, end: LookupEnd::Resolved, deciding, search, stem, walk };
         lookup.end = match deciding.learned {
             Learned::Data => LookupEnd::Resolved,
+            Learned::Failure(Verdict::ErrorAnswer)
+                if let Some(miss) = Miss::at_error(&lookup)
+                    && saw_all
+                    && lookup.was_watched(facts) =>
+            {
+                LookupEnd::Missed(miss)
+            }
             Learned::Failure(verdict) => LookupEnd::Failed(verdict),
             Learned::NothingYet => LookupEnd::Unknown,
             _ => {

@@ -62,6 +62,9 @@ pub enum Abort {
     AtDenial {
         domain: String,
     },
+    AtError {
+        domain: String,
+    },
 }
 
 #[derive(Clone, Debug, Eq, Hash, Ord, PartialEq, PartialOrd, Deserialize, Serialize)]
@@ -87,10 +90,22 @@ impl Miss {
     pub fn is_the_clusters_fault(&self) -> bool {
         matches!(
             self,
-            Self::SearchAborted(Abort::AtRootEntry | Abort::AtEmptyReply { .. })
-                | Self::WrongClusterDomain(WrongDomain::InTheSearchList { .. })
+            Self::SearchAborted(
+                Abort::AtRootEntry | Abort::AtEmptyReply { .. } | Abort::AtError { .. }
+            ) | Self::WrongClusterDomain(WrongDomain::InTheSearchList { .. })
                 | Self::MixedDenial
         )
+    }
+
+    /// The miss of a lookup that ended with an error, if that was under a search domain from outside
+    /// the cluster and kept the client from asking for the name itself.
+    pub(super) fn at_error(lookup: &Lookup<'_>) -> Option<Self> {
+        let suffix = lookup.suffix_of(lookup.deciding);
+        let is_outside = !suffix.is_root() && !suffix.is_cluster_name();
+        let is_the_last = lookup.names().last() == Some(&lookup.deciding.question.name);
+        let domain = suffix.typed();
+        (is_outside && is_the_last && stopped_short(lookup))
+            .then_some(Self::SearchAborted(Abort::AtError { domain }))
     }
 
     pub(super) fn of(lookup: &Lookup<'_>, facts: &Facts) -> Self {
@@ -164,6 +179,13 @@ impl Abort {
                 format!(
                     "The servers of {domain} should answer NXDOMAIN for names that they lack. Take \
                      it off the search list, or end outside names with a dot"
+                ),
+            ),
+            Self::AtError { domain } => Words::new(
+                format!("{stopped}. It stopped at an error under the search domain {domain}"),
+                format!(
+                    "Pods get that domain from the node's resolv.conf. Take it off there, or make \
+                     the upstream answer for {domain}. A name that ends in a dot is not searched for"
                 ),
             ),
             Self::AtDenial { domain } => Words::new(
@@ -272,16 +294,19 @@ fn is_short(name: &Name) -> bool {
     name.dots() == 0 || name.is_cluster_name()
 }
 
+/// Whether the client searched, and never came to a name that could have resolved by itself.
+fn stopped_short(lookup: &Lookup<'_>) -> bool {
+    // Many clients never ask for a name of one label by itself, and it could hardly resolve.
+    lookup.has_searched()
+        && !lookup.has_asked_for_itself()
+        && lookup.name().dots() > 0
+        && lookup.question().qtype == Qtype::A
+        && !shows_that_it_exists(lookup, lookup.deciding)
+}
+
 fn abort(lookup: &Lookup<'_>) -> Option<Abort> {
     let last = lookup.deciding;
-    // Many clients never ask for a name of one label by itself, and it could hardly resolve.
-    let dots = lookup.name().dots();
-    let stopped_short = lookup.has_searched()
-        && !lookup.has_asked_for_itself()
-        && dots > 0
-        && lookup.question().qtype == Qtype::A
-        && !shows_that_it_exists(lookup, last);
-    if !stopped_short {
+    if !stopped_short(lookup) {
         return None;
     }
     let suffix = lookup.suffix_of(last);

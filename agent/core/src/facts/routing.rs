@@ -1,0 +1,40 @@
+//! What the node's routing tables say about one destination.
+
+use std::{fmt::Debug, net::IpAddr};
+
+/// The node's routing tables. They are too large and too changeable to copy into the facts, so the
+/// core asks about the few destinations that its findings are about.
+pub trait RoutingTables: Debug + Send + Sync {
+    /// The route to `to`, for a packet from a pod or else for one of the node's own.
+    fn look_up(&self, from: Option<RoutedPod<'_>>, to: IpAddr) -> Option<RouteTaken>;
+}
+
+/// A pod as routing knows it.
+#[derive(Clone, Copy, Debug)]
+pub struct RoutedPod<'a> {
+    pub ip: IpAddr,
+    /// The node's end of its veth pair.
+    pub interface: &'a str,
+}
+
+#[derive(Clone, Debug)]
+pub struct RouteTaken {
+    pub kind: RouteKind,
+    /// The route, much as `ip route` prints it.
+    pub text: String,
+    /// The interface that it leads to, or that has the address if that is the node's own.
+    pub device: Option<String>,
+    /// If it is not in the main table, the rule that chose its table, much as `ip rule` prints it.
+    pub rule: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub enum RouteKind {
+    Onward,
+    /// It leads back to the bridge that the packet came from.
+    SameBridge,
+    /// The destination is one of the node's own addresses.
+    Local,
+    /// It is a blackhole, unreachable or prohibit route.
+    Refusing,
+}
