@@ -3,13 +3,19 @@
 //! Memory is bounded, but no query goes uncounted. When there is no room for a new row, its queries
 //! are counted without their pod, and if need be without their server too.
 
-use std::{collections::BTreeMap, net::IpAddr, time::Duration};
+use std::{
+    collections::{BTreeMap, hash_map::Entry},
+    hash::BuildHasher,
+    net::IpAddr,
+    time::Duration,
+};
 
 use foldhash::HashMap;
 
 use super::{
-    Hops, PodName, SPAN,
+    BorrowedName, Hops, PodName, SPAN,
     latency::{Latencies, LatencyLog},
+    owned,
 };
 use crate::{
     time::Time,
@@ -79,8 +85,9 @@ impl Period {
 #[derive(Default)]
 pub struct HopCounts {
     /// The rows of each pod, and under `None` those without a pod. A row is stored once, however
-    /// many periods it has a count in.
-    rows: HashMap<Option<PodName>, Vec<NumberedRow>>,
+    /// many periods it has a count in. The key is a digest, so that finding it copies no name.
+    rows: HashMap<u64, (Option<PodName>, Vec<NumberedRow>)>,
+    hasher: foldhash::quality::RandomState,
     /// The number of rows in `rows`.
     row_count: usize,
     /// The number that was given to the newest row.
@@ -99,7 +106,7 @@ impl HopCounts {
     /// Counts one query, in the most detailed row for which there is room.
     pub fn add(
         &mut self,
-        pod: Option<PodName>,
+        pod: Option<BorrowedName<'_>>,
         row: Row,
         to_cluster_dns: bool,
         sent: Time,
@@ -131,13 +138,16 @@ impl HopCounts {
     /// `room`.
     fn row_number(
         &mut self,
-        pod: Option<PodName>,
+        pod: Option<BorrowedName<'_>>,
         row: Row,
         room: usize,
         now: Time,
     ) -> Option<u32> {
-        let rows =
-            if room == 0 { self.rows.get_mut(&pod)? } else { self.rows.entry(pod).or_default() };
+        let (_, rows) = match self.rows.entry(self.hasher.hash_one(pod)) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(_) if room == 0 => return None,
+            Entry::Vacant(new) => new.insert((pod.map(owned), Vec::new())),
+        };
         if let Some(known) = rows.iter_mut().find(|known| known.row == row) {
             known.last_used = known.last_used.max(now);
             return Some(known.number);
@@ -165,11 +175,11 @@ impl HopCounts {
             self.swept = now;
             self.coarse.retain(|&start, _| now < start + SPAN);
             self.coarse.values_mut().for_each(|period| period.0.shrink_to_fit());
-            self.rows.retain(|_, rows| {
+            self.rows.retain(|_, (_, rows)| {
                 rows.retain(|known| now < known.last_used + SPAN);
                 !rows.is_empty()
             });
-            self.row_count = self.rows.values().map(Vec::len).sum();
+            self.row_count = self.rows.values().map(|(_, rows)| rows.len()).sum();
         }
     }
 
@@ -189,7 +199,7 @@ impl HopCounts {
             sums.entry(*number).or_default().add(&hops);
         }
         let rows =
-            self.rows.iter().flat_map(|(pod, rows)| rows.iter().map(move |known| (pod, known)));
+            self.rows.values().flat_map(|(pod, rows)| rows.iter().map(move |known| (pod, known)));
         rows.filter_map(move |(pod, known)| {
             let latencies = latencies.remove(&known.number).unwrap_or_default();
             Some((pod.as_ref(), known.row, *sums.get(&known.number)?, latencies))
@@ -206,7 +216,9 @@ mod tests {
     fn a_scan_loses_its_own_detail_but_no_count_and_is_forgotten_after_an_hour() {
         let mut counts = HopCounts::default();
         let one = Hops { asked: 1, ..Hops::default() };
-        let pod = |name: &str| Some(("shop".into(), name.into()));
+        let shop = "shop".into();
+        let noisy = "noisy".into();
+        let api = "api".into();
         let to = |backend: Endpoint| Row {
             transport: Transport::Udp,
             nameserver: Some(backend.ip),
@@ -216,11 +228,11 @@ mod tests {
         let at = |second| Time(0) + Duration::from_secs(second);
         for n in 0..20_000_u32 {
             let row = to(Endpoint { ip: n.to_be_bytes().into(), port: 53 });
-            counts.add(pod("noisy"), row, false, at(u64::from(n) / 100), &one, None);
+            counts.add(Some((&shop, &noisy)), row, false, at(u64::from(n) / 100), &one, None);
             counts.expire(at(u64::from(n) / 100));
         }
         let dns = to(endpoint("10.0.2.4:53"));
-        counts.add(pod("api"), dns, true, at(200), &one, None);
+        counts.add(Some((&shop, &api)), dns, true, at(200), &one, None);
         counts.add(None, dns, true, at(200), &one, None);
         let all: Vec<_> = counts.since(Time(0)).collect();
         assert_eq!(all.len(), MAX_POD_ROWS + MAX_SHARED_ROWS / 2 + 3);

@@ -62,7 +62,21 @@ static THE_NODE: LazyLock<PodName> = LazyLock::new(PodName::default);
 
 /// The name under which a client's queries are kept, if it has one.
 fn owner_of(asker: Asker, facts: &Facts) -> Option<PodName> {
-    if asker == Asker::Node { Some(THE_NODE.clone()) } else { asker.identity(facts).map(name_of) }
+    borrow_owner(asker, facts).map(owned)
+}
+
+/// A [`PodName`] for work that is done for every query, where even copying it would show.
+type BorrowedName<'a> = (&'a Arc<str>, &'a Arc<str>);
+
+fn borrow_owner(asker: Asker, facts: &Facts) -> Option<BorrowedName<'_>> {
+    match asker {
+        Asker::Node => Some((&THE_NODE.0, &THE_NODE.1)),
+        _ => asker.identity(facts).map(|pod| (&pod.namespace, &pod.name)),
+    }
+}
+
+fn owned((namespace, name): BorrowedName<'_>) -> PodName {
+    (namespace.clone(), name.clone())
 }
 
 /// A finding that has resolved, with when it did and the pods that it had hit.
@@ -129,10 +143,10 @@ impl History {
             return;
         }
 
-        let pod = owner_of(Asker::of(journey), facts);
+        let pod = borrow_owner(Asker::of(journey), facts);
         let failed = outcome.verdict().is_failure();
         if failed {
-            self.keep_sample(&pod, judged, facts);
+            self.keep_sample(&pod.map(owned), judged, facts);
         }
         let was_handed_over = journey.dropped.is_none()
             && journey.reply.as_ref().is_some_and(|reply| reply.stage > Stage::OnNode);
@@ -162,14 +176,14 @@ impl History {
         if let Some(route) = outside_route(journey) {
             self.sent.answered_late(journey, route, facts);
         }
-        let pod = owner_of(Asker::of(journey), facts);
+        let pod = borrow_owner(Asker::of(journey), facts);
         self.count(journey, pod, &Hops::default(), Some(latency), facts);
     }
 
     fn count(
         &mut self,
         journey: &Journey,
-        pod: Option<PodName>,
+        pod: Option<BorrowedName<'_>>,
         hops: &Hops,
         latency: Option<Duration>,
         facts: &Facts,

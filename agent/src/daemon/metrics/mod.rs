@@ -92,27 +92,34 @@ impl Latency {
     }
 }
 
-type QueryLabels = (Leg, Capped<Arc<str>>, Outcome);
-type LookupLabels = (Capped<Arc<str>>, LookupOutcome, Option<&'static str>);
+/// The series that have one value of the label `namespace`.
+#[derive(Clone, Debug, Default)]
+struct NamespaceCounts {
+    last_seen: Time,
+    queries: HashMap<(Leg, Outcome), u64>,
+    lookups: HashMap<(LookupOutcome, Option<&'static str>), u64>,
+}
 
 #[derive(Clone, Debug, Default)]
 pub struct Metrics {
-    queries: HashMap<QueryLabels, u64>,
-    lookups: HashMap<LookupLabels, u64>,
+    namespaces: HashMap<Arc<str>, NamespaceCounts>,
+    /// The counts of clients that have no namespace, and of the namespaces past the limit.
+    unnamed: NamespaceCounts,
+    overflow: NamespaceCounts,
     replies: HashMap<(Leg, &'static str, &'static str), u64>,
     latency: BTreeMap<Leg, Latency>,
     backend_latency: HashMap<(Leg, Capped<IpAddr>), Latency>,
     paths: HashMap<(Leg, Capped<IpAddr>, Transport, Verdict), u64>,
     lost: [u64; 3],
-    namespaces: HashMap<Arc<str>, Time>,
     backends: HashMap<IpAddr, Time>,
 }
 
 impl Metrics {
     pub fn query(&mut self, judged: &Judged<'_>, facts: &Facts) {
         let Judged { journey, leg, backend, outcome } = *judged;
-        let namespace = self.admit_namespace(Asker::of(journey), journey.sent, facts);
-        *self.queries.entry((leg, namespace, outcome)).or_default() += 1;
+        self.count_for(Asker::of(journey), journey.sent, facts, |counts| {
+            *counts.queries.entry((leg, outcome)).or_default() += 1;
+        });
 
         let backend = self.admit_backend(backend, journey, facts);
         *self
@@ -134,14 +141,34 @@ impl Metrics {
     }
 
     pub fn lookup(&mut self, lookup: &Lookup<'_>, facts: &Facts) {
-        let namespace = self.admit_namespace(lookup.asker, lookup.deciding.sent, facts);
-        let labels = (namespace, lookup.end.outcome(), lookup.end.cause());
-        *self.lookups.entry(labels).or_default() += 1;
+        self.count_for(lookup.asker, lookup.deciding.sent, facts, |counts| {
+            *counts.lookups.entry((lookup.end.outcome(), lookup.end.cause())).or_default() += 1;
+        });
     }
 
-    fn admit_namespace(&mut self, asker: Asker, now: Time, facts: &Facts) -> Capped<Arc<str>> {
-        let namespace = asker.identity(facts).map(|it| &it.namespace);
-        Capped::admit(namespace, &mut self.namespaces, MAX_NAMESPACES, now)
+    /// Lets `count` add to the series of a client's namespace.
+    fn count_for(
+        &mut self,
+        asker: Asker,
+        now: Time,
+        facts: &Facts,
+        count: impl FnOnce(&mut NamespaceCounts),
+    ) {
+        let Some(pod) = asker.identity(facts) else { return count(&mut self.unnamed) };
+        let has_room = self.namespaces.len() < MAX_NAMESPACES;
+        let counts = match self.namespaces.get_mut(&pod.namespace) {
+            Some(counts) => counts,
+            None if has_room => self.namespaces.entry(pod.namespace.clone()).or_default(),
+            None => &mut self.overflow,
+        };
+        counts.last_seen = now;
+        count(counts);
+    }
+
+    /// Each value of the label `namespace`, with its series.
+    fn by_namespace(&self) -> impl Iterator<Item = (&str, &NamespaceCounts)> {
+        let named = self.namespaces.iter().map(|(name, counts)| (&**name, counts));
+        named.chain([("", &self.unnamed), (OVERFLOW, &self.overflow)])
     }
 
     /// Times a reply that came after its query's timeout. Without these, a backend would look the
@@ -168,23 +195,21 @@ impl Metrics {
 
     /// Removes the series of namespaces and backends that have gone away.
     pub fn expire(&mut self, now: Time, facts: &Facts) {
-        let before = self.namespaces.len() + self.backends.len();
-        if self.namespaces.values().any(|&last| last + KEEP < now) {
+        let before = self.backends.len();
+        if self.namespaces.values().any(|counts| counts.last_seen + KEEP < now) {
             let present: HashSet<_> = facts
                 .pods
                 .values()
                 .filter_map(|pod| Some(&pod.identity.as_ref()?.namespace))
                 .collect();
-            self.namespaces.retain(|namespace, last| {
+            self.namespaces.retain(|namespace, NamespaceCounts { last_seen: last, .. }| {
                 *last = if present.contains(namespace) { now } else { *last };
                 now <= *last + KEEP
             });
         }
         self.backends
             .retain(|&ip, last| now <= *last + KEEP || facts.cluster.backend(ip).is_some());
-        if self.namespaces.len() + self.backends.len() < before {
-            self.queries.retain(|(_, namespace, ..), _| namespace.is_in(&self.namespaces));
-            self.lookups.retain(|(namespace, ..), _| namespace.is_in(&self.namespaces));
+        if self.backends.len() < before {
             self.paths.retain(|(_, backend, ..), _| backend.is_in(&self.backends));
             self.backend_latency.retain(|(_, backend), _| backend.is_in(&self.backends));
         }
@@ -218,7 +243,10 @@ mod tests {
         rig.engine.facts.pods.remove(&PodId(1));
         let mut metrics = hub.metrics.unwrap();
         // In each family, one of the series is the overflow's.
-        let sizes = |it: &Metrics| [it.queries.len(), it.paths.len(), it.backend_latency.len()];
+        let sizes = |it: &Metrics| {
+            let queries = it.by_namespace().map(|(_, counts)| counts.queries.len()).sum();
+            [queries, it.paths.len(), it.backend_latency.len()]
+        };
         assert_eq!(sizes(&metrics), [129; 3]);
         metrics.expire(rig.now + KEEP, &rig.engine.facts);
         assert_eq!(sizes(&metrics), [1; 3]);

@@ -144,18 +144,25 @@ impl Collector for Scrape {
             encoder,
             ("queries", "DNS queries, by how they ended.", Counter),
             ["leg", "namespace", "verdict", "reason"],
-            counts.queries.iter().map(|((leg, namespace, outcome), &count)| {
-                let verdict = outcome.verdict().to_string();
-                let reason = outcome.reason().unwrap_or_default().to_owned();
-                ([leg.to_string(), namespace.label(), verdict, reason], count)
+            counts.by_namespace().flat_map(|(namespace, its)| {
+                its.queries.iter().map(move |((leg, outcome), &count)| {
+                    let verdict = outcome.verdict().to_string();
+                    let reason = outcome.reason().unwrap_or_default().to_owned();
+                    ([leg.to_string(), namespace.into(), verdict, reason], count)
+                })
             }),
         )?;
         family(
             encoder,
             ("lookups", "What applications asked for, by how it ended.", Counter),
             ["namespace", "outcome", "cause"],
-            counts.lookups.iter().map(|((namespace, outcome, cause), &count)| {
-                ([namespace.label(), outcome.to_string(), cause.unwrap_or_default().into()], count)
+            counts.by_namespace().flat_map(|(namespace, its)| {
+                its.lookups.iter().map(move |((outcome, cause), &count)| {
+                    (
+                        [namespace.into(), outcome.to_string(), cause.unwrap_or_default().into()],
+                        count,
+                    )
+                })
             }),
         )?;
         family(

@@ -7,6 +7,7 @@
 mod attempt;
 mod lookup;
 mod miss;
+mod resting;
 #[cfg(test)]
 mod tests;
 mod walk;
@@ -16,7 +17,10 @@ use std::{collections::VecDeque, hash::BuildHasher, time::Duration};
 use foldhash::{HashMap, HashSet, fast::RandomState};
 use smallvec::SmallVec;
 
-use self::walk::{AT_ONCE, AT_THE_LATEST, Fit, Habits, Walk};
+use self::{
+    resting::{OwnedWalk, Resting},
+    walk::{AT_ONCE, AT_THE_LATEST, Fit, Habits, Walk},
+};
 use super::{Asker, Judged, Leg, case::IDLE};
 use crate::{
     correlate::Journey,
@@ -59,6 +63,7 @@ pub struct Lookups {
     /// says that the query is in its walk already, and this is its end.
     waiting: VecDeque<(Asker, Try, bool)>,
     walks: Shelves,
+    resting: Resting,
     held: usize,
     /// The clients that are being left out, and until when some queries were.
     crowding: HashSet<Asker>,
@@ -124,7 +129,7 @@ impl Lookups {
     pub fn advance(&mut self, now: Time, facts: &Facts, ended: impl FnMut(&Lookup<'_>)) {
         let known_until = now.before(OVERDUE);
         self.place_waiting(known_until, facts);
-        if known_until >= self.next_sweep && !self.walks.is_empty() {
+        if known_until >= self.next_sweep && self.has_walks() {
             self.next_sweep = known_until + SWEEP;
             self.sweep(known_until, known_until, facts, ended);
         }
@@ -134,6 +139,7 @@ impl Lookups {
             self.truncated.retain(|_, (time, _)| now < *time + facts.settings.timeout * 2);
             self.waiting.shrink_to(MAX_SPARE);
             self.walks.shrink_to(MAX_SPARE);
+            self.resting.shrink_to(MAX_SPARE);
         }
     }
 
@@ -146,7 +152,11 @@ impl Lookups {
 
     /// Whether some lookup has yet to be handed out.
     pub fn is_busy(&self) -> bool {
-        !self.waiting.is_empty() || !self.walks.is_empty()
+        !self.waiting.is_empty() || self.has_walks()
+    }
+
+    fn has_walks(&self) -> bool {
+        !self.walks.is_empty() || !self.resting.is_empty()
     }
 
     fn place_waiting(&mut self, sent_by: Time, facts: &Facts) {
@@ -160,6 +170,10 @@ impl Lookups {
     /// Adds a query to the walk that it fits best, or begins a new walk with it.
     fn place(&mut self, asker: Asker, query: Try, is_update: bool, facts: &Facts) {
         let key = self.hasher.hash_one((asker, query.question.name.labels().next()));
+        if let Some(disturbed) = self.resting.clear_place(key) {
+            self.shelve(disturbed);
+        }
+        let rests_by = query.sent + OVERDUE + AT_ONCE;
         let habits = habits_of(asker, &self.inferred, &self.unknown, facts);
         let mut walk = None;
         if is_update {
@@ -194,6 +208,16 @@ impl Lookups {
             walk
         };
         walk.set_due(habits, facts.settings.timeout);
+        let owned = OwnedWalk { key, asker, walk };
+        if owned.walk.due <= rests_by {
+            self.resting.push(owned);
+        } else {
+            self.shelve(owned);
+        }
+    }
+
+    /// Puts a walk where the queries that may join it will look.
+    fn shelve(&mut self, OwnedWalk { key, asker, walk }: OwnedWalk) {
         let lacks = walk.lacks_only();
         let mut shelf = self.walks.entry((key, lacks)).or_default();
         // Where there are too many to search, the walk is put where no query finds it. It then seems
@@ -214,11 +238,13 @@ impl Lookups {
         mut ended: impl FnMut(&Lookup<'_>),
     ) {
         let mut over = Vec::new();
+        self.resting.take_due(due_by, &mut over);
         self.walks.retain(|_, shelf| {
             over.extend(shelf.drain_filter(|(_, walk)| walk.due <= due_by));
             !shelf.is_empty()
         });
-        over.sort_unstable_by_key(|(_, walk)| walk.tries[0].sent);
+        // Most of them are in order already, which a stable sort is quick with.
+        over.sort_by_key(|(_, walk)| walk.tries[0].sent);
         for (asker, mut walk) in over {
             let habits = habits_of(asker, &self.inferred, &self.unknown, facts);
             let saw_all = walk.due <= seen_until && self.left_out < walk.tries[0].sent;
