@@ -15,8 +15,9 @@ use crate::{
 };
 
 /// The programs that scenarios can run in the VM.
-const PROGRAMS: [&str; 14] = [
+const PROGRAMS: [&str; 15] = [
     "ipvsadm",
+    "sysctl",
     "dnsperf",
     "tcpdump",
     "ip",

@@ -58,10 +58,13 @@ impl Name {
     }
 
     /// Whether cluster DNS answers for this name by itself. Under any cluster domain, the names of
-    /// Services have the label `svc`.
+    /// Services have the label `svc`. A whole name of the cluster that a search list has put under an
+    /// outside domain is that domain's.
     pub fn is_cluster_name(&self) -> bool {
-        self.0.ends_with(b"\x07cluster\x05local\0")
-            || self.suffixes().any(|suffix| suffix.starts_with(b"\x03svc"))
+        let is_usual_domain = |suffix: &&[u8]| suffix.starts_with(b"\x07cluster\x05local");
+        let is_svc = |suffix: &&[u8]| suffix.starts_with(b"\x03svc");
+        let last_sign = || self.suffixes().filter(|it| is_usual_domain(it) || is_svc(it)).last();
+        self.0.ends_with(b"\x07cluster\x05local\0") || last_sign().is_some_and(|it| is_svc(&it))
     }
 
     /// What follows the name's last label `svc`, which for a Service is the cluster's domain.
@@ -145,6 +148,17 @@ mod tests {
 
     fn name(text: &str) -> Name {
         Name::parse(text).unwrap()
+    }
+
+    #[test]
+    fn the_end_of_a_name_decides_whether_it_is_the_clusters() {
+        for inside in ["db.shop.svc.prod", "db.cluster.local", "db.shop.svc.cluster.local.svc.prod"]
+        {
+            assert!(name(inside).is_cluster_name(), "{inside}");
+        }
+        for outside in ["example.com", "db.shop.svc.cluster.local.ec2.internal"] {
+            assert!(!name(outside).is_cluster_name(), "{outside}");
+        }
     }
 
     #[test]
