@@ -99,6 +99,13 @@ impl Lab {
         )
     }
 
+    /// Starts a CoreDNS on the other node that also has these server `blocks`.
+    pub fn resolver_with(&self, blocks: &str) -> Pod {
+        let pod = self.far.pod();
+        servers::coredns_with(&pod, pod.ip, self.vpc_resolver, blocks);
+        pod
+    }
+
     /// Returns the timeout of traces and of the lab's own clients.
     pub fn timeout(&self) -> Duration {
         clients::timeout()

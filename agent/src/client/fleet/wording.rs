@@ -57,7 +57,7 @@ impl Merged {
             words.guess = Some("Other nodes likely have no route to it");
             words.next_step =
                 "Recreate that pod. One that starts before the CNI is ready can get its address \
-                               from another network in /etc/cni/net.d"
+                 from another network in /etc/cni/net.d"
                     .into();
         }
         if let Some(denial) = &self.policy {

@@ -41,8 +41,7 @@ fn use_search_list(lab: &Lab, more: &str) {
 
 /// Points the Service at a CoreDNS that also has these server `blocks`.
 fn serve_also(lab: &Lab, blocks: &str) -> Pod {
-    let pod = lab.far.pod();
-    servers::coredns_with(&pod, pod.ip, lab.vpc_resolver, blocks);
+    let pod = lab.resolver_with(blocks);
     lab.node.route_service(&[&pod]);
     pod
 }

@@ -5,7 +5,6 @@ use serde_json::{Value, json};
 use super::{containing, scenarios};
 use crate::lab::{
     Lab,
-    network::Pod,
     servers::{self, DB, EXTERNAL, TARDY},
 };
 
@@ -17,16 +16,9 @@ scenarios! {
     a_replica_that_keeps_a_deleted_service_is_not_cleared: V4, Tools;
 }
 
-/// Starts a CoreDNS on the other node that has these server `blocks`.
-fn resolver_with(lab: &Lab, blocks: &str) -> Pod {
-    let pod = lab.far.pod();
-    servers::coredns_with(&pod, pod.ip, lab.vpc_resolver, blocks);
-    pod
-}
-
 fn fresh_cached_and_own_answers_are_told_apart(lab: &Lab) {
     let caching = format!("example.com {{\ncache 30\nforward . {}\n}}\n", lab.vpc_resolver);
-    let resolver = resolver_with(lab, &caching);
+    let resolver = lab.resolver_with(&caching);
     lab.node.route_service(&[&resolver]);
     let near = lab.trace();
     let far = lab.trace_on(&lab.far, "--query-timeout 5s");
@@ -65,7 +57,7 @@ fn a_node_local_cache_is_followed_too(lab: &Lab) {
 
 fn an_upstream_that_refuses_the_pods_range_is_named(lab: &Lab) {
     let acl = format!("corp.test {{\nacl {{\nblock net {}\n}}\nwhoami\n}}\n", lab.family.subnet(1));
-    let upstream = resolver_with(lab, &acl);
+    let upstream = lab.resolver_with(&acl);
     let resolver = lab.node.pod();
     servers::coredns(&resolver, resolver.ip, 53, upstream.ip);
     lab.node.route_service(&[&resolver]);
@@ -79,12 +71,12 @@ fn an_upstream_that_refuses_the_pods_range_is_named(lab: &Lab) {
 
 /// Two servers behind one address differ, so the one backend seems to change its mind.
 fn an_upstream_that_wavers_is_a_notice(lab: &Lab) {
-    let knowing = resolver_with(lab, &servers::block("corp.test", "wiki A 192.0.2.7\n"));
+    let knowing = lab.resolver_with(&servers::block("corp.test", "wiki A 192.0.2.7\n"));
     let both = format!(
         "corp.test {{\nforward . {} {} {{\npolicy round_robin\n}}\n}}\n",
         knowing.ip, lab.vpc_resolver
     );
-    let resolver = resolver_with(lab, &both);
+    let resolver = lab.resolver_with(&both);
     lab.node.route_service(&[&resolver]);
     let trace = lab.trace();
     let found = (0..20).filter(|_| lab.pod.dig("wiki.corp.test").contains("192.0.2.7")).count();
@@ -94,7 +86,7 @@ fn an_upstream_that_wavers_is_a_notice(lab: &Lab) {
 
 /// A zone file stands in for the watch that an old CoreDNS could lose.
 fn a_replica_that_keeps_a_deleted_service_is_not_cleared(lab: &Lab) {
-    let stale = resolver_with(lab, &servers::block("old.svc.cluster.local", "db A 172.20.9.9\n"));
+    let stale = lab.resolver_with(&servers::block("old.svc.cluster.local", "db A 172.20.9.9\n"));
     lab.node.route_service(&[&stale, &lab.dns]);
     let trace = lab.trace();
     (0..20).for_each(|_| _ = lab.pod.dig("db.old.svc.cluster.local"));

@@ -15,7 +15,7 @@ use crate::{
         rule::{Brief, Clue, Rule, Scene},
         verdict::{Judged, Leg, Outcome},
     },
-    facts::{ClientRef, Contact, Facts, PodFacts, PodId},
+    facts::{ClientRef, Contact, Facts, Inside, PodFacts, PodId},
     phrases::listed,
     time::Time,
 };
@@ -162,19 +162,8 @@ impl Rule for WrongNameserverRule {
         let clients = brief.case.clients.values().map(|hit| &hit.client);
         let pod = brief.case.latest_client().and_then(|it| brief.facts.pods.get(&it.pod()?));
         let inside = pod.and_then(|pod| pod.inside.as_ref());
-        let nameservers = inside.and_then(|it| it.nameservers.as_deref()).unwrap_or_default();
-        let file = if nameservers.contains(&example.nameserver.ip) {
-            let own = inside.and_then(|it| it.resolv_conf.as_ref()).map(|file| &file.nameservers);
-            let has_both = own.is_some_and(|own| {
-                own.contains(&example.nameserver.ip)
-                    && own.iter().any(|&ip| brief.facts.is_cluster_dns(ip))
-            });
-            has_both.then_some(FileFlaw::BesideClusterDns)
-        } else {
-            inside.is_some_and(|it| it.has_private_file).then_some(FileFlaw::Private)
-        };
         Cause::from(WrongNameserver {
-            file,
+            file: inside.and_then(|it| FileFlaw::of(it, example.nameserver.ip, brief.facts)),
             reason: brief.reason,
             nameserver: example.nameserver.ip,
             asked: Some(brief.blamed()),
@@ -252,6 +241,18 @@ enum FileFlaw {
     Private,
     /// It names the wrong nameserver too.
     BesideClusterDns,
+}
+
+impl FileFlaw {
+    fn of(inside: &Inside, nameserver: IpAddr, facts: &Facts) -> Option<Self> {
+        if !inside.nameservers.iter().flatten().any(|&ip| ip == nameserver) {
+            return inside.has_private_file.then_some(Self::Private);
+        }
+        // Both must be in one file, since a pod's containers can have different ones.
+        let named = &inside.resolv_conf.as_ref()?.nameservers;
+        let has_cluster_dns = named.iter().any(|&ip| facts.is_cluster_dns(ip));
+        (has_cluster_dns && named.contains(&nameserver)).then_some(Self::BesideClusterDns)
+    }
 }
 
 impl Evidence for WrongNameserver {
