@@ -63,6 +63,12 @@ impl Calendar {
     pub fn date(self, time: Time) -> Timestamp {
         Timestamp::from_nanosecond(self.offset + i128::from(time.0)).unwrap_or_default()
     }
+
+    /// The second of that date, counted from 1970. It takes far less work than the date.
+    #[inline]
+    pub fn second(self, time: Time) -> i64 {
+        i64::try_from(self.offset + i128::from(time.0)).unwrap_or_default() / 1_000_000_000
+    }
 }
 
 /// The stretches of time in which some condition held, such as events being lost. Each is a start

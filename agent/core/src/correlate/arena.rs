@@ -31,14 +31,19 @@ impl<T> Arena<T> {
     /// An arena with at most this many slots is not worth shrinking.
     const SMALL: usize = 2048;
 
-    #[inline]
     pub fn insert(&mut self, value: T) -> Handle {
+        self.insert_with(|| value)
+    }
+
+    /// Makes a value in its slot, which saves a copy of a large one.
+    #[inline(always)]
+    pub fn insert_with(&mut self, make: impl FnOnce() -> T) -> Handle {
         let index = self.free.pop().unwrap_or_else(|| {
             self.slots.push(None);
             self.slots.len() as u32 - 1
         });
         self.serial = self.serial.checked_add(1).unwrap_or(NonZeroU32::MIN);
-        self.slots[index as usize] = Some((self.serial, value));
+        self.slots[index as usize].get_or_insert_with(|| (self.serial, make()));
         Handle { index, serial: self.serial }
     }
 

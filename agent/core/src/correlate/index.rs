@@ -52,15 +52,23 @@ impl<K: Hash> Index<K> {
 
     /// Adds `handle`, and returns the oldest one if that had to make way.
     pub fn insert(&mut self, key: K, handle: Handle) -> Option<Handle> {
-        let handles = self.handles.entry(self.hasher.hash_one(key)).or_default();
-        handles.push(handle);
-        (handles.len() > Self::MAX_PER_KEY).then(|| handles.remove(0))
+        self.insert_among(key, handle).0
     }
 
+    /// Does the same, and also returns all the handles that the key now has.
+    #[inline]
+    pub fn insert_among(&mut self, key: K, handle: Handle) -> (Option<Handle>, &[Handle]) {
+        let handles = self.handles.entry(self.hasher.hash_one(key)).or_default();
+        handles.push(handle);
+        ((handles.len() > Self::MAX_PER_KEY).then(|| handles.remove(0)), handles)
+    }
+
+    #[inline]
     pub fn get(&self, key: &K) -> &[Handle] {
         self.handles.get(&self.hasher.hash_one(key)).map_or(&[], |handles| handles)
     }
 
+    #[inline]
     pub fn remove(&mut self, key: K, handle: Handle) {
         if let Entry::Occupied(mut entry) = self.handles.entry(self.hasher.hash_one(key)) {
             if entry.get()[..] == [handle] {

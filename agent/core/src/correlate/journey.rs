@@ -15,7 +15,7 @@ use crate::{
     facts::{Facts, PodId, UplinkId},
     time::{Periods, Time},
     wire::{
-        dns::{Message, Question, QuestionRef, ReplyStatus},
+        dns::{Message, Question, ReplyStatus},
         packet::{Captured, Endpoint, Route, Transport},
         stream::Span,
     },
@@ -365,10 +365,10 @@ impl Journey {
             && self.reply.as_ref().is_some_and(|reply| reply.source == self.asked.to)
     }
 
-    /// Whether `question` could be this query's. If either question was not captured, they are
+    /// Whether `message` could have this query's question. If either question was not captured, they are
     /// taken to match.
-    pub(super) fn asks(&self, question: Option<QuestionRef<'_>>) -> bool {
-        question.zip(self.question.as_ref()).is_none_or(|(seen, ours)| seen.is(ours))
+    pub(super) fn asks(&self, message: Message<'_>) -> bool {
+        self.question.as_ref().is_none_or(|ours| message.may_ask(ours))
     }
 
     /// Whether the client is still waiting, so that the same query again is a retransmission.

@@ -111,6 +111,18 @@ impl Correlator {
     /// Takes in one sighting of a packet. Anything that is not DNS, or an ICMP error about DNS, is
     /// ignored.
     pub fn observe(&mut self, seen: &Sighting<'_>, facts: &Facts) {
+        // Nearly every packet goes this way, on which its headers stay in registers.
+        if let Some(ip) = Ip::parse_plain_udp(seen.packet)
+            && let Some((route, data)) = ip.udp()
+        {
+            let datagram = udp::Datagram { seen, ip: &ip, route, packets: &[seen.packet] };
+            return self.datagram(&datagram, data, facts);
+        }
+        self.observe_any(seen, facts);
+    }
+
+    #[inline(never)]
+    fn observe_any(&mut self, seen: &Sighting<'_>, facts: &Facts) {
         let Some(ip) = Ip::parse(seen.packet) else { return };
         if ip.fragment.is_some() {
             return self.fragment(seen, &ip, facts);
@@ -227,6 +239,7 @@ impl Correlator {
 
     /// Adds a new journey to the table, after naming its process if that is known. Returns `None`
     /// if there is no room for it.
+    #[inline(always)]
     fn open(&mut self, mut journey: Journey, facts: &Facts) -> Option<Handle> {
         let pod = if let Origin::Pod(pod) = journey.origin { Some(pod) } else { None };
         let asked = journey.asked;
@@ -271,9 +284,7 @@ impl Correlator {
             (_, Some(Content::Udp(_, data))) if let Some(message) = Message::new(data) => {
                 let mut asked = self.table.asked_by(route.from, message.id);
                 asked
-                    .rfind(|(_, journey)| {
-                        journey.goes_to(route.to) && journey.asks(message.question())
-                    })
+                    .rfind(|(_, journey)| journey.goes_to(route.to) && journey.asks(message))
                     .map(|(handle, _)| handle)
             }
             // Some routers quote only the UDP header, without the DNS ID, so the socket's latest

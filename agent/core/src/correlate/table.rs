@@ -116,6 +116,7 @@ impl JourneyTable {
 
     /// Adds a journey, unless its client has used up its share of the table. The oldest lingering
     /// journeys make way for it if need be.
+    #[inline(always)]
     pub fn open(&mut self, journey: Journey, facts: &Facts) -> Option<Handle> {
         let places = places(&journey);
         if !self.quota.take(journey.origin, places) {
@@ -131,7 +132,7 @@ impl JourneyTable {
         let deadline = journey.sent + facts.settings.timeout;
         let key = Self::key(&journey);
         let server = journey.asked.to;
-        let handle = self.entries.insert(TrackedJourney {
+        let handle = self.entries.insert_with(|| TrackedJourney {
             journey,
             due: None,
             failing: false,
@@ -140,13 +141,27 @@ impl JourneyTable {
             alias: None,
             transit: None,
         });
+        self.list(handle, key, server, deadline);
+        Some(handle)
+    }
+
+    /// Enters a new journey, which asks `server`, in the index and in the queue of timeouts.
+    fn list(
+        &mut self,
+        handle: Handle,
+        key: Option<(Endpoint, u16)>,
+        server: Endpoint,
+        deadline: Time,
+    ) {
         if let Some(key) = key {
-            self.evicted.extend(self.by_client.insert(key, handle));
+            let (evicted, siblings) = self.by_client.insert_among(key, handle);
+            self.evicted.extend(evicted);
             // If this socket has used the same ID for another nameserver, all those queries are
             // marked as fanned out.
-            if let siblings @ [_, _, ..] = self.by_client.get(&key)
-                && self.journeys(siblings).any(|(_, journey)| journey.asked.to != server)
-            {
+            let asks_another = |&sibling: &Handle| {
+                self.entries.get(sibling).is_some_and(|entry| entry.journey.asked.to != server)
+            };
+            if siblings.len() > 1 && siblings.iter().any(asks_another) {
                 for &sibling in siblings {
                     if let Some(entry) = self.entries.get_mut(sibling) {
                         entry.journey.fanned_out = true;
@@ -161,7 +176,6 @@ impl JourneyTable {
                 .retain(|&(_, handle)| self.entries.get(handle).is_some_and(|entry| !entry.closed));
         }
         self.timeouts.push_back((deadline, handle));
-        Some(handle)
     }
 
     /// The journey's key in `by_client`. Only UDP queries have one.

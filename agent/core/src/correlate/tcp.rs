@@ -409,9 +409,7 @@ impl Correlator {
         for framed in replies {
             let Some(message) = Message::new(framed.data()) else { continue };
             let awaits_reply = |journey: &Journey| {
-                journey.id == Some(message.id)
-                    && journey.reply.is_none()
-                    && journey.asks(message.question())
+                journey.id == Some(message.id) && journey.reply.is_none() && journey.asks(message)
             };
             let mut handles = connection.journeys.iter().copied();
             let Some(answered) =

@@ -50,6 +50,7 @@ pub struct BufferTrace {
 
 impl Correlator {
     /// Takes in a UDP datagram whose payload is `data`.
+    #[inline(always)]
     pub(super) fn datagram(&mut self, datagram: &Datagram<'_>, data: Captured<'_>, facts: &Facts) {
         let Route { from, to } = datagram.route;
         match Message::new(data) {
@@ -207,7 +208,7 @@ impl Correlator {
             } else {
                 journey.goes_to(route.to)
             };
-            same_addresses && journey.asks(message.question())
+            same_addresses && journey.asks(message)
         });
         found.map(|(handle, _)| handle)
     }
@@ -301,7 +302,7 @@ impl Correlator {
                 && !journey.first_point.is_entry()
                 && journey.asked == route
                 && journey.is_pending()
-                && journey.asks(message.question())
+                && journey.asks(message)
         });
         if let Some((other, attempts)) = duplicate.map(|(other, journey)| (other, journey.attempts))
         {
@@ -311,34 +312,32 @@ impl Correlator {
     }
 
     /// The journeys that a reply answers, oldest first.
+    #[inline]
     pub(super) fn answered_by(&self, point: Point, route: Route, message: Message<'_>) -> Handles {
-        let question = message.question();
         let asked = self.table.asked_by(route.to, message.id);
         let asked = asked
-            .filter(|(_, journey)| journey.asks(question) && !Exit::rules_out(journey.exit, point));
-        let exact: Handles = asked
-            .clone()
-            .filter(|(_, journey)| journey.goes_to(route.from))
-            .map(|(handle, _)| handle)
-            .collect();
+            .filter(|(_, journey)| journey.asks(message) && !Exit::rules_out(journey.exit, point));
+        let mut exact = Handles::new();
+        for (handle, journey) in asked.clone() {
+            if journey.goes_to(route.from) {
+                exact.push(handle);
+            }
+        }
+        if !exact.is_empty() || message.question().is_none() {
+            return exact;
+        }
         // On loopback the query is seen after NAT, but the reply after NAT has been undone. Both
         // addresses can differ, so only the ID and the question are left to match.
-        if point == Point::Loopback && asked.clone().next().is_none() && question.is_some() {
+        if point == Point::Loopback && asked.clone().next().is_none() {
             let fits = |&handle: &Handle| {
-                self.table.get(handle).is_some_and(|journey| journey.asks(question))
+                self.table.get(handle).is_some_and(|journey| journey.asks(message))
             };
             return self.on_loopback.get(message.id).filter(fits).into_iter().collect();
         }
         // A reply from an address that was not asked counts only for a query that went to a single
         // nameserver. musl asks all of its nameservers from one socket with one ID, and the reply
         // could then be meant for one of the other queries.
-        if exact.is_empty() && question.is_some() {
-            return asked
-                .filter(|(_, journey)| !journey.fanned_out)
-                .map(|(handle, _)| handle)
-                .collect();
-        }
-        exact
+        asked.filter(|(_, journey)| !journey.fanned_out).map(|(handle, _)| handle).collect()
     }
 
     /// Takes in a sighting of a reply, or of its drop.

@@ -49,6 +49,7 @@ pub enum Asker {
 }
 
 impl Asker {
+    #[inline]
     pub fn of(journey: &Journey) -> Self {
         match journey.origin {
             Origin::Pod(pod) => Self::Pod(pod),
@@ -61,6 +62,7 @@ impl Asker {
         if let Self::Pod(pod) = self { Some(pod) } else { None }
     }
 
+    #[inline]
     pub fn identity(self, facts: &Facts) -> Option<&PodIdentity> {
         facts.pods.get(&self.pod()?)?.identity.as_deref()
     }

@@ -78,7 +78,7 @@ impl<R: Rule> Casebook<R> {
                 let clue = Clue { reason, server, detail: detail.clone(), amount };
                 query.as_judged(lookup.question(), |judged| self.add(clue, judged, scene));
             }
-        } else if lookup.end == LookupEnd::Resolved {
+        } else if !self.cases.is_empty() && lookup.end == LookupEnd::Resolved {
             for (((reason, ..), _), FiledCase { case, .. }) in &mut self.cases {
                 if R::watches_lookups(*reason)
                     && case.example.question.as_ref().is_some_and(|it| lookup.is_for(&it.name))

@@ -118,8 +118,9 @@ impl HopCounts {
         let own = pod.and_then(|pod| {
             let room = if self.row_count < MAX_ROWS { MAX_POD_ROWS } else { 0 };
             let number = self.row_number(Some(pod), row, room, sent)?;
-            let period = self.fine.entry(start).or_default();
-            (period.0.len() < MAX_PERIOD_ROWS || period.find(number).is_ok()).then_some(number)
+            let is_full = |it: &Period| it.0.len() >= MAX_PERIOD_ROWS && it.find(number).is_err();
+            let may_be_full = self.row_count >= MAX_PERIOD_ROWS;
+            (!(may_be_full && self.fine.get(&start).is_some_and(is_full))).then_some(number)
         });
         let shared_room = if to_cluster_dns { MAX_SHARED_ROWS } else { MAX_SHARED_ROWS / 2 };
         let without_server = Row { nameserver: None, backend: None, ..shared };
@@ -129,7 +130,11 @@ impl HopCounts {
         let Hops { asked, translated, left, came_back, returned, failed, unknown } = *hops;
         let cell = [asked, translated, left, came_back, returned, failed, unknown];
         if let Some(number) = number {
-            self.fine.entry(start).or_default().add(number, cell.map(|count| count as u32));
+            let cell = cell.map(|count| count as u32);
+            match self.fine.last_entry().filter(|newest| *newest.key() == start) {
+                Some(newest) => newest.into_mut().add(number, cell),
+                None => self.fine.entry(start).or_default().add(number, cell),
+            }
             latency.into_iter().for_each(|latency| self.latencies.add(number, sent, latency));
         }
     }

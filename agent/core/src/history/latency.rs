@@ -102,6 +102,7 @@ impl<K: Copy + Eq + Hash> LatencyLog<K> {
         }
     }
 
+    #[inline(always)]
     fn entry(&mut self, tier: usize, key: K, time: Time) -> Option<&mut Latencies> {
         let period = self.tiers[tier].entry(time.floor(TIERS[tier].0)).or_default();
         (period.len() < MAX_KEYS || period.contains_key(&key))

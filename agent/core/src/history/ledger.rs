@@ -166,19 +166,23 @@ impl Ledger {
     /// Counts a query, which had the addresses in `route` when it crossed the uplink.
     pub fn add(&mut self, judged: &Judged<'_>, route: Route, facts: &Facts) {
         let journey = judged.journey;
-        let second = facts.calendar.date(journey.sent).as_second();
+        let second = facts.calendar.second(journey.sent);
+        let key = (route.from.ip, route.to, journey.transport);
+        if let Some(mut newest) = self.buckets.last_entry().filter(|it| *it.key() == second) {
+            return newest.get_mut().add(key, &Fates::of(judged));
+        }
         let first = match self.buckets.range(..=second).next_back() {
             Some((first, bucket)) if bucket.last >= second => *first,
             _ => second,
         };
         let new_bucket = || Bucket { last: second, ..Bucket::default() };
         let bucket = self.buckets.entry(first).or_insert_with(new_bucket);
-        bucket.add((route.from.ip, route.to, journey.transport), &Fates::of(judged));
+        bucket.add(key, &Fates::of(judged));
     }
 
     /// Counts a query as answered that had been counted as silent, because its reply has come late.
     pub fn answered_late(&mut self, journey: &Journey, route: Route, facts: &Facts) {
-        let second = facts.calendar.date(journey.sent).as_second();
+        let second = facts.calendar.second(journey.sent);
         let key = (route.from.ip, route.to, journey.transport);
         if let Some((_, bucket)) = self.buckets.range_mut(..=second).next_back()
             && bucket.last >= second

@@ -254,6 +254,16 @@ impl<'a> Message<'a> {
         Some(QuestionRef { name, qtype: Qtype(u16_at(bytes, end + 1)?) })
     }
 
+    /// Whether its question is `known`, or cannot be read.
+    #[inline]
+    pub fn may_ask(self, known: &Question) -> bool {
+        // Nearly always the very same bytes follow the header, so that nothing need be parsed.
+        let rest =
+            self.data.bytes.get(HEADER_LEN..).and_then(|it| it.strip_prefix(known.name.wire()));
+        rest.is_some_and(|rest| u16_at(rest, 0) == Some(known.qtype.0))
+            || self.question().is_none_or(|seen| seen.is(known))
+    }
+
     pub fn status(self) -> ReplyStatus {
         let bytes = self.data.bytes;
         let flags = u16_at(bytes, FLAGS_AT);

@@ -7,20 +7,35 @@ use smallvec::SmallVec;
 /// The greatest length of a name in wire form, and of one of its labels.
 pub(super) const MAX_NAME_LEN: usize = 255;
 const MAX_LABEL_LEN: usize = 63;
+/// A name of up to this length needs no allocation.
+const INLINE: usize = 64;
 
 /// A domain name in wire form and in lower case.
 ///
 /// Several methods speak of a *stem*, which is a name's first few labels. A stem is given as its
 /// length in bytes, and always ends between two labels.
-#[derive(Clone, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
-pub struct Name(SmallVec<[u8; 64]>);
+#[derive(Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
+pub struct Name(SmallVec<[u8; INLINE]>);
+
+/// A derived `clone` would copy the name byte by byte.
+impl Clone for Name {
+    #[inline]
+    fn clone(&self) -> Self {
+        Self(SmallVec::from_slice(&self.0))
+    }
+}
 
 impl Name {
     /// Copies a whole, uncompressed name in wire form.
     pub(super) fn from_wire(bytes: &[u8]) -> Self {
-        let mut name = SmallVec::from_slice(bytes);
-        name.make_ascii_lowercase();
-        Self(name)
+        let mut buffer = [0; INLINE];
+        let Some(start) = buffer.get_mut(..bytes.len()) else {
+            return Self(bytes.to_ascii_lowercase().into());
+        };
+        start.copy_from_slice(bytes);
+        // A buffer of fixed size takes a few vector instructions, and no loop.
+        buffer.make_ascii_lowercase();
+        Self(SmallVec::from_buf_and_len(buffer, bytes.len()))
     }
 
     /// Reads a name as resolv.conf has it, with or without a final dot. It returns `None` if a

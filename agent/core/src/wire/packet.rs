@@ -146,7 +146,6 @@ pub enum IcmpError {
 
 impl<'a> Ip<'a> {
     /// Reads a packet that starts at its IP header.
-    #[inline]
     pub fn parse(bytes: &'a [u8]) -> Option<Self> {
         Self::parse_plain_udp(bytes).or_else(|| Self::parse_any(bytes))
     }
@@ -154,7 +153,7 @@ impl<'a> Ip<'a> {
     /// The fast path, which reads nearly every packet: whole, unfragmented UDP in IPv4 without
     /// options. It returns `None` for anything else.
     #[inline]
-    fn parse_plain_udp(bytes: &'a [u8]) -> Option<Self> {
+    pub(crate) fn parse_plain_udp(bytes: &'a [u8]) -> Option<Self> {
         // The pattern asks for version 4 with a 20-byte header, no flag but "don't fragment", a
         // fragment offset of zero, and protocol 17.
         let (header @ [0x45, _, _, _, _, _, 0 | 0x40, 0, hop_limit, 17, ..], payload) =
@@ -235,6 +234,19 @@ impl<'a> Ip<'a> {
         Some((transport, Route { from, to }))
     }
 
+    /// The route and the payload of a packet that is known to start a UDP datagram.
+    #[inline]
+    pub(crate) fn udp(&self) -> Option<(Route, Captured<'a>)> {
+        let (_, route) = self.route()?;
+        let data = self.payload.skip(8)?;
+        let claimed_len = usize::from(u16_at(self.payload.bytes, 4)?).checked_sub(8)?;
+        // Only a fragment may claim more than its IP packet holds.
+        let len =
+            if self.fragment.is_some() { claimed_len } else { claimed_len.min(data.wire_len()) };
+        let bytes = &data.bytes[..len.min(data.bytes.len())];
+        Some((route, Captured { bytes, missing: len - bytes.len() }))
+    }
+
     /// Reads what the packet carries. Returns `None` for other protocols, for a header that is cut
     /// too short, and for any fragment but the first, which alone has a transport header.
     #[inline]
@@ -244,18 +256,7 @@ impl<'a> Ip<'a> {
         }
         let bytes = self.payload.bytes;
         match self.route() {
-            Some((Transport::Udp, route)) => {
-                let data = self.payload.skip(8)?;
-                let claimed_len = usize::from(u16_at(bytes, 4)?).checked_sub(8)?;
-                // Only a fragment may claim more than its IP packet holds.
-                let len = if self.fragment.is_some() {
-                    claimed_len
-                } else {
-                    claimed_len.min(data.wire_len())
-                };
-                let bytes = &data.bytes[..len.min(data.bytes.len())];
-                Some(Content::Udp(route, Captured { bytes, missing: len - bytes.len() }))
-            }
+            Some((Transport::Udp, _)) => self.udp().map(|(route, data)| Content::Udp(route, data)),
             Some((Transport::Tcp, route)) => {
                 let [offset, flags] = u16_at(bytes, 12)?.to_be_bytes();
                 let header_len = usize::from(offset >> 4).max(5) * 4;

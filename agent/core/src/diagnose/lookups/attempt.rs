@@ -51,6 +51,7 @@ pub struct Try {
 
 impl Try {
     /// A query that has no outcome yet.
+    #[inline]
     pub(super) fn begun(journey: &Journey, question: Question) -> Self {
         Self {
             sent: journey.sent,
@@ -69,31 +70,29 @@ impl Try {
         }
     }
 
-    /// A query that was judged at `now`.
-    pub(super) fn ended(judged: &Judged<'_>, question: Question, now: Time) -> Self {
+    /// Takes in the query's verdict, which was given at `now`.
+    pub(super) fn end(&mut self, judged: &Judged<'_>, now: Time) {
         let journey = judged.journey;
-        let mut this = Self::begun(journey, question);
-        this.backend = judged.backend;
-        this.learned = Learned::Failure(judged.outcome.verdict());
+        self.backend = judged.backend;
+        self.learned = Learned::Failure(judged.outcome.verdict());
         let Some(reply) = &journey.reply else {
-            this.ended = if judged.is_silence() { now } else { journey.sent };
-            return this;
+            self.ended = if judged.is_silence() { now } else { journey.sent };
+            return;
         };
-        let status = reply.status;
-        this.ended = reply.first_seen;
-        this.status = status;
+        let status = &reply.status;
+        self.ended = reply.first_seen;
+        self.status = *status;
         if let Some(message) = reply.message() {
-            this.addresses = message.addresses().into();
+            self.addresses = message.addresses().into();
         }
-        this.learned = match judged.outcome {
+        self.learned = match judged.outcome {
             // Even the wrong nameserver knows the names outside the cluster.
             Outcome::Ok | Outcome::WrongNameserver(_) if status.has_data => Learned::Data,
             Outcome::Ok if status.truncated || judged.is_handshake() => Learned::Truncation,
             Outcome::Ok if status.rcode == Some(Rcode::NXDOMAIN) => Learned::NoName,
             Outcome::Ok => Learned::NoRecord,
-            _ => this.learned,
+            _ => self.learned,
         };
-        this
     }
 
     /// Whether both are about the same query, before and after it ended.

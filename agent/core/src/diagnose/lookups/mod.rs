@@ -57,11 +57,22 @@ const MAX_SPARE: usize = 1024;
 type Shelf = (u64, Option<Qtype>);
 type Shelves = HashMap<Shelf, SmallVec<[(Asker, Walk); 1]>>;
 
+/// A query that has yet to join a walk.
+struct Unplaced {
+    sent: Time,
+    asker: Asker,
+    /// A digest of the client and of the name's first label.
+    key: u64,
+    /// Whether the query is in its walk already, and this is its end.
+    is_update: bool,
+    /// The query, alone in a list. Most begin a walk, which then takes over that list.
+    tries: Vec<Try>,
+}
+
 #[derive(Default)]
 pub struct Lookups {
-    /// The queries that have yet to join a walk, in the order in which they were sent. The flag
-    /// says that the query is in its walk already, and this is its end.
-    waiting: VecDeque<(Asker, Try, bool)>,
+    /// The queries that have yet to join a walk, in the order in which they were sent.
+    waiting: VecDeque<Unplaced>,
     walks: Shelves,
     resting: Resting,
     held: usize,
@@ -82,9 +93,7 @@ pub struct Lookups {
 impl Lookups {
     /// Takes in a query that is [`OVERDUE`] and still has no verdict.
     pub fn overdue(&mut self, journey: &Journey, facts: &Facts) {
-        if let Some(question) = self.question_of(journey, Leg::of(journey, facts)) {
-            self.enqueue(journey, Try::begun(journey, question), false);
-        }
+        self.enqueue(journey, Leg::of(journey, facts), false);
     }
 
     /// Takes in a query's verdict, which was given at `now`.
@@ -93,35 +102,38 @@ impl Lookups {
         if judged.is_handshake() && !journey.was_overdue {
             return;
         }
-        let Some(question) = self.question_of(journey, judged.leg) else { return };
-        let ended = Try::ended(judged, question, now);
-        if ended.status.truncated && self.truncated.len() < MAX_CLIENTS {
-            self.truncated.insert(Asker::of(journey), (ended.ended, ended.question.clone()));
+        let Some(query) = self.enqueue(journey, judged.leg, journey.was_overdue) else { return };
+        query.end(judged, now);
+        if query.status.truncated {
+            let truncation = (query.ended, query.question.clone());
+            if self.truncated.len() < MAX_CLIENTS {
+                self.truncated.insert(Asker::of(journey), truncation);
+            }
         }
-        self.enqueue(journey, ended, journey.was_overdue);
     }
 
-    /// What a journey asks for, if it is part of a lookup on this node.
-    fn question_of(&self, journey: &Journey, leg: Leg) -> Option<Question> {
+    /// Has a query wait for its turn, if it is part of a lookup on this node.
+    fn enqueue(&mut self, journey: &Journey, leg: Leg, is_update: bool) -> Option<&mut Try> {
         if !matches!(leg, Leg::Client | Leg::Node) {
             return None;
         }
-        journey.question.clone().or_else(|| {
-            let (time, question) = self.truncated.get(&Asker::of(journey))?;
+        let asker = Asker::of(journey);
+        let sent = journey.sent;
+        let question = journey.question.as_ref().or_else(|| {
+            let (time, question) = self.truncated.get(&asker)?;
             // The client need not wait for the reply to its twin, which is likely truncated too.
-            let follows = (time.before(AT_ONCE)..*time + AT_THE_LATEST).contains(&journey.sent);
-            (follows && journey.transport == Transport::Tcp).then(|| question.clone())
-        })
-    }
-
-    fn enqueue(&mut self, journey: &Journey, query: Try, is_update: bool) {
-        let entry = (Asker::of(journey), query, is_update);
-        if self.waiting.back().is_none_or(|(_, last, _)| last.sent <= journey.sent) {
-            self.waiting.push_back(entry);
-        } else {
-            let at = self.waiting.partition_point(|(_, it, _)| it.sent <= journey.sent);
-            self.waiting.insert(at, entry);
-        }
+            let follows = (time.before(AT_ONCE)..*time + AT_THE_LATEST).contains(&sent);
+            (follows && journey.transport == Transport::Tcp).then_some(question)
+        })?;
+        let key = self.hasher.hash_one((asker, question.name.labels().next()));
+        let mut tries = self.spare.pop().unwrap_or_else(|| Vec::with_capacity(2));
+        tries.resize_with(1, || Try::begun(journey, question.clone()));
+        let at = match self.waiting.back() {
+            Some(last) if last.sent > sent => place_among(&self.waiting, sent),
+            _ => self.waiting.len(),
+        };
+        let unplaced = Unplaced { sent, asker, key, is_update, tries };
+        self.waiting.insert_mut(at, unplaced).tries.first_mut()
     }
 
     /// Hands each lookup that is over by `now` to `ended`. Every query that is overdue by then must
@@ -160,52 +172,53 @@ impl Lookups {
     }
 
     fn place_waiting(&mut self, sent_by: Time, facts: &Facts) {
-        while let Some((asker, query, is_update)) =
-            self.waiting.pop_front_if(|(_, query, _)| query.sent <= sent_by)
-        {
-            self.place(asker, query, is_update, facts);
+        while let Some(unplaced) = self.waiting.pop_front_if(|it| it.sent <= sent_by) {
+            self.place(unplaced, facts);
         }
     }
 
     /// Adds a query to the walk that it fits best, or begins a new walk with it.
-    fn place(&mut self, asker: Asker, query: Try, is_update: bool, facts: &Facts) {
-        let key = self.hasher.hash_one((asker, query.question.name.labels().next()));
+    fn place(&mut self, unplaced: Unplaced, facts: &Facts) {
+        let Unplaced { sent, asker, key, is_update, mut tries } = unplaced;
+        let query = &tries[0];
         if let Some(disturbed) = self.resting.clear_place(key) {
             self.shelve(disturbed);
         }
-        let rests_by = query.sent + OVERDUE + AT_ONCE;
+        let rests_by = sent + OVERDUE + AT_ONCE;
         let habits = habits_of(asker, &self.inferred, &self.unknown, facts);
         let mut walk = None;
         if is_update {
             walk = take_best(&mut self.walks, &[(key, None)], |owner, walk| {
-                let has_it = owner == asker && walk.tries.iter().any(|it| it.is_same_query(&query));
+                let has_it = owner == asker && walk.tries.iter().any(|it| it.is_same_query(query));
                 has_it.then_some(())
             });
         }
         let mut walk = if let Some((mut walk, ())) = walk {
-            let own = walk.tries.iter_mut().find(|it| it.is_same_query(&query));
-            own.into_iter().for_each(|own| *own = query.clone());
+            let own = walk.tries.iter_mut().find(|it| it.is_same_query(query));
+            own.into_iter().for_each(|own| std::mem::swap(own, &mut tries[0]));
+            keep_spare(&mut self.spare, tries);
             walk
         } else if self.held >= MAX_HELD || self.crowding.contains(&asker) {
-            self.left_out = self.left_out.max(query.sent);
-            return;
+            self.left_out = self.left_out.max(sent);
+            return keep_spare(&mut self.spare, tries);
         } else {
             let shelves = [(key, None), (key, Some(query.question.qtype))];
-            let fit = |owner, walk: &Walk| walk.fit(&query, habits).filter(|_| owner == asker);
-            let mut walk = match take_best(&mut self.walks, &shelves, fit) {
-                Some((walk, Fit::Next { stem, .. })) => Walk { stem: Some(stem), ..walk },
-                Some((walk, _)) => walk,
-                None => {
-                    let tries = self.spare.pop().unwrap_or_else(|| Vec::with_capacity(2));
-                    Walk { tries, stem: None, due: Time(0) }
-                }
-            };
-            if !habits.is_read && walk.stem == Some(query.question.name.wire_len() - 1) {
-                gather_steps(&mut self.walks, (key, None), asker, &mut walk);
-            }
-            walk.tries.push(query);
+            let fit = |owner, walk: &Walk| walk.fit(query, habits).filter(|_| owner == asker);
             self.held += 1;
-            walk
+            match take_best(&mut self.walks, &shelves, fit) {
+                None => Walk { tries, stem: None, due: Time(0) },
+                Some((mut walk, fit)) => {
+                    if let Fit::Next { stem, .. } = fit {
+                        walk.stem = Some(stem);
+                    }
+                    if !habits.is_read && walk.stem == Some(query.question.name.wire_len() - 1) {
+                        gather_steps(&mut self.walks, (key, None), asker, &mut walk);
+                    }
+                    walk.tries.append(&mut tries);
+                    keep_spare(&mut self.spare, tries);
+                    walk
+                }
+            }
         };
         walk.set_due(habits, facts.settings.timeout);
         let owned = OwnedWalk { key, asker, walk };
@@ -245,7 +258,7 @@ impl Lookups {
         });
         // Most of them are in order already, which a stable sort is quick with.
         over.sort_by_key(|(_, walk)| walk.tries[0].sent);
-        for (asker, mut walk) in over {
+        for (asker, walk) in over {
             let habits = habits_of(asker, &self.inferred, &self.unknown, facts);
             let saw_all = walk.due <= seen_until && self.left_out < walk.tries[0].sent;
             ended(&Lookup::of(asker, &walk, habits, saw_all, facts));
@@ -253,10 +266,7 @@ impl Lookups {
                 self.infer_search_list(asker, &walk);
             }
             self.held -= walk.tries.len();
-            if self.spare.len() < MAX_SPARE && walk.tries.capacity() <= 8 {
-                walk.tries.clear();
-                self.spare.push(walk.tries);
-            }
+            keep_spare(&mut self.spare, walk.tries);
         }
         self.crowding.clear();
         if self.held >= MAX_HELD / 2 {
@@ -288,6 +298,23 @@ impl Lookups {
     }
 }
 
+/// Where a query that was sent at `sent` belongs. Replies overtake each other all the time, but
+/// seldom by much, so the last few places are tried first.
+fn place_among(waiting: &VecDeque<Unplaced>, sent: Time) -> usize {
+    let nearby = waiting.iter().rev().take(8).position(|it| it.sent <= sent);
+    nearby
+        .map_or_else(|| waiting.partition_point(|it| it.sent <= sent), |back| waiting.len() - back)
+}
+
+/// Keeps a list for reuse, unless it is large or there are enough.
+fn keep_spare(spare: &mut Vec<Vec<Try>>, mut list: Vec<Try>) {
+    if spare.len() < MAX_SPARE && list.capacity() <= 8 {
+        list.clear();
+        spare.push(list);
+    }
+}
+
+#[inline]
 fn habits_of<'a>(
     asker: Asker,
     inferred: &'a HashMap<Asker, (Time, SearchList)>,

@@ -142,6 +142,10 @@ impl Walk {
 
     /// Works out when the walk is over, from what it has learned so far.
     pub fn set_due(&mut self, habits: Habits<'_>, longest_query: Duration) {
+        if let Some(only) = self.sole_answer() {
+            self.due = only.ended + AT_ONCE;
+            return;
+        }
         let mut due = Time(0);
         for latest in self.latest_of_each_type() {
             due = due.max(match latest.learned {
@@ -166,11 +170,13 @@ impl Walk {
 
     /// The type of address that the walk lacks, if nothing else could still join it.
     pub fn lacks_only(&self) -> Option<Qtype> {
+        self.sole_answer()?.question.qtype.twin()
+    }
+
+    /// Its query, if it has only one and that got all that it asked for.
+    fn sole_answer(&self) -> Option<&Try> {
         let [only] = &self.tries[..] else { return None };
-        only.question
-            .qtype
-            .twin()
-            .filter(|_| only.learned == Learned::Data && !only.status.truncated)
+        (only.learned == Learned::Data && !only.status.truncated).then_some(only)
     }
 
     /// Whether the latest name of either type has been answered with data.

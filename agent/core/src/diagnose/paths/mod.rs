@@ -91,6 +91,7 @@ impl PathTable {
     }
 
     /// How a journey left the node, unless it did not leave or there is no room for its path.
+    #[inline(always)]
     fn crossing(&mut self, journey: &Journey, facts: &Facts) -> Option<Crossing<'_>> {
         let Some(Exit::Uplink(uplink)) = journey.exit else { return None };
         let route = journey.forwarded?;
