@@ -16,8 +16,8 @@ use super::{drops::Causes, places::Places};
 
 /// An event from the kernel programs, in the form that the engine takes.
 pub enum RingEvent<'a> {
-    Packet(Sighting<'a>),
-    Socket(SocketUse),
+    Packet(&'a Sighting<'a>),
+    Socket(&'a SocketUse),
 }
 
 /// The agent's end of the ring buffer.
@@ -72,15 +72,17 @@ impl Ring {
         let mut drained = Drained::default();
         while let Some(record) = self.events.next() {
             let Some((header, rest)) = split::<Header>(&record) else { continue };
-            if let Some(event) = rest
-                .get(..header.len.into())
-                .and_then(|body| decode(&header, body, places, &self.causes))
+            let body = rest.get(..header.len.into()).unwrap_or_default();
+            if header.kind == kind::SOCKET {
+                decode_call(&header, body, places).inspect(|used| each(RingEvent::Socket(used)));
+            } else if let Some((point, packet)) = decode_packet(&header, body, places, &self.causes)
             {
-                if let RingEvent::Packet(Sighting { point: Point::Dropped(drop), .. }) = &event {
+                if let Point::Dropped(drop) = point {
                     drained.firewall_drop |= drop.cause == DropCause::Netfilter;
                     drained.routing_drop |= drop.cause == DropCause::Routing;
                 }
-                each(event);
+                let time = Time(header.time);
+                each(RingEvent::Packet(&Sighting { time, point, skb: header.skb, packet }));
             }
             drained.events += 1;
             drained.bytes += record.len();
@@ -133,16 +135,16 @@ fn split<T: AnyBitPattern>(bytes: &[u8]) -> Option<(T, &[u8])> {
     Some((pod_read_unaligned(head), rest))
 }
 
-/// Decodes an event. Returns `None` if its place is unknown, if it is malformed, or if it is a drop
-/// that is part of normal working.
-fn decode<'a>(
+/// Decodes where a packet was seen, and returns that with the packet. Returns `None` if the place is
+/// unknown, if the event is malformed, or if it is a drop that is part of normal working.
+#[inline(always)]
+fn decode_packet<'a>(
     header: &Header,
     body: &'a [u8],
     places: &Places,
     causes: &Causes,
-) -> Option<RingEvent<'a>> {
-    let time = Time(header.time);
-    let (point, packet) = match header.kind {
+) -> Option<(Point, &'a [u8])> {
+    Some(match header.kind {
         kind::INGRESS => (places.interface(header.place)?[0], body),
         kind::EGRESS => (places.interface(header.place)?[1], body),
         kind::INSIDE => (Point::InPod(places.namespace(header.place)??), body),
@@ -152,22 +154,20 @@ fn decode<'a>(
             let (cause, name) = causes.of(&dropped)?;
             (Point::Dropped(KernelDrop { pod, cause, name, tracked: dropped.tracked != 0 }), packet)
         }
-        kind::SOCKET => {
-            let (call, _) = split::<SocketCall>(body)?;
-            return Some(RingEvent::Socket(SocketUse {
-                time,
-                pod: places.namespace(header.place)?,
-                process: call.process,
-                transport: if call.protocol == 6 { Transport::Tcp } else { Transport::Udp },
-                local_port: call.local_port,
-                to: Endpoint {
-                    ip: std::net::Ipv6Addr::from(call.address).to_canonical(),
-                    port: call.port,
-                },
-                unroutable: call.unroutable != 0,
-            }));
-        }
         _ => return None,
-    };
-    Some(RingEvent::Packet(Sighting { time, point, skb: header.skb, packet }))
+    })
+}
+
+/// Decodes a process's call on a socket. Returns `None` if its namespace is unknown.
+fn decode_call(header: &Header, body: &[u8], places: &Places) -> Option<SocketUse> {
+    let (call, _) = split::<SocketCall>(body)?;
+    Some(SocketUse {
+        time: Time(header.time),
+        pod: places.namespace(header.place)?,
+        process: call.process,
+        transport: if call.protocol == 6 { Transport::Tcp } else { Transport::Udp },
+        local_port: call.local_port,
+        to: Endpoint { ip: std::net::Ipv6Addr::from(call.address).to_canonical(), port: call.port },
+        unroutable: call.unroutable != 0,
+    })
 }

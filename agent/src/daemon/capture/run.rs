@@ -43,6 +43,9 @@ use crate::{
 
 /// The most events that one pass reads, so that a flood leaves time for everything else.
 const PASS: usize = 8192;
+/// Time advances after this many events. New queries then take the memory of those that have just
+/// ended, which is still in the processor's cache.
+const BATCH: usize = 128;
 /// How far an event's timestamp can precede its appearance in the ring.
 const SLACK: Duration = Duration::from_millis(2);
 /// How often the periodic chores are done.
@@ -224,39 +227,60 @@ impl Capture {
 
     /// Takes in what has happened, and advances time as far as the ring has been drained.
     fn pass(&mut self, links_changed: bool) -> Result<Drained> {
-        let before = self.engine.now();
         let began = now();
-        let engine = &mut self.engine;
-        let started = self.started;
-        let drained = self.ring.drain(PASS, &self.interfaces.places, |event| match event {
-            RingEvent::Packet(seen) if seen.time >= started => engine.observe(&seen),
-            RingEvent::Socket(used) if used.time >= started => engine.socket_used(&used),
-            _ => {}
-        });
-        // The ring can only have overflowed if it held something.
-        if drained.events > 0 {
+        // Links are followed after the drain, so that the last packets of a pod that has gone are
+        // still known to be its own. Time must not advance before that.
+        let size = if links_changed { PASS } else { BATCH };
+        let mut batch = self.drain(size);
+        // The ring can only have overflowed if it held something. This tells of every loss before
+        // the pass began, and time advances no further than that.
+        if batch.events > 0 {
             self.note_missed()?;
         }
-        self.pace.took(drained.bytes);
-        // Links are followed after the drain, so that the last packets of a pod that has gone are
-        // still known to be its own.
         if links_changed {
             self.follow_links()?;
         }
-        self.gather_facts(drained, began);
-        if self.chores.fire(true, began, CHORES) {
-            self.do_chores();
+        let mut events = 0;
+        loop {
+            events += batch.events;
+            self.gather_facts(batch, began);
+            if self.chores.fire(true, began, CHORES) {
+                self.do_chores();
+            }
+            self.advance(batch.unfinished.map_or(began, |reached| reached.min(began)));
+            if batch.unfinished.is_none() || events >= PASS {
+                break;
+            }
+            batch = self.drain(size);
         }
-        self.engine.advance(drained.unfinished.unwrap_or(began).before(SLACK), &mut self.hub);
-        let shed = self.engine.take_shed();
         let displaced = std::mem::take(&mut self.interfaces.displaced);
+        self.count_loss(LossStage::Hook, displaced);
+        self.hub.flush(began);
+        Ok(Drained { events, ..batch })
+    }
+
+    /// Gives the engine up to `limit` events from the ring.
+    fn drain(&mut self, limit: usize) -> Drained {
+        let engine = &mut self.engine;
+        let started = self.started;
+        let drained = self.ring.drain(limit, &self.interfaces.places, |event| match event {
+            RingEvent::Packet(seen) if seen.time >= started => engine.observe(seen),
+            RingEvent::Socket(used) if used.time >= started => engine.socket_used(used),
+            _ => {}
+        });
+        self.pace.took(drained.bytes);
+        drained
+    }
+
+    /// Moves the engine's time on, now that the ring has been drained up to `reached`.
+    fn advance(&mut self, reached: Time) {
+        let before = self.engine.now();
+        self.engine.advance(reached.before(SLACK), &mut self.hub);
+        let shed = self.engine.take_shed();
         if shed > 0 {
             self.engine.facts.shedding.add(before, now());
         }
         self.count_loss(LossStage::Table, shed);
-        self.count_loss(LossStage::Hook, displaced);
-        self.hub.flush(began);
-        Ok(drained)
     }
 
     /// Tells the engine and the readers of the events that did not get into the ring.

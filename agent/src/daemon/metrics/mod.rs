@@ -2,7 +2,7 @@
 
 mod scrape;
 
-use std::{collections::BTreeMap, fmt, net::IpAddr, sync::Arc, time::Duration};
+use std::{net::IpAddr, sync::Arc, time::Duration};
 
 use foldhash::{HashMap, HashSet};
 use whydns_core::{
@@ -11,7 +11,7 @@ use whydns_core::{
     facts::Facts,
     time::Time,
     wire::{
-        dns::Rcode,
+        dns::{Qtype, Rcode},
         packet::{Endpoint, Transport},
     },
 };
@@ -42,39 +42,27 @@ pub enum LossStage {
     Hook,
 }
 
-/// The value of a label that may have only so many different values.
-#[derive(Clone, Debug, Eq, Hash, PartialEq)]
-enum Capped<T> {
-    Absent,
-    Value(T),
-    Overflow,
+/// A few series, each with its labels. A list this short is quicker to search than a map.
+#[derive(Clone, Debug)]
+struct FewSeries<K, V>(Vec<(K, V)>);
+
+impl<K, V> Default for FewSeries<K, V> {
+    fn default() -> Self {
+        Self(Vec::new())
+    }
 }
 
-impl<T: Clone + Eq + std::hash::Hash + fmt::Display> Capped<T> {
-    /// Gives `value` a label of its own if it has one already, or if `used` has `room` for another.
-    /// `used` has each value with the time at which it was last seen.
-    fn admit(value: Option<&T>, used: &mut HashMap<T, Time>, room: usize, now: Time) -> Self {
-        let Some(value) = value else { return Self::Absent };
-        if let Some(last) = used.get_mut(value) {
-            *last = now;
-        } else if used.len() < room {
-            used.insert(value.clone(), now);
-        } else {
-            return Self::Overflow;
+impl<K: PartialEq, V: Default> FewSeries<K, V> {
+    #[inline]
+    fn entry(&mut self, labels: K) -> &mut V {
+        match self.0.iter().position(|(known, _)| *known == labels) {
+            Some(at) => &mut self.0[at].1,
+            None => &mut self.0.push_mut((labels, V::default())).1,
         }
-        Self::Value(value.clone())
     }
 
-    fn is_in(&self, used: &HashMap<T, Time>) -> bool {
-        !matches!(self, Self::Value(value) if !used.contains_key(value))
-    }
-
-    fn label(&self) -> String {
-        match self {
-            Self::Absent => String::new(),
-            Self::Value(value) => value.to_string(),
-            Self::Overflow => OVERFLOW.into(),
-        }
+    fn iter(&self) -> impl Iterator<Item = &(K, V)> {
+        self.0.iter()
     }
 }
 
@@ -96,8 +84,16 @@ impl Latency {
 #[derive(Clone, Debug, Default)]
 struct NamespaceCounts {
     last_seen: Time,
-    queries: HashMap<(Leg, Outcome), u64>,
-    lookups: HashMap<(LookupOutcome, Option<&'static str>), u64>,
+    queries: FewSeries<(Leg, Outcome), u64>,
+    lookups: FewSeries<(LookupOutcome, Option<&'static str>), u64>,
+}
+
+/// The series that have one value of the label `backend`.
+#[derive(Clone, Debug, Default)]
+struct BackendCounts {
+    last_seen: Time,
+    paths: FewSeries<(Leg, Transport, Verdict), u64>,
+    latency: FewSeries<Leg, Latency>,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -106,43 +102,39 @@ pub struct Metrics {
     /// The counts of clients that have no namespace, and of the namespaces past the limit.
     unnamed: NamespaceCounts,
     overflow: NamespaceCounts,
-    replies: HashMap<(Leg, &'static str, &'static str), u64>,
-    latency: BTreeMap<Leg, Latency>,
-    backend_latency: HashMap<(Leg, Capped<IpAddr>), Latency>,
-    paths: HashMap<(Leg, Capped<IpAddr>, Transport, Verdict), u64>,
+    backends: HashMap<IpAddr, BackendCounts>,
+    /// The counts of queries that reached no backend, and of the backends past the limit.
+    no_backend: BackendCounts,
+    other_backends: BackendCounts,
+    /// Types and reply codes that have no name count as `None`.
+    replies: HashMap<(Leg, Option<Qtype>, Option<Rcode>), u64>,
+    latency: FewSeries<Leg, Latency>,
     lost: [u64; 3],
-    backends: HashMap<IpAddr, Time>,
 }
 
 impl Metrics {
     pub fn query(&mut self, judged: &Judged<'_>, facts: &Facts) {
-        let Judged { journey, leg, backend, outcome } = *judged;
+        let Judged { journey, leg, outcome, .. } = *judged;
         self.count_for(Asker::of(journey), journey.sent, facts, |counts| {
-            *counts.queries.entry((leg, outcome)).or_default() += 1;
+            *counts.queries.entry((leg, outcome)) += 1;
         });
-
-        let backend = self.admit_backend(backend, journey, facts);
-        *self
-            .paths
-            .entry((leg, backend.clone(), journey.transport, outcome.verdict()))
-            .or_default() += 1;
-
-        if let Some(reply) = &journey.reply {
-            let qtype = journey.question.as_ref().and_then(|question| question.qtype.known());
-            let rcode = reply.status.rcode.and_then(Rcode::known);
-            *self
-                .replies
-                .entry((leg, qtype.unwrap_or(OVERFLOW), rcode.unwrap_or(OVERFLOW)))
-                .or_default() += 1;
-            let seconds = reply.last_seen.since(journey.sent).as_secs_f64();
-            self.latency.entry(leg).or_default().add(&BUCKETS, seconds);
-            self.backend_latency.entry((leg, backend)).or_default().add(&BACKEND_BUCKETS, seconds);
+        let seconds = journey.latency().map(|latency| latency.as_secs_f64());
+        self.count_at(judged.backend.as_ref(), journey, facts, |counts| {
+            *counts.paths.entry((leg, journey.transport, outcome.verdict())) += 1;
+            seconds.inspect(|&seconds| counts.latency.entry(leg).add(&BACKEND_BUCKETS, seconds));
+        });
+        if let Some((reply, seconds)) = journey.reply.as_ref().zip(seconds) {
+            let qtype = journey.question.as_ref().map(|question| question.qtype);
+            let qtype = qtype.filter(|qtype| qtype.known().is_some());
+            let rcode = reply.status.rcode.filter(|rcode| rcode.known().is_some());
+            *self.replies.entry((leg, qtype, rcode)).or_default() += 1;
+            self.latency.entry(leg).add(&BUCKETS, seconds);
         }
     }
 
     pub fn lookup(&mut self, lookup: &Lookup<'_>, facts: &Facts) {
         self.count_for(lookup.asker, lookup.deciding.sent, facts, |counts| {
-            *counts.lookups.entry((lookup.end.outcome(), lookup.end.cause())).or_default() += 1;
+            *counts.lookups.entry((lookup.end.outcome(), lookup.end.cause())) += 1;
         });
     }
 
@@ -174,19 +166,36 @@ impl Metrics {
     /// Times a reply that came after its query's timeout. Without these, a backend would look the
     /// quicker the more of its replies were late.
     pub fn late_reply(&mut self, journey: &Journey, time: Time, facts: &Facts) {
-        let backend = self.admit_backend(journey.backend(facts), journey, facts);
-        let latency = self.backend_latency.entry((Leg::of(journey, facts), backend)).or_default();
-        latency.add(&BACKEND_BUCKETS, time.since(journey.sent).as_secs_f64());
+        let seconds = time.since(journey.sent).as_secs_f64();
+        self.count_at(journey.backend(facts).as_ref(), journey, facts, |counts| {
+            counts.latency.entry(Leg::of(journey, facts)).add(&BACKEND_BUCKETS, seconds);
+        });
     }
 
-    fn admit_backend(
+    /// Lets `count` add to the series of the backend that a journey went to.
+    fn count_at(
         &mut self,
-        backend: Option<Endpoint>,
+        backend: Option<&Endpoint>,
         journey: &Journey,
         facts: &Facts,
-    ) -> Capped<IpAddr> {
-        let room = MAX_BACKENDS * if facts.is_cluster_dns(journey.asked.to.ip) { 2 } else { 1 };
-        Capped::admit(backend.as_ref().map(|it| &it.ip), &mut self.backends, room, journey.sent)
+        count: impl FnOnce(&mut BackendCounts),
+    ) {
+        let Some(Endpoint { ip, .. }) = backend else { return count(&mut self.no_backend) };
+        let used = self.backends.len();
+        let room = || MAX_BACKENDS * if facts.is_cluster_dns(journey.asked.to.ip) { 2 } else { 1 };
+        let counts = match self.backends.get_mut(ip) {
+            Some(counts) => counts,
+            None if used < room() => self.backends.entry(*ip).or_default(),
+            None => &mut self.other_backends,
+        };
+        counts.last_seen = journey.sent;
+        count(counts);
+    }
+
+    /// Each value of the label `backend`, with its series.
+    fn by_backend(&self) -> impl Iterator<Item = (String, &BackendCounts)> {
+        let named = self.backends.iter().map(|(ip, counts)| (ip.to_string(), counts));
+        named.chain([(String::new(), &self.no_backend), (OVERFLOW.into(), &self.other_backends)])
     }
 
     pub fn events_lost(&mut self, stage: LossStage, count: u64) {
@@ -195,7 +204,6 @@ impl Metrics {
 
     /// Removes the series of namespaces and backends that have gone away.
     pub fn expire(&mut self, now: Time, facts: &Facts) {
-        let before = self.backends.len();
         if self.namespaces.values().any(|counts| counts.last_seen + KEEP < now) {
             let present: HashSet<_> = facts
                 .pods
@@ -207,12 +215,9 @@ impl Metrics {
                 now <= *last + KEEP
             });
         }
-        self.backends
-            .retain(|&ip, last| now <= *last + KEEP || facts.cluster.backend(ip).is_some());
-        if self.backends.len() < before {
-            self.paths.retain(|(_, backend, ..), _| backend.is_in(&self.backends));
-            self.backend_latency.retain(|(_, backend), _| backend.is_in(&self.backends));
-        }
+        self.backends.retain(|&ip, counts| {
+            now <= counts.last_seen + KEEP || facts.cluster.backend(ip).is_some()
+        });
     }
 }
 
@@ -243,9 +248,11 @@ mod tests {
         rig.engine.facts.pods.remove(&PodId(1));
         let mut metrics = hub.metrics.unwrap();
         // In each family, one of the series is the overflow's.
-        let sizes = |it: &Metrics| {
-            let queries = it.by_namespace().map(|(_, counts)| counts.queries.len()).sum();
-            [queries, it.paths.len(), it.backend_latency.len()]
+        let sizes = |it: &Metrics| -> [usize; 3] {
+            let queries = it.by_namespace().map(|(_, counts)| counts.queries.0.len()).sum();
+            let paths = it.by_backend().map(|(_, counts)| counts.paths.0.len()).sum();
+            let latencies = it.by_backend().map(|(_, counts)| counts.latency.0.len()).sum();
+            [queries, paths, latencies]
         };
         assert_eq!(sizes(&metrics), [129; 3]);
         metrics.expire(rig.now + KEEP, &rig.engine.facts);

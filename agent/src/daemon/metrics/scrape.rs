@@ -11,9 +11,10 @@ use prometheus_client::{
 use whydns_core::{
     diagnose::{Finding, Kind},
     engine::Engine,
+    wire::dns::{Qtype, Rcode},
 };
 
-use super::{BACKEND_BUCKETS, BUCKETS, Latency, LossStage, Metrics};
+use super::{BACKEND_BUCKETS, BUCKETS, Latency, LossStage, Metrics, OVERFLOW};
 
 const FINDING_LABELS: [&str; 6] = ["kind", "reason", "severity", "role", "leg", "server"];
 
@@ -145,7 +146,7 @@ impl Collector for Scrape {
             ("queries", "DNS queries, by how they ended.", Counter),
             ["leg", "namespace", "verdict", "reason"],
             counts.by_namespace().flat_map(|(namespace, its)| {
-                its.queries.iter().map(move |((leg, outcome), &count)| {
+                its.queries.iter().map(move |&((leg, outcome), count)| {
                     let verdict = outcome.verdict().to_string();
                     let reason = outcome.reason().unwrap_or_default().to_owned();
                     ([leg.to_string(), namespace.into(), verdict, reason], count)
@@ -157,7 +158,7 @@ impl Collector for Scrape {
             ("lookups", "What applications asked for, by how it ended.", Counter),
             ["namespace", "outcome", "cause"],
             counts.by_namespace().flat_map(|(namespace, its)| {
-                its.lookups.iter().map(move |((outcome, cause), &count)| {
+                its.lookups.iter().map(move |&((outcome, cause), count)| {
                     (
                         [namespace.into(), outcome.to_string(), cause.unwrap_or_default().into()],
                         count,
@@ -170,6 +171,8 @@ impl Collector for Scrape {
             ("replies", "DNS replies, by type asked and reply code.", Counter),
             ["leg", "qtype", "rcode"],
             counts.replies.iter().map(|(&(leg, qtype, rcode), &count)| {
+                let qtype = qtype.and_then(Qtype::known).unwrap_or(OVERFLOW);
+                let rcode = rcode.and_then(Rcode::known).unwrap_or(OVERFLOW);
                 ([leg.into(), qtype, rcode].map(String::from), count)
             }),
         )?;
@@ -177,11 +180,16 @@ impl Collector for Scrape {
             encoder,
             ("path_queries", "DNS queries, by the backend that they went to.", Counter),
             ["leg", "backend", "transport", "verdict"],
-            counts.paths.iter().map(|((leg, backend, transport, verdict), &count)| {
-                (
-                    [leg.to_string(), backend.label(), transport.to_string(), verdict.to_string()],
-                    count,
-                )
+            counts.by_backend().flat_map(|(backend, its)| {
+                its.paths.iter().map(move |&((leg, transport, verdict), count)| {
+                    let labels = [
+                        leg.to_string(),
+                        backend.clone(),
+                        transport.to_string(),
+                        verdict.to_string(),
+                    ];
+                    (labels, count)
+                })
             }),
         )?;
         histograms(
@@ -194,10 +202,10 @@ impl Collector for Scrape {
             encoder,
             ("backend_duration_seconds", "Time that each backend took to reply.", &BACKEND_BUCKETS),
             ["leg", "backend"],
-            counts
-                .backend_latency
-                .iter()
-                .map(|((leg, backend), latency)| ([leg.to_string(), backend.label()], latency)),
+            counts.by_backend().flat_map(|(backend, its)| {
+                let series = its.latency.iter();
+                series.map(move |(leg, latency)| ([leg.to_string(), backend.clone()], latency))
+            }),
         )?;
         family(
             encoder,
