@@ -28,6 +28,18 @@ metadata:
     app.kubernetes.io/instance: "whydns"
 automountServiceAccountToken: false
 ---
+# Source: whydns/templates/user-rbac.yaml
+# It has no permissions. Agents serve whoever can get a token for it.
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: "whydns-prober"
+  namespace: "whydns"
+  labels:
+    app.kubernetes.io/name: whydns
+    app.kubernetes.io/instance: "whydns"
+automountServiceAccountToken: false
+---
 # Source: whydns/templates/agent-rbac.yaml
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -49,8 +61,8 @@ rules:
     verbs: [create]
 ---
 # Source: whydns/templates/user-rbac.yaml
-# To find agents, DNS pods, node groups and the node of a pod, to check the DNS Service, and to
-# compare a pod's failures with Services and NetworkPolicies.
+# To find agents and why any is missing, DNS pods, node groups and the node of a pod, to check the
+# DNS Service, and to compare a pod's failures with Services and NetworkPolicies.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
@@ -64,6 +76,9 @@ rules:
     verbs: [get, list]
   - apiGroups: [""]
     resources: [services]
+    verbs: [list]
+  - apiGroups: [apps]
+    resources: [daemonsets]
     verbs: [list]
   - apiGroups: [discovery.k8s.io]
     resources: [endpointslices]
@@ -121,7 +136,7 @@ metadata:
     app.kubernetes.io/instance: "whydns"
 rules:
   - apiGroups: [""]
-    resources: [pods]
+    resources: [pods, events]
     verbs: [list]
   - apiGroups: [""]
     resources: [pods/portforward]
@@ -129,6 +144,22 @@ rules:
   - apiGroups: [""]
     resources: [serviceaccounts/token]
     resourceNames: ["whydns-reader"]
+    verbs: [create]
+---
+# Source: whydns/templates/user-rbac.yaml
+# To have agents send queries, with `resolve` and `probe`.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: "whydns-probe-user"
+  namespace: "whydns"
+  labels:
+    app.kubernetes.io/name: whydns
+    app.kubernetes.io/instance: "whydns"
+rules:
+  - apiGroups: [""]
+    resources: [serviceaccounts/token]
+    resourceNames: ["whydns-prober"]
     verbs: [create]
 ---
 # Source: whydns/templates/agent-rbac.yaml
@@ -174,6 +205,7 @@ spec:
         app.kubernetes.io/instance: "whydns"
       annotations:
         whydns/reader: "whydns-reader"
+        whydns/prober: "whydns-prober"
         whydns/api-port: "9654"
     spec:
       serviceAccountName: "whydns"
@@ -214,6 +246,9 @@ spec:
               valueFrom:
                 fieldRef:
                   fieldPath: spec.nodeName
+            # An image from before probes would refuse this as a flag, but ignores it as a variable.
+            - name: WHYDNS_PROBER
+              value: whydns/whydns-prober
           ports:
             - name: metrics
               containerPort: 9653

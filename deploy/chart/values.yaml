@@ -5,6 +5,11 @@ image:
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
+# Objects are named after the release. The first of these is added to that name, and the second
+# replaces it. Neither changes the label app.kubernetes.io/name, by which the commands find agents.
+nameOverride: ""
+fullnameOverride: ""
+
 # The API server's own URL. With it, agents reach Kubernetes on nodes whose Service rules are broken.
 apiServer: ""
 # The DNS Service as NAMESPACE/NAME, if it is not in kube-system with the label k8s-app=kube-dns or coredns.
@@ -26,8 +31,21 @@ api:
 # RBAC subjects who may use the commands, and so read query names. For example:
 #   - {kind: Group, name: on-call}
 users: []
+# Those who may also have agents send queries, with `resolve` and `probe`.
+probeUsers: []
 
-# For the Prometheus Operator.
+# Has every node test the DNS Service and each backend on a schedule, from an idle pod of its own.
+# A new node group then raises an alert before it takes work.
+probe:
+  enabled: false
+  # From 5s to 4m.
+  interval: 30s
+  # A name outside the cluster to ask for as well.
+  name: ""
+
+# For the Prometheus Operator. kube-prometheus-stack selects only the monitors and rules that are
+# labelled with the name of its own Helm release, so give that name here.
+prometheusRelease: ""
 podMonitor:
   enabled: false
   interval: 30s
@@ -68,4 +86,5 @@ affinity:
             - {key: eks.amazonaws.com/compute-type, operator: NotIn, values: [fargate]}
             - {key: type, operator: NotIn, values: [virtual-kubelet]}
 priorityClassName: ""
+podLabels: {}
 podAnnotations: {}

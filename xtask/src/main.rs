@@ -26,7 +26,7 @@ use crate::{
     check::fuzz,
     cluster::runner::ClusterRun,
     lab::runner::{self, TestChoice},
-    package::{archive, chart, image},
+    package::{archive, chart, image, release::Release},
     setup::{Profile, ebpf},
 };
 
@@ -65,8 +65,10 @@ enum Task {
     Cluster(TestChoice),
     /// Build target/dist/whydns-image.tar, tagged whydns:dev
     Image,
-    /// Build the release archive in target/dist
+    /// Build this machine's archive in target/dist
     Dist,
+    /// Build all that a release has into target/dist, and perhaps push it
+    Release(Release),
     /// Generate deploy/whydns.yaml from the chart
     Manifest,
     /// Rebuild the checked-in eBPF object
@@ -129,6 +131,7 @@ fn main() -> ExitCode {
         Task::Dist => {
             Profile::Release.build_agent().and_then(|whydns| archive::build(&whydns)).map(drop)
         }
+        Task::Release(release) => release.run().map(drop),
         Task::Manifest => chart::write_manifest(),
         Task::Inner(Inner::RunCluster(cluster)) => cluster.run(),
         Task::Ebpf => ebpf::build(),

@@ -19,6 +19,7 @@ pub mod facts;
 pub mod health;
 pub mod history;
 pub mod phrases;
+pub mod probe;
 pub mod record;
 #[cfg(any(test, feature = "testing"))]
 pub mod testing;

@@ -35,7 +35,7 @@ pub struct QueryClient {
 }
 
 impl QueryClient {
-    fn new(from: Endpoint, asker: Asker, process: Option<ProcessName>, facts: &Facts) -> Self {
+    pub fn new(from: Endpoint, asker: Asker, process: Option<ProcessName>, facts: &Facts) -> Self {
         let ClientRef { ip, interface, namespace, pod, workload, extra } =
             ClientRef::new(from.ip, asker.pod(), facts);
         let process = process.map(|name| {
@@ -70,6 +70,9 @@ pub struct Asked {
     pub backend: Option<BackendRef>,
     pub rcode: Option<Cow<'static, str>>,
     pub latency_us: Option<u64>,
+    /// Whether whydns itself sent it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub probe: bool,
 }
 
 impl Asked {
@@ -108,6 +111,7 @@ impl Asked {
             backend: journey.backend(facts).map(|backend| BackendRef::new(backend, facts)),
             rcode: reply.and_then(|(_, status)| status.rcode).map(Rcode::mnemonic),
             latency_us: reply.map(|(time, _)| time.since(journey.sent).as_micros() as u64),
+            probe: journey.errand(facts).is_some(),
         }
     }
 }

@@ -1,11 +1,15 @@
 //! `whydns agent`.
 
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::{
+    net::{Ipv4Addr, Ipv6Addr, SocketAddr},
+    time::Duration,
+};
 
 use anyhow::Result;
 use whydns_core::{
     diagnose::{Change, Finding, FindingState},
     history::History,
+    probe::TypedName,
 };
 
 use crate::{
@@ -14,9 +18,10 @@ use crate::{
         cluster::events,
         metrics::Metrics,
         options::CaptureOptions,
+        probe::Prober,
         serve::{auth::Gate, http, probes, readers::Readers},
     },
-    protocol::values::qualified,
+    protocol::values::{duration, qualified},
 };
 
 #[derive(clap::Args)]
@@ -29,7 +34,19 @@ pub struct AgentCommand {
     #[arg(long, env = "WHYDNS_READER", value_name = "NAMESPACE/NAME", value_parser = qualified, requires = "node_name")]
     reader: Option<(String, String)>,
 
-    /// The loopback port that they are served on
+    /// Run `resolve` and `probe` for whoever can get a token for this ServiceAccount [default: nobody]
+    #[arg(long, env = "WHYDNS_PROBER", value_name = "NAMESPACE/NAME", value_parser = qualified, requires = "reader")]
+    prober: Option<(String, String)>,
+
+    /// Test the DNS Service and its backends this often, from 5s to 4m [default: never]
+    #[arg(long, env = "WHYDNS_PROBE_EVERY", value_name = "DURATION", value_parser = period, requires = "reader")]
+    probe_every: Option<Duration>,
+
+    /// A name outside the cluster for those tests to ask for too
+    #[arg(long, env = "WHYDNS_PROBE_NAME", value_name = "NAME", requires = "probe_every")]
+    probe_name: Option<TypedName>,
+
+    /// The loopback port that the cluster commands are served on
     #[arg(long, env = "WHYDNS_API_PORT", value_name = "PORT", default_value_t = 9654)]
     api_port: u16,
 
@@ -47,6 +64,13 @@ fn socket_address(text: &str) -> Result<SocketAddr, String> {
         .map(|port| SocketAddr::new(Ipv6Addr::UNSPECIFIED.into(), port));
     any.or(text.parse())
         .map_err(|_| "expected an address and a port, such as 0.0.0.0:9653 or :9653".into())
+}
+
+/// Reads the time between scheduled probes. A finding resolves after five minutes without traffic, so
+/// a longer one would let it lapse between two probes.
+fn period(text: &str) -> Result<Duration, String> {
+    let range = Duration::from_secs(5)..=Duration::from_secs(240);
+    Some(duration(text)?).filter(|period| range.contains(period)).ok_or("expected 5s to 4m".into())
 }
 
 impl AgentCommand {
@@ -83,9 +107,17 @@ impl AgentCommand {
             probes::handle(request, control.clone())
         }));
         let readers = match (self.reader, client, for_readers) {
-            (Some((namespace, account)), Some(client), Some(listener)) => {
-                let gate = Gate::new(client, &namespace, &account);
-                Some(Readers::serve(listener, running.control.clone(), gate))
+            (Some(reader), Some(client), Some(listener)) => {
+                let gate = Gate::new(client, &reader, self.prober.as_ref());
+                let (namespace, _) = reader;
+                let prober = Prober::new(running.control.clone(), namespace);
+                if let Some(every) = self.probe_every {
+                    let prober = prober.clone();
+                    tokio::spawn(
+                        async move { prober.follow_schedule(every, self.probe_name).await },
+                    );
+                }
+                Some(Readers::serve(listener, running.control.clone(), gate, prober))
             }
             _ => None,
         };

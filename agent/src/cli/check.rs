@@ -1,10 +1,14 @@
 //! `whydns check`.
 
 use anyhow::Result;
+use kube::config::Kubeconfig;
 
-use super::ExitStatus;
+use super::{
+    ExitStatus,
+    agents::{AgentOptions, needs},
+};
 use crate::{
-    client::remote::{ApiServer, ClusterOptions},
+    client::ephemeral::Purpose,
     daemon::options::CaptureOptions,
     protocol::{api, audit::Audit, values::object_name},
     render::{
@@ -24,7 +28,7 @@ pub struct CheckCommand {
     output: Format,
 
     #[command(flatten)]
-    cluster: ClusterOptions,
+    agents: AgentOptions,
 
     #[command(flatten)]
     capture: CaptureOptions,
@@ -32,18 +36,26 @@ pub struct CheckCommand {
 
 impl CheckCommand {
     pub async fn run(self) -> Result<ExitStatus> {
-        let audit = match &self.node {
-            Some(node) => {
-                let cluster = ApiServer::new(&self.cluster).await?;
-                let agent = cluster.agent_on(node).await?;
-                agent.get(&cluster, &cluster.token(&agent).await?, api::CHECK).await?
+        let Some(node) = &self.node else {
+            self.agents.refuse_without_node()?;
+            if self.capture.node_name.is_none() && has_a_cluster() {
+                eprintln!(
+                    "whydns: this audits the machine that you are on, not your cluster. To audit a \
+                     node, run `whydns check --node NAME`, with --ephemeral if no agent is installed"
+                );
             }
-            None => {
-                self.cluster.refuse_without_node()?;
-                self.here().await?
-            }
+            return self.conclude(&self.here().await?);
         };
-        print(self.output, &audit, render::audit::print)?;
+        let cluster = self.agents.connect().await?;
+        let work = async {
+            let agent = cluster.agent_on(node).await?;
+            self.conclude(&agent.get(&cluster, &cluster.token(&agent).await?, api::CHECK).await?)
+        };
+        self.agents.during(&cluster, needs(Purpose::OneNode, [node.clone()]), work).await
+    }
+
+    fn conclude(&self, audit: &Audit) -> Result<ExitStatus> {
+        print(self.output, audit, render::audit::print)?;
         Ok(audit.healthy.into())
     }
 
@@ -69,4 +81,9 @@ impl CheckCommand {
     async fn here(&self) -> Result<Audit> {
         anyhow::bail!("checking this machine needs Linux: use --node")
     }
+}
+
+/// Whether kubectl would find a cluster from here, as it does on an operator's laptop.
+fn has_a_cluster() -> bool {
+    Kubeconfig::read().is_ok_and(|config| !config.clusters.is_empty())
 }

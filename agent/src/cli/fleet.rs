@@ -6,19 +6,26 @@ use std::{
 };
 
 use anyhow::Result;
+use k8s_openapi::api::core::v1::Pod;
+use kube::ResourceExt;
 use whydns_core::wire::printable;
 
-use super::ExitStatus;
+use super::{
+    ExitStatus,
+    agents::{AgentOptions, needs, print_offer},
+};
 use crate::{
     client::{
         aws, config,
+        ephemeral::{Needs, Purpose},
         fleet::{self, LiveFleet, explain::PodInquiry, prometheus},
-        remote::{ApiServer, ClusterOptions},
+        remote::ApiServer,
     },
     protocol::{
         answers::FleetFinding,
         kubernetes::is_on_host_network,
-        values::{duration, qualified},
+        pod_ref::PodRef,
+        values::{duration, object_name},
     },
     render::{
         self,
@@ -40,19 +47,57 @@ struct WindowOptions {
     output: Format,
 
     #[command(flatten)]
-    cluster: ClusterOptions,
+    agents: AgentOptions,
 }
 
-/// The flags of the commands that ask every node.
 #[derive(Clone, Debug, clap::Args)]
-struct FleetOptions {
+pub struct GroupOptions {
     /// The node label that names its group [default: EKS's, eksctl's, Karpenter's, GKE's or AKS's]
     #[arg(long, value_name = "LABEL", value_parser = |text: &str| Ok::<_, String>(text.trim().to_owned()))]
-    group_by: Option<String>,
+    pub group_by: Option<String>,
+}
+
+/// The flags of the commands that read every node's history.
+#[derive(Clone, Debug, clap::Args)]
+struct FleetOptions {
+    #[command(flatten)]
+    groups: GroupOptions,
 
     /// Read the Prometheus that scrapes the agents, instead of asking each node
-    #[arg(long, value_name = "URL", value_parser = prometheus::url)]
+    #[arg(long, value_name = "URL", value_parser = prometheus::url, conflicts_with = "ephemeral")]
     prometheus: Option<hyper::Uri>,
+}
+
+impl FleetOptions {
+    fn needs(&self) -> Needs {
+        Needs { group_by: self.groups.group_by.clone(), ..needs(Purpose::History, []) }
+    }
+
+    async fn find<'a>(&self, cluster: &'a ApiServer) -> Result<LiveFleet<'a>> {
+        LiveFleet::find(cluster, self.groups.group_by.as_deref()).await
+    }
+}
+
+/// The arguments of the commands that are about one pod.
+#[derive(clap::Args)]
+pub struct PodOptions {
+    /// POD, NAMESPACE/POD, or a workload such as deploy/NAME
+    pod: PodRef,
+
+    /// The pod's namespace [default: the context's]
+    #[arg(short, long, value_parser = object_name)]
+    namespace: Option<String>,
+
+    /// Also read the path's security groups and network ACLs, with your own aws command
+    #[arg(long)]
+    pub aws: bool,
+}
+
+impl PodOptions {
+    /// The pod, and the node that it runs on.
+    pub async fn locate(&self, cluster: &ApiServer) -> Result<(Pod, String)> {
+        cluster.locate(&self.pod, self.namespace.as_deref(), None).await
+    }
 }
 
 #[derive(clap::Args)]
@@ -70,15 +115,20 @@ pub struct StatusCommand {
 
 impl StatusCommand {
     pub async fn run(self) -> Result<ExitStatus> {
-        let cluster = ApiServer::new(&self.window.cluster).await?;
-        let mut exit = self.once(&cluster).await?;
-        if self.watch {
-            let interrupted = super::interruption()?;
+        let cluster = self.window.agents.connect().await?;
+        let needs = Needs { runs_until_stopped: self.watch, ..self.fleet.needs() };
+        self.window.agents.during(&cluster, needs, self.ask(&cluster)).await
+    }
+
+    async fn ask(&self, cluster: &ApiServer) -> Result<ExitStatus> {
+        let interrupted = self.watch.then(super::interruption).transpose()?;
+        let mut exit = self.once(cluster).await?;
+        if let Some(interrupted) = interrupted {
             let again = async {
                 loop {
                     tokio::time::sleep(WATCH_EVERY).await;
                     // A watch outlasts errors, since it is most needed when the cluster is unwell.
-                    exit = self.once(&cluster).await.unwrap_or_else(|error| {
+                    exit = self.once(cluster).await.unwrap_or_else(|error| {
                         tracing::warn!("{}", printable(&format!("{error:#}")));
                         ExitStatus::Unknown
                     });
@@ -94,7 +144,7 @@ impl StatusCommand {
     }
 
     async fn once(&self, cluster: &ApiServer) -> Result<ExitStatus> {
-        let fleet = LiveFleet::find(cluster, self.fleet.group_by.as_deref()).await?;
+        let fleet = self.fleet.find(cluster).await?;
         let prometheus = self.fleet.prometheus.as_ref();
         let mut status = fleet::status::gather(&fleet, self.window.since, prometheus).await?;
         if status.findings.iter().any(FleetFinding::may_be_the_resolvers) {
@@ -107,6 +157,7 @@ impl StatusCommand {
             }
             render::status::print(out, paint, status)
         })?;
+        print_offer(cluster);
         Ok(status.healthy.into())
     }
 }
@@ -122,23 +173,22 @@ pub struct PathsCommand {
 
 impl PathsCommand {
     pub async fn run(self) -> Result<ExitStatus> {
-        let cluster = ApiServer::new(&self.window.cluster).await?;
-        let fleet = LiveFleet::find(&cluster, self.fleet.group_by.as_deref()).await?;
-        let prometheus = self.fleet.prometheus.as_ref();
-        let matrix = fleet::paths::gather(&fleet, self.window.since, prometheus).await?;
-        print(self.window.output, &matrix, render::paths::print)?;
-        Ok(matrix.status.healthy.into())
+        let cluster = self.window.agents.connect().await?;
+        let work = async {
+            let fleet = self.fleet.find(&cluster).await?;
+            let prometheus = self.fleet.prometheus.as_ref();
+            let matrix = fleet::paths::gather(&fleet, self.window.since, prometheus).await?;
+            print(self.window.output, &matrix, render::paths::print)?;
+            Ok(matrix.status.healthy.into())
+        };
+        self.window.agents.during(&cluster, self.fleet.needs(), work).await
     }
 }
 
 #[derive(clap::Args)]
 pub struct ExplainCommand {
-    #[arg(value_name = "NAMESPACE/POD", value_parser = qualified)]
-    pod: (String, String),
-
-    /// Also read the path's security groups and network ACLs, with your own aws command
-    #[arg(long)]
-    aws: bool,
+    #[command(flatten)]
+    pod: PodOptions,
 
     #[command(flatten)]
     window: WindowOptions,
@@ -146,17 +196,24 @@ pub struct ExplainCommand {
 
 impl ExplainCommand {
     pub async fn run(self) -> Result<ExitStatus> {
-        let cluster = ApiServer::new(&self.window.cluster).await?;
-        let (namespace, name) = &self.pod;
-        let fleet = LiveFleet::find(&cluster, None).await?;
-        let (pod, node) = cluster.locate(namespace, name).await?;
-        let host_network = is_on_host_network(&pod);
+        let cluster = self.window.agents.connect().await?;
+        let (pod, node) = self.pod.locate(&cluster).await?;
+        let needs = needs(Purpose::History, [node.clone()]);
+        self.window.agents.during(&cluster, needs, self.ask(&cluster, &pod, node)).await
+    }
+
+    async fn ask(&self, cluster: &ApiServer, pod: &Pod, node: String) -> Result<ExitStatus> {
+        let fleet = LiveFleet::find(cluster, None).await?;
+        let namespace = pod.namespace().unwrap_or_default();
+        let name = pod.name_any();
+        let host_network = is_on_host_network(pod);
         let since = self.window.since;
         let mut inquiry =
-            PodInquiry::gather(&fleet, node, (namespace, name), host_network, since).await?;
-        config::examine(&cluster, &pod, &mut inquiry).await;
+            PodInquiry::gather(&fleet, node, (&namespace, &name), host_network, since).await?;
+        config::examine(cluster, pod, &mut inquiry).await;
         // What the agents said is worth printing even if AWS cannot be asked.
-        let examined = if self.aws { aws::examine(&cluster, &mut inquiry).await } else { Ok(()) };
+        let examined =
+            if self.pod.aws { aws::examine(cluster, &mut inquiry).await } else { Ok(()) };
         let explanation = inquiry.into_answer();
         print(self.window.output, &explanation, render::explain::print)?;
         examined.map(|()| explanation.healthy.into())

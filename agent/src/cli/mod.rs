@@ -4,17 +4,20 @@
 
 #[cfg(target_os = "linux")]
 mod agent;
+mod agents;
 mod check;
 mod ending;
 mod fleet;
-
 #[cfg(target_os = "linux")]
 mod local;
 mod log;
 #[cfg(target_os = "linux")]
 mod node;
+mod probe;
 mod read;
 mod stream;
+#[cfg(target_os = "linux")]
+mod temporary;
 mod top;
 mod trace;
 
@@ -50,6 +53,10 @@ enum Command {
     Paths(fleet::PathsCommand),
     /// Follow one pod's DNS path hop by hop
     Explain(fleet::ExplainCommand),
+    /// Look a name up as a pod would, and say why it fails
+    Resolve(probe::ResolveCommand),
+    /// Test every node against the DNS Service and each backend
+    Probe(probe::ProbeCommand),
     /// Watch one node live in the terminal
     Top(top::TopCommand),
     /// Print queries and findings as they happen, or from a capture file
@@ -67,6 +74,13 @@ enum Command {
     /// Write the manual pages into a folder
     #[command(hide = true)]
     Man { folder: std::path::PathBuf },
+    /// Be the agent that --ephemeral starts
+    #[cfg(target_os = "linux")]
+    #[command(hide = true, name = crate::protocol::briefing::COMMAND)]
+    Temporary(temporary::TemporaryCommand),
+    /// Do nothing until stopped, as the chart's pod to probe from does
+    #[command(hide = true)]
+    Idle,
 }
 
 /// The exit status of a command that did its job. One that could not exits with 2.
@@ -89,11 +103,8 @@ impl From<Health> for ExitStatus {
 
 /// Runs the command that this process was given.
 pub fn main() -> ExitCode {
-    let as_plugin = std::env::args_os()
-        .next()
-        .is_some_and(|name| Path::new(&name).file_stem() == Some("kubectl-whydns".as_ref()));
-    let matches =
-        Cli::command().bin_name(if as_plugin { "kubectl whydns" } else { "whydns" }).get_matches();
+    let name = if is_kubectl_plugin() { "kubectl whydns" } else { "whydns" };
+    let matches = Cli::command().bin_name(name).get_matches();
     let command = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit()).command;
     let result = log::start().and_then(|log| {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
@@ -116,11 +127,18 @@ pub fn main() -> ExitCode {
     }
 }
 
+fn is_kubectl_plugin() -> bool {
+    let program = std::env::args_os().next();
+    program.is_some_and(|name| Path::new(&name).file_stem() == Some("kubectl-whydns".as_ref()))
+}
+
 async fn run(command: Command) -> Result<ExitStatus> {
     match command {
         Command::Status(status) => return status.run().await,
         Command::Paths(paths) => return paths.run().await,
         Command::Explain(explain) => return explain.run().await,
+        Command::Resolve(resolve) => return resolve.run().await,
+        Command::Probe(probe) => return probe.run().await,
         Command::Top(top) => top.run().await?,
         Command::Trace(trace) => trace.run().await?,
         Command::Check(check) => return check.run().await,
@@ -137,6 +155,9 @@ async fn run(command: Command) -> Result<ExitStatus> {
             io::stdout().write_all(&script)?;
         }
         Command::Man { folder } => clap_mangen::generate_to(Cli::command(), folder)?,
+        #[cfg(target_os = "linux")]
+        Command::Temporary(agent) => agent.run().await?,
+        Command::Idle => interruption()?.await,
     }
     Ok(ExitStatus::Success)
 }
@@ -155,7 +176,10 @@ mod tests {
         let mut whydns = Cli::command().term_width(100);
         whydns.build();
         insta::assert_snapshot!("help", whydns.render_long_help());
-        for command in whydns.get_subcommands_mut().filter(|command| command.get_name() != "help") {
+        let is_reviewed = |command: &&mut clap::Command| {
+            !["help", "idle", crate::protocol::briefing::COMMAND].contains(&command.get_name())
+        };
+        for command in whydns.get_subcommands_mut().filter(is_reviewed) {
             let name = format!("help_{}", command.get_name());
             insta::assert_snapshot!(name, command.clone().term_width(100).render_long_help());
         }

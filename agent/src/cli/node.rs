@@ -4,10 +4,13 @@ use anyhow::Result;
 use kube::Client;
 use whydns_core::facts::Contact;
 
-use crate::daemon::{
-    capture::{Capture, Control, Running},
-    cluster::{self, View},
-    options::CaptureOptions,
+use crate::{
+    daemon::{
+        capture::{Capture, Control, Running},
+        cluster,
+        options::CaptureOptions,
+    },
+    protocol::view::{self, GroupWatch, ServiceWatch, View},
 };
 
 /// Starts capture without waiting for the API server, and lets `prepare` set it up before the first
@@ -28,13 +31,12 @@ pub async fn start(
     })?;
     if let Ok(client) = &client {
         let client = client.clone();
-        let options = options.clone();
+        let service = ServiceWatch::start(&client, options.dns_service());
+        let group = GroupWatch::start(&client, &node, options.group_by());
         let control = running.control.clone();
         tokio::spawn(async move {
-            cluster::follow(client, &node, &options, |view| {
-                control.ask(|capture| capture.learn(view))
-            })
-            .await
+            let publish = |view| control.ask(|capture| capture.learn(view));
+            view::follow(&client, &node, service, Some(group), publish).await
         });
     }
     Ok((running, client.ok()))

@@ -5,8 +5,9 @@ use std::{io::IsTerminal, time::Duration};
 use anyhow::{Result, ensure};
 use tokio::sync::mpsc;
 
+use super::agents::{AgentOptions, to_follow};
 use crate::{
-    client::remote::{ApiServer, ClusterOptions, trace::RemoteTrace},
+    client::remote::trace::RemoteTrace,
     daemon::options::CaptureOptions,
     protocol::{api::TraceRequest, stream::Record, values::object_name},
 };
@@ -21,7 +22,7 @@ pub struct TopCommand {
     node: Option<String>,
 
     #[command(flatten)]
-    cluster: ClusterOptions,
+    agents: AgentOptions,
 
     #[command(flatten)]
     capture: CaptureOptions,
@@ -34,12 +35,16 @@ impl TopCommand {
             "top needs a terminal; `whydns trace` prints to a pipe"
         );
         let Some(node) = self.node.clone() else {
-            self.cluster.refuse_without_node()?;
+            self.agents.refuse_without_node()?;
             return self.here().await;
         };
-        let cluster = ApiServer::new(&self.cluster).await?;
-        let mut remote = RemoteTrace::start(&cluster, node, TraceRequest::default()).await?;
-        show(async |records| remote.run(records).await).await
+        let cluster = self.agents.connect().await?;
+        let needs = to_follow(&node);
+        let work = async {
+            let mut remote = RemoteTrace::start(&cluster, node, TraceRequest::default()).await?;
+            show(async |records| remote.run(records).await).await
+        };
+        self.agents.during(&cluster, needs, work).await
     }
 
     #[cfg(target_os = "linux")]

@@ -4,8 +4,8 @@ use std::{path::PathBuf, time::Duration};
 
 use anyhow::{Result, ensure};
 
+use super::agents::AgentOptions;
 use crate::{
-    client::remote::ClusterOptions,
     daemon::options::CaptureOptions,
     protocol::{
         filter::{Filter, Selection},
@@ -21,7 +21,7 @@ pub struct TraceCommand {
     pub node: Option<String>,
 
     /// Read a pcap or pcapng file, gzipped or not, instead of capturing; - is standard input
-    #[arg(short, long, value_name = "FILE")]
+    #[arg(short, long, value_name = "FILE", conflicts_with = "ephemeral")]
     pub read: Option<PathBuf>,
 
     /// Print what applications asked for, with all its queries on one line, instead of each query
@@ -44,7 +44,7 @@ pub struct TraceCommand {
     pub selection: Selection,
 
     #[command(flatten)]
-    pub cluster: ClusterOptions,
+    pub agents: AgentOptions,
 
     #[command(flatten)]
     pub capture: CaptureOptions,
@@ -65,10 +65,14 @@ impl TraceCommand {
             return super::stream::trace(&self).await;
         }
         ensure!(
+            !self.selection.pod.as_ref().is_some_and(|pod| pod.contains('/')),
+            "with --node-name, --pod takes only a pod's name, and --namespace its namespace"
+        );
+        ensure!(
             !self.selection.needs_kubernetes() || named_here,
             "--namespace and --selector need a node: add --node or --pod, or on the node itself --node-name"
         );
-        self.cluster.refuse_without_node()?;
+        self.agents.refuse_without_node()?;
         #[cfg(target_os = "linux")]
         return super::local::trace(&self).await;
         #[cfg(not(target_os = "linux"))]

@@ -5,5 +5,7 @@
 
 pub mod aws;
 pub mod config;
+pub mod ephemeral;
 pub mod fleet;
 pub mod remote;
+pub mod resolve;

@@ -1,13 +1,17 @@
 //! Hands what the engine concludes to the metrics, the history, the listeners and each trace.
 
-use std::sync::Arc;
+use std::{collections::BTreeMap, sync::Arc};
 
 use whydns_core::{
     correlate::{Detail, Journey},
     diagnose::{Change, Judged, Lookup, Update},
     engine::{Engine, Sink},
-    facts::Facts,
+    facts::{
+        Facts,
+        probes::{Errand, ProbeId},
+    },
     history::History,
+    probe::Inquest,
     time::Time,
     wire::dns::ReplyStatus,
 };
@@ -24,6 +28,8 @@ pub struct Hub {
     pub metrics: Option<Metrics>,
     pub history: Option<History>,
     pub listeners: Vec<Listener>,
+    /// The diagnosis of each probe that someone has asked for and is waiting on.
+    pub inquests: BTreeMap<ProbeId, Inquest>,
     subscribers: Vec<Subscriber>,
 }
 
@@ -40,9 +46,24 @@ impl Hub {
         engine.set_detail(self.detail());
     }
 
-    /// The most that any trace wants kept of each query's packets.
+    pub fn open_inquest(&mut self, id: ProbeId, engine: &mut Engine) {
+        self.inquests.insert(id, Inquest::new(engine.now(), &engine.facts));
+        engine.set_detail(self.detail());
+    }
+
+    /// The most that any trace or probe wants kept of each query's packets.
     fn detail(&self) -> Detail {
-        self.subscribers.iter().map(Subscriber::detail).max().unwrap_or_default()
+        let of_probes = (!self.inquests.is_empty()).then_some(Detail::Answers);
+        self.subscribers.iter().map(Subscriber::detail).chain(of_probes).max().unwrap_or_default()
+    }
+
+    /// Brings the probes' diagnoses up to the engine's time.
+    pub fn advance(&mut self, engine: &Engine) {
+        self.inquests.values_mut().for_each(|inquest| inquest.advance(engine.now(), &engine.facts));
+    }
+
+    fn inquest(&mut self, errand: Errand) -> Option<&mut Inquest> {
+        self.inquests.get_mut(&errand.probe()?)
     }
 
     pub fn has_readers(&self) -> bool {
@@ -83,6 +104,17 @@ impl Sink for Hub {
         self.history.iter_mut().for_each(|history| history.add(judged, facts));
     }
 
+    fn probe(&mut self, judged: &Judged<'_>, errand: Errand, now: Time, facts: &Facts) {
+        self.history.iter_mut().for_each(|history| history.add_departure(judged, facts));
+        if let Some(inquest) = self.inquest(errand) {
+            inquest.add(judged, errand, now, facts);
+        }
+        if !judged.is_handshake() {
+            self.metrics.iter_mut().for_each(|metrics| metrics.probe(judged));
+            self.subscribers.iter_mut().for_each(|subscriber| subscriber.query(judged, facts));
+        }
+    }
+
     fn lookup(&mut self, lookup: &Lookup<'_>, facts: &Facts) {
         self.metrics.iter_mut().for_each(|metrics| metrics.lookup(lookup, facts));
         self.history.iter_mut().for_each(|history| history.add_lookup(lookup, facts));
@@ -90,8 +122,17 @@ impl Sink for Hub {
     }
 
     fn late_reply(&mut self, journey: &Journey, time: Time, status: ReplyStatus, facts: &Facts) {
-        self.metrics.iter_mut().for_each(|metrics| metrics.late_reply(journey, time, facts));
-        self.history.iter_mut().for_each(|history| history.add_late_reply(journey, time, facts));
+        if let Some(errand) = journey.errand(facts) {
+            self.history.iter_mut().for_each(|history| history.add_late_return(journey, facts));
+            if let Some(inquest) = self.inquest(errand) {
+                inquest.add_late(journey, time, status, facts);
+            }
+        } else {
+            self.metrics.iter_mut().for_each(|metrics| metrics.late_reply(journey, time, facts));
+            self.history
+                .iter_mut()
+                .for_each(|history| history.add_late_reply(journey, time, facts));
+        }
         self.subscribers
             .iter_mut()
             .for_each(|subscriber| subscriber.late_reply(journey, time, status, facts));

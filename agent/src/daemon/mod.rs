@@ -1,5 +1,5 @@
 //! All that needs a Linux node: capture, the facts of the node and the cluster, the agent's HTTP
-//! ports, its metrics and Events, and the audit.
+//! ports, its metrics and Events, the audit, and probes.
 //!
 //! Only the flags exist on other systems, so that a laptop's `--help` is complete.
 
@@ -16,5 +16,7 @@ pub mod metrics;
 #[cfg(target_os = "linux")]
 pub mod node;
 pub mod options;
+#[cfg(target_os = "linux")]
+pub mod probe;
 #[cfg(target_os = "linux")]
 pub mod serve;

@@ -16,7 +16,7 @@ use whydns_core::{
     wire::packet::Transport,
 };
 
-use super::audit::Item;
+use super::{audit::Item, probe::ServerRole};
 
 /// The answer of `status`.
 #[derive(Serialize)]
@@ -32,6 +32,35 @@ pub struct Status {
     /// What the Corefile and the DNS pods' logs add. They are read only for a fault of the resolver.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub configuration: Vec<Item>,
+    /// Why nodes have no running agent.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub missing_agents: Vec<MissingAgents>,
+}
+
+/// One reason for which some nodes have no running agent.
+#[derive(Debug, Serialize)]
+pub struct MissingAgents {
+    pub cause: Absence,
+    pub nodes: Vec<String>,
+    pub message: String,
+    pub next_step: String,
+}
+
+#[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd, Serialize, strum::Display)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum Absence {
+    NotInstalled,
+    NotSelected,
+    PodSecurity,
+    Quota,
+    /// Something else in the API server refuses the pods, such as a webhook.
+    Refused,
+    Scheduling,
+    ImagePull,
+    Crashing,
+    Starting,
+    Unknown,
 }
 
 /// The queries that an answer rests on.
@@ -98,6 +127,9 @@ pub struct PathMatrix {
 #[derive(Serialize)]
 pub struct MatrixCell {
     pub group: String,
+    /// What the server is to its clients. Only `probe` says so.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub role: Option<Word<ServerRole>>,
     #[serde(flatten)]
     pub count: PathCount,
     #[serde(flatten)]

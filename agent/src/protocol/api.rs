@@ -19,9 +19,13 @@ pub const AUDIENCE: &str = "whydns";
 
 /// The label that selects the agents' pods.
 pub const LABEL: &str = "app.kubernetes.io/name=whydns";
+/// That label's key. whydns's other pods have other values for it.
+pub const NAME_LABEL: &str = "app.kubernetes.io/name";
 
-/// The annotations of an agent's pod: the reader ServiceAccount's name, and the port to forward to.
+/// The annotations of an agent's pod: the names of the ServiceAccounts that may read and that may
+/// have queries sent, and the port to forward to.
 pub const READER_ANNOTATION: &str = "whydns/reader";
+pub const PROBER_ANNOTATION: &str = "whydns/prober";
 pub const PORT_ANNOTATION: &str = "whydns/api-port";
 
 /// The headers that every response has.
@@ -39,6 +43,13 @@ pub const TRACE: &str = "/v1/trace";
 pub const REPORT: &str = "/v1/report";
 pub const ARRIVALS: &str = "/v1/arrivals";
 pub const CHECK: &str = "/v1/check";
+pub const RESOLVE: &str = "/v1/resolve";
+pub const PROBE: &str = "/v1/probe";
+
+/// Whether the route of `url` makes the agent send queries. Such a route takes POST, and any other GET.
+pub fn sends_queries(url: &str) -> bool {
+    matches!(url.split('?').next(), Some(RESOLVE | PROBE))
+}
 
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
 pub struct TraceRequest {

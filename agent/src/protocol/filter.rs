@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 use whydns_core::{diagnose::Asker, facts::Facts, wire::dns::Name};
 use wildmatch::WildMatch;
 
+use super::pod_ref::PodRef;
 use super::values::{lower_case, object_name};
 
 /// A selection as it is typed, and as it is sent to an agent.
@@ -15,8 +16,8 @@ pub struct Selection {
     /// Only pods in this namespace
     #[arg(short, long, value_parser = object_name)]
     pub namespace: Option<String>,
-    /// Only this pod
-    #[arg(long, value_parser = object_name)]
+    /// Only this pod: POD, NAMESPACE/POD, or a workload such as deploy/NAME
+    #[arg(long, value_parser = |text: &str| text.parse::<PodRef>().and_then(|_| lower_case(text)))]
     pub pod: Option<String>,
     /// Only pods with these labels, such as app=api,tier!=db
     #[arg(short = 'l', long, value_parser = |text: &str| text.parse::<Selector>().map(|_| text.to_owned()))]

@@ -43,7 +43,8 @@ pub fn print(out: &mut impl Write, paint: Paint, explanation: &Explanation) -> i
     writeln!(out)?;
     if explanation.healthy == Health::Idle {
         let hint = "If a lookup failed in that time, no query for it left the pod. Look at the \
-                    container's /etc/hosts and nsswitch.conf, its resolver library, and the application's cache";
+                    container's /etc/hosts and nsswitch.conf, its resolver library, and the application's cache. \
+                    `whydns resolve POD NAME` makes a lookup now";
         paint.paragraph(out, "NEXT", hint)?;
     }
     print_coverage(out, paint, &explanation.coverage)?;
@@ -74,13 +75,24 @@ pub fn print(out: &mut impl Write, paint: Paint, explanation: &Explanation) -> i
     let mut findings = explanation.findings.clone();
     findings.retain(|it| it.record.kind != Kind::LookupFailed || it.record.is_fault());
     finding::print_all(out, paint, &findings)?;
-    for verdict in explanation.aws.iter().flatten().filter(|verdict| !verdict.confirms_a_finding) {
-        print_cloud_verdict(out, paint, verdict)?;
-    }
-    Ok(())
+    print_cloud_verdicts(out, paint, explanation.aws.as_deref())
 }
 
-fn print_denial(out: &mut impl Write, paint: Paint, denial: &PolicyDenial) -> io::Result<()> {
+/// Prints those of the cloud's verdicts that no finding has told already.
+pub(super) fn print_cloud_verdicts(
+    out: &mut impl Write,
+    paint: Paint,
+    verdicts: Option<&[CloudVerdict]>,
+) -> io::Result<()> {
+    let mut untold = verdicts.into_iter().flatten().filter(|verdict| !verdict.confirms_a_finding);
+    untold.try_for_each(|verdict| print_cloud_verdict(out, paint, verdict))
+}
+
+pub(super) fn print_denial(
+    out: &mut impl Write,
+    paint: Paint,
+    denial: &PolicyDenial,
+) -> io::Result<()> {
     writeln!(out, "\n{}", paint.with(BAD, &format!("POLICY {}", denial.policies.join(", "))))?;
     paint.paragraph(out, "  why: ", &denial.message)?;
     paint.paragraph(out, "  next:", &format!("{}:", denial.next_step))?;

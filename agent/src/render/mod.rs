@@ -9,6 +9,8 @@ pub mod output;
 pub mod paint;
 pub mod paths;
 pub mod pcapng;
+pub mod probe;
+pub mod resolve;
 pub mod status;
 pub mod top;
 pub mod trace;

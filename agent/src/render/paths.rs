@@ -9,6 +9,7 @@ use std::{
 use anstyle::Style;
 use whydns_core::{
     history::{Latencies, PathCount},
+    versions::Word,
     wire::{packet::Transport, printable},
 };
 
@@ -16,7 +17,10 @@ use super::{
     paint::{BAD, BOLD, DIM, DOUBT, GOOD, Paint},
     status::print_headline,
 };
-use crate::protocol::answers::{MatrixCell, PathMatrix, Percentiles};
+use crate::protocol::{
+    answers::{MatrixCell, PathMatrix, Percentiles},
+    probe::ServerRole,
+};
 
 /// The most rows that are shown for servers other than DNS pods.
 const MAX_OTHER_ROWS: usize = 12;
@@ -30,7 +34,15 @@ struct MatrixRow<'a> {
 
 pub fn print(out: &mut impl Write, paint: Paint, matrix: &PathMatrix) -> io::Result<()> {
     print_headline(out, paint, &matrix.status)?;
-    let mut rows = rows(&matrix.paths);
+    print_matrix(out, paint, &matrix.paths)
+}
+
+pub(super) fn print_matrix(
+    out: &mut impl Write,
+    paint: Paint,
+    all: &[MatrixCell],
+) -> io::Result<()> {
+    let mut rows = rows(all);
     if rows.is_empty() {
         return writeln!(out, "\nNo queries in that time.");
     }
@@ -38,13 +50,13 @@ pub fn print(out: &mut impl Write, paint: Paint, matrix: &PathMatrix) -> io::Res
     let hidden = rows.len().saturating_sub(dns_pods + MAX_OTHER_ROWS);
     rows.truncate(rows.len() - hidden);
 
-    let groups: BTreeSet<_> = matrix.paths.iter().map(|cell| cell.group.as_str()).collect();
+    let groups: BTreeSet<_> = all.iter().map(|cell| cell.group.as_str()).collect();
     let title_width = rows.iter().map(|row| row.title.len()).fold(CORNER.len(), usize::max);
     let needed_by = |cell: &MatrixCell| text_of(&cell.count).len().max(cell.group.len());
-    let width = matrix.paths.iter().map(needed_by).max().unwrap_or(0);
+    let width = all.iter().map(needed_by).max().unwrap_or(0);
 
     let titles: String = groups.iter().map(|group| format!("  {group:>width$}")).collect();
-    let is_timed = matrix.paths.iter().any(|cell| !cell.latencies.is_empty());
+    let is_timed = all.iter().any(|cell| !cell.latencies.is_empty());
     let timing = |[p50, p99]: [String; 2]| {
         if is_timed { format!("  {p50:>8}  {p99:>8}") } else { String::new() }
     };
@@ -81,6 +93,11 @@ fn rows(cells: &[MatrixCell]) -> Vec<MatrixRow<'_>> {
         let mut title = backend.as_ref().map_or("(got no further)".into(), ToString::to_string);
         if let Some(node) = node {
             title += &format!(" on {node}");
+        }
+        match cell.role.as_ref().and_then(Word::known) {
+            Some(ServerRole::Service) => title += " (the Service)",
+            Some(ServerRole::Nameserver) => title += " (in resolv.conf)",
+            Some(ServerRole::Backend) | None => {}
         }
         if *transport != Transport::Udp {
             title += &format!(" {transport}");

@@ -18,11 +18,33 @@ use super::{
     paint::{BAD, DOUBT, GOOD, Paint},
 };
 use crate::protocol::answers::{
-    Coverage, ServiceCheck, SharedBlindSpot, SilentNode, Status, TrafficSeen,
+    Coverage, MissingAgents, ServiceCheck, SharedBlindSpot, SilentNode, Status, TrafficSeen,
 };
 
 pub fn print(out: &mut impl Write, paint: Paint, status: &Status) -> io::Result<()> {
     print_headline(out, paint, status)?;
+    if status.healthy == Health::Idle {
+        paint.paragraph(
+            out,
+            "  next:  ",
+            "`whydns probe` tests every path with queries of its own",
+        )?;
+    }
+    print_causes(out, paint, status)?;
+    for MissingAgents { cause, nodes, message, next_step } in &status.missing_agents {
+        writeln!(
+            out,
+            "\n{}",
+            paint.with(DOUBT, &format!("NO AGENT on {}: {cause}", listed(nodes)))
+        )?;
+        paint.paragraph(out, "  why: ", message)?;
+        paint.paragraph(out, "  next:", next_step)?;
+    }
+    Ok(())
+}
+
+/// Prints the findings, with what the DNS pods' states and their configuration add.
+pub(super) fn print_causes(out: &mut impl Write, paint: Paint, status: &Status) -> io::Result<()> {
     for pod in &status.dns_pods {
         if let Some(trouble) = &pod.trouble {
             paint.paragraph(out, "  DNS pod:", &format!("{} {trouble}", pod.name))?;
@@ -103,13 +125,7 @@ pub(super) fn print_coverage(
             paint.paragraph(out, label, &format!("{}: {reason}", listed(nodes)))?;
         }
     }
-    for SharedBlindSpot { spot, nodes } in &coverage.blind_spots {
-        // Missing process names are no news to someone who asks whether DNS works.
-        if spot.code != BlindCode::NoKprobes {
-            paint.paragraph(out, "  blind: ", &format!("{}: {}", listed(nodes), spot.message))?;
-            paint.also(out, spot.extra.pairs(""))?;
-        }
-    }
+    print_blind_spots(out, paint, &coverage.blind_spots)?;
     if let Some(from) = coverage.history_from {
         let note = format!("history is complete only from {} UTC", from.strftime("%T"));
         paint.paragraph(out, "  note:  ", &note)?;
@@ -125,6 +141,21 @@ pub(super) fn print_coverage(
             listed(nodes)
         );
         paint.paragraph(out, "  newer: ", &note)?;
+    }
+    Ok(())
+}
+
+pub(super) fn print_blind_spots(
+    out: &mut impl Write,
+    paint: Paint,
+    spots: &[SharedBlindSpot],
+) -> io::Result<()> {
+    for SharedBlindSpot { spot, nodes } in spots {
+        // Missing process names are no news to someone who asks whether DNS works.
+        if spot.code != BlindCode::NoKprobes {
+            paint.paragraph(out, "  blind: ", &format!("{}: {}", listed(nodes), spot.message))?;
+            paint.also(out, spot.extra.pairs(""))?;
+        }
     }
     Ok(())
 }

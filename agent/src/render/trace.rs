@@ -83,7 +83,9 @@ impl Printer {
         extra: &ExtraFields,
     ) -> io::Result<()> {
         let mut client = client_cell(&asked.client);
-        if asked.leg != Leg::Client {
+        if asked.probe {
+            client += " (probe)";
+        } else if asked.leg != Leg::Client {
             client += &format!(" ({})", asked.leg);
         }
         let server = asked.server_label();
@@ -163,7 +165,7 @@ fn client_cell(client: &QueryClient) -> String {
 }
 
 /// The last column: the reply code or the verdict, and then any notes.
-fn result(query: &Query, paint: Paint) -> String {
+pub(super) fn result(query: &Query, paint: Paint) -> String {
     let rcode = query.asked.rcode.as_deref();
     let mut notes: Vec<String> = Vec::new();
     let head = if query.verdict == Verdict::Ok {
@@ -189,7 +191,7 @@ fn result(query: &Query, paint: Paint) -> String {
 }
 
 /// Writes a time in the unit that suits it.
-fn latency(microseconds: u64) -> String {
+pub(super) fn latency(microseconds: u64) -> String {
     match microseconds {
         ..10_000 => format!("{:.2}ms", microseconds as f64 / 1e3),
         10_000..1_000_000 => format!("{}ms", microseconds / 1000),

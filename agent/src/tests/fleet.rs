@@ -22,7 +22,7 @@ use whydns_core::{
 use crate::{
     client::fleet::{Fleet, NodeGroups, explain::PodInquiry, status},
     protocol::{
-        answers::{DnsPod, ServiceCheck, SilentNode, Status},
+        answers::{DnsPod, MissingAgents, ServiceCheck, SilentNode, Status},
         api,
     },
 };
@@ -167,6 +167,10 @@ impl Fleet for VirtualFleet {
 
     async fn dns_service(&self) -> ServiceCheck {
         self.dns_service.clone().unwrap_or(service_with(3))
+    }
+
+    async fn missing_agents(&self) -> Vec<MissingAgents> {
+        Vec::new()
     }
 }
 

@@ -28,14 +28,15 @@ const LAYERS: [(&str, &[&str]); 4] = [
             "record",
             "engine",
             "history",
+            "probe",
             "testing",
         ],
     ),
     ("agent/src", &["protocol", "render", "replay", "client", "daemon", "cli", "fuzz", "tests"]),
-    ("agent/src/client", &["remote", "fleet", "config", "aws"]),
+    ("agent/src/client", &["remote", "ephemeral", "fleet", "config", "aws", "resolve"]),
     (
         "agent/src/daemon",
-        &["options", "node", "metrics", "hub", "cluster", "capture", "audit", "serve"],
+        &["options", "node", "metrics", "hub", "cluster", "capture", "audit", "probe", "serve"],
     ),
 ];
 

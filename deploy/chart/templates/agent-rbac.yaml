@@ -39,9 +39,9 @@ metadata:
 roleRef:
   apiGroup: rbac.authorization.k8s.io
   kind: {{ $kind }}
-  name: {{ $.Release.Name | quote }}
+  name: {{ include "whydns.name" $ | quote }}
 subjects:
   - kind: ServiceAccount
-    name: {{ $.Release.Name | quote }}
+    name: {{ include "whydns.name" $ | quote }}
     namespace: {{ $.Release.Namespace | quote }}
 {{- end }}

@@ -1,3 +1,6 @@
+{{- $name := include "whydns.name" . -}}
+{{- /* An upgrade with --reuse-values from a chart without probes has no such values. */ -}}
+{{- $probe := .Values.probe | default dict -}}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -13,34 +16,38 @@ spec:
     metadata:
       labels:
         {{- include "whydns.selector" . | nindent 8 }}
+        {{- with include "whydns.podLabels" . }}
+        {{- . | nindent 8 }}
+        {{- end }}
       annotations:
-        whydns/reader: {{ printf "%s-reader" .Release.Name | quote }}
+        whydns/reader: {{ printf "%s-reader" $name | quote }}
+        whydns/prober: {{ printf "%s-prober" $name | quote }}
         whydns/api-port: {{ .Values.api.port | quote }}
         {{- with .Values.podAnnotations }}
         {{- toYaml . | nindent 8 }}
         {{- end }}
     spec:
-      serviceAccountName: {{ .Release.Name | quote }}
+      serviceAccountName: {{ $name | quote }}
       # The node is the agent's own network namespace; its pods are found through their processes.
       hostNetwork: true
       hostPID: true
       # The node's resolver, so that the agent never depends on cluster DNS.
       dnsPolicy: Default
-      enableServiceLinks: false
-      {{- range $key := list "tolerations" "nodeSelector" "affinity" "priorityClassName" "imagePullSecrets" }}
-      {{- with index $.Values $key }}
-      {{- dict $key . | toYaml | nindent 6 }}
-      {{- end }}
-      {{- end }}
+      {{- include "whydns.placement" . | nindent 6 }}
       containers:
         - name: agent
-          image: {{ printf "%s:%v" .Values.image.repository .Values.image.tag | quote }}
-          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          {{- include "whydns.image" . | nindent 10 }}
           args:
             - agent
             - --metrics-addr=:{{ .Values.metrics.port }}
             - --api-port={{ .Values.api.port }}
-            - --reader={{ .Release.Namespace }}/{{ .Release.Name }}-reader
+            - --reader={{ .Release.Namespace }}/{{ $name }}-reader
+            {{- if $probe.enabled }}
+            - --probe-every={{ $probe.interval | default "30s" }}
+            {{- with $probe.name }}
+            - {{ printf "--probe-name=%s" . | quote }}
+            {{- end }}
+            {{- end }}
             {{- range $flag, $value := dict "api-server" .Values.apiServer "dns-service" .Values.dnsService "group-by" .Values.groupBy "allow-nameserver" (join "," .Values.allowNameservers) }}
             {{- if $value }}
             - {{ printf "--%s=%s" $flag $value | quote }}
@@ -54,6 +61,9 @@ spec:
               valueFrom:
                 fieldRef:
                   fieldPath: spec.nodeName
+            # An image from before probes would refuse this as a flag, but ignores it as a variable.
+            - name: WHYDNS_PROBER
+              value: {{ .Release.Namespace }}/{{ $name }}-prober
           ports:
             - name: metrics
               containerPort: {{ .Values.metrics.port }}

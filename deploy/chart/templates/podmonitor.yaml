@@ -3,8 +3,8 @@ apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor
 metadata:
   {{- include "whydns.metadata" (list . "" .Release.Namespace) | nindent 2 }}
-    {{- with .Values.podMonitor.labels }}
-    {{- toYaml . | nindent 4 }}
+    {{- with include "whydns.monitoringLabels" (list . .Values.podMonitor.labels) }}
+    {{- . | nindent 4 }}
     {{- end }}
 spec:
   selector:

@@ -1,28 +1,42 @@
+{{- $name := include "whydns.name" . -}}
+{{- range list "-reader" "-prober" }}
 # It has no permissions. Agents serve whoever can get a token for it.
 apiVersion: v1
 kind: ServiceAccount
 metadata:
-  {{- include "whydns.metadata" (list . "-reader" .Release.Namespace) | nindent 2 }}
+  {{- include "whydns.metadata" (list $ . $.Release.Namespace) | nindent 2 }}
 automountServiceAccountToken: false
 ---
+{{- end }}
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata:
   {{- include "whydns.metadata" (list . "-user" .Release.Namespace) | nindent 2 }}
 rules:
   - apiGroups: [""]
-    resources: [pods]
+    resources: [pods, events]
     verbs: [list]
   - apiGroups: [""]
     resources: [pods/portforward]
     verbs: [get, create]
   - apiGroups: [""]
     resources: [serviceaccounts/token]
-    resourceNames: [{{ printf "%s-reader" .Release.Name | quote }}]
+    resourceNames: [{{ printf "%s-reader" $name | quote }}]
     verbs: [create]
 ---
-# To find agents, DNS pods, node groups and the node of a pod, to check the DNS Service, and to
-# compare a pod's failures with Services and NetworkPolicies.
+# To have agents send queries, with `resolve` and `probe`.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  {{- include "whydns.metadata" (list . "-probe-user" .Release.Namespace) | nindent 2 }}
+rules:
+  - apiGroups: [""]
+    resources: [serviceaccounts/token]
+    resourceNames: [{{ printf "%s-prober" $name | quote }}]
+    verbs: [create]
+---
+# To find agents and why any is missing, DNS pods, node groups and the node of a pod, to check the
+# DNS Service, and to compare a pod's failures with Services and NetworkPolicies.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
@@ -34,6 +48,9 @@ rules:
   - apiGroups: [""]
     resources: [services]
     verbs: [list]
+  - apiGroups: [apps]
+    resources: [daemonsets]
+    verbs: [list]
   - apiGroups: [discovery.k8s.io]
     resources: [endpointslices]
     verbs: [list]
@@ -43,18 +60,23 @@ rules:
   - apiGroups: [""]
     resources: [namespaces]
     verbs: [get]
-{{- if .Values.users }}
-{{- range $kind, $namespace := dict "ClusterRole" "" "Role" .Release.Namespace }}
+{{- $probers := .Values.probeUsers | default list }}
+{{- $readers := concat (.Values.users | default list) $probers | uniq }}
+{{- range list (list "ClusterRole" "-user" "" $readers) (list "Role" "-user" .Release.Namespace $readers) (list "Role" "-probe-user" .Release.Namespace $probers) }}
+{{- $kind := index . 0 }}
+{{- $suffix := index . 1 }}
+{{- $namespace := index . 2 }}
+{{- with $subjects := index . 3 }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: {{ $kind }}Binding
 metadata:
-  {{- include "whydns.metadata" (list $ "-user" $namespace) | nindent 2 }}
+  {{- include "whydns.metadata" (list $ $suffix $namespace) | nindent 2 }}
 roleRef:
   apiGroup: rbac.authorization.k8s.io
   kind: {{ $kind }}
-  name: {{ printf "%s-user" $.Release.Name | quote }}
+  name: {{ printf "%s%s" $name $suffix | quote }}
 subjects:
-  {{- toYaml $.Values.users | nindent 2 }}
+  {{- toYaml $subjects | nindent 2 }}
 {{- end }}
 {{- end }}

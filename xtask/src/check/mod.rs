@@ -4,8 +4,9 @@
 //! `--full`, and the lints and the unit tests are built while the cluster waits for its timeouts.
 
 pub mod fuzz;
+mod release;
 
-use std::{fs, thread, time::Instant};
+use std::{fs, process::Command, thread, time::Instant};
 
 use anyhow::{Context, Result, anyhow, ensure};
 
@@ -13,7 +14,7 @@ use self::fuzz::Fuzz;
 use crate::{
     cluster::runner::ClusterRun,
     lab::runner::{self, TestChoice},
-    package::{archive, chart},
+    package::{archive, chart, platform::Platform, release::Release},
     process::{Run, cargo, command, patient_cargo},
     root,
     setup::{Profile, ebpf, released, tools},
@@ -23,9 +24,9 @@ use crate::{
 /// The folder of the causes. A macro declares their modules, so `cargo fmt` does not find them.
 const CAUSES: &str = "agent/core/src/diagnose/causes";
 
-/// Runs the checks. `full` tests the release build, and adds the long scenarios, fuzzing, the tests
-/// against the released version, the newer kernel, the demos, the arm64 type check and an install
-/// from git.
+/// Runs the checks. `full` makes a release and tests its static binary. It also adds the long
+/// scenarios, fuzzing, the tests against the released version, the newer kernel, the demos and an
+/// install from git.
 pub fn run(full: bool) -> Result<()> {
     let started = Instant::now();
     let step = |name: &str, work: &dyn Fn() -> Result<()>| {
@@ -35,7 +36,11 @@ pub fn run(full: bool) -> Result<()> {
     step("formatting", &|| format(true))?;
     step("scripts", &|| {
         tools::apt(&[("shellcheck", "shellcheck"), ("g++", "g++")])?;
-        command("shellcheck .ci/run").current_dir(root()).run()
+        command("shellcheck .ci/run agent/src/client/ephemeral/receive.sh")
+            .current_dir(root())
+            .run()?;
+        let actionlint = tools::conda("actionlint", &["actionlint=1.7.12"])?.join("bin/actionlint");
+        Command::new(actionlint).arg(".github/workflows/release.yaml").current_dir(root()).run()
     })?;
     step("the chart and its manifest", &chart::check)?;
     step("the checked-in eBPF object", &ebpf::check_current)?;
@@ -43,12 +48,15 @@ pub fn run(full: bool) -> Result<()> {
     let profile = Profile::for_tests(full);
     step("build and tools", &|| in_parallel(|| profile.build_agent().map(drop), prepare))?;
     // This builds again only if the kernel programs have just come out differently.
-    let whydns = &profile.build_agent()?;
-    step("the release archive", &|| archive::check(&archive::build(whydns)?))?;
+    let mut whydns = profile.build_agent()?;
+    step("the archive", &|| archive::check(&archive::build(&whydns)?))?;
     if full {
+        step("the release", &|| release::check(&Release::default().run()?))?;
+        whydns = target().join("dist").join(Platform::native().binary());
         step("the released version", &released::build)?;
         step("the fuzzer's build", &Fuzz::build)?;
     }
+    let whydns = &whydns;
 
     // From here on steps are long, so one failure does not keep the others from running.
     let only = |full, patterns: &[&str]| TestChoice {
@@ -82,7 +90,6 @@ pub fn run(full: bool) -> Result<()> {
                 }),
                 step("the demo", &|| cargo("xtask demo").run()),
                 step("the cluster demo", &|| cargo("xtask demo --cluster").run()),
-                step("types for arm64", &check_arm64),
                 step("installing from git", &|| {
                     install_from_git(&only(false, &["incidents::one_blocked_backend_is_named/"]))
                 }),
@@ -151,17 +158,6 @@ fn unit_tests(full: bool) -> Result<()> {
         .for_each(|line| println!("        {line}"));
     println!("unit tests: {passed} passed");
     Ok(())
-}
-
-/// Checks that whydns's types are right on arm64 too.
-fn check_arm64() -> Result<()> {
-    tools::apt(&[("aarch64-linux-gnu-g++", "g++-aarch64-linux-gnu")])?;
-    let mut check = ebpf::cargo_with_library(
-        "check --locked --package whydns --target aarch64-unknown-linux-gnu -Z build-std",
-    )?;
-    // This uses a target folder of its own. In the usual one, build scripts would run again now,
-    // and once more for the next ordinary build.
-    check.arg("--target-dir").arg(target().join("arm64")).run()
 }
 
 /// Installs the last commit as a user would, and runs scenarios against that binary.

@@ -30,11 +30,14 @@ use crate::{
         sandbox::SCRATCH,
         wait_for, wait_until,
         whydns::{Trace, answer_of, assert_refused, binary, fits},
+        with_cleanup,
     },
     process::Run,
 };
 
 const FAMILY: Family = Family::V4;
+/// Where on the router a step may run an image registry. Otherwise nothing listens there.
+const REGISTRY: &str = "10.0.0.3:5000";
 
 /// A running cluster of two nodes.
 pub struct Cluster {
@@ -121,13 +124,32 @@ impl Cluster {
 
     /// Installs or upgrades to today's chart, and waits for both agents.
     pub fn install_whydns(&self, flags: &str) {
-        self.apply_chart(&crate::root().join("deploy/chart"), flags);
+        self.apply_todays_chart(flags);
         self.restart_agents();
+    }
+
+    fn apply_todays_chart(&self, flags: &str) {
+        self.apply_chart(&crate::root().join("deploy/chart"), flags);
+    }
+
+    /// Does `work` while the cluster has nothing of whydns's, not even its namespace.
+    fn without_whydns(&self, work: impl FnOnce()) {
+        let remove = || {
+            self.command("helm uninstall --namespace whydns --ignore-not-found whydns").must_read();
+            self.kubectl("delete namespace whydns --ignore-not-found");
+        };
+        remove();
+        with_cleanup(work, || {
+            remove();
+            self.apply_todays_chart("");
+            self.ready_pods("-n whydns", 2);
+        });
     }
 
     /// Installs or upgrades to the chart in this folder, without waiting for its agents.
     fn apply_chart(&self, chart: &Path, flags: &str) {
-        let users = "--set users[0].kind=User,users[0].name=on-call";
+        let users = "--set users[0].kind=User,users[0].name=on-call \
+                     --set probeUsers[0].kind=User,probeUsers[0].name=prober";
         let mut helm = self.command(&format!(
             "helm upgrade --install --namespace whydns --create-namespace {users} {flags} whydns"
         ));

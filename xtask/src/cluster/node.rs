@@ -4,7 +4,7 @@ use std::{fs, ops::Deref, path::PathBuf, sync::Mutex};
 
 use serde_json::json;
 
-use super::{FAMILY, cgroups, path, plane};
+use super::{FAMILY, REGISTRY, cgroups, path, plane};
 use crate::{
     lab::{host::Host, network::Node, sandbox, wait_until},
     process::find,
@@ -81,7 +81,8 @@ impl KubeNode {
         let config = format!(
             "version = 2\nstate = {:?}\ndisabled_plugins = ['io.containerd.internal.v1.opt']\n[grpc]\naddress = {socket:?}\n\
              [plugins.'io.containerd.grpc.v1.cri']\nsandbox_image = 'pause:dev'\nrestrict_oom_score_adj = true\ndisable_apparmor = true\n\
-             [plugins.'io.containerd.grpc.v1.cri'.cni]\nbin_dir = {plugins:?}\nconf_dir = {networks:?}\n",
+             [plugins.'io.containerd.grpc.v1.cri'.cni]\nbin_dir = {plugins:?}\nconf_dir = {networks:?}\n\
+             [plugins.'io.containerd.grpc.v1.cri'.registry.mirrors.'{REGISTRY}']\nendpoint = ['http://{REGISTRY}']\n",
             self.file("state"),
         );
         fs::write(self.file("toml"), config).unwrap();

@@ -10,8 +10,8 @@ use crate::lab::{host::Host, sandbox, wait_until};
 pub const SERVER: &str = "https://10.0.0.3:6443";
 /// Each user with its group. A user's token is simply its name, which is safe because nothing
 /// outside can reach the cluster.
-const USERS: [(&str, &str); 3] =
-    [("admin", "system:masters"), ("on-call", "staff"), ("stranger", "staff")];
+const USERS: [(&str, &str); 4] =
+    [("admin", "system:masters"), ("on-call", "staff"), ("prober", "staff"), ("stranger", "staff")];
 
 /// Returns the path of a kubeconfig whose token is `user`, and writes the file if need be.
 pub fn kubeconfig(user: &str) -> PathBuf {

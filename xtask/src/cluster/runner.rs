@@ -20,12 +20,12 @@ use crate::{
         runner::{TestChoice, TestResult, limit_time, xtask_as_root},
         sandbox::{self, SCRATCH},
     },
-    package,
+    package::{self, platform::Platform},
     process::Run,
     setup::{released, tools},
 };
 
-const TIME_LIMIT: Duration = Duration::from_secs(30 * 60);
+const TIME_LIMIT: Duration = Duration::from_secs(50 * 60);
 
 /// What to do with a cluster: run the selected steps, give the demo's tour, or open a shell.
 #[derive(clap::Args)]
@@ -54,8 +54,16 @@ impl ClusterRun {
     /// Installs the tools, builds the image, and has a root process do the run.
     pub fn start(&self, whydns: &Path) -> Result<()> {
         tools::for_cluster()?;
-        if steps::chosen(&self.selection).iter().any(|step| step.needs_released) {
+        let chosen = steps::chosen(&self.selection);
+        if chosen.iter().any(|step| step.needs_released) {
             released::build()?;
+        }
+        if chosen.iter().any(|step| step.needs_registry) {
+            tools::for_registry()?;
+            let folder = crate::target().join("dist");
+            // `test --full` has just built these, and is running one of them.
+            let mut missing = Platform::linux().filter(|it| !folder.join(it.binary()).exists());
+            missing.try_for_each(|platform| platform.build(&folder))?;
         }
         package::image::build(whydns)?;
         xtask_as_root(whydns)?.args(self.arguments()).run().ok().context("the cluster run failed")

@@ -19,12 +19,13 @@ use crate::{
 /// A name that every cluster has.
 pub const NAME: &str = "kubernetes.default.svc.cluster.local.";
 
-/// Returns the images that every node needs: the pause image for pod sandboxes, the lab's tools,
-/// the whydns image that is shipped, and the released one if that has been built. It builds the
-/// first two.
+/// Returns the images that every node needs: the pause image for pod sandboxes, busybox, the lab's
+/// tools, the whydns image that is shipped, and the released one if that has been built. It builds
+/// the first three.
 pub fn images() -> Vec<PathBuf> {
     let files = path("image");
     let pause = path("pause.tar");
+    let busybox = path("busybox.tar");
     let tools = path("tools.tar");
     let add = |program: &str| {
         let source = find(program).unwrap_or_else(|| panic!("no {program}"));
@@ -35,11 +36,30 @@ pub fn images() -> Vec<PathBuf> {
         symlink("busybox", files.join("bin").join(applet)).unwrap();
     }
     write_image(&files, "pause:dev", &["sleep", "1d"], &[], &pause).unwrap();
+    // This stands in for the stock busybox image, of which `--ephemeral` uses only these programs.
+    for applet in ["head", "chmod", "gzip"] {
+        symlink("busybox", files.join("bin").join(applet)).unwrap();
+    }
+    write_image(&files, "busybox:latest", &[], &["sh"], &busybox).unwrap();
     ["getent", "coredns"].into_iter().for_each(add);
     write_image(&files, "tools:dev", &[], &["sh"], &tools).unwrap();
-    let mut images = vec![pause, tools, std::env::var("LAB_IMAGE").unwrap().into()];
+    let mut images = vec![pause, busybox, tools, std::env::var("LAB_IMAGE").unwrap().into()];
+    images.extend(minimal_images());
     images.extend(Some(released_folder().join("image.tar")).filter(|image| image.exists()));
     images
+}
+
+/// Builds an image that has only a shell, and one with the least that `--ephemeral` needs.
+fn minimal_images() -> [PathBuf; 2] {
+    let files = path("minimal");
+    [("shell", &["sh"][..]), ("coreutils", &["head", "chmod"])].map(|(name, programs)| {
+        for program in programs {
+            install(&find(program).unwrap(), &files, &format!("bin/{program}")).unwrap();
+        }
+        let image = path(&format!("{name}.tar"));
+        write_image(&files, &format!("{name}:dev"), &[], &["sh"], &image).unwrap();
+        image
+    })
 }
 
 /// Makes a Kubernetes object by adding a type and a name to `rest`.

@@ -10,7 +10,7 @@ use crate::{
     cluster::runner::ClusterRun,
     lab::{Lab, network::Family, runner::xtask_as_root, sandbox},
     process::Run,
-    setup::tools,
+    setup::{Profile, tools},
 };
 
 /// The options of the demo.
@@ -27,12 +27,18 @@ pub struct Demo {
 impl Demo {
     /// Builds whydns, installs the tools, and has a root process run the demo.
     pub fn start(&self) -> Result<()> {
-        let whydns = crate::setup::Profile::Release.build_agent()?;
+        eprintln!(
+            "The demo first builds whydns and installs what it lacks, which takes a few minutes once."
+        );
+        let whydns = std::thread::scope(|scope| {
+            let tools = scope.spawn(tools::for_demo);
+            let whydns = Profile::Sketch.build_agent();
+            tools.join().unwrap().and(whydns)
+        })?;
         if self.cluster {
             return ClusterRun { demo: true, shell: self.shell, selection: Default::default() }
                 .start(&whydns);
         }
-        tools::for_demo()?;
         xtask_as_root(&whydns)?
             .arg("run-demo")
             .args(self.shell.then_some("--shell"))

@@ -1,9 +1,14 @@
-//! Checks the Helm chart, and generates the plain manifest from it.
+//! Checks and packages the Helm chart, and generates the plain manifest from it.
 
-use std::fs;
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    process::Command,
+};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 
+use super::{VERSION, report};
 use crate::{
     process::{Run, command},
     root,
@@ -11,19 +16,52 @@ use crate::{
 };
 
 const MANIFEST: &str = "deploy/whydns.yaml";
+const SOURCE: &str = "deploy/chart";
 
-/// Makes a helm command whose last argument is the chart.
-fn helm(arguments: &str) -> std::process::Command {
+/// Makes a helm command that runs at the top of the checkout.
+pub(super) fn helm(arguments: &str) -> Command {
     let mut helm = command(&format!("helm {arguments}"));
-    helm.arg(root().join("deploy/chart")).env("PATH", tools::path());
+    helm.current_dir(root()).env("PATH", tools::path());
     helm
 }
 
-fn render_manifest() -> Result<String> {
+/// The objects of `chart` with its default values, after a namespace that admits them.
+fn render(chart: &Path) -> Result<String> {
     tools::for_chart()?;
     let namespace = "apiVersion: v1\nkind: Namespace\nmetadata:\n  name: whydns\n  labels:\n    pod-security.kubernetes.io/enforce: privileged\n";
-    let rendered = helm("template --namespace whydns whydns").read()?;
-    Ok(format!("# Generated from deploy/chart by `cargo xtask manifest`.\n{namespace}{rendered}"))
+    let rendered = helm("template --namespace whydns whydns").arg(chart).read()?;
+    Ok(format!("{namespace}{rendered}"))
+}
+
+fn render_manifest() -> Result<String> {
+    Ok(format!(
+        "# Generated from {SOURCE} by `cargo xtask manifest`.\n{}",
+        render(SOURCE.as_ref())?
+    ))
+}
+
+/// Writes into `folder` the plain manifest of a packaged `chart`.
+pub fn write_manifest_of(chart: &Path, folder: &Path) -> Result<PathBuf> {
+    let path = folder.join("whydns.yaml");
+    fs::write(&path, render(chart)?)?;
+    report(path)
+}
+
+/// Packages the chart into `folder`, with this version of the image in `repository` as its default.
+pub fn package(repository: &str, folder: &Path) -> Result<PathBuf> {
+    tools::for_chart()?;
+    let copy = tempfile::tempdir()?;
+    command("cp --recursive").arg(root().join(SOURCE)).arg(copy.path()).run()?;
+    let chart = copy.path().join("chart");
+    let values = fs::read_to_string(chart.join("values.yaml"))?;
+    let (_, rest) =
+        values.split_once("  tag: dev\n").context("the values do not begin with the image")?;
+    let image = format!("image:\n  repository: {repository:?}\n  tag: {VERSION:?}\n");
+    fs::write(chart.join("values.yaml"), image + rest)?;
+    let mut package =
+        helm(&format!("package --version {VERSION} --app-version {VERSION} --destination"));
+    package.arg(folder.canonicalize()?).arg(chart).read()?;
+    report(folder.join(format!("whydns-{VERSION}.tgz")))
 }
 
 pub fn write_manifest() -> Result<()> {
@@ -36,14 +74,21 @@ pub fn check() -> Result<()> {
         fs::read_to_string(root().join(MANIFEST))? == render_manifest()?,
         "{MANIFEST} differs from the chart: run `cargo xtask manifest`"
     );
-    let options = "--set podMonitor.enabled=true,alerts.enabled=true,alerts.docsURL=https://docs.example,dashboard.enabled=true";
-    helm(&format!("lint --strict {options} --set users[0].kind=Group,users[0].name=on-call"))
-        .run()?;
-    let rendered = helm(&format!("template {options} whydns")).read()?;
+    let options = "--set podMonitor.enabled=true,alerts.enabled=true,alerts.docsURL=https://docs.example,dashboard.enabled=true \
+                   --set prometheusRelease=stack,probe.enabled=true,nameOverride=dns,podLabels.team=net";
+    helm(&format!(
+        "lint --strict {options} --set users[0].kind=Group,users[0].name=on-call {SOURCE}"
+    ))
+    .run()?;
+    let rendered = helm(&format!("template {options} lab {SOURCE}")).read()?;
     for text in [
         "honorLabels: true",
         "runbook_url: https://docs.example/findings.md#path_blocked",
         "grafana_dashboard",
+        "release: stack",
+        "name: \"lab-dns-probe\"",
+        "--reader=default/lab-dns-reader",
+        "team: net",
         "\"schemaVersion\"",
     ] {
         ensure!(rendered.contains(text), "with its options on, the chart lacks {text}");

@@ -1,23 +1,28 @@
-//! Makes what is shipped: the image, the release archive and the chart.
+//! Makes what is shipped: the binaries, the image, the archives and the chart.
 
 pub mod archive;
 pub mod chart;
 pub mod image;
+mod krew;
+pub mod platform;
+pub mod release;
 
 use std::{
     collections::BTreeSet,
     fs,
+    os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
 };
 
 use anyhow::{Context, Result};
+use sha2::{Digest, Sha256};
 
 use crate::{
     process::{Run, command},
-    target,
+    root, target,
 };
 
-const LICENCES: [&str; 2] = ["LICENSE-MIT", "LICENSE-APACHE"];
+pub const VERSION: &str = env!("CARGO_PKG_VERSION");
 
 fn dist_folder() -> Result<PathBuf> {
     let folder = target().join("dist");
@@ -40,6 +45,30 @@ fn copy(from: &Path, root: &Path, to: &str) -> Result<()> {
     let to = root.join(to.trim_start_matches('/'));
     fs::create_dir_all(to.parent().context("no folder")?)?;
     fs::copy(from, to).with_context(|| format!("cannot copy {}", from.display())).map(drop)
+}
+
+/// Copies whydns's licences, and the notices of the C libraries that it comes with, to the folder `to`
+/// below `top`.
+fn copy_notices(top: &Path, to: &str) -> Result<()> {
+    for licence in ["LICENSE-MIT", "LICENSE-APACHE"] {
+        copy(&root().join(licence), top, &format!("{to}/{licence}"))?;
+    }
+    for library in ["libc6", "libgcc-s1"] {
+        let notice = Path::new("/usr/share/doc").join(library).join("copyright");
+        if notice.exists() {
+            copy(&notice, top, &format!("{to}/COPYRIGHT-{library}"))?;
+        }
+    }
+    Ok(())
+}
+
+fn write_program(path: &Path, bytes: &[u8]) -> Result<()> {
+    fs::write(path, bytes)?;
+    Ok(fs::set_permissions(path, fs::Permissions::from_mode(0o755))?)
+}
+
+fn sha256(bytes: &[u8]) -> String {
+    format!("{:x}", Sha256::digest(bytes))
 }
 
 /// Packs `folder` under the name `prefix`. The bytes are the same whenever and by whomever it is

@@ -16,6 +16,8 @@ use crate::{
 /// A way to compile whydns.
 #[derive(Clone, Copy)]
 pub enum Profile {
+    /// None of whydns is optimised, so it builds soonest. That is fast enough for a demo.
+    Sketch,
     /// Only the code that handles packets is optimised, so it builds in half the time. Its
     /// assertions and overflow checks are on.
     Quick,
@@ -39,6 +41,12 @@ impl Profile {
     pub fn build_agent(self) -> Result<PathBuf> {
         // The quick build shares its dependencies with `cargo test` and with xtask itself.
         let (arguments, binary) = match self {
+            Self::Sketch => (
+                "--config profile.dev.package.whydns-core.opt-level=0 --config profile.dev.package.whydns-core.debug=false \
+                 --config profile.dev.package.whydns.debug=false --config profile.dev.package.whydns.strip=true \
+                 --config profile.dev.package.whydns.incremental=false",
+                "debug/whydns",
+            ),
             Self::Quick => (
                 "--config profile.dev.package.whydns.opt-level=1 --config profile.dev.package.whydns.debug=false --config profile.dev.package.whydns.strip=true",
                 "debug/whydns",

@@ -80,6 +80,20 @@ fn prometheus() -> Result<()> {
     .map(drop)
 }
 
+/// Returns a folder with the files of a Debian package, which is not installed.
+pub fn unpacked(package: &str) -> Result<PathBuf> {
+    install_once(package, package, "from its package", |prefix| {
+        apt_update();
+        unpack(package, prefix)
+    })
+}
+
+/// Installs a registry, without starting its service, and the program that pushes to it.
+pub fn for_registry() -> Result<()> {
+    apt(&[("skopeo", "skopeo")])?;
+    unpacked("docker-registry").map(drop)
+}
+
 /// Downloads a Debian package and unpacks it as `folder`, which is in the cache.
 pub fn unpack(package: &str, folder: &Path) -> Result<()> {
     fs::create_dir_all(cache())?;

@@ -12,7 +12,10 @@ use super::{
     sighting::{DropCause, KernelDrop, Point, ProcessName, Sighting},
 };
 use crate::{
-    facts::{Facts, PodId, UplinkId},
+    facts::{
+        Facts, PodId, UplinkId,
+        probes::{Errand, ProbeSocket},
+    },
     time::{Periods, Time},
     wire::{
         dns::{Message, Question, ReplyStatus},
@@ -320,6 +323,20 @@ impl Journey {
             deliveries: 0,
             span: Span::default(),
         }
+    }
+
+    /// Why whydns sent the query, if it did.
+    #[inline]
+    pub fn errand(&self, facts: &Facts) -> Option<Errand> {
+        let pod = match self.origin {
+            _ if facts.probes.is_empty() => return None,
+            Origin::Pod(pod) => Some(pod),
+            Origin::Node => None,
+            _ => return None,
+        };
+        let Route { from, to: server } = self.asked;
+        let socket = ProbeSocket { pod, transport: self.transport, port: from.port, server };
+        facts.probes.errand(socket, self.sent)
     }
 
     /// Where the query went after Service translation, if it got that far.

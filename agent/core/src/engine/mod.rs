@@ -22,7 +22,7 @@ use crate::{
         judge,
         lookups::{Lookup, Lookups, OVERDUE},
     },
-    facts::{Facts, PodId},
+    facts::{Facts, PodId, probes::Errand},
     time::Time,
     wire::dns::ReplyStatus,
 };
@@ -43,6 +43,9 @@ pub trait Sink {
     fn lookup(&mut self, _lookup: &Lookup<'_>, _facts: &Facts) {}
     /// Takes a reply that came at `time`, after its query's verdict.
     fn late_reply(&mut self, journey: &Journey, time: Time, status: ReplyStatus, facts: &Facts);
+    /// Takes the verdict, given at `now`, of a query or a handshake that whydns itself sent. Such a
+    /// one goes nowhere else, and is part of no lookup.
+    fn probe(&mut self, _judged: &Judged<'_>, _errand: Errand, _now: Time, _facts: &Facts) {}
     /// Takes a finding that has opened, changed or resolved.
     fn finding(&mut self, update: &Update, change: Change, facts: &Facts);
 }
@@ -123,7 +126,9 @@ impl Engine {
         let now = *now;
         for (handle, time, status) in self.late.drain(..) {
             if let Some(journey) = correlator.journey(handle) {
-                findings.late(journey, status, time, facts);
+                if is_evidence(journey, facts) {
+                    findings.late(journey, status, time, facts);
+                }
                 sink.late_reply(journey, time, status, facts);
                 correlator.forget(handle);
             }
@@ -133,10 +138,15 @@ impl Engine {
                 || (ending == Ending::TimedOut && journey.reply.is_some());
             conclude(journey, ending, now, facts, findings, lookups, sink)
         });
-        correlator.overdue(now.before(OVERDUE), facts, |journey| lookups.overdue(journey, facts));
+        correlator.overdue(now.before(OVERDUE), facts, |journey| {
+            if journey.errand(facts).is_none() {
+                lookups.overdue(journey, facts);
+            }
+        });
         lookups.advance(now, facts, |lookup| tell(lookup, now, facts, findings, sink));
         while let Some((_, handle)) = self.unusual.pop_front_if(|(due, _)| *due <= now) {
             if let Some(journey) = correlator.open_journey(handle)
+                && is_evidence(journey, facts)
                 && let Some(reason) = misdirection(journey, facts)
             {
                 findings.misdirected(journey, reason, now, facts);
@@ -219,16 +229,25 @@ fn conclude(
     lookups: &mut Lookups,
     sink: &mut impl Sink,
 ) {
-    if let Some(judged) = judge(journey, ending, now, facts) {
-        // The sink still hears of the query first, because findings wait for the next review.
+    let Some(judged) = judge(journey, ending, now, facts) else { return };
+    // The sink still hears of the query first, because findings wait for the next review.
+    if is_evidence(journey, facts) {
         findings.observe(&judged, now, facts);
-        lookups.observe(&judged, now);
-        if judged.is_handshake() {
-            sink.handshake(&judged, facts);
-        } else {
-            sink.query(&judged, facts);
-        }
     }
+    if let Some(errand) = journey.errand(facts) {
+        return sink.probe(&judged, errand, now, facts);
+    }
+    lookups.observe(&judged, now);
+    if judged.is_handshake() {
+        sink.handshake(&judged, facts);
+    } else {
+        sink.query(&judged, facts);
+    }
+}
+
+/// Whether a query bears on the node's findings. One that an operator asked for does not.
+fn is_evidence(journey: &Journey, facts: &Facts) -> bool {
+    journey.errand(facts).and_then(Errand::probe).is_none()
 }
 
 /// Hands a lookup that has ended to the rules and to the sink.

@@ -4,6 +4,7 @@
 use std::{collections::BTreeMap, net::IpAddr, sync::Arc, time::Duration};
 
 use foldhash::HashMap;
+use serde::{Deserialize, Serialize};
 
 use crate::time::{Spells, Time};
 
@@ -28,7 +29,7 @@ pub enum Contact {
 }
 
 /// A pod as the Kubernetes API describes it.
-#[derive(Clone, Debug, Default, Eq, PartialEq)]
+#[derive(Clone, Debug, Default, Deserialize, Eq, PartialEq, Serialize)]
 pub struct PodIdentity {
     pub uid: String,
     pub namespace: Arc<str>,
@@ -44,7 +45,7 @@ pub struct PodIdentity {
 }
 
 /// An endpoint of the DNS Service.
-#[derive(Clone, Debug, Default, Eq, PartialEq)]
+#[derive(Clone, Debug, Default, Deserialize, Eq, PartialEq, Serialize)]
 pub struct Backend {
     /// The name of the pod behind the endpoint.
     pub pod: Option<Arc<str>>,
@@ -57,7 +58,7 @@ pub struct Backend {
 }
 
 /// The DNS Service as the API describes it at one moment.
-#[derive(Clone, Debug, Default, Eq, PartialEq)]
+#[derive(Clone, Debug, Default, Deserialize, Eq, PartialEq, Serialize)]
 pub struct ServiceView {
     pub namespace: String,
     pub name: String,
@@ -72,6 +73,8 @@ pub struct DnsService {
     pub namespace: String,
     pub name: String,
     pub addresses: Vec<IpAddr>,
+    /// The ports on which its endpoints listen.
+    pub ports: Vec<u16>,
     pub backends: BTreeMap<IpAddr, Backend>,
     /// The endpoints that have left the Service, each with the time when it left.
     former: HashMap<IpAddr, (Time, Backend)>,
@@ -115,6 +118,7 @@ impl ClusterFacts {
         service.namespace = view.namespace;
         service.name = view.name;
         service.addresses = view.addresses;
+        service.ports = view.ports;
     }
 
     /// The endpoint at `ip` now.

@@ -5,6 +5,7 @@
 
 mod cluster;
 mod names;
+pub mod probes;
 pub mod resolv_conf;
 pub mod routing;
 
@@ -15,6 +16,7 @@ use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
 use self::{
+    probes::ProbeSockets,
     resolv_conf::{ResolvConf, SearchList},
     routing::RoutingTables,
 };
@@ -218,6 +220,7 @@ pub struct Facts {
     pub losses: Periods,
     /// When queries found no room in a table or in their pod's share of the ring, and went uncounted.
     pub shedding: Periods,
+    pub probes: ProbeSockets,
 }
 
 impl Facts {

@@ -133,12 +133,7 @@ impl History {
         if journey.origin == Origin::Unseen && journey.first_point.kernel_drop().is_some() {
             self.received.add(judged, journey.asked, facts);
         }
-        // Only a DNS pod has an agent beside it whose ledger this one can be compared with.
-        if let Some(route) =
-            outside_route(journey).filter(|_| is_to_cluster_dns(journey, backend, facts))
-        {
-            self.sent.add(judged, route, facts);
-        }
+        self.add_departure(judged, facts);
         if judged.is_handshake() {
             return;
         }
@@ -162,6 +157,26 @@ impl History {
         self.count(journey, pod, &hops, journey.latency(), facts);
     }
 
+    /// Notes only that a query has left the node. That is all that is kept of a probe's queries: the
+    /// backend's node counts them with the rest, so the two nodes' counts would otherwise differ.
+    #[inline]
+    pub fn add_departure(&mut self, judged: &Judged<'_>, facts: &Facts) {
+        let Judged { journey, backend, .. } = *judged;
+        // Only a DNS pod has an agent beside it whose ledger this one can be compared with.
+        if let Some(route) =
+            outside_route(journey).filter(|_| is_to_cluster_dns(journey, backend, facts))
+        {
+            self.sent.add(judged, route, facts);
+        }
+    }
+
+    /// Notes only that a query which had left the node was answered after all.
+    pub fn add_late_return(&mut self, journey: &Journey, facts: &Facts) {
+        if let Some(route) = outside_route(journey) {
+            self.sent.answered_late(journey, route, facts);
+        }
+    }
+
     pub fn add_lookup(&mut self, lookup: &Lookup<'_>, facts: &Facts) {
         self.missed.add(lookup, facts);
     }
@@ -173,9 +188,7 @@ impl History {
             self.served.add(journey.asked.to, journey.sent, latency);
             return self.received.answered_late(journey, journey.asked, facts);
         }
-        if let Some(route) = outside_route(journey) {
-            self.sent.answered_late(journey, route, facts);
-        }
+        self.add_late_return(journey, facts);
         let pod = borrow_owner(Asker::of(journey), facts);
         self.count(journey, pod, &Hops::default(), Some(latency), facts);
     }
@@ -258,6 +271,11 @@ impl History {
         }
         self.sent.expire(second);
         self.received.expire(second);
+    }
+
+    /// This node's claims about the queries that it has lost since `from`.
+    pub fn claims(&self, from: Time, now: Time, facts: &Facts) -> Vec<Claim> {
+        self.sent.claims(facts.calendar.second(from), now, facts, |_| true)
     }
 
     /// What this node saw of the queries that another node claims to have sent to it.

@@ -7,9 +7,9 @@ use serde::{Deserialize, Serialize};
 
 use super::{Claim, History, Latencies, MissedName, PodName, SPAN, THE_NODE, name_of, pods_of};
 use crate::{
-    diagnose::{BlindSpot, Kind, ReportedFinding},
+    diagnose::{BlindSpot, Findings, Kind, ReportedFinding},
     engine::Engine,
-    facts::{BackendRef, Facts, PodFacts},
+    facts::{BackendRef, Facts, Inside, PodFacts},
     record::Query,
     time::Time,
     versions::{ExtraFields, Word},
@@ -53,7 +53,10 @@ impl ResolvConfReport {
     fn of(pod: &PodName, facts: &Facts) -> Option<Self> {
         let is_it = |it: &&PodFacts| it.identity.as_deref().map(name_of).as_ref() == Some(pod);
         let newest = facts.pods.values().filter(is_it).max_by_key(|it| it.inspected)?;
-        let inside = newest.inside.as_ref()?;
+        Self::inside(newest.inside.as_ref()?, facts)
+    }
+
+    pub fn inside(inside: &Inside, facts: &Facts) -> Option<Self> {
         let file = inside.resolv_conf.as_ref()?;
         Some(Self {
             nameservers: file.nameservers.clone(),
@@ -166,7 +169,17 @@ pub struct NodeReport {
 
 impl History {
     pub fn report(&self, request: &ReportRequest, now: Time, engine: &Engine) -> NodeReport {
-        let facts = &engine.facts;
+        self.report_of(request, now, &engine.findings, &engine.facts)
+    }
+
+    /// The report of the queries in this history, for which `findings` are open.
+    pub fn report_of(
+        &self,
+        request: &ReportRequest,
+        now: Time,
+        findings: &Findings,
+        facts: &Facts,
+    ) -> NodeReport {
         let pod = &if request.host_network { Some(THE_NODE.clone()) } else { request.pod.clone() };
         let from = now.before(request.since.min(SPAN)).max(self.started);
         let mut paths = BTreeMap::new();
@@ -216,8 +229,8 @@ impl History {
         NodeReport {
             now: facts.calendar.date(now),
             covers_from,
-            findings: self.findings_since(from, pod.as_ref(), engine),
-            blind_spots: engine.findings.blind_spots(),
+            findings: self.findings_since(from, pod.as_ref(), findings, facts),
+            blind_spots: findings.blind_spots(),
             paths: paths.collect(),
             served: served.collect(),
             claims,
@@ -234,11 +247,11 @@ impl History {
         &self,
         from: Time,
         pod: Option<&PodName>,
-        engine: &Engine,
+        findings: &Findings,
+        facts: &Facts,
     ) -> Vec<ReportedFinding> {
         let is_wanted = |pods: &[PodName]| pod.is_none_or(|pod| pods.contains(pod));
-        let open =
-            engine.findings.open().filter(|update| is_wanted(&pods_of(update, &engine.facts)));
+        let open = findings.open().filter(|update| is_wanted(&pods_of(update, facts)));
         let resolved = self.resolved.iter().filter(|past| {
             past.time >= from
                 && past.finding.cause.kind() != Kind::BlindSpot

@@ -3,12 +3,13 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use super::build::{self, endpoint};
-use crate::history::History;
 use crate::{
     correlate::{DropCause, Journey, KernelDrop, Point, Sighting},
     diagnose::{Change, Finding, FindingState, Judged, Lookup, Severity, Update},
     engine::{Engine, Sink},
-    facts::{Facts, NodeFacts, PodFacts, PodId, Settings, Uplink, UplinkId},
+    facts::{Facts, NodeFacts, PodFacts, PodId, Settings, Uplink, UplinkId, probes::Errand},
+    history::History,
+    probe::Inquest,
     record::{LookupRecord, Query},
     time::Time,
     wire::{
@@ -90,6 +91,8 @@ pub struct Heard {
     pub findings: Vec<Finding>,
     /// An agent's memory, for tests that ask for its report.
     pub history: Option<History>,
+    /// The diagnosis of a probe, for tests that send one.
+    pub inquest: Option<Inquest>,
 }
 
 impl Sink for Heard {
@@ -98,6 +101,11 @@ impl Sink for Heard {
         if let Some(history) = &mut self.history {
             history.add(judged, facts);
         }
+    }
+
+    fn probe(&mut self, judged: &Judged<'_>, errand: Errand, now: Time, facts: &Facts) {
+        self.inquest.iter_mut().for_each(|inquest| inquest.add(judged, errand, now, facts));
+        self.history.iter_mut().for_each(|history| history.add_departure(judged, facts));
     }
 
     fn lookup(&mut self, lookup: &Lookup<'_>, facts: &Facts) {
@@ -192,6 +200,9 @@ impl Rig {
                 history.expire(self.now, &self.engine.facts);
             }
             self.engine.advance(self.now, &mut self.heard);
+            if let Some(inquest) = &mut self.heard.inquest {
+                inquest.advance(self.now, &self.engine.facts);
+            }
         }
     }
 

@@ -113,6 +113,12 @@ impl Name {
         Self(name)
     }
 
+    /// This name under a search domain, unless that would be too long.
+    pub fn under(&self, suffix: &Self) -> Option<Self> {
+        let joined = [&self.0[..self.0.len() - 1], &suffix.0].concat();
+        (joined.len() <= MAX_NAME_LEN).then(|| Self::from_wire(&joined))
+    }
+
     /// What follows a stem. That is the root if the stem is the whole name.
     pub fn after(&self, stem: usize) -> Self {
         Self(SmallVec::from_slice(&self.0[stem..]))

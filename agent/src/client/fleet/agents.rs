@@ -8,11 +8,12 @@ use kube::{Api, ResourceExt, api::ListParams};
 use serde::de::DeserializeOwned;
 use tokio::time::{Instant, timeout_at};
 
-use super::{Fleet, NodeGroups, dns_pods, dns_service};
+use super::{Fleet, NodeGroups, dns_pods, dns_service, missing};
 use crate::{
-    client::remote::{AgentPod, ApiServer, ask},
+    client::remote::{AgentPod, ApiServer, SENDING_PATIENCE, ask},
     protocol::{
-        answers::{DnsPod, ServiceCheck, SilentNode},
+        answers::{DnsPod, MissingAgents, ServiceCheck, SilentNode},
+        api,
         kubernetes::{group_of, why_unsupported},
     },
 };
@@ -28,6 +29,8 @@ pub struct LiveFleet<'a> {
     agents: BTreeMap<String, AgentPod>,
     /// A token that all of them accept.
     token: String,
+    /// The same for sending queries, once that has been asked for.
+    token_to_send: String,
 }
 
 impl<'a> LiveFleet<'a> {
@@ -62,7 +65,24 @@ impl<'a> LiveFleet<'a> {
             None => String::new(),
         };
         let agents = agents.into_iter().map(|agent| (agent.node.clone(), agent)).collect();
-        Ok(Self { cluster, nodes, unsupported, agents, token })
+        Ok(Self { cluster, nodes, unsupported, agents, token, token_to_send: String::new() })
+    }
+
+    /// Gets the permission to have the agents send queries.
+    pub async fn for_sending(mut self) -> Result<Self> {
+        let is_able = |agent: &&AgentPod| agent.trouble.is_none() && agent.can_send_queries();
+        if let Some(agent) = self.agents.values().find(is_able) {
+            self.token_to_send = self.cluster.token_to_send(agent).await?;
+        }
+        Ok(self)
+    }
+
+    fn running_agent(&self, node: &str) -> Result<&AgentPod> {
+        let agent = self.agents.get(node).context("it has no agent")?;
+        if let Some(trouble) = &agent.trouble {
+            bail!("its agent is not running ({trouble})");
+        }
+        Ok(agent)
     }
 }
 
@@ -80,13 +100,17 @@ impl Fleet for LiveFleet<'_> {
         if let Some(unsupported) = self.unsupported.iter().find(|it| it.node == node) {
             bail!("{}", unsupported.reason);
         }
-        let agent = self.agents.get(node).context("it has no agent")?;
-        if let Some(trouble) = &agent.trouble {
-            bail!("its agent is not running ({trouble})");
-        }
-        ensure!(Instant::now() < deadline, "there was no time left to ask it; try --prometheus");
-        let deadline = deadline.min(Instant::now() + PER_AGENT);
-        let answer = timeout_at(deadline, agent.get(self.cluster, &self.token, url)).await;
+        let agent =
+            self.running_agent(node).inspect_err(|_| self.cluster.lacked_an_agent.set(true))?;
+        let (token, patience, remedy) = if api::sends_queries(url) {
+            ensure!(agent.can_send_queries(), "its agent cannot send queries: upgrade the chart");
+            (&self.token_to_send, SENDING_PATIENCE, "--node")
+        } else {
+            (&self.token, PER_AGENT, "--prometheus")
+        };
+        ensure!(Instant::now() < deadline, "there was no time left to ask it; try {remedy}");
+        let deadline = deadline.min(Instant::now() + patience);
+        let answer = timeout_at(deadline, agent.get(self.cluster, token, url)).await;
         answer.map_err(|_| anyhow!("its agent did not answer in time"))?
     }
 
@@ -101,5 +125,15 @@ impl Fleet for LiveFleet<'_> {
     async fn dns_service(&self) -> ServiceCheck {
         let named = self.agents.values().find_map(|agent| agent.dns_service.as_ref());
         dns_service::check(self.cluster, named).await
+    }
+
+    async fn missing_agents(&self) -> Vec<MissingAgents> {
+        let without = self.nodes.keys().filter(|node| self.running_agent(node).is_err());
+        let without: Vec<_> = without.cloned().collect();
+        // A temporary agent that did not start has already said why.
+        if without.is_empty() || self.cluster.temporary.get().is_some() {
+            return Vec::new();
+        }
+        missing::explain(self.cluster, without).await
     }
 }

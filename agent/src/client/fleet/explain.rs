@@ -1,10 +1,10 @@
 //! Gathers the answer of `explain`: one pod's failing names, its paths hop by hop, and the causes.
 
-use std::{cmp::Reverse, collections::BTreeSet, time::Duration};
+use std::{cmp::Reverse, time::Duration};
 
 use anyhow::Result;
 use whydns_core::{
-    diagnose::{Kind, ReportedFinding, causes::dropped_on_node::Dropper},
+    diagnose::{Kind, causes::dropped_on_node::Dropper},
     health::Health,
     history::{Arrivals, Claim, MissedName, PathCount, PodPath, ReportRequest, ResolvConfReport},
     record::Query,
@@ -15,7 +15,7 @@ use super::{
     corroborate::{corroborate, cross_check, include_backends},
     coverage,
     dns_pods::explain_outage,
-    link::link,
+    link::add_causes,
     merge::{Merged, merge},
     slowness,
     survey::Survey,
@@ -57,7 +57,19 @@ impl PodInquiry {
     ) -> Result<Self> {
         let pod = Some((namespace.into(), name.into()));
         let request = ReportRequest { since, pod, host_network };
-        let mut survey = Survey::take(fleet, vec![node.clone()], &request).await?;
+        let survey = Survey::take(fleet, vec![node.clone()], &request).await?;
+        Self::of_survey(fleet, survey, node, &request).await
+    }
+
+    /// Starts from a `survey` that has only the answer of `node` to `request`, which names a pod.
+    pub async fn of_survey(
+        fleet: &impl Fleet,
+        mut survey: Survey,
+        node: String,
+        request: &ReportRequest,
+    ) -> Result<Self> {
+        let ReportRequest { since, pod, host_network } = request.clone();
+        let (namespace, name) = pod.unwrap_or_default();
         // These four are about the pod's own node, so they come before any other node is asked.
         let coverage = coverage::of(&survey, 1, &[], since);
         let span = survey.span().unwrap_or(since);
@@ -144,30 +156,6 @@ impl PodInquiry {
             aws: self.cloud,
         }
     }
-}
-
-/// Adds those of the `others` that are the causes of the pod's `findings`. A resolver's trouble with
-/// its upstream is such a cause, although none of the pod's own queries is in it.
-fn add_causes<'a>(findings: &mut Vec<Merged>, others: impl Iterator<Item = &'a ReportedFinding>) {
-    let own: BTreeSet<_> =
-        findings.iter().flat_map(Merged::members).map(|it| it.record.id.clone()).collect();
-    let counterparts =
-        findings.iter().filter_map(|it| it.corroboration.as_ref()?.counterpart.as_ref());
-    let told: BTreeSet<_> =
-        counterparts.map(|it| it.record.id.clone()).chain(own.clone()).collect();
-    let own_titles: BTreeSet<_> =
-        findings.iter().map(|merged| merged.lead.record.title()).collect();
-    // Other clients' findings of the same title are the pod's fellow victims, and not its cause.
-    let may_be_cause = |it: &&ReportedFinding| {
-        let is_upstream = !it.ties().resolvers.is_empty();
-        !told.contains(&it.record.id) && (is_upstream || !own_titles.contains(&it.record.title()))
-    };
-    findings.extend(merge(others.filter(may_be_cause), &NodeGroups::new()));
-    link(findings);
-    let is_own = |merged: &Merged| own.contains(&merged.lead.record.id);
-    let causes: BTreeSet<_> =
-        findings.iter().filter(|it| is_own(it)).filter_map(|it| it.caused_by.clone()).collect();
-    findings.retain(|merged| is_own(merged) || causes.contains(&merged.lead.record.id));
 }
 
 fn count_of(path: &PodPath) -> PathCount {

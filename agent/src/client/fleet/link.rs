@@ -1,10 +1,13 @@
 //! Puts each symptom under its cause, which may be a finding of another node.
 
-use std::cmp::Reverse;
+use std::{cmp::Reverse, collections::BTreeSet};
 
-use whydns_core::diagnose::{FindingRecord, Ties, causes_of};
+use whydns_core::diagnose::{FindingRecord, ReportedFinding, Ties, causes_of};
 
-use super::merge::Merged;
+use super::{
+    NodeGroups,
+    merge::{Merged, merge},
+};
 
 /// Gives each symptom the ID of its cause, and sorts it behind that cause with the worst first.
 pub fn link(findings: &mut Vec<Merged>) {
@@ -64,4 +67,31 @@ fn named_by_its_nodes(at: usize, findings: &[Merged], records: &[FindingRecord])
     let can_stand_for_it = records[cause].severity() <= records[at].severity()
         && (records[cause].is_open() || !records[at].is_open());
     can_stand_for_it.then_some(cause)
+}
+
+/// Adds those of the `others` that are the causes of some clients' `findings`. A resolver's trouble with
+/// its upstream is such a cause, although none of their own queries is in it.
+pub fn add_causes<'a>(
+    findings: &mut Vec<Merged>,
+    others: impl Iterator<Item = &'a ReportedFinding>,
+) {
+    let own: BTreeSet<_> =
+        findings.iter().flat_map(Merged::members).map(|it| it.record.id.clone()).collect();
+    let counterparts =
+        findings.iter().filter_map(|it| it.corroboration.as_ref()?.counterpart.as_ref());
+    let told: BTreeSet<_> =
+        counterparts.map(|it| it.record.id.clone()).chain(own.clone()).collect();
+    let own_titles: BTreeSet<_> =
+        findings.iter().map(|merged| merged.lead.record.title()).collect();
+    // Other clients' findings of the same title are fellow victims, and not the cause.
+    let may_be_cause = |it: &&ReportedFinding| {
+        let is_upstream = !it.ties().resolvers.is_empty();
+        !told.contains(&it.record.id) && (is_upstream || !own_titles.contains(&it.record.title()))
+    };
+    findings.extend(merge(others.filter(may_be_cause), &NodeGroups::new()));
+    link(findings);
+    let is_own = |merged: &Merged| own.contains(&merged.lead.record.id);
+    let causes: BTreeSet<_> =
+        findings.iter().filter(|it| is_own(it)).filter_map(|it| it.caused_by.clone()).collect();
+    findings.retain(|merged| is_own(merged) || causes.contains(&merged.lead.record.id));
 }

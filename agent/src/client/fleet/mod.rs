@@ -13,7 +13,9 @@ mod dns_service;
 pub mod explain;
 mod link;
 pub mod merge;
+mod missing;
 pub mod paths;
+pub mod probe;
 pub mod prometheus;
 mod slowness;
 pub mod status;
@@ -27,7 +29,7 @@ use anyhow::Result;
 use serde::de::DeserializeOwned;
 use tokio::time::Instant;
 
-use crate::protocol::answers::{DnsPod, ServiceCheck, SilentNode};
+use crate::protocol::answers::{DnsPod, MissingAgents, ServiceCheck, SilentNode};
 
 pub use agents::LiveFleet;
 
@@ -48,4 +50,7 @@ pub trait Fleet {
     async fn dns_pods(&self) -> Result<Vec<DnsPod>>;
 
     async fn dns_service(&self) -> ServiceCheck;
+
+    /// Why some nodes have no running agent, if any has none.
+    async fn missing_agents(&self) -> Vec<MissingAgents>;
 }

@@ -4,10 +4,17 @@ use std::{collections::BTreeMap, time::Duration};
 
 use anyhow::Result;
 use hyper::Uri;
-use whydns_core::{facts::BackendRef, history::PathCount, versions::ExtraFields};
+use whydns_core::{
+    facts::BackendRef,
+    history::PathCount,
+    versions::{ExtraFields, Word},
+};
 
-use super::{Fleet, status};
-use crate::protocol::answers::{MatrixCell, PathMatrix, Percentiles};
+use super::{Fleet, NodeGroups, status};
+use crate::protocol::{
+    answers::{MatrixCell, PathMatrix, Percentiles},
+    probe::ServerRole,
+};
 
 /// The group of the nodes that have none.
 const UNGROUPED: &str = "(ungrouped)";
@@ -19,9 +26,18 @@ pub async fn gather(
     prometheus: Option<&Uri>,
 ) -> Result<PathMatrix> {
     let (status, counts) = status::gather_with_counts(fleet, since, prometheus).await?;
+    let counts = counts.into_iter().map(|(node, count)| (node, None, count));
+    Ok(PathMatrix { status, paths: cells(fleet.nodes(), counts) })
+}
+
+/// Adds up the nodes' counts for each group. Each comes with its node, and perhaps its server's role.
+pub(super) fn cells(
+    groups: &NodeGroups,
+    counts: impl Iterator<Item = (String, Option<Word<ServerRole>>, PathCount)>,
+) -> Vec<MatrixCell> {
     let mut sums = BTreeMap::new();
-    for (node, count) in counts {
-        let group = fleet.nodes().get(&node).cloned().flatten().unwrap_or(UNGROUPED.into());
+    for (node, role, count) in counts {
+        let group = groups.get(&node).cloned().flatten().unwrap_or(UNGROUPED.into());
         let backend = count.backend.as_ref().map(BackendRef::endpoint);
         let add = |sum: &mut PathCount| {
             sum.queries += count.queries;
@@ -30,11 +46,12 @@ pub async fn gather(
         };
         // Fields that this version does not know cannot be added up. The coverage has them.
         let first = || PathCount { extra: ExtraFields::default(), ..count.clone() };
-        sums.entry((backend, count.transport.clone(), group)).and_modify(add).or_insert_with(first);
+        let key = (backend, count.transport.clone(), role, group);
+        sums.entry(key).and_modify(add).or_insert_with(first);
     }
-    let cells = sums.into_iter().map(|((.., group), mut count)| {
+    let cells = sums.into_iter().map(|((.., role, group), mut count)| {
         let latencies = std::mem::take(&mut count.latencies);
-        MatrixCell { group, count, percentiles: Percentiles::of(&latencies), latencies }
+        MatrixCell { group, role, count, percentiles: Percentiles::of(&latencies), latencies }
     });
-    Ok(PathMatrix { status, paths: cells.collect() })
+    cells.collect()
 }

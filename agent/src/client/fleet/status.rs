@@ -47,8 +47,12 @@ pub(super) async fn gather_with_counts(
         unscraped = wanted.extract_if(.., |node| !scraped.contains(node)).collect();
         wanted.retain(|node| troubled.contains(node));
     }
-    let (survey, dns_pods, dns_service) =
-        tokio::join!(Survey::take(fleet, wanted, &request), fleet.dns_pods(), fleet.dns_service());
+    let (survey, dns_pods, dns_service, missing_agents) = tokio::join!(
+        Survey::take(fleet, wanted, &request),
+        fleet.dns_pods(),
+        fleet.dns_service(),
+        fleet.missing_agents()
+    );
     let mut survey = survey?;
     let dns_pods = dns_pods?;
     for node in unscraped {
@@ -73,7 +77,15 @@ pub(super) async fn gather_with_counts(
     let healthy = Health::judge(findings.iter().any(FleetFinding::is_open_fault), saw_everything);
     let healthy = healthy.given_queries(traffic.queries);
     let configuration = Vec::new();
-    let status =
-        Status { healthy, coverage, traffic, findings, dns_service, dns_pods, configuration };
+    let status = Status {
+        healthy,
+        coverage,
+        traffic,
+        findings,
+        dns_service,
+        dns_pods,
+        configuration,
+        missing_agents,
+    };
     Ok((status, counts))
 }

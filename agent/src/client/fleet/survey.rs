@@ -9,6 +9,7 @@ use std::{
 use anyhow::Result;
 use futures_util::{StreamExt, stream};
 use jiff::{SignedDuration, Timestamp};
+use serde::de::DeserializeOwned;
 use tokio::time::Instant;
 use whydns_core::{
     diagnose::{BlindSpot, ReportedFinding},
@@ -41,44 +42,64 @@ pub struct Survey {
     pub silent: Vec<SilentNode>,
 }
 
+/// One node's answer, between two readings of this machine's clock.
+pub struct Timed<T> {
+    pub node: String,
+    pub answer: T,
+    pub asked_at: Timestamp,
+    pub answered_at: Timestamp,
+}
+
+/// Asks each of `nodes` the same question, and returns the answers and the nodes that gave none.
+pub async fn ask_all<T: DeserializeOwned>(
+    fleet: &impl Fleet,
+    nodes: Vec<String>,
+    url: &str,
+    patience: Duration,
+) -> Result<(Vec<Timed<T>>, Vec<SilentNode>)> {
+    let deadline = Instant::now() + patience;
+    let total = nodes.len();
+    let ask = async |node: String| {
+        let asked_at = Timestamp::now();
+        let answer = fleet.get::<T>(&node, url, deadline).await;
+        Timed { node, answer, asked_at, answered_at: Timestamp::now() }
+    };
+    let mut results = stream::iter(nodes).map(ask).buffer_unordered(AT_ONCE);
+    let mut answers = Vec::new();
+    let mut silent = Vec::new();
+    let shows_progress = total > 10 && io::stderr().is_terminal();
+    while let Some(Timed { node, answer, asked_at, answered_at }) = results.next().await {
+        match answer {
+            Ok(answer) => answers.push(Timed { node, answer, asked_at, answered_at }),
+            // A missing permission would be the same for every node, so it ends the survey.
+            Err(error) if error.is::<Forbidden>() => return Err(error),
+            Err(error) => silent.push(SilentNode { node, reason: format!("{error:#}") }),
+        }
+        if shows_progress {
+            eprint!("asked {} of {total} nodes\r", answers.len() + silent.len());
+        }
+    }
+    if shows_progress {
+        eprint!("\x1b[K");
+    }
+    silent.sort_by(|a, b| a.node.cmp(&b.node));
+    Ok((answers, silent))
+}
+
 impl Survey {
     pub async fn take(
         fleet: &impl Fleet,
         nodes: Vec<String>,
         request: &ReportRequest,
     ) -> Result<Self> {
-        let url = &api::url(api::REPORT, request);
-        let deadline = Instant::now() + DEADLINE;
-        let total = nodes.len();
-        let ask = async |node: String| {
-            let asked_at = Timestamp::now();
-            let report = fleet.get::<NodeReport>(&node, url, deadline).await;
-            let reported = report.map(|report| Reported {
-                ahead_at_least: report.now.duration_since(Timestamp::now()),
-                ahead_at_most: report.now.duration_since(asked_at),
-                report,
-            });
-            (node, reported)
-        };
-        let mut answers = stream::iter(nodes).map(ask).buffer_unordered(AT_ONCE);
-        let mut survey = Self::default();
-        let shows_progress = total > 10 && io::stderr().is_terminal();
-        while let Some((node, answer)) = answers.next().await {
-            match answer {
-                Ok(reported) => _ = survey.reports.insert(node, reported),
-                // A missing permission would be the same for every node, so it ends the survey.
-                Err(error) if error.is::<Forbidden>() => return Err(error),
-                Err(error) => survey.silent.push(SilentNode { node, reason: format!("{error:#}") }),
-            }
-            if shows_progress {
-                eprint!("asked {} of {total} nodes\r", survey.reports.len() + survey.silent.len());
-            }
-        }
-        if shows_progress {
-            eprint!("\x1b[K");
-        }
-        survey.silent.sort_by(|a, b| a.node.cmp(&b.node));
-        Ok(survey)
+        let url = api::url(api::REPORT, request);
+        let (answers, silent) = ask_all::<NodeReport>(fleet, nodes, &url, DEADLINE).await?;
+        let reports = answers.into_iter().map(|Timed { node, answer, asked_at, answered_at }| {
+            let ahead_at_least = answer.now.duration_since(answered_at);
+            let ahead_at_most = answer.now.duration_since(asked_at);
+            (node, Reported { report: answer, ahead_at_least, ahead_at_most })
+        });
+        Ok(Self { reports: reports.collect(), silent })
     }
 
     pub fn has_asked(&self, node: &str) -> bool {

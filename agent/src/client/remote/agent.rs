@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, bail};
 use bytes::Bytes;
 use http_body_util::{BodyExt, Empty, Limited};
-use hyper::{Request, Response, StatusCode, body::Incoming, client::conn::http1};
+use hyper::{Method, Request, Response, StatusCode, body::Incoming, client::conn::http1};
 use hyper_util::rt::TokioIo;
 use k8s_openapi::api::core::v1::Pod;
 use kube::{Api, ResourceExt, api::Portforwarder};
@@ -16,6 +16,8 @@ use crate::protocol::{api, values::qualified};
 
 /// How long an agent may take. It must cover `check`, which can wait six seconds for a lookup.
 const PATIENCE: Duration = Duration::from_secs(20);
+/// The same for sending queries: a lookup may take 20 s, and each later test waits out its timeout.
+pub const SENDING_PATIENCE: Duration = Duration::from_secs(75);
 const MAX_ANSWER: usize = 16 << 20;
 
 #[derive(Clone, Debug)]
@@ -23,13 +25,29 @@ pub struct AgentPod {
     pub namespace: String,
     pub name: String,
     pub node: String,
-    /// The name of the ServiceAccount whose tokens it accepts.
-    pub reader: String,
-    port: u16,
+    pub admits: Admission,
+    pub port: u16,
     /// The namespace and the name of the DNS Service, if it was told which that is.
     pub dns_service: Option<(String, String)>,
     /// Why it cannot be asked, if it is not running.
     pub trouble: Option<String>,
+}
+
+/// Which tokens an agent accepts.
+#[derive(Clone, Debug)]
+pub enum Admission {
+    /// Those of these ServiceAccounts. A chart from before probes has no `prober`.
+    Accounts { reader: String, prober: Option<String> },
+    /// The one that this command gave it when it started it.
+    Secret(String),
+}
+
+/// The DNS Service that an agent with these `arguments` is told to use, if it is told of any.
+pub fn dns_service_in<'a>(
+    arguments: impl IntoIterator<Item = &'a String>,
+) -> Option<(String, String)> {
+    let named = arguments.into_iter().find_map(|it| it.strip_prefix("--dns-service="))?;
+    qualified(named).ok()
 }
 
 /// An open port-forward, which closes when this is dropped.
@@ -60,17 +78,23 @@ impl AgentPod {
                 }
             };
         let containers = pod.spec.iter().flat_map(|spec| &spec.containers);
-        let mut arguments = containers.flat_map(|container| container.args.iter().flatten());
-        let dns_service = arguments.find_map(|argument| argument.strip_prefix("--dns-service="));
+        let arguments = containers.flat_map(|container| container.args.iter().flatten());
         Some(Self {
-            dns_service: dns_service.and_then(|name| qualified(name).ok()),
+            dns_service: dns_service_in(arguments),
             namespace: pod.namespace()?,
             name: pod.name_any(),
             node: pod.spec.as_ref()?.node_name.clone()?,
-            reader: pod.annotations().get(api::READER_ANNOTATION)?.clone(),
+            admits: Admission::Accounts {
+                reader: pod.annotations().get(api::READER_ANNOTATION)?.clone(),
+                prober: pod.annotations().get(api::PROBER_ANNOTATION).cloned(),
+            },
             port: pod.annotations().get(api::PORT_ANNOTATION)?.parse().ok()?,
             trouble,
         })
+    }
+
+    pub fn can_send_queries(&self) -> bool {
+        !matches!(self.admits, Admission::Accounts { prober: None, .. })
     }
 
     /// Sends a request, and returns the response once the agent has accepted it.
@@ -85,16 +109,23 @@ impl AgentPod {
         let act = format!("port-forward to pods in {}", self.namespace);
         let mut tunnel = Tunnel(ask(&act, pods.portforward(&self.name, &[self.port])).await?);
         let stream = tunnel.0.take_stream(self.port).context("the port-forward has no stream")?;
+        let (method, patience) = if api::sends_queries(url) {
+            (Method::POST, SENDING_PATIENCE)
+        } else {
+            (Method::GET, PATIENCE)
+        };
         let exchange = async {
             let (mut sender, connection) = http1::handshake(TokioIo::new(stream)).await?;
             tokio::spawn(connection);
-            let request = Request::get(url)
+            let request = Request::builder()
+                .method(method)
+                .uri(url)
                 .header("host", "localhost")
                 .header(api::READS_HEADER, "true")
                 .header("authorization", format!("Bearer {token}"));
             anyhow::Ok(sender.send_request(request.body(Empty::<Bytes>::new())?).await?)
         };
-        let response = tokio::time::timeout(PATIENCE, exchange).await.ok().and_then(Result::ok);
+        let response = tokio::time::timeout(patience, exchange).await.ok().and_then(Result::ok);
         let response = response.with_context(|| {
             format!("the whydns agent on {node} does not answer on its port {}", self.port)
         })?;

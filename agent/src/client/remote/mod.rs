@@ -1,13 +1,18 @@
 //! Finds the agents with the operator's kubeconfig, and reaches them by port-forward.
 
 mod agent;
+mod locate;
 pub mod trace;
 
-use std::{path::PathBuf, time::Duration};
+use std::{
+    cell::{Cell, OnceCell},
+    path::PathBuf,
+    time::Duration,
+};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use k8s_openapi::api::{
-    authentication::v1::{TokenRequest, TokenRequestSpec},
+    authentication::v1::{SelfSubjectReview, TokenRequest, TokenRequestSpec},
     core::v1::{Node, Pod, ServiceAccount},
 };
 use kube::{
@@ -19,7 +24,7 @@ use whydns_core::phrases::{listed, quoted};
 
 use crate::protocol::{api, kubernetes, values::object_name};
 
-pub use agent::AgentPod;
+pub use agent::{Admission, AgentPod, SENDING_PATIENCE, dns_service_in};
 
 /// How long one request to the API server may take.
 const PATIENCE: Duration = Duration::from_secs(15);
@@ -72,7 +77,11 @@ impl std::error::Error for Forbidden {}
 /// A connection to the cluster's API server, with the operator's credentials.
 pub struct ApiServer {
     pub client: Client,
-    agent_namespace: Option<String>,
+    pub agent_namespace: Option<String>,
+    /// The agents that this command has started. If there are any, installed ones are not asked.
+    pub temporary: OnceCell<Vec<AgentPod>>,
+    /// Whether some node that was to be asked had no running agent.
+    pub lacked_an_agent: Cell<bool>,
 }
 
 /// Waits for a request, and explains its failure. `act` says what it does, such as "list nodes".
@@ -84,6 +93,19 @@ pub async fn ask<T>(act: &str, request: impl Future<Output = kube::Result<T>>) -
             _ => anyhow!(kubernetes::explain(&error, act)),
         },
     )
+}
+
+/// Fails unless `node` is one of the cluster's `names`, and then offers the likeliest of those.
+pub fn ensure_among(node: &str, names: impl IntoIterator<Item = String>) -> Result<()> {
+    let mut names = Vec::from_iter(names);
+    if names.iter().any(|name| name == node) {
+        return Ok(());
+    }
+    // The names that begin most like the one that was typed come first.
+    names.sort_by_key(|name| {
+        std::cmp::Reverse(name.bytes().zip(node.bytes()).take_while(|(a, b)| a == b).count())
+    });
+    bail!("the cluster has no node called {node}; it has {}", listed(names))
 }
 
 impl ApiServer {
@@ -111,11 +133,20 @@ impl ApiServer {
         config.connect_timeout = Some(PATIENCE / 2);
         let client = Client::try_from(config)
             .map_err(|error| anyhow!("cannot use the kubeconfig: {error}"))?;
-        Ok(Self { client, agent_namespace: options.agent_namespace.clone() })
+        Ok(Self {
+            client,
+            agent_namespace: options.agent_namespace.clone(),
+            temporary: OnceCell::new(),
+            lacked_an_agent: Cell::new(false),
+        })
     }
 
     /// The agents' pods, on one node or on all.
     pub async fn agents(&self, node: Option<&str>) -> Result<Vec<AgentPod>> {
+        if let Some(temporary) = self.temporary.get() {
+            let is_wanted = |agent: &&AgentPod| node.is_none_or(|node| agent.node == node);
+            return Ok(temporary.iter().filter(is_wanted).cloned().collect());
+        }
         let (pods, act) = match &self.agent_namespace {
             Some(namespace) => (
                 Api::<Pod>::namespaced(self.client.clone(), namespace),
@@ -148,6 +179,7 @@ impl ApiServer {
         agents.sort_by_key(|agent| agent.trouble.is_none());
         match agents.pop() {
             Some(AgentPod { trouble: Some(trouble), namespace, name, .. }) => {
+                self.lacked_an_agent.set(true);
                 bail!(
                     "the whydns agent on {node} is not running ({trouble}): see `kubectl -n {} describe pod {}`",
                     quoted(&namespace),
@@ -161,35 +193,48 @@ impl ApiServer {
                     Api::<Node>::all(self.client.clone()).list_metadata(&ListParams::default()),
                 )
                 .await?;
-                let mut names: Vec<_> = nodes.iter().map(ResourceExt::name_any).collect();
-                ensure!(
-                    !names.iter().any(|name| name == node),
+                ensure_among(node, nodes.iter().map(ResourceExt::name_any))?;
+                self.lacked_an_agent.set(true);
+                bail!(
                     "{node} has no whydns agent: install the chart, or check that its DaemonSet selects this node"
-                );
-                // The names that begin most like the one that was typed come first.
-                names.sort_by_key(|name| {
-                    std::cmp::Reverse(
-                        name.bytes().zip(node.bytes()).take_while(|(a, b)| a == b).count(),
-                    )
-                });
-                bail!("the cluster has no node called {node}; it has {}", listed(names))
+                )
             }
         }
     }
 
-    /// A pod, and the node that it runs on.
-    pub async fn locate(&self, namespace: &str, name: &str) -> Result<(Pod, String)> {
-        let pods = Api::<Pod>::namespaced(self.client.clone(), namespace);
-        let pod = ask(&format!("get pods in {namespace}"), pods.get_opt(name)).await?;
-        let pod = pod.with_context(|| format!("there is no pod {namespace}/{name}"))?;
-        let node = pod.spec.as_ref().and_then(|spec| spec.node_name.clone());
-        let node = node.with_context(|| format!("{namespace}/{name} is not on a node yet"))?;
-        Ok((pod, node))
+    /// The operator's user name, for the agents' logs. Kubernetes tells it from version 1.28.
+    pub async fn user_name(&self) -> String {
+        let reviews = Api::<SelfSubjectReview>::all(self.client.clone());
+        let parameters = PostParams::default();
+        let review = ask("ask who you are", reviews.create(&parameters, &Default::default())).await;
+        let name = review.ok().and_then(|review| review.status?.user_info?.username);
+        name.unwrap_or("unknown".into())
     }
 
-    /// Asks Kubernetes for a token that `agent` and the other agents of its release accept.
+    /// A token with which to read from `agent` and from the other agents of its release.
     pub async fn token(&self, agent: &AgentPod) -> Result<String> {
-        let accounts = Api::<ServiceAccount>::namespaced(self.client.clone(), &agent.namespace);
+        match &agent.admits {
+            Admission::Accounts { reader, .. } => self.token_of(&agent.namespace, reader).await,
+            Admission::Secret(secret) => Ok(secret.clone()),
+        }
+    }
+
+    /// The same, for having them send queries.
+    pub async fn token_to_send(&self, agent: &AgentPod) -> Result<String> {
+        let Admission::Accounts { prober: Some(prober), .. } = &agent.admits else {
+            return self.token(agent).await;
+        };
+        self.token_of(&agent.namespace, prober).await.map_err(|error| match error.downcast() {
+            Ok(Forbidden(act)) => anyhow!(
+                "you have no permission to {act}. Sending queries is a permission of its own: ask \
+                 to be added to the whydns chart's `probeUsers`"
+            ),
+            Err(error) => error,
+        })
+    }
+
+    async fn token_of(&self, namespace: &str, account: &str) -> Result<String> {
+        let accounts = Api::<ServiceAccount>::namespaced(self.client.clone(), namespace);
         let spec = TokenRequestSpec {
             audiences: vec![api::AUDIENCE.into()],
             expiration_seconds: Some(TOKEN_LIFE),
@@ -197,11 +242,9 @@ impl ApiServer {
         };
         let request = TokenRequest { spec, ..TokenRequest::default() };
         let parameters = PostParams::default();
-        let act =
-            format!("create a token for the ServiceAccount {}/{}", agent.namespace, agent.reader);
+        let act = format!("create a token for the ServiceAccount {namespace}/{account}");
         let granted: TokenRequest =
-            ask(&act, accounts.create_subresource("token", &agent.reader, &parameters, &request))
-                .await?;
+            ask(&act, accounts.create_subresource("token", account, &parameters, &request)).await?;
         Ok(granted.status.context("the API server gave no token")?.token)
     }
 }

@@ -42,9 +42,15 @@ impl Control {
     ) -> Result<T> {
         let (answer, answered) = oneshot::channel();
         // If capture has ended, the job is dropped and the wait below fails.
-        let _ = self.jobs.send(Box::new(move |capture| _ = answer.send(job(capture))));
-        self.bell.write(1)?;
+        self.tell(move |capture| _ = answer.send(job(capture)));
         answered.await.context("capture has stopped")
+    }
+
+    /// Has `job` run on the capture thread, without waiting for it.
+    pub fn tell(&self, job: impl FnOnce(&mut Capture) + Send + 'static) {
+        let _ = self.jobs.send(Box::new(job));
+        // This fails only if the counter is full, and then the bell is ringing already.
+        let _ = self.bell.write(1);
     }
 }
 

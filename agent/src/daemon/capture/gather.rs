@@ -1,7 +1,7 @@
 //! Brings the engine's facts up to date. They come from the API server, and from `/proc` when
 //! queries call for it.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use whydns_core::{
     facts::{Contact, Facts, PodId},
@@ -9,9 +9,9 @@ use whydns_core::{
 };
 
 use super::{Capture, interfaces::SETTLING, now, ring::Drained};
-use crate::daemon::{
-    cluster::View,
-    node::{pod, resolv, sysctl},
+use crate::{
+    daemon::node::{namespaces::Namespace, pod, resolv, sysctl},
+    protocol::view::View,
 };
 
 /// The least time between two reads of `/proc` for the same purpose.
@@ -57,6 +57,11 @@ impl Capture {
         self.inspect(|_| true);
         self.read_sysctls();
         self.refresh_blind_spots();
+    }
+
+    /// The network namespace of each pod for which one has been found.
+    pub fn pod_namespaces(&self) -> BTreeMap<PodId, Namespace> {
+        self.interfaces.pods().filter_map(|pod| Some((pod.id, pod.namespace.clone()?))).collect()
     }
 
     pub fn has_bridged_pods(&self) -> bool {

@@ -276,6 +276,7 @@ impl Capture {
     fn advance(&mut self, reached: Time) {
         let before = self.engine.now();
         self.engine.advance(reached.before(SLACK), &mut self.hub);
+        self.hub.advance(&self.engine);
         let shed = self.engine.take_shed();
         if shed > 0 {
             self.engine.facts.shedding.add(before, now());
@@ -337,6 +338,7 @@ impl Capture {
         // A pod is remembered for as long as a record or a late reply can still name it.
         let patience = facts.settings.timeout + LINGER;
         facts.pods.retain(|_, pod| pod.gone.is_none_or(|gone| time < gone + patience));
+        facts.probes.expire(time, patience);
         self.interfaces.audit(all, facts);
         self.counters.sample_conntrack(now, facts);
         self.counters.sample_allowances(time, facts);

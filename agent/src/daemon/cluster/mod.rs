@@ -1,5 +1,4 @@
-//! Connects the agent to Kubernetes. It keeps a view of the agent's own node, and posts Events for
-//! its findings.
+//! Connects the agent to Kubernetes, and posts Events for its findings.
 //!
 //! Nothing here can hold capture up. Capture starts without the API server, and keeps its last view
 //! while the server is away.
@@ -7,15 +6,11 @@
 #![forbid(unsafe_code)]
 
 pub mod events;
-mod objects;
-mod watch;
 
 use anyhow::{Context, Result};
 use kube::{Client, Config};
 
 use super::options::CaptureOptions;
-
-pub use watch::{View, follow};
 
 /// Makes a client with the pod's own credentials, or else the kubeconfig's. The client does not
 /// connect yet.

@@ -109,10 +109,16 @@ pub struct Metrics {
     /// Types and reply codes that have no name count as `None`.
     replies: HashMap<(Leg, Option<Qtype>, Option<Rcode>), u64>,
     latency: FewSeries<Leg, Latency>,
+    probes: FewSeries<Verdict, u64>,
     lost: [u64; 3],
 }
 
 impl Metrics {
+    /// Counts a query that whydns itself sent.
+    pub fn probe(&mut self, judged: &Judged<'_>) {
+        *self.probes.entry(judged.outcome.verdict()) += 1;
+    }
+
     pub fn query(&mut self, judged: &Judged<'_>, facts: &Facts) {
         let Judged { journey, leg, outcome, .. } = *judged;
         self.count_for(Asker::of(journey), journey.sent, facts, |counts| {

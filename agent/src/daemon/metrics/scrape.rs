@@ -192,6 +192,12 @@ impl Collector for Scrape {
                 })
             }),
         )?;
+        family(
+            encoder,
+            ("probe_queries", "The queries that whydns itself sent, by how they ended.", Counter),
+            ["verdict"],
+            counts.probes.iter().map(|(verdict, count)| ([verdict.to_string()], *count)),
+        )?;
         histograms(
             encoder,
             ("query_duration_seconds", "Time from a query to its reply.", &BUCKETS),

@@ -38,11 +38,19 @@ pub fn own() -> io::Result<u32> {
     Ok(fs::metadata("/proc/self/ns/net")?.ino() as u32)
 }
 
+fn entries(folder: &str) -> impl Iterator<Item = fs::DirEntry> {
+    fs::read_dir(folder).into_iter().flatten().flatten()
+}
+
+/// Lists the ID of every visible process, from the lowest to the highest.
+pub fn all_processes() -> impl Iterator<Item = u32> {
+    entries("/proc").filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+}
+
 /// Finds every namespace that has a visible process or is mounted in a usual place, by its inode.
 pub fn scan() -> BTreeMap<u32, Namespace> {
-    let entries = |folder| fs::read_dir(folder).into_iter().flatten().flatten();
     let mut all = BTreeMap::new();
-    for pid in entries("/proc").filter_map(|entry| entry.file_name().to_str()?.parse().ok()) {
+    for pid in all_processes() {
         if let Some(inode) = inode(&of_process(pid)) {
             let pids =
                 &mut all.entry(inode).or_insert(Namespace { inode, ..Namespace::default() }).pids;
@@ -61,6 +69,12 @@ pub fn scan() -> BTreeMap<u32, Namespace> {
 }
 
 impl Namespace {
+    /// The namespace with this inode, as it is reached through those of `pids` that are in it.
+    pub fn with(inode: u32, pids: impl IntoIterator<Item = u32>) -> Self {
+        let members = pids.into_iter().filter(|&pid| self::inode(&of_process(pid)) == Some(inode));
+        Self { inode, pids: members.take(MAX_PROCESSES).collect(), mount: None }
+    }
+
     /// Lists those of the remembered processes that are still in the namespace.
     pub fn processes(&self) -> impl Iterator<Item = u32> {
         self.pids.iter().copied().filter(|&pid| inode(&of_process(pid)) == Some(self.inode))
@@ -83,10 +97,12 @@ impl Namespace {
     pub fn visit<T: Send>(&self, work: impl FnOnce() -> T + Send) -> io::Result<T> {
         let file = self.open()?;
         std::thread::scope(|scope| {
-            let visitor = std::thread::Builder::new().spawn_scoped(scope, || {
-                setns(&file, CloneFlags::CLONE_NEWNET)?;
-                Ok(work())
-            })?;
+            // A probe's records have this thread's name as their process.
+            let visitor =
+                std::thread::Builder::new().name("whydns".into()).spawn_scoped(scope, || {
+                    setns(&file, CloneFlags::CLONE_NEWNET)?;
+                    Ok(work())
+                })?;
             visitor.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
         })
     }

@@ -1,4 +1,4 @@
-//! Looks inside a pod for its resolv.conf, its listeners, its routes and its UID.
+//! Looks inside a pod for its resolv.conf and hosts file, its listeners, its routes and its UID.
 
 use std::{
     env::consts::ARCH,
@@ -10,10 +10,10 @@ use std::{
 use nix::fcntl::{OFlag, OpenHow, ResolveFlag, openat2};
 use whydns_core::facts::Inside;
 
-use super::namespaces::Namespace;
+use super::namespaces::{Namespace, all_processes};
 
-/// The most bytes that are read of a pod's resolv.conf.
-const MAX_RESOLV_CONF: u64 = 64 << 10;
+/// The most bytes that are read of a pod's resolv.conf or hosts file.
+const MAX_FILE: u64 = 64 << 10;
 /// The most lines that are read of a table in `/proc/net`, which a pod can make very long.
 const MAX_ROWS: usize = 4096;
 /// The port to which Istio and Kuma redirect a pod's queries, for their proxy to answer.
@@ -84,32 +84,50 @@ fn own_resolv_confs(namespace: &Namespace) -> Vec<ProcessFile> {
     files
 }
 
-/// Reads the resolv.conf of a process. The pod controls this path, so it is not allowed to lead out
-/// of the pod's root, or to a device or a pipe.
 fn resolv_conf(pid: u32) -> Option<ProcessFile> {
+    let (text, metadata) = read_inside(pid, "etc/resolv.conf")?;
+    let is_the_nodes = fs::metadata("/etc/resolv.conf")
+        .is_ok_and(|nodes| (nodes.dev(), nodes.ino()) == (metadata.dev(), metadata.ino()));
+    // An image that has glibc's ld.so.conf has musl only as a package, and few programs use it.
+    let has = |path: &str| find_inside(pid, path).is_some();
+    let has_musl = has(&format!("lib/ld-musl-{ARCH}.so.1")) && !has("etc/ld.so.conf");
+    let is_private = metadata.mode() & nix::libc::S_IROTH == 0;
+    Some(ProcessFile { text, is_the_nodes, is_private, has_musl })
+}
+
+/// Reads the hosts file of the namespace's newest process that has one.
+pub fn hosts_file(namespace: &Namespace) -> String {
+    let files = namespace.processes().filter_map(|pid| read_inside(pid, "etc/hosts"));
+    files.last().map(|(text, _)| text).unwrap_or_default()
+}
+
+/// Finds `path` in a process's root, without opening it. The pod controls the path, so it is not
+/// allowed to lead out of that root.
+fn find_inside(pid: u32, path: &str) -> Option<File> {
     let root = File::open(format!("/proc/{pid}/root")).ok()?;
     let how = OpenHow::new()
         .flags(OFlag::O_PATH | OFlag::O_CLOEXEC)
         .resolve(ResolveFlag::RESOLVE_IN_ROOT);
-    let found = File::from(openat2(&root, "etc/resolv.conf", how).ok()?);
+    openat2(&root, path, how).ok().map(File::from)
+}
+
+/// Reads a file in a process's root, unless the pod has made it a device or a pipe.
+fn read_inside(pid: u32, path: &str) -> Option<(String, fs::Metadata)> {
+    let found = find_inside(pid, path)?;
     // Files in /proc claim to be regular, yet reading one can block. They also claim to be empty,
     // which is how they are kept out.
     let metadata =
         found.metadata().ok().filter(|metadata| metadata.is_file() && metadata.len() > 0)?;
     let mut bytes = Vec::new();
-    File::open(format!("/proc/self/fd/{}", found.as_raw_fd()))
-        .ok()?
-        .take(MAX_RESOLV_CONF)
-        .read_to_end(&mut bytes)
-        .ok()?;
-    let is_the_nodes = fs::metadata("/etc/resolv.conf")
-        .is_ok_and(|nodes| (nodes.dev(), nodes.ino()) == (metadata.dev(), metadata.ino()));
-    // An image that has glibc's ld.so.conf has musl only as a package, and few programs use it.
-    let has = |path: String| openat2(&root, path.as_str(), how).is_ok();
-    let has_musl = has(format!("lib/ld-musl-{ARCH}.so.1")) && !has("etc/ld.so.conf".into());
-    let is_private = metadata.mode() & nix::libc::S_IROTH == 0;
-    let text = String::from_utf8_lossy(&bytes).into_owned();
-    Some(ProcessFile { text, is_the_nodes, is_private, has_musl })
+    let file = File::open(format!("/proc/self/fd/{}", found.as_raw_fd())).ok()?;
+    file.take(MAX_FILE).read_to_end(&mut bytes).ok()?;
+    Some((String::from_utf8_lossy(&bytes).into_owned(), metadata))
+}
+
+/// The namespace with this inode, as it is reached through the processes of the pod `uid` alone. A
+/// hostNetwork pod shares its namespace with the node's own processes, whose files differ.
+pub fn own_processes(uid: &str, inode: u32) -> Namespace {
+    Namespace::with(inode, all_processes().filter(|&pid| uid_of(pid).as_deref() == Some(uid)))
 }
 
 /// Finds the Kubernetes UID of the pod whose processes are in `namespace`.

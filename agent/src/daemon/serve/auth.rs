@@ -1,14 +1,17 @@
-//! Authenticates requests to the agent's API. A request is let in only if a Kubernetes TokenReview
-//! says that its token belongs to the readers' service account.
+//! Authenticates requests to the agent's API.
+//!
+//! An installed agent has Kubernetes review each token, which must belong to the service account for
+//! what is being asked. A temporary agent accepts only the secret of the command that started it.
 
 use std::time::Duration;
 
 use hyper::{StatusCode, header::AUTHORIZATION};
-use k8s_openapi::api::authentication::v1::{TokenReview, TokenReviewSpec};
+use k8s_openapi::api::authentication::v1::{TokenReview, TokenReviewSpec, UserInfo};
 use kube::{Api, Client, api::PostParams};
+use subtle::ConstantTimeEq;
 use tokio::sync::Mutex;
 
-use super::http::{Request, Response, text};
+use super::http::Request;
 use crate::protocol::{api::AUDIENCE, kubernetes};
 
 /// How long a refusal delays the next review. Reviews run one at a time, so a neighbour on the node
@@ -16,72 +19,116 @@ use crate::protocol::{api::AUDIENCE, kubernetes};
 const REFUSAL_DELAY: Duration = Duration::from_millis(100);
 /// How long a request waits for its review, including the wait for its turn.
 const REVIEW_TIMEOUT: Duration = Duration::from_secs(8);
+/// The key under which a review, and the API server's audit log, have a token's ID.
+const CREDENTIAL_ID: &str = "authentication.kubernetes.io/credential-id";
+
+/// What a request asks to do.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub enum Privilege {
+    Read,
+    SendQueries,
+}
+
+/// The ID of the credential that let a request in, or the status and message that turn it away.
+pub type Admission = Result<String, (StatusCode, String)>;
 
 /// The check that every request to the API must pass.
-pub struct Gate {
+pub enum Gate {
+    Reviewed(Box<Reviewer>),
+    Secret(String),
+}
+
+pub struct Reviewer {
     /// The API for reviews, behind the lock that makes them take turns.
     reviews: Mutex<Api<TokenReview>>,
-    /// The user name of the one service account that may read.
+    /// The user names of the one service account that may read, and of the one that may send queries.
     reader: String,
+    prober: Option<String>,
 }
 
 impl Gate {
-    /// Makes a gate that admits the service account `account` in `namespace`.
-    pub fn new(client: Client, namespace: &str, account: &str) -> Self {
-        Self {
-            reviews: Mutex::new(Api::all(client)),
-            reader: format!("system:serviceaccount:{namespace}:{account}"),
-        }
+    /// Makes a gate for these service accounts, each of which is a namespace and a name.
+    pub fn new(
+        client: Client,
+        reader: &(String, String),
+        prober: Option<&(String, String)>,
+    ) -> Self {
+        let user = |(namespace, name): &(_, _)| format!("system:serviceaccount:{namespace}:{name}");
+        let reviews = Mutex::new(Api::all(client));
+        Self::Reviewed(Reviewer { reviews, reader: user(reader), prober: prober.map(user) }.into())
     }
 
-    /// Returns the response that turns `request` away, or `None` if it may come in.
-    pub async fn refusal(&self, request: &Request) -> Option<Response> {
+    pub async fn admit(&self, request: &Request, privilege: Privilege) -> Admission {
         let token = request
             .headers()
             .get(AUTHORIZATION)
             .and_then(|value| value.to_str().ok()?.strip_prefix("Bearer "));
         let Some(token) = token.filter(|token| !token.is_empty()) else {
-            return Some(text(
-                StatusCode::UNAUTHORIZED,
-                "a token is needed; use the whydns command",
-            ));
+            let message = "a token is needed; use the whydns command";
+            return Err((StatusCode::UNAUTHORIZED, message.into()));
         };
-        let verdict = tokio::time::timeout(REVIEW_TIMEOUT, self.review(token)).await;
-        verdict.unwrap_or_else(|_| {
-            Some(text(
-                StatusCode::SERVICE_UNAVAILABLE,
-                "the agent cannot have the token checked: the API server does not answer it",
-            ))
-        })
+        match self {
+            Self::Secret(secret) if secret.as_bytes().ct_eq(token.as_bytes()).into() => {
+                Ok("the temporary agent's own".into())
+            }
+            Self::Secret(_) => {
+                let message = "a temporary agent serves only the command that started it";
+                Err((StatusCode::UNAUTHORIZED, message.into()))
+            }
+            Self::Reviewed(reviewer) => {
+                let review =
+                    tokio::time::timeout(REVIEW_TIMEOUT, reviewer.review(token, privilege));
+                review.await.unwrap_or_else(|_| unchecked("the API server does not answer it"))
+            }
+        }
     }
+}
 
-    /// Has the API server check `token`, and returns the refusal if there is one.
-    async fn review(&self, token: &str) -> Option<Response> {
+impl Reviewer {
+    async fn review(&self, token: &str, privilege: Privilege) -> Admission {
         let spec =
             TokenReviewSpec { audiences: Some(vec![AUDIENCE.into()]), token: Some(token.into()) };
         let review = TokenReview { spec, ..TokenReview::default() };
         let reviews = self.reviews.lock().await;
-        let refusal = match reviews.create(&PostParams::default(), &review).await {
+        let admission = match reviews.create(&PostParams::default(), &review).await {
             Ok(TokenReview { status: Some(status), .. })
                 if status.authenticated == Some(true)
                     && status.audiences.iter().flatten().any(|audience| audience == AUDIENCE) =>
             {
-                if status.user.and_then(|user| user.username).as_ref() == Some(&self.reader) {
-                    return None;
-                }
-                text(StatusCode::FORBIDDEN, format!("only {} may read", self.reader))
+                self.authorise(status.user.unwrap_or_default(), privilege)
             }
-            Ok(_) => text(StatusCode::UNAUTHORIZED, "Kubernetes does not vouch for this token"),
-            Err(error) => {
-                let why = kubernetes::explain(&error, "create tokenreviews");
-                text(
-                    StatusCode::SERVICE_UNAVAILABLE,
-                    format!("the agent cannot have the token checked: {why}"),
-                )
+            Ok(_) => {
+                Err((StatusCode::UNAUTHORIZED, "Kubernetes does not vouch for this token".into()))
+            }
+            Err(error) => unchecked(&kubernetes::explain(&error, "create tokenreviews")),
+        };
+        if admission.is_err() {
+            // The lock is still held, so this delays the next review too.
+            tokio::time::sleep(REFUSAL_DELAY).await;
+        }
+        admission
+    }
+
+    fn authorise(&self, user: UserInfo, privilege: Privilege) -> Admission {
+        let (allowed, act) = match (privilege, &self.prober) {
+            (Privilege::Read, _) => (&self.reader, "read"),
+            (Privilege::SendQueries, Some(prober)) => (prober, "have queries sent"),
+            (Privilege::SendQueries, None) => {
+                let message = "it was started without --prober, so it sends no queries";
+                return Err((StatusCode::FORBIDDEN, message.into()));
             }
         };
-        // The lock is still held, so this delays the next review too.
-        tokio::time::sleep(REFUSAL_DELAY).await;
-        Some(refusal)
+        if user.username.as_ref() != Some(allowed) {
+            return Err((StatusCode::FORBIDDEN, format!("only {allowed} may {act}")));
+        }
+        let id = user.extra.and_then(|mut extra| extra.remove(CREDENTIAL_ID)?.pop());
+        Ok(id.unwrap_or("unknown".into()))
     }
+}
+
+fn unchecked(why: &str) -> Admission {
+    Err((
+        StatusCode::SERVICE_UNAVAILABLE,
+        format!("the agent cannot have the token checked: {why}"),
+    ))
 }

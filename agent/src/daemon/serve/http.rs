@@ -22,6 +22,8 @@ use hyper::{
 use hyper_util::rt::{TokioIo, TokioTimer};
 use tokio::{net::TcpListener, task::AbortHandle};
 
+use crate::protocol::api::sends_queries;
+
 /// The most connections that are served at a time. A further one takes the place of another.
 const MAX_CONNECTIONS: usize = 64;
 /// The most bytes of a request's line and headers. No request has a body.
@@ -77,7 +79,7 @@ fn make_room(callers: &mut Vec<Caller>) {
     }
 }
 
-/// Answers GET and HEAD requests with `handle`, and refuses all others. It never returns.
+/// Answers requests with `handle`, if their method is the one for their route. It never returns.
 pub async fn serve<F>(listener: TcpListener, handle: impl Fn(Request) -> F + Clone + Send + 'static)
 where
     F: Future<Output = Response> + Send + 'static,
@@ -96,12 +98,16 @@ where
         let asked = has_asked.clone();
         let service = service_fn(move |request: Request| {
             asked.store(true, Ordering::Relaxed);
-            let response =
-                matches!(*request.method(), Method::GET | Method::HEAD).then(|| handle(request));
+            let is_allowed = match *request.method() {
+                Method::GET | Method::HEAD => !sends_queries(request.uri().path()),
+                Method::POST => sends_queries(request.uri().path()),
+                _ => false,
+            };
+            let response = is_allowed.then(|| handle(request));
             async move {
                 Ok::<_, Infallible>(match response {
                     Some(response) => response.await,
-                    None => text(StatusCode::METHOD_NOT_ALLOWED, "the agent is read-only"),
+                    None => text(StatusCode::METHOD_NOT_ALLOWED, "that route takes another method"),
                 })
             }
         });

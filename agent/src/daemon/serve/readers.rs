@@ -1,11 +1,11 @@
-//! The agent's read-only API, which the commands on an operator's machine call.
+//! The agent's API, which the commands on an operator's machine call.
 
 use std::{convert::Infallible, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result};
 use futures_util::stream;
 use http_body_util::{BodyExt, StreamBody};
-use hyper::{StatusCode, body::Frame, header::HeaderValue};
+use hyper::{StatusCode, Uri, body::Frame, header::HeaderValue};
 use tokio::net::TcpListener;
 use whydns_core::{
     engine::Engine,
@@ -14,12 +14,16 @@ use whydns_core::{
 };
 
 use super::{
-    auth::Gate,
+    auth::{Gate, Privilege},
     http::{self, Request, Response, respond, text},
     sessions::{MAX_SESSIONS, Reader, Sessions},
 };
 use crate::{
-    daemon::{audit::audit, capture::Control},
+    daemon::{
+        audit::audit,
+        capture::Control,
+        probe::{Prober, Throttled},
+    },
     protocol::{
         api::{self, TraceRequest},
         filter::Filter,
@@ -32,13 +36,19 @@ use crate::{
 pub struct Readers {
     control: Control,
     gate: Gate,
+    prober: Arc<Prober>,
     sessions: Sessions,
 }
 
 impl Readers {
     /// Starts serving on `listener`, and starts a task that ends abandoned traces.
-    pub fn serve(listener: TcpListener, control: Control, gate: Gate) -> Arc<Self> {
-        let readers = Arc::new(Self { control, gate, sessions: Sessions::default() });
+    pub fn serve(
+        listener: TcpListener,
+        control: Control,
+        gate: Gate,
+        prober: Arc<Prober>,
+    ) -> Arc<Self> {
+        let readers = Arc::new(Self { control, gate, prober, sessions: Sessions::default() });
         let server = readers.clone();
         let sweeper = readers.clone();
         tokio::spawn(http::serve(listener, move |request| server.clone().handle(request)));
@@ -66,17 +76,37 @@ impl Readers {
     /// Answers one request if the gate lets it in. Even a refusal states the agent's protocol and
     /// version.
     async fn handle(self: Arc<Self>, request: Request) -> Response {
-        let mut response = match self.gate.refusal(&request).await {
-            Some(refusal) => refusal,
-            None => self
-                .route(&request)
-                .await
-                .unwrap_or_else(|error| text(StatusCode::BAD_REQUEST, format!("{error:#}"))),
+        let sends_queries = api::sends_queries(request.uri().path());
+        let privilege = if sends_queries { Privilege::SendQueries } else { Privilege::Read };
+        let answer = match self.gate.admit(&request, privilege).await {
+            Err((status, message)) => Ok(text(status, message)),
+            Ok(credential) if sends_queries => self.send_queries(request.uri(), credential).await,
+            Ok(_) => self.route(&request).await,
         };
+        let mut response = answer.unwrap_or_else(|error| {
+            let is_throttled = error.is::<Throttled>();
+            let status =
+                if is_throttled { StatusCode::TOO_MANY_REQUESTS } else { StatusCode::BAD_REQUEST };
+            text(status, format!("{error:#}"))
+        });
         let headers = response.headers_mut();
         headers.insert(api::PROTOCOL_HEADER, HeaderValue::from_static(api::PROTOCOL));
         headers.insert(api::VERSION_HEADER, HeaderValue::from_static(crate::VERSION));
         response
+    }
+
+    /// Runs a probe as a task of its own, so that it counts against the limits until its last query
+    /// has ended, even if its caller hangs up.
+    async fn send_queries(&self, uri: &Uri, credential: String) -> Result<Response> {
+        let prober = self.prober.clone();
+        let uri = uri.clone();
+        let probing = tokio::spawn(async move {
+            match uri.path() {
+                api::RESOLVE => prober.resolve(api::parameters(uri.query())?, &credential).await,
+                _ => prober.probe(api::parameters(uri.query())?, &credential).await,
+            }
+        });
+        Ok(respond(StatusCode::OK, "application/json", serde_json::to_vec(&probing.await??)?))
     }
 
     async fn route(&self, request: &Request) -> Result<Response> {

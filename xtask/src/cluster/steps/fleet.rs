@@ -44,7 +44,7 @@ fn every_cluster_view_shows_a_blocked_backend(cluster: &Cluster) {
             json!({"status": 3, "answer": {"healthy": null, "nodes_total": 3, "nodes_reporting": 2}}),
         );
     }
-    cluster.refuses("explain api", "NAMESPACE/POD");
+    cluster.refuses("explain api", "there is no pod default/api");
     cluster.refuses("status --group-by zone", "no node has the label zone");
 
     let watch = Process::spawn(&mut cluster.whydns("status --watch"));

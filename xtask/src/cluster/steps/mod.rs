@@ -3,12 +3,15 @@
 
 mod access;
 mod cloud;
+mod ephemeral;
 mod faults;
 mod fleet;
 mod healthy;
+mod install;
 mod lookups;
 mod monitoring;
 mod operations;
+mod probes;
 mod resolvers;
 mod versions;
 
@@ -31,6 +34,8 @@ enum ProxyModes {
     InFull,
     /// The step needs the released version. It runs in iptables mode, under `--full` or by name.
     WithReleased,
+    /// The same, for a step that needs a registry, and the static binaries to push to it.
+    WithRegistry,
     /// The step takes a quarter of an hour. It runs only by name, which is how `test --full` starts
     /// it, on a cluster of its own beside the other tests.
     ByName,
@@ -56,6 +61,7 @@ pub struct ClusterTest {
     by_default: bool,
     only_by_name: bool,
     pub needs_released: bool,
+    pub needs_registry: bool,
     function: fn(&Cluster),
     mode: &'static str,
 }
@@ -83,10 +89,14 @@ fn all() -> Vec<ClusterTest> {
             by_default: match modes {
                 ProxyModes::Iptables | ProxyModes::Both => true,
                 ProxyModes::BothInFull => mode == "iptables",
-                ProxyModes::InFull | ProxyModes::WithReleased | ProxyModes::ByName => false,
+                ProxyModes::InFull
+                | ProxyModes::WithReleased
+                | ProxyModes::WithRegistry
+                | ProxyModes::ByName => false,
             },
             only_by_name: modes == ProxyModes::ByName,
             needs_released: modes == ProxyModes::WithReleased,
+            needs_registry: modes == ProxyModes::WithRegistry,
             function,
             mode,
         })
@@ -95,6 +105,9 @@ fn all() -> Vec<ClusterTest> {
     let last = [
         fleet::ALL,
         lookups::ALL,
+        probes::ALL,
+        ephemeral::ALL,
+        install::ALL,
         resolvers::ALL,
         cloud::ALL,
         monitoring::ALL,

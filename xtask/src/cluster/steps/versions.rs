@@ -52,6 +52,7 @@ fn todays_command_gets_the_same_answers_from_released_agents_and_helm_upgrades_t
         cluster.apply_chart(&chart, &format!("--set image.tag={}", released::TAG));
         await_images(cluster, ["whydns:released", "whydns:released"]);
         both_commands_agree(cluster, "api");
+        cluster.refuses("probe", "upgrade the chart");
 
         // In the middle of an upgrade, a released agent must check the claim of one of today's.
         cluster.restart_agents();
@@ -63,7 +64,7 @@ fn todays_command_gets_the_same_answers_from_released_agents_and_helm_upgrades_t
         both_commands_agree(cluster, "web");
     };
     with_cleanup(with_released_agents, || {
-        cluster.apply_chart(&crate::root().join("deploy/chart"), "")
+        cluster.apply_todays_chart("--reuse-values --set image.tag=dev")
     });
 
     cluster.kubectl("-n whydns rollout status daemonset whydns --timeout 90s");

@@ -3,7 +3,7 @@
 //! The [`PathTable`] decides which losses are part of a block. The rule here counts those, and those
 //! that may turn out to be.
 
-use std::{net::IpAddr, sync::Arc};
+use std::{net::IpAddr, sync::Arc, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
@@ -25,6 +25,9 @@ use crate::{
     time::Time,
     wire::packet::Transport,
 };
+
+/// How long after a query over UDP its client asks again over TCP, if the reply was truncated.
+const FALLBACK: Duration = Duration::from_millis(200);
 
 /// Tells the table of paths about a query for which something came back.
 pub(crate) fn follow(paths: &mut PathTable, judged: &Judged<'_>, facts: &Facts) {
@@ -170,7 +173,9 @@ impl PathBlocked {
             .collect();
         answering.sort();
         answering.dedup();
-        let over_udp = traffic.path((backend, Transport::Udp));
+        let udp = (backend, Transport::Udp);
+        let udp_is_open = brief.paths.get(udp).is_none_or(|it| it.block().is_none());
+        let over_udp = traffic.path(udp).filter(|_| udp_is_open);
         Self {
             scope: match cut_off {
                 CutOff::Node => BlockScope::Node,
@@ -184,7 +189,7 @@ impl PathBlocked {
             uplink: uplink.map(|uplink| uplink.name.clone()).unwrap_or_default(),
             tunnel: uplink.and_then(|uplink| uplink.outer.clone()),
             answers_over_udp: transport == Transport::Tcp
-                && over_udp.is_some_and(|path| path.answered >= case.since),
+                && over_udp.is_some_and(|path| path.answered + FALLBACK >= case.since),
             is_intermittent: block.is_some_and(|block| block.is_intermittent),
             answering: answering.into_iter().map(|other| BackendRef::new(other, facts)).collect(),
             also_blocked: if is_cluster_dns {
@@ -322,6 +327,12 @@ pub(super) mod tests {
         Scenario {
             name: "a block of TCP alone says that UDP works",
             steps: &[Ask(Queries { fate: HandshakeLost, count: 3, ..ONE }), Ask(ONE)],
+            verdicts: &[("lost_in_network/no_reply", 3), ("ok", 1)],
+            findings: &["+path_blocked"],
+        },
+        Scenario {
+            name: "so does one that only follows a query over UDP, as after truncation",
+            steps: &[Ask(ONE), Wait(20), Ask(Queries { fate: HandshakeLost, count: 3, ..ONE })],
             verdicts: &[("lost_in_network/no_reply", 3), ("ok", 1)],
             findings: &["+path_blocked"],
         },

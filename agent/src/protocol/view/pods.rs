@@ -17,7 +17,7 @@ pub fn identity(pod: &Pod) -> Option<(String, PodIdentity)> {
     let reported =
         pod.status.iter().flat_map(|status| status.pod_ips.iter().flatten()).map(|it| &it.ip);
     let identity = PodIdentity {
-        uid: uid.clone(),
+        uid,
         namespace: pod.namespace()?.into(),
         name: pod.name_any().into(),
         workload: workload(pod).into(),
@@ -28,15 +28,18 @@ pub fn identity(pod: &Pod) -> Option<(String, PodIdentity)> {
             spec.dns_config.iter().flat_map(|config| config.nameservers.iter().flatten()),
         ),
     };
-    // The API has only a mirror of a static pod, with a UID of its own. The static pod's UID is in
-    // this annotation.
-    let cgroup_uid = pod.annotations().get("kubernetes.io/config.mirror").cloned().unwrap_or(uid);
-    Some((cgroup_uid, identity))
+    Some((cgroup_uid(pod)?, identity))
+}
+
+/// Returns the UID that a pod's cgroup is named after. The API has only a mirror of a static pod, with
+/// a UID of its own, and gives the static pod's in an annotation.
+pub fn cgroup_uid(pod: &Pod) -> Option<String> {
+    pod.annotations().get("kubernetes.io/config.mirror").cloned().or(pod.uid())
 }
 
 /// Returns the name of the workload that made the pod. It is worked out from the pod alone, without
 /// fetching the pod's owners.
-fn workload(pod: &Pod) -> String {
+pub fn workload(pod: &Pod) -> String {
     let name = pod.name_any();
     let Some(owner) = pod.owner_references().iter().find(|owner| owner.controller == Some(true))
     else {

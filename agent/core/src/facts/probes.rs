@@ -1,0 +1,86 @@
+//! The sockets from which whydns itself sends queries.
+//!
+//! A probe is known by its socket and not by anything in its packets, so it can look exactly like an
+//! application's query, and no application can pass for one.
+
+use std::time::Duration;
+
+use foldhash::HashMap;
+
+use super::PodId;
+use crate::{
+    time::Time,
+    wire::packet::{Endpoint, Transport},
+};
+
+/// One request to send queries.
+#[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
+pub struct ProbeId(pub u32);
+
+/// Why whydns sent a query.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub enum Errand {
+    /// It is a step of the lookup that someone asked for.
+    Lookup(ProbeId),
+    /// It tests one path for someone who asked.
+    Path(ProbeId),
+    /// It tests one path on the agent's schedule, so it is evidence for the node's own findings.
+    Scheduled,
+}
+
+impl Errand {
+    /// The request that it is part of, if someone asked.
+    pub fn probe(self) -> Option<ProbeId> {
+        match self {
+            Self::Lookup(id) | Self::Path(id) => Some(id),
+            Self::Scheduled => None,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
+pub struct ProbeSocket {
+    /// The pod in whose network namespace it is, or `None` for the node's.
+    pub pod: Option<PodId>,
+    pub transport: Transport,
+    pub port: u16,
+    pub server: Endpoint,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Tenure {
+    errand: Errand,
+    opened: Time,
+    closed: Time,
+}
+
+/// The probes' open sockets, and those that closed too recently for their queries to be forgotten.
+/// The limits on probes bound its size.
+#[derive(Clone, Debug, Default)]
+pub struct ProbeSockets(HashMap<ProbeSocket, Tenure>);
+
+impl ProbeSockets {
+    pub fn open(&mut self, socket: ProbeSocket, errand: Errand, now: Time) {
+        self.0.insert(socket, Tenure { errand, opened: now, closed: Time::NEVER });
+    }
+
+    /// From `now` on, an application may have the socket's port.
+    pub fn close(&mut self, socket: ProbeSocket, now: Time) {
+        self.0.entry(socket).and_modify(|tenure| tenure.closed = now);
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// The errand of a query that was sent from `socket` at `sent`, if whydns had the socket then.
+    pub fn errand(&self, socket: ProbeSocket, sent: Time) -> Option<Errand> {
+        let tenure = self.0.get(&socket)?;
+        (tenure.opened..=tenure.closed).contains(&sent).then_some(tenure.errand)
+    }
+
+    /// Forgets the sockets that closed more than `age` ago.
+    pub fn expire(&mut self, now: Time, age: Duration) {
+        self.0.retain(|_, tenure| tenure.closed >= now.before(age));
+    }
+}

@@ -1,0 +1,144 @@
+use std::time::Duration;
+
+use super::{Told::*, *};
+use crate::{
+    facts::{
+        probes::{Errand, ProbeId, ProbeSocket},
+        resolv_conf::{Library, ResolvConf},
+    },
+    history::{History, ReportRequest},
+    testing::{
+        build::{self, endpoint},
+        rig::{NAME, POD, Rig, SERVICE, ms},
+    },
+    wire::{
+        dns::{Name, Qtype, Question},
+        packet::Transport,
+    },
+};
+
+#[test]
+fn each_library_asks_for_its_own_names_in_its_own_order() {
+    let list = ResolvConf::read("search shop.svc . corp\noptions ndots:2").search;
+    for (typed, library, expected) in [
+        ("db", Library::Glibc, "db.shop.svc db db.corp"),
+        (" DB.x\r\n", Library::Musl, "db.x.shop.svc db.x db.x.corp"),
+        ("a.b.c", Library::Glibc, "a.b.c a.b.c.shop.svc a.b.c.corp"),
+        ("a.b.c", Library::Musl, "a.b.c"),
+        ("db.", Library::Glibc, "db"),
+    ] {
+        let names = typed.parse::<TypedName>().unwrap().candidates(&list, library);
+        assert_eq!(Vec::from_iter(names.iter().map(Name::typed)).join(" "), expected);
+    }
+}
+
+#[test]
+fn a_search_domain_that_makes_the_name_too_long_is_skipped() {
+    let list = ResolvConf::read("search example.org\noptions ndots:5").search;
+    let longest = vec!["x".repeat(62); 4].join(".");
+    assert_eq!(longest.parse::<TypedName>().unwrap().candidates(&list, Library::Glibc).len(), 1);
+}
+
+#[test]
+fn what_is_no_hosts_name_is_refused_with_the_reason() {
+    for (typed, reason) in [
+        ("10.0.0.1", "is an address"),
+        ("fd00::1", "is an address"),
+        ("db:5432", "without a scheme or port"),
+        ("https://db/", "without a scheme or port"),
+        ("bücher.example", "xn--"),
+        ("a b", "only letters"),
+        ("a\u{1b}[2j", "only letters"),
+        ("a..b", "1 to 63"),
+        ("", "1 to 63"),
+        (".", "1 to 63"),
+    ] {
+        assert!(typed.parse::<TypedName>().unwrap_err().contains(reason), "{typed:?}");
+    }
+}
+
+#[test]
+fn musl_stops_where_glibc_goes_on_and_goes_on_where_glibc_stops() {
+    for (told, glibc_stops, musl_stops) in [
+        ([Data, NoRecord], true, true),
+        ([NoName, NoName], false, false),
+        ([NoRecord, NoRecord], false, true),
+        ([ServerFailure, ServerFailure], false, true),
+        ([Data, NoName], true, false),
+        ([Nothing, Nothing], true, true),
+    ] {
+        assert_eq!(ends_search(Library::Glibc, &told), glibc_stops, "{told:?}");
+        assert_eq!(ends_search(Library::Musl, &told), musl_stops, "{told:?}");
+    }
+}
+
+#[test]
+fn a_hosts_file_matches_whole_names_outside_comments() {
+    let text = "# 10.0.0.1 db\r\n10.0.0.2\tx DB # cache\r\n10.0.0.3 db2\nfd00::4 db\nnonsense db\n";
+    assert_eq!(format!("{:?}", hosts_entries(text, "db")), "[10.0.0.2, fd00::4]");
+    assert!(hosts_entries(text, "cache").is_empty());
+}
+
+#[test]
+fn a_query_is_the_one_that_a_library_sends() {
+    let question = Question { name: Name::parse(NAME).unwrap(), qtype: Qtype::AAAA };
+    assert_eq!(query_message(7, &question), build::query(7, NAME, 28));
+}
+
+/// Has the usual pod lose five queries, which are a probe's if there is an `errand`.
+fn five_lost(errand: Option<Errand>) -> Rig {
+    let mut rig = Rig::default();
+    rig.heard.history = Some(History::new(rig.now, &rig.engine.facts));
+    rig.heard.inquest = Some(Inquest::new(rig.now, &rig.engine.facts));
+    for port in 1..=5 {
+        let server = endpoint(SERVICE);
+        let socket = ProbeSocket { pod: Some(POD), transport: Transport::Udp, port, server };
+        errand.inspect(|&errand| rig.engine.facts.probes.open(socket, errand, rig.now));
+        rig.ask(POD.0);
+        rig.engine.facts.probes.close(socket, rig.now);
+    }
+    rig.wait(ms(9000));
+    rig
+}
+
+const ALL: ReportRequest =
+    ReportRequest { since: Duration::from_secs(60), pod: None, host_network: false };
+
+#[test]
+fn a_probes_queries_get_a_diagnosis_and_leave_no_trace_in_the_nodes() {
+    let mut rig = five_lost(Some(Errand::Path(ProbeId(1))));
+    assert!(rig.news().is_empty());
+    let nodes = rig.heard.history.as_ref().unwrap().report(&ALL, rig.now, &rig.engine);
+    assert!(nodes.paths.is_empty(), "{:?}", nodes.paths);
+
+    let inquest = rig.heard.inquest.take().unwrap();
+    assert_eq!(inquest.records().iter().filter(|record| record.asked.probe).count(), 5);
+    let probes = inquest.conclude(&ALL, rig.now, &rig.engine.facts);
+    assert_eq!(
+        Vec::from_iter(probes.findings.iter().map(|it| it.record.title())),
+        ["path_blocked"]
+    );
+}
+
+#[test]
+fn a_scheduled_probe_raises_the_finding_that_an_application_would_but_is_not_counted() {
+    let mut scheduled = five_lost(Some(Errand::Scheduled));
+    let mut application = five_lost(None);
+    assert_eq!(scheduled.heard.findings.len(), 1);
+    assert_eq!(scheduled.news(), application.news());
+    assert_eq!(scheduled.heard.queries.len(), 0);
+    assert!(application.heard.queries.iter().all(|record| !record.asked.probe));
+}
+
+#[test]
+fn an_application_that_gets_a_probes_port_afterwards_is_no_probe() {
+    let mut rig = Rig::default();
+    let server = endpoint(SERVICE);
+    let socket = ProbeSocket { pod: Some(POD), transport: Transport::Udp, port: 1, server };
+    rig.engine.facts.probes.open(socket, Errand::Path(ProbeId(1)), rig.now);
+    rig.engine.facts.probes.close(socket, rig.now);
+    let sent = rig.ask(POD.0);
+    rig.answer(&sent);
+    rig.wait(ms(100));
+    assert_eq!(rig.verdicts(), ["ok"]);
+}

@@ -1,0 +1,241 @@
+//! Sends one question to one server, and waits for the reply.
+
+use std::{
+    hash::{BuildHasher, RandomState},
+    io,
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
+    sync::Arc,
+    time::Duration,
+};
+
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::{TcpSocket, UdpSocket},
+    time::{Instant, timeout, timeout_at},
+};
+use whydns_core::{
+    facts::{
+        PodId,
+        probes::{Errand, ProbeSocket},
+    },
+    probe::{Told, query_message},
+    time::Time,
+    wire::{
+        dns::{Message, Question, ReplyStatus},
+        packet::{Captured, Endpoint, Transport},
+    },
+};
+
+use super::limits::Limits;
+use crate::daemon::capture::{Control, now};
+
+/// The largest UDP reply that is read whole. The query allows only 512 bytes, but servers overstep.
+const MAX_DATAGRAM: usize = 4096;
+
+/// One query, as its socket saw it.
+#[derive(Clone, Debug)]
+pub struct Dialogue {
+    pub pod: Option<PodId>,
+    pub from: Endpoint,
+    pub server: Endpoint,
+    pub transport: Transport,
+    pub id: u16,
+    pub question: Question,
+    pub sent: Time,
+    pub ended: Time,
+    reply: Option<Vec<u8>>,
+    pub error: Option<String>,
+}
+
+impl Dialogue {
+    pub fn reply(&self) -> Option<Message<'_>> {
+        Message::new(Captured::whole(self.reply.as_ref()?))
+    }
+
+    pub fn status(&self) -> Option<ReplyStatus> {
+        self.reply().map(Message::status)
+    }
+
+    pub fn told(&self) -> Told {
+        Told::by(self.status())
+    }
+
+    pub fn was_truncated(&self) -> bool {
+        self.status().is_some_and(|status| status.truncated)
+    }
+
+    /// Takes `bytes` for the reply, if that is what they are.
+    fn offer(&mut self, bytes: &[u8]) {
+        let is_the_reply = Message::new(Captured::whole(bytes)).is_some_and(|message| {
+            let is_about_it = message.question().is_none_or(|asked| asked.is(&self.question));
+            message.id == self.id && !message.is_query() && is_about_it
+        });
+        if is_the_reply && self.reply.is_none() {
+            self.reply = Some(bytes.to_vec());
+            self.ended = now();
+        }
+    }
+
+    /// Notes that the wait is over, with the socket's error if there was one.
+    fn give_up(&mut self, error: Option<&io::Error>) {
+        if self.reply.is_none() {
+            self.ended = now();
+            self.error = error.map(ToString::to_string);
+        }
+    }
+}
+
+/// Sends queries for one errand. It must be used on a thread that is in the pod's network namespace.
+pub struct Dispatcher {
+    pub control: Control,
+    pub limits: Arc<Limits>,
+    pub pod: Option<PodId>,
+    pub errand: Errand,
+    /// How long capture waits for a reply.
+    pub timeout: Duration,
+}
+
+/// While this exists, capture takes the queries of one socket for a probe's.
+struct Registration<'a> {
+    control: &'a Control,
+    socket: ProbeSocket,
+}
+
+impl Drop for Registration<'_> {
+    fn drop(&mut self) {
+        let socket = self.socket;
+        let closed = now();
+        self.control.tell(move |capture| capture.engine.facts.probes.close(socket, closed));
+    }
+}
+
+impl Dispatcher {
+    /// Asks one question, and waits as long as capture does.
+    pub async fn ask(
+        &self,
+        server: Endpoint,
+        transport: Transport,
+        question: Question,
+    ) -> Dialogue {
+        let mut dialogue = self.begin(server, transport, question);
+        match transport {
+            Transport::Udp => {
+                self.over_udp(std::slice::from_mut(&mut dialogue), &[self.timeout]).await;
+            }
+            Transport::Tcp => {
+                let error = self.over_tcp(&mut dialogue).await.err();
+                dialogue.give_up(error.as_ref());
+            }
+        }
+        dialogue
+    }
+
+    /// Asks several questions from one UDP socket, as a library does. Those that have no reply after
+    /// half of `patience` are sent once more.
+    pub async fn ask_together(
+        &self,
+        server: Endpoint,
+        questions: impl IntoIterator<Item = Question>,
+        patience: Duration,
+    ) -> Vec<Dialogue> {
+        let begin = |question| self.begin(server, Transport::Udp, question);
+        let mut dialogues: Vec<_> = questions.into_iter().map(begin).collect();
+        self.over_udp(&mut dialogues, &[patience / 2; 2]).await;
+        dialogues
+    }
+
+    fn begin(&self, server: Endpoint, transport: Transport, question: Question) -> Dialogue {
+        Dialogue {
+            pod: self.pod,
+            from: Endpoint { ip: any_address(server).ip(), port: 0 },
+            server,
+            transport,
+            id: RandomState::new().hash_one(()) as u16,
+            question,
+            sent: now(),
+            ended: now(),
+            reply: None,
+            error: None,
+        }
+    }
+
+    /// Tells capture of a socket that has been bound to `port`, before anything is sent from it.
+    async fn register(&self, dialogue: &Dialogue, port: u16) -> io::Result<Registration<'_>> {
+        let Dialogue { pod, transport, server, .. } = *dialogue;
+        let socket = ProbeSocket { pod, transport, port, server };
+        let errand = self.errand;
+        let opening = self
+            .control
+            .ask(move |capture| capture.engine.facts.probes.open(socket, errand, now()));
+        opening.await.map_err(io::Error::other)?;
+        Ok(Registration { control: &self.control, socket })
+    }
+
+    /// Sends the unanswered questions once for each of the `waits`.
+    async fn over_udp(&self, dialogues: &mut [Dialogue], waits: &[Duration]) {
+        let error = self.converse(dialogues, waits).await.err();
+        dialogues.iter_mut().for_each(|dialogue| dialogue.give_up(error.as_ref()));
+    }
+
+    async fn converse(&self, dialogues: &mut [Dialogue], waits: &[Duration]) -> io::Result<()> {
+        let server = dialogues[0].server;
+        for _ in 0..dialogues.len() {
+            self.limits.pace().await;
+        }
+        let socket = UdpSocket::bind(any_address(server)).await?;
+        let port = socket.local_addr()?.port();
+        let _registration = self.register(&dialogues[0], port).await?;
+        for dialogue in dialogues.iter_mut() {
+            dialogue.from.port = port;
+            dialogue.sent = now();
+        }
+        socket.connect((server.ip, server.port)).await?;
+        let source = socket.local_addr()?.ip();
+        dialogues.iter_mut().for_each(|dialogue| dialogue.from.ip = source);
+
+        let mut buffer = [0; MAX_DATAGRAM];
+        for &wait in waits {
+            for dialogue in dialogues.iter().filter(|it| it.reply.is_none()) {
+                socket.send(&query_message(dialogue.id, &dialogue.question)).await?;
+            }
+            let deadline = Instant::now() + wait;
+            while dialogues.iter().any(|it| it.reply.is_none())
+                && Instant::now() < deadline
+                && let Ok(received) = timeout_at(deadline, socket.recv(&mut buffer)).await
+            {
+                let bytes = &buffer[..received?];
+                dialogues.iter_mut().for_each(|dialogue| dialogue.offer(bytes));
+            }
+        }
+        Ok(())
+    }
+
+    async fn over_tcp(&self, dialogue: &mut Dialogue) -> io::Result<()> {
+        let server = dialogue.server;
+        self.limits.pace().await;
+        let socket = if server.ip.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+        socket.bind(any_address(server))?;
+        dialogue.from.port = socket.local_addr()?.port();
+        let _registration = self.register(dialogue, dialogue.from.port).await?;
+        dialogue.sent = now();
+        let exchange = async {
+            let mut stream = socket.connect(SocketAddr::new(server.ip, server.port)).await?;
+            dialogue.from.ip = stream.local_addr()?.ip();
+            let query = query_message(dialogue.id, &dialogue.question);
+            stream.write_all(&[&(query.len() as u16).to_be_bytes()[..], &query].concat()).await?;
+            let mut reply = vec![0; stream.read_u16().await?.into()];
+            stream.read_exact(&mut reply).await?;
+            dialogue.offer(&reply);
+            Ok(())
+        };
+        timeout(self.timeout, exchange).await.unwrap_or(Ok(()))
+    }
+}
+
+/// The address that binds a socket of the server's family to a port of the kernel's choosing.
+fn any_address(server: Endpoint) -> SocketAddr {
+    match server.ip {
+        IpAddr::V4(_) => (Ipv4Addr::UNSPECIFIED, 0).into(),
+        IpAddr::V6(_) => (Ipv6Addr::UNSPECIFIED, 0).into(),
+    }
+}

@@ -1,0 +1,155 @@
+//! Sends queries of whydns's own, for `resolve`, `probe` and the schedule. Nothing else in the agent
+//! sends any, apart from `check`'s one lookup.
+//!
+//! The queries go out from ordinary sockets in a pod's network namespace, so they take the way that
+//! the pod's own do, and capture judges them like any others.
+
+#![forbid(unsafe_code)]
+
+mod evidence;
+mod exchange;
+mod limits;
+mod paths;
+mod vantage;
+mod walk;
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicU32, Ordering},
+    },
+    time::Duration,
+};
+
+use anyhow::Result;
+use futures_util::future::try_join_all;
+use whydns_core::{
+    facts::{
+        Facts,
+        probes::{Errand, ProbeId},
+    },
+    history::{ReportRequest, SPAN},
+    probe::TypedName,
+    wire::printable,
+};
+
+use self::{
+    evidence::Docket,
+    exchange::Dispatcher,
+    limits::Limits,
+    paths::{PathPlan, Tested},
+    vantage::{Borrowing, Vantage},
+};
+use super::capture::Control;
+use crate::protocol::probe::{ProbeReport, ProbeRequest, ResolveRequest};
+
+pub use limits::Throttled;
+
+pub struct Prober {
+    control: Control,
+    /// The namespace of whydns's own pods. A pod elsewhere that has their label is not trusted.
+    home: String,
+    limits: Arc<Limits>,
+    next_id: AtomicU32,
+}
+
+impl Prober {
+    pub fn new(control: Control, home: String) -> Arc<Self> {
+        Arc::new(Self { control, home, limits: Arc::default(), next_id: AtomicU32::new(0) })
+    }
+
+    /// Looks a name up as a pod would, and then asks each backend. `credential` is the ID of the token
+    /// that the request came with, by which the API server's audit log shows who got it.
+    pub async fn resolve(&self, request: ResolveRequest, credential: &str) -> Result<ProbeReport> {
+        let _turn = self.limits.admit()?;
+        let ResolveRequest { namespace, pod, host_network, .. } = request.clone();
+        log(&format!("a lookup as {namespace}/{pod}"), &request.asked_by, credential);
+        let (vantage, facts) = vantage::of_pod(&self.control, &request).await?;
+        let plan = PathPlan::of_backends(&vantage, &facts);
+        let notes = plan.notes.clone();
+        let id = self.new_id();
+        let docket = Docket::open(&self.control, id).await?;
+        let of_lookup = self.dispatcher(&vantage, Errand::Lookup(id), &facts);
+        let of_paths = self.dispatcher(&vantage, Errand::Path(id), &facts);
+        let (walk, tested) = vantage
+            .enter(async move |vantage| {
+                let looking_up = walk::look_up(&of_lookup, vantage, &request.name, request.libc);
+                if vantage.hosts_entries(&request.name).is_empty() {
+                    let (walk, tested) =
+                        tokio::join!(looking_up, plan.test_cluster_name(&of_paths));
+                    let tested = paths::repeat_lookup(&of_paths, tested, &walk).await;
+                    (walk, tested)
+                } else {
+                    (looking_up.await, Vec::new())
+                }
+            })
+            .await?;
+        let wanted =
+            ReportRequest { since: SPAN, pod: Some((namespace.into(), pod.into())), host_network };
+        docket.close(wanted, Some(walk), tested, notes).await
+    }
+
+    /// Tests the DNS Service and each of its backends.
+    pub async fn probe(&self, request: ProbeRequest, credential: &str) -> Result<ProbeReport> {
+        let _turn = self.limits.admit()?;
+        log("a probe", &request.asked_by, credential);
+        let id = self.new_id();
+        let docket = Docket::open(&self.control, id).await?;
+        let (tested, notes) = self.test_paths(Errand::Path(id), request.name).await?;
+        docket.close(ReportRequest::of_node(SPAN), None, tested, notes).await
+    }
+
+    /// Probes every so often, for ever. The node's own findings tell what comes of it.
+    pub async fn follow_schedule(&self, every: Duration, name: Option<TypedName>) {
+        // Each agent starts at its own point in the period, so that a cluster's do not all ask at once.
+        let phase = f64::from(jiff::Timestamp::now().subsec_microsecond() % 1000) / 1000.0;
+        let mut pause = every.mul_f64(phase);
+        loop {
+            tokio::time::sleep(std::mem::replace(&mut pause, every)).await;
+            tracing::info!(asked_by = "the schedule", "sending a probe");
+            if let Err(error) = self.test_paths(Errand::Scheduled, name.clone()).await {
+                tracing::warn!("the scheduled probe was not sent: {error:#}");
+            }
+        }
+    }
+
+    async fn test_paths(
+        &self,
+        errand: Errand,
+        name: Option<TypedName>,
+    ) -> Result<(Vec<Tested>, Vec<String>)> {
+        // What the schedule finds is told in Events and alerts, which must not name an application
+        // for queries that it never sent.
+        let borrowing =
+            if errand == Errand::Scheduled { Borrowing::OwnPodOnly } else { Borrowing::AnyPod };
+        let (vantages, facts) = vantage::for_probe(&self.control, &self.home, borrowing).await?;
+        let plans = PathPlan::for_each(&vantages, &facts)?;
+        let notes = plans.iter().flat_map(|plan| plan.notes.clone()).collect();
+        let runs = vantages.into_iter().zip(plans).map(|(vantage, plan)| {
+            let dispatcher = self.dispatcher(&vantage, errand, &facts);
+            let name = name.clone();
+            vantage.enter(async move |_| plan.test_both_names(&dispatcher, name.as_ref()).await)
+        });
+        Ok((try_join_all(runs).await?.into_iter().flatten().collect(), notes))
+    }
+
+    fn new_id(&self) -> ProbeId {
+        ProbeId(self.next_id.fetch_add(1, Ordering::Relaxed))
+    }
+
+    fn dispatcher(&self, vantage: &Vantage, errand: Errand, facts: &Facts) -> Dispatcher {
+        Dispatcher {
+            control: self.control.clone(),
+            limits: self.limits.clone(),
+            pod: vantage.pod,
+            errand,
+            timeout: facts.settings.timeout,
+        }
+    }
+}
+
+/// Logs a request. The name that is asked for stays out of the log, like every query's name.
+fn log(what: &str, asked_by: &str, credential: &str) {
+    let asked_by = printable(asked_by);
+    tracing::info!(%asked_by, %credential, "sending {}", printable(what));
+}

@@ -1,0 +1,129 @@
+//! Looks a name up as a pod's library would: its hosts file, then its search list and nameservers.
+
+use std::{
+    collections::VecDeque,
+    net::{IpAddr, Ipv4Addr},
+    time::Duration,
+};
+
+use whydns_core::{
+    facts::{Inside, resolv_conf::Library},
+    probe::{Told, TypedName, ends_search},
+    wire::{
+        dns::{Message, Name, Qtype, Question},
+        packet::{Endpoint, Transport},
+    },
+};
+
+use super::{
+    exchange::{Dialogue, Dispatcher},
+    vantage::Vantage,
+};
+use crate::{daemon::capture::now, protocol::probe::Libc};
+
+/// The most nameservers that a library uses.
+const MAX_NAMESERVERS: usize = 3;
+/// The longest wait for one nameserver, whatever resolv.conf says.
+const MAX_PATIENCE: Duration = Duration::from_secs(10);
+/// No further name is asked for after this long.
+pub const MAX_DURATION: Duration = Duration::from_secs(20);
+
+/// How a lookup went.
+pub struct Walked {
+    pub libc: Libc,
+    pub inside: Inside,
+    /// The names that the library would have asked for if none had ended its search.
+    pub candidates: Vec<Name>,
+    pub dialogues: Vec<Dialogue>,
+    /// The name that had the addresses. It is `None` also if those came from the hosts file.
+    pub resolved_as: Option<Name>,
+    pub addresses: Vec<IpAddr>,
+    pub took: Duration,
+    /// Whether it was cut short at [`MAX_DURATION`].
+    pub ran_out_of_time: bool,
+}
+
+pub async fn look_up(
+    dispatcher: &Dispatcher,
+    vantage: &Vantage,
+    typed: &TypedName,
+    libc: Option<Libc>,
+) -> Walked {
+    let inside = vantage.inside.clone();
+    let libc = libc.unwrap_or(if inside.has_musl { Libc::Musl } else { Libc::Glibc });
+    let library = if libc == Libc::Musl { Library::Musl } else { Library::Glibc };
+    let file = inside.resolv_conf.clone().unwrap_or_default();
+    let mut walked = Walked {
+        libc,
+        inside,
+        candidates: typed.candidates(&file.search, library),
+        dialogues: Vec::new(),
+        resolved_as: None,
+        addresses: vantage.hosts_entries(typed),
+        took: Duration::ZERO,
+        ran_out_of_time: false,
+    };
+    let mut nameservers = file.nameservers.clone();
+    nameservers.truncate(MAX_NAMESERVERS);
+    if nameservers.is_empty() {
+        nameservers.push(Ipv4Addr::LOCALHOST.into());
+    }
+    let patience = file.search.timeout.min(MAX_PATIENCE);
+    let began = now();
+    let mut names = VecDeque::from(walked.candidates.clone());
+    while walked.addresses.is_empty()
+        && !nameservers.is_empty()
+        && let Some(name) = names.pop_front()
+    {
+        if walked.took >= MAX_DURATION {
+            walked.ran_out_of_time = true;
+            break;
+        }
+        let believed = ask_in_turn(dispatcher, &nameservers, &name, patience, &mut walked).await;
+        walked.took = now().since(began);
+        // A library would wait for a dead nameserver again at every name, and learn nothing new.
+        let has_replied = |ip: &IpAddr| {
+            walked.dialogues.iter().any(|it| it.server.ip == *ip && it.told() != Told::Nothing)
+        };
+        let was_asked = |ip: &IpAddr| walked.dialogues.iter().any(|it| it.server.ip == *ip);
+        nameservers.retain(|ip| has_replied(ip) || !was_asked(ip));
+
+        let told: Vec<_> = believed.iter().map(Dialogue::told).collect();
+        if ends_search(library, &told) {
+            let with_data = believed.iter().filter(|it| it.told() == Told::Data);
+            let replies = with_data.filter_map(Dialogue::reply);
+            walked.addresses = replies.flat_map(Message::addresses).collect();
+            walked.resolved_as = (!walked.addresses.is_empty()).then_some(name);
+            // glibc leaves the search list at a failure, but still asks for the name itself.
+            names.retain(|name| library == Library::Glibc && name == typed.itself());
+        }
+    }
+    walked
+}
+
+/// Asks each nameserver for both types of address, until one gives an answer. Every query is added to
+/// `walked`, and those that the client would go by are returned.
+async fn ask_in_turn(
+    dispatcher: &Dispatcher,
+    nameservers: &[IpAddr],
+    name: &Name,
+    patience: Duration,
+    walked: &mut Walked,
+) -> Vec<Dialogue> {
+    let mut latest = Vec::new();
+    for &ip in nameservers {
+        let server = Endpoint { ip, port: 53 };
+        let questions = [Qtype::A, Qtype::AAAA].map(|qtype| Question { name: name.clone(), qtype });
+        latest = dispatcher.ask_together(server, questions, patience).await;
+        walked.dialogues.extend(latest.clone());
+        for dialogue in latest.iter_mut().filter(|it| it.was_truncated()) {
+            *dialogue = dispatcher.ask(server, Transport::Tcp, dialogue.question.clone()).await;
+            walked.dialogues.push(dialogue.clone());
+        }
+        let told = || latest.iter().map(Dialogue::told);
+        if told().any(|it| it == Told::Data) || told().all(Told::is_an_answer) {
+            break;
+        }
+    }
+    latest
+}

@@ -1,0 +1,78 @@
+//! The text of `probe`: the matrix of `paths`, and then why its failed cells failed.
+
+use std::io::{self, Write};
+
+use whydns_core::{
+    health::Health,
+    phrases::{count, listed},
+};
+
+use super::{
+    finding,
+    paint::{BAD, DOUBT, GOOD, Paint},
+    paths::print_matrix,
+    status::{print_causes, print_coverage},
+};
+use crate::protocol::{
+    answers::{Coverage, FleetFinding},
+    probed::{FailedTests, ProbeMatrix},
+};
+
+/// The most failed tests that are listed.
+const MAX_FAILURES: usize = 8;
+
+pub fn print(out: &mut impl Write, paint: Paint, probed: &ProbeMatrix) -> io::Result<()> {
+    let status = &probed.matrix.status;
+    let (style, verdict) = match status.healthy {
+        Health::Healthy => (GOOD, "Every path works."),
+        Health::Failing => (BAD, "Not every path works."),
+        Health::Uncertain => (DOUBT, "No path failed, but not every node was tested."),
+        Health::Idle => (DOUBT, "There was no path to test."),
+    };
+    let Coverage { nodes_reporting, nodes_total, .. } = status.coverage;
+    writeln!(
+        out,
+        "{} {nodes_reporting} of {} sent {}, and {} failed.",
+        paint.with(style, verdict),
+        count(nodes_total, "node"),
+        count(status.traffic.queries, "query"),
+        status.traffic.failed
+    )?;
+    print_coverage(out, paint, &status.coverage)?;
+    let podless = probed.origins.iter().filter(|origin| origin.pod.is_none());
+    let podless: Vec<_> = podless.map(|origin| &origin.node).collect();
+    if !podless.is_empty() {
+        let note = format!(
+            "{}: with no pod to probe from, the node's own network was used, so a pod's way and its \
+             resolv.conf were not tested. --ephemeral and the chart's probe.enabled each add such a pod",
+            listed(podless)
+        );
+        paint.paragraph(out, "  note:  ", &note)?;
+    }
+    for note in &probed.notes {
+        paint.paragraph(out, "  note:  ", note)?;
+    }
+    print_matrix(out, paint, &probed.matrix.paths)?;
+
+    // A fault explains queries that got no answer, but never one whose name was denied.
+    let has_a_fault = status.findings.iter().any(FleetFinding::is_open_fault);
+    let unexplained: Vec<_> =
+        probed.failures.iter().filter(|it| it.denied || !has_a_fault).collect();
+    if !unexplained.is_empty() {
+        writeln!(out)?;
+    }
+    for FailedTests { name, server, result, nodes, .. } in unexplained.iter().take(MAX_FAILURES) {
+        paint.paragraph(
+            out,
+            "FAILED",
+            &format!("{name} at {server}: {result}, from {}", listed(nodes)),
+        )?;
+    }
+    finding::print_rest(
+        out,
+        "and",
+        unexplained.len().saturating_sub(MAX_FAILURES),
+        "more failure",
+    )?;
+    print_causes(out, paint, status)
+}

@@ -1,0 +1,52 @@
+{{- if (.Values.probe | default dict).enabled }}
+{{- $selector := dict "app.kubernetes.io/name" "whydns-probe" "app.kubernetes.io/instance" .Release.Name }}
+# An idle pod on each node. The agent probes from its network namespace, so that the queries take an
+# application's way and use the resolv.conf that the kubelet hands out.
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: {{ printf "%s-probe" (include "whydns.name" .) | quote }}
+  namespace: {{ .Release.Namespace | quote }}
+  labels:
+    {{- toYaml $selector | nindent 4 }}
+spec:
+  selector:
+    matchLabels:
+      {{- toYaml $selector | nindent 6 }}
+  updateStrategy:
+    rollingUpdate:
+      maxUnavailable: 10%
+  template:
+    metadata:
+      labels:
+        {{- toYaml $selector | nindent 8 }}
+        {{- with include "whydns.podLabels" . }}
+        {{- . | nindent 8 }}
+        {{- end }}
+      {{- with .Values.podAnnotations }}
+      annotations:
+        {{- toYaml . | nindent 8 }}
+      {{- end }}
+    spec:
+      automountServiceAccountToken: false
+      {{- include "whydns.placement" . | nindent 6 }}
+      containers:
+        - name: idle
+          {{- include "whydns.image" . | nindent 10 }}
+          args: [idle]
+          securityContext:
+            runAsNonRoot: true
+            runAsUser: 65534
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities:
+              drop: [ALL]
+            seccompProfile:
+              type: RuntimeDefault
+          resources:
+            requests:
+              cpu: 1m
+              memory: 4Mi
+            limits:
+              memory: 32Mi
+{{- end }}

@@ -1,0 +1,107 @@
+//! `cargo xtask release` makes all that a release has, and can push its image and its chart.
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+};
+
+use anyhow::Result;
+
+use super::{
+    VERSION, archive, chart, image, krew,
+    platform::{PLATFORMS, Platform},
+    report, sha256,
+};
+use crate::{
+    process::{Run, command},
+    setup::tools,
+    target,
+};
+
+#[derive(clap::Args, Default)]
+pub struct Release {
+    /// Push the image as REGISTRY/whydns and the chart as REGISTRY/charts/whydns, and name that image
+    /// in the chart and the manifest
+    #[arg(long, value_name = "REGISTRY")]
+    push: Option<String>,
+    /// The registry speaks HTTP, as a local one does
+    #[arg(long, requires = "push")]
+    plain_http: bool,
+    /// Where the files will be published, for the krew manifest [default: a placeholder]
+    #[arg(long, value_name = "URL")]
+    download_url: Option<String>,
+    /// Take any whydns-OS-ARCH in this folder instead of building it; the only source for macOS
+    #[arg(long, value_name = "FOLDER")]
+    prebuilt: Option<PathBuf>,
+    /// The folder to write to [default: target/dist]
+    #[arg(long, value_name = "FOLDER")]
+    out: Option<PathBuf>,
+}
+
+impl Release {
+    /// Returns the folder that has the release.
+    pub fn run(&self) -> Result<PathBuf> {
+        let folder = self.out.clone().unwrap_or(target().join("dist"));
+        fs::create_dir_all(&folder)?;
+        let platforms = self.gather_binaries(&folder)?;
+        let mut files: Vec<_> = platforms.iter().map(|it| folder.join(it.binary())).collect();
+        for &platform in &platforms {
+            files.push(archive::of_release(platform, &folder)?);
+        }
+        files.extend(krew::write(&platforms, self.download_url.as_deref(), &folder)?);
+
+        let registry = self
+            .push
+            .as_deref()
+            .map(|it| it.trim().trim_start_matches("oci://").trim_end_matches('/'));
+        let repository = registry.map_or("whydns".into(), |registry| format!("{registry}/whydns"));
+        let image = image::write_multi_architecture(&folder)?;
+        let chart = chart::package(&repository, &folder)?;
+        files.extend([image.clone(), chart.clone(), chart::write_manifest_of(&chart, &folder)?]);
+        write_checksums(&files, &folder)?;
+
+        if let Some(registry) = registry {
+            tools::apt(&[("skopeo", "skopeo")])?;
+            let mut copy = command("skopeo copy --all --insecure-policy");
+            copy.args(self.plain_http.then_some("--dest-tls-verify=false"));
+            copy.arg(format!("oci-archive:{}", image.display()));
+            copy.arg(format!("docker://{repository}:{VERSION}")).run()?;
+            let mut push = chart::helm("push");
+            push.args(self.plain_http.then_some("--plain-http"));
+            push.arg(chart).arg(format!("oci://{registry}/charts")).run()?;
+        }
+        Ok(folder)
+    }
+
+    /// Puts each platform's binary into `folder`, and returns the platforms that have one.
+    fn gather_binaries(&self, folder: &Path) -> Result<Vec<Platform>> {
+        let mut platforms = Vec::new();
+        for platform in PLATFORMS {
+            let name = platform.binary();
+            match self.prebuilt.as_ref().map(|it| it.join(&name)).filter(|it| it.exists()) {
+                // It is read whole first, in case the two folders are the same.
+                Some(prebuilt) => super::write_program(&folder.join(&name), &fs::read(prebuilt)?)?,
+                None if platform.os == "linux" => platform.build(folder)?,
+                None => {
+                    eprintln!(
+                        "Left out {name}: it needs Apple's SDK, so build it on a Mac and use --prebuilt"
+                    );
+                    continue;
+                }
+            }
+            report(folder.join(name))?;
+            platforms.push(platform);
+        }
+        Ok(platforms)
+    }
+}
+
+fn write_checksums(files: &[PathBuf], folder: &Path) -> Result<()> {
+    let mut lines = String::new();
+    for file in files {
+        lines +=
+            &format!("{}  {}\n", sha256(&fs::read(file)?), file.strip_prefix(folder)?.display());
+    }
+    fs::write(folder.join("SHA256SUMS"), lines)?;
+    report(folder.join("SHA256SUMS")).map(drop)
+}
