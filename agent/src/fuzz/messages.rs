@@ -111,6 +111,7 @@ fn show_report(report: NodeReport) {
     }
     let since = Duration::from_secs(900);
     let answer = Status {
+        missing_agents: Vec::new(),
         configuration: Vec::new(),
         healthy: Health::Failing,
         coverage: coverage::of(&survey, 2, &[], since),
