@@ -6,7 +6,7 @@ use anyhow::{Result, anyhow, ensure};
 use whydns_core::{phrases::quoted, wire::printable};
 
 use crate::client::{
-    ephemeral::{self, EphemeralOptions, Needs, Purpose},
+    ephemeral::{self, AgentsWanted, EphemeralOptions, Purpose},
     remote::{ApiServer, ClusterOptions},
 };
 
@@ -35,7 +35,7 @@ impl AgentOptions {
     pub async fn during<T>(
         &self,
         cluster: &ApiServer,
-        needs: Needs,
+        needs: AgentsWanted,
         work: impl Future<Output = Result<T>>,
     ) -> Result<T> {
         if self.temporary.ephemeral {
@@ -53,13 +53,18 @@ impl AgentOptions {
 }
 
 /// What a command needs that is about `nodes`, or about every node if there are none.
-pub fn needs(purpose: Purpose, nodes: impl IntoIterator<Item = String>) -> Needs {
-    Needs { purpose, nodes: Vec::from_iter(nodes), group_by: None, runs_until_stopped: false }
+pub fn needs(purpose: Purpose, nodes: impl IntoIterator<Item = String>) -> AgentsWanted {
+    AgentsWanted {
+        purpose,
+        nodes: Vec::from_iter(nodes),
+        group_by: None,
+        runs_until_stopped: false,
+    }
 }
 
 /// What a command needs that follows one node until it is stopped.
-pub fn to_follow(node: &str) -> Needs {
-    Needs { runs_until_stopped: true, ..needs(Purpose::OneNode, [node.into()]) }
+pub fn to_follow(node: &str) -> AgentsWanted {
+    AgentsWanted { runs_until_stopped: true, ..needs(Purpose::OneNode, [node.into()]) }
 }
 
 /// Prints the command line that would work, if a node has lacked an agent since the last call.

@@ -17,7 +17,7 @@ use super::{
 use crate::{
     client::{
         aws, config,
-        ephemeral::{Needs, Purpose},
+        ephemeral::{AgentsWanted, Purpose},
         fleet::{self, LiveFleet, explain::PodInquiry, prometheus},
         remote::ApiServer,
     },
@@ -69,8 +69,8 @@ struct FleetOptions {
 }
 
 impl FleetOptions {
-    fn needs(&self) -> Needs {
-        Needs { group_by: self.groups.group_by.clone(), ..needs(Purpose::History, []) }
+    fn needs(&self) -> AgentsWanted {
+        AgentsWanted { group_by: self.groups.group_by.clone(), ..needs(Purpose::History, []) }
     }
 
     async fn find<'a>(&self, cluster: &'a ApiServer) -> Result<LiveFleet<'a>> {
@@ -116,7 +116,7 @@ pub struct StatusCommand {
 impl StatusCommand {
     pub async fn run(self) -> Result<ExitStatus> {
         let cluster = self.window.agents.connect().await?;
-        let needs = Needs { runs_until_stopped: self.watch, ..self.fleet.needs() };
+        let needs = AgentsWanted { runs_until_stopped: self.watch, ..self.fleet.needs() };
         self.window.agents.during(&cluster, needs, self.ask(&cluster)).await
     }
 

@@ -13,7 +13,7 @@ use super::{
 use crate::{
     client::{
         aws, config,
-        ephemeral::{Needs, Purpose},
+        ephemeral::{AgentsWanted, Purpose},
         fleet::{self, Fleet, LiveFleet},
         remote::ensure_among,
         resolve::NameInquiry,
@@ -98,7 +98,8 @@ impl ProbeCommand {
         let cluster = self.agents.connect().await?;
         let nodes = BTreeSet::from_iter(self.node);
         let group_by = self.groups.group_by;
-        let needs = Needs { group_by: group_by.clone(), ..needs(Purpose::Probe, nodes.clone()) };
+        let needs =
+            AgentsWanted { group_by: group_by.clone(), ..needs(Purpose::Probe, nodes.clone()) };
         let work = async {
             let fleet = LiveFleet::find(&cluster, group_by.as_deref()).await?.for_sending().await?;
             for node in &nodes {

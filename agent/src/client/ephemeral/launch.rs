@@ -21,7 +21,7 @@ use super::{
     targets::{TargetNode, ensure_some_can_start},
 };
 use crate::{
-    client::remote::{Admission, AgentPod, ApiServer, dns_service_in},
+    client::remote::{AcceptedTokens, AgentPod, ApiServer, dns_service_in},
     protocol::{
         briefing::{self, Briefing},
         view::{self, ServiceWatch, View},
@@ -79,7 +79,7 @@ impl<'a> Launcher<'a> {
                 namespace: self.blueprint.namespace.clone(),
                 name: String::new(),
                 node: target.node.clone(),
-                admits: Admission::Secret(self.secret.clone()),
+                admits: AcceptedTokens::Secret(self.secret.clone()),
                 port: 0,
                 dns_service: self.dns_service.clone(),
                 trouble: None,

@@ -70,7 +70,7 @@ pub enum Purpose {
 }
 
 /// The agents that a command needs.
-pub struct Needs {
+pub struct AgentsWanted {
     pub purpose: Purpose,
     /// The nodes that it is about. If there are none, it is about them all.
     pub nodes: Vec<String>,
@@ -84,7 +84,7 @@ pub struct Needs {
 pub async fn with_agents<T, F: Future<Output = ()>>(
     cluster: &ApiServer,
     options: &EphemeralOptions,
-    needs: &Needs,
+    needs: &AgentsWanted,
     next_signal: impl Fn() -> Result<F>,
     work: impl Future<Output = Result<T>>,
 ) -> Result<T> {

@@ -6,7 +6,7 @@ use anyhow::{Result, bail, ensure};
 use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::{Api, ResourceExt, api::ListParams};
 
-use super::{Needs, Purpose};
+use super::{AgentsWanted, Purpose};
 use crate::{
     client::remote::{ApiServer, ask, ensure_among},
     protocol::kubernetes::{DNS_LABEL, DNS_NAMESPACE, group_of, why_unsupported},
@@ -31,7 +31,7 @@ pub struct TargetNode {
     pub obstacle: Option<String>,
 }
 
-pub async fn choose(cluster: &ApiServer, needs: &Needs) -> Result<Vec<TargetNode>> {
+pub async fn choose(cluster: &ApiServer, needs: &AgentsWanted) -> Result<Vec<TargetNode>> {
     let nodes = Api::<Node>::all(cluster.client.clone());
     let pods = Api::<Pod>::namespaced(cluster.client.clone(), DNS_NAMESPACE);
     let all = ListParams::default();
@@ -54,7 +54,7 @@ pub async fn choose(cluster: &ApiServer, needs: &Needs) -> Result<Vec<TargetNode
     Ok(targets)
 }
 
-fn describe(node: &Node, needs: &Needs) -> TargetNode {
+fn describe(node: &Node, needs: &AgentsWanted) -> TargetNode {
     let name = node.name_any();
     let status = node.status.as_ref();
     let mut conditions = status.iter().flat_map(|status| status.conditions.iter().flatten());

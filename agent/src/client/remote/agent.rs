@@ -25,7 +25,7 @@ pub struct AgentPod {
     pub namespace: String,
     pub name: String,
     pub node: String,
-    pub admits: Admission,
+    pub admits: AcceptedTokens,
     pub port: u16,
     /// The namespace and the name of the DNS Service, if it was told which that is.
     pub dns_service: Option<(String, String)>,
@@ -35,7 +35,7 @@ pub struct AgentPod {
 
 /// Which tokens an agent accepts.
 #[derive(Clone, Debug)]
-pub enum Admission {
+pub enum AcceptedTokens {
     /// Those of these ServiceAccounts. A chart from before probes has no `prober`.
     Accounts { reader: String, prober: Option<String> },
     /// The one that this command gave it when it started it.
@@ -84,7 +84,7 @@ impl AgentPod {
             namespace: pod.namespace()?,
             name: pod.name_any(),
             node: pod.spec.as_ref()?.node_name.clone()?,
-            admits: Admission::Accounts {
+            admits: AcceptedTokens::Accounts {
                 reader: pod.annotations().get(api::READER_ANNOTATION)?.clone(),
                 prober: pod.annotations().get(api::PROBER_ANNOTATION).cloned(),
             },
@@ -94,7 +94,7 @@ impl AgentPod {
     }
 
     pub fn can_send_queries(&self) -> bool {
-        !matches!(self.admits, Admission::Accounts { prober: None, .. })
+        !matches!(self.admits, AcceptedTokens::Accounts { prober: None, .. })
     }
 
     /// Sends a request, and returns the response once the agent has accepted it.

@@ -24,7 +24,7 @@ use whydns_core::phrases::{listed, quoted};
 
 use crate::protocol::{api, kubernetes, values::object_name};
 
-pub use agent::{Admission, AgentPod, SENDING_PATIENCE, dns_service_in};
+pub use agent::{AcceptedTokens, AgentPod, SENDING_PATIENCE, dns_service_in};
 
 /// How long one request to the API server may take.
 const PATIENCE: Duration = Duration::from_secs(15);
@@ -214,14 +214,16 @@ impl ApiServer {
     /// A token with which to read from `agent` and from the other agents of its release.
     pub async fn token(&self, agent: &AgentPod) -> Result<String> {
         match &agent.admits {
-            Admission::Accounts { reader, .. } => self.token_of(&agent.namespace, reader).await,
-            Admission::Secret(secret) => Ok(secret.clone()),
+            AcceptedTokens::Accounts { reader, .. } => {
+                self.token_of(&agent.namespace, reader).await
+            }
+            AcceptedTokens::Secret(secret) => Ok(secret.clone()),
         }
     }
 
     /// The same, for having them send queries.
     pub async fn token_to_send(&self, agent: &AgentPod) -> Result<String> {
-        let Admission::Accounts { prober: Some(prober), .. } = &agent.admits else {
+        let AcceptedTokens::Accounts { prober: Some(prober), .. } = &agent.admits else {
             return self.token(agent).await;
         };
         self.token_of(&agent.namespace, prober).await.map_err(|error| match error.downcast() {
