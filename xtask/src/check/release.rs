@@ -38,9 +38,11 @@ fn run_in_busybox(platform: Platform, folder: &Path) -> Result<()> {
     fs::write(root.join("etc/hosts"), "127.0.0.1 api.test\n")?;
     // A laptop's nsswitch.conf names plugins that a static program must leave alone.
     fs::write(root.join("etc/nsswitch.conf"), "hosts: mdns4 [UNAVAIL=return] files\n")?;
+    // This root file system has no certificates, so the kubeconfig gives an empty list of its own.
+    let cluster = json!({"server": "http://api.test:1", "certificate-authority-data": "Cg=="});
     let kubeconfig = json!({
         "current-context": "it", "contexts": [{"name": "it", "context": {"cluster": "it"}}],
-        "clusters": [{"name": "it", "cluster": {"server": "http://api.test:1"}}],
+        "clusters": [{"name": "it", "cluster": cluster}],
     });
     fs::write(root.join("kubeconfig"), kubeconfig.to_string())?;
     fs::write(root.join("one.pcap"), one_query()?)?;
