@@ -62,7 +62,7 @@ rules:
 ---
 # Source: whydns/templates/user-rbac.yaml
 # To find agents and why any is missing, DNS pods, node groups and the node of a pod, to check the
-# DNS Service, and to compare a pod's failures with Services and NetworkPolicies.
+# DNS Service, to follow pods and list rollouts, and to compare a pod's failures with Services and NetworkPolicies.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
@@ -72,13 +72,16 @@ metadata:
     app.kubernetes.io/instance: "whydns"
 rules:
   - apiGroups: [""]
-    resources: [nodes, pods]
+    resources: [nodes]
     verbs: [get, list]
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [get, list, watch]
   - apiGroups: [""]
     resources: [services]
     verbs: [list]
   - apiGroups: [apps]
-    resources: [daemonsets]
+    resources: [daemonsets, replicasets, controllerrevisions]
     verbs: [list]
   - apiGroups: [discovery.k8s.io]
     resources: [endpointslices]
@@ -246,9 +249,15 @@ spec:
               valueFrom:
                 fieldRef:
                   fieldPath: spec.nodeName
-            # An image from before probes would refuse this as a flag, but ignores it as a variable.
+            # An older image would refuse these as flags, but ignores them as variables.
             - name: WHYDNS_PROBER
               value: whydns/whydns-prober
+            - name: WHYDNS_HISTORY_DIR
+              value: /history
+            - name: WHYDNS_HISTORY_MIB
+              value: "64"
+            - name: WHYDNS_HISTORY_NAMES
+              value: "false"
           ports:
             - name: metrics
               containerPort: 9653
@@ -278,3 +287,11 @@ spec:
             requests:
               cpu: 10m
               memory: 40Mi
+          volumeMounts:
+            - name: history
+              mountPath: /history
+      volumes:
+        - name: history
+          hostPath:
+            path: "/var/lib/whydns"
+            type: DirectoryOrCreate

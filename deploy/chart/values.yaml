@@ -34,6 +34,15 @@ users: []
 # Those who may also have agents send queries, with `resolve` and `probe`.
 probeUsers: []
 
+# Keeps a week of findings and counts on each node's disk. Uninstalling leaves that folder behind.
+history:
+  enabled: true
+  path: /var/lib/whydns
+  # The oldest hours go first.
+  sizeMiB: 64
+  # Also store the names that did not resolve. Only root on the node can read the file.
+  names: false
+
 # Has every node test the DNS Service and each backend on a schedule, from an idle pod of its own.
 # A new node group then raises an alert before it takes work.
 probe:

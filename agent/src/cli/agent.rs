@@ -14,6 +14,7 @@ use whydns_core::{
 
 use crate::{
     daemon::{
+        archive::{Archive, ArchiveOptions},
         capture::now,
         cluster::events,
         metrics::Metrics,
@@ -49,6 +50,9 @@ pub struct AgentCommand {
     /// The loopback port that the cluster commands are served on
     #[arg(long, env = "WHYDNS_API_PORT", value_name = "PORT", default_value_t = 9654)]
     api_port: u16,
+
+    #[command(flatten)]
+    archive: ArchiveOptions,
 
     #[command(flatten)]
     capture: CaptureOptions,
@@ -106,6 +110,7 @@ impl AgentCommand {
         tokio::spawn(http::serve(listener, move |request| {
             probes::handle(request, control.clone())
         }));
+        let archive = Archive::start(&self.archive, running.control.clone())?;
         let readers = match (self.reader, client, for_readers) {
             (Some(reader), Some(client), Some(listener)) => {
                 let gate = Gate::new(client, &reader, self.prober.as_ref());
@@ -117,13 +122,22 @@ impl AgentCommand {
                         async move { prober.follow_schedule(every, self.probe_name).await },
                     );
                 }
-                Some(Readers::serve(listener, running.control.clone(), gate, prober))
+                Some(Readers::serve(
+                    listener,
+                    running.control.clone(),
+                    gate,
+                    prober,
+                    archive.clone(),
+                ))
             }
             _ => None,
         };
 
         let until_interrupted = async {
             interrupted.await;
+            if let Some(archive) = archive {
+                archive.finish().await;
+            }
             Ok(())
         };
         running.during(until_interrupted).await?;

@@ -64,7 +64,16 @@ pub fn needs(purpose: Purpose, nodes: impl IntoIterator<Item = String>) -> Agent
 
 /// What a command needs that follows one node until it is stopped.
 pub fn to_follow(node: &str) -> AgentsWanted {
-    AgentsWanted { runs_until_stopped: true, ..needs(Purpose::OneNode, [node.into()]) }
+    AgentsWanted { runs_until_stopped: true, ..needs(Purpose::Watch, [node.into()]) }
+}
+
+/// The node that a command about one node was given, if it was given any.
+pub fn one_node(named: &[String]) -> Result<Option<&String>> {
+    ensure!(
+        named.iter().all(|node| *node == named[0]),
+        "this takes one --node; `trace` and `probe` take several"
+    );
+    Ok(named.first())
 }
 
 /// Prints the command line that would work, if a node has lacked an agent since the last call.

@@ -1,14 +1,13 @@
 //! `whydns check`.
 
 use anyhow::Result;
-use kube::config::Kubeconfig;
 
 use super::{
     ExitStatus,
-    agents::{AgentOptions, needs},
+    agents::{AgentOptions, needs, one_node},
 };
 use crate::{
-    client::ephemeral::Purpose,
+    client::{ephemeral::Purpose, remote::ClusterOptions},
     daemon::options::CaptureOptions,
     protocol::{api, audit::Audit, values::object_name},
     render::{
@@ -21,9 +20,9 @@ use crate::{
 pub struct CheckCommand {
     /// Ask the agent on this node, instead of looking here
     #[arg(long, value_name = "NAME", value_parser = object_name, conflicts_with = "CaptureOptions")]
-    node: Option<String>,
+    node: Vec<String>,
 
-    /// Text, or one JSON object
+    /// Text, text with nothing left out, or one JSON object
     #[arg(short, long, value_enum, default_value_t, ignore_case = true)]
     output: Format,
 
@@ -36,7 +35,7 @@ pub struct CheckCommand {
 
 impl CheckCommand {
     pub async fn run(self) -> Result<ExitStatus> {
-        let Some(node) = &self.node else {
+        let Some(node) = one_node(&self.node)? else {
             self.agents.refuse_without_node()?;
             if self.capture.node_name.is_none() && has_a_cluster() {
                 eprintln!(
@@ -51,7 +50,7 @@ impl CheckCommand {
             let agent = cluster.agent_on(node).await?;
             self.conclude(&agent.get(&cluster, &cluster.token(&agent).await?, api::CHECK).await?)
         };
-        self.agents.during(&cluster, needs(Purpose::OneNode, [node.clone()]), work).await
+        self.agents.during(&cluster, needs(Purpose::Watch, [node.clone()]), work).await
     }
 
     fn conclude(&self, audit: &Audit) -> Result<ExitStatus> {
@@ -85,5 +84,5 @@ impl CheckCommand {
 
 /// Whether kubectl would find a cluster from here, as it does on an operator's laptop.
 fn has_a_cluster() -> bool {
-    Kubeconfig::read().is_ok_and(|config| !config.clusters.is_empty())
+    ClusterOptions::default().read_kubeconfig().is_ok_and(|config| !config.clusters.is_empty())
 }

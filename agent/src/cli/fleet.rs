@@ -1,48 +1,45 @@
 //! `whydns status`, `paths` and `explain`.
 
 use std::{
-    io::{self, IsTerminal, Write},
+    io::{self, Write},
     time::Duration,
 };
 
 use anyhow::Result;
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
-use whydns_core::wire::printable;
+use whydns_core::{history::ReportRequest, wire::printable};
 
 use super::{
     ExitStatus,
     agents::{AgentOptions, needs, print_offer},
+    window::{NamespaceOptions, WindowOptions},
 };
 use crate::{
     client::{
         aws, config,
         ephemeral::{AgentsWanted, Purpose},
         fleet::{self, LiveFleet, explain::PodInquiry, prometheus},
-        remote::ApiServer,
+        remote::{ApiServer, NoSuchPod},
     },
     protocol::{
-        answers::FleetFinding,
-        kubernetes::is_on_host_network,
-        pod_ref::PodRef,
-        values::{duration, object_name},
+        answers::FleetFinding, kubernetes::is_on_host_network, pod_ref::PodRef, values::object_name,
     },
     render::{
         self,
-        output::{Format, print},
+        output::{Format, print, redrawn},
     },
 };
 
 const WATCH_EVERY: Duration = Duration::from_secs(5);
 
-/// The flags of every command that looks back.
+/// The flags of every command that looks back and prints an answer.
 #[derive(Clone, Debug, clap::Args)]
-struct WindowOptions {
-    /// How far to look back; agents remember an hour
-    #[arg(long, value_name = "DURATION", default_value = "15m", value_parser = duration)]
-    since: Duration,
+struct QuestionOptions {
+    #[command(flatten)]
+    window: WindowOptions,
 
-    /// Text, or one JSON object
+    /// Text, text with nothing left out, or one JSON object
     #[arg(short, long, value_enum, default_value_t, ignore_case = true)]
     output: Format,
 
@@ -59,21 +56,21 @@ pub struct GroupOptions {
 
 /// The flags of the commands that read every node's history.
 #[derive(Clone, Debug, clap::Args)]
-struct FleetOptions {
+pub struct FleetOptions {
     #[command(flatten)]
     groups: GroupOptions,
 
     /// Read the Prometheus that scrapes the agents, instead of asking each node
     #[arg(long, value_name = "URL", value_parser = prometheus::url, conflicts_with = "ephemeral")]
-    prometheus: Option<hyper::Uri>,
+    pub prometheus: Option<hyper::Uri>,
 }
 
 impl FleetOptions {
-    fn needs(&self) -> AgentsWanted {
+    pub fn needs(&self) -> AgentsWanted {
         AgentsWanted { group_by: self.groups.group_by.clone(), ..needs(Purpose::History, []) }
     }
 
-    async fn find<'a>(&self, cluster: &'a ApiServer) -> Result<LiveFleet<'a>> {
+    pub async fn find<'a>(&self, cluster: &'a ApiServer) -> Result<LiveFleet<'a>> {
         LiveFleet::find(cluster, self.groups.group_by.as_deref()).await
     }
 }
@@ -96,28 +93,31 @@ pub struct PodOptions {
 impl PodOptions {
     /// The pod, and the node that it runs on.
     pub async fn locate(&self, cluster: &ApiServer) -> Result<(Pod, String)> {
-        cluster.locate(&self.pod, self.namespace.as_deref(), None).await
+        cluster.locate(&self.pod, self.namespace.as_deref()).await
     }
 }
 
 #[derive(clap::Args)]
 pub struct StatusCommand {
     /// Ask again every five seconds, until interrupted
-    #[arg(short, long)]
+    #[arg(short, long, conflicts_with = "until")]
     watch: bool,
+
+    #[command(flatten)]
+    scope: NamespaceOptions,
 
     #[command(flatten)]
     fleet: FleetOptions,
 
     #[command(flatten)]
-    window: WindowOptions,
+    question: QuestionOptions,
 }
 
 impl StatusCommand {
     pub async fn run(self) -> Result<ExitStatus> {
-        let cluster = self.window.agents.connect().await?;
+        let cluster = self.question.agents.connect().await?;
         let needs = AgentsWanted { runs_until_stopped: self.watch, ..self.fleet.needs() };
-        self.window.agents.during(&cluster, needs, self.ask(&cluster)).await
+        self.question.agents.during(&cluster, needs, self.ask(&cluster)).await
     }
 
     async fn ask(&self, cluster: &ApiServer) -> Result<ExitStatus> {
@@ -146,16 +146,22 @@ impl StatusCommand {
     async fn once(&self, cluster: &ApiServer) -> Result<ExitStatus> {
         let fleet = self.fleet.find(cluster).await?;
         let prometheus = self.fleet.prometheus.as_ref();
-        let mut status = fleet::status::gather(&fleet, self.window.since, prometheus).await?;
+        let request = self.scope.narrow(self.question.window.request()?);
+        let mut status = fleet::status::gather(&fleet, request, prometheus).await?;
         if status.findings.iter().any(FleetFinding::may_be_the_resolvers) {
             status.configuration = config::resolver::clues(cluster, None).await;
         }
-        print(self.window.output, &status, |out, paint, status| {
+        print(self.question.output, &status, |out, paint, status| {
             if self.watch {
-                let clear = if io::stdout().is_terminal() { "\x1b[H\x1b[2J" } else { "\n" };
-                writeln!(out, "{clear}{} UTC", jiff::Timestamp::now().strftime("%T"))?;
+                writeln!(out, "\n{} UTC", jiff::Timestamp::now().strftime("%T"))?;
             }
-            render::status::print(out, paint, status)
+            render::status::print(out, paint, status)?;
+            if let Some((_, rows)) =
+                terminal_size::terminal_size_of(io::stdout()).filter(|_| self.watch)
+            {
+                *out = redrawn(out.trim_ascii_start(), rows.0.into()).into();
+            }
+            Ok(())
         })?;
         print_offer(cluster);
         Ok(status.healthy.into())
@@ -165,23 +171,27 @@ impl StatusCommand {
 #[derive(clap::Args)]
 pub struct PathsCommand {
     #[command(flatten)]
+    scope: NamespaceOptions,
+
+    #[command(flatten)]
     fleet: FleetOptions,
 
     #[command(flatten)]
-    window: WindowOptions,
+    question: QuestionOptions,
 }
 
 impl PathsCommand {
     pub async fn run(self) -> Result<ExitStatus> {
-        let cluster = self.window.agents.connect().await?;
+        let cluster = self.question.agents.connect().await?;
         let work = async {
             let fleet = self.fleet.find(&cluster).await?;
             let prometheus = self.fleet.prometheus.as_ref();
-            let matrix = fleet::paths::gather(&fleet, self.window.since, prometheus).await?;
-            print(self.window.output, &matrix, render::paths::print)?;
+            let request = self.scope.narrow(self.question.window.request()?);
+            let matrix = fleet::paths::gather(&fleet, request, prometheus).await?;
+            print(self.question.output, &matrix, render::paths::print)?;
             Ok(matrix.status.healthy.into())
         };
-        self.window.agents.during(&cluster, self.fleet.needs(), work).await
+        self.question.agents.during(&cluster, self.fleet.needs(), work).await
     }
 }
 
@@ -191,31 +201,80 @@ pub struct ExplainCommand {
     pod: PodOptions,
 
     #[command(flatten)]
-    window: WindowOptions,
+    question: QuestionOptions,
 }
 
 impl ExplainCommand {
     pub async fn run(self) -> Result<ExitStatus> {
-        let cluster = self.window.agents.connect().await?;
-        let (pod, node) = self.pod.locate(&cluster).await?;
-        let needs = needs(Purpose::History, [node.clone()]);
-        self.window.agents.during(&cluster, needs, self.ask(&cluster, &pod, node)).await
+        let window = self.question.window.request()?;
+        let cluster = self.question.agents.connect().await?;
+        match self.pod.locate(&cluster).await {
+            Ok((pod, node)) => {
+                let needs = needs(Purpose::History, [node.clone()]);
+                self.question
+                    .agents
+                    .during(&cluster, needs, self.of_pod(&cluster, &pod, node, window))
+                    .await
+            }
+            Err(error) => self.of_former_pod(&cluster, error.downcast()?, window).await,
+        }
     }
 
-    async fn ask(&self, cluster: &ApiServer, pod: &Pod, node: String) -> Result<ExitStatus> {
+    async fn of_pod(
+        &self,
+        cluster: &ApiServer,
+        pod: &Pod,
+        node: String,
+        window: ReportRequest,
+    ) -> Result<ExitStatus> {
         let fleet = LiveFleet::find(cluster, None).await?;
         let namespace = pod.namespace().unwrap_or_default();
         let name = pod.name_any();
+        // A StatefulSet's pod may have had a namesake at that time, and on another node.
+        let age = pod
+            .creation_timestamp()
+            .map(|created| jiff::Timestamp::now().duration_since(created.0).unsigned_abs());
+        if window.until.is_some_and(|until| age < Some(until)) {
+            return self.of_former_pod(cluster, NoSuchPod { namespace, name }, window).await;
+        }
         let host_network = is_on_host_network(pod);
-        let since = self.window.since;
         let mut inquiry =
-            PodInquiry::gather(&fleet, node, (&namespace, &name), host_network, since).await?;
+            PodInquiry::gather(&fleet, node, (&namespace, &name), host_network, window).await?;
         config::examine(cluster, pod, &mut inquiry).await;
+        self.conclude(cluster, inquiry).await
+    }
+
+    /// Asks every agent for a pod that has gone. How that was set up can no longer be read.
+    async fn of_former_pod(
+        &self,
+        cluster: &ApiServer,
+        gone: NoSuchPod,
+        window: ReportRequest,
+    ) -> Result<ExitStatus> {
+        let fleet = LiveFleet::find(cluster, None).await?;
+        let NoSuchPod { namespace, name } = &gone;
+        let request = ReportRequest {
+            pod: Some((namespace.as_str().into(), name.as_str().into())),
+            ..window
+        };
+        let Some(node) = fleet::explain::former_node(&fleet, &request).await? else {
+            anyhow::bail!(
+                "{gone} in that time, as far as any agent remembers; --since looks further back"
+            );
+        };
+        self.conclude(
+            cluster,
+            PodInquiry::gather(&fleet, node, (namespace, name), false, request).await?,
+        )
+        .await
+    }
+
+    async fn conclude(&self, cluster: &ApiServer, mut inquiry: PodInquiry) -> Result<ExitStatus> {
         // What the agents said is worth printing even if AWS cannot be asked.
         let examined =
             if self.pod.aws { aws::examine(cluster, &mut inquiry).await } else { Ok(()) };
         let explanation = inquiry.into_answer();
-        print(self.window.output, &explanation, render::explain::print)?;
+        print(self.question.output, &explanation, render::explain::print)?;
         examined.map(|()| explanation.healthy.into())
     }
 }

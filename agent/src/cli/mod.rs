@@ -7,6 +7,7 @@ mod agent;
 mod agents;
 mod check;
 mod ending;
+mod examples;
 mod fleet;
 #[cfg(target_os = "linux")]
 mod local;
@@ -15,13 +16,16 @@ mod log;
 mod node;
 mod probe;
 mod read;
+mod review;
 mod stream;
 #[cfg(target_os = "linux")]
 mod temporary;
 mod top;
 mod trace;
+mod window;
 
 use std::{
+    ffi::OsString,
     io::{self, Write},
     path::Path,
     process::ExitCode,
@@ -57,6 +61,10 @@ enum Command {
     Resolve(probe::ResolveCommand),
     /// Test every node against the DNS Service and each backend
     Probe(probe::ProbeCommand),
+    /// Who asks most and for what, and how much of that is needless
+    Names(review::NamesCommand),
+    /// Write one page for the post-mortem
+    Report(review::ReportCommand),
     /// Watch one node live in the terminal
     Top(top::TopCommand),
     /// Print queries and findings as they happen, or from a capture file
@@ -104,7 +112,7 @@ impl From<Health> for ExitStatus {
 /// Runs the command that this process was given.
 pub fn main() -> ExitCode {
     let name = if is_kubectl_plugin() { "kubectl whydns" } else { "whydns" };
-    let matches = Cli::command().bin_name(name).get_matches();
+    let matches = program(name).get_matches_from(command_first(std::env::args_os().collect()));
     let command = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit()).command;
     let result = log::start().and_then(|log| {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
@@ -127,6 +135,30 @@ pub fn main() -> ExitCode {
     }
 }
 
+fn program(name: &'static str) -> clap::Command {
+    examples::add_to(Cli::command().bin_name(name), name)
+}
+
+/// Moves the subcommand to the front, since kubectl's users also put flags before it. A flag's value
+/// can look like a subcommand, so the first reading that parses is taken.
+fn command_first(words: Vec<OsString>) -> Vec<OsString> {
+    let begins_with_a_flag =
+        words.get(1).is_some_and(|word| word.as_encoded_bytes().starts_with(b"-"));
+    if !begins_with_a_flag {
+        return words;
+    }
+    let places =
+        (2..words.len()).filter(|&at| Cli::command().find_subcommand(&words[at]).is_some());
+    let moved = |at: usize| {
+        let mut reading = words.clone();
+        reading[1..=at].rotate_right(1);
+        reading
+    };
+    let readings: Vec<_> = places.map(moved).collect();
+    let parses = |reading: &&Vec<OsString>| Cli::command().try_get_matches_from(*reading).is_ok();
+    readings.iter().find(parses).or(readings.first()).cloned().unwrap_or(words)
+}
+
 fn is_kubectl_plugin() -> bool {
     let program = std::env::args_os().next();
     program.is_some_and(|name| Path::new(&name).file_stem() == Some("kubectl-whydns".as_ref()))
@@ -139,6 +171,8 @@ async fn run(command: Command) -> Result<ExitStatus> {
         Command::Explain(explain) => return explain.run().await,
         Command::Resolve(resolve) => return resolve.run().await,
         Command::Probe(probe) => return probe.run().await,
+        Command::Names(names) => return names.run().await,
+        Command::Report(report) => report.run().await?,
         Command::Top(top) => top.run().await?,
         Command::Trace(trace) => trace.run().await?,
         Command::Check(check) => return check.run().await,
@@ -154,7 +188,7 @@ async fn run(command: Command) -> Result<ExitStatus> {
             clap_complete::generate(shell, &mut Cli::command(), "whydns", &mut script);
             io::stdout().write_all(&script)?;
         }
-        Command::Man { folder } => clap_mangen::generate_to(Cli::command(), folder)?,
+        Command::Man { folder } => clap_mangen::generate_to(program("whydns"), folder)?,
         #[cfg(target_os = "linux")]
         Command::Temporary(agent) => agent.run().await?,
         Command::Idle => interruption()?.await,
@@ -172,8 +206,33 @@ mod tests {
     }
 
     #[test]
+    fn every_command_has_an_example_and_every_example_parses() {
+        for (line, _) in examples::EXAMPLES {
+            Cli::try_parse_from(format!("whydns {line}").split(' ')).map(drop).unwrap();
+        }
+        let whydns = program("whydns");
+        for command in whydns.get_subcommands().filter(|command| !command.is_hide_set()) {
+            assert!(command.get_after_help().is_some(), "{} has none", command.get_name());
+        }
+    }
+
+    #[test]
+    fn flags_may_come_before_the_command() {
+        let read = |line: &str| {
+            command_first(line.split(' ').map(Into::into).collect()).join(" ".as_ref())
+        };
+        assert_eq!(
+            read("whydns -n shop --as me explain api"),
+            "whydns explain -n shop --as me api"
+        );
+        assert_eq!(read("whydns --context probe status -w"), "whydns status --context probe -w");
+        assert_eq!(read("whydns -A trace --failures"), "whydns trace -A --failures");
+        assert_eq!(read("whydns --version"), "whydns --version");
+    }
+
+    #[test]
     fn each_commands_help_is_as_reviewed() {
-        let mut whydns = Cli::command().term_width(100);
+        let mut whydns = program("whydns").term_width(100);
         whydns.build();
         insta::assert_snapshot!("help", whydns.render_long_help());
         let is_reviewed = |command: &&mut clap::Command| {

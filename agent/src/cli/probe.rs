@@ -14,8 +14,7 @@ use crate::{
     client::{
         aws, config,
         ephemeral::{AgentsWanted, Purpose},
-        fleet::{self, Fleet, LiveFleet},
-        remote::ensure_among,
+        fleet::{self, LiveFleet},
         resolve::NameInquiry,
     },
     protocol::{
@@ -41,7 +40,7 @@ pub struct ResolveCommand {
     #[arg(long, value_enum, ignore_case = true)]
     libc: Option<Libc>,
 
-    /// Text, or one JSON object
+    /// Text, text with nothing left out, or one JSON object
     #[arg(short, long, value_enum, default_value_t, ignore_case = true)]
     output: Format,
 
@@ -85,7 +84,7 @@ pub struct ProbeCommand {
     #[command(flatten)]
     groups: GroupOptions,
 
-    /// Text, or one JSON object
+    /// Text, text with nothing left out, or one JSON object
     #[arg(short, long, value_enum, default_value_t, ignore_case = true)]
     output: Format,
 
@@ -102,10 +101,7 @@ impl ProbeCommand {
             AgentsWanted { group_by: group_by.clone(), ..needs(Purpose::Probe, nodes.clone()) };
         let work = async {
             let fleet = LiveFleet::find(&cluster, group_by.as_deref()).await?.for_sending().await?;
-            for node in &nodes {
-                let unsupported = fleet.unsupported().iter().map(|it| &it.node);
-                ensure_among(node, fleet.nodes().keys().chain(unsupported).cloned())?;
-            }
+            fleet.ensure_has(&nodes)?;
             let request = ProbeRequest { asked_by: cluster.user_name().await, name: self.name };
             let mut answer = fleet::probe::gather(&fleet, &nodes, &request).await?;
             let status = &mut answer.matrix.status;

@@ -1,7 +1,9 @@
-//! `whydns trace --read`.
+//! Reads a capture file, for `trace --read` and `report --read`.
 
 use std::{
     cell::RefCell,
+    fs::{self, Metadata},
+    os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
     sync::{
         Arc,
@@ -22,11 +24,24 @@ use crate::{
 };
 
 pub async fn trace(trace: TraceCommand, path: PathBuf) -> Result<()> {
+    let file = CaptureFile {
+        needs_pod_names: trace.selection.needs_kubernetes(),
+        ..CaptureFile::new(&path)
+    };
+    ensure!(
+        !trace.pcap.as_ref().is_some_and(|pcap| file.is(pcap)),
+        "--pcap would overwrite the file that is being read"
+    );
     let stop = Arc::new(AtomicBool::new(false));
     let interrupted = super::interruption()?;
     let time_is_up = trace.time_is_up();
     let stopping = stop.clone();
-    let mut replaying = tokio::task::spawn_blocking(move || replay(&trace, &path, &stop));
+    let begin = move || {
+        let destination = Destination::Direct(Box::new(trace.output()?));
+        let subscriber = Subscriber::new(trace.filter()?, trace.pcap.is_some(), destination);
+        Ok(Replay::new(trace.capture.settings(), subscriber))
+    };
+    let mut replaying = tokio::task::spawn_blocking(move || replay(&file, &stop, begin));
     tokio::select! {
         replayed = &mut replaying => return replayed?,
         () = interrupted.clone() => {}
@@ -36,28 +51,48 @@ pub async fn trace(trace: TraceCommand, path: PathBuf) -> Result<()> {
     super::unless_stalled(interrupted, async { replaying.await? }).await
 }
 
-/// Replays the file at `path` until it ends, the reader leaves or `stop` is set.
-fn replay(trace: &TraceCommand, path: &Path, stop: &AtomicBool) -> Result<()> {
-    let file = (path != "-").then(|| path.to_owned());
-    let name = file.as_ref().map_or("standard input".into(), |file| file.display().to_string());
-    let cannot_read = || format!("cannot read {name}");
-    let mut size = 0;
-    if let Some(file) = &file {
-        let is_same_file = |pcap: &PathBuf| {
-            pcap.canonicalize().is_ok_and(|pcap| file.canonicalize().is_ok_and(|file| file == pcap))
-        };
-        ensure!(
-            !trace.pcap.as_ref().is_some_and(is_same_file),
-            "--pcap would overwrite the file that is being read"
-        );
-        size = file.metadata().with_context(cannot_read)?.len();
+pub struct CaptureFile {
+    /// It is `None` for standard input.
+    path: Option<PathBuf>,
+    needs_pod_names: bool,
+}
+
+impl CaptureFile {
+    pub fn new(path: &Path) -> Self {
+        Self { path: (path != "-").then(|| path.to_owned()), needs_pod_names: false }
     }
+
+    fn metadata(&self) -> std::io::Result<Metadata> {
+        fs::metadata(self.path.as_deref().unwrap_or("/dev/stdin".as_ref()))
+    }
+
+    /// Whether `other` is the same file, under any name or as the source of standard input.
+    pub fn is(&self, other: &Path) -> bool {
+        let identity = |file: std::io::Result<Metadata>| {
+            file.ok().filter(Metadata::is_file).map(|file| (file.dev(), file.ino()))
+        };
+        identity(self.metadata()).is_some_and(|own| Some(own) == identity(other.metadata()))
+    }
+}
+
+/// Replays `file` until it ends, the reader leaves or `stop` is set. `begin` makes the replay.
+pub fn replay(
+    file: &CaptureFile,
+    stop: &AtomicBool,
+    begin: impl FnOnce() -> Result<Replay>,
+) -> Result<()> {
+    let name =
+        file.path.as_ref().map_or("standard input".into(), |path| path.display().to_string());
+    let cannot_read = || format!("cannot read {name}");
+    let size =
+        if file.path.is_some() { file.metadata().with_context(cannot_read)?.len() } else { 0 };
+    let mut begin = Some(begin);
 
     // The replay begins with the first packet, so that nothing is printed or created until the
     // input has proved to be a capture.
     let replay = RefCell::new(None::<Replay>);
     let mut progress = Progress::new(size);
-    let input = Chunks::new(file, |read| {
+    let input = Chunks::new(file.path.clone(), |read| {
         progress.show(read);
         !stop.load(Ordering::Relaxed)
             && replay.borrow_mut().as_mut().is_none_or(|replay| {
@@ -66,12 +101,12 @@ fn replay(trace: &TraceCommand, path: &Path, stop: &AtomicBool) -> Result<()> {
             })
     });
     let mut begun = Ok(());
-    let read = read_packets(input, |time, packet| {
+    let read = read_packets(input, |frame| {
         let mut replay = replay.borrow_mut();
-        if replay.is_none() {
-            begun = begin(trace).map(|new| *replay = Some(new));
+        if let Some(begin) = begin.take() {
+            begun = begin().map(|new| *replay = Some(new));
         }
-        replay.as_mut().map(|replay| replay.packet(time, packet)).is_some()
+        replay.as_mut().map(|replay| replay.frame(frame)).is_some()
     });
     progress.clear();
     begun?;
@@ -80,17 +115,19 @@ fn replay(trace: &TraceCommand, path: &Path, stop: &AtomicBool) -> Result<()> {
     let replay = replay.into_inner();
     let reader_left = replay.as_ref().is_some_and(|replay| !replay.has_reader());
     let read = if stop.load(Ordering::Relaxed) || reader_left { Ok(()) } else { read };
-    match replay {
-        Some(replay) => replay.finish()?,
-        // A capture without packets still gets its first and last records.
-        None if read.is_ok() => begin(trace)?.finish()?,
-        None => {}
+    // A capture without packets still gets its first and last records.
+    let empty = begin.filter(|_| read.is_ok()).map(|begin| begin()).transpose()?;
+    let Some(replay) = replay.or(empty) else { return read.with_context(cannot_read) };
+    let instead = replay.contents.without_dns();
+    let has_pod_names = replay.has_pod_names();
+    replay.finish()?;
+    if let Some(instead) = instead {
+        tracing::warn!("{}: {instead}", whydns_core::wire::printable(&name));
     }
-    read.with_context(cannot_read)
-}
-
-fn begin(trace: &TraceCommand) -> Result<Replay> {
-    let destination = Destination::Direct(Box::new(trace.output()?));
-    let subscriber = Subscriber::new(trace.filter()?, trace.pcap.is_some(), destination);
-    Ok(Replay::new(trace.capture.settings(), subscriber))
+    read.with_context(cannot_read)?;
+    ensure!(
+        has_pod_names || !file.needs_pod_names,
+        "{name} has no pod names, as only whydns's own files do: drop --namespace and --pod"
+    );
+    Ok(())
 }

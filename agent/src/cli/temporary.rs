@@ -39,7 +39,7 @@ impl TemporaryCommand {
         })?;
         let control = running.control.clone();
         let prober = Prober::new(control.clone(), namespace);
-        let readers = Readers::serve(listener, control.clone(), Gate::Secret(secret), prober);
+        let readers = Readers::serve(listener, control.clone(), Gate::Secret(secret), prober, None);
         println!("{}", briefing::ready_line(port));
 
         let follow = async {

@@ -5,7 +5,7 @@ use std::{io::IsTerminal, time::Duration};
 use anyhow::{Result, ensure};
 use tokio::sync::mpsc;
 
-use super::agents::{AgentOptions, to_follow};
+use super::agents::{AgentOptions, one_node, to_follow};
 use crate::{
     client::remote::trace::RemoteTrace,
     daemon::options::CaptureOptions,
@@ -19,7 +19,7 @@ const RESTORING: Duration = Duration::from_secs(2);
 pub struct TopCommand {
     /// Show the agent on this node, instead of capturing here
     #[arg(long, value_name = "NAME", value_parser = object_name, conflicts_with = "CaptureOptions")]
-    node: Option<String>,
+    node: Vec<String>,
 
     #[command(flatten)]
     agents: AgentOptions,
@@ -34,7 +34,7 @@ impl TopCommand {
             std::io::stdout().is_terminal(),
             "top needs a terminal; `whydns trace` prints to a pipe"
         );
-        let Some(node) = self.node.clone() else {
+        let Some(node) = one_node(&self.node)?.cloned() else {
             self.agents.refuse_without_node()?;
             return self.here().await;
         };

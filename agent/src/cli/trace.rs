@@ -9,16 +9,25 @@ use crate::{
     daemon::options::CaptureOptions,
     protocol::{
         filter::{Filter, Selection},
-        values::{duration, object_name},
+        pod_ref::pod_text,
+        values::{duration, object_name, qualified},
     },
     render::output::{Format, Output},
 };
 
 #[derive(clap::Args)]
 pub struct TraceCommand {
-    /// Stream from the agent on this node, instead of capturing here
+    /// Only this POD, NAMESPACE/POD, or workload such as deploy/NAME, on whichever nodes it runs
+    #[arg(value_name = "POD", value_parser = pod_text, conflicts_with = "pod")]
+    target: Option<String>,
+
+    /// The pods of every namespace, on whichever nodes they run
+    #[arg(short = 'A', long, conflicts_with_all = ["namespace", "target", "pod"])]
+    pub all_namespaces: bool,
+
+    /// Stream from the agent on this node, instead of capturing here; may be repeated
     #[arg(long, value_name = "NAME", value_parser = object_name, conflicts_with_all = ["read", "CaptureOptions"])]
-    pub node: Option<String>,
+    pub node: Vec<String>,
 
     /// Read a pcap or pcapng file, gzipped or not, instead of capturing; - is standard input
     #[arg(short, long, value_name = "FILE", conflicts_with = "ephemeral")]
@@ -36,7 +45,7 @@ pub struct TraceCommand {
     #[arg(long, value_name = "FILE")]
     pub pcap: Option<PathBuf>,
 
-    /// Aligned text, or one JSON object a line
+    /// Aligned text, the same with nodes and uncut, or one JSON object a line
     #[arg(short, long, value_enum, default_value_t, ignore_case = true)]
     pub output: Format,
 
@@ -53,25 +62,30 @@ pub struct TraceCommand {
 impl TraceCommand {
     pub async fn run(mut self) -> Result<()> {
         self.selection.lookups = self.lookups;
+        self.selection.pod = self.target.take().or(self.selection.pod);
+        let is_about_pods = self.selection.needs_kubernetes() || self.all_namespaces;
+        let is_here = self.capture.node_name.is_some() || self.read.is_some();
+        if !self.node.is_empty() || (is_about_pods && !is_here) {
+            ensure!(
+                !self.capture.were_given(),
+                "the agents capture with their own settings, so a capture flag would do nothing: use \
+                 the chart's extraArgs, or with --ephemeral --agent-arg"
+            );
+            return super::stream::trace(&self).await;
+        }
+        // Without the API server there is no telling a namespace from a kind, so it is a namespace.
+        if let Some(both) = self.selection.pod.take_if(|pod| pod.contains('/')) {
+            let (namespace, pod) = qualified(&both).map_err(anyhow::Error::msg)?;
+            self.selection.namespace = Some(namespace);
+            self.selection.pod = Some(pod);
+        }
         if let Some(path) = self.read.clone() {
             ensure!(
-                !self.selection.needs_kubernetes(),
-                "a capture file has no pod names: drop --namespace, --pod and --selector"
+                self.selection.selector.is_none(),
+                "a capture file has no labels: drop --selector"
             );
             return super::read::trace(self, path).await;
         }
-        let named_here = self.capture.node_name.is_some();
-        if self.node.is_some() || (self.selection.pod.is_some() && !named_here) {
-            return super::stream::trace(&self).await;
-        }
-        ensure!(
-            !self.selection.pod.as_ref().is_some_and(|pod| pod.contains('/')),
-            "with --node-name, --pod takes only a pod's name, and --namespace its namespace"
-        );
-        ensure!(
-            !self.selection.needs_kubernetes() || named_here,
-            "--namespace and --selector need a node: add --node or --pod, or on the node itself --node-name"
-        );
         self.agents.refuse_without_node()?;
         #[cfg(target_os = "linux")]
         return super::local::trace(&self).await;

@@ -7,5 +7,6 @@ pub mod aws;
 pub mod config;
 pub mod ephemeral;
 pub mod fleet;
+pub mod post_mortem;
 pub mod remote;
 pub mod resolve;

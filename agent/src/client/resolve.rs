@@ -64,6 +64,7 @@ impl NameInquiry {
             since: LATELY,
             pod: Some((request.namespace.into(), request.pod.into())),
             host_network: request.host_network,
+            ..ReportRequest::default()
         };
         let mut of_pod = PodInquiry::of_survey(fleet, survey, node, &about).await?;
         of_pod.resolv_conf = walk.resolv_conf.clone();

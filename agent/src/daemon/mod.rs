@@ -1,8 +1,10 @@
 //! All that needs a Linux node: capture, the facts of the node and the cluster, the agent's HTTP
-//! ports, its metrics and Events, the audit, and probes.
+//! ports, its metrics and Events, its history on disk, the audit, and probes.
 //!
 //! Only the flags exist on other systems, so that a laptop's `--help` is complete.
 
+#[cfg(target_os = "linux")]
+pub mod archive;
 #[cfg(target_os = "linux")]
 pub mod audit;
 #[cfg(target_os = "linux")]

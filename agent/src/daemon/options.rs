@@ -3,7 +3,7 @@
 
 use std::{net::IpAddr, time::Duration};
 
-use clap::ValueEnum;
+use clap::{Args, FromArgMatches, ValueEnum};
 use hyper::Uri;
 use ipnet::IpNet;
 use whydns_core::facts::Settings;
@@ -20,7 +20,7 @@ pub enum Feature {
     PodSide,
 }
 
-#[derive(Clone, Debug, clap::Args)]
+#[derive(Clone, Debug, PartialEq, clap::Args)]
 #[command(next_help_heading = "Capture")]
 pub struct CaptureOptions {
     /// This node's name; turns on Kubernetes
@@ -73,7 +73,7 @@ pub struct CaptureOptions {
 }
 
 /// The items of one use of a flag.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 struct List<T>(Vec<T>);
 
 /// Joins the items from every use of a flag, and leaves out repeats.
@@ -88,6 +88,17 @@ fn joined<T: Clone + PartialEq>(lists: &[List<T>]) -> Vec<T> {
 }
 
 impl CaptureOptions {
+    /// The options that these `flags` and the environment give.
+    pub fn parse(flags: impl IntoIterator<Item = String>) -> Result<Self, clap::Error> {
+        let command = Self::augment_args(clap::Command::new("whydns").no_binary_name(true));
+        Self::from_arg_matches(&command.try_get_matches_from(flags)?)
+    }
+
+    /// Whether the command line has changed any of them. The environment does not count.
+    pub fn were_given(&self) -> bool {
+        Self::parse([]).is_ok_and(|usual| usual != *self)
+    }
+
     /// The settings that the core needs.
     pub fn settings(&self) -> Settings {
         Settings {

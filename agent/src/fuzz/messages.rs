@@ -82,7 +82,7 @@ pub fn run(input: &[u8]) {
 /// Shows records as `trace` and `top` do, and checks that no control character reaches the
 /// terminal.
 fn show_records(lines: &[u8]) {
-    let mut printer = Printer::new(Paint { is_coloured: false });
+    let mut printer = Printer::new(Paint::PLAIN);
     let mut text = Vec::new();
     let mut model = Model::default();
     for record in lines.split(|&byte| byte == b'\n').flat_map(Record::parse) {
@@ -112,15 +112,16 @@ fn show_report(report: NodeReport) {
     let since = Duration::from_secs(900);
     let answer = Status {
         missing_agents: Vec::new(),
+        timeline: Vec::new(),
         configuration: Vec::new(),
         healthy: Health::Failing,
-        coverage: coverage::of(&survey, 2, &[], since),
+        coverage: coverage::of(&survey, 2, &[], &since.into()),
         traffic: traffic::summarise(&traffic::from_agents(&survey), since),
         dns_service: ServiceCheck::Unchecked { unchecked: "there is no cluster".into() },
         findings: merge(survey.findings(), &BTreeMap::new()).iter().map(Merged::in_words).collect(),
         dns_pods: Vec::new(),
     };
-    status::print(&mut text, Paint { is_coloured: false }, &answer).unwrap();
+    status::print(&mut text, Paint::PLAIN, &answer).unwrap();
     serde_json::to_vec(&answer).unwrap();
     assert_plain(&text);
 }
@@ -145,7 +146,7 @@ pub fn seeds() -> Vec<Vec<u8>> {
     let mut bodies = vec![
         (0, api::url("", &trace)[1..].into()),
         (1, json(&trace)),
-        (2, json(&ReportRequest { pod: Some(("shop".into(), "api".into())), ..request })),
+        (2, json(&ReportRequest { pod: Some(("shop".into(), "api".into())), ..request.clone() })),
         (3, json(&claim)),
         (5, json(&report(&request))),
     ];

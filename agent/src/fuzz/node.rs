@@ -48,7 +48,7 @@ impl FuzzedNode {
         self.hub.finish().unwrap();
         let lines = self.backlog.read(0).now_or_never().flatten().unwrap();
         assert_plain(&lines);
-        let mut printer = Printer::new(Paint { is_coloured: false });
+        let mut printer = Printer::new(Paint::PLAIN);
         let mut text = Vec::new();
         let mut pcapng = Pcapng::create(Path::new("/dev/null")).unwrap();
         for line in lines.split_inclusive(|&byte| byte == b'\n') {

@@ -25,7 +25,10 @@ use whydns_core::{
 };
 
 use super::node::FuzzedNode;
-use crate::{protocol::filter::Selection, replay::file::read_packets};
+use crate::{
+    protocol::filter::Selection,
+    replay::file::{FileFrame, read_packets},
+};
 
 /// The points among which an input chooses.
 fn points() -> [Point; 16] {
@@ -178,7 +181,8 @@ pub fn capture(input: &[u8]) {
     let mut packets_left = 1000;
     // An error is the right result for a damaged file, so it is ignored. The packets are limited
     // because a small gzip file can hold a great many.
-    let _ = read_packets(input, |time, packet| {
+    let _ = read_packets(input, |FileFrame { time, packet, .. }| {
+        let packet = packet.unwrap_or_default();
         node.engine.advance(time, &mut node.hub);
         node.engine.observe(&Sighting { time, point: Point::File, skb: 0, packet });
         packets_left -= 1;

@@ -1,21 +1,22 @@
 //! The answers of `status`, `paths` and `explain`, which `-o json` prints as they are.
 
-use std::{collections::BTreeMap, fmt, net::IpAddr, time::Duration};
+use std::{fmt, net::IpAddr, time::Duration};
 
 use jiff::Timestamp;
 use serde::{Serialize, Serializer, ser::Error};
 use serde_json::json;
 use whydns_core::{
-    diagnose::{BlindSpot, FindingRecord, Kind},
+    diagnose::{FindingRecord, Kind},
     facts::BackendRef,
     health::Health,
-    history::{Arrivals, Claim, Latencies, MissedName, PathCount},
+    history::{Arrivals, Claim, Latencies, MissedName, PathCount, TimeSlice},
     phrases::latency,
     record::Query,
     versions::{ExtraFields, Word},
     wire::packet::Transport,
 };
 
+pub use super::coverage::{Coverage, NodeGap, SharedBlindSpot, SilentNode, by_reason};
 use super::{audit::Item, probe::ServerRole};
 
 /// The answer of `status`.
@@ -35,6 +36,9 @@ pub struct Status {
     /// Why nodes have no running agent.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub missing_agents: Vec<MissingAgents>,
+    /// It is empty unless it was asked for, as `report` does.
+    #[serde(skip)]
+    pub timeline: Vec<TimeSlice>,
 }
 
 /// One reason for which some nodes have no running agent.
@@ -137,6 +141,23 @@ pub struct MatrixCell {
     /// What those were taken from, so that cells can be added up.
     #[serde(skip)]
     pub latencies: Latencies,
+    /// Whether its backend is a DNS pod that no longer exists.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub is_removed: bool,
+}
+
+impl MatrixCell {
+    pub fn new(group: String, mut count: PathCount) -> Self {
+        let latencies = std::mem::take(&mut count.latencies);
+        Self {
+            group,
+            role: None,
+            count,
+            percentiles: Percentiles::of(&latencies),
+            latencies,
+            is_removed: false,
+        }
+    }
 }
 
 /// The answer of `explain`.
@@ -182,37 +203,6 @@ pub struct PolicyDenial {
 pub enum PolicySide {
     Egress,
     Ingress,
-}
-
-/// How much of the cluster an answer rests on.
-#[derive(Serialize)]
-pub struct Coverage {
-    pub nodes_total: usize,
-    pub nodes_reporting: usize,
-    pub silent_nodes: Vec<SilentNode>,
-    /// The nodes that can run no agent. Their silence leaves no doubt about the others.
-    pub unsupported_nodes: Vec<SilentNode>,
-    pub blind_spots: Vec<SharedBlindSpot>,
-    /// When the shortest memory of any agent begins, if that is later than was asked for.
-    pub history_from: Option<Timestamp>,
-    /// For each node with a newer agent, the parts of its report that this version cannot merge.
-    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
-    pub unknown_fields: BTreeMap<String, ExtraFields>,
-}
-
-/// A node that gave no report.
-#[derive(Clone, Debug, Serialize)]
-pub struct SilentNode {
-    pub node: String,
-    pub reason: String,
-}
-
-/// A blind spot as the first node described it, and all the nodes that have one with its code.
-#[derive(Serialize)]
-pub struct SharedBlindSpot {
-    #[serde(flatten)]
-    pub spot: BlindSpot,
-    pub nodes: Vec<String>,
 }
 
 /// One cause, however many nodes have a finding for it.

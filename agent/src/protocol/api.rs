@@ -36,12 +36,15 @@ pub const READS_HEADER: &str = "whydns-reads-new-words";
 /// The header by which an agent confirms that it can trace lookups. An older one would ignore that
 /// part of the request, and send queries.
 pub const LOOKUPS_HEADER: &str = "whydns-lookups";
+/// The same, for selecting the pods of a workload.
+pub const WORKLOADS_HEADER: &str = "whydns-workloads";
 /// The header of a trace that has the name by which it can be resumed.
 pub const SESSION_HEADER: &str = "whydns-session";
 
 pub const TRACE: &str = "/v1/trace";
 pub const REPORT: &str = "/v1/report";
 pub const ARRIVALS: &str = "/v1/arrivals";
+pub const NAMES: &str = "/v1/names";
 pub const CHECK: &str = "/v1/check";
 pub const RESOLVE: &str = "/v1/resolve";
 pub const PROBE: &str = "/v1/probe";

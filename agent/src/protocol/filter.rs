@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use whydns_core::{diagnose::Asker, facts::Facts, wire::dns::Name};
 use wildmatch::WildMatch;
 
-use super::pod_ref::PodRef;
+use super::pod_ref::pod_text;
 use super::values::{lower_case, object_name};
 
 /// A selection as it is typed, and as it is sent to an agent.
@@ -16,8 +16,8 @@ pub struct Selection {
     /// Only pods in this namespace
     #[arg(short, long, value_parser = object_name)]
     pub namespace: Option<String>,
-    /// Only this pod: POD, NAMESPACE/POD, or a workload such as deploy/NAME
-    #[arg(long, value_parser = |text: &str| text.parse::<PodRef>().and_then(|_| lower_case(text)))]
+    /// The same as the argument POD
+    #[arg(long, value_parser = pod_text)]
     pub pod: Option<String>,
     /// Only pods with these labels, such as app=api,tier!=db
     #[arg(short = 'l', long, value_parser = |text: &str| text.parse::<Selector>().map(|_| text.to_owned()))]
@@ -32,6 +32,9 @@ pub struct Selection {
     #[arg(skip)]
     #[serde(default)]
     pub lookups: bool,
+    /// Only the pods of this workload. A command works it out from what `--pod` names.
+    #[arg(skip)]
+    pub workload: Option<String>,
 }
 
 impl Selection {
@@ -70,11 +73,12 @@ impl Filter {
     /// Whether the client passes the filters by namespace, pod and label. If any of those is set, a
     /// client that is not a known pod does not pass.
     pub fn selects_client(&self, asker: Asker, facts: &Facts) -> bool {
-        let Selection { namespace, pod, .. } = &self.selection;
+        let Selection { namespace, pod, workload, .. } = &self.selection;
         !self.selection.needs_kubernetes()
             || asker.identity(facts).is_some_and(|identity| {
                 namespace.as_deref().is_none_or(|namespace| namespace == &*identity.namespace)
                     && pod.as_deref().is_none_or(|pod| pod == &*identity.name)
+                    && workload.as_deref().is_none_or(|workload| workload == &*identity.workload)
                     && self.selector.matches(&identity.labels)
             })
     }

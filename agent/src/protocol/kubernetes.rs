@@ -3,6 +3,7 @@
 
 use std::collections::BTreeMap;
 
+use hyper::header::{HeaderName, HeaderValue, USER_AGENT};
 use k8s_openapi::api::core::v1::Pod;
 use kube::{Error, client::UpgradeConnectionError};
 
@@ -73,6 +74,18 @@ pub fn explain(error: &Error, act: &str) -> String {
         (Some(code), Error::Api(status)) => format!("the API server answers {code} to an attempt to {act}: {}", status.message),
         (Some(code), _) => format!("the API server answers {code} to an attempt to {act}"),
         (None, Error::Auth(_)) => format!("cannot get credentials for the API server: {cause}"),
+        (None, _) if has_cause(error, "tunnel") => format!("cannot reach the API server through the proxy: {cause}"),
         (None, _) => format!("cannot reach the API server: {cause}"),
     }
+}
+
+/// Whether any error in the chain of `error` says `word`.
+fn has_cause(error: &Error, word: &str) -> bool {
+    let first: &dyn std::error::Error = error;
+    std::iter::successors(Some(first), |it| it.source()).any(|it| it.to_string().contains(word))
+}
+
+/// The header by which the API server's audit log shows that a request is from whydns.
+pub fn user_agent() -> (HeaderName, HeaderValue) {
+    (USER_AGENT, HeaderValue::from_static(concat!("whydns/", env!("CARGO_PKG_VERSION"))))
 }

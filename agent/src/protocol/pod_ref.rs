@@ -46,6 +46,11 @@ fn kind(word: &str) -> Option<OwnerKind> {
     word.trim_end_matches(".apps").trim_end_matches(".batch").parse().ok()
 }
 
+/// Checks that `text` names a pod or a workload, and returns it without spaces and in lower case.
+pub fn pod_text(text: &str) -> Result<String, String> {
+    text.parse::<PodRef>().map(|_| text.split_whitespace().collect::<String>().to_ascii_lowercase())
+}
+
 impl FromStr for PodRef {
     type Err = String;
 

@@ -81,6 +81,8 @@ impl Gap {
 pub enum GapReason {
     SlowReader,
     Reconnected,
+    /// One of several nodes cannot be traced. Only a command writes this.
+    Untraced,
 }
 
 /// The last record of a trace, with its totals.

@@ -26,7 +26,12 @@ const MAX_SHOWN: usize = 8;
 pub fn print(out: &mut impl Write, paint: Paint, explanation: &Explanation) -> io::Result<()> {
     let Explanation { pod, node, paths, .. } = explanation;
     let lookups = explanation.lookups.as_deref().unwrap_or_default();
+    let is_past = explanation.coverage.until.is_some();
+    let had_a_fault = explanation.findings.iter().any(|it| it.record.is_fault());
     let (style, verdict) = match explanation.healthy {
+        Health::Failing if is_past => (BAD, "DNS failed in that time"),
+        Health::Healthy if is_past && lookups.is_empty() => (GOOD, "DNS was healthy in that time"),
+        Health::Healthy if had_a_fault => (DOUBT, "No fault is open, but DNS failed earlier"),
         Health::Healthy if !lookups.is_empty() => {
             let names = count(lookups.len(), "name");
             (DOUBT, &*format!("DNS answers now, but {names} did not resolve"))
@@ -36,11 +41,14 @@ pub fn print(out: &mut impl Write, paint: Paint, explanation: &Explanation) -> i
         Health::Healthy => (GOOD, "DNS is healthy now"),
         Health::Uncertain => (DOUBT, "No fault found, but not everything could be seen"),
     };
-    write!(out, "{}", paint.with(style, &format!("{verdict} for {pod} on {node}.")))?;
-    if explanation.traffic.queries > 0 {
-        write!(out, " {}.", traffic_seen(&explanation.traffic, ""))?;
-    }
-    writeln!(out)?;
+    let traffic =
+        (explanation.traffic.queries > 0).then(|| traffic_seen(&explanation.traffic, "") + ".");
+    paint.headline(
+        out,
+        style,
+        &format!("{verdict} for {pod} on {node}."),
+        &traffic.unwrap_or_default(),
+    )?;
     if explanation.healthy == Health::Idle {
         let hint = "If a lookup failed in that time, no query for it left the pod. Look at the \
                     container's /etc/hosts and nsswitch.conf, its resolver library, and the application's cache. \
@@ -56,17 +64,27 @@ pub fn print(out: &mut impl Write, paint: Paint, explanation: &Explanation) -> i
     for denial in &explanation.policies {
         print_denial(out, paint, denial)?;
     }
-    for missed in lookups.iter().take(MAX_SHOWN) {
+    for missed in lookups.iter().take(paint.at_most(MAX_SHOWN)) {
         print_missed(out, paint, missed)?;
     }
-    finding::print_rest(out, "\nand", lookups.len().saturating_sub(MAX_SHOWN), "other name")?;
+    finding::print_rest(
+        out,
+        "\nand",
+        lookups.len().saturating_sub(paint.at_most(MAX_SHOWN)),
+        "other name",
+    )?;
 
-    for route in paths.iter().take(MAX_SHOWN) {
+    for route in paths.iter().take(paint.at_most(MAX_SHOWN)) {
         print_route(out, paint, route)?;
     }
-    finding::print_rest(out, "\nand", paths.len().saturating_sub(MAX_SHOWN), "other path")?;
+    finding::print_rest(
+        out,
+        "\nand",
+        paths.len().saturating_sub(paint.at_most(MAX_SHOWN)),
+        "other path",
+    )?;
     if let Some(last) = explanation.samples.last() {
-        let time = last.asked.time.strftime("%T");
+        let time = paint.time(last.asked.time);
         let name = last.asked.name.as_deref().unwrap_or("a connection");
         let line = format!("Last failure: {time} {name} {}", last.title());
         writeln!(out, "\n{}", paint.with(DIM, &line))?;
@@ -111,10 +129,11 @@ fn print_missed(out: &mut impl Write, paint: Paint, missed: &MissedName) -> io::
         title(&missed.outcome, missed.cause.as_deref())
     );
     let since = if missed.has_since_resolved { ", and it has resolved since" } else { "" };
-    let last = missed.last_seen.strftime("%T");
+    let last = paint.time(missed.last_seen);
     let about = format!("({}, last at {last} UTC{since})", count(missed.count, "time"));
     let style = if missed.has_since_resolved { DOUBT } else { BAD };
-    writeln!(out, "\n{} {}", paint.with(style, &heading), paint.with(DIM, &about))?;
+    writeln!(out)?;
+    paint.headline(out, style, &heading, &about)?;
     // Where a query failed, the paths and the findings below say why.
     if !Verdict::iter().any(|verdict| missed.cause.as_deref() == Some(verdict.into())) {
         paint.paragraph(out, "  why: ", &missed.message)?;
@@ -139,7 +158,8 @@ fn print_route(out: &mut impl Write, paint: Paint, route: &PodRoute) -> io::Resu
         Word::Unknown(word) => word,
     };
     let took = route.percentiles.phrase().map(|phrase| format!(" ({phrase})")).unwrap_or_default();
-    writeln!(out, "\n{}{took}", paint.with(BOLD, &format!("{title}, {transport}")))?;
+    writeln!(out)?;
+    paint.headline(out, BOLD, &format!("{title}, {transport}"), took.trim())?;
 
     let mut counts = vec![("asked", Some(hops.asked))];
     counts.extend(was_translated.then_some(("translated", Some(hops.translated))));

@@ -8,7 +8,7 @@ use whydns_core::{
     versions::Word,
 };
 
-use super::paint::{BAD, DIM, DOUBT, GOOD, Paint};
+use super::paint::{BAD, DOUBT, GOOD, Paint};
 use crate::protocol::answers::FleetFinding;
 
 /// The most symptoms that are printed under one cause, and the most notices in one answer.
@@ -38,18 +38,23 @@ pub fn print_all(out: &mut impl Write, paint: Paint, findings: &[FleetFinding]) 
         let records = findings.iter().map(|finding| &finding.record);
         let symptoms: Vec<_> =
             records.filter(|it| it.caused_by.as_ref() == Some(&cause.record.id)).collect();
-        for symptom in symptoms.iter().take(MAX_SYMPTOMS) {
+        for symptom in symptoms.iter().take(paint.at_most(MAX_SYMPTOMS)) {
             print_briefly(out, paint, "  so:  ", symptom)?;
         }
-        print_rest(out, "  and", symptoms.len().saturating_sub(MAX_SYMPTOMS), "more symptom")?;
+        print_rest(
+            out,
+            "  and",
+            symptoms.len().saturating_sub(paint.at_most(MAX_SYMPTOMS)),
+            "more symptom",
+        )?;
     }
     if !notices.is_empty() {
         writeln!(out)?;
     }
-    for notice in notices.iter().take(MAX_NOTICES) {
+    for notice in notices.iter().take(paint.at_most(MAX_NOTICES)) {
         print_briefly(out, paint, "NOTICE", &notice.record)?;
     }
-    print_rest(out, "and", notices.len().saturating_sub(MAX_NOTICES), "more notice")
+    print_rest(out, "and", notices.len().saturating_sub(paint.at_most(MAX_NOTICES)), "more notice")
 }
 
 pub(super) fn print_rest(
@@ -61,7 +66,7 @@ pub(super) fn print_rest(
     if rest == 0 {
         Ok(())
     } else {
-        writeln!(out, "{opening} {}, which -o json lists", count(rest, noun))
+        writeln!(out, "{opening} {}, which -o wide lists", count(rest, noun))
     }
 }
 
@@ -75,7 +80,7 @@ fn print_briefly(
     let ended = if record.is_open() {
         String::new()
     } else {
-        format!(" (until {} UTC)", record.time.strftime("%T"))
+        format!(" (until {} UTC)", paint.time(record.time))
     };
     let names = if record.names.is_empty() {
         String::new()
@@ -99,8 +104,8 @@ fn print_merged(out: &mut impl Write, paint: Paint, finding: &FleetFinding) -> i
             "{} from {} ({}) on {}",
             count(record.queries, "query"),
             count(record.clients, "client"),
-            listed(&record.affected),
-            listed(&finding.nodes)
+            paint.listed(&record.affected),
+            paint.listed(&finding.nodes)
         );
         lines.push(("  hit: ", hit));
     }
@@ -118,18 +123,19 @@ fn print_with(
 ) -> io::Result<()> {
     let is_open = record.is_open();
     let (style, word) = match record.severity() {
+        _ if record.is_unfinished => (DOUBT, "UNFINISHED"),
         _ if !is_open => (GOOD, "RESOLVED"),
         Severity::Fault => (BAD, "FAULT"),
         Severity::Notice => (DOUBT, "NOTICE"),
         Severity::Advice if record.kind == Kind::BlindSpot => (DOUBT, "NOTE"),
         Severity::Advice => (DOUBT, "ADVICE"),
     };
-    let since = record.since.strftime("%T");
-    let until = record.time.strftime("%T");
+    let since = paint.time(record.since);
+    let until = paint.time(record.time);
     let span = if is_open { format!("since {since}") } else { format!("{since} to {until}") };
-    let heading = paint.with(style, &format!("{word} {}", record.title()));
-    let about = paint.with(DIM, &format!("({}, {span} UTC)", record.confidence));
-    writeln!(out, "{heading} {about}")?;
+    let end = if record.is_unfinished { ", when its agent stopped" } else { "" };
+    let about = format!("({}, {span} UTC{end})", record.confidence);
+    paint.headline(out, style, &format!("{word} {}", record.title()), &about)?;
 
     paint.paragraph(out, if is_open { "  seen:" } else { "  was: " }, &record.message)?;
     if !record.names.is_empty() {

@@ -1,16 +1,19 @@
-//! Turns records and answers into what people read: text, the terminal view, and pcapng files.
+//! Turns records and answers into what people read: text, the terminal view, the page of a report, and pcapng files.
 
 #![forbid(unsafe_code)]
 
 pub mod audit;
 pub mod explain;
 mod finding;
+pub mod names;
 pub mod output;
+pub mod page;
 pub mod paint;
 pub mod paths;
 pub mod pcapng;
 pub mod probe;
 pub mod resolve;
 pub mod status;
+mod table;
 pub mod top;
 pub mod trace;

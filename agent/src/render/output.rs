@@ -19,6 +19,7 @@ const CANNOT_SAVE: &str = "cannot write the pcapng file";
 pub enum Format {
     #[default]
     Text,
+    Wide,
     Json,
 }
 
@@ -56,11 +57,17 @@ impl Output {
     pub fn new(format: Format, pcap: Option<&Path>) -> Result<Self> {
         Ok(Self {
             stdout: BufWriter::with_capacity(64 << 10, io::stdout()),
-            printer: (format == Format::Text).then(|| Printer::new(Paint::for_stdout())),
+            printer: (format != Format::Json)
+                .then(|| Printer::new(Paint::for_stdout(format == Format::Wide))),
             pcapng: SharedPcapng(Arc::new(Mutex::new(pcap.map(Pcapng::create).transpose()?))),
             saves_packets: pcap.is_some(),
             failure: None,
         })
+    }
+
+    /// Has each row of text say which node it is from.
+    pub fn show_nodes(&mut self) {
+        self.printer.iter_mut().for_each(|printer| printer.shows_nodes = true);
     }
 
     pub fn pcapng(&self) -> SharedPcapng {
@@ -129,7 +136,9 @@ pub fn print<T: Serialize>(
 ) -> Result<()> {
     let mut out = Vec::new();
     match format {
-        Format::Text => text(&mut out, Paint::for_stdout(), answer)?,
+        Format::Text | Format::Wide => {
+            text(&mut out, Paint::for_stdout(format == Format::Wide), answer)?
+        }
         Format::Json => writeln!(out, "{}", serde_json::to_string(answer)?)?,
     }
     // A reader that has left must not turn a fault's exit status into success.
@@ -137,6 +146,18 @@ pub fn print<T: Serialize>(
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
         _ => Ok(()),
     }
+}
+
+/// Rewrites `text` so that it replaces what the terminal shows, in place and without scrolling.
+pub fn redrawn(text: &[u8], rows: usize) -> String {
+    let text = String::from_utf8_lossy(text);
+    let mut lines: Vec<_> = text.lines().collect();
+    let room = rows.saturating_sub(1).max(2);
+    if lines.len() > room {
+        lines.truncate(room - 1);
+        lines.push("(there is more than fits)");
+    }
+    format!("\x1b[H{}\x1b[K\n\x1b[J", lines.join("\x1b[K\n"))
 }
 
 /// Whether the reader has simply stopped reading, as `head` does.

@@ -14,8 +14,10 @@ use whydns_core::{
 };
 
 use super::{
+    finding::print_rest,
     paint::{BAD, BOLD, DIM, DOUBT, GOOD, Paint},
     status::print_headline,
+    table::shortened,
 };
 use crate::protocol::{
     answers::{MatrixCell, PathMatrix, Percentiles},
@@ -25,11 +27,22 @@ use crate::protocol::{
 /// The most rows that are shown for servers other than DNS pods.
 const MAX_OTHER_ROWS: usize = 12;
 const CORNER: &str = "BACKEND \\ FAILED FROM";
+/// The width of the two percentiles' columns.
+const TIMING: usize = 20;
 
-struct MatrixRow<'a> {
-    title: String,
+pub(super) struct MatrixRow<'a> {
+    pub title: String,
     is_dns_pod: bool,
-    cells: Vec<&'a MatrixCell>,
+    pub is_removed: bool,
+    pub cells: Vec<&'a MatrixCell>,
+}
+
+impl MatrixRow<'_> {
+    pub fn percentiles(&self) -> [String; 2] {
+        let mut latencies = Latencies::default();
+        self.cells.iter().for_each(|cell| latencies.merge(&cell.latencies));
+        Percentiles::of(&latencies).each().unwrap_or(["-", "-"].map(String::from))
+    }
 }
 
 pub fn print(out: &mut impl Write, paint: Paint, matrix: &PathMatrix) -> io::Result<()> {
@@ -42,50 +55,76 @@ pub(super) fn print_matrix(
     paint: Paint,
     all: &[MatrixCell],
 ) -> io::Result<()> {
-    let mut rows = rows(all);
-    if rows.is_empty() {
+    let (removed, mut rows): (Vec<_>, Vec<_>) =
+        rows(all).into_iter().partition(|row| row.is_removed);
+    if all.is_empty() {
         return writeln!(out, "\nNo queries in that time.");
     }
     let dns_pods = rows.iter().filter(|row| row.is_dns_pod).count();
-    let hidden = rows.len().saturating_sub(dns_pods + MAX_OTHER_ROWS);
+    let hidden = (rows.len() - dns_pods).saturating_sub(paint.at_most(MAX_OTHER_ROWS));
     rows.truncate(rows.len() - hidden);
+    let shown = removed.len().min(paint.at_most(MAX_OTHER_ROWS));
 
-    let groups: BTreeSet<_> = all.iter().map(|cell| cell.group.as_str()).collect();
-    let title_width = rows.iter().map(|row| row.title.len()).fold(CORNER.len(), usize::max);
-    let needed_by = |cell: &MatrixCell| text_of(&cell.count).len().max(cell.group.len());
+    let groups = Vec::from_iter(BTreeSet::from_iter(all.iter().map(|cell| cell.group.as_str())));
+    let needed_by =
+        |cell: &MatrixCell| text_of(&cell.count).len().max(printable(&cell.group).len());
     let width = all.iter().map(needed_by).max().unwrap_or(0);
-
-    let titles: String = groups.iter().map(|group| format!("  {group:>width$}")).collect();
     let is_timed = all.iter().any(|cell| !cell.latencies.is_empty());
-    let timing = |[p50, p99]: [String; 2]| {
-        if is_timed { format!("  {p50:>8}  {p99:>8}") } else { String::new() }
-    };
-    let titles = titles + &timing(["P50", "P99"].map(String::from));
-    writeln!(out, "\n{}", paint.with(BOLD, &format!("{CORNER:title_width$}{titles}")))?;
-    for MatrixRow { title, cells, .. } in &rows {
-        write!(out, "{title:title_width$}")?;
-        for group in &groups {
-            let count = cells.iter().find(|cell| cell.group == *group).map(|cell| &cell.count);
-            let text = count.map_or("-".into(), text_of);
-            write!(
-                out,
-                "  {}",
-                paint.with(count.map_or(DIM, style_of), &format!("{text:>width$}"))
-            )?;
+    let room = paint.room() - if is_timed { TIMING } else { 0 };
+    let longest =
+        rows.iter().chain(&removed).map(|row| row.title.len()).fold(CORNER.len(), usize::max);
+    let title_width = longest.min(room.saturating_sub((width + 2) * groups.len()).max(room / 2));
+    // The groups that do not fit beside each other go into further tables.
+    for groups in groups.chunks(((room - title_width) / (width + 2)).max(1)) {
+        let layout = MatrixLayout { paint, groups, title_width, width, is_timed };
+        layout.print(out, CORNER, &rows)?;
+        layout.print(out, "SINCE REMOVED", &removed[..shown])?;
+    }
+    print_rest(out, "and", hidden + removed.len() - shown, "other server")
+}
+
+struct MatrixLayout<'a> {
+    paint: Paint,
+    groups: &'a [&'a str],
+    title_width: usize,
+    /// The width of each group's column.
+    width: usize,
+    is_timed: bool,
+}
+
+impl MatrixLayout<'_> {
+    fn print(&self, out: &mut impl Write, corner: &str, rows: &[MatrixRow<'_>]) -> io::Result<()> {
+        let Self { paint, groups, title_width, width, is_timed } = *self;
+        if rows.is_empty() {
+            return Ok(());
         }
-        let mut latencies = Latencies::default();
-        cells.iter().for_each(|cell| latencies.merge(&cell.latencies));
-        let percentiles = Percentiles::of(&latencies).each();
-        writeln!(out, "{}", timing(percentiles.unwrap_or(["-", "-"].map(String::from))))?;
+        let timing = |[p50, p99]: [String; 2]| {
+            if is_timed { format!("  {p50:>8}  {p99:>8}") } else { String::new() }
+        };
+        let titles: String = groups.iter().map(|group| format!("  {group:>width$}")).collect();
+        let titles = titles + &timing(["P50", "P99"].map(String::from));
+        let corner = shortened(corner, title_width);
+        writeln!(out, "\n{}", paint.with(BOLD, &format!("{corner:title_width$}{titles}")))?;
+        for row in rows {
+            write!(out, "{:title_width$}", shortened(&row.title, title_width))?;
+            for group in groups {
+                let count =
+                    row.cells.iter().find(|cell| cell.group == *group).map(|cell| &cell.count);
+                let text = count.map_or("-".into(), text_of);
+                write!(
+                    out,
+                    "  {}",
+                    paint.with(count.map_or(DIM, style_of), &format!("{text:>width$}"))
+                )?;
+            }
+            writeln!(out, "{}", timing(row.percentiles()))?;
+        }
+        Ok(())
     }
-    if hidden > 0 {
-        writeln!(out, "and {hidden} other servers, which -o json lists")?;
-    }
-    Ok(())
 }
 
 /// The rows of the DNS pods and then those of other servers, each with the most failures first.
-fn rows(cells: &[MatrixCell]) -> Vec<MatrixRow<'_>> {
+pub(super) fn rows(cells: &[MatrixCell]) -> Vec<MatrixRow<'_>> {
     let mut by_title = BTreeMap::new();
     for cell in cells {
         let PathCount { backend, transport, .. } = &cell.count;
@@ -103,8 +142,12 @@ fn rows(cells: &[MatrixCell]) -> Vec<MatrixRow<'_>> {
             title += &format!(" {transport}");
         }
         let title = printable(&title).into_owned();
-        let empty =
-            MatrixRow { title: title.clone(), is_dns_pod: node.is_some(), cells: Vec::new() };
+        let empty = MatrixRow {
+            title: title.clone(),
+            is_dns_pod: node.is_some(),
+            is_removed: cell.is_removed,
+            cells: Vec::new(),
+        };
         by_title.entry(title).or_insert(empty).cells.push(cell);
     }
     let mut rows: Vec<_> = by_title.into_values().collect();
@@ -113,7 +156,7 @@ fn rows(cells: &[MatrixCell]) -> Vec<MatrixRow<'_>> {
     rows
 }
 
-fn text_of(&PathCount { queries, failed, .. }: &PathCount) -> String {
+pub(super) fn text_of(&PathCount { queries, failed, .. }: &PathCount) -> String {
     match (failed, failed * 100 / queries.max(1)) {
         (0, _) => format!("0/{queries}"),
         (_, 0) => format!("<1% {failed}/{queries}"),

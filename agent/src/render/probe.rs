@@ -30,14 +30,13 @@ pub fn print(out: &mut impl Write, paint: Paint, probed: &ProbeMatrix) -> io::Re
         Health::Idle => (DOUBT, "There was no path to test."),
     };
     let Coverage { nodes_reporting, nodes_total, .. } = status.coverage;
-    writeln!(
-        out,
-        "{} {nodes_reporting} of {} sent {}, and {} failed.",
-        paint.with(style, verdict),
+    let sent = count(status.traffic.queries, "query");
+    let totals = format!(
+        "{nodes_reporting} of {} sent {sent}, and {} failed.",
         count(nodes_total, "node"),
-        count(status.traffic.queries, "query"),
         status.traffic.failed
-    )?;
+    );
+    paint.headline(out, style, verdict, &totals)?;
     print_coverage(out, paint, &status.coverage)?;
     let podless = probed.origins.iter().filter(|origin| origin.pod.is_none());
     let podless: Vec<_> = podless.map(|origin| &origin.node).collect();
@@ -61,7 +60,9 @@ pub fn print(out: &mut impl Write, paint: Paint, probed: &ProbeMatrix) -> io::Re
     if !unexplained.is_empty() {
         writeln!(out)?;
     }
-    for FailedTests { name, server, result, nodes, .. } in unexplained.iter().take(MAX_FAILURES) {
+    for FailedTests { name, server, result, nodes, .. } in
+        unexplained.iter().take(paint.at_most(MAX_FAILURES))
+    {
         paint.paragraph(
             out,
             "FAILED",
@@ -71,7 +72,7 @@ pub fn print(out: &mut impl Write, paint: Paint, probed: &ProbeMatrix) -> io::Re
     finding::print_rest(
         out,
         "and",
-        unexplained.len().saturating_sub(MAX_FAILURES),
+        unexplained.len().saturating_sub(paint.at_most(MAX_FAILURES)),
         "more failure",
     )?;
     print_causes(out, paint, status)

@@ -10,7 +10,8 @@ use super::{
     finding,
     paint::{BAD, BOLD, DIM, DOUBT, GOOD, Paint},
     status::print_blind_spots,
-    trace::{latency, result},
+    table::{narrow, shortened},
+    trace::{RESULT_ROOM, latency, result},
 };
 use crate::protocol::probed::{BackendAnswer, Resolution};
 
@@ -25,9 +26,8 @@ pub fn print(out: &mut impl Write, paint: Paint, resolution: &Resolution) -> io:
         (true, Some(_)) => (DOUBT, format!("{name} resolved to {addresses}, but not all is well")),
         (false, _) => (BAD, format!("{name} does not resolve")),
     };
-    let verdict = paint.with(style, &format!("{verdict} for {pod} on {node}."));
     let how = format!("Looked up as {libc} would, in {}.", latency(resolution.duration_us));
-    writeln!(out, "{verdict} {}", printable(&how))?;
+    paint.headline(out, style, &format!("{verdict} for {pod} on {node}."), &how)?;
     print_blind_spots(out, paint, &resolution.blind_spots)?;
     for note in &resolution.notes {
         paint.paragraph(out, "  note:  ", note)?;
@@ -92,7 +92,12 @@ fn print_table(
     let width =
         |at: usize| rows.iter().map(|(row, _)| row[at].len()).fold(titles[at].len(), usize::max);
     let [server_width, type_width, name_width, latency_width] = std::array::from_fn(width);
+    let mut names = [server_width, name_width];
+    narrow(&mut names, paint.room().saturating_sub(type_width + latency_width + RESULT_ROOM));
+    let [server_width, name_width] = names;
     let aligned = |[server, qtype, name, took]: &Cells| {
+        let server = shortened(server, server_width);
+        let name = shortened(name, name_width);
         format!(
             "{server:server_width$}  {qtype:type_width$}  {name:name_width$}  {took:>latency_width$}"
         )

@@ -7,7 +7,6 @@ use std::{
 
 use jiff::SignedDuration;
 use whydns_core::{
-    diagnose::BlindCode,
     health::Health,
     phrases::{count, listed},
 };
@@ -18,7 +17,7 @@ use super::{
     paint::{BAD, DOUBT, GOOD, Paint},
 };
 use crate::protocol::answers::{
-    Coverage, MissingAgents, ServiceCheck, SharedBlindSpot, SilentNode, Status, TrafficSeen,
+    Coverage, MissingAgents, ServiceCheck, SharedBlindSpot, Status, TrafficSeen,
 };
 
 pub fn print(out: &mut impl Write, paint: Paint, status: &Status) -> io::Result<()> {
@@ -66,7 +65,18 @@ pub(super) fn print_headline(
     let records = || status.findings.iter().map(|finding| &finding.record);
     let faults = || records().filter(|record| record.is_fault() && record.caused_by.is_none());
     let open = faults().filter(|record| record.is_open()).count();
+    let until = status.coverage.until.map(|until| paint.time(until));
     let (style, verdict) = match status.healthy {
+        Health::Failing if let Some(until) = until => (
+            BAD,
+            format!(
+                "It was DNS: {} in the time until {until} UTC.",
+                count(faults().count(), "fault")
+            ),
+        ),
+        Health::Healthy if let Some(until) = until => {
+            (GOOD, format!("DNS was healthy in the time until {until} UTC."))
+        }
         Health::Failing => (BAD, format!("It is DNS: {}.", count(open, "fault"))),
         Health::Healthy if faults().count() > open => {
             (GOOD, "DNS is healthy now, but it was not earlier.".into())
@@ -75,14 +85,18 @@ pub(super) fn print_headline(
         Health::Idle => (DOUBT, "No fault found, but nothing shows that DNS works.".into()),
         Health::Uncertain => (DOUBT, "No fault found, but not everything could be seen.".into()),
     };
-    let verdict = paint.with(style, &verdict);
     let Coverage { nodes_reporting, nodes_total, .. } = status.coverage;
     let reported = format!("{nodes_reporting} of {} reported", count(nodes_total, "node"));
     if nodes_reporting == 0 {
-        writeln!(out, "{verdict} {reported}.")?;
+        paint.headline(out, style, &verdict, &format!("{reported}."))?;
     } else {
         let senders = format!(" from {}", count(status.traffic.nodes, "node"));
-        writeln!(out, "{verdict} {reported}: {}.", traffic_seen(&status.traffic, &senders))?;
+        paint.headline(
+            out,
+            style,
+            &verdict,
+            &format!("{reported}: {}.", traffic_seen(&status.traffic, &senders)),
+        )?;
     }
     print_coverage(out, paint, &status.coverage)?;
     match &status.dns_service {
@@ -113,23 +127,9 @@ pub(super) fn print_coverage(
     paint: Paint,
     coverage: &Coverage,
 ) -> io::Result<()> {
-    for (label, nodes) in
-        [("  silent:", &coverage.silent_nodes), ("  unseen:", &coverage.unsupported_nodes)]
-    {
-        // Nodes that are silent for the same reason share a line, even if that reason names the node.
-        let mut by_reason = BTreeMap::<_, Vec<_>>::new();
-        for SilentNode { node, reason } in nodes {
-            by_reason.entry(reason.replace(node, "that node")).or_default().push(node);
-        }
-        for (reason, nodes) in by_reason {
-            paint.paragraph(out, label, &format!("{}: {reason}", listed(nodes)))?;
-        }
-    }
+    print_remarks(out, paint, coverage.missing_nodes())?;
     print_blind_spots(out, paint, &coverage.blind_spots)?;
-    if let Some(from) = coverage.history_from {
-        let note = format!("history is complete only from {} UTC", from.strftime("%T"));
-        paint.paragraph(out, "  note:  ", &note)?;
-    }
+    print_remarks(out, paint, coverage.missing_times(|time| paint.time(time)))?;
     let mut by_fields = BTreeMap::<_, Vec<_>>::new();
     for (node, fields) in &coverage.unknown_fields {
         by_fields.entry(listed(fields.0.keys())).or_default().push(node);
@@ -150,12 +150,21 @@ pub(super) fn print_blind_spots(
     paint: Paint,
     spots: &[SharedBlindSpot],
 ) -> io::Result<()> {
-    for SharedBlindSpot { spot, nodes } in spots {
-        // Missing process names are no news to someone who asks whether DNS works.
-        if spot.code != BlindCode::NoKprobes {
-            paint.paragraph(out, "  blind: ", &format!("{}: {}", listed(nodes), spot.message))?;
-            paint.also(out, spot.extra.pairs(""))?;
+    for shared in spots {
+        if let Some(text) = shared.in_words() {
+            paint.paragraph(out, "  blind: ", &text)?;
+            paint.also(out, shared.spot.extra.pairs(""))?;
         }
     }
     Ok(())
+}
+
+fn print_remarks(
+    out: &mut impl Write,
+    paint: Paint,
+    remarks: Vec<(&str, String)>,
+) -> io::Result<()> {
+    remarks.iter().try_for_each(|(label, text)| {
+        paint.paragraph(out, &format!("  {:7}", format!("{label}:")), text)
+    })
 }

@@ -14,6 +14,7 @@ use whydns_core::{
 use super::{
     finding,
     paint::{BAD, BOLD, DIM, DOUBT, GOOD, Paint},
+    table::{narrow, shortened},
 };
 use crate::protocol::stream::{Ready, Record, Summary};
 
@@ -22,16 +23,21 @@ const TITLES: [&str; 5] = ["CLIENT", "SERVER", "TYPE", "NAME", "LATENCY"];
 const LOOKUP_TITLES: [&str; 5] = ["CLIENT", "QUERIES", "TYPE", "NAME", "TOOK"];
 /// A column widens to fit whatever it has shown, up to this width.
 const MAX_COLUMN: usize = 52;
+/// What a terminal's line keeps for the result, and for the spaces between the columns.
+pub(super) const RESULT_ROOM: usize = 34;
+const TIME_WIDTH: usize = 12;
 
 pub struct Printer {
     paint: Paint,
     widths: [usize; 5],
     needs_header: bool,
+    /// Whether a client's name is followed by its node's.
+    pub shows_nodes: bool,
 }
 
 impl Printer {
     pub fn new(paint: Paint) -> Self {
-        Self { paint, widths: [15, 15, 5, 28, 7], needs_header: true }
+        Self { paint, widths: [15, 15, 5, 28, 7], needs_header: true, shows_nodes: paint.is_wide }
     }
 
     pub fn write(&mut self, out: &mut impl Write, record: &Record) -> io::Result<()> {
@@ -82,7 +88,7 @@ impl Printer {
         mut result: String,
         extra: &ExtraFields,
     ) -> io::Result<()> {
-        let mut client = client_cell(&asked.client);
+        let mut client = self.client_cell(&asked.client, asked.node.as_deref());
         if asked.probe {
             client += " (probe)";
         } else if asked.leg != Leg::Client {
@@ -117,7 +123,7 @@ impl Printer {
         if !notes.is_empty() {
             result += &format!(" {}", self.paint.with(DIM, &notes.join(" ")));
         }
-        let client = client_cell(&lookup.client);
+        let client = self.client_cell(&lookup.client, lookup.node.as_deref());
         let queries = lookup.queries.to_string();
         let took = latency(lookup.duration_us);
         if self.needs_header {
@@ -140,27 +146,41 @@ impl Printer {
         for (width, cell) in self.widths.iter_mut().zip(&cells) {
             *width = cell.len().min(MAX_COLUMN).max(*width);
         }
+        let [client, server, qtype, name, latency] = self.widths;
+        let mut names = [client, server, name];
+        narrow(
+            &mut names,
+            self.paint.room().saturating_sub(TIME_WIDTH + qtype + latency + RESULT_ROOM),
+        );
+        self.widths = [names[0], names[1], qtype, names[2], latency];
         if std::mem::take(&mut self.needs_header) {
             let header = self.aligned("TIME (UTC)", titles) + "  RESULT";
             writeln!(out, "{}", self.paint.with(DIM, &header))?;
         }
         let time = time.strftime("%T%.3f").to_string();
-        writeln!(out, "{}  {result}", self.aligned(&time, cells.each_ref().map(|cell| &**cell)))
+        let row = self.aligned(&time, cells.each_ref().map(|cell| &**cell));
+        let shown = || anstream::adapter::strip_str(result).map(str::len).sum::<usize>();
+        let fits = self.paint.columns.is_none() || row.len() + 2 + shown() <= self.paint.room();
+        writeln!(out, "{row}{}{result}", if fits { "  " } else { "\n              " })
+    }
+
+    fn client_cell(&self, client: &QueryClient, node: Option<&str>) -> String {
+        let process = client.process.as_ref().map(|process| format!(" [{process}]"));
+        let node = node.filter(|_| self.shows_nodes).map(|node| format!(" on {node}"));
+        client.label() + &process.unwrap_or_default() + &node.unwrap_or_default()
     }
 
     fn aligned(&self, time: &str, [client, server, qtype, name, latency]: [&str; 5]) -> String {
         let [client_width, server_width, type_width, name_width, latency_width] = self.widths;
+        let is_cut = self.paint.room() < usize::MAX;
+        let fit = |text, width| shortened(text, if is_cut { width } else { usize::MAX });
+        let client = fit(client, client_width);
+        let server = fit(server, server_width);
+        let name = fit(name, name_width);
         format!(
-            "{time:12}  {client:client_width$}  {server:server_width$}  {qtype:type_width$}  \
+            "{time:TIME_WIDTH$}  {client:client_width$}  {server:server_width$}  {qtype:type_width$}  \
              {name:name_width$}  {latency:>latency_width$}"
         )
-    }
-}
-
-fn client_cell(client: &QueryClient) -> String {
-    match &client.process {
-        Some(process) => format!("{} [{process}]", client.label()),
-        None => client.label(),
     }
 }
 

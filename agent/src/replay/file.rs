@@ -4,7 +4,7 @@
 #![forbid(unsafe_code)]
 
 use std::{
-    io::{self, Cursor, Read},
+    io::{self, BufReader, Cursor, Read},
     time::Duration,
 };
 
@@ -12,18 +12,37 @@ use anyhow::{Context, Result, anyhow, bail};
 use flate2::read::MultiGzDecoder;
 use pcap_file::{
     pcap::{PcapReader, PcapTsResolution},
-    pcapng::{Block, PcapNgReader},
+    pcapng::{
+        Block, PcapNgParser,
+        blocks::{enhanced_packet::EnhancedPacketOption, opt_common::CommonOption},
+    },
 };
-use whydns_core::{time::Time, wire::link::LinkLayer};
+use whydns_core::{
+    time::Time,
+    wire::{link::LinkLayer, tunnel},
+};
+
+use super::blocks::Blocks;
 
 /// The length of the longest record or block that can be read. libpcap's own limit on a packet is a
 /// quarter of this.
 const BUFFER: usize = 1 << 20;
 
-/// Calls `each` with the time and the IP packet of every frame, until it returns false.
+/// One frame of a file.
+pub struct FileFrame<'a> {
+    pub time: Time,
+    /// Its IP packet if it has one, taken out of any tunnel.
+    pub packet: Option<&'a [u8]>,
+    pub comment: Option<&'a str>,
+}
+
+/// A function that takes a frame's time, link layer, bytes and comment, and says whether to go on.
+type OnFrame<'a> = dyn FnMut(Duration, LinkLayer, &[u8], Option<&str>) -> bool + 'a;
+
+/// Calls `each` with every frame, until it returns false.
 ///
 /// A damaged file yields its good frames and then the error.
-pub fn read_packets(input: impl Read, mut each: impl FnMut(Time, &[u8]) -> bool) -> Result<()> {
+pub fn read_packets(input: impl Read, mut each: impl FnMut(FileFrame<'_>) -> bool) -> Result<()> {
     let (mut magic, input) = peek(input)?;
     let mut input: Box<dyn Read + '_> = Box::new(input);
     // These two bytes start a gzip file.
@@ -33,9 +52,13 @@ pub fn read_packets(input: impl Read, mut each: impl FnMut(Time, &[u8]) -> bool)
         input = Box::new(decoder);
     }
     let mut frames = 0_u64;
-    let mut on_frame = |time: Duration, link: LinkLayer, frame: &[u8]| {
+    let mut on_frame = |time: Duration, link: LinkLayer, frame: &[u8], comment: Option<&str>| {
         frames += 1;
-        link.ip_packet(frame).is_none_or(|packet| each(Time(0) + time, packet))
+        each(FileFrame {
+            time: Time(0) + time,
+            packet: link.ip_packet(frame).map(tunnel::innermost),
+            comment,
+        })
     };
     let result = match u32::from_be_bytes(magic) {
         0x0a0d_0d0a => pcapng(input, &mut on_frame),
@@ -84,7 +107,7 @@ impl std::fmt::Display for UnknownLink {
 impl std::error::Error for UnknownLink {}
 
 /// Calls `each` with every frame of a pcap file, until it returns false.
-fn pcap(input: impl Read, each: &mut impl FnMut(Duration, LinkLayer, &[u8]) -> bool) -> Result<()> {
+fn pcap(input: impl Read, each: &mut OnFrame<'_>) -> Result<()> {
     let mut reader = PcapReader::with_capacity(input, BUFFER)?;
     let header = reader.header();
     let number = u32::from(header.datalink);
@@ -99,7 +122,7 @@ fn pcap(input: impl Read, each: &mut impl FnMut(Duration, LinkLayer, &[u8]) -> b
         if nanos >= 1_000_000_000 || packet.incl_len > packet.orig_len || packet.orig_len == 0 {
             bail!("a record's header makes no sense");
         }
-        if !each(Duration::new(packet.ts_sec.into(), nanos as u32), link, &packet.data) {
+        if !each(Duration::new(packet.ts_sec.into(), nanos as u32), link, &packet.data, None) {
             break;
         }
     }
@@ -107,18 +130,22 @@ fn pcap(input: impl Read, each: &mut impl FnMut(Duration, LinkLayer, &[u8]) -> b
 }
 
 /// Calls `each` with every frame of a pcapng file, until it returns false.
-fn pcapng(
-    input: impl Read,
-    each: &mut impl FnMut(Duration, LinkLayer, &[u8]) -> bool,
-) -> Result<()> {
-    let mut reader = PcapNgReader::with_capacity(input, BUFFER)?;
+fn pcapng(input: impl Read, each: &mut OnFrame<'_>) -> Result<()> {
+    let mut input = BufReader::new(input);
+    let mut blocks = Blocks::default();
+    let (_, mut parser) = PcapNgParser::new(blocks.next(&mut input, BUFFER)?.unwrap_or_default())?;
     let mut time = Duration::ZERO;
     let mut unknown = None;
-    while let Some(block) = reader.next_block() {
-        let (block, state) = block?;
+    while let Some(bytes) = blocks.next(&mut input, BUFFER)? {
+        let (_, block) = parser.next_block(bytes)?;
+        let mut comment = None;
         let (interface, data) = match &block {
             Block::EnhancedPacket(packet) => {
                 time = packet.timestamp;
+                comment = packet.options.iter().find_map(|option| match option {
+                    EnhancedPacketOption::Common(CommonOption::Comment(text)) => Some(&**text),
+                    _ => None,
+                });
                 (packet.interface_id as usize, &packet.data)
             }
             Block::Packet(packet) => {
@@ -130,10 +157,10 @@ fn pcapng(
             _ => continue,
         };
         let description =
-            state.interfaces().get(interface).context("a packet names no interface")?;
+            parser.state().interfaces().get(interface).context("a packet names no interface")?;
         let number = u32::from(description.linktype);
         match LinkLayer::from_number(number) {
-            Some(link) if !each(time, link, data) => break,
+            Some(link) if !each(time, link, data, comment) => break,
             Some(_) => {}
             // The error is kept for the end, because the file's other interfaces are still worth
             // reading.

@@ -2,6 +2,9 @@
 
 #![forbid(unsafe_code)]
 
+mod blocks;
+pub mod contents;
+pub mod digest;
 pub mod file;
 pub mod input;
 
@@ -12,19 +15,24 @@ use whydns_core::{
     correlate::{Point, Sighting},
     diagnose::{BlindCode, BlindSpot},
     engine::Engine,
-    facts::{Facts, Settings},
+    facts::{Facts, PodIdentity, Settings},
     time::Time,
+    wire::packet::Ip,
 };
 
-use crate::protocol::subscriber::Subscriber;
+use self::{contents::Contents, file::FileFrame};
+use crate::protocol::{subscriber::Subscriber, values::qualified};
 
 /// The engine's time moves on in steps of at least this, and not for every packet.
 const STEP: Duration = Duration::from_millis(1);
+/// The most addresses whose pods' names are kept.
+const MAX_NAMED: usize = 16_384;
 
 /// An engine that is given a file's packets, with the one trace that reads it.
 pub struct Replay {
     engine: Engine,
     subscriber: Subscriber,
+    pub contents: Contents,
     /// The latest packet's time.
     now: Time,
     /// How far the engine has been advanced.
@@ -41,10 +49,12 @@ impl Replay {
         engine.findings.set_blind_spots(spots, Time(0), &engine.facts, |_, _| {});
         subscriber.begin(Vec::new(), &engine);
         engine.set_detail(subscriber.detail());
-        Self { engine, subscriber, now: Time(0), advanced: Time(0) }
+        Self { engine, subscriber, contents: Contents::default(), now: Time(0), advanced: Time(0) }
     }
 
-    pub fn packet(&mut self, time: Time, packet: &[u8]) {
+    pub fn frame(&mut self, FileFrame { time, packet, comment }: FileFrame<'_>) {
+        self.contents.add(packet, &self.engine.facts.settings.ports);
+        let Some(packet) = packet else { return };
         // Time goes back in files that were joined together. Each part is then read afresh.
         if time + self.engine.facts.settings.timeout < self.now {
             self.engine.stop(self.now, &mut self.subscriber);
@@ -55,7 +65,35 @@ impl Replay {
         if time >= self.advanced + STEP {
             self.advance();
         }
+        if let Some(comment) = comment {
+            self.learn_name(packet, comment);
+        }
         self.engine.observe(&Sighting { time, point: Point::File, skb: 0, packet });
+    }
+
+    /// Learns the client's name, if `comment` is one that `trace --pcap` wrote.
+    fn learn_name(&mut self, packet: &[u8], comment: &str) -> Option<()> {
+        let (pod, _) = comment.strip_prefix("pod=")?.split_once(" verdict=")?;
+        let (namespace, name) = qualified(pod).ok()?;
+        let (_, route) = Ip::parse(packet)?.route()?;
+        let facts = &mut self.engine.facts;
+        let client =
+            if facts.settings.ports.contains(&route.to.port) { route.from } else { route.to };
+        if facts.named_in_file.len() < MAX_NAMED || facts.named_in_file.contains_key(&client.ip) {
+            let identity = PodIdentity {
+                namespace: namespace.into(),
+                name: name.into(),
+                cluster_first: true,
+                ..PodIdentity::default()
+            };
+            facts.named_in_file.insert(client.ip, identity);
+        }
+        Some(())
+    }
+
+    /// Whether any packet so far has had the name of its pod.
+    pub fn has_pod_names(&self) -> bool {
+        !self.engine.facts.named_in_file.is_empty()
     }
 
     fn advance(&mut self) {

@@ -148,6 +148,9 @@ impl Fleet for VirtualFleet {
             api::REPORT => {
                 json!(history.report(&api::parameters(Some(query))?, rig.now, &rig.engine))
             }
+            api::NAMES => {
+                json!(history.names(&api::parameters(Some(query))?, rig.now, &rig.engine.facts))
+            }
             api::ARRIVALS => {
                 json!(history.arrivals(&api::parameters(Some(query))?, rig.now, &rig.engine.facts))
             }

@@ -7,6 +7,7 @@ mod causes;
 mod day;
 mod fleet;
 mod merging;
+mod review;
 mod shape;
 mod traces;
 mod versions;
@@ -15,7 +16,7 @@ use std::io;
 
 use crate::render::paint::Paint;
 
-const PLAIN: Paint = Paint { is_coloured: false };
+const PLAIN: Paint = Paint::PLAIN;
 
 /// The text that `print` makes of `answer`.
 fn text<T>(print: impl FnOnce(&mut Vec<u8>, Paint, &T) -> io::Result<()>, answer: &T) -> String {

@@ -33,10 +33,16 @@ const LAYERS: [(&str, &[&str]); 4] = [
         ],
     ),
     ("agent/src", &["protocol", "render", "replay", "client", "daemon", "cli", "fuzz", "tests"]),
-    ("agent/src/client", &["remote", "ephemeral", "fleet", "config", "aws", "resolve"]),
+    (
+        "agent/src/client",
+        &["remote", "ephemeral", "fleet", "config", "aws", "resolve", "post_mortem"],
+    ),
     (
         "agent/src/daemon",
-        &["options", "node", "metrics", "hub", "cluster", "capture", "audit", "probe", "serve"],
+        &[
+            "options", "node", "metrics", "hub", "cluster", "capture", "archive", "audit", "probe",
+            "serve",
+        ],
     ),
 ];
 

@@ -108,6 +108,16 @@ fn top_shows_the_open_findings_above_the_counts() {
 }
 
 #[test]
+fn top_drops_a_blind_spot_that_has_resolved() {
+    let mut rig = Rig::default();
+    play(&mut rig, &[Blind(&[BlindCode::Netkit]), Blind(&[])]);
+    let mut records = records();
+    assert!(as_top(records.clone()).contains("netkit interface"));
+    records.extend(rig.heard.findings.iter().map(|finding| Record::Finding(finding.record())));
+    assert!(!as_top(records).contains("netkit"));
+}
+
+#[test]
 fn the_metrics_count_each_query_and_each_open_finding() {
     let mut rig = Rig::default();
     kubernetes(&mut rig.engine.facts, rig.now);

@@ -1,5 +1,7 @@
 {{- $name := include "whydns.name" . -}}
-{{- /* An upgrade with --reuse-values from a chart without probes has no such values. */ -}}
+{{- /* An upgrade with --reuse-values from an older chart has neither of these values. */ -}}
+{{- $history := .Values.history | default dict -}}
+{{- $keepsHistory := dig "enabled" true $history -}}
 {{- $probe := .Values.probe | default dict -}}
 apiVersion: apps/v1
 kind: DaemonSet
@@ -61,9 +63,17 @@ spec:
               valueFrom:
                 fieldRef:
                   fieldPath: spec.nodeName
-            # An image from before probes would refuse this as a flag, but ignores it as a variable.
+            # An older image would refuse these as flags, but ignores them as variables.
             - name: WHYDNS_PROBER
               value: {{ .Release.Namespace }}/{{ $name }}-prober
+            {{- if $keepsHistory }}
+            - name: WHYDNS_HISTORY_DIR
+              value: /history
+            - name: WHYDNS_HISTORY_MIB
+              value: {{ $history.sizeMiB | default 64 | quote }}
+            - name: WHYDNS_HISTORY_NAMES
+              value: {{ $history.names | default false | quote }}
+            {{- end }}
           ports:
             - name: metrics
               containerPort: {{ .Values.metrics.port }}
@@ -89,3 +99,13 @@ spec:
             readOnlyRootFilesystem: true
           resources:
             {{- toYaml .Values.resources | nindent 12 }}
+      {{- if $keepsHistory }}
+          volumeMounts:
+            - name: history
+              mountPath: /history
+      volumes:
+        - name: history
+          hostPath:
+            path: {{ $history.path | default "/var/lib/whydns" | quote }}
+            type: DirectoryOrCreate
+      {{- end }}

@@ -36,20 +36,23 @@ rules:
     verbs: [create]
 ---
 # To find agents and why any is missing, DNS pods, node groups and the node of a pod, to check the
-# DNS Service, and to compare a pod's failures with Services and NetworkPolicies.
+# DNS Service, to follow pods and list rollouts, and to compare a pod's failures with Services and NetworkPolicies.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
   {{- include "whydns.metadata" (list . "-user" "") | nindent 2 }}
 rules:
   - apiGroups: [""]
-    resources: [nodes, pods]
+    resources: [nodes]
     verbs: [get, list]
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [get, list, watch]
   - apiGroups: [""]
     resources: [services]
     verbs: [list]
   - apiGroups: [apps]
-    resources: [daemonsets]
+    resources: [daemonsets, replicasets, controllerrevisions]
     verbs: [list]
   - apiGroups: [discovery.k8s.io]
     resources: [endpointslices]

@@ -150,8 +150,10 @@ impl Cluster {
     fn apply_chart(&self, chart: &Path, flags: &str) {
         let users = "--set users[0].kind=User,users[0].name=on-call \
                      --set probeUsers[0].kind=User,probeUsers[0].name=prober";
+        // Steps restart the agents in order to begin with no findings, which stored history would undo.
+        let forgetful = "--set history.enabled=false";
         let mut helm = self.command(&format!(
-            "helm upgrade --install --namespace whydns --create-namespace {users} {flags} whydns"
+            "helm upgrade --install --namespace whydns --create-namespace {users} {forgetful} {flags} whydns"
         ));
         helm.arg(chart).must_read();
     }

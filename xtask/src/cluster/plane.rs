@@ -13,6 +13,22 @@ pub const SERVER: &str = "https://10.0.0.3:6443";
 const USERS: [(&str, &str); 4] =
     [("admin", "system:masters"), ("on-call", "staff"), ("prober", "staff"), ("stranger", "staff")];
 
+/// Another token of the user `on-call`, which has the shape of a JWT that expires in 2100.
+pub const OIDC_TOKEN: &str = "e30.eyJleHAiOjQxMDI0NDQ4MDB9.c2ln";
+
+/// Signs a certificate for `user`, and returns its path and its key's. Without an extension, OpenSSL
+/// before 3.2 makes it X.509 version 1.
+pub fn client_certificate(router: &Host, user: &str, has_extension: bool) -> [PathBuf; 2] {
+    let pki = path("pki");
+    let pki = pki.display();
+    let extensions = sandbox::file("extensions", "extendedKeyUsage=clientAuth\n");
+    let extensions =
+        if has_extension { format!("-extfile {}", extensions.display()) } else { String::new() };
+    router.run(&format!("openssl req -new -newkey rsa:2048 -nodes -subj /CN={user} -keyout {pki}/user.key -out {pki}/user.csr"));
+    router.run(&format!("openssl x509 -req -in {pki}/user.csr -CA {pki}/ca.crt -CAkey {pki}/ca.key -days 2 {extensions} -out {pki}/user.crt"));
+    [path("pki/user.crt"), path("pki/user.key")]
+}
+
 /// Returns the path of a kubeconfig whose token is `user`, and writes the file if need be.
 pub fn kubeconfig(user: &str) -> PathBuf {
     let config = json!({
@@ -47,7 +63,8 @@ pub fn start_api(router: &Host) {
     std::fs::create_dir(path("pki")).unwrap();
     sandbox::file(
         "tokens.csv",
-        USERS.map(|(user, group)| format!("{user},{user},{user},{group}\n")).concat(),
+        USERS.map(|(user, group)| format!("{user},{user},{user},{group}\n")).concat()
+            + &format!("{OIDC_TOKEN},on-call,on-call,staff\n"),
     );
     router.ip("addr add 10.0.0.3 dev lo");
     let request = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2";
@@ -71,7 +88,8 @@ pub fn start_api_server(router: &Host) {
         &format!(
             "kube-apiserver --etcd-servers http://127.0.0.1:2379 --advertise-address 10.0.0.3 --bind-address 10.0.0.3 \
              --service-cluster-ip-range 172.20.0.0/16 --tls-cert-file {pki}/server.crt --tls-private-key-file {pki}/server.key \
-             --token-auth-file {tokens} --authorization-mode RBAC --allow-privileged --kubelet-preferred-address-types InternalIP \
+             --token-auth-file {tokens} --client-ca-file {pki}/ca.crt \
+             --authorization-mode RBAC --allow-privileged --kubelet-preferred-address-types InternalIP \
              --service-account-issuer https://kubernetes.default.svc --service-account-key-file {pki}/server.crt \
              --service-account-signing-key-file {pki}/server.key"
         ),

@@ -86,7 +86,8 @@ impl<'a> Crowd<'a> {
 
     /// Starts the agent as the chart does, and waits until it knows the cluster.
     pub fn agent(&self, flags: &str) -> Agent<'a> {
-        let mut command = self.whydns(&format!("agent --reader whydns/reader {flags}"));
+        let history = format!("--history-dir {}/history", super::sandbox::SCRATCH);
+        let mut command = self.whydns(&format!("agent --reader whydns/reader {history} {flags}"));
         let agent = Agent::start(&self.lab.node, &mut command);
         let mut asked = 0;
         wait_until("the agent to name a pod", || {

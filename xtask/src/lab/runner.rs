@@ -92,6 +92,13 @@ pub fn xtask_as_root(whydns: &Path) -> Result<Command> {
 pub fn start(whydns: &Path, selection: &TestChoice) -> Result<()> {
     tools::for_scenarios()?;
     tools::kubernetes()?;
+    if selection.includes(
+        "pages::the_page_works_in_a_browser_in_light_and_dark_and_in_print/v4",
+        false,
+        true,
+    ) {
+        tools::for_browser()?;
+    }
     xtask_as_root(whydns)?
         .arg("run-scenarios")
         .args(selection.arguments())

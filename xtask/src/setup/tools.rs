@@ -105,6 +105,11 @@ pub fn unpack(package: &str, folder: &Path) -> Result<()> {
     Ok(fs::rename(unpacked, folder)?)
 }
 
+/// Installs a browser, and a reader for what it prints.
+pub fn for_browser() -> Result<()> {
+    apt(&[("chromium", "chromium"), ("pdftotext", "poppler-utils")])
+}
+
 pub fn for_chart() -> Result<()> {
     conda("helm", &["kubernetes-helm=4.2.0"]).map(drop)
 }
@@ -117,6 +122,7 @@ pub fn for_cluster() -> Result<()> {
         ("runc", "runc"),
         ("iptables", "iptables"),
         ("busybox", "busybox-static"),
+        ("tinyproxy", "tinyproxy-bin"),
     ])?;
     kubernetes()?;
     aws()

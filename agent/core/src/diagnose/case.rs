@@ -64,7 +64,11 @@ impl Asker {
 
     #[inline]
     pub fn identity(self, facts: &Facts) -> Option<&PodIdentity> {
-        facts.pods.get(&self.pod()?)?.identity.as_deref()
+        match self {
+            Self::Pod(pod) => facts.pods.get(&pod)?.identity.as_deref(),
+            Self::Address(ip) => facts.named_in_file.get(&ip),
+            Self::Node => None,
+        }
     }
 
     /// Whether the client can still ask. Only a pod is ever known to have gone.

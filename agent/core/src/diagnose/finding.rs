@@ -132,6 +132,7 @@ impl Finding {
             affected: impact.affected,
             contrast: impact.split,
             names: particulars.names,
+            is_unfinished: false,
             message: words.message(),
             next_step: words.next_step,
             extra: ExtraFields::default(),

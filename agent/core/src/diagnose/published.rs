@@ -67,6 +67,9 @@ pub struct FindingRecord {
     /// Event or a metric.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub names: Vec<String>,
+    /// Whether it was still open when its agent stopped, so that `time` is only when it was last seen.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_unfinished: bool,
     pub message: String,
     pub next_step: String,
     #[serde(flatten)]
@@ -118,6 +121,7 @@ impl FindingRecord {
             affected: Vec::new(),
             contrast: None,
             names: Vec::new(),
+            is_unfinished: false,
             message,
             next_step: words.next_step,
             extra: ExtraFields::default(),
@@ -218,6 +222,14 @@ impl From<FindingRecord> for ReportedFinding {
 }
 
 impl ReportedFinding {
+    /// Removes its query names. The cause has them too, so that goes as well, and the words stay as they are.
+    pub fn forget_names(&mut self) {
+        let had_names = !std::mem::take(&mut self.record.names).is_empty();
+        if let Some(evidence) = self.evidence.as_mut().filter(|_| had_names) {
+            evidence.cause = None;
+        }
+    }
+
     /// The finding's words, with its guess apart from what was seen if its evidence allows that.
     ///
     /// Another version may word the same evidence differently, or mean something else by it. Its own

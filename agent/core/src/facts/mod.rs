@@ -221,6 +221,8 @@ pub struct Facts {
     /// When queries found no room in a table or in their pod's share of the ring, and went uncounted.
     pub shedding: Periods,
     pub probes: ProbeSockets,
+    /// The pods that the comments of a capture file have named, by address.
+    pub named_in_file: HashMap<IpAddr, PodIdentity>,
 }
 
 impl Facts {

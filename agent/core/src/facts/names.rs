@@ -69,13 +69,13 @@ pub struct ClientRef {
 impl ClientRef {
     pub fn new(ip: IpAddr, pod: Option<PodId>, facts: &Facts) -> Self {
         let pod = pod.and_then(|pod| facts.pods.get(&pod));
-        let identity = pod.and_then(|pod| pod.identity.as_ref());
+        let identity = pod.map_or(facts.named_in_file.get(&ip), |pod| pod.identity.as_deref());
         Self {
             ip,
             interface: pod.map(|pod| pod.interface.clone()),
             namespace: identity.map(|identity| identity.namespace.clone()),
             pod: identity.map(|identity| identity.name.clone()),
-            workload: identity.map(|identity| identity.workload.clone()),
+            workload: identity.map(|it| it.workload.clone()).filter(|it| !it.is_empty()),
             extra: ExtraFields::default(),
         }
     }

@@ -7,6 +7,7 @@ use std::{
     collections::{BTreeMap, hash_map::Entry},
     hash::BuildHasher,
     net::IpAddr,
+    ops::Range,
     time::Duration,
 };
 
@@ -47,6 +48,9 @@ pub struct Row {
     /// The pod's address as the network sees it.
     pub source: Option<IpAddr>,
 }
+
+/// A row with its pod, the sum of its counts, and its latencies.
+pub type RowSum<'a> = (Option<&'a PodName>, Row, Hops, Latencies);
 
 /// A row that has been given a number.
 struct NumberedRow {
@@ -188,15 +192,27 @@ impl HopCounts {
         }
     }
 
-    /// Each row that has been used since `from`, with its pod, its sum and its latencies.
-    pub fn since(
+    /// Each row that was used in the periods that overlap `span`.
+    pub fn during(&self, span: Range<Time>) -> impl Iterator<Item = RowSum<'_>> {
+        let latencies = self.latencies.sum(|length| span.start.floor(length)..span.end);
+        self.sum(span.start.before(COARSE)..span.end, span.start.before(FINE)..span.end, latencies)
+    }
+
+    /// The same for the periods that start in `span`, so that spans which adjoin share no query.
+    pub fn starting_in(&self, span: Range<Time>) -> impl Iterator<Item = RowSum<'_>> {
+        let latencies = self.latencies.sum(|_| span.clone());
+        self.sum(span.clone(), span, latencies)
+    }
+
+    /// Adds up the `coarse` and the `fine` periods that start in those ranges.
+    fn sum(
         &self,
-        from: Time,
-    ) -> impl Iterator<Item = (Option<&PodName>, Row, Hops, Latencies)> {
-        let mut latencies = self.latencies.since(from);
+        coarse: Range<Time>,
+        fine: Range<Time>,
+        mut latencies: HashMap<u32, Latencies>,
+    ) -> impl Iterator<Item = RowSum<'_>> {
         let mut sums = HashMap::<_, Hops>::default();
-        let periods =
-            self.coarse.range(from.before(COARSE)..).chain(self.fine.range(from.before(FINE)..));
+        let periods = self.coarse.range(coarse).chain(self.fine.range(fine));
         for (number, cell) in periods.flat_map(|(_, period)| &period.0) {
             let [asked, translated, left, came_back, returned, failed, unknown] =
                 cell.map(u64::from);
@@ -239,7 +255,7 @@ mod tests {
         let dns = to(endpoint("10.0.2.4:53"));
         counts.add(Some((&shop, &api)), dns, true, at(200), &one, None);
         counts.add(None, dns, true, at(200), &one, None);
-        let all: Vec<_> = counts.since(Time(0)).collect();
+        let all: Vec<_> = counts.during(Time(0)..Time::NEVER).collect();
         assert_eq!(all.len(), MAX_POD_ROWS + MAX_SHARED_ROWS / 2 + 3);
         assert_eq!(all.iter().map(|(_, _, hops, _)| hops.asked).sum::<u64>(), 20_002);
         assert_eq!(all.iter().filter(|(_, row, ..)| *row == dns).count(), 2);

@@ -1,6 +1,6 @@
 //! Keeps how long replies took, in a form that can be added up across periods and nodes.
 
-use std::{collections::BTreeMap, hash::Hash, time::Duration};
+use std::{collections::BTreeMap, hash::Hash, ops::Range, time::Duration};
 
 use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
@@ -127,11 +127,14 @@ impl<K: Copy + Eq + Hash> LatencyLog<K> {
 
     /// Each key's latencies in the periods that end after `from`.
     pub fn since(&self, from: Time) -> HashMap<K, Latencies> {
+        self.sum(|length| from.floor(length)..Time::NEVER)
+    }
+
+    /// Each key's latencies in the periods that start in the range that `starts` gives for their length.
+    pub fn sum(&self, starts: impl Fn(Duration) -> Range<Time>) -> HashMap<K, Latencies> {
         let mut sums = HashMap::<K, Latencies>::default();
         for (periods, (length, _)) in self.tiers.iter().zip(TIERS) {
-            for (key, latencies) in
-                periods.range(from.floor(length)..).flat_map(|(_, period)| period)
-            {
+            for (key, latencies) in periods.range(starts(length)).flat_map(|(_, period)| period) {
                 sums.entry(*key).or_default().merge(latencies);
             }
         }

@@ -136,6 +136,20 @@ impl MissedNames {
         });
     }
 
+    /// The names that any pod has missed since `from`, each counted from `counted_from`.
+    pub fn changed_since(
+        &self,
+        from: Time,
+        counted_from: Time,
+        facts: &Facts,
+    ) -> Vec<(PodName, MissedName)> {
+        let named =
+            self.0.values().filter_map(|client| Some((client.pod.as_ref()?, &client.names)));
+        let all = named.flat_map(|(pod, names)| names.iter().map(move |misses| (pod, misses)));
+        let recent = all.filter(|(_, misses)| misses.last >= from.max(counted_from));
+        recent.map(|(pod, misses)| (pod.clone(), report(misses, counted_from, facts))).collect()
+    }
+
     /// What a pod has missed since `from`, with the most frequent name first.
     pub fn of(&self, pod: &PodName, from: Time, facts: &Facts) -> Vec<MissedName> {
         let own = self.0.values().filter(|client| client.pod.as_ref() == Some(pod));

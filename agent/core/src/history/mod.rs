@@ -1,10 +1,13 @@
 //! An agent's memory of the last hour, in bounded space: findings, counts and sample failures.
 
 mod counts;
+mod excerpt;
 mod latency;
 mod ledger;
 mod missed;
+mod popular;
 mod report;
+mod sums;
 
 use std::{
     collections::VecDeque,
@@ -19,6 +22,7 @@ use self::{
     latency::LatencyLog,
     ledger::Ledger,
     missed::MissedNames,
+    popular::Popularity,
 };
 use crate::{
     correlate::{Exit, Journey, Origin, Stage},
@@ -31,10 +35,17 @@ use crate::{
     wire::packet::{Endpoint, Route},
 };
 
+pub use excerpt::{Bookmark, Chapter, EXCERPT, Excerpt};
 pub use latency::Latencies;
 pub use ledger::{Arrivals, Claim, SKEW};
 pub use missed::MissedName;
-pub use report::{Hops, NodeReport, PathCount, PodPath, ReportRequest, ResolvConfReport, Served};
+pub use popular::{
+    AskedName, AskingWorkload, LOWER_NDOTS, NameCounts, NamesReport, WorkloadCounts,
+};
+pub use report::{
+    Hops, NodeReport, PathCount, PodPath, ReportRequest, ResolvConfReport, Served, Unwatched,
+};
+pub use sums::{PathSums, PodPathSums, TimeSlice, Timeline};
 
 /// How far back the memory reaches.
 pub const SPAN: Duration = Duration::from_secs(65 * 60);
@@ -50,7 +61,7 @@ const MAX_SAMPLED_CLIENTS: usize = 512;
 const SAMPLE_SPACING: Duration = Duration::from_secs(1);
 
 /// A pod's namespace and name, which outlive its interface.
-type PodName = (Arc<str>, Arc<str>);
+pub type PodName = (Arc<str>, Arc<str>);
 
 fn name_of(identity: &PodIdentity) -> PodName {
     (identity.namespace.clone(), identity.name.clone())
@@ -93,6 +104,7 @@ pub struct History {
     /// Each pod's latest failures. Clients that have no name share the key `None`.
     samples: HashMap<Option<PodName>, VecDeque<(Time, Query)>>,
     missed: MissedNames,
+    popular: Popularity,
     /// The queries that left by an uplink, and those that came in by one.
     sent: Ledger,
     received: Ledger,
@@ -112,6 +124,7 @@ impl History {
             resolved: VecDeque::new(),
             samples: HashMap::default(),
             missed: MissedNames::default(),
+            popular: Popularity::default(),
             sent: Ledger::new(second),
             received: Ledger::new(second),
             served: LatencyLog::default(),
@@ -179,6 +192,12 @@ impl History {
 
     pub fn add_lookup(&mut self, lookup: &Lookup<'_>, facts: &Facts) {
         self.missed.add(lookup, facts);
+        self.popular.add(lookup, facts);
+    }
+
+    /// Who has asked most, and for what.
+    pub fn names(&self, request: &ReportRequest, now: Time, facts: &Facts) -> NamesReport {
+        self.popular.report(request, self.started, now, facts)
     }
 
     /// Takes in a reply that came at `time`, after its query had been counted.
@@ -258,6 +277,7 @@ impl History {
         self.counts.expire(now);
         self.served.expire(now);
         self.missed.expire(now);
+        self.popular.expire(now);
         self.resolved.retain(|past| now < past.time + SPAN);
         self.samples
             .retain(|_, samples| samples.back().is_some_and(|&(time, _)| now < time + SPAN));

@@ -1,25 +1,28 @@
 //! The report that an agent gives to `status`, `paths` and `explain`.
 
-use std::{collections::BTreeMap, net::IpAddr, time::Duration};
+use std::{net::IpAddr, ops::Range, sync::Arc, time::Duration};
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::{Claim, History, Latencies, MissedName, PodName, SPAN, THE_NODE, name_of, pods_of};
+use super::{
+    Claim, EXCERPT, History, Latencies, MissedName, PathSums, PodName, PodPathSums, SPAN, THE_NODE,
+    TimeSlice, Timeline, counts::Row, name_of, pods_of,
+};
 use crate::{
-    diagnose::{BlindSpot, Findings, Kind, ReportedFinding},
+    diagnose::{BlindSpot, FindingRecord, Findings, Kind, Leg, ReportedFinding},
     engine::Engine,
     facts::{BackendRef, Facts, Inside, PodFacts},
     record::Query,
     time::Time,
     versions::{ExtraFields, Word},
-    wire::{
-        dns::Name,
-        packet::{Endpoint, Transport},
-    },
+    wire::{dns::Name, packet::Transport},
 };
 
-#[derive(Clone, Debug, Deserialize, Serialize)]
+/// The shortest step of a timeline, since older counts are kept by the minute.
+const SHORTEST_STEP: Duration = Duration::from_secs(60);
+
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
 pub struct ReportRequest {
     /// How far back to look.
     pub since: Duration,
@@ -28,12 +31,52 @@ pub struct ReportRequest {
     /// Whether that pod is on the node's own network, so that the node's queries stand for its own.
     #[serde(default)]
     pub host_network: bool,
+    /// How long ago the time of interest ended, unless it lasts until now.
+    pub until: Option<Duration>,
+    /// If this is set, the report is only about the pods of that namespace.
+    pub namespace: Option<Arc<str>>,
+    /// If this is set, the report has a timeline with steps of that length.
+    pub step: Option<Duration>,
+    /// Whether to leave out periods that began earlier, because their queries have been counted already.
+    #[serde(skip)]
+    pub is_exact: bool,
+}
+
+impl From<Duration> for ReportRequest {
+    fn from(since: Duration) -> Self {
+        Self::of_node(since)
+    }
 }
 
 impl ReportRequest {
     /// Asks about all of a node's clients together.
     pub fn of_node(since: Duration) -> Self {
-        Self { since, pod: None, host_network: false }
+        Self { since, ..Self::default() }
+    }
+
+    /// The name under which the queries of its pod are kept, if it names one.
+    pub fn owner(&self) -> Option<PodName> {
+        if self.host_network { Some(THE_NODE.clone()) } else { self.pod.clone() }
+    }
+
+    /// Whether it is about a finding that has hit these `pods`. A resolver's own trouble concerns
+    /// every namespace, and so does a finding that has hit nobody yet.
+    pub fn wants(&self, finding: &FindingRecord, pods: &[PodName]) -> bool {
+        let leg = finding.leg.as_ref().and_then(Word::known);
+        let concerns_all = finding.clients == 0 || matches!(leg, Some(Leg::Server | Leg::Upstream));
+        match self.owner() {
+            Some(pod) => pods.contains(&pod),
+            None => {
+                concerns_all
+                    || self.namespace.is_none()
+                    || pods.iter().any(|pod| self.counts(Some(pod)))
+            }
+        }
+    }
+
+    /// Whether the queries of `pod` count in its totals.
+    fn counts(&self, pod: Option<&PodName>) -> bool {
+        self.namespace.is_none() || self.namespace.as_ref() == pod.map(|(namespace, _)| namespace)
     }
 }
 
@@ -143,11 +186,27 @@ pub struct ReportedHops {
     pub extra: ExtraFields,
 }
 
+/// A time in which no agent was watching the node, or whose history was lost.
+#[derive(Clone, Copy, Debug, Deserialize, Serialize)]
+pub struct Unwatched {
+    pub from: Timestamp,
+    pub until: Timestamp,
+}
+
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct NodeReport {
     pub now: Timestamp,
     /// When the report begins. That is later than was asked if the agent's memory is too short.
     pub covers_from: Timestamp,
+    /// When it ends. An agent that sends none knows nothing of `until`, `namespace` and `step`.
+    pub covers_until: Option<Timestamp>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub gaps: Vec<Unwatched>,
+    /// What is wrong with the node's stored history, in words.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub history_notes: Vec<String>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub timeline: Vec<TimeSlice>,
     /// The findings that are open, and those that resolved in that time.
     pub findings: Vec<ReportedFinding>,
     pub blind_spots: Vec<BlindSpot>,
@@ -180,61 +239,59 @@ impl History {
         findings: &Findings,
         facts: &Facts,
     ) -> NodeReport {
-        let pod = &if request.host_network { Some(THE_NODE.clone()) } else { request.pod.clone() };
+        let pod = &request.owner();
         let from = now.before(request.since.min(SPAN)).max(self.started);
-        let mut paths = BTreeMap::new();
-        let mut pod_paths = BTreeMap::new();
-        for (owner, row, hops, latencies) in self.counts.since(from) {
-            let add_to = |sum: &mut (Hops, Latencies)| {
-                sum.0.add(&hops);
-                sum.1.merge(&latencies);
-            };
-            add_to(paths.entry((row.backend, row.transport)).or_default());
+        let until = request.until.map_or(Time::NEVER, |ago| now.before(ago));
+        // The request is in whole seconds of the wall clock, so this finds the edge of the last excerpt.
+        let edge = (now.before(request.since) + EXCERPT / 2).floor(EXCERPT);
+        let counted_from = if request.is_exact { edge } else { from };
+        let rows: Vec<_> = match counted_from..until {
+            span if span.is_empty() => Vec::new(),
+            span if request.is_exact => self.counts.starting_in(span).collect(),
+            span => self.counts.during(span).collect(),
+        };
+        let mut paths = PathSums::default();
+        let mut pod_paths = PodPathSums::default();
+        for (owner, row, hops, latencies) in
+            rows.into_iter().filter(|(owner, ..)| request.counts(*owner))
+        {
+            let path = pod_path(row, hops, latencies, facts);
+            paths.add(PathCount::from(&path));
             if pod.is_some() && owner == pod.as_ref() {
-                let way = (row.nameserver, row.backend, row.transport, row.source);
-                add_to(pod_paths.entry(way).or_default());
+                pod_paths.add(path);
             }
         }
+        let pod_paths = pod_paths.into_vec();
 
         let is_wanted_source =
-            |ip| pod.is_none() || pod_paths.keys().any(|&(.., source)| source == Some(ip));
+            |ip| pod.is_none() || pod_paths.iter().any(|path| path.source == Some(ip));
         let covers_from = facts.calendar.date(from);
         let claims = self.sent.claims(covers_from.as_second(), now, facts, is_wanted_source);
 
         let samples = self.samples.get(pod).filter(|_| pod.is_some()).into_iter().flatten();
-        let samples = samples.filter(|(sent, _)| *sent >= from).map(|(_, query)| query.clone());
+        let samples = samples
+            .filter(|(sent, _)| (from..until).contains(sent))
+            .map(|(_, query)| query.clone());
 
-        let named = |backend: Option<Endpoint>| Some(BackendRef::new(backend?, facts));
-        let paths = paths.into_iter().map(|((backend, transport), (hops, latencies))| PathCount {
-            backend: named(backend),
-            transport: transport.into(),
-            queries: hops.asked,
-            failed: hops.failed,
-            latencies,
-            extra: ExtraFields::default(),
-        });
-        let pod_paths = pod_paths.into_iter().map(
-            |((nameserver, backend, transport, source), (counts, latencies))| PodPath {
-                nameserver,
-                backend: named(backend),
-                transport: transport.into(),
-                source,
-                hops: ReportedHops { counts, extra: ExtraFields::default() },
-                latencies,
-                extra: ExtraFields::default(),
-            },
-        );
         let served = self.served.since(from).into_iter();
         let served = served.map(|(backend, latencies)| Served { ip: backend.ip, latencies });
         NodeReport {
             now: facts.calendar.date(now),
             covers_from,
-            findings: self.findings_since(from, pod.as_ref(), findings, facts),
+            covers_until: Some(facts.calendar.date(until.min(now))),
+            gaps: Vec::new(),
+            history_notes: Vec::new(),
+            timeline: self.timeline(
+                request,
+                counted_from.max(from.floor(EXCERPT))..until.min(now),
+                facts,
+            ),
+            findings: self.findings_during(from..until, request, findings, facts),
             blind_spots: findings.blind_spots(),
-            paths: paths.collect(),
+            paths: paths.into_vec(),
             served: served.collect(),
             claims,
-            pod_paths: pod_paths.collect(),
+            pod_paths,
             samples: samples.collect(),
             lookups: pod.as_ref().map(|pod| self.missed.of(pod, from, facts)),
             resolv_conf: pod.as_ref().and_then(|pod| ResolvConfReport::of(pod, facts)),
@@ -242,22 +299,59 @@ impl History {
         }
     }
 
-    /// The open findings and then those that resolved since `from`, of one pod or of all.
-    fn findings_since(
+    fn timeline(
         &self,
-        from: Time,
-        pod: Option<&PodName>,
+        request: &ReportRequest,
+        span: Range<Time>,
+        facts: &Facts,
+    ) -> Vec<TimeSlice> {
+        let mut timeline = Timeline::new(request.step);
+        let mut from = span.start;
+        while request.step.is_some() && from < span.end {
+            let second = facts.calendar.second(from);
+            let into_the_minute = Duration::from_secs(second.rem_euclid(60).cast_unsigned());
+            let until = (from + (SHORTEST_STEP - into_the_minute)).min(span.end);
+            for (owner, _, hops, latencies) in self.counts.starting_in(from..until) {
+                if request.counts(owner) {
+                    timeline.add(second, hops.asked, hops.failed, &latencies);
+                }
+            }
+            from = until;
+        }
+        timeline.into_vec()
+    }
+
+    /// The wanted findings that overlap `span`: first the open ones, and then those that have resolved.
+    fn findings_during(
+        &self,
+        span: Range<Time>,
+        request: &ReportRequest,
         findings: &Findings,
         facts: &Facts,
     ) -> Vec<ReportedFinding> {
-        let is_wanted = |pods: &[PodName]| pod.is_none_or(|pod| pods.contains(pod));
-        let open = findings.open().filter(|update| is_wanted(&pods_of(update, facts)));
-        let resolved = self.resolved.iter().filter(|past| {
-            past.time >= from
-                && past.finding.cause.kind() != Kind::BlindSpot
-                && is_wanted(&past.pods)
-        });
-        let all = open.map(|update| &update.finding).chain(resolved.map(|past| &past.finding));
-        all.map(ReportedFinding::from).collect()
+        let wanted = |finding, pods: &[PodName]| {
+            let reported = ReportedFinding::from(finding);
+            let began_in_time =
+                request.until.is_none() || reported.record.since <= facts.calendar.date(span.end);
+            Some(reported).filter(|it| began_in_time && request.wants(&it.record, pods))
+        };
+        let open = findings.open().filter_map(|it| wanted(&it.finding, &pods_of(it, facts)));
+        let resolved = self
+            .resolved
+            .iter()
+            .filter(|past| past.time >= span.start && past.finding.cause.kind() != Kind::BlindSpot);
+        open.chain(resolved.filter_map(|past| wanted(&past.finding, &past.pods))).collect()
+    }
+}
+
+pub(super) fn pod_path(row: Row, counts: Hops, latencies: Latencies, facts: &Facts) -> PodPath {
+    PodPath {
+        nameserver: row.nameserver,
+        backend: row.backend.map(|backend| BackendRef::new(backend, facts)),
+        transport: row.transport.into(),
+        source: row.source,
+        hops: ReportedHops { counts, extra: ExtraFields::default() },
+        latencies,
+        extra: ExtraFields::default(),
     }
 }

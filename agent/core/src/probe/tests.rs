@@ -101,8 +101,15 @@ fn five_lost(errand: Option<Errand>) -> Rig {
     rig
 }
 
-const ALL: ReportRequest =
-    ReportRequest { since: Duration::from_secs(60), pod: None, host_network: false };
+const ALL: ReportRequest = ReportRequest {
+    since: Duration::from_secs(60),
+    pod: None,
+    host_network: false,
+    until: None,
+    namespace: None,
+    step: None,
+    is_exact: false,
+};
 
 #[test]
 fn a_probes_queries_get_a_diagnosis_and_leave_no_trace_in_the_nodes() {

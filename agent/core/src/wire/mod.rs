@@ -8,6 +8,7 @@ pub mod link;
 mod name;
 pub mod packet;
 pub mod stream;
+pub mod tunnel;
 
 use std::borrow::Cow;
 

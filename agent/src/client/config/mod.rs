@@ -4,6 +4,7 @@
 //! Corefile say why. Each is a clue of its own: one that cannot be read is listed as unchecked, and
 //! costs nothing else.
 
+pub mod changes;
 mod corefile;
 mod policies;
 mod ranges;

@@ -44,7 +44,7 @@ pub struct EphemeralOptions {
     #[arg(long, default_value = "busybox", requires = "ephemeral", value_parser = |text: &str| Ok::<_, String>(text.trim().to_owned()))]
     image: String,
 
-    /// How long status, paths and explain watch before they answer
+    /// How long a command that reads history watches before it answers
     #[arg(long, value_name = "DURATION", default_value = "10s", requires = "ephemeral", value_parser = duration)]
     listen: Duration,
 
@@ -62,8 +62,8 @@ pub struct EphemeralOptions {
 pub enum Purpose {
     /// To read history, which the agents must first gather.
     History,
-    /// To watch or to audit one node.
-    OneNode,
+    /// To trace or to audit nodes, which needs no others.
+    Watch,
     Resolve,
     /// To probe, for which each node gets an idle pod as well.
     Probe,
@@ -119,7 +119,7 @@ pub async fn with_agents<T, F: Future<Output = ()>>(
                 tokio::time::sleep(options.listen).await;
             }
             Purpose::Resolve | Purpose::Probe => tokio::time::sleep(WARM_UP).await,
-            Purpose::OneNode => {}
+            Purpose::Watch => {}
         }
         anyhow::Ok(())
     };

@@ -44,7 +44,7 @@ pub async fn choose(cluster: &ApiServer, needs: &AgentsWanted) -> Result<Vec<Tar
         ensure_among(named, nodes.iter().map(ResourceExt::name_any))?;
     }
     let with_dns = dns_pods.into_iter().filter_map(|pod| pod.spec?.node_name);
-    let with_dns = with_dns.filter(|_| needs.purpose != Purpose::OneNode);
+    let with_dns = with_dns.filter(|_| needs.purpose != Purpose::Watch);
     let witnesses: BTreeSet<_> =
         BTreeSet::from_iter(with_dns).into_iter().take(MAX_WITNESSES).collect();
     let described = nodes.iter().map(|node| describe(node, needs));

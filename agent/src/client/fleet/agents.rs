@@ -10,7 +10,7 @@ use tokio::time::{Instant, timeout_at};
 
 use super::{Fleet, NodeGroups, dns_pods, dns_service, missing};
 use crate::{
-    client::remote::{AgentPod, ApiServer, SENDING_PATIENCE, ask},
+    client::remote::{AgentPod, ApiServer, SENDING_PATIENCE, ask, ensure_among},
     protocol::{
         answers::{DnsPod, MissingAgents, ServiceCheck, SilentNode},
         api,
@@ -75,6 +75,12 @@ impl<'a> LiveFleet<'a> {
             self.token_to_send = self.cluster.token_to_send(agent).await?;
         }
         Ok(self)
+    }
+
+    /// Fails unless the cluster has each of these nodes.
+    pub fn ensure_has<'n>(&self, named: impl IntoIterator<Item = &'n String>) -> Result<()> {
+        let all = || self.nodes.keys().chain(self.unsupported.iter().map(|it| &it.node)).cloned();
+        named.into_iter().try_for_each(|node| ensure_among(node, all()))
     }
 
     fn running_agent(&self, node: &str) -> Result<&AgentPod> {

@@ -2,22 +2,29 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
+use jiff::Timestamp;
 use serde::Serialize;
 use serde_json::json;
-use whydns_core::{diagnose::FindingRecord, history::NodeReport, versions::ExtraFields};
+use whydns_core::{
+    diagnose::FindingRecord,
+    history::{NodeReport, ReportRequest},
+    versions::ExtraFields,
+};
 
 use super::survey::Survey;
-use crate::protocol::answers::{Coverage, SharedBlindSpot, SilentNode};
+use crate::protocol::answers::{Coverage, NodeGap, SharedBlindSpot, SilentNode};
 
 /// `supported` is the number of nodes that could have reported.
 pub fn of(
     survey: &Survey,
     supported: usize,
     unsupported: &[SilentNode],
-    since: Duration,
+    request: &ReportRequest,
 ) -> Coverage {
     let mut blind_spots = BTreeMap::new();
     let mut history_from = None;
+    let mut history_gaps = Vec::new();
+    let mut history_notes = Vec::new();
     let mut unknown_fields = BTreeMap::new();
     for (node, reported) in &survey.reports {
         let report = &reported.report;
@@ -26,9 +33,16 @@ pub fn of(
             blind_spots.entry(&spot.code).or_insert_with(first).nodes.push(node.clone());
         }
         let covered = report.now.duration_since(report.covers_from).unsigned_abs();
-        if covered + Duration::from_secs(1) < since {
+        if covered + Duration::from_secs(1) < request.since {
             history_from = history_from.max(Some(report.covers_from));
         }
+        history_gaps.extend(report.gaps.iter().map(|&span| NodeGap { node: node.clone(), span }));
+        history_notes.extend(
+            report
+                .history_notes
+                .iter()
+                .map(|note| SilentNode { node: node.clone(), reason: note.clone() }),
+        );
         let unknown = unmergeable(report);
         if !unknown.is_empty() {
             unknown_fields.insert(node.clone(), unknown);
@@ -41,6 +55,9 @@ pub fn of(
         unsupported_nodes: unsupported.to_vec(),
         blind_spots: blind_spots.into_values().collect(),
         history_from,
+        until: request.until.map(|ago| Timestamp::now().checked_sub(ago).unwrap_or_default()),
+        history_gaps,
+        history_notes,
         unknown_fields,
     }
 }

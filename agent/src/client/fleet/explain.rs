@@ -1,11 +1,10 @@
 //! Gathers the answer of `explain`: one pod's failing names, its paths hop by hop, and the causes.
 
-use std::{cmp::Reverse, time::Duration};
+use std::cmp::Reverse;
 
 use anyhow::Result;
 use whydns_core::{
     diagnose::{Kind, causes::dropped_on_node::Dropper},
-    health::Health,
     history::{Arrivals, Claim, MissedName, PathCount, PodPath, ReportRequest, ResolvConfReport},
     record::Query,
 };
@@ -23,8 +22,8 @@ use super::{
 };
 use crate::protocol::{
     answers::{
-        CloudVerdict, Coverage, Explanation, FleetFinding, Percentiles, PodRoute, PolicyDenial,
-        RouteHops, TrafficSeen, Witness,
+        CloudVerdict, Coverage, Explanation, Percentiles, PodRoute, PolicyDenial, RouteHops,
+        TrafficSeen, Witness,
     },
     audit::Item,
 };
@@ -53,10 +52,10 @@ impl PodInquiry {
         node: String,
         (namespace, name): (&str, &str),
         host_network: bool,
-        since: Duration,
+        window: impl Into<ReportRequest>,
     ) -> Result<Self> {
         let pod = Some((namespace.into(), name.into()));
-        let request = ReportRequest { since, pod, host_network };
+        let request = ReportRequest { pod, host_network, ..window.into() };
         let survey = Survey::take(fleet, vec![node.clone()], &request).await?;
         Self::of_survey(fleet, survey, node, &request).await
     }
@@ -68,20 +67,22 @@ impl PodInquiry {
         node: String,
         request: &ReportRequest,
     ) -> Result<Self> {
-        let ReportRequest { since, pod, host_network } = request.clone();
+        let ReportRequest { since, until, pod, host_network, .. } = request.clone();
         let (namespace, name) = pod.unwrap_or_default();
         // These four are about the pod's own node, so they come before any other node is asked.
-        let coverage = coverage::of(&survey, 1, &[], since);
+        let coverage = coverage::of(&survey, 1, &[], request);
         let span = survey.span().unwrap_or(since);
         let node_saw_everything = survey.saw_everything();
         let mut findings = merge(survey.findings(), &NodeGroups::new());
 
-        let of_all_pods = ReportRequest::of_node(since);
+        let of_all_pods = ReportRequest { until, ..ReportRequest::of_node(since) };
         include_backends(fleet, &mut survey, &of_all_pods).await?;
         corroborate(fleet, &survey, &mut findings).await;
         slowness::locate(&survey, &mut findings);
-        let (dns_service, dns_pods) = tokio::join!(fleet.dns_service(), fleet.dns_pods());
-        explain_outage(&dns_service, &dns_pods?, &mut findings);
+        if until.is_none() {
+            let (dns_service, dns_pods) = tokio::join!(fleet.dns_service(), fleet.dns_pods());
+            explain_outage(&dns_service, &dns_pods?, &mut findings);
+        }
         if !findings.is_empty() {
             let own_node = Survey::take(fleet, vec![node.clone()], &of_all_pods).await?;
             let elsewhere = survey.findings().filter(|it| it.record.node.as_deref() != Some(&node));
@@ -101,7 +102,7 @@ impl PodInquiry {
         let lookups = report.and_then(|report| report.lookups.clone());
         // An agent from before lookups also cannot report the node's own queries.
         let saw_no_end = saw_no_end || (host_network && lookups.is_none());
-        let counts = pod_paths.iter().map(|path| (node.clone(), count_of(path))).collect();
+        let counts = pod_paths.iter().map(|path| (node.clone(), PathCount::from(path))).collect();
         Ok(Self {
             traffic: traffic::summarise(&counts, span),
             pod: format!("{namespace}/{name}"),
@@ -139,11 +140,12 @@ impl PodInquiry {
 
     pub fn into_answer(self) -> Explanation {
         let findings: Vec<_> = self.findings.iter().map(Merged::in_words).collect();
-        let fault_is_open = findings.iter().any(FleetFinding::is_open_fault);
         Explanation {
             pod: self.pod,
             node: self.node,
-            healthy: Health::judge(fault_is_open, self.saw_everything)
+            healthy: self
+                .coverage
+                .judge(&findings, self.saw_everything)
                 .given_queries(self.traffic.queries),
             traffic: self.traffic,
             coverage: self.coverage,
@@ -158,16 +160,15 @@ impl PodInquiry {
     }
 }
 
-fn count_of(path: &PodPath) -> PathCount {
-    let PodPath { backend, transport, hops, latencies, extra, .. } = path.clone();
-    PathCount {
-        backend,
-        transport,
-        queries: hops.counts.asked,
-        failed: hops.counts.failed,
-        latencies,
-        extra,
-    }
+/// The node whose agent remembers most of the pod that `request` names, if any remembers it.
+pub async fn former_node(fleet: &impl Fleet, request: &ReportRequest) -> Result<Option<String>> {
+    let survey = Survey::take(fleet, fleet.nodes().keys().cloned().collect(), request).await?;
+    let remembered = survey.reports.into_iter().map(|(node, reported)| {
+        let queries: u64 =
+            reported.report.pod_paths.iter().map(|path| path.hops.counts.asked).sum();
+        ((queries, reported.report.findings.len()), node)
+    });
+    Ok(remembered.max().filter(|(memory, _)| *memory != (0, 0)).map(|(_, node)| node))
 }
 
 /// What the backend's agent saw of the queries that `node` lost on this path, if it lost any.

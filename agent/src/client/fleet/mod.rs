@@ -8,12 +8,14 @@
 mod agents;
 mod corroborate;
 pub mod coverage;
+mod departed;
 pub mod dns_pods;
 mod dns_service;
 pub mod explain;
 mod link;
 pub mod merge;
 mod missing;
+pub mod names;
 pub mod paths;
 pub mod probe;
 pub mod prometheus;

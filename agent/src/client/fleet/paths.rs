@@ -1,18 +1,19 @@
 //! Gathers the answer of `paths`: the failures of each node group towards each DNS backend.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::collections::BTreeMap;
 
 use anyhow::Result;
 use hyper::Uri;
 use whydns_core::{
     facts::BackendRef,
-    history::PathCount,
+    history::{PathCount, ReportRequest},
     versions::{ExtraFields, Word},
 };
 
 use super::{Fleet, NodeGroups, status};
 use crate::protocol::{
-    answers::{MatrixCell, PathMatrix, Percentiles},
+    answers::{MatrixCell, PathMatrix, ServiceCheck},
+    kubernetes::DNS_NAMESPACE,
     probe::ServerRole,
 };
 
@@ -22,12 +23,21 @@ const UNGROUPED: &str = "(ungrouped)";
 /// Takes the counts from `prometheus` if that is given, and otherwise from the agents.
 pub async fn gather(
     fleet: &impl Fleet,
-    since: Duration,
+    request: impl Into<ReportRequest>,
     prometheus: Option<&Uri>,
 ) -> Result<PathMatrix> {
-    let (status, counts) = status::gather_with_counts(fleet, since, prometheus).await?;
+    let (status, counts) = status::gather_with_counts(fleet, request.into(), prometheus).await?;
     let counts = counts.into_iter().map(|(node, count)| (node, None, count));
-    Ok(PathMatrix { status, paths: cells(fleet.nodes(), counts) })
+    let mut paths = cells(fleet.nodes(), counts);
+    // The DNS pods are looked for only in the usual place, so elsewhere their absence proves nothing.
+    let are_listed = !status.dns_pods.is_empty()
+        && matches!(&status.dns_service, ServiceCheck::Checked { namespace, .. } if namespace == DNS_NAMESPACE);
+    for cell in paths.iter_mut().filter(|_| are_listed) {
+        let pod = cell.count.backend.as_ref().and_then(|backend| backend.pod.as_deref());
+        cell.is_removed =
+            pod.is_some_and(|name| status.dns_pods.iter().all(|pod| pod.name != name));
+    }
+    Ok(PathMatrix { status, paths })
 }
 
 /// Adds up the nodes' counts for each group. Each comes with its node, and perhaps its server's role.
@@ -49,9 +59,8 @@ pub(super) fn cells(
         let key = (backend, count.transport.clone(), role, group);
         sums.entry(key).and_modify(add).or_insert_with(first);
     }
-    let cells = sums.into_iter().map(|((.., role, group), mut count)| {
-        let latencies = std::mem::take(&mut count.latencies);
-        MatrixCell { group, role, count, percentiles: Percentiles::of(&latencies), latencies }
-    });
+    let cells = sums
+        .into_iter()
+        .map(|((.., role, group), count)| MatrixCell { role, ..MatrixCell::new(group, count) });
     cells.collect()
 }

@@ -89,7 +89,7 @@ pub async fn gather(
         tokio::join!(Sounding::take(fleet, nodes, &url), fleet.dns_pods(), fleet.dns_service());
     let Sounding { mut survey, tests, notes, .. } = sounding?;
     let dns_pods = dns_pods?;
-    let coverage = coverage::of(&survey, total, unsupported, Duration::ZERO);
+    let coverage = coverage::of(&survey, total, unsupported, &ReportRequest::default());
     let counts = tests.iter().map(|(node, test)| (node.clone(), count_of(test))).collect();
     let traffic = traffic::summarise(&counts, survey.span().unwrap_or_default());
 
@@ -114,6 +114,7 @@ pub async fn gather(
         dns_pods,
         configuration: Vec::new(),
         missing_agents: Vec::new(),
+        timeline: Vec::new(),
     };
     let by_role =
         tests.iter().map(|(node, it)| (node.clone(), Some(it.role.clone()), count_of(it)));

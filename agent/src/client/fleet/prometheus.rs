@@ -2,10 +2,11 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use hyper::{Request, Uri};
 use kube::{Client, Config};
 use serde::Deserialize;
+use whydns_core::history::ReportRequest;
 
 /// How long Prometheus may take to answer one query.
 const QUERY_TIMEOUT: Duration = Duration::from_secs(30);
@@ -45,6 +46,10 @@ impl PrometheusSeries {
         self.metric.get(name).map(String::as_str)
     }
 
+    pub fn has_the_labels_of(&self, other: &Self) -> bool {
+        self.metric == other.metric
+    }
+
     /// The value as a whole number, or zero if it is not a number.
     pub fn count(&self) -> u64 {
         self.value.1.parse::<f64>().unwrap_or(0.0) as u64
@@ -52,10 +57,10 @@ impl PrometheusSeries {
 }
 
 /// Wraps `expression` so that each of its series gains `label` from the `whydns_node_info` of the
-/// same agent.
-fn with_node_info(expression: &str, label: &str) -> String {
+/// same agent, which need only have been scraped at some time within `window`.
+fn with_node_info(expression: &str, label: &str, window: &str) -> String {
     format!(
-        "({expression}) * on (job, instance) group_left ({label}) max by (job, instance, {label}) (whydns_node_info)"
+        "({expression}) * on (job, instance) group_left ({label}) max by (job, instance, {label}) (last_over_time(whydns_node_info{window}))"
     )
 }
 
@@ -84,24 +89,26 @@ pub async fn scraped_nodes(url: &Uri) -> Result<Vec<String>> {
     nodes(url, "whydns_node_info").await
 }
 
-/// The nodes that have had a finding within `since`, other than a blind spot that hides nothing.
-pub async fn nodes_with_findings(url: &Uri, since: Duration) -> Result<Vec<String>> {
+/// The nodes that have had a finding in the time of `request`, other than a blind spot that hides nothing.
+pub async fn nodes_with_findings(url: &Uri, request: &ReportRequest) -> Result<Vec<String>> {
+    let window = window(request, "");
     use strum::IntoEnumIterator;
     let harmless: Vec<&str> = whydns_core::diagnose::BlindCode::iter()
         .filter(|code| !code.hides_outcomes())
         .map(Into::into)
         .collect();
-    let findings = format!(
-        "max_over_time(whydns_findings{{reason!~\"{}\"}}[{}s])",
-        harmless.join("|"),
-        since.as_secs().max(1)
-    );
+    let findings =
+        format!("max_over_time(whydns_findings{{reason!~\"{}\"}}{window})", harmless.join("|"));
     // A finding can open and resolve between two scrapes, but its queries stay counted.
     let failures =
-        format!("{} > 0", growth("whydns_queries_total{verdict!~\"ok|unanswered\"}", since));
+        format!("{} > 0", growth("whydns_queries_total{verdict!~\"ok|unanswered\"}", request));
     nodes(
         url,
-        &with_node_info(&format!("count by (job, instance) ({findings} or {failures})"), "node"),
+        &with_node_info(
+            &format!("count by (job, instance) ({findings} or {failures})"),
+            "node",
+            &window,
+        ),
     )
     .await
 }
@@ -112,16 +119,44 @@ async fn nodes(url: &Uri, expression: &str) -> Result<Vec<String>> {
     Ok(series.iter().filter_map(|series| series.label("node")).map(Into::into).collect())
 }
 
-/// Builds the PromQL for how much `counter` has grown within `since`. A series that is new, or
-/// lower than it was, counts with its whole value. `increase` is not used because it would miss the
-/// first queries of a new series, and would extrapolate.
-fn growth(counter: &str, since: Duration) -> String {
-    format!("(({counter} - {counter} offset {}s) >= 0 or {counter} + 0)", since.as_secs().max(1))
+/// The range selector for the time of `request`. With a `resolution` such as `:15s`, it is a subquery's.
+fn window(request: &ReportRequest, resolution: &str) -> String {
+    let until = request.until.unwrap_or_default();
+    let range = format!("[{}s{resolution}]", request.since.saturating_sub(until).as_secs().max(1));
+    if until.as_secs() == 0 { range } else { format!("{range} offset {}s", until.as_secs()) }
 }
 
-/// The numbers of queries within `since`, by node, backend, transport and verdict.
-pub async fn path_counts(url: &Uri, since: Duration) -> Result<Vec<PrometheusSeries>> {
-    let counts =
-        with_node_info(&growth("whydns_path_queries_total{leg!=\"server\"}", since), "node");
+/// Builds the PromQL for how much `counter` grew in the time of `request`. A series that is new, or
+/// lower than it was, counts with its whole value. That is exact unless its agent has restarted, and
+/// only then is `increase` used, which misses the first queries of a new series and extrapolates.
+fn growth(counter: &str, request: &ReportRequest) -> String {
+    let within = format!("{counter}{}", window(request, ""));
+    let last = format!("(last_over_time({within}) + 0)");
+    let before = format!("{counter} offset {}s", request.since.as_secs().max(1));
+    format!("((increase({within}) and resets({within}) > 0) or ({last} - {before}) >= 0 or {last})")
+}
+
+/// The numbers of queries in the time of `request`, by node, backend, transport and verdict.
+pub async fn path_counts(url: &Uri, request: &ReportRequest) -> Result<Vec<PrometheusSeries>> {
+    ensure!(
+        request.namespace.is_none(),
+        "the metrics do not have paths by namespace: drop -n or --prometheus"
+    );
+    let growth = growth("whydns_path_queries_total{leg!=\"server\"}", request);
+    let counts = with_node_info(&growth, "node", &window(request, ""));
     query(url, &format!("sum by (node, backend, transport, verdict) ({counts}) > 0")).await
+}
+
+/// When each node first or last had each fault as a cause, in Unix seconds. `edge` is `min` or `max`.
+pub async fn fault_times(
+    url: &Uri,
+    request: &ReportRequest,
+    edge: &str,
+) -> Result<Vec<PrometheusSeries>> {
+    let faults =
+        "whydns_findings{severity!~\"notice|advice\", role!=\"symptom\", kind!=\"blind_spot\"}";
+    let resolution = format!(":{}s", (request.since.as_secs() / 10_000).max(1));
+    let times = format!("{edge}_over_time(timestamp({faults}){})", window(request, &resolution));
+    let times = with_node_info(&times, "node", &window(request, ""));
+    query(url, &format!("{edge} by (node, kind, reason) ({times})")).await
 }

@@ -1,15 +1,15 @@
 //! Gathers the answer of `status`: is it DNS, since when, who is hit, and why.
 
-use std::{collections::BTreeSet, time::Duration};
+use std::collections::BTreeSet;
 
 use anyhow::Result;
 use hyper::Uri;
-use whydns_core::{health::Health, history::ReportRequest};
+use whydns_core::history::ReportRequest;
 
 use super::{
     Fleet,
     corroborate::{corroborate, include_backends},
-    coverage,
+    coverage, departed,
     dns_pods::explain_outage,
     link::link,
     merge::{Merged, merge},
@@ -17,30 +17,30 @@ use super::{
     survey::Survey,
     traffic::{self, NodeCounts},
 };
-use crate::protocol::answers::{FleetFinding, SilentNode, Status};
+use crate::protocol::answers::{SilentNode, Status};
 
 /// Asks every node, or with `prometheus` only the nodes whose metrics show trouble.
 pub async fn gather(
     fleet: &impl Fleet,
-    since: Duration,
+    request: impl Into<ReportRequest>,
     prometheus: Option<&Uri>,
 ) -> Result<Status> {
-    let (status, _) = gather_with_counts(fleet, since, prometheus).await?;
+    let (status, _) = gather_with_counts(fleet, request.into(), prometheus).await?;
     Ok(status)
 }
 
 pub(super) async fn gather_with_counts(
     fleet: &impl Fleet,
-    since: Duration,
+    request: ReportRequest,
     prometheus: Option<&Uri>,
 ) -> Result<(Status, NodeCounts)> {
-    let request = ReportRequest::of_node(since);
+    let asked_span = request.since.saturating_sub(request.until.unwrap_or_default());
     let mut wanted = Vec::from_iter(fleet.nodes().keys().cloned());
     let mut unscraped = Vec::new();
     if let Some(url) = prometheus {
         let (scraped, troubled) = tokio::try_join!(
             prometheus::scraped_nodes(url),
-            prometheus::nodes_with_findings(url, since)
+            prometheus::nodes_with_findings(url, &request)
         )?;
         let scraped = BTreeSet::from_iter(scraped);
         let troubled = BTreeSet::from_iter(troubled);
@@ -63,19 +63,24 @@ pub(super) async fn gather_with_counts(
     let mut findings = merge(survey.findings(), fleet.nodes());
     corroborate(fleet, &survey, &mut findings).await;
     slowness::locate(&survey, &mut findings);
-    explain_outage(&dns_service, &dns_pods, &mut findings);
+    // How the DNS pods are now says nothing about a time that has ended.
+    if request.until.is_none() {
+        explain_outage(&dns_service, &dns_pods, &mut findings);
+    }
     link(&mut findings);
-    let findings: Vec<_> = findings.iter().map(Merged::in_words).collect();
+    let mut findings: Vec<_> = findings.iter().map(Merged::in_words).collect();
+    if let Some(url) = prometheus {
+        findings.extend(departed::findings(url, &request, fleet.nodes()).await?);
+    }
 
     let (counts, span) = match prometheus {
-        Some(url) => (traffic::from_prometheus(url, since, &dns_pods).await?, since),
-        None => (traffic::from_agents(&survey), survey.span().unwrap_or(since)),
+        Some(url) => (traffic::from_prometheus(url, &request, &dns_pods).await?, asked_span),
+        None => (traffic::from_agents(&survey), survey.span().unwrap_or(asked_span)),
     };
     let traffic = traffic::summarise(&counts, span);
-    let coverage = coverage::of(&survey, fleet.nodes().len(), fleet.unsupported(), since);
+    let coverage = coverage::of(&survey, fleet.nodes().len(), fleet.unsupported(), &request);
     let saw_everything = survey.saw_everything() && coverage.nodes_reporting > 0;
-    let healthy = Health::judge(findings.iter().any(FleetFinding::is_open_fault), saw_everything);
-    let healthy = healthy.given_queries(traffic.queries);
+    let healthy = coverage.judge(&findings, saw_everything).given_queries(traffic.queries);
     let configuration = Vec::new();
     let status = Status {
         healthy,
@@ -86,6 +91,7 @@ pub(super) async fn gather_with_counts(
         dns_pods,
         configuration,
         missing_agents,
+        timeline: survey.timeline(request.step),
     };
     Ok((status, counts))
 }

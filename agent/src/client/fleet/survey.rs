@@ -13,7 +13,7 @@ use serde::de::DeserializeOwned;
 use tokio::time::Instant;
 use whydns_core::{
     diagnose::{BlindSpot, ReportedFinding},
-    history::{NodeReport, ReportRequest},
+    history::{NodeReport, ReportRequest, TimeSlice, Timeline},
 };
 
 use super::Fleet;
@@ -25,7 +25,7 @@ use crate::{
 /// How many agents are asked at once. Each takes a connection to the API server and a file
 /// descriptor, of which macOS allows 256 by default.
 const AT_ONCE: usize = 100;
-const DEADLINE: Duration = Duration::from_secs(7);
+pub const DEADLINE: Duration = Duration::from_secs(7);
 
 /// One node's report, and what the exchange showed of that node's clock.
 pub struct Reported {
@@ -93,7 +93,13 @@ impl Survey {
         request: &ReportRequest,
     ) -> Result<Self> {
         let url = api::url(api::REPORT, request);
-        let (answers, silent) = ask_all::<NodeReport>(fleet, nodes, &url, DEADLINE).await?;
+        let (mut answers, mut silent) = ask_all::<NodeReport>(fleet, nodes, &url, DEADLINE).await?;
+        // An older agent would ignore these, and answer another question.
+        if request.until.is_some() || request.namespace.is_some() || request.step.is_some() {
+            let reason = "its agent is too old to be asked about a certain time or namespace";
+            let too_old = answers.extract_if(.., |it| it.answer.covers_until.is_none());
+            silent.extend(too_old.map(|it| SilentNode { node: it.node, reason: reason.into() }));
+        }
         let reports = answers.into_iter().map(|Timed { node, answer, asked_at, answered_at }| {
             let ahead_at_least = answer.now.duration_since(answered_at);
             let ahead_at_most = answer.now.duration_since(asked_at);
@@ -113,7 +119,17 @@ impl Survey {
     /// The longest time that any report covers.
     pub fn span(&self) -> Option<Duration> {
         let reports = self.reports.values().map(|reported| &reported.report);
-        reports.map(|report| report.now.duration_since(report.covers_from).unsigned_abs()).max()
+        let span =
+            |it: &NodeReport| it.covers_until.unwrap_or(it.now).duration_since(it.covers_from);
+        reports.map(|report| span(report).try_into().unwrap_or_default()).max()
+    }
+
+    /// The nodes' timelines, added up.
+    pub fn timeline(&self, step: Option<Duration>) -> Vec<TimeSlice> {
+        let mut timeline = Timeline::new(step);
+        let slices = self.reports.values().flat_map(|reported| &reported.report.timeline);
+        slices.for_each(|slice| timeline.add_slice(slice));
+        timeline.into_vec()
     }
 
     /// Every node's findings.

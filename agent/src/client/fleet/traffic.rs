@@ -8,7 +8,7 @@ use serde::de::DeserializeOwned;
 use whydns_core::{
     diagnose::Verdict,
     facts::BackendRef,
-    history::{Latencies, PathCount},
+    history::{Latencies, PathCount, ReportRequest},
     versions::{ExtraFields, Word},
 };
 
@@ -32,10 +32,10 @@ pub fn from_agents(survey: &Survey) -> NodeCounts {
 /// These counts have no latencies, because the metrics' buckets are too wide for percentiles.
 pub async fn from_prometheus(
     url: &Uri,
-    since: Duration,
+    request: &ReportRequest,
     dns_pods: &[DnsPod],
 ) -> Result<NodeCounts> {
-    let all_series = prometheus::path_counts(url, since).await?;
+    let all_series = prometheus::path_counts(url, request).await?;
     Ok(all_series.iter().filter_map(|series| read(series, dns_pods)).collect())
 }
 

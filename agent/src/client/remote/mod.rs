@@ -1,12 +1,14 @@
 //! Finds the agents with the operator's kubeconfig, and reaches them by port-forward.
 
 mod agent;
+mod connect;
+mod credentials;
 mod locate;
+pub mod spread;
 pub mod trace;
 
 use std::{
     cell::{Cell, OnceCell},
-    path::PathBuf,
     time::Duration,
 };
 
@@ -16,47 +18,21 @@ use k8s_openapi::api::{
     core::v1::{Node, Pod, ServiceAccount},
 };
 use kube::{
-    Api, Client, Config, ResourceExt,
+    Api, Client, ResourceExt,
     api::{ListParams, PostParams},
-    config::{KubeConfigOptions, Kubeconfig},
 };
 use whydns_core::phrases::{listed, quoted};
 
-use crate::protocol::{api, kubernetes, values::object_name};
+use crate::protocol::{api, kubernetes};
 
 pub use agent::{AcceptedTokens, AgentPod, SENDING_PATIENCE, dns_service_in};
+pub use connect::ClusterOptions;
+pub use locate::NoSuchPod;
 
 /// How long one request to the API server may take.
 const PATIENCE: Duration = Duration::from_secs(15);
 /// The shortest life that Kubernetes gives a token, in seconds.
 const TOKEN_LIFE: i64 = 600;
-
-#[derive(Clone, Debug, clap::Args)]
-#[command(next_help_heading = "Cluster")]
-pub struct ClusterOptions {
-    /// The kubeconfig file [default: as kubectl finds it]
-    #[arg(long, value_name = "FILE")]
-    kubeconfig: Option<PathBuf>,
-    /// The kubeconfig context [default: the current one]
-    #[arg(long, value_name = "NAME")]
-    context: Option<String>,
-    /// The namespace that the agents run in [default: found by label]
-    #[arg(long, value_name = "NAME", value_parser = object_name)]
-    agent_namespace: Option<String>,
-}
-
-impl ClusterOptions {
-    /// Refuses these flags for a command that works on this machine, where they would do nothing.
-    pub fn refuse_without_node(&self) -> Result<()> {
-        let given =
-            self.kubeconfig.is_some() || self.context.is_some() || self.agent_namespace.is_some();
-        ensure!(
-            !given,
-            "--kubeconfig, --context and --agent-namespace go with --node; --node-name reads KUBECONFIG"
-        );
-        Ok(())
-    }
-}
 
 /// The error for something that RBAC does not let the operator do. It holds a phrase for that act.
 #[derive(Debug)]
@@ -110,31 +86,8 @@ pub fn ensure_among(node: &str, names: impl IntoIterator<Item = String>) -> Resu
 
 impl ApiServer {
     pub async fn new(options: &ClusterOptions) -> Result<Self> {
-        let choice = KubeConfigOptions {
-            context: options.context.as_deref().map(|name| name.trim().into()),
-            ..KubeConfigOptions::default()
-        };
-        let loaded = match &options.kubeconfig {
-            Some(path) => {
-                async {
-                    Config::from_custom_kubeconfig(Kubeconfig::read_from(path)?, &choice).await
-                }
-                .await
-            }
-            None => Config::from_kubeconfig(&choice).await,
-        };
-        let in_a_pod = || {
-            Config::incluster()
-                .ok()
-                .filter(|_| options.kubeconfig.is_none() && options.context.is_none())
-        };
-        let mut config = loaded
-            .or_else(|error| in_a_pod().ok_or(anyhow!("cannot use the kubeconfig: {error}")))?;
-        config.connect_timeout = Some(PATIENCE / 2);
-        let client = Client::try_from(config)
-            .map_err(|error| anyhow!("cannot use the kubeconfig: {error}"))?;
         Ok(Self {
-            client,
+            client: options.connect().await?,
             agent_namespace: options.agent_namespace.clone(),
             temporary: OnceCell::new(),
             lacked_an_agent: Cell::new(false),

@@ -66,6 +66,12 @@ impl<'a> RemoteTrace<'a> {
             "the agent on {} is too old for --lookups: upgrade it, or trace its queries",
             self.node
         );
+        ensure!(
+            self.request.selection.workload.is_none()
+                || response.headers().contains_key(api::WORKLOADS_HEADER),
+            "the agent on {} is too old to trace a workload: upgrade it, or use --selector",
+            self.node
+        );
         let session = response
             .headers()
             .get(api::SESSION_HEADER)

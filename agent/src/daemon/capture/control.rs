@@ -8,6 +8,10 @@ use std::{
 use anyhow::{Context, Result};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use tokio::sync::oneshot;
+use whydns_core::{
+    engine::Engine,
+    history::{History, NodeReport, ReportRequest},
+};
 
 use super::Capture;
 
@@ -35,6 +39,21 @@ pub fn channel() -> Result<(Control, Inbox)> {
 }
 
 impl Control {
+    /// Runs `ask` on the capture thread, which owns the history and the engine.
+    pub async fn ask_history<T: Send + 'static>(
+        &self,
+        ask: impl FnOnce(&History, &Engine) -> T + Send + 'static,
+    ) -> Result<T> {
+        let answer = self.ask(|capture| Some(ask(capture.hub.history.as_ref()?, &capture.engine)));
+        answer.await?.ok_or_else(|| anyhow::anyhow!("this agent keeps no history"))
+    }
+
+    /// Answers `request` from the history in memory.
+    pub async fn report(&self, request: ReportRequest) -> Result<NodeReport> {
+        self.ask_history(move |history, engine| history.report(&request, engine.now(), engine))
+            .await
+    }
+
     /// Runs `job` on the capture thread, between two passes over the ring.
     pub async fn ask<T: Send + 'static>(
         &self,

@@ -10,7 +10,7 @@ use k8s_openapi::{
 use kube::{Api, Client, api::PostParams};
 use tokio::sync::mpsc;
 use whydns_core::{
-    diagnose::{FindingRecord, FindingState, Severity, Update},
+    diagnose::{Finding, FindingRecord, FindingState, Severity, Update},
     facts::Facts,
     time::Time,
 };
@@ -46,7 +46,9 @@ pub fn listener(client: Client, clock: fn() -> Time) -> Listener {
     let mut limit = Limit::default();
     Box::new(move |update, _, facts| {
         for object in objects(update, facts) {
-            if limit.allows((object.uid.clone(), update.finding.title()), clock()) {
+            let Finding { state, .. } = update.finding;
+            let news = format!("{} {state:?}", update.finding.title());
+            if limit.allows((object.uid.clone(), news), clock()) {
                 let _ = sender.try_send(event(&update.finding.record(), object));
             }
         }
@@ -55,6 +57,7 @@ pub fn listener(client: Client, clock: fn() -> Time) -> Listener {
 
 /// The objects that get an Event for a finding: a few of its pods, and the node if it is the cause
 /// of a fault. A notice gets none. Nor does a finding that has hit nobody, such as a blind spot.
+/// Only a fault gets another when it resolves.
 fn objects(Update { finding, askers }: &Update, facts: &Facts) -> Vec<ObjectReference> {
     let reference = |kind: &str, namespace: Option<&str>, name: &str, uid: &str| ObjectReference {
         api_version: Some("v1".into()),
@@ -65,7 +68,8 @@ fn objects(Update { finding, askers }: &Update, facts: &Facts) -> Vec<ObjectRefe
         ..ObjectReference::default()
     };
     let is_worth_telling = finding.severity != Severity::Notice && finding.impact.queries > 0;
-    if finding.state != FindingState::Open || !is_worth_telling {
+    let is_news = finding.state == FindingState::Open || finding.severity == Severity::Fault;
+    if !is_news || !is_worth_telling {
         return Vec::new();
     }
     let pods = askers.iter().filter_map(|asker| {
@@ -91,7 +95,19 @@ fn event(finding: &FindingRecord, object: ObjectReference) -> Event {
         Some(_) => "This is only a symptom. `whydns status` names the cause",
         None => &finding.next_step,
     };
-    let mut message = format!("{}. Next: {next_step}", finding.message);
+    let (reason, mut message) = if finding.is_open() {
+        let kind: String = finding.kind.to_string().split('_').map(capitalised).collect();
+        (format!("DNS{kind}"), format!("{}. Next: {next_step}", finding.message))
+    } else {
+        let since = finding.since.strftime("%F %T");
+        let until = finding.time.strftime("%F %T");
+        let message = format!(
+            "{} has resolved. It was open from {since} to {until} UTC: {}",
+            finding.title(),
+            finding.message
+        );
+        ("DNSResolved".into(), message)
+    };
     message.truncate(message.floor_char_boundary(MAX_MESSAGE));
     let node = finding.node.as_deref().map(String::from);
     Event {
@@ -101,11 +117,10 @@ fn event(finding: &FindingRecord, object: ObjectReference) -> Event {
             ..ObjectMeta::default()
         },
         involved_object: object,
-        type_: Some(if finding.is_fault() { "Warning" } else { "Normal" }.into()),
-        reason: Some(format!(
-            "DNS{}",
-            finding.kind.to_string().split('_').map(capitalised).collect::<String>()
-        )),
+        type_: Some(
+            if finding.is_fault() && finding.is_open() { "Warning" } else { "Normal" }.into(),
+        ),
+        reason: Some(reason),
         message: Some(message),
         count: Some(1),
         first_timestamp: Some(ApiTime(finding.time)),

@@ -21,6 +21,7 @@ pub async fn client(options: &CaptureOptions) -> Result<Client> {
         config.cluster_url = url.clone();
     }
     config.connect_timeout = Some(std::time::Duration::from_secs(4));
+    config.headers.push(crate::protocol::kubernetes::user_agent());
     // The watches have their own back-off.
     config.default_retry = false;
     Ok(Client::try_from(config)?)

@@ -84,8 +84,8 @@ impl Prober {
                 }
             })
             .await?;
-        let wanted =
-            ReportRequest { since: SPAN, pod: Some((namespace.into(), pod.into())), host_network };
+        let pod = Some((namespace.into(), pod.into()));
+        let wanted = ReportRequest { pod, host_network, ..ReportRequest::of_node(SPAN) };
         docket.close(wanted, Some(walk), tested, notes).await
     }
 

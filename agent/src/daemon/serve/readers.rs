@@ -2,16 +2,12 @@
 
 use std::{convert::Infallible, sync::Arc, time::Duration};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use futures_util::stream;
 use http_body_util::{BodyExt, StreamBody};
 use hyper::{StatusCode, Uri, body::Frame, header::HeaderValue};
 use tokio::net::TcpListener;
-use whydns_core::{
-    engine::Engine,
-    facts::Contact,
-    history::{History, ReportRequest},
-};
+use whydns_core::{facts::Contact, history::ReportRequest};
 
 use super::{
     auth::{Gate, Privilege},
@@ -20,6 +16,7 @@ use super::{
 };
 use crate::{
     daemon::{
+        archive::Archive,
         audit::audit,
         capture::Control,
         probe::{Prober, Throttled},
@@ -37,6 +34,7 @@ pub struct Readers {
     control: Control,
     gate: Gate,
     prober: Arc<Prober>,
+    archive: Option<Arc<Archive>>,
     sessions: Sessions,
 }
 
@@ -47,8 +45,10 @@ impl Readers {
         control: Control,
         gate: Gate,
         prober: Arc<Prober>,
+        archive: Option<Arc<Archive>>,
     ) -> Arc<Self> {
-        let readers = Arc::new(Self { control, gate, prober, sessions: Sessions::default() });
+        let readers =
+            Arc::new(Self { control, gate, prober, archive, sessions: Sessions::default() });
         let server = readers.clone();
         let sweeper = readers.clone();
         tokio::spawn(http::serve(listener, move |request| server.clone().handle(request)));
@@ -121,22 +121,29 @@ impl Readers {
                 if request.pod.is_some() {
                     self.control.ask(|capture| capture.refresh()).await?;
                 }
-                let mut report = self
-                    .ask_history(move |history, engine| {
-                        history.report(&request, engine.now(), engine)
-                    })
-                    .await?;
+                let mut report = match &self.archive {
+                    Some(archive) => archive.report(request).await?,
+                    None => self.control.report(request).await?,
+                };
                 report.findings.iter_mut().for_each(|finding| adapt(&mut finding.record));
                 serde_json::to_vec(&report)?
             }
             api::ARRIVALS => {
                 let claim = api::parameters(query)?;
                 let arrivals = self
+                    .control
                     .ask_history(move |history, engine| {
                         history.arrivals(&claim, engine.now(), &engine.facts)
                     })
                     .await?;
                 serde_json::to_vec(&arrivals)?
+            }
+            api::NAMES => {
+                let request = api::parameters(query)?;
+                let names = self.control.ask_history(move |history, engine| {
+                    history.names(&request, engine.now(), &engine.facts)
+                });
+                serde_json::to_vec(&names.await?)?
             }
             api::CHECK => {
                 let mut audit = audit(&self.control).await?;
@@ -146,18 +153,6 @@ impl Readers {
             _ => return Ok(text(StatusCode::NOT_FOUND, "no such route")),
         };
         Ok(respond(StatusCode::OK, "application/json", json))
-    }
-
-    /// Runs `ask` on the capture thread, which owns the history and the engine.
-    async fn ask_history<T: Send + 'static>(
-        &self,
-        ask: impl FnOnce(&History, &Engine) -> T + Send + 'static,
-    ) -> Result<T> {
-        let answer = self
-            .control
-            .ask(|capture| Some(ask(capture.hub.history.as_ref()?, &capture.engine)))
-            .await?;
-        answer.context("this agent keeps no history")
     }
 
     /// Resumes the reader's earlier trace if that is still possible, and otherwise starts a new
@@ -188,6 +183,7 @@ fn stream_from(reader: Reader, offset: u64) -> Result<Response> {
     let response = hyper::Response::builder()
         .header(api::SESSION_HEADER, &reader.id)
         .header(api::LOOKUPS_HEADER, "true")
+        .header(api::WORKLOADS_HEADER, "true")
         .header("content-type", "application/x-ndjson");
     let lines = stream::unfold((reader, offset), async |(reader, offset)| {
         let lines = reader.backlog.read(offset).await?;

@@ -35,8 +35,9 @@ pub fn run(mut records: Receiver<Vec<Record>>) -> Result<()> {
             };
             if drawn.is_none_or(|drawn| drawn.elapsed() >= REDRAW) {
                 model.expire(second);
-                terminal
-                    .draw(|frame| view::draw(frame, &model, Paint::for_stdout().is_coloured))?;
+                terminal.draw(|frame| {
+                    view::draw(frame, &model, Paint::for_stdout(false).is_coloured)
+                })?;
                 drawn = Some(Instant::now());
             }
             if event::poll(if idle { POLL } else { Duration::ZERO })? {

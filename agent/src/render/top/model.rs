@@ -6,7 +6,7 @@ use std::{
 };
 
 use whydns_core::{
-    diagnose::{FindingRecord, Leg},
+    diagnose::{FindingRecord, Kind, Leg},
     history::Latencies,
     record::{Asked, Query},
 };
@@ -87,6 +87,14 @@ impl Model {
             // Its query has been counted, but without a latency.
             Record::LateReply(late) => self.count(&late.asked, RowTally::default(), second),
             Record::Finding(finding) => {
+                // The first record lists the blind spots of that moment, and findings tell the rest.
+                if let Some(ready) = self
+                    .ready
+                    .as_mut()
+                    .filter(|_| finding.kind == Kind::BlindSpot && !finding.is_open())
+                {
+                    ready.blind_spots.retain(|spot| finding.reason != Some(spot.code.to_string()));
+                }
                 self.findings.retain(|known| known.id != finding.id);
                 self.findings.extend(finding.is_open().then_some(finding));
                 self.findings.sort_by_key(|finding| {

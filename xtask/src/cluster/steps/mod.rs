@@ -3,9 +3,11 @@
 
 mod access;
 mod cloud;
+mod connecting;
 mod ephemeral;
 mod faults;
 mod fleet;
+mod habits;
 mod healthy;
 mod install;
 mod lookups;
@@ -14,6 +16,7 @@ mod operations;
 mod probes;
 mod resolvers;
 mod versions;
+mod week;
 
 use super::Cluster;
 use crate::lab::{
@@ -105,6 +108,9 @@ fn all() -> Vec<ClusterTest> {
     let last = [
         fleet::ALL,
         lookups::ALL,
+        habits::ALL,
+        connecting::ALL,
+        week::ALL,
         probes::ALL,
         ephemeral::ALL,
         install::ALL,

@@ -21,6 +21,7 @@ use crate::{
 
 steps! {
     alerts_and_the_dashboard_work_with_prometheus: Iptables;
+    prometheus_fills_in_for_a_node_that_has_gone: InFull;
     ten_minutes_of_noise_fire_no_alert_and_a_cut_upstream_fires_one: ByName;
 }
 
@@ -35,6 +36,39 @@ fn start<'a>(cluster: &'a Cluster, other_targets: &[std::net::IpAddr]) -> Promet
         prometheus.value("count(whydns_node_info)") == Some(2.0)
     });
     prometheus
+}
+
+fn prometheus_fills_in_for_a_node_that_has_gone(cluster: &Cluster) {
+    cluster.restart_agents();
+    let prometheus = start(cluster, &[]);
+    let api = cluster.client("api");
+    let began = jiff::Timestamp::now();
+    cluster.block();
+    assert_eq!(api.ask(cluster.service, 30), 0);
+    wait_until("Prometheus to have the fault", || {
+        prometheus.value("sum(whydns_path_queries_total{verdict='lost_in_network'})") == Some(30.0)
+            && prometheus.value("count(whydns_findings{kind='path_blocked'})").is_some()
+    });
+    let without_the_node = || {
+        cluster.near.stop_daemon("kubelet");
+        cluster.kubectl("delete node node-a");
+        cluster.near.firewall("input", "tcp dport 9653 reject");
+        wait_until("its metrics to go stale", || {
+            prometheus.value("count(whydns_node_info)") == Some(1.0)
+        });
+        let finding = json!({"kind": "path_blocked", "nodes": ["node-a"], "message": "~has left the cluster"});
+        let expected = json!({"nodes_total": 1, "findings": [finding], "traffic": {"failed": 30}});
+        let (_, answer) = cluster.await_answer("status --prometheus localhost:9090", expected);
+        let since: jiff::Timestamp =
+            answer["findings"][0]["since"].as_str().unwrap().parse().unwrap();
+        assert!((began..jiff::Timestamp::now()).contains(&since), "{answer}");
+    };
+    with_cleanup(without_the_node, || {
+        cluster.near.open_firewall();
+        cluster.near.start_kubelet(&[cluster.service.to_string()]);
+        wait_until("the node to come back", || cluster.list("nodes").len() == 2);
+        cluster.restart_agents();
+    });
 }
 
 fn alerts_and_the_dashboard_work_with_prometheus(cluster: &Cluster) {

@@ -20,6 +20,7 @@ mod metrics;
 mod neighbours;
 mod newcomers;
 mod noise;
+mod pages;
 mod paths;
 mod relays;
 mod resolvers;
@@ -106,6 +107,7 @@ pub fn all() -> Vec<LabTest> {
         through_noise::ALL,
         incidents::ALL,
         drops::ALL,
+        pages::ALL,
         paths::ALL,
         resolvers::ALL,
         lookups::ALL,

@@ -145,10 +145,14 @@ impl<'a> Lookup<'a> {
         self.tries()[0].question.name.stem(self.stem)
     }
 
+    /// The bytes of that name as the wire has them, without the root's.
+    pub fn typed(&self) -> &'a [u8] {
+        &self.tries()[0].question.name.wire()[..self.stem]
+    }
+
     /// Whether that is `name`.
     pub fn is_for(&self, name: &Name) -> bool {
-        name.wire_len() == self.stem + 1
-            && name.wire().starts_with(&self.tries()[0].question.name.wire()[..self.stem])
+        name.wire_len() == self.stem + 1 && name.wire().starts_with(self.typed())
     }
 
     /// That name with the type that was wanted, which is A for a lookup of both types of address.

@@ -1,0 +1,85 @@
+//! The parts of the history that an agent copies to its disk.
+
+use std::time::Duration;
+
+use jiff::Timestamp;
+
+use super::{History, MissedName, PodName, PodPath, pods_of, report::pod_path};
+use crate::{diagnose::ReportedFinding, engine::Engine, time::Time};
+
+/// The length of an excerpt. Recent latencies are kept in periods of the same length.
+pub const EXCERPT: Duration = Duration::from_secs(5);
+/// The age up to which the history is fine enough to be cut into excerpts.
+const STILL_FINE: Duration = Duration::from_secs(85);
+/// How long an excerpt waits for late replies, after the last of its queries has timed out.
+const LATE: Duration = Duration::from_secs(5);
+const HOUR: i64 = 3600;
+
+/// The queries that were sent in a few seconds, by pod and by path.
+pub struct Excerpt {
+    pub from: Timestamp,
+    pub until: Timestamp,
+    pub rows: Vec<(Option<PodName>, PodPath)>,
+}
+
+/// All that is new since the last of these was taken.
+pub struct Chapter {
+    pub now: Timestamp,
+    pub excerpts: Vec<Excerpt>,
+    /// The open findings and those that have just resolved, each with the pods that it hit.
+    pub findings: Vec<(ReportedFinding, Vec<PodName>)>,
+    /// The names that have just failed to resolve, each counted from the start of the hour.
+    pub misses: Vec<(PodName, MissedName)>,
+}
+
+/// How far the history has been copied.
+#[derive(Clone, Copy, Default)]
+pub struct Bookmark {
+    counts: Time,
+    findings: Time,
+}
+
+impl History {
+    /// Returns what has happened since `bookmark`, and moves that on. Counts are held back until their
+    /// queries have all ended, unless this `is_last` chapter.
+    pub fn chapter(&self, bookmark: &mut Bookmark, is_last: bool, engine: &Engine) -> Chapter {
+        let facts = &engine.facts;
+        let now = engine.now();
+        let settled =
+            if is_last { now + EXCERPT } else { now.before(facts.settings.timeout + LATE) };
+        let mut from = bookmark.counts.max(self.started.max(now.before(STILL_FINE)).floor(EXCERPT));
+        let mut excerpts = Vec::new();
+        while from + EXCERPT <= settled {
+            let rows = self.counts.starting_in(from..from + EXCERPT);
+            let rows = rows.map(|(pod, row, hops, latencies)| {
+                (pod.cloned(), pod_path(row, hops, latencies, facts))
+            });
+            excerpts.push(Excerpt {
+                from: facts.calendar.date(from.max(self.started)),
+                until: facts.calendar.date((from + EXCERPT).min(now)),
+                rows: rows.collect(),
+            });
+            from = from + EXCERPT;
+        }
+
+        let open = engine
+            .findings
+            .open()
+            .map(|it| (ReportedFinding::from(&it.finding), pods_of(it, facts)));
+        // A finding is filed under the time of the last expiry, which can be a little before it resolved.
+        let lately = bookmark.findings.before(EXCERPT);
+        let resolved = self.resolved.iter().filter(|past| past.time >= lately);
+        let resolved =
+            resolved.map(|past| (ReportedFinding::from(&past.finding), past.pods.clone()));
+        let into_the_hour = facts.calendar.second(now).rem_euclid(HOUR).cast_unsigned();
+        let hour = now.before(Duration::from_secs(into_the_hour));
+        let misses = self.missed.changed_since(lately.before(facts.settings.timeout), hour, facts);
+        *bookmark = Bookmark { counts: from, findings: now };
+        Chapter {
+            now: facts.calendar.date(now),
+            excerpts,
+            findings: open.chain(resolved).collect(),
+            misses,
+        }
+    }
+}

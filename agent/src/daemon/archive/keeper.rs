@@ -1,0 +1,215 @@
+//! Decides when history is written, and what happens when the disk fails.
+
+use std::{collections::BTreeMap, fs, io, ops::Range, path::PathBuf};
+
+use anyhow::Result;
+use jiff::Timestamp;
+use rusqlite::ErrorCode;
+use whydns_core::history::{
+    Chapter, MissedName, PathCount, PathSums, PodName, PodPathSums, ReportRequest,
+};
+
+use super::{
+    recall::Recalled,
+    store::{HistoryFile, MINUTE, POD_PERIOD, StoredFinding, end_of},
+};
+
+const FILE: &str = "history.db";
+/// A corrupt file is kept under this name, in place of any earlier one.
+const SET_ASIDE: &str = "history.db.corrupt";
+/// These are in seconds. A finding that opens or resolves is written at once.
+const WEEK: i64 = 7 * 24 * 3600;
+const WRITE_EVERY: i64 = 30;
+/// The most paths that are stored for one period of the pods' counts.
+const MAX_POD_ROWS: usize = 8192;
+
+/// What has yet to be written.
+#[derive(Default)]
+struct Unwritten {
+    watched: Vec<Range<i64>>,
+    /// These two are by the end of their period.
+    minutes: BTreeMap<i64, PathSums>,
+    pods: BTreeMap<i64, BTreeMap<PodName, PodPathSums>>,
+    findings: BTreeMap<String, (StoredFinding, i64)>,
+    misses: BTreeMap<(PodName, String, String), MissedName>,
+}
+
+pub struct Keeper {
+    folder: PathBuf,
+    max_bytes: u64,
+    stores_names: bool,
+    file: Option<HistoryFile>,
+    unwritten: Unwritten,
+    /// The IDs of the findings that were open in the last chapter.
+    open: Vec<String>,
+    /// The seconds of the first chapter, of the latest, and of the last write.
+    started: Option<i64>,
+    now: i64,
+    written: i64,
+    /// Why the last write failed, if it did.
+    trouble: Option<String>,
+    /// What has been lost for good, if anything.
+    loss: Option<String>,
+}
+
+impl Keeper {
+    pub fn new(folder: PathBuf, max_bytes: u64, stores_names: bool) -> Self {
+        Self {
+            folder,
+            max_bytes,
+            stores_names,
+            file: None,
+            unwritten: Unwritten::default(),
+            open: Vec::new(),
+            started: None,
+            now: 0,
+            written: 0,
+            trouble: None,
+            loss: None,
+        }
+    }
+
+    pub fn add(&mut self, Chapter { now, excerpts, findings, misses }: Chapter) {
+        self.now = now.as_second();
+        self.started.get_or_insert(self.now);
+        let unwritten = &mut self.unwritten;
+        for excerpt in excerpts {
+            let from = excerpt.from.as_second();
+            unwritten.watched.push(from..excerpt.until.as_second());
+            for (pod, path) in excerpt.rows {
+                unwritten
+                    .minutes
+                    .entry(end_of(from, MINUTE))
+                    .or_default()
+                    .add(PathCount::from(&path));
+                if let Some(pod) = pod {
+                    unwritten
+                        .pods
+                        .entry(end_of(from, POD_PERIOD))
+                        .or_default()
+                        .entry(pod)
+                        .or_default()
+                        .add(path);
+                }
+            }
+        }
+        let mut open = Vec::new();
+        for (mut finding, pods) in findings {
+            if !self.stores_names {
+                finding.forget_names();
+            }
+            let record = &finding.record;
+            open.extend((record.is_open() && record.is_fault()).then(|| record.id.clone()));
+            let until = if record.is_open() { self.now } else { record.time.as_second() };
+            unwritten.findings.insert(record.id.clone(), (StoredFinding { finding, pods }, until));
+        }
+        for (pod, missed) in misses.into_iter().filter(|_| self.stores_names) {
+            unwritten.misses.insert((pod, missed.name.clone(), missed.qtype.clone()), missed);
+        }
+        open.sort();
+        let has_news = std::mem::replace(&mut self.open, open) != self.open;
+        if has_news || (self.now - self.written).abs() >= WRITE_EVERY {
+            self.write();
+        }
+    }
+
+    /// Writes what is waiting. If that fails, it is dropped, and its time shows as a gap.
+    pub fn write(&mut self) {
+        self.written = self.now;
+        let unwritten = std::mem::take(&mut self.unwritten);
+        let oldest = self.now - WEEK;
+        let run = self.started.unwrap_or_default();
+        let outcome = self.with_file(|file| {
+            file.prune(oldest)?;
+            file.transact(|| unwritten.write(file, run))
+        });
+        let trouble = outcome.err().map(|error| format!("history is not being stored: {error}"));
+        match &trouble {
+            Some(new) if trouble != self.trouble => tracing::warn!("{new}"),
+            None if self.trouble.is_some() => tracing::info!("history is being stored again"),
+            _ => {}
+        }
+        self.trouble = trouble;
+    }
+
+    /// Reads what the disk has for `request`, and says what is wrong with that history.
+    pub fn recall(
+        &mut self,
+        request: &ReportRequest,
+        now: Timestamp,
+    ) -> (Option<Recalled>, Vec<String>) {
+        let stores_names = self.stores_names;
+        let recalled = self.with_file(|file| Recalled::read(file, request, now, stores_names));
+        let mut notes = Vec::from_iter(self.trouble.iter().chain(&self.loss).cloned());
+        if let (Err(error), true) = (&recalled, notes.is_empty()) {
+            notes.push(format!("stored history cannot be read: {error}"));
+        }
+        (recalled.ok(), notes)
+    }
+
+    /// Does `work` with the file, which is opened if need be, and is set aside if it is corrupt.
+    fn with_file<T>(&mut self, work: impl FnOnce(&HistoryFile) -> Result<T>) -> Result<T> {
+        let path = self.folder.join(FILE);
+        let attempt = || {
+            let file = match self.file.take() {
+                Some(file) => file,
+                None => {
+                    let file = HistoryFile::open(&path, self.max_bytes)?;
+                    if !self.stores_names {
+                        file.forget_names()?;
+                    }
+                    file
+                }
+            };
+            let outcome = work(&file)?;
+            self.file = Some(file);
+            Ok(outcome)
+        };
+        attempt().map_err(|error: anyhow::Error| {
+            if is_corruption(&error) && fs::rename(&path, self.folder.join(SET_ASIDE)).is_ok() {
+                let loss = format!(
+                    "its history file was corrupt ({error}), and has been set aside as {SET_ASIDE}"
+                );
+                tracing::warn!("{loss}");
+                self.loss = Some(loss);
+            }
+            anyhow::anyhow!("{}: {error}", path.display())
+        })
+    }
+}
+
+fn is_corruption(error: &anyhow::Error) -> bool {
+    let code = error.downcast_ref().and_then(rusqlite::Error::sqlite_error_code);
+    let kind = error.downcast_ref().map(io::Error::kind);
+    matches!(code, Some(ErrorCode::DatabaseCorrupt | ErrorCode::NotADatabase))
+        || matches!(kind, Some(io::ErrorKind::InvalidData | io::ErrorKind::InvalidInput))
+        || error.is::<serde_json::Error>()
+        || error.is::<rusqlite::types::FromSqlError>()
+}
+
+impl Unwritten {
+    /// Adds the counts to those that their periods have already, and replaces the rest.
+    fn write(self, file: &HistoryFile, run: i64) -> Result<()> {
+        self.watched.into_iter().try_for_each(|span| file.add_watched(span))?;
+        for (until, mut sums) in self.minutes {
+            file.minute(until)?.into_iter().for_each(|count| sums.add(count));
+            file.put_minute(until, &sums.into_vec())?;
+        }
+        for (until, mut pods) in self.pods {
+            file.pods(&(until - POD_PERIOD..until), "", |_, (pod, path)| {
+                pods.entry(pod).or_default().add(path)
+            })?;
+            let rows = pods.into_iter().flat_map(|(pod, sums)| {
+                sums.into_vec().into_iter().map(move |path| (pod.clone(), path))
+            });
+            let mut rows: Vec<_> = rows.collect();
+            if rows.len() > MAX_POD_ROWS {
+                rows.sort_by_key(|(_, path)| path.hops.counts.failed == 0);
+                rows.truncate(MAX_POD_ROWS);
+            }
+            file.put_pods(until, &rows)?;
+        }
+        self.findings.values().try_for_each(|(stored, until)| file.put_finding(stored, *until))?;
+        self.misses.iter().try_for_each(|((pod, ..), missed)| file.put_miss(pod, missed, run))
+    }
+}

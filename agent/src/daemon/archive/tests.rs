@@ -1,0 +1,363 @@
+//! Plays agents one after another on a virtual clock, with one real folder between them.
+
+use std::{
+    fs,
+    os::unix::fs::PermissionsExt,
+    path::Path,
+    time::{Duration, Instant},
+};
+
+use jiff::Timestamp;
+use whydns_core::{
+    history::{Bookmark, Chapter, EXCERPT, History, NodeReport, ReportRequest},
+    testing::{
+        rig::Rig,
+        scenario::{play, prelude::*},
+    },
+};
+
+use super::{keeper::Keeper, store::FORMAT};
+
+const MIB: u64 = 1 << 20;
+const HOUR: u64 = 3600;
+/// When the first agent starts, which is 2026-03-02 at 03:00 UTC.
+const NIGHT: u64 = 1_772_420_400;
+const HEALTHY: Step = Ask(Queries { count: 10, ..ONE });
+const LOST: Step = Ask(Queries { fate: Lost, count: 3, ..ONE });
+const SECRET: Step = Ask(Queries { name: "secret.example", fate: NXDOMAIN, count: 5, ..ONE });
+
+struct StoringAgent {
+    rig: Rig,
+    bookmark: Bookmark,
+    keeper: Keeper,
+}
+
+impl StoringAgent {
+    /// Starts an agent so many seconds after [`NIGHT`].
+    fn start(folder: &Path, after: u64, stores_names: bool) -> Self {
+        let mut rig = Rig::default();
+        let facts = &mut rig.engine.facts;
+        kubernetes(facts, rig.now);
+        // The two clocks' seconds do not begin together.
+        let wall = Duration::from_secs(NIGHT + after) + Duration::from_millis(400);
+        facts.calendar.offset = wall.as_nanos().cast_signed() - i128::from(rig.now.0);
+        rig.heard.history = Some(History::new(rig.now, facts));
+        Self {
+            rig,
+            bookmark: Bookmark::default(),
+            keeper: Keeper::new(folder.into(), 64 * MIB, stores_names),
+        }
+    }
+
+    fn chapter(&mut self, is_last: bool) -> Chapter {
+        self.rig.heard.history.as_ref().unwrap().chapter(
+            &mut self.bookmark,
+            is_last,
+            &self.rig.engine,
+        )
+    }
+
+    /// Plays each of `steps`, and then lets so many `seconds` pass.
+    fn live(&mut self, steps: &[Step], seconds: u64) {
+        for step in steps {
+            play(&mut self.rig, &[*step]);
+        }
+        for _ in 0..seconds / EXCERPT.as_secs() {
+            let chapter = self.chapter(false);
+            self.keeper.add(chapter);
+            self.rig.wait(EXCERPT);
+        }
+    }
+
+    fn stop(mut self) {
+        let chapter = self.chapter(true);
+        self.keeper.add(chapter);
+        self.keeper.write();
+    }
+
+    fn report(&mut self, request: &ReportRequest) -> NodeReport {
+        let Rig { heard, engine, now, .. } = &self.rig;
+        let of_memory =
+            |request: &ReportRequest| heard.history.as_ref().unwrap().report(request, *now, engine);
+        let mut report = of_memory(request);
+        let (recalled, notes) = self.keeper.recall(request, report.now);
+        if let Some(recalled) = recalled {
+            let rest = of_memory(&recalled.rest_of(request, report.now));
+            report = recalled.complete(report, rest);
+        }
+        report.history_notes.extend(notes);
+        report
+    }
+}
+
+fn hours(count: u64) -> ReportRequest {
+    ReportRequest::of_node(Duration::from_secs(count * HOUR))
+}
+
+fn of_the_pod(request: ReportRequest) -> ReportRequest {
+    ReportRequest { pod: Some(("shop".into(), "api-1".into())), ..request }
+}
+
+fn totals(report: &NodeReport) -> (u64, u64) {
+    report
+        .paths
+        .iter()
+        .fold((0, 0), |(all, failed), path| (all + path.queries, failed + path.failed))
+}
+
+fn clock(time: Timestamp) -> String {
+    time.strftime("%H:%M").to_string()
+}
+
+/// An agent sees ten healthy queries at 03:00, a blocked path from 03:02 to 03:04, and a denied name.
+fn play_the_night(folder: &Path, stores_names: bool) {
+    let mut agent = StoringAgent::start(folder, 0, stores_names);
+    agent.live(&[HEALTHY], 120);
+    agent.live(&[LOST], 120);
+    agent.live(&[HEALTHY, SECRET], 60);
+    agent.stop();
+}
+
+fn assert_tells_the_night(morning: &mut StoringAgent) {
+    let report = morning.report(&ReportRequest { step: Some(Duration::from_secs(60)), ..hours(8) });
+    assert_eq!(totals(&report), (28, 3));
+    let fault = &report.findings.iter().find(|it| it.record.is_fault()).unwrap().record;
+    assert_eq!(
+        [fault.title(), clock(fault.since), clock(fault.time)],
+        ["path_blocked", "03:02", "03:04"]
+    );
+    assert!(!fault.is_open() && !fault.is_unfinished);
+    let timeline: Vec<_> = report
+        .timeline
+        .iter()
+        .map(|it| format!("{} {}/{}", clock(it.from), it.failed, it.queries))
+        .collect();
+    assert_eq!(timeline, ["03:00 0/10", "03:02 3/3", "03:04 0/15"]);
+    let gaps: Vec<_> =
+        report.gaps.iter().flat_map(|gap| [gap.from, gap.until]).map(clock).collect();
+    assert_eq!(
+        (clock(report.covers_from), gaps),
+        ("03:00".into(), vec!["03:05".into(), "09:00".into()])
+    );
+
+    let pods = morning.report(&of_the_pod(hours(8)));
+    assert_eq!(pods.pod_paths.iter().map(|path| path.hops.counts.asked).sum::<u64>(), 28);
+    assert!(pods.findings.iter().any(|it| it.record.is_fault()));
+}
+
+#[test]
+fn the_next_agent_tells_last_nights_story_with_its_times() {
+    let folder = tempfile::tempdir().unwrap();
+    play_the_night(folder.path(), false);
+    let mut morning = StoringAgent::start(folder.path(), 6 * HOUR, false);
+    assert_tells_the_night(&mut morning);
+
+    let until = |seconds| ReportRequest {
+        until: Some(Duration::from_secs(6 * HOUR - seconds)),
+        ..hours(8)
+    };
+    let before_the_fault = morning.report(&until(120));
+    assert_eq!((totals(&before_the_fault), before_the_fault.findings.len()), ((10, 0), 0));
+    let in_namespace = |name: &str| ReportRequest { namespace: Some(name.into()), ..hours(8) };
+    assert_eq!(totals(&morning.report(&in_namespace("shop"))), (28, 3));
+    let elsewhere = morning.report(&in_namespace("sho"));
+    assert_eq!((totals(&elsewhere), elsewhere.findings.len()), ((0, 0), 0));
+}
+
+#[test]
+fn no_query_is_counted_twice_or_lost_between_the_disk_and_memory() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut agent = StoringAgent::start(folder.path(), 0, false);
+    let mut random = fastrand::Rng::with_seed(15);
+    for round in 1..=40 {
+        agent.live(&[HEALTHY], 5);
+        agent.rig.wait(Duration::from_millis(random.u64(..3000)));
+        assert_eq!(totals(&agent.report(&hours(2))), (10 * round, 0));
+    }
+    assert!(agent.report(&hours(2)).gaps.is_empty());
+}
+
+#[test]
+fn a_fault_that_was_open_when_the_agent_was_killed_is_not_said_to_have_ended() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut killed = StoringAgent::start(folder.path(), 0, false);
+    killed.live(&[LOST], 5);
+    assert!(killed.report(&hours(1)).findings.iter().all(|it| it.record.is_open()));
+    drop(killed);
+    let report = StoringAgent::start(folder.path(), 600, false).report(&hours(1));
+    let [finding] = &report.findings[..] else { panic!("{:?}", report.findings) };
+    assert!(finding.record.is_unfinished && clock(finding.record.time) == "03:00");
+}
+
+#[test]
+fn names_are_on_the_disk_only_while_that_is_asked_for_and_only_for_root() {
+    let folder = tempfile::tempdir().unwrap();
+    let has_the_name = |folder: &Path| {
+        fs::read(folder.join("history.db")).unwrap().windows(6).any(|it| it == b"secret")
+    };
+    let without = folder.path().join("without");
+    play_the_night(&without, false);
+    assert!(!has_the_name(&without));
+    let report = StoringAgent::start(&without, 6 * HOUR, false).report(&of_the_pod(hours(8)));
+    assert!(report.history_notes.concat().contains("history.names"), "{:?}", report.history_notes);
+
+    let with = folder.path().join("with");
+    play_the_night(&with, true);
+    let missed =
+        StoringAgent::start(&with, 6 * HOUR, true).report(&of_the_pod(hours(8))).lookups.unwrap();
+    assert_eq!((&*missed[0].name, missed[0].count), ("secret.example", 5));
+    let modes = [with.clone(), with.join("history.db")]
+        .map(|it| fs::metadata(it).unwrap().permissions().mode() & 0o777);
+    assert!(modes == [0o700, 0o600] && has_the_name(&with));
+    StoringAgent::start(&with, 7 * HOUR, false).stop();
+    assert!(!has_the_name(&with));
+}
+
+#[test]
+fn history_older_than_a_week_is_forgotten() {
+    let folder = tempfile::tempdir().unwrap();
+    play_the_night(folder.path(), false);
+    for (after, expected) in [(167, (28, 3)), (169, (0, 0))] {
+        let mut later = StoringAgent::start(folder.path(), after * HOUR, false);
+        later.live(&[], 5);
+        let report = later.report(&hours(200));
+        assert_eq!((totals(&report), report.findings.is_empty()), (expected, after > 168));
+    }
+}
+
+#[test]
+fn a_damaged_file_costs_only_history_and_says_so() {
+    let intact = tempfile::tempdir().unwrap();
+    play_the_night(intact.path(), false);
+    let bytes = fs::read(intact.path().join("history.db")).unwrap();
+    let mut random = fastrand::Rng::with_seed(15);
+    let mut noticed = 0;
+    for page in 0..bytes.len() / 4096 {
+        let folder = tempfile::tempdir().unwrap();
+        let mut damaged = bytes.clone();
+        random.fill(&mut damaged[page * 4096..][..4096]);
+        fs::write(folder.path().join("history.db"), damaged).unwrap();
+        let mut agent = StoringAgent::start(folder.path(), 6 * HOUR, false);
+        agent.live(&[HEALTHY], 90);
+        agent.report(&hours(8));
+        agent.live(&[HEALTHY], 60);
+        let report = agent.report(&hours(8));
+        let says_so = report.history_notes.concat().contains("set aside");
+        assert!(
+            totals(&report).0 >= 10 && (says_so || totals(&report) == (48, 3)),
+            "page {page}: {report:?}"
+        );
+        noticed += usize::from(says_so);
+    }
+    assert!(noticed > 3);
+}
+
+#[test]
+fn a_file_from_a_newer_whydns_is_left_alone() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("history.db");
+    rusqlite::Connection::open(&path)
+        .unwrap()
+        .pragma_update(None, "user_version", FORMAT + 1)
+        .unwrap();
+    let before = fs::read(&path).unwrap();
+    let mut agent = StoringAgent::start(folder.path(), 0, false);
+    agent.live(&[HEALTHY], 60);
+    let report = agent.report(&hours(1));
+    assert!(totals(&report) == (10, 0) && report.history_notes.concat().contains("newer whydns"));
+    assert_eq!(fs::read(&path).unwrap(), before);
+}
+
+/// When the format is raised, `INSTA_UPDATE=always` writes the file of the new one. It never rewrites one.
+#[test]
+fn a_file_of_each_format_opens_whole() {
+    for format in 1..=FORMAT {
+        let folder = tempfile::tempdir().unwrap();
+        let file = folder.path().join("history.db");
+        let kept = Path::new(env!("CARGO_MANIFEST_DIR"))
+            .join(format!("src/daemon/archive/formats/{format}.db"));
+        if format == FORMAT
+            && !kept.exists()
+            && std::env::var("INSTA_UPDATE").is_ok_and(|it| it == "always")
+        {
+            play_the_night(folder.path(), true);
+            fs::copy(&file, &kept).unwrap();
+        }
+        fs::copy(kept, file).unwrap();
+        let mut morning = StoringAgent::start(folder.path(), 6 * HOUR, true);
+        assert_tells_the_night(&mut morning);
+        assert_eq!(morning.report(&of_the_pod(hours(8))).lookups.unwrap()[0].count, 5);
+    }
+}
+
+/// Stores so many `days` of 250 pods that each ask two backends, and returns the agent and its file's size.
+fn fill(folder: &Path, days: u64, max_bytes: u64) -> (StoringAgent, u64) {
+    let mut agent = StoringAgent::start(folder, days * 24 * HOUR, false);
+    play(&mut agent.rig, &[HEALTHY, Ask(Queries { backend: OTHER_BACKEND, ..ONE })]);
+    let paths: Vec<_> = agent
+        .chapter(true)
+        .excerpts
+        .into_iter()
+        .flat_map(|it| it.rows)
+        .map(|(_, path)| path)
+        .collect();
+    let mut keeper = Keeper::new(folder.into(), max_bytes, false);
+    let mut random = fastrand::Rng::with_seed(15);
+    let at = |minute: u64| Timestamp::from_second((NIGHT + minute * 60).cast_signed()).unwrap();
+    for period in 0..days * 144 {
+        let mut excerpt = |minute: u64| {
+            let pods = (minute % 10 * 25..)
+                .take(25)
+                .flat_map(|pod| paths.iter().map(move |path| (pod, path.clone())));
+            let rows = pods.map(|(pod, mut path)| {
+                path.hops.counts.asked = random.u64(1000..30_000);
+                (0..40)
+                    .for_each(|_| path.latencies.add(Duration::from_micros(random.u64(100..3000))));
+                (Some(("shop".into(), format!("api-{pod}").into())), path)
+            });
+            whydns_core::history::Excerpt {
+                from: at(minute),
+                until: at(minute + 1),
+                rows: rows.collect(),
+            }
+        };
+        let excerpts = (period * 10..).take(10).map(&mut excerpt).collect();
+        keeper.add(Chapter {
+            now: at(period * 10 + 10),
+            excerpts,
+            findings: Vec::new(),
+            misses: Vec::new(),
+        });
+    }
+    (agent, fs::metadata(folder.join("history.db")).unwrap().len())
+}
+
+#[test]
+fn at_its_size_the_file_gives_up_its_oldest_hours_and_says_from_when_it_is_whole() {
+    let folder = tempfile::tempdir().unwrap();
+    let (mut agent, size) = fill(folder.path(), 1, MIB);
+    let report = agent.report(&hours(24));
+    let covered = report.now.duration_since(report.covers_from).as_hours();
+    assert!((MIB / 2..=MIB).contains(&size) && (2..20).contains(&covered), "{size} {covered}");
+    assert!(report.gaps.is_empty() && report.history_notes.is_empty(), "{report:?}");
+}
+
+#[test]
+#[ignore = "it takes a minute; `cargo xtask test --full` runs it"]
+fn a_week_of_a_full_node_fits_the_usual_size() {
+    let folder = tempfile::tempdir().unwrap();
+    let (mut agent, size) = fill(folder.path(), 7, 64 * MIB);
+    for (subject, request) in [("the node", hours(167)), ("one pod", of_the_pod(hours(167)))] {
+        let began = Instant::now();
+        let report = agent.report(&request);
+        assert!(
+            report.now.duration_since(report.covers_from).as_hours() >= 167
+                && totals(&report).0 > 0
+        );
+        println!(
+            "measured: a week of 250 pods takes {} MiB, and reading it for {subject} {:.1?}",
+            size / MIB,
+            began.elapsed()
+        );
+    }
+}

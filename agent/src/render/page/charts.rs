@@ -1,0 +1,144 @@
+//! The two charts of the timeline, as SVG: queries with their failures, and latency.
+
+use std::time::Duration;
+
+use jiff::Timestamp;
+use maud::{Markup, html};
+use whydns_core::{history::TimeSlice, phrases::latency, wire::printable};
+
+use crate::protocol::review::PostMortem;
+
+/// The edges of the plot within a picture of `WIDTH` by `HEIGHT`.
+const WIDTH: f64 = 920.0;
+const HEIGHT: f64 = 150.0;
+const LEFT: f64 = 64.0;
+const RIGHT: f64 = WIDTH - 8.0;
+const TOP: f64 = 10.0;
+const BOTTOM: f64 = HEIGHT - 22.0;
+/// The most times that are written under a chart.
+const TICKS: i64 = 6;
+
+pub struct Charts<'a> {
+    page: &'a PostMortem,
+    /// These are in seconds. The first two are on the edges of steps.
+    from: i64,
+    until: i64,
+    step: i64,
+}
+
+/// Rounds a coordinate, to keep the page small.
+fn rounded(value: f64) -> f64 {
+    (value * 10.0).round() / 10.0
+}
+
+/// The height in the picture of a value that is this `share` of the way up the scale.
+fn y(share: f64) -> f64 {
+    rounded(BOTTOM - (BOTTOM - TOP) * share.clamp(0.0, 1.0))
+}
+
+impl<'a> Charts<'a> {
+    pub fn new(page: &'a PostMortem) -> Self {
+        let step = page.step.as_secs().max(1).cast_signed();
+        let floor = |time: Timestamp| time.as_second().div_euclid(step) * step;
+        Self { page, from: floor(page.span.start), until: floor(page.span.end) + step, step }
+    }
+
+    fn x(&self, second: i64) -> f64 {
+        let share = (second - self.from) as f64 / (self.until - self.from).max(1) as f64;
+        rounded(LEFT + (RIGHT - LEFT) * share.clamp(0.0, 1.0))
+    }
+
+    fn edges(&self, slice: &TimeSlice) -> (f64, f64) {
+        let start = slice.from.as_second();
+        (self.x(start), self.x(start + self.step))
+    }
+
+    pub fn queries(&self) -> Markup {
+        let most = self.page.timeline.iter().map(|slice| slice.queries).max().unwrap_or(0).max(1);
+        let bar = |slice: &TimeSlice, class: &str, queries: u64| {
+            let (left, right) = self.edges(slice);
+            // Even one failure among millions of queries must be seen.
+            let top = y(queries as f64 / most as f64).min(BOTTOM - 2.0);
+            html! { @if queries > 0 {
+                rect class=(class) x=(left) y=(top) width=(rounded((right - left) * 0.85)) height=(rounded(BOTTOM - top)) {
+                    title { (slice.from.strftime("%F %T")) ": " (slice.failed) " of " (slice.queries) " failed" }
+                }
+            } }
+        };
+        let bars = html! { @for slice in &self.page.timeline {
+            (bar(slice, "asked", slice.queries)) (bar(slice, "failed", slice.failed))
+        } };
+        self.frame(
+            "Queries and failures over time",
+            &[(0.0, "0".into()), (1.0, most.to_string())],
+            bars,
+        )
+    }
+
+    /// The scale is logarithmic, since a slow answer takes a thousand times as long as a quick one.
+    pub fn latency(&self) -> Markup {
+        let decade = |time: Duration| time.as_secs_f64().log10();
+        let all = |share| {
+            self.page.timeline.iter().filter_map(move |slice| slice.latencies.quantile(share))
+        };
+        let lowest = all(0.5).min().map_or(-4.0, decade).floor();
+        let highest = all(0.99).max().map_or(-3.0, decade).ceil().max(lowest + 1.0);
+        let share_of = |decades: f64| (decades - lowest) / (highest - lowest);
+        let labels = (lowest as i32..=highest as i32).map(|power| {
+            (share_of(power.into()), latency(Duration::from_secs_f64(10_f64.powi(power))))
+        });
+        let lines = html! { @for slice in &self.page.timeline {
+            @let (left, right) = self.edges(slice);
+            @for (class, share) in [("p50", 0.5), ("p99", 0.99)] {
+                @if let Some(time) = slice.latencies.quantile(share) {
+                    @let height = y(share_of(decade(time)));
+                    line class=(class) x1=(left) x2=(right) y1=(height) y2=(height) {
+                        title { (slice.from.strftime("%F %T")) ": " (class) " " (latency(time)) }
+                    }
+                }
+            }
+        } };
+        self.frame("Latency over time", &Vec::from_iter(labels), lines)
+    }
+
+    /// Puts `marks` over the scales, the times when a fault was open, and the changes.
+    fn frame(&self, name: &str, scale: &[(f64, String)], marks: Markup) -> Markup {
+        let faults = self
+            .page
+            .findings
+            .iter()
+            .map(|it| &it.record)
+            .filter(|it| it.is_fault() && it.caused_by.is_none());
+        let changes =
+            self.page.changes.iter().flatten().filter(|it| it.time.as_second() >= self.from);
+        let between_ticks = ((self.until - self.from) / self.step + TICKS - 1) / TICKS * self.step;
+        let ticks = (self.from..self.until).step_by(between_ticks.max(1) as usize);
+        let format = match self.step {
+            ..60 => "%T",
+            60..600 => "%H:%M",
+            _ => "%m-%d %H:%M",
+        };
+        html! { svg viewBox=(format!("0 0 {WIDTH} {HEIGHT}")) role="img" aria-label=(name) {
+            @for fault in faults {
+                @let left = self.x(fault.since.as_second());
+                @let right = if fault.is_open() { RIGHT } else { self.x(fault.time.as_second()) };
+                rect.open x=(left) y=(TOP) width=(rounded(right - left).max(2.0)) height=(BOTTOM - TOP) {}
+            }
+            @for (share, label) in scale {
+                line.grid x1=(LEFT) x2=(RIGHT) y1=(y(*share)) y2=(y(*share)) {}
+                text x=(LEFT - 8.0) y=(y(*share) + 4.0) text-anchor="end" { (label) }
+            }
+            @for tick in ticks {
+                line.grid x1=(self.x(tick)) x2=(self.x(tick)) y1=(BOTTOM) y2=(BOTTOM + 5.0) {}
+                text x=(self.x(tick)) y=(HEIGHT - 4.0) text-anchor="middle" {
+                    (Timestamp::from_second(tick).unwrap_or_default().strftime(format))
+                }
+            }
+            (marks)
+            @for change in changes {
+                @let at = self.x(change.time.as_second());
+                line.change x1=(at) x2=(at) y1=(TOP) y2=(BOTTOM) { title { (printable(&change.what)) } }
+            }
+        } }
+    }
+}
