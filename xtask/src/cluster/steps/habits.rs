@@ -101,7 +101,7 @@ fn paths_sets_removed_backends_apart(cluster: &Cluster) {
     cluster.scale_dns(1, 1);
     assert_eq!(api.ask(cluster.service, 40), 40);
     cluster.scale_dns(0, 1);
-    let cells = json!([{"backend": {"node": "node-a"}, "is_removed": true}, {"backend": {"node": "node-b"}, "is_removed": null}]);
+    let cells = json!([{"backend": {"node": "node-a"}, "is_removed": true}]);
     cluster.await_answer("paths", json!({"paths": cells}));
     wait_until("the text to say so", || {
         let text = String::from_utf8(cluster.whydns("paths").output().unwrap().stdout).unwrap();

@@ -106,7 +106,7 @@ fn the_page_works_in_a_browser_in_light_and_dark_and_in_print(lab: &Lab) {
     let hostile = "<script>document.title='owned'</script><img/src=x>.example.org.";
     let mut trace = Trace::start(
         &lab.node,
-        &format!("--cluster-dns {} --pcap {SCRATCH}/night.pcapng", lab.service),
+        &format!("trace --cluster-dns {} --pcap {SCRATCH}/night.pcapng", lab.service),
     );
     assert!(lab.pod.dig(DB).contains("NOERROR"));
     (0..5).for_each(|_| assert!(lab.pod.dig(&format!("\"{hostile}\"")).contains("status:")));
