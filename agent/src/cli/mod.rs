@@ -50,6 +50,7 @@ struct Cli {
 }
 
 #[derive(Subcommand)]
+#[expect(clippy::large_enum_variant, reason = "a process has only one")]
 enum Command {
     /// Is it DNS, since when, who is hit, and why
     Status(fleet::StatusCommand),

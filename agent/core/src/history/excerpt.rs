@@ -59,7 +59,7 @@ impl History {
                 until: facts.calendar.date((from + EXCERPT).min(now)),
                 rows: rows.collect(),
             });
-            from = from + EXCERPT;
+            from += EXCERPT;
         }
 
         let open = engine

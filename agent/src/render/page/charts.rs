@@ -59,8 +59,9 @@ impl<'a> Charts<'a> {
             let (left, right) = self.edges(slice);
             // Even one failure among millions of queries must be seen.
             let top = y(queries as f64 / most as f64).min(BOTTOM - 2.0);
+            let gap = ((right - left) * 0.15).min(2.0);
             html! { @if queries > 0 {
-                rect class=(class) x=(left) y=(top) width=(rounded((right - left) * 0.85)) height=(rounded(BOTTOM - top)) {
+                rect class=(class) x=(left) y=(top) width=(rounded(right - left - gap)) height=(rounded(BOTTOM - top)) {
                     title { (slice.from.strftime("%F %T")) ": " (slice.failed) " of " (slice.queries) " failed" }
                 }
             } }
