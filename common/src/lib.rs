@@ -18,6 +18,17 @@ pub mod kind {
     pub const DROP: u16 = 4;
     /// A [`SocketCall`](super::SocketCall).
     pub const SOCKET: u16 = 5;
+    /// An IP packet that is about to leave a pod, on the pod's own side of its veth.
+    pub const LEAVING: u16 = 6;
+}
+
+/// The values of [`SocketCall::failure`].
+pub mod failure {
+    pub const NONE: u16 = 0;
+    /// The destination has no route.
+    pub const NO_ROUTE: u16 = 1;
+    /// The call ended as one does that a cgroup program refuses.
+    pub const REFUSED: u16 = 2;
 }
 
 /// The start of every event.
@@ -61,8 +72,8 @@ pub struct SocketCall {
     pub port: u16,
     /// The socket's own port, or zero if it has none yet.
     pub local_port: u16,
-    /// Non-zero if the call failed because the destination has no route.
-    pub unroutable: u16,
+    /// One of [`failure`].
+    pub failure: u16,
     /// The IP protocol number.
     pub protocol: u16,
 }

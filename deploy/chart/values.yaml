@@ -13,6 +13,7 @@ fullnameOverride: ""
 # The API server's own URL. With it, agents reach Kubernetes on nodes whose Service rules are broken.
 apiServer: ""
 # The DNS Service as NAMESPACE/NAME, if it is not in kube-system with the label k8s-app=kube-dns or coredns.
+# On OpenShift it is openshift-dns/dns-default unless this says otherwise.
 dnsService: ""
 # Addresses or ranges that pods may ask besides cluster DNS.
 allowNameservers: []

@@ -1,4 +1,4 @@
-//! Defines the lab's TC programs, which stand in for a CNI's or serve the benchmarks. None ships.
+//! Defines the lab's programs, which stand in for a CNI's or serve the benchmarks. None ships.
 
 #![no_std]
 #![no_main]
@@ -7,10 +7,10 @@
 use aya_ebpf::{
     Global,
     bindings::{TC_ACT_OK, TC_ACT_SHOT},
-    helpers::generated::{bpf_ktime_get_ns, bpf_redirect_peer},
-    macros::{classifier, map},
-    maps::PerCpuArray,
-    programs::TcContext,
+    helpers::generated::{bpf_ktime_get_ns, bpf_redirect_peer, bpf_set_retval},
+    macros::{cgroup_sock_addr, classifier, map},
+    maps::{Array, PerCpuArray},
+    programs::{SockAddrContext, TcContext},
 };
 
 /// The pod's address, with IPv4 in the first four bytes.
@@ -52,6 +52,44 @@ fn cni_deliver(context: TcContext) -> i32 {
     }
     // SAFETY: the helper checks the interface index.
     unsafe { bpf_redirect_peer(POD_INTERFACE.load(), 0) as i32 }
+}
+
+/// The IPv4 address of the DNS Service, and then that of its backend or zero.
+#[map]
+static SERVICE: Array<u32> = Array::with_max_entries(2, 0);
+
+/// Non-zero if the kernel lets a program choose the error of the call that it refuses.
+#[unsafe(no_mangle)]
+static CAN_SET_ERROR: Global<u32> = Global::new(0);
+
+/// Puts the backend in the Service's place, or refuses the call if there is none.
+#[inline(always)]
+fn balance(context: &SockAddrContext) -> i32 {
+    const EHOSTUNREACH: i32 = 113;
+    // SAFETY: the kernel passes a valid context.
+    let destination = unsafe { &mut (*context.sock_addr).user_ip4 };
+    if SERVICE.get(0) != Some(destination) {
+        return 1;
+    }
+    if let Some(&backend @ 1..) = SERVICE.get(1) {
+        *destination = backend;
+        return 1;
+    }
+    if CAN_SET_ERROR.load() != 0 {
+        // SAFETY: the helper has no preconditions.
+        unsafe { bpf_set_retval(-EHOSTUNREACH) };
+    }
+    0
+}
+
+#[cgroup_sock_addr(connect4)]
+fn cni_connect(context: SockAddrContext) -> i32 {
+    balance(&context)
+}
+
+#[cgroup_sock_addr(sendmsg4)]
+fn cni_send(context: SockAddrContext) -> i32 {
+    balance(&context)
 }
 
 /// The verdict that lets the next program decide.

@@ -2,12 +2,14 @@
 //! machine, and the agent keeps only the drops of its own node and pods.
 
 use aya_ebpf::{
-    helpers::generated::bpf_probe_read_kernel, macros::raw_tracepoint,
+    helpers::{bpf_get_current_pid_tgid, generated::bpf_probe_read_kernel},
+    macros::raw_tracepoint,
     programs::RawTracePointContext,
 };
 use whydns_common::{Dropped, kind};
 
 use crate::{
+    calls,
     filter::{self, Class, PacketBytes, word},
     kernel::{self, layout, read},
     ring::{self, Source},
@@ -57,6 +59,8 @@ fn observe(context: &RawTracePointContext) -> Option<()> {
         class = filter::classify(&packet, start)?;
     }
     let Class::Dns(mark) = class else { return None };
+    // A firewall's drop makes the send fail too, which must not be reported a second time.
+    calls::take(bpf_get_current_pid_tgid());
 
     // The verifier sees the layout as constants, so it removes reads of arguments that this
     // kernel's tracepoint does not have.

@@ -49,7 +49,7 @@ pub fn admits(
     // SAFETY: the slot is this CPU's own, and any value in it is harmless.
     let [mark, until] = unsafe { &mut *last };
     match source.kind {
-        kind::INGRESS => {
+        kind::INGRESS | kind::LEAVING => {
             let admitted = !is_crowded() || may_enter(source.place, bytes, now, exchange());
             *mark = source.mark.into();
             *until = if admitted { 0 } else { now + PASSAGE };

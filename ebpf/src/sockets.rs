@@ -7,7 +7,7 @@ use aya_ebpf::{
     macros::{kprobe, kretprobe},
     programs::{ProbeContext, RetProbeContext},
 };
-use whydns_common::{SocketCall, kind};
+use whydns_common::{SocketCall, failure, kind};
 
 use crate::{
     calls::{self, Call},
@@ -18,8 +18,10 @@ use crate::{
 
 const AF_INET: u16 = 2;
 const AF_INET6: u16 = 10;
+const EPERM: i32 = 1;
 const EADDRNOTAVAIL: i32 = 99;
 const ENETUNREACH: i32 = 101;
+const EHOSTUNREACH: i32 = 113;
 
 // These are the offsets of the fields of `sockaddr_in` and `sockaddr_in6`.
 const SOCKADDR_FAMILY: u32 = 0;
@@ -50,7 +52,8 @@ fn whydns_send(context: ProbeContext) -> u32 {
     0
 }
 
-/// Runs on entry to `ip4_datagram_connect` and `ip6_datagram_connect`.
+/// Runs on entry to `ip4_datagram_connect` and `ip6_datagram_connect`, and to the functions that run
+/// cgroup programs before those.
 #[kprobe]
 fn whydns_connect(context: ProbeContext) -> u32 {
     enter_udp(Call { socket: register(&context, FIRST), name: register(&context, SECOND) });
@@ -62,24 +65,28 @@ fn whydns_connect(context: ProbeContext) -> u32 {
 fn whydns_syn(context: ProbeContext) -> u32 {
     let call = Call { socket: register(&context, FIRST), name: 0 };
     if let Some(ports) = dns_ports(call) {
-        report(call, ports, TCP, false);
+        report(call, ports, TCP, failure::NONE);
     }
     0
 }
 
-/// Runs on the return from each of the UDP functions above, and reports a call that found no route.
+/// Runs on the return from each of the UDP functions above, and reports a call that sent nothing.
 /// The call's arguments can still be read, because the function's caller still holds them.
 #[kretprobe]
 fn whydns_return(context: RetProbeContext) -> u32 {
-    let result = register(&context, RESULT) as i32;
-    if (result == -ENETUNREACH || result == -EADDRNOTAVAIL)
-        && let Some(call) = calls::take(bpf_get_current_pid_tgid())
+    let failure = match (register(&context, RESULT) as i32).wrapping_neg() {
+        ENETUNREACH | EADDRNOTAVAIL => failure::NO_ROUTE,
+        // Before Linux 5.18 a cgroup program cannot choose the error, which is then `EPERM`.
+        EHOSTUNREACH | EPERM => failure::REFUSED,
+        _ => return 0,
+    };
+    if let Some(call) = calls::take(bpf_get_current_pid_tgid())
         // If an ICMP error is queued, the call may only be passing on a router's answer to an
         // earlier query.
         && read(call.socket, layout!(sock_errors)) == Some(0_u32)
         && let Some(ports) = dns_ports(call)
     {
-        report(call, ports, UDP, true);
+        report(call, ports, UDP, failure);
     }
     0
 }
@@ -107,7 +114,7 @@ fn enter_udp(call: Call) {
         return;
     };
     calls::begin(thread, call);
-    let tell = || report(call, ports, UDP, false).is_some();
+    let tell = || report(call, ports, UDP, failure::NONE).is_some();
     calls::introduce(thread, call.socket, ports.local, tell);
 }
 
@@ -142,7 +149,7 @@ fn address(Call { socket, name }: Call) -> Option<[u8; 16]> {
 
 /// Sends the agent an event about `call`. Returns `None` if the event was not sent.
 #[inline(always)]
-fn report(call: Call, ports: CallPorts, protocol: u8, unroutable: bool) -> Option<()> {
+fn report(call: Call, ports: CallPorts, protocol: u8, failure: u16) -> Option<()> {
     const LEN: usize = size_of::<SocketCall>();
     // SAFETY: the helper has no preconditions.
     let task = unsafe { bpf_get_current_task() };
@@ -152,7 +159,7 @@ fn report(call: Call, ports: CallPorts, protocol: u8, unroutable: bool) -> Optio
         address: address(call)?,
         port: ports.destination,
         local_port: ports.local,
-        unroutable: unroutable.into(),
+        failure,
         protocol: protocol.into(),
     };
     let place = kernel::socket_namespace(call.socket)?;

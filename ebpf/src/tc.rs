@@ -39,9 +39,28 @@ macro_rules! programs {
 programs! {
     whydns_in: ETHERNET, kind::INGRESS;
     whydns_out: ETHERNET, kind::EGRESS;
-    whydns_in_l3: 0, kind::INGRESS;
     whydns_out_l3: 0, kind::EGRESS;
     whydns_pod: ETHERNET, kind::INSIDE;
+    whydns_pod_out: ETHERNET, kind::LEAVING;
+}
+
+/// The length of the outer Ethernet and IPv4 headers of an IP-in-IP packet.
+const OUTER_HEADERS: u32 = ETHERNET + 20;
+
+/// Runs on the ingress of an interface that has no link header.
+#[classifier]
+fn whydns_in_l3(context: TcContext) -> i32 {
+    const IP_IN_IP: u8 = 4;
+    // Before Linux 5.14, an IP-in-IP tunnel shows its packets with their outer headers still on.
+    let has_outer_headers = head::<0>(&context).is_some_and(|frame| {
+        filter::word(frame[12], frame[13]) == IPV4 && frame[14] == 0x45 && frame[23] == IP_IN_IP
+    });
+    if has_outer_headers {
+        observe::<OUTER_HEADERS, { kind::INGRESS }>(context.skb.skb);
+    } else if !plainly_other::<0>(&context) {
+        observe::<0, { kind::INGRESS }>(context.skb.skb);
+    }
+    NEXT
 }
 
 impl PacketBytes for TcContext {
@@ -88,7 +107,7 @@ fn capture<const LINK: u32>(context: &TcContext, kind: u16) -> Option<()> {
     };
 
     let mut source = Source { kind, place: 0, skb: context.skb.skb as u64, mark };
-    source.place = if kind == kind::INSIDE {
+    source.place = if kind == kind::INSIDE || kind == kind::LEAVING {
         kernel::device_namespace(kernel::address(context.skb.skb)?)?
     } else {
         // SAFETY: the kernel passes a valid context.

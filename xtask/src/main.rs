@@ -20,11 +20,11 @@ use std::{
     process::ExitCode,
 };
 
-use clap::Parser;
+use clap::{Parser, ValueEnum};
 
 use crate::{
     check::fuzz,
-    cluster::runner::ClusterRun,
+    cluster::{ClusterNetwork, runner::ClusterRun},
     lab::runner::{self, TestChoice},
     package::{archive, chart, image, release::Release},
     setup::{Profile, ebpf},
@@ -41,16 +41,19 @@ enum Task {
         /// Also run the long scenarios, the fuzzer and the tests against the released version
         #[arg(long)]
         full: bool,
+        /// Only these parts of --full, each of which takes less than an hour after the build
+        #[arg(requires = "full")]
+        parts: Vec<check::FullPart>,
     },
     /// Format all the source, including the files that `cargo fmt` does not find
     Fmt,
     /// Run the lab's scenarios on this kernel
     Lab(TestChoice),
-    /// Run the lab's scenarios on Debian's 6.1 and 6.12 kernels, under QEMU
+    /// Run the lab's scenarios on Debian's kernels, under QEMU
     Vm {
         /// Only this kernel
-        #[arg(long, value_parser = vm::KERNELS)]
-        kernel: Option<String>,
+        #[arg(long)]
+        kernel: Option<vm::GuestKernel>,
         #[command(flatten)]
         selection: TestChoice,
     },
@@ -62,7 +65,13 @@ enum Task {
     /// Fuzz everything that reads packets, files or requests
     Fuzz(fuzz::Fuzz),
     /// Run the steps on a real Kubernetes of two nodes
-    Cluster(TestChoice),
+    Cluster {
+        /// The cluster's address families
+        #[arg(long, value_enum, default_value_t)]
+        network: ClusterNetwork,
+        #[command(flatten)]
+        selection: TestChoice,
+    },
     /// Build target/dist/whydns-image.tar, tagged whydns:dev
     Image,
     /// Build this machine's archive in target/dist
@@ -107,22 +116,22 @@ fn main() -> ExitCode {
     fuzz::wrap_rustc();
     let result = match Task::parse() {
         Task::Demo(demo) => demo.start(),
-        Task::Test { full } => check::run(full),
+        Task::Test { full, parts } => check::run(full, &parts),
         Task::Fmt => check::format(false),
         Task::Lab(selection) => {
             selection.build().and_then(|whydns| runner::start(&whydns, &selection))
         }
         Task::Vm { kernel, selection } => selection.build().and_then(|whydns| {
-            let mut kernels = vm::KERNELS
-                .into_iter()
-                .filter(|series| kernel.as_deref().is_none_or(|only| only == *series));
-            kernels.try_for_each(|kernel| vm::run(&whydns, kernel, &selection))
+            let kernels =
+                kernel.as_ref().map_or(vm::GuestKernel::value_variants(), std::slice::from_ref);
+            kernels.iter().try_for_each(|&kernel| vm::run(&whydns, kernel, &selection))
         }),
         Task::Bench { parts } => {
             Profile::Release.build().and_then(|whydns| bench::run(&whydns, &parts))
         }
-        Task::Cluster(selection) => {
-            selection.build().and_then(|whydns| ClusterRun::test(&selection).start(&whydns))
+        Task::Cluster { network, selection } => {
+            let run = ClusterRun { network, ..ClusterRun::test(&selection) };
+            selection.build().and_then(|whydns| run.start(&whydns))
         }
         Task::Fuzz(fuzz) => fuzz::Fuzz::build().and_then(|()| fuzz.run()),
         Task::Image => {

@@ -14,7 +14,7 @@ use pcap_file::{
     },
 };
 use whydns_core::{
-    correlate::{DropCause, KernelDrop, Point, Sighting, SocketUse},
+    correlate::{DropCause, KernelDrop, Point, Sighting, SocketUse, Unsent},
     facts::PodId,
     testing::{
         build::{self, endpoint},
@@ -95,7 +95,11 @@ pub fn feed(mut node: FuzzedNode, mut input: &[u8]) -> FuzzedNode {
                 transport,
                 local_port: route.from.port,
                 to: route.to,
-                unroutable: high & 4 != 0,
+                unsent: (high & 4 != 0).then_some(if high & 8 == 0 {
+                    Unsent::NoRoute
+                } else {
+                    Unsent::Refused
+                }),
             });
         }
         let skb = (flags >> 4 & 3).into();

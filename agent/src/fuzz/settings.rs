@@ -4,10 +4,7 @@ use whydns_core::{facts::resolv_conf::ResolvConf, phrases::quoted, wire::printab
 
 use super::assert_plain;
 use crate::{
-    daemon::{
-        capture::drops,
-        node::{counters, pod},
-    },
+    daemon::{capture::drops, node::pod},
     protocol::{
         filter::{Filter, Selection},
         values,
@@ -20,7 +17,6 @@ pub fn run(input: &[u8]) {
     let file = ResolvConf::read(&text);
     assert!(file.nameservers.len() <= 16 && file.quirks.len() <= 9);
     assert!(pod::uid_in(&text).is_none_or(|uid| uid.is_ascii()));
-    counters::parse_conntrack(&text);
     drops::functions(input);
     let _ = (values::duration(&text), values::qualified(&text));
     let typed = Some(text.to_string());
@@ -43,7 +39,6 @@ pub fn seeds() -> Vec<Vec<u8>> {
     [
         "# x\r\nnameserver 10.0.0.2 ; y\nnameserver fe80::1%eth0\nsearch a b\n",
         "0::/kubepods-burstable-pod0c5e1f2a_1111_4222_8333_9d4e5f6a7b8c.slice\n",
-        "entries insert_failed drop\n000000ff 00000001 00000011\n000000ff 00000002 00000002\n",
         "10 T other\n20 t ip_rcv_finish_core.constprop.0\n40 T nf_hook_slow\n90 T last\n",
         "1h15m 30.5s",
         "shop/api-7d9",

@@ -16,7 +16,9 @@ use whydns_core::{
     wire::packet::Transport,
 };
 
-pub use super::coverage::{Coverage, NodeGap, SharedBlindSpot, SilentNode, by_reason};
+pub use super::coverage::{
+    Coverage, NodeGap, SharedBlindSpot, SharedEnvironment, SilentNode, by_reason,
+};
 use super::{audit::Item, probe::ServerRole};
 
 /// The answer of `status`.
@@ -261,6 +263,8 @@ pub enum LossCause {
 /// A pod of cluster DNS, as the Kubernetes API describes it.
 #[derive(Clone, Debug, Serialize)]
 pub struct DnsPod {
+    #[serde(skip)]
+    pub namespace: String,
     pub name: String,
     pub node: Option<String>,
     pub ip: Option<String>,
@@ -327,6 +331,10 @@ impl Serialize for PodTrouble {
 /// One way that a pod's queries took.
 #[derive(Serialize)]
 pub struct PodRoute {
+    /// The cache on the pod's node whose way this is, if it is not the pod's own. Its counts are then
+    /// those of all the node's pods.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub via: Option<IpAddr>,
     pub nameserver: Option<IpAddr>,
     pub backend: Option<BackendRef>,
     pub transport: Word<Transport>,
@@ -367,7 +375,8 @@ pub struct CloudVerdict {
     pub source: IpAddr,
     pub backend: IpAddr,
     pub transport: Transport,
-    /// This is `None` if an end of the path is not on a network interface of the VPC.
+    /// This is `None` if an end of the path is not on a network interface of the VPC, or its node
+    /// cannot be found in EC2.
     pub allowed: Option<bool>,
     pub message: String,
     pub denials: Vec<Denial>,

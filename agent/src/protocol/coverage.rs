@@ -6,6 +6,7 @@ use jiff::{SignedDuration, Timestamp};
 use serde::Serialize;
 use whydns_core::{
     diagnose::{BlindCode, BlindSpot},
+    facts::environment::EnvironmentReport,
     health::Health,
     history::Unwatched,
     phrases::listed,
@@ -22,6 +23,8 @@ pub struct Coverage {
     /// The nodes that can run no agent. Their silence leaves no doubt about the others.
     pub unsupported_nodes: Vec<SilentNode>,
     pub blind_spots: Vec<SharedBlindSpot>,
+    /// What the agents have recognised of the cluster. Nodes that agree share an entry.
+    pub environments: Vec<SharedEnvironment>,
     /// When the shortest memory of any agent begins, if that is later than was asked for.
     pub history_from: Option<Timestamp>,
     /// When the time that was asked about ends, unless that is now.
@@ -116,6 +119,13 @@ pub fn by_reason(nodes: &[SilentNode]) -> Vec<String> {
         by_reason.entry(reason.replace(node, "that node")).or_default().push(node);
     }
     by_reason.into_iter().map(|(reason, nodes)| format!("{}: {reason}", listed(nodes))).collect()
+}
+
+#[derive(Serialize)]
+pub struct SharedEnvironment {
+    #[serde(flatten)]
+    pub environment: EnvironmentReport,
+    pub nodes: Vec<String>,
 }
 
 /// A node that gave no report, or whose report has some flaw.

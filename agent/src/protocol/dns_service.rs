@@ -28,15 +28,19 @@ pub fn view<'a>(
     };
     // The node-local cache adds the Service `kube-dns-upstream` with the same label, so the one
     // that is called `kube-dns` is preferred.
-    let candidates =
-        services.filter(|service| !ips(service).is_empty() && dns_ports(service).next().is_some());
-    let service =
-        candidates.min_by_key(|service| (service.name_any() != "kube-dns", service.name_any()))?;
+    let mut candidates: Vec<_> = services
+        .filter(|service| !ips(service).is_empty() && dns_ports(service).next().is_some())
+        .collect();
+    candidates.sort_by_key(|service| (service.name_any() != "kube-dns", service.name_any()));
+    let (&service, others) = candidates.split_first()?;
+    let selector = |service: &'a Service| service.spec.as_ref()?.selector.as_ref();
+    let aliases = others.iter().filter(|other| selector(other) == selector(service));
 
     let mut view = ServiceView {
         namespace: service.namespace()?,
         name: service.name_any(),
         addresses: ips(service),
+        aliases: aliases.flat_map(|other| ips(other)).collect(),
         ..ServiceView::default()
     };
     for slice in
@@ -100,6 +104,7 @@ mod tests {
             [service("coredns-upstream", "10.96.1.1"), service("kube-dns", "10.96.0.10")];
         let view = view(services.iter(), [&slice].into_iter()).unwrap();
         assert_eq!((view.name.as_str(), &view.ports[..]), ("kube-dns", &[5353][..]));
+        assert_eq!(view.aliases, [IpAddr::from([10, 96, 1, 1])]);
         assert_eq!(
             view.backends.values().map(|backend| backend.serving).collect::<Vec<_>>(),
             [false, true]

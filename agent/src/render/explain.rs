@@ -153,6 +153,9 @@ fn print_route(out: &mut impl Write, paint: Paint, route: &PodRoute) -> io::Resu
             title += &format!(" on {node}");
         }
     }
+    if let Some(cache) = route.via {
+        title = format!("From the cache at {cache}, for all its clients: {title}");
+    }
     let transport = match &route.transport {
         Word::Known(transport) => transport.name(),
         Word::Unknown(word) => word,

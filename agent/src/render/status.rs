@@ -129,6 +129,13 @@ pub(super) fn print_coverage(
 ) -> io::Result<()> {
     print_remarks(out, paint, coverage.missing_nodes())?;
     print_blind_spots(out, paint, &coverage.blind_spots)?;
+    for shared in coverage.environments.iter().filter(|_| paint.is_wide) {
+        let text = format!("{}: {}", listed(&shared.nodes), shared.environment.phrase());
+        paint.paragraph(out, "  nodes: ", &text)?;
+        for limit in &shared.environment.unseen {
+            paint.paragraph(out, "  limit: ", limit)?;
+        }
+    }
     print_remarks(out, paint, coverage.missing_times(|time| paint.time(time)))?;
     let mut by_fields = BTreeMap::<_, Vec<_>>::new();
     for (node, fields) in &coverage.unknown_fields {

@@ -50,8 +50,8 @@ const LAYERS: [(&str, &[&str]); 4] = [
 const PEERS: [&str; 4] = ["render", "replay", "client", "daemon"];
 
 /// Files that are compiled only for tests, although no attribute in them says so.
-const TEST_FILES: [&str; 5] =
-    ["coverage.rs", "matching.rs", "simulation.rs", "tests.rs", "verdicts.rs"];
+const TEST_FILES: [&str; 6] =
+    ["coverage.rs", "environments.rs", "matching.rs", "simulation.rs", "tests.rs", "verdicts.rs"];
 
 fn root() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap()

@@ -24,8 +24,17 @@ labels:
   {{- include "whydns.selector" $root | nindent 2 }}
 {{- end }}
 
+{{/* It is not empty on OpenShift. */}}
+{{- define "whydns.openShift" -}}
+{{ if .Capabilities.APIVersions.Has "security.openshift.io/v1" }}true{{ end }}
+{{- end }}
+
+{{- define "whydns.dnsService" -}}
+{{ .Values.dnsService | default (empty (include "whydns.openShift" .) | ternary "" "openshift-dns/dns-default") }}
+{{- end }}
+
 {{- define "whydns.dnsNamespace" -}}
-{{ .Values.dnsService | trim | lower | default "kube-system/" | splitList "/" | first }}
+{{ include "whydns.dnsService" . | trim | lower | default "kube-system/" | splitList "/" | first }}
 {{- end }}
 
 {{/* The labels that the Prometheus Operator selects by. Takes the root, and an object's own labels. */}}

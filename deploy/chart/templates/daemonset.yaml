@@ -50,7 +50,7 @@ spec:
             - {{ printf "--probe-name=%s" . | quote }}
             {{- end }}
             {{- end }}
-            {{- range $flag, $value := dict "api-server" .Values.apiServer "dns-service" .Values.dnsService "group-by" .Values.groupBy "allow-nameserver" (join "," .Values.allowNameservers) }}
+            {{- range $flag, $value := dict "api-server" .Values.apiServer "dns-service" (include "whydns.dnsService" .) "group-by" .Values.groupBy "allow-nameserver" (join "," .Values.allowNameservers) }}
             {{- if $value }}
             - {{ printf "--%s=%s" $flag $value | quote }}
             {{- end }}

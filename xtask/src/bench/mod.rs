@@ -44,7 +44,7 @@ pub fn run(whydns: &Path, parts: &[String]) -> Result<()> {
         runner::start(whydns, &TestChoice { full: false, patterns: here })?;
     }
     if !in_vm.is_empty() {
-        vm::run(whydns, vm::KERNELS[1], &TestChoice { full: false, patterns: in_vm })?;
+        vm::run(whydns, vm::GuestKernel::Newest, &TestChoice { full: false, patterns: in_vm })?;
     }
     Ok(())
 }

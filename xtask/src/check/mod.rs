@@ -12,22 +12,38 @@ use anyhow::{Context, Result, anyhow, ensure};
 
 use self::fuzz::Fuzz;
 use crate::{
-    cluster::runner::ClusterRun,
+    cluster::{ClusterNetwork, runner::ClusterRun},
     lab::runner::{self, TestChoice},
     package::{archive, chart, platform::Platform, release::Release},
     process::{Run, cargo, command, patient_cargo},
     root,
     setup::{Profile, ebpf, released, tools},
-    target, vm,
+    target,
+    vm::{self, GuestKernel},
 };
 
 /// The folder of the causes. A macro declares their modules, so `cargo fmt` does not find them.
 const CAUSES: &str = "agent/core/src/diagnose/causes";
 
-/// Runs the checks. `full` makes a release and tests its static binary. It also adds the long
-/// scenarios, fuzzing, the tests against the released version, the newer kernel, the demos and an
-/// install from git.
-pub fn run(full: bool) -> Result<()> {
+/// The parts that `--full` can be split into.
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+pub enum FullPart {
+    /// The lab, its soak and the fuzzer
+    Lab,
+    /// The cluster in each address family, the lints and the unit tests
+    Cluster,
+    /// Linux 6.1 and 6.12
+    Vm,
+    /// Linux 5.10, and arm64
+    OtherKernels,
+    /// The demos, and an install from git
+    Demos,
+}
+
+/// Runs the checks. `full` makes a release, tests its static binary, and adds all the long tests. If
+/// there are `parts`, it runs only those.
+pub fn run(full: bool, parts: &[FullPart]) -> Result<()> {
+    let wants = |part| parts.is_empty() || parts.contains(&part);
     let started = Instant::now();
     let step = |name: &str, work: &dyn Fn() -> Result<()>| {
         eprintln!("\n== {name} (at {} s)", started.elapsed().as_secs());
@@ -67,27 +83,48 @@ pub fn run(full: bool) -> Result<()> {
         // The fuzzer, the soak and the noisy cluster take long but do not need the machine to
         // themselves, so they run beside the other steps.
         let mut beside = Vec::new();
-        if full {
+        let mut results = Vec::new();
+        if full && wants(FullPart::Lab) {
             let fuzz = Fuzz { seconds: 600, targets: Vec::new() };
             beside.push(scope.spawn(move || fuzz.run().context("fuzzing failed")));
             let soak = || runner::start(whydns, &only(true, &["churn::a_soak_for_half_an_hour"]));
             beside.push(scope.spawn(move || soak().context("the soak failed")));
+        }
+        if full && wants(FullPart::Cluster) {
             let noise = || ClusterRun::test(&only(true, &["ten_minutes_of_noise"])).start(whydns);
             beside.push(scope.spawn(move || noise().context("the noisy cluster failed")));
         }
-        let mut results = vec![
-            step("lab", &|| runner::start(whydns, &only(full, &[]))),
-            step("cluster, types, lints and unit tests", &|| {
+        if wants(FullPart::Lab) {
+            results.push(step("lab", &|| runner::start(whydns, &only(full, &[]))));
+        }
+        if wants(FullPart::Cluster) {
+            results.push(step("cluster, types, lints and unit tests", &|| {
                 let cluster = || ClusterRun::test(&only(full, &[])).start(whydns);
                 in_parallel(cluster, || lint().and(unit_tests(full)))
-            }),
-            step("VM", &|| vm::run(whydns, vm::OLD_KERNEL, &only(full, &[]))),
-        ];
-        if full {
+            }));
+        }
+        if full && wants(FullPart::Cluster) {
+            let steps = only(true, &["healthy::*/iptables", "faults::*/iptables"]);
+            let on = |network| ClusterRun { network, ..ClusterRun::test(&steps) }.start(whydns);
+            results.push(step("IPv6-only and dual-stack clusters", &|| {
+                in_parallel(|| on(ClusterNetwork::V6), || on(ClusterNetwork::Dual))
+            }));
+        }
+        let mut boot = |name, kernel, full| {
+            results.push(step(name, &|| vm::run(whydns, kernel, &only(full, &[]))))
+        };
+        if wants(FullPart::Vm) {
+            boot("VM", GuestKernel::Usual, full);
+        }
+        if full && wants(FullPart::Vm) {
+            boot("VM with Linux 6.12", GuestKernel::Newest, false);
+        }
+        if full && wants(FullPart::OtherKernels) {
+            boot("VM with Linux 5.10", GuestKernel::Oldest, true);
+            boot("VM with arm64", GuestKernel::Arm64, false);
+        }
+        if full && wants(FullPart::Demos) {
             results.extend([
-                step("VM with the newer kernel", &|| {
-                    vm::run(whydns, vm::NEW_KERNEL, &only(false, &[]))
-                }),
                 step("the demo", &|| cargo("xtask demo").run()),
                 step("the cluster demo", &|| cargo("xtask demo --cluster").run()),
                 step("installing from git", &|| {
@@ -117,7 +154,7 @@ pub fn format(only_check: bool) -> Result<()> {
 /// Installs the tools, and lints and builds the kernel programs.
 fn prepare() -> Result<()> {
     tools::for_cluster()?;
-    vm::prepare(vm::OLD_KERNEL)?;
+    vm::prepare(GuestKernel::Usual)?;
     ebpf::clippy()?;
     ebpf::build()
 }

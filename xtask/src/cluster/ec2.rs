@@ -13,9 +13,9 @@ use std::{
 
 use serde_json::Value;
 
-use super::{Cluster, path};
+use super::{Cluster, node::KubeNode, path};
 use crate::{
-    lab::{servers::request_head, wait_until},
+    lab::{sandbox, servers::request_head, wait_until},
     process::{Run, remove_variables},
 };
 
@@ -32,6 +32,10 @@ pub struct Relay {
     pub actions: Vec<String>,
     /// The number of empty first pages that the relay has served.
     pub pages: u32,
+    /// Whether instances' interfaces are hidden, as EKS Auto Mode's are, from a request without the flag.
+    pub hides_interfaces: bool,
+    /// The access key that signed the last request.
+    pub key: String,
 }
 
 /// A running moto and its relay. Dropping it stops moto.
@@ -94,6 +98,7 @@ impl<'a> MockEc2<'a> {
             let (instance, interface) = instance.split_once('\t').unwrap();
             this.server_interface = interface.into();
             this.server_subnet = subnet;
+            this.aws(&format!("assign-private-ip-addresses --network-interface-id {interface} --private-ip-addresses {}", node.ip));
             let pods =
                 cluster.list(&format!("pods -A --field-selector spec.nodeName={}", node.name));
             let addresses = pods
@@ -101,10 +106,24 @@ impl<'a> MockEc2<'a> {
                 .filter(|pod| pod["spec"]["hostNetwork"] != true)
                 .filter_map(|pod: &Value| pod["status"]["podIP"].as_str());
             this.aws(&format!("assign-private-ip-addresses --network-interface-id {interface} --private-ip-addresses {}", Vec::from_iter(addresses).join(" ")));
-            let patch = serde_json::json!({"metadata": {"labels": {"topology.kubernetes.io/region": "us-east-1"}}, "spec": {"providerID": format!("aws:///us-east-1a/{instance}")}});
-            cluster.kubectl(&format!("patch node {} -p '{patch}'", node.name));
+            this.set_provider(node, &format!("aws:///us-east-1a/{instance}"));
         }
         this
+    }
+
+    /// Sets a node's `providerID`. The API refuses to change one, so the node is made again.
+    pub fn set_provider(&self, node: &KubeNode, provider: &str) {
+        let mut object = self
+            .cluster
+            .list(&format!("nodes --field-selector metadata.name={}", node.name))
+            .remove(0);
+        let had_one = object["spec"]["providerID"].is_string();
+        object["spec"]["providerID"] = provider.into();
+        object["metadata"]["labels"]["topology.kubernetes.io/region"] = "us-east-1".into();
+        object["metadata"]["resourceVersion"].take();
+        let file = sandbox::file("node.json", object.to_string());
+        self.cluster
+            .kubectl(&format!("replace --validate=false --force={had_one} -f {}", file.display()));
     }
 
     /// Gives `command` made-up credentials, and leaves it no way to reach any AWS but this mock.
@@ -162,6 +181,14 @@ fn relay_request(client: TcpStream, relay: &Mutex<Relay>) -> Option<()> {
 
     let mut relay = relay.lock().unwrap();
     relay.actions.push(action.into());
+    relay.key =
+        head.iter().find_map(|line| line.split("Credential=").nth(1)?.split('/').next())?.into();
+    if relay.hides_interfaces
+        && body.contains("instance-id")
+        && !body.contains("IncludeManagedResources=true")
+    {
+        return answer(200, format!("<{action}Response><networkInterfaceSet/></{action}Response>"));
+    }
     if relay.throttle > 0 {
         relay.throttle -= 1;
         return answer(503, error("RequestLimitExceeded"));

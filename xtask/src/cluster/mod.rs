@@ -16,6 +16,7 @@ use std::{
     net::IpAddr,
     path::{Path, PathBuf},
     process::{Command, Stdio},
+    sync::OnceLock,
     time::{Duration, Instant},
 };
 
@@ -35,9 +36,38 @@ use crate::{
     process::Run,
 };
 
-const FAMILY: Family = Family::V4;
 /// Where on the router a step may run an image registry. Otherwise nothing listens there.
 const REGISTRY: &str = "10.0.0.3:5000";
+
+/// The address families of a cluster. A dual-stack one prefers IPv6.
+#[derive(Clone, Copy, Default, PartialEq, clap::ValueEnum)]
+pub enum ClusterNetwork {
+    #[default]
+    V4,
+    V6,
+    Dual,
+}
+
+/// The network of the one cluster that this process runs, if it is not the default.
+static NETWORK: OnceLock<ClusterNetwork> = OnceLock::new();
+
+fn families() -> &'static [Family] {
+    match NETWORK.get().copied().unwrap_or_default() {
+        ClusterNetwork::V4 => &[Family::V4],
+        ClusterNetwork::V6 => &[Family::V6],
+        ClusterNetwork::Dual => &[Family::V6, Family::V4],
+    }
+}
+
+/// Returns the family that the cluster's clients use.
+pub fn family() -> Family {
+    families()[0]
+}
+
+/// Returns what `each` gives for each of the cluster's families, with commas in between.
+fn in_each_family(each: impl Fn(Family) -> String) -> String {
+    families().iter().map(|&family| each(family)).collect::<Vec<_>>().join(",")
+}
 
 /// A running cluster of two nodes.
 pub struct Cluster {
@@ -64,13 +94,19 @@ fn released_folder() -> PathBuf {
 impl Cluster {
     /// Starts the control plane, both nodes and CoreDNS. It does not install whydns.
     pub fn start() -> Self {
-        let router = network::router(&[FAMILY]);
+        let router = network::router(families());
         plane::start(&router);
         let images = workloads::images();
-        let near = KubeNode::start(&router, "node-a", 1, "karpenter.sh/nodepool=spot", &images);
+        let near = KubeNode::start(
+            &router,
+            "node-a",
+            1,
+            "karpenter.sh/nodepool=spot,topology.k8s.aws/zone-id=use1-az1",
+            &images,
+        );
         let far =
             KubeNode::start(&router, "node-b", 2, "eks.amazonaws.com/nodegroup=system", &images);
-        let cluster = Self { router, near, far, service: FAMILY.service() };
+        let cluster = Self { router, near, far, service: family().service() };
         workloads::install_all(&cluster);
         cluster
     }
@@ -232,6 +268,16 @@ impl Cluster {
                 && backends
                     .iter()
                     .all(|pod| rules.contains(pod["status"]["podIP"].as_str().unwrap()))
+        });
+    }
+
+    /// Points the DNS Service at this port of its pods, and waits until kube-proxy on `near` has followed.
+    pub fn retarget_dns(&self, port: u16) {
+        let to = |name, protocol| json!({"name": name, "port": 53, "protocol": protocol, "targetPort": port});
+        let patch = json!({"spec": {"ports": [to("dns", "UDP"), to("dns-tcp", "TCP")]}});
+        self.kubectl(&format!("-n kube-system patch service kube-dns --type merge -p '{patch}'"));
+        wait_until("kube-proxy to use that port", || {
+            self.near.proxy_rules().contains(&format!(":{port}\n"))
         });
     }
 

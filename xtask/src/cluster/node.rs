@@ -4,7 +4,7 @@ use std::{fs, ops::Deref, path::PathBuf, sync::Mutex};
 
 use serde_json::json;
 
-use super::{FAMILY, REGISTRY, cgroups, path, plane};
+use super::{REGISTRY, cgroups, families, family, in_each_family, path, plane};
 use crate::{
     lab::{host::Host, network::Node, sandbox, wait_until},
     process::find,
@@ -40,7 +40,7 @@ impl KubeNode {
     /// Makes the node, imports `images` into its containerd, and starts its kubelet and kube-proxy.
     pub fn start(router: &Host, name: &str, number: u8, labels: &str, images: &[PathBuf]) -> Self {
         let this = Self {
-            node: Node::new(router, name, number, &[FAMILY]),
+            node: Node::new(router, name, number, families()),
             labels: labels.into(),
             proxy_mode: Mutex::new("iptables"),
         };
@@ -54,7 +54,7 @@ impl KubeNode {
         this.run("mount --make-rshared /");
         cgroups::create(&this.cgroup());
         this.start_containerd(images);
-        this.start_kubelet(&[FAMILY.service().to_string()]);
+        this.start_kubelet(&[family().service().to_string()]);
         this.start_proxy("iptables");
         this
     }
@@ -72,8 +72,12 @@ impl KubeNode {
     fn start_containerd(&self, images: &[PathBuf]) {
         let socket = self.file("sock");
         let networks = self.file("cni");
+        let ranges: Vec<_> =
+            families().iter().map(|it| json!([{"subnet": it.subnet(self.number)}])).collect();
+        let routes: Vec<_> =
+            families().iter().map(|it| json!({"dst": it.default_route()})).collect();
         let network = json!({"cniVersion": "0.4.0", "name": "lab", "plugins": [{
-            "type": "ptp", "ipam": {"type": "host-local", "subnet": FAMILY.subnet(self.number), "routes": [{"dst": "0.0.0.0/0"}]},
+            "type": "ptp", "ipam": {"type": "host-local", "ranges": ranges, "routes": routes},
         }]});
         fs::create_dir(&networks).unwrap();
         fs::write(networks.join("lab.conflist"), network.to_string()).unwrap();
@@ -116,7 +120,7 @@ impl KubeNode {
             "--config {} --kubeconfig {} --node-ip {} --node-labels {}",
             config.display(),
             admin.display(),
-            self.ip,
+            in_each_family(|family| family.ip(100 + self.number, 10).to_string()),
             self.labels
         );
         self.daemon("kubelet", &format!("kubelet {flags}"));
@@ -151,9 +155,9 @@ impl KubeNode {
     /// Lists the rules that kube-proxy has written.
     pub fn proxy_rules(&self) -> String {
         let listing = if self.proxy_mode() == "iptables" {
-            "iptables-save"
+            family().pick("iptables-save", "ip6tables-save")
         } else {
-            "nft list table ip kube-proxy"
+            family().pick("nft list table ip kube-proxy", "nft list table ip6 kube-proxy")
         };
         self.stdout_of(listing)
     }

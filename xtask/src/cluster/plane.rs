@@ -1,13 +1,15 @@
 //! Starts the cluster's control plane on the router.
 
-use std::path::PathBuf;
+use std::{
+    net::{IpAddr, SocketAddr},
+    path::PathBuf,
+};
 
 use serde_json::json;
 
-use super::path;
+use super::{family, in_each_family, path};
 use crate::lab::{host::Host, sandbox, wait_until};
 
-pub const SERVER: &str = "https://10.0.0.3:6443";
 /// Each user with its group. A user's token is simply its name, which is safe because nothing
 /// outside can reach the cluster.
 const USERS: [(&str, &str); 4] =
@@ -15,6 +17,15 @@ const USERS: [(&str, &str); 4] =
 
 /// Another token of the user `on-call`, which has the shape of a JWT that expires in 2100.
 pub const OIDC_TOKEN: &str = "e30.eyJleHAiOjQxMDI0NDQ4MDB9.c2ln";
+
+fn address() -> IpAddr {
+    family().ip(0, 3)
+}
+
+/// Returns the API server's URL.
+pub fn server() -> String {
+    format!("https://{}", SocketAddr::new(address(), 6443))
+}
 
 /// Signs a certificate for `user`, and returns its path and its key's. Without an extension, OpenSSL
 /// before 3.2 makes it X.509 version 1.
@@ -33,7 +44,7 @@ pub fn client_certificate(router: &Host, user: &str, has_extension: bool) -> [Pa
 pub fn kubeconfig(user: &str) -> PathBuf {
     let config = json!({
         "apiVersion": "v1", "kind": "Config", "current-context": "lab",
-        "clusters": [{"name": "lab", "cluster": {"server": SERVER, "certificate-authority": path("pki/ca.crt")}}],
+        "clusters": [{"name": "lab", "cluster": {"server": server(), "certificate-authority": path("pki/ca.crt")}}],
         "users": [{"name": "lab", "user": {"token": user}}],
         "contexts": [{"name": "lab", "context": {"cluster": "lab", "user": "lab"}}],
     });
@@ -66,12 +77,14 @@ pub fn start_api(router: &Host) {
         USERS.map(|(user, group)| format!("{user},{user},{user},{group}\n")).concat()
             + &format!("{OIDC_TOKEN},on-call,on-call,staff\n"),
     );
-    router.ip("addr add 10.0.0.3 dev lo");
+    let address = address();
+    let service = family().pick("172.20.0.1", "fd00:20::1");
+    router.ip(&format!("addr add {address} dev lo"));
     let request = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2";
     router.run(&format!("{request} -subj /CN=lab -keyout {pki}/ca.key -out {pki}/ca.crt"));
     router.run(&format!(
         "{request} -subj /CN=apiserver -keyout {pki}/server.key -out {pki}/server.crt -CA {pki}/ca.crt -CAkey {pki}/ca.key \
-         -addext basicConstraints=CA:false -addext subjectAltName=IP:10.0.0.3,IP:172.20.0.1"
+         -addext basicConstraints=CA:false -addext subjectAltName=IP:{address},IP:{service}"
     ));
     router.daemon("etcd", &format!("etcd --data-dir {}", path("etcd").display()));
     start_api_server(router);
@@ -83,18 +96,20 @@ pub fn start_api_server(router: &Host) {
     let tokens = path("tokens.csv");
     let pki = pki.display();
     let tokens = tokens.display();
+    let address = address();
+    let ranges = in_each_family(|family| family.pick("172.20.0.0/16", "fd00:20::/112").into());
     router.daemon(
         "apiserver",
         &format!(
-            "kube-apiserver --etcd-servers http://127.0.0.1:2379 --advertise-address 10.0.0.3 --bind-address 10.0.0.3 \
-             --service-cluster-ip-range 172.20.0.0/16 --tls-cert-file {pki}/server.crt --tls-private-key-file {pki}/server.key \
+            "kube-apiserver --etcd-servers http://127.0.0.1:2379 --advertise-address {address} --bind-address {address} \
+             --service-cluster-ip-range {ranges} --tls-cert-file {pki}/server.crt --tls-private-key-file {pki}/server.key \
              --token-auth-file {tokens} --client-ca-file {pki}/ca.crt \
              --authorization-mode RBAC --allow-privileged --kubelet-preferred-address-types InternalIP \
              --service-account-issuer https://kubernetes.default.svc --service-account-key-file {pki}/server.crt \
              --service-account-signing-key-file {pki}/server.key"
         ),
     );
-    let probe = format!("curl --silent --fail --cacert {pki}/ca.crt {SERVER}/readyz");
+    let probe = format!("curl --silent --fail --cacert {pki}/ca.crt {}/readyz", server());
     wait_until("the API server", || {
         std::thread::sleep(std::time::Duration::from_millis(200));
         router.succeeds(&probe)

@@ -1,24 +1,24 @@
 //! Starts the cluster in a sandbox, runs its steps in order, and cleans up after it.
 
 use std::{
-    fs,
     panic::{AssertUnwindSafe, catch_unwind},
     path::Path,
     time::{Duration, Instant},
 };
 
 use anyhow::{Context, Result, ensure};
+use clap::ValueEnum;
 use nix::sys::{
     prctl,
     signal::{SigSet, Signal},
 };
 
-use super::{Cluster, cgroups, steps};
+use super::{Cluster, ClusterNetwork, NETWORK, cgroups, steps};
 use crate::{
     demo,
     lab::{
         runner::{TestChoice, TestResult, limit_time, xtask_as_root},
-        sandbox::{self, SCRATCH},
+        sandbox,
     },
     package::{self, platform::Platform},
     process::Run,
@@ -34,6 +34,8 @@ pub struct ClusterRun {
     pub demo: bool,
     #[arg(long)]
     pub shell: bool,
+    #[arg(long, value_enum, default_value_t)]
+    pub network: ClusterNetwork,
     #[command(flatten)]
     pub selection: TestChoice,
 }
@@ -41,14 +43,27 @@ pub struct ClusterRun {
 impl ClusterRun {
     /// Makes a run of the selected steps.
     pub fn test(selection: &TestChoice) -> Self {
-        Self { demo: false, shell: false, selection: selection.clone() }
+        Self {
+            demo: false,
+            shell: false,
+            network: ClusterNetwork::V4,
+            selection: selection.clone(),
+        }
     }
 
     /// Returns the arguments with which another xtask process does this run.
     fn arguments(&self) -> Vec<String> {
         let flags =
             [Some("run-cluster"), self.demo.then_some("--demo"), self.shell.then_some("--shell")];
-        flags.into_iter().flatten().map(String::from).chain(self.selection.arguments()).collect()
+        let network =
+            self.network.to_possible_value().map(|it| format!("--network={}", it.get_name()));
+        flags
+            .into_iter()
+            .flatten()
+            .map(String::from)
+            .chain(network)
+            .chain(self.selection.arguments())
+            .collect()
     }
 
     /// Installs the tools, builds the image, and has a root process do the run.
@@ -76,6 +91,7 @@ impl ClusterRun {
         }
         SigSet::all().thread_unblock()?;
         sandbox::enter()?;
+        NETWORK.get_or_init(|| self.network);
         if !self.shell {
             limit_time(TIME_LIMIT);
         }
@@ -86,8 +102,10 @@ impl ClusterRun {
             cluster.install_whydns("");
             cluster
         });
-        let cluster =
-            cluster.inspect_err(|_| show_logs()).ok().context("the cluster did not start")?;
+        let cluster = cluster
+            .inspect_err(|_| sandbox::show_logs())
+            .ok()
+            .context("the cluster did not start")?;
         eprintln!("The cluster and whydns are up after {} s", started.elapsed().as_secs());
         if self.shell {
             demo::cluster::shell(&cluster)
@@ -142,20 +160,4 @@ fn run_steps(cluster: &Cluster, selection: &TestChoice) -> Result<()> {
     ensure!(passed + failed > 0, "no step has such a name");
     ensure!(failed == 0, "a step failed");
     Ok(())
-}
-
-/// Prints the last errors in each daemon's log, because the logs vanish with the sandbox.
-fn show_logs() {
-    for log in fs::read_dir(SCRATCH).into_iter().flatten().flatten().map(|entry| entry.path()) {
-        if log.extension().is_some_and(|extension| extension == "log") {
-            let text = fs::read_to_string(&log).unwrap_or_default();
-            let errors: Vec<_> = text
-                .lines()
-                .filter(|line| line.starts_with('E') || line.contains("rror"))
-                .collect();
-            for line in &errors[errors.len().saturating_sub(4)..] {
-                eprintln!("{}: {line}", log.display());
-            }
-        }
-    }
 }

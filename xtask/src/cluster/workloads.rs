@@ -9,7 +9,7 @@ use std::{
 
 use serde_json::{Value, json};
 
-use super::{Cluster, FAMILY, path, released_folder};
+use super::{Cluster, families, path, released_folder};
 use crate::{
     lab::{host::Host, sandbox, wait_for, wait_until},
     package::{image::write_image, install},
@@ -72,7 +72,7 @@ pub fn object(version: &str, kind: &str, namespace: &str, name: &str, mut rest: 
 }
 
 /// Makes a Deployment of CoreDNS whose pods all run on `node`.
-fn coredns(name: &str, node: &str, replicas: u32) -> Value {
+pub fn coredns(name: &str, node: &str, replicas: u32) -> Value {
     let labels = json!({"k8s-app": "kube-dns", "deployment": name});
     let container = json!({
         "name": "coredns", "image": "tools:dev", "command": ["coredns", "-conf", "/etc/coredns/Corefile"],
@@ -95,23 +95,35 @@ pub fn corefile(text: &str) -> Value {
     object("v1", "ConfigMap", "kube-system", "coredns", json!({"data": {"Corefile": text}}))
 }
 
+/// Makes the Service `kube-dns`, with an address in each of the cluster's families.
+pub fn dns_service() -> Value {
+    let ports = json!([{"name": "dns", "port": 53, "protocol": "UDP"}, {"name": "dns-tcp", "port": 53, "protocol": "TCP"}]);
+    let labels = json!({"k8s-app": "kube-dns"});
+    let addresses: Vec<_> = families().iter().map(|family| family.service()).collect();
+    let spec = json!({"clusterIP": addresses[0], "clusterIPs": addresses, "ipFamilyPolicy": "PreferDualStack", "selector": labels, "ports": ports});
+    object(
+        "v1",
+        "Service",
+        "kube-system",
+        "kube-dns",
+        json!({"metadata": {"labels": labels}, "spec": spec}),
+    )
+}
+
 /// Creates the namespace `shop` and the cluster's DNS, and waits until that is ready.
 pub fn install_all(cluster: &Cluster) {
     const RBAC: &str = "rbac.authorization.k8s.io";
-    let ports = json!([{"name": "dns", "port": 53, "protocol": "UDP"}, {"name": "dns-tcp", "port": 53, "protocol": "TCP"}]);
-    let labels = json!({"k8s-app": "kube-dns"});
     let rules = json!([{"apiGroups": ["", "discovery.k8s.io"], "resources": ["*"], "verbs": ["list", "watch"]}]);
     let subjects =
         json!([{"kind": "ServiceAccount", "name": "coredns", "namespace": "kube-system"}]);
     let binding = json!({"roleRef": {"apiGroup": RBAC, "kind": "ClusterRole", "name": "coredns"}, "subjects": subjects});
-    let service = json!({"metadata": {"labels": labels}, "spec": {"clusterIP": FAMILY.service(), "selector": labels, "ports": ports}});
     cluster.apply([
         object("v1", "Namespace", "", "shop", json!({})),
         object("v1", "ServiceAccount", "kube-system", "coredns", json!({})),
         object(&format!("{RBAC}/v1"), "ClusterRole", "", "coredns", json!({"rules": rules})),
         object(&format!("{RBAC}/v1"), "ClusterRoleBinding", "", "coredns", binding),
         corefile(COREFILE),
-        object("v1", "Service", "kube-system", "kube-dns", service),
+        dns_service(),
         // This is the name that the lab's own clients ask for.
         object("v1", "Service", "shop", "db", json!({"spec": {"ports": [{"port": 5432}]}})),
         coredns("coredns", "node-b", 2),

@@ -36,8 +36,13 @@ impl Demo {
             tools.join().unwrap().and(whydns)
         })?;
         if self.cluster {
-            return ClusterRun { demo: true, shell: self.shell, selection: Default::default() }
-                .start(&whydns);
+            return ClusterRun {
+                network: Default::default(),
+                demo: true,
+                shell: self.shell,
+                selection: Default::default(),
+            }
+            .start(&whydns);
         }
         xtask_as_root(&whydns)?
             .arg("run-demo")

@@ -30,8 +30,12 @@ pub fn resolv_conf(nameservers: &[IpAddr], more: &str) -> String {
 
 /// Encodes a query for the IPv4 address of `name`.
 pub fn query(id: u16, name: &str) -> Vec<u8> {
+    query_for(id, name, RecordType::A)
+}
+
+pub fn query_for(id: u16, name: &str, qtype: RecordType) -> Vec<u8> {
     let mut message = Message::new(id, MessageType::Query, OpCode::Query);
-    message.add_query(Query::query(Name::from_ascii(format!("{name}.")).unwrap(), RecordType::A));
+    message.add_query(Query::query(Name::from_ascii(format!("{name}.")).unwrap(), qtype));
     message.to_vec().unwrap()
 }
 
@@ -116,10 +120,13 @@ impl Host {
     /// Sends `count` queries to `server`, each from a socket of its own, and returns the sockets
     /// without waiting for replies.
     pub fn send(&self, server: IpAddr, count: u16) -> Vec<UdpSocket> {
+        // In a cluster of IPv6, the Service has only such an address.
+        let qtype = crate::cluster::family().pick(RecordType::A, RecordType::AAAA);
         let send = |id| {
             let socket = bind(server, 0);
             // A firewall on this host makes the call itself fail, which shows as no reply.
-            let _ = socket.connect((server, 53)).and_then(|()| socket.send(&query(id, DB)));
+            let _ =
+                socket.connect((server, 53)).and_then(|()| socket.send(&query_for(id, DB, qtype)));
             socket
         };
         self.within(|| (0..count).map(send).collect())

@@ -1,18 +1,21 @@
-//! Attaches TC programs that behave as a CNI's do. Each stays attached until its value is dropped.
+//! Attaches programs that behave as a CNI's do. Each stays attached until its value is dropped.
 
-use std::net::IpAddr;
+use std::{fs::File, net::IpAddr};
 
 use aya::{
     Ebpf, EbpfLoader,
+    maps::Array,
     programs::{
-        LinkOrder, SchedClassifier, TcAttachType,
+        CgroupAttachMode, CgroupSockAddr, LinkOrder, SchedClassifier, TcAttachType,
         tc::{self, NlOptions, TcAttachOptions},
     },
 };
 
 use super::{
     host::tc_word,
+    kernel_has_drop_reasons,
     network::{Node, Pod},
+    sandbox,
 };
 
 /// How a CNI attaches, and what it removes when it does.
@@ -23,7 +26,8 @@ pub enum Manner {
     /// It takes clsact's priority 1 and handle 1, replacing any filter that has them, as AWS's
     /// network policy agent does.
     Aws,
-    /// It attaches at the tail of tcx, and then deletes clsact's filters.
+    /// It attaches at the tail of tcx, and then deletes clsact's filters. Without tcx it deletes them
+    /// first, and takes priority 1 and handle 1.
     Cilium,
     /// It deletes the clsact qdisc with all that it holds, and attaches to a new one.
     Calico,
@@ -45,6 +49,38 @@ pub fn policy(node: &Node, pod: &Pod, manner: Manner) -> [Ebpf; 2] {
 /// `bpf_redirect_peer`.
 pub fn deliver_directly(node: &Node, pod: &Pod) -> Ebpf {
     attach(node, pod, "cni_deliver", "eth0", TcAttachType::Ingress, Manner::Polite)
+}
+
+/// A socket load balancer for one Service, as Cilium has. It is attached to all of the machine's
+/// sockets, so it works only in the VM.
+pub struct SocketBalancer(Ebpf);
+
+impl SocketBalancer {
+    pub fn attach(service: IpAddr) -> Self {
+        // The helper that sets the error came with the release after drop reasons.
+        let can_set_error = u32::from(kernel_has_drop_reasons());
+        let mut this =
+            Self(object(EbpfLoader::new().override_global("CAN_SET_ERROR", &can_set_error, true)));
+        this.set(0, Some(service));
+        let cgroups = File::open(sandbox::cgroups().expect("this runs only in the VM")).unwrap();
+        for name in ["cni_connect", "cni_send"] {
+            let program: &mut CgroupSockAddr =
+                this.0.program_mut(name).unwrap().try_into().unwrap();
+            program.load().unwrap();
+            program.attach(&cgroups, CgroupAttachMode::Single).unwrap();
+        }
+        this
+    }
+
+    pub fn choose(&mut self, backend: Option<IpAddr>) {
+        self.set(1, backend);
+    }
+
+    fn set(&mut self, index: u32, ip: Option<IpAddr>) {
+        let octets = if let Some(IpAddr::V4(ip)) = ip { ip.octets() } else { [0; 4] };
+        let mut addresses = Array::try_from(self.0.map_mut("SERVICE").unwrap()).unwrap();
+        addresses.set(index, u32::from_ne_bytes(octets), 0).unwrap();
+    }
 }
 
 /// Loads the lab's own eBPF object.
@@ -99,6 +135,10 @@ fn attach(
             tc(format!("filter del dev {interface} {side} prio 1 handle 1 bpf"));
             filter(1, 1)
         }
+        Manner::Cilium if !node.has_tcx() => {
+            tc(format!("filter del dev {interface} {side}"));
+            filter(1, 1)
+        }
         Manner::Cilium => TcAttachOptions::TcxOrder(LinkOrder::last()),
         Manner::Pushy => TcAttachOptions::TcxOrder(LinkOrder::first()),
     };
@@ -108,7 +148,7 @@ fn attach(
         }
         classifier.attach_with_options(interface, direction, options).unwrap();
     });
-    if manner == Manner::Cilium {
+    if manner == Manner::Cilium && node.has_tcx() {
         tc(format!("filter del dev {interface} {side}"));
     }
     object

@@ -14,7 +14,12 @@ use std::{
 use serde_json::{Value, json};
 
 use super::{
-    Lab, agent::Agent, host::Host, network::GATEWAY_MAC, sandbox, wait_until, whydns::binary,
+    Lab,
+    agent::Agent,
+    host::Host,
+    network::{GATEWAY_MAC, Pod},
+    sandbox, wait_until,
+    whydns::{Trace, binary},
 };
 use crate::{cluster::plane, process::Run};
 
@@ -53,15 +58,12 @@ impl<'a> Crowd<'a> {
         plane::start_api(&lab.router);
         lab.router.ip(&format!("route add {NETWORK}/10 via {}", lab.node.ip));
         let crowd = Self { lab, next_number: AtomicU32::new(1) };
-        let dns = json!({"name": "kube-dns", "namespace": "kube-system",
-            "labels": {"k8s-app": "kube-dns", "kubernetes.io/service-name": "kube-dns"}});
         let mut objects = vec![
-            json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": lab.node.name}}),
-            json!({"apiVersion": "v1", "kind": "Service", "metadata": dns,
-                "spec": {"clusterIP": lab.service, "ports": [{"port": 53, "protocol": "UDP"}]}}),
-            json!({"apiVersion": "discovery.k8s.io/v1", "kind": "EndpointSlice", "metadata": dns,
-                "addressType": "IPv4", "endpoints": [{"addresses": [lab.dns.ip]}],
-                "ports": [{"port": 53, "protocol": "UDP"}]}),
+            json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": lab.node.name},
+                "status": {"addresses": [{"type": "InternalIP", "address": lab.node.ip}]}}),
+            json!({"apiVersion": "v1", "kind": "Service", "metadata": dns_metadata(),
+                "spec": {"clusterIP": lab.service, "ports": dns_ports()}}),
+            slice(&[&lab.dns]),
         ];
         for namespace in (0..NAMESPACES).map(namespace_of) {
             let account = json!({"name": "default", "namespace": namespace});
@@ -70,8 +72,8 @@ impl<'a> Crowd<'a> {
                 json!({"apiVersion": "v1", "kind": "ServiceAccount", "metadata": account}),
             ]);
         }
-        crowd.kubectl("create", objects);
-        crowd.register(&[(0, &lab.pod)]);
+        crowd.kubectl("create --validate=false", objects);
+        crowd.register(&[(0, &lab.pod)], usual_cgroup);
         crowd
     }
 
@@ -82,6 +84,28 @@ impl<'a> Crowd<'a> {
             node.command(&format!("{} {arguments} --node-name {}", binary(), node.name));
         command.env("KUBECONFIG", plane::kubeconfig("admin"));
         command
+    }
+
+    /// Starts a trace on the node, and waits until it knows the cluster.
+    pub fn trace(&self) -> Trace {
+        let timeout = self.lab.timeout().as_millis();
+        let mut command = self.whydns(&format!("trace --query-timeout {timeout}ms -o json"));
+        let trace = Trace::of(command.env("WHYDNS_LOG", "debug"));
+        trace.process.expect(json!("~contact with the API server: Live"));
+        trace
+    }
+
+    /// Makes these pods the endpoints of the DNS Service.
+    pub fn set_backends(&self, pods: &[&Pod]) {
+        self.kubectl("replace --validate=false", vec![slice(pods)]);
+    }
+
+    /// Makes a pod of a host that was made otherwise, and returns its name. `cgroup` gives the path
+    /// of its cgroup from its UID.
+    pub fn adopt(&self, host: &Host, cgroup: fn(&str) -> String) -> Value {
+        let number = self.next_number.fetch_add(1, Ordering::Relaxed);
+        self.register(&[(number, host)], cgroup);
+        self.object(number)["metadata"]["name"].take()
     }
 
     /// Starts the agent as the chart does, and waits until it knows the cluster.
@@ -116,7 +140,10 @@ impl<'a> Crowd<'a> {
             Member { host, interface: format!("eni-{number}"), number }
         };
         let members: Vec<_> = (first..first + count).map(member).collect();
-        self.register(&members.iter().map(|it| (it.number, &it.host)).collect::<Vec<_>>());
+        self.register(
+            &members.iter().map(|it| (it.number, &it.host)).collect::<Vec<_>>(),
+            usual_cgroup,
+        );
         members
     }
 
@@ -155,14 +182,20 @@ impl<'a> Crowd<'a> {
         })
     }
 
-    /// Creates the pods' objects. It also mounts a file over each pod's `/proc/PID/cgroup` on the
-    /// node, so that the pod's UID appears where a kubelet's cgroup would show it.
-    fn register(&self, pods: &[(u32, &Host)]) {
+    /// Creates the pods' objects. In the VM it puts each pod into a cgroup as a kubelet would. Elsewhere
+    /// it mounts a file that says so over the pod's `/proc/PID/cgroup` on the node.
+    fn register(&self, pods: &[(u32, &Host)], cgroup: fn(&str) -> String) {
         let objects = pods.iter().map(|&(number, _)| self.object(number)).collect();
-        let uids = self.kubectl("create -o 'jsonpath={.metadata.uid} '", objects);
+        let uids = self.kubectl("create --validate=false -o 'jsonpath={.metadata.uid} '", objects);
         for (uid, (_, host)) in uids.split_whitespace().zip(pods) {
+            if let Some(top) = sandbox::cgroups() {
+                let folder = top.join(cgroup(uid));
+                std::fs::create_dir_all(&folder).unwrap();
+                std::fs::write(folder.join("cgroup.procs"), host.pid.to_string()).unwrap();
+                continue;
+            }
             let cgroup =
-                sandbox::file(&format!("{}.cgroup", host.name), format!("0::/kubepods/pod{uid}\n"));
+                sandbox::file(&format!("{}.cgroup", host.name), format!("0::/{}\n", cgroup(uid)));
             self.lab.node.run(&format!(
                 "mount --bind {} /proc/{}/cgroup",
                 cgroup.display(),
@@ -179,6 +212,25 @@ impl<'a> Crowd<'a> {
         kubectl.env("KUBECONFIG", plane::kubeconfig("admin")).env("HOME", sandbox::SCRATCH);
         kubectl.must_read()
     }
+}
+
+fn usual_cgroup(uid: &str) -> String {
+    format!("kubepods/pod{uid}")
+}
+
+fn dns_metadata() -> Value {
+    let labels = json!({"k8s-app": "kube-dns", "kubernetes.io/service-name": "kube-dns"});
+    json!({"name": "kube-dns", "namespace": "kube-system", "labels": labels})
+}
+
+fn dns_ports() -> Value {
+    json!([{"name": "udp", "port": 53, "protocol": "UDP"}, {"name": "tcp", "port": 53, "protocol": "TCP"}])
+}
+
+fn slice(backends: &[&Pod]) -> Value {
+    let endpoints: Vec<_> = backends.iter().map(|pod| json!({"addresses": [pod.ip]})).collect();
+    json!({"apiVersion": "discovery.k8s.io/v1", "kind": "EndpointSlice", "metadata": dns_metadata(),
+        "addressType": "IPv4", "endpoints": endpoints, "ports": dns_ports()})
 }
 
 fn namespace_of(number: u32) -> String {

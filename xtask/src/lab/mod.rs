@@ -137,6 +137,22 @@ pub fn slowness() -> u32 {
     if std::env::var_os("LAB_IN_VM").is_some() { 5 } else { 1 }
 }
 
+/// Says whether the kernel gives reasons for its drops. The oldest in the VM does not.
+pub fn kernel_has_drop_reasons() -> bool {
+    !std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap().starts_with("5.10.")
+}
+
+/// Returns a pattern for the `drop_reason` of a drop for which the kernel has this name.
+pub fn drop_reason(name: &str) -> serde_json::Value {
+    kernel_has_drop_reasons().then_some(name).into()
+}
+
+/// Returns a pattern for the blind spots that the VM's kernel has whatever whydns does.
+pub fn blind_spots_in_the_vm() -> serde_json::Value {
+    let spot = serde_json::json!({"code": "no_drop_reasons"});
+    Vec::from_iter((!kernel_has_drop_reasons()).then_some(spot)).into()
+}
+
 /// Returns how long anything is waited for before the scenario fails.
 pub fn patience() -> Duration {
     Duration::from_secs(40) * slowness()

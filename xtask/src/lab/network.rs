@@ -231,10 +231,10 @@ impl Node {
     }
 
     /// Makes a pod with a veth and no address yet.
-    fn bare_pod(&self) -> Pod {
+    fn bare_pod(&self, interface: Option<&str>) -> Pod {
         let number = self.next_pod.fetch_add(1, Ordering::Relaxed);
         let host = Host::new(&format!("pod-{}-{number}", self.number));
-        let interface = format!("eni{}{number:02x}", self.number);
+        let interface = interface.map_or(format!("eni{}{number:02x}", self.number), Into::into);
         host.set_resolv_conf(&clients::resolv_conf(&[self.families[0].service()], ""));
         self.ip(&format!(
             "link add {interface} address {GATEWAY_MAC} up type veth peer name eth0 netns {}",
@@ -253,7 +253,15 @@ impl Node {
 
     /// Makes a pod with a route of its own, as the AWS VPC CNI does.
     pub fn pod(&self) -> Pod {
-        let pod = self.bare_pod();
+        self.routed(self.bare_pod(None))
+    }
+
+    /// The same, with this name for the node's end of its veth.
+    pub fn pod_on(&self, interface: &str) -> Pod {
+        self.routed(self.bare_pod(Some(interface)))
+    }
+
+    fn routed(&self, pod: Pod) -> Pod {
         for family in self.families {
             let ip = family.ip(self.number, pod.number);
             let gateway = family.ip(self.number, 1);
@@ -268,7 +276,7 @@ impl Node {
 
     /// Makes a pod on the node's bridge, as flannel does.
     pub fn bridged_pod(&self) -> Pod {
-        let pod = self.bare_pod();
+        let pod = self.bare_pod(None);
         let family = self.families[0];
         if !self.succeeds("ip link show cni0") {
             // With no ageing the bridge floods every frame, which is the hardest case for whydns.

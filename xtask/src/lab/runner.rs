@@ -3,6 +3,7 @@
 use std::{
     env,
     io::Read,
+    panic::catch_unwind,
     path::{Path, PathBuf},
     process::{Command, Stdio},
     thread,
@@ -10,6 +11,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail, ensure};
+use aya::programs::{SchedClassifier, TcAttachType};
 use wildmatch::WildMatch;
 
 use super::{
@@ -21,7 +23,7 @@ use crate::{
     process::{Run, as_root, variable},
     root,
     setup::{Profile, ebpf, released, tools},
-    vm, workers,
+    workers,
 };
 
 /// The number of scenarios that run at once on each core. It is above one because scenarios mostly
@@ -92,6 +94,7 @@ pub fn xtask_as_root(whydns: &Path) -> Result<Command> {
 pub fn start(whydns: &Path, selection: &TestChoice) -> Result<()> {
     tools::for_scenarios()?;
     tools::kubernetes()?;
+    tools::other_resolvers()?;
     if selection.includes(
         "pages::the_page_works_in_a_browser_in_light_and_dark_and_in_print/v4",
         false,
@@ -110,17 +113,23 @@ pub fn start(whydns: &Path, selection: &TestChoice) -> Result<()> {
 /// Runs the selected scenarios. It needs root.
 pub fn run(selection: &TestChoice) -> Result<()> {
     let in_vm = slowness() > 1;
-    let vm_has_tcx = env::var("LAB_IN_VM").is_ok_and(|kernel| kernel != vm::OLD_KERNEL);
+    let vm_has_tcx = SchedClassifier::query_tcx("lo", TcAttachType::Ingress).is_ok();
     let wanted = |test: &LabTest| {
         let by_default = match test.needs {
             Needs::Vm => in_vm,
             Needs::Nothing | Needs::Tools | Needs::Quiet => !in_vm,
             Needs::BothKernels => true,
             Needs::Tcx => !in_vm || vm_has_tcx,
-            Needs::Beside | Needs::Long | Needs::Soak | Needs::Bench | Needs::VmBench => false,
+            Needs::Beside
+            | Needs::Long
+            | Needs::Soak
+            | Needs::VmLong
+            | Needs::Bench
+            | Needs::VmBench => false,
         };
         let in_full = match test.needs {
             Needs::Vm => in_vm,
+            Needs::VmLong => in_vm && cfg!(target_arch = "x86_64"),
             Needs::Beside | Needs::Long | Needs::Tools | Needs::Quiet => !in_vm,
             Needs::Nothing | Needs::BothKernels => true,
             Needs::Tcx => !in_vm || vm_has_tcx,
@@ -219,10 +228,10 @@ pub fn run_one(name: &str) -> Result<()> {
         bail!("no scenario is called {name}")
     };
     sandbox::enter()?;
-    let long = matches!(test.needs, Needs::Long | Needs::Soak | Needs::Bench);
+    let long = matches!(test.needs, Needs::Long | Needs::VmLong | Needs::Soak | Needs::Bench);
     limit_time(if long { LONG_TIME_LIMIT } else { TIME_LIMIT * slowness() });
-    (test.run)(&Lab::new(test.families));
-    Ok(())
+    let outcome = catch_unwind(|| (test.run)(&Lab::new(test.families)));
+    outcome.inspect_err(|_| sandbox::show_logs()).ok().context("it failed")
 }
 
 /// Ends this sandbox if it is still here after `limit`.

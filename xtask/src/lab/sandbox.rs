@@ -3,7 +3,11 @@
 //! That part is the first process of a PID namespace, so when it ends, for whatever reason, the
 //! kernel ends all that it started and frees every namespace and mount.
 
-use std::{env, fs, path::PathBuf, process::Command};
+use std::{
+    env, fs,
+    path::{Path, PathBuf},
+    process::Command,
+};
 
 use anyhow::{Result, ensure};
 use nix::mount::{MsFlags, mount};
@@ -12,6 +16,7 @@ use crate::process::{Run, command, remove_variables};
 
 /// The sandbox's own folder, in memory.
 pub const SCRATCH: &str = "/run/lab";
+const FIRMWARE: &str = "/sys/class/dmi";
 
 /// Makes a command that runs xtask in a new sandbox. It needs root.
 pub fn xtask() -> Result<Command> {
@@ -43,7 +48,16 @@ pub fn enter() -> Result<()> {
     }
     let own = file("sandbox.resolv.conf", "nameserver 127.0.0.1\n");
     mount(Some(&own), "/etc/resolv.conf", None::<&str>, MsFlags::MS_BIND, None::<&str>)?;
+    // This machine may be in a cloud, whose name would change whydns's advice.
+    if Path::new(FIRMWARE).exists() {
+        mount(Some("tmpfs"), FIRMWARE, Some("tmpfs"), MsFlags::empty(), None::<&str>)?;
+    }
     Ok(())
+}
+
+/// Returns the top of the cgroup v2 hierarchy, which scenarios may change only in the VM.
+pub fn cgroups() -> Option<&'static Path> {
+    env::var_os("LAB_IN_VM").map(|_| Path::new("/sys/fs/cgroup"))
 }
 
 /// Lists the sandbox's processes whose `file` in `/proc` starts with `start`. Each word of
@@ -62,4 +76,20 @@ pub fn file(name: &str, content: impl AsRef<[u8]>) -> PathBuf {
     fs::write(&path, content)
         .unwrap_or_else(|error| panic!("cannot write {}: {error}", path.display()));
     path
+}
+
+/// Prints the last errors in each daemon's log, because the logs vanish with the sandbox.
+pub fn show_logs() {
+    for log in fs::read_dir(SCRATCH).into_iter().flatten().flatten().map(|entry| entry.path()) {
+        if log.extension().is_some_and(|extension| extension == "log") {
+            let text = fs::read_to_string(&log).unwrap_or_default();
+            let errors: Vec<_> = text
+                .lines()
+                .filter(|line| line.starts_with('E') || line.contains("rror"))
+                .collect();
+            for line in &errors[errors.len().saturating_sub(4)..] {
+                eprintln!("{}: {line}", log.display());
+            }
+        }
+    }
 }

@@ -1,6 +1,11 @@
 //! The platforms that a release is for, and the static binaries for those that run Linux.
 
-use std::{env::consts, fs, path::Path};
+use std::{
+    env::consts,
+    fs,
+    path::{Path, PathBuf},
+    process::Command,
+};
 
 use anyhow::Result;
 
@@ -35,6 +40,32 @@ impl Platform {
         Self::linux().find(|it| it.machine == consts::ARCH).expect("whydns needs x86-64 or arm64")
     }
 
+    pub fn arm64() -> Self {
+        PLATFORMS[1]
+    }
+
+    /// Makes a cargo command that builds for this platform, and returns it with the folder of its results.
+    fn cross_cargo(self, arguments: &str) -> Result<(Command, PathBuf)> {
+        let triple = format!("{}-unknown-linux-gnu", self.machine);
+        let compiler = format!("{}-linux-gnu-gcc", self.machine);
+        let package = format!("g++-{}-linux-gnu", self.machine.replace('_', "-"));
+        tools::apt(&[(&compiler, &package)])?;
+        let mut build = ebpf::cargo_with_library(&format!(
+            "{arguments} --target {triple} -Z build-std --config 'target.{triple}.linker=\"{compiler}\"'"
+        ))?;
+        // In the usual folder, build scripts would run again now, and once more for the next build.
+        let own_folder = target().join("cross");
+        build.arg("--target-dir").arg(&own_folder);
+        Ok((build, own_folder.join(triple)))
+    }
+
+    /// Builds xtask for this platform, and returns its path.
+    pub fn build_xtask(self) -> Result<PathBuf> {
+        let (mut build, folder) = self.cross_cargo("build --release --locked --package xtask --config profile.release.package.xtask.opt-level=1")?;
+        build.run()?;
+        Ok(folder.join("release/xtask"))
+    }
+
     /// The name of its binary in a release, which is also the name that `--ephemeral` looks for.
     pub fn binary(self) -> String {
         format!("whydns-{}-{}", self.os, self.architecture)
@@ -47,17 +78,8 @@ impl Platform {
         let (mut build, built) = if self == Self::native() {
             (cargo(arguments), target().join("release/whydns"))
         } else {
-            let triple = format!("{}-unknown-linux-gnu", self.machine);
-            let compiler = format!("{}-linux-gnu-gcc", self.machine);
-            let package = format!("g++-{}-linux-gnu", self.machine.replace('_', "-"));
-            tools::apt(&[(&compiler, &package)])?;
-            let mut build = ebpf::cargo_with_library(&format!(
-                "{arguments} --target {triple} -Z build-std --config 'target.{triple}.linker=\"{compiler}\"'"
-            ))?;
-            // In the usual folder, build scripts would run again now, and once more for the next build.
-            let own_folder = target().join("cross");
-            build.arg("--target-dir").arg(&own_folder);
-            (build, own_folder.join(triple).join("release/whydns"))
+            let (build, folder) = self.cross_cargo(arguments)?;
+            (build, folder.join("release/whydns"))
         };
         build.args(["--", "-C", "target-feature=+crt-static", "-C", "strip=symbols"]).run()?;
         fs::create_dir_all(folder)?;

@@ -1,5 +1,6 @@
 //! Installs the tools that the tasks need, and builds whydns.
 
+pub mod debian;
 pub mod ebpf;
 pub mod released;
 pub mod tools;

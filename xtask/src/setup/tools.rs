@@ -40,8 +40,19 @@ const SCENARIOS: Packages = &[
     ("musl-gcc", "musl-tools"),
 ];
 
+pub const COREDNS: &str = "coredns=1.8.4";
+
 /// The folders of the cache that hold programs.
-const ON_PATH: [&str; 6] = ["coredns", "prometheus", "helm", "kubernetes", "aws", "local"];
+const ON_PATH: [&str; 8] = [
+    "unbound",
+    "openvswitch-switch",
+    "coredns",
+    "prometheus",
+    "helm",
+    "kubernetes",
+    "aws",
+    "local",
+];
 
 /// Returns the folder into which tools are installed.
 pub fn cache() -> PathBuf {
@@ -59,7 +70,7 @@ pub fn path() -> OsString {
 
 pub fn for_demo() -> Result<()> {
     apt(LAB)?;
-    conda("coredns", &["coredns=1.8.4"]).map(drop)
+    conda("coredns", &[COREDNS]).map(drop)
 }
 
 pub fn for_scenarios() -> Result<()> {
@@ -78,6 +89,34 @@ fn prometheus() -> Result<()> {
         Ok(std::os::unix::fs::symlink("usr/bin", prefix.join("bin"))?)
     })
     .map(drop)
+}
+
+/// Unpacks a package that would start a service on this machine, and puts its `programs` on the path.
+/// The packages that it `needs` are installed.
+fn unpack_service(package: &str, needs: &[&str], programs: &[&str]) -> Result<PathBuf> {
+    install_once(package, package, "from its package", |prefix| {
+        apt_install(needs)?;
+        unpack(package, prefix)?;
+        fs::create_dir(prefix.join("bin"))?;
+        for program in programs.iter().map(|path| prefix.join(path)) {
+            let name = program.file_name().context("a program has no name")?;
+            std::os::unix::fs::symlink(&program, prefix.join("bin").join(name))?;
+        }
+        Ok(())
+    })
+}
+
+pub fn other_resolvers() -> Result<()> {
+    apt(&[("dnsmasq", "dnsmasq-base")])?;
+    let needs = ["libevent-2.1-7", "libnghttp2-14", "libprotobuf-c1", "libpython3.11"];
+    unpack_service("unbound", &needs, &["usr/sbin/unbound"]).map(drop)
+}
+
+/// Installs Open vSwitch, and returns the path of its database's schema.
+pub fn open_vswitch() -> Result<PathBuf> {
+    let programs = ["usr/bin/ovs-vsctl", "usr/lib/openvswitch-switch/ovs-vswitchd"];
+    let prefix = unpack_service("openvswitch-switch", &["openvswitch-common"], &programs)?;
+    Ok(prefix.join("usr/share/openvswitch/vswitch.ovsschema"))
 }
 
 /// Returns a folder with the files of a Debian package, which is not installed.
@@ -161,7 +200,7 @@ fn aws() -> Result<()> {
 
 /// Returns the cache's folder `name`. Unless the folder already holds the packages `wanted`, it is
 /// removed and `install` fills it afresh. `how` is for the progress message.
-pub(super) fn install_once(
+pub fn install_once(
     name: &str,
     wanted: &str,
     how: &str,
@@ -218,6 +257,12 @@ pub fn apt_update() {
 
 /// Installs conda-forge packages into the cache's folder `name`, and returns that folder.
 pub fn conda(name: &str, packages: &[&str]) -> Result<PathBuf> {
+    let platform = if cfg!(target_arch = "aarch64") { "linux-aarch64" } else { "linux-64" };
+    conda_for(platform, name, packages)
+}
+
+/// The same for this platform, as conda names it.
+pub fn conda_for(platform: &str, name: &str, packages: &[&str]) -> Result<PathBuf> {
     install_once(name, &packages.join(" "), "from conda-forge", |prefix| {
         let mut create = std::process::Command::new(conda_client()?);
         create.args([
@@ -226,6 +271,8 @@ pub fn conda(name: &str, packages: &[&str]) -> Result<PathBuf> {
             "--override-channels",
             "--channel",
             "conda-forge",
+            "--platform",
+            platform,
             "--prefix",
         ]);
         create.arg(prefix).args(packages).read().map(drop)
@@ -264,21 +311,25 @@ fn local_program(program: &str) -> Result<PathBuf> {
     Ok(folder.join(program))
 }
 
-/// Builds `musl-resolve NAME`, which looks a name up as Alpine's programs do.
 fn musl_client() -> Result<()> {
+    let program = local_program("musl-resolve")?;
+    if program.exists() { Ok(()) } else { build_musl_client(command("musl-gcc"), &program, &[]) }
+}
+
+/// Builds `musl-resolve NAME`, which looks a name up as Alpine's programs do. `libraries` are what
+/// `compiler` does not link by itself.
+pub fn build_musl_client(
+    mut compiler: std::process::Command,
+    program: &Path,
+    libraries: &[OsString],
+) -> Result<()> {
     const SOURCE: &str = "#include <netdb.h>\n\
         int main(int count, char **words) {\n\
             struct addrinfo *found;\n\
             return count != 2 || getaddrinfo(words[1], 0, 0, &found) != 0;\n\
         }\n";
-    let program = local_program("musl-resolve")?;
-    if !program.exists() {
-        let source = tempfile::Builder::new().suffix(".c").tempfile()?;
-        fs::write(&source, SOURCE)?;
-        command("musl-gcc -static -Wall -Wextra -Werror -o")
-            .arg(program)
-            .arg(source.path())
-            .run()?;
-    }
-    Ok(())
+    let source = tempfile::Builder::new().suffix(".c").tempfile()?;
+    fs::write(&source, SOURCE)?;
+    compiler.args(["-static", "-Wall", "-Wextra", "-Werror", "-o"]).arg(program);
+    compiler.arg(source.path()).args(libraries).run()
 }

@@ -37,7 +37,9 @@ pub fn init(selection: &TestChoice) -> Result<()> {
         std::process::id() == 1 && env::var_os("LAB_IN_VM").is_some(),
         "this step runs only inside the VM"
     );
-    for (kind, place) in [("proc", "/proc"), ("sysfs", "/sys"), ("devtmpfs", "/dev")] {
+    for (kind, place) in
+        [("proc", "/proc"), ("sysfs", "/sys"), ("devtmpfs", "/dev"), ("cgroup2", "/sys/fs/cgroup")]
+    {
         mount(Some(kind), place, Some(kind), MsFlags::empty(), None::<&str>)?;
     }
     command("/sbin/modprobe -a br_netfilter nf_conntrack").run()?;

@@ -1,7 +1,9 @@
 //! Boots one of Debian's kernels under QEMU and runs scenarios in it. This covers kprobes, clsact,
 //! IPVS and machine-wide settings. The VM has no network device and no disk.
 
+mod arm64;
 pub mod guest;
+mod initramfs;
 mod kernel;
 
 use std::{
@@ -18,16 +20,14 @@ use crate::{
     setup::tools,
 };
 
-/// The kernel series that the VM can boot. The old one has no tcx.
-pub const OLD_KERNEL: &str = "6.1";
-pub const NEW_KERNEL: &str = "6.12";
-pub const KERNELS: [&str; 2] = [OLD_KERNEL, NEW_KERNEL];
+pub use kernel::GuestKernel;
+
 /// The VM's time limit, in seconds. Each scenario has a limit of its own, so this one is for a
 /// kernel that hangs.
 const TIME_LIMIT: u32 = 3600;
 
-/// Installs all that a VM with the kernel of `series` needs.
-pub fn prepare(series: &str) -> Result<()> {
+/// Installs all that a VM with this kernel needs.
+pub fn prepare(guest: GuestKernel) -> Result<()> {
     ensure!(
         cfg!(target_arch = "x86_64"),
         "the VM runs this machine's programs, so it needs an x86-64 machine"
@@ -40,27 +40,28 @@ pub fn prepare(series: &str) -> Result<()> {
         ("cpio", "cpio"),
         ("ipvsadm", "ipvsadm"),
     ])?;
-    kernel::fetch(series).map(drop)
+    if guest == GuestKernel::Arm64 {
+        tools::apt(&[("qemu-system-aarch64", "qemu-system-arm")])?;
+    }
+    guest.fetch().map(drop)
 }
 
-/// Boots the kernel of `series`, and runs the selected scenarios in it against `whydns`.
-pub fn run(whydns: &Path, series: &str, selection: &TestChoice) -> Result<()> {
-    prepare(series)?;
-    let (kernel, release) = kernel::fetch(series)?;
+/// Boots a kernel, and runs the selected scenarios in it against `whydns`.
+pub fn run(whydns: &Path, guest: GuestKernel, selection: &TestChoice) -> Result<()> {
+    prepare(guest)?;
+    let (kernel, release) = guest.fetch()?;
     let folder = tempfile::tempdir_in(crate::target())?;
-    let initramfs = kernel::initramfs(folder.path(), whydns, &kernel, &release)?;
+    let initramfs = initramfs::pack(folder.path(), whydns, guest, selection)?;
 
-    // On two emulated CPUs 6.12 sometimes panics at boot: one runs code that the other is patching.
-    let cpus = if series == OLD_KERNEL { 2 } else { 1 };
+    let (machine, console) = guest.machine();
     eprintln!("Booting Linux {release}");
     let mut qemu = command(&format!(
-        "timeout --foreground {TIME_LIMIT} qemu-system-x86_64 -accel tcg -smp {cpus} -m 3G -nic none -nographic -no-reboot"
+        "timeout --foreground {TIME_LIMIT} {machine} -accel tcg -m 4G -nic none -nographic -no-reboot"
     ));
-    let environment =
-        format!("PATH=/bin LAB_IN_VM={series} LAB_WHYDNS=/bin/whydns LAB_CNI=/bin/lab-cni");
+    let environment = "PATH=/bin:/sbin:/usr/bin:/usr/sbin LAB_IN_VM=1 LAB_WHYDNS=/bin/whydns LAB_CNI=/bin/lab-cni";
     let arguments = selection.arguments().join(" ");
     let line = format!(
-        "console=ttyS0 loglevel=1 panic=-1 mitigations=off rdinit=/bin/xtask {environment} -- vm-init {arguments}"
+        "console={console} loglevel=1 panic=-1 mitigations=off rdinit=/bin/xtask {environment} -- vm-init {arguments}"
     );
     qemu.arg("-kernel")
         .arg(kernel.join(format!("boot/vmlinuz-{release}")))

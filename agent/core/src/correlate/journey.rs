@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     relays::Provenance,
-    sighting::{DropCause, KernelDrop, Point, ProcessName, Sighting},
+    sighting::{DropCause, KernelDrop, Point, ProcessName, Sighting, Unsent},
 };
 use crate::{
     facts::{
@@ -59,6 +59,8 @@ impl Origin {
                 Self::Pod(pod)
             }
             _ if facts.is_local(route.from.ip) => Self::Node,
+            // A transparent proxy asks from its client's address.
+            Point::Out(_) | Point::ToPod(_) if facts.node.environment.may_proxy_dns() => Self::Node,
             // A tunnel's packet is checked before the query in it reaches any hook, and nothing on
             // the way from a pod spoils a checksum.
             Point::Dropped(KernelDrop { pod: None, cause: DropCause::Checksum, .. }) => {
@@ -206,7 +208,7 @@ pub(super) struct Attempt {
 
 /// One query with its retransmissions, and all that is known of its way and its reply.
 ///
-/// A TCP handshake has a journey too, and so has a send that failed for want of a route.
+/// A TCP handshake has a journey too, and so has a send that failed.
 #[derive(Clone, Debug)]
 pub struct Journey {
     pub origin: Origin,
@@ -233,6 +235,8 @@ pub struct Journey {
     /// The drop that ended the query or its reply. A later sighting can show it to have been
     /// harmless, and clear it.
     pub dropped: Option<JourneyDrop>,
+    /// Whether a kernel without drop reasons freed the query's packet after its last hook.
+    pub was_freed_on_the_node: bool,
     pub refusal: Option<Refusal>,
     /// Whether the first fragment of a reply came in.
     pub partial_reply: bool,
@@ -243,8 +247,8 @@ pub struct Journey {
     pub(super) fanned_out: bool,
     /// Whether its sender may be a resolver that asks on a client's behalf.
     pub(super) may_be_relayed: bool,
-    /// Whether the send itself failed for want of a route.
-    pub unroutable: bool,
+    /// Why the send itself failed, if it did.
+    pub unsent: Option<Unsent>,
     /// Whether bytes of its TCP connection went by unread.
     pub stream_gap: bool,
     /// Whether a finding has counted it already.
@@ -309,12 +313,13 @@ impl Journey {
             exit: None,
             reply: None,
             dropped: None,
+            was_freed_on_the_node: false,
             refusal: None,
             partial_reply: false,
             paired: false,
             fanned_out: false,
             may_be_relayed: false,
-            unroutable: false,
+            unsent: None,
             stream_gap: false,
             counted: false,
             was_overdue: false,
@@ -346,6 +351,16 @@ impl Journey {
         let arrived =
             facts.is_local(self.asked.to.ip) && (self.reply.is_some() || self.dropped.is_none());
         self.forwarded.map(|route| route.to).or(arrived.then_some(self.asked.to))
+    }
+
+    /// Whether a proxy on the node must have taken the query, if anything did: it is addressed
+    /// elsewhere, and was seen neither going on nor being dropped.
+    pub fn went_to_a_proxy(&self, facts: &Facts) -> bool {
+        facts.node.environment.may_proxy_dns()
+            && matches!(self.first_point, Point::FromPod(_))
+            && self.forwarded.is_none()
+            && self.dropped.is_none()
+            && !facts.is_local(self.asked.to.ip)
     }
 
     /// How long the client waited for its reply, if one came.
@@ -426,6 +441,16 @@ impl Journey {
             DropCause::Bystander => {
                 self.deliveries = self.deliveries.saturating_sub(1);
                 self.exit.take_if(|exit| self.deliveries == 0 && matches!(exit, Exit::Pod(_)));
+            }
+            // A kernel without reasons can free a packet in this way after sending it, or in place of
+            // that. Only the lack of a reply will tell.
+            DropCause::Unexplained
+                if self.attempt.left
+                    && self.attempt.skb == seen.skb
+                    && by.name.is_none()
+                    && by.pod.is_none() =>
+            {
+                self.was_freed_on_the_node = true;
             }
             // A drop without a reason counts only if it is of the very buffer that was sent, and
             // that packet has neither gone on nor is addressed to the node itself.

@@ -39,7 +39,7 @@ use crate::{
 pub use arena::Handle;
 pub use journey::{Direction, Exit, Journey, Origin, Refusal, Reply, Stage};
 pub use relays::{Provenance, UpstreamLeg};
-pub use sighting::{DropCause, KernelDrop, Point, ProcessName, Sighting, SocketUse};
+pub use sighting::{DropCause, KernelDrop, Point, ProcessName, Sighting, SocketUse, Unsent};
 pub use table::{Ending, LINGER};
 
 /// How much of each query's traffic the correlator keeps for readers. Each level includes those
@@ -138,11 +138,11 @@ impl Correlator {
         }
     }
 
-    /// Notes which process uses a socket. A call that found no route sent no packet, so its journey
+    /// Notes which process uses a socket. A call that failed sent no packet, so its journey
     /// is opened and concluded here.
     pub fn socket_used(&mut self, used: &SocketUse, facts: &Facts) {
         self.processes.insert((used.pod, used.transport, used.local_port), used.time, used.process);
-        if used.unroutable {
+        if used.unsent.is_some() {
             let ip: IpAddr = if used.to.ip.is_ipv4() {
                 Ipv4Addr::UNSPECIFIED.into()
             } else {
@@ -152,7 +152,7 @@ impl Correlator {
             let origin = used.pod.map_or(Origin::Node, Origin::Pod);
             let journey = Journey::new(used.time, Point::Loopback, origin, used.transport, route);
             if let Some(handle) = self.open(journey, facts) {
-                self.table.update(handle, used.time, facts, |journey| journey.unroutable = true);
+                self.table.update(handle, used.time, facts, |journey| journey.unsent = used.unsent);
             }
         }
     }

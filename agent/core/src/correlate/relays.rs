@@ -105,7 +105,9 @@ impl Relays {
         let resolver = match (point, journey.exit) {
             (Point::FromPod(pod), _) => Origin::Pod(pod),
             (_, Some(Exit::Pod(_) | Exit::Uplink(_))) | (Point::File, _) => return,
-            _ if facts.is_local(journey.asked.to.ip) => Origin::Node,
+            _ if facts.is_local(journey.asked.to.ip) || journey.went_to_a_proxy(facts) => {
+                Origin::Node
+            }
             _ => return,
         };
         let provenance = self.provenance(resolver, journey, facts);

@@ -104,6 +104,13 @@ pub struct SocketUse {
     pub transport: Transport,
     pub local_port: u16,
     pub to: Endpoint,
-    /// The call failed for want of a route, so no packet exists.
-    pub unroutable: bool,
+    pub unsent: Option<Unsent>,
+}
+
+/// Why a call on a socket failed, so that no packet exists.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub enum Unsent {
+    NoRoute,
+    /// It failed as a socket load balancer makes it fail, with `EHOSTUNREACH` or `EPERM`.
+    Refused,
 }

@@ -279,7 +279,7 @@ impl JourneyTable {
 
         let hidden = |pod| facts.pods.get(&pod).is_some_and(|pod| journey.sent < pod.hidden_until);
         let (hold, queue) = match &journey.reply {
-            _ if journey.dropped.is_some() || journey.unroutable => {
+            _ if journey.dropped.is_some() || journey.unsent.is_some() => {
                 (FAILURE_HOLD, &mut self.failure_holds)
             }
             Some(reply) if reply.stage > Stage::OnNode => (REPLY_HOLD, &mut self.reply_holds),

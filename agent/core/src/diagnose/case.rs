@@ -100,6 +100,8 @@ pub struct Example {
     pub provenance: Option<Provenance>,
     pub offered_size: Option<u16>,
     pub partial_reply: bool,
+    /// Whether a cache or a proxy on the node took it from a pod.
+    pub is_relayed: bool,
 }
 
 impl Example {
@@ -123,6 +125,9 @@ impl Example {
             provenance: journey.provenance(facts).cloned(),
             offered_size: journey.offered_size,
             partial_reply: journey.partial_reply,
+            is_relayed: judged.leg == Leg::Client
+                && (facts.is_local_resolver(judged.destination().ip)
+                    || journey.went_to_a_proxy(facts)),
         }
     }
 
@@ -148,6 +153,7 @@ impl Example {
             provenance: None,
             offered_size: None,
             partial_reply: false,
+            is_relayed: false,
         }
     }
 

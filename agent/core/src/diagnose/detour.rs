@@ -96,7 +96,9 @@ impl Detour {
         let uplink = facts.uplinks.iter().find(|(_, it)| device.as_deref() == Some(&it.name));
         let found_no_socket = matches!(query.outcome, Outcome::ResolverUnavailable(_));
         match kind {
-            RouteKind::Local if found_no_socket && uplink.is_none() => {
+            RouteKind::Local
+                if found_no_socket && uplink.is_none() && facts.node.own_dns != Some(to) =>
+            {
                 Some(Self::OwnAddress { ip: to, device: device? })
             }
             RouteKind::Local | RouteKind::SameBridge => None,

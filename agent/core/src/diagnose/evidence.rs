@@ -9,7 +9,7 @@ use strum::{Display, IntoStaticStr};
 use super::{contrast::Split, detour::Detour, links::Ties, published::FindingRecord, verdict::Leg};
 use crate::{
     correlate::Direction,
-    facts::{BackendRef, ClientRef},
+    facts::{BackendRef, ClientRef, environment::Environment},
     phrases::{count, listed_among},
     wire::packet::Transport,
 };
@@ -207,6 +207,8 @@ pub struct Impact {
     /// What sent the latest of the queries out of the usual way.
     pub detour: Option<Detour>,
     pub ties: Ties,
+    /// The kind of cluster that the advice must suit.
+    pub environment: Environment,
 }
 
 /// The part of an [`Impact`] that came to a resolver on this node from elsewhere.

@@ -12,7 +12,9 @@ use strum::IntoStaticStr;
 use super::{
     case::{Asker, IDLE},
     causes::{
-        dropped_on_node::Dropper, error_answer::ErrorCode, resolver_unavailable::Unavailability,
+        dropped_on_node::Dropper,
+        error_answer::{ErrorCode, is_denied_by_policy},
+        resolver_unavailable::Unavailability,
     },
     domains::{DomainOutage, Domains, MANY_DOMAINS, is_outside},
     evidence::Words,
@@ -37,10 +39,12 @@ pub enum Excuse {
     DeadDomain,
     /// The DNS pod was being removed.
     Departing,
+    /// A policy denies the client these names, and allows it others.
+    Policy,
 }
 
 impl Excuse {
-    pub const ALL: [Self; 3] = [Self::Stray, Self::DeadDomain, Self::Departing];
+    pub const ALL: [Self; 4] = [Self::Stray, Self::DeadDomain, Self::Departing, Self::Policy];
 
     /// Rewrites a finding's words, whose guess and advice were meant for a fault.
     pub fn reword(self, words: Words) -> Words {
@@ -65,6 +69,13 @@ impl Excuse {
                  Corefile gives the nodes more time to stop using a pod"
                     .into(),
             ),
+            Self::Policy => (
+                "These clients are allowed other names",
+                format!(
+                    "Nothing, if these names are meant to be denied. Otherwise: {}",
+                    words.next_step
+                ),
+            ),
         };
         Words { seen: words.seen, guess: Some(guess), next_step }
     }
@@ -80,6 +91,9 @@ impl Excuse {
             Some(Self::Stray)
         } else if is_departing(judged, facts) {
             Some(Self::Departing)
+        } else if is_denied_by_policy(judged, facts) {
+            let client = traffic.client(Asker::of(judged.journey));
+            (client.answered > Time(0)).then_some(Self::Policy)
         } else {
             let is_dead = may_be_the_domain(judged)
                 && (is_in_dead_domain(judged, domains, traffic)

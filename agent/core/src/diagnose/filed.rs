@@ -209,7 +209,10 @@ fn impact<R: Rule>(brief: &Brief<'_, R>) -> (Impact, Vec<Asker>) {
             resolvers: on_leg(Leg::Upstream).take(MAX_AFFECTED).map(|hit| hit.client.ip).collect(),
             feeds_cluster_dns: on_leg(Leg::Upstream)
                 .any(|hit| facts.cluster.known_backend(hit.client.ip).is_some()),
+            is_relayed: example.is_relayed,
+            is_of_the_node: on_leg(Leg::Node).next().is_some() && !facts.is_local(server.ip),
         },
+        environment: facts.node.environment,
     };
     (impact, hits.into_iter().map(|(asker, _)| asker).collect())
 }

@@ -146,7 +146,7 @@ pub(super) fn words_for(cause: &Cause, impact: &Impact, is_symptom: bool) -> Wor
     let mut words = cause.words(impact);
     if let Some(split) = &impact.split {
         let is_loss = matches!(cause.kind(), Kind::PathBlocked | Kind::LostInNetwork);
-        words = split.reword(words, is_loss, impact.node());
+        words = split.reword(words, is_loss, impact);
     }
     if let Some(detour) = &impact.detour {
         words = detour.reword(words, impact.node());

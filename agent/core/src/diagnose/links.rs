@@ -40,6 +40,10 @@ pub struct Ties {
     pub resolvers: Vec<IpAddr>,
     /// Whether one of those is a backend of cluster DNS.
     pub feeds_cluster_dns: bool,
+    /// Whether a cache or a proxy on the clients' own node took their queries.
+    pub is_relayed: bool,
+    /// Whether the node's own queries to other servers were among them, as those of such a relay are.
+    pub is_of_the_node: bool,
 }
 
 /// All that is needed to compare one finding with another.
@@ -78,11 +82,14 @@ impl Outline<'_> {
             || self.is(Kind::ResolverUnavailable, Unavailability::Silent)
     }
 
-    /// Whether it is how a resolver passes on its upstream's trouble.
+    /// Whether it is how a server passes on trouble that it has with another.
+    fn may_be_passed_on(&self) -> bool {
+        self.is_silence() || self.is_one_of(&[Kind::ErrorAnswer, Kind::SlowResolver])
+    }
+
+    /// Whether cluster DNS could have passed it on from its upstream.
     pub(super) fn may_come_from_upstream(&self) -> bool {
-        let is_passed_on =
-            self.is_silence() || self.is_one_of(&[Kind::ErrorAnswer, Kind::SlowResolver]);
-        is_passed_on && self.ties.is_outside && self.ties.resolvers.is_empty()
+        self.may_be_passed_on() && self.ties.is_outside && self.ties.resolvers.is_empty()
     }
 
     fn is_on_every_node_of(&self, other: &Self) -> bool {
@@ -143,6 +150,7 @@ pub fn causes_of(findings: &[Outline<'_>]) -> Vec<Option<usize>> {
 
 fn explains(cause: &Outline<'_>, symptom: &Outline<'_>) -> bool {
     is_upstream_of(cause, symptom)
+        || is_beyond_the_relay(cause, symptom)
         || is_trouble_at_the_backend(cause, symptom)
         || is_trouble_on_the_node(cause, symptom)
         || leaves_no_backend(cause, symptom)
@@ -169,6 +177,19 @@ fn is_upstream_of(cause: &Outline<'_>, symptom: &Outline<'_>) -> bool {
         && symptom.severity == Severity::Fault
         && cause.began_with(symptom);
     symptom.may_come_from_upstream() && (is_that_resolver || is_its_twin) && is_same_domain
+}
+
+/// A cache or a proxy on the node that gets no good answer fails the node's pods in turn.
+fn is_beyond_the_relay(cause: &Outline<'_>, symptom: &Outline<'_>) -> bool {
+    let is_on_its_way = cause.ties.is_of_the_node
+        && !cause.ties.is_relayed
+        && (cause.ties.is_cluster_dns || symptom.ties.is_outside)
+        && cause.is_on_every_node_of(symptom);
+    let is_same_domain = cause.ties.excuse.is_none() || cause.ties.excuse == symptom.ties.excuse;
+    symptom.ties.is_relayed
+        && symptom.may_be_passed_on()
+        && is_same_domain
+        && (is_on_its_way || cause.is(Kind::ResolverUnavailable, Unavailability::NoEndpoints))
 }
 
 /// What is seen to happen to queries at their backend explains the silence that its clients meet.

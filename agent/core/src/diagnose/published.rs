@@ -18,7 +18,7 @@ use super::{
 };
 use crate::{
     correlate::Direction,
-    facts::{BackendRef, ClientRef},
+    facts::{BackendRef, ClientRef, environment::Environment},
     phrases::title,
     versions::{ExtraFields, Word},
     wire::packet::Transport,
@@ -195,6 +195,8 @@ struct ReportedEvidence {
     ties: Option<Ties>,
     #[serde(default, deserialize_with = "if_understood")]
     detour: Option<Detour>,
+    #[serde(default, deserialize_with = "if_understood")]
+    environment: Option<Environment>,
 }
 
 impl From<&Finding> for ReportedFinding {
@@ -210,6 +212,7 @@ impl From<&Finding> for ReportedFinding {
             remote: finding.impact.remote,
             ties: Some(finding.impact.ties.clone()),
             detour: finding.impact.detour.clone(),
+            environment: Some(finding.impact.environment),
         };
         Self { record, evidence: Some(evidence) }
     }
@@ -270,6 +273,7 @@ impl ReportedFinding {
             split: record.contrast.clone(),
             detour: evidence.detour.clone(),
             ties: self.ties(),
+            environment: self.environment(),
         };
         Some(words_for(evidence.cause.as_ref()?, &impact, is_symptom))
     }
@@ -290,6 +294,11 @@ impl ReportedFinding {
         let stated = self.evidence.as_ref().and_then(|evidence| evidence.ties.clone());
         let is_cluster_dns = self.record.backend.as_ref().is_some_and(|it| it.pod.is_some());
         stated.unwrap_or(Ties { is_cluster_dns, ..Ties::default() })
+    }
+
+    /// What the finding's node had recognised of its cluster.
+    pub fn environment(&self) -> Environment {
+        self.evidence.as_ref().and_then(|evidence| evidence.environment).unwrap_or_default()
     }
 
     /// What the finding is about.

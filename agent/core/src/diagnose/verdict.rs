@@ -18,7 +18,7 @@ use super::causes::{
     wrong_nameserver::{self, Misdirection},
 };
 use crate::{
-    correlate::{Direction, Ending, Exit, Journey, Origin, Refusal, Reply, Stage},
+    correlate::{Direction, Ending, Exit, Journey, Origin, Refusal, Reply, Stage, Unsent},
     facts::{DnsService, Facts},
     time::Time,
     wire::packet::{Endpoint, Transport},
@@ -182,7 +182,7 @@ impl Judged<'_> {
 
     /// Whether it was the query or its reply that this node dropped, if that is the verdict.
     pub fn direction(&self) -> Option<Direction> {
-        // A send that found no route has no packet, and so no drop to read the direction from.
+        // A send that failed has no packet, and so no drop to read the direction from.
         let direction = self.journey.dropped.map_or(Direction::Query, |dropped| dropped.direction);
         matches!(self.outcome, Outcome::DroppedOnNode(_)).then_some(direction)
     }
@@ -213,7 +213,7 @@ pub fn judge<'a>(
         Outcome::WrongNameserver(reason)
     } else if is_probe(journey, facts) {
         return None;
-    } else if journey.unroutable {
+    } else if journey.unsent == Some(Unsent::NoRoute) {
         Outcome::DroppedOnNode(Dropper::Routing)
     } else {
         Ended { journey, backend, ending, now, facts }.outcome()
@@ -228,10 +228,10 @@ pub fn judge<'a>(
 fn is_probe(journey: &Journey, facts: &Facts) -> bool {
     let to = journey.asked.to.ip;
     match journey.origin {
-        Origin::Pod(pod) if journey.unroutable || to.is_loopback() => {
+        Origin::Pod(pod) if journey.unsent.is_some() || to.is_loopback() => {
             facts.pods.get(&pod).and_then(|pod| pod.inside.as_ref()?.leads_to(to)) != Some(true)
         }
-        _ => journey.unroutable && !facts.node.nameservers.contains(&to),
+        _ => journey.unsent.is_some() && !facts.node.nameservers.contains(&to),
     }
 }
 
@@ -289,7 +289,15 @@ impl Ended<'_> {
             || matches!(self.ending, Ending::Concluded | Ending::TimedOut);
         // A node-local cache can take over the Service's address, and needs no endpoints.
         let went_to_cache = self.facts.is_local(nameserver.ip) && self.backend == Some(nameserver);
-        let service = self.facts.cluster.service_at(nameserver.ip, journey.sent);
+        let cluster = &self.facts.cluster;
+        // A socket load balancer has put a backend in the Service's place before any packet exists.
+        let was_balanced = self.facts.node.environment.may_balance_sockets()
+            && cluster.former(nameserver.ip).is_some();
+        let service = if was_balanced {
+            cluster.service_as_of(journey.sent)
+        } else {
+            cluster.service_at(nameserver.ip, journey.sent)
+        };
         service.filter(|_| was_given_up && !went_to_cache)
     }
 

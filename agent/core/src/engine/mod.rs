@@ -4,6 +4,8 @@
 //! [`Engine::advance`]. Only the second call hands anything to the [`Sink`].
 
 #[cfg(test)]
+mod environments;
+#[cfg(test)]
 mod matching;
 #[cfg(test)]
 mod simulation;

@@ -63,6 +63,9 @@ pub struct ServiceView {
     pub namespace: String,
     pub name: String,
     pub addresses: Vec<IpAddr>,
+    /// The addresses of other Services for the same pods, such as a node-local cache adds.
+    #[serde(default)]
+    pub aliases: Vec<IpAddr>,
     pub ports: Vec<u16>,
     pub backends: BTreeMap<IpAddr, Backend>,
 }
@@ -73,6 +76,7 @@ pub struct DnsService {
     pub namespace: String,
     pub name: String,
     pub addresses: Vec<IpAddr>,
+    pub aliases: Vec<IpAddr>,
     /// The ports on which its endpoints listen.
     pub ports: Vec<u16>,
     pub backends: BTreeMap<IpAddr, Backend>,
@@ -118,6 +122,7 @@ impl ClusterFacts {
         service.namespace = view.namespace;
         service.name = view.name;
         service.addresses = view.addresses;
+        service.aliases = view.aliases;
         service.ports = view.ports;
     }
 
@@ -138,7 +143,7 @@ impl ClusterFacts {
 
     /// The Service at `ip`, if our view of it was current at `time`.
     pub fn service_at(&self, ip: IpAddr, time: Time) -> Option<&DnsService> {
-        self.service_as_of(time).filter(|service| service.addresses.contains(&ip))
+        self.service_as_of(time).filter(|it| it.addresses.contains(&ip) || it.aliases.contains(&ip))
     }
 
     /// The DNS Service, if our view of it was current at `time`.

@@ -3,7 +3,9 @@
 //! The daemon keeps [`Facts`] up to date, and the core reads it. The core writes only two things
 //! there: which pods answer queries, and when it asked to have a pod inspected.
 
+pub mod cloud;
 mod cluster;
+pub mod environment;
 mod names;
 pub mod probes;
 pub mod resolv_conf;
@@ -16,6 +18,8 @@ use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
 use self::{
+    cloud::Cloud,
+    environment::{Environment, ServiceProxy},
     probes::ProbeSockets,
     resolv_conf::{ResolvConf, SearchList},
     routing::RoutingTables,
@@ -200,10 +204,9 @@ pub struct NodeFacts {
     pub shares_tc: bool,
     /// Whether the kernel's drops are being traced.
     pub sees_drops: bool,
-    /// Whether an interface has the counters of EC2's network driver, so that its allowances apply.
-    pub has_ena: bool,
-    /// Whether it has the interface on which kube-proxy keeps the addresses that IPVS serves.
-    pub has_ipvs: bool,
+    pub environment: Environment,
+    /// The nameserver that its kubelet gives pods, if that is not meant to lead to a DNS Service.
+    pub own_dns: Option<IpAddr>,
     /// Its routing tables, which a capture file lacks.
     pub routing: Option<Arc<dyn RoutingTables>>,
 }
@@ -228,9 +231,11 @@ pub struct Facts {
 impl Facts {
     /// The addresses that pods should ask. The list is empty if they are not known.
     pub fn cluster_dns(&self) -> &[IpAddr] {
-        match &self.cluster.service {
-            Some(service) if self.settings.cluster_dns.is_empty() => &service.addresses,
-            _ => &self.settings.cluster_dns,
+        match (&self.node.own_dns, &self.cluster.service) {
+            _ if !self.settings.cluster_dns.is_empty() => &self.settings.cluster_dns,
+            (Some(own), _) => std::slice::from_ref(own),
+            (None, Some(service)) => &service.addresses,
+            (None, None) => &[],
         }
     }
 
@@ -249,22 +254,31 @@ impl Facts {
 
     /// Whether `ip` may be the cloud's own resolver, which no security group or network ACL filters.
     pub fn is_cloud_resolver(&self, ip: IpAddr) -> bool {
+        let may_be_aws = matches!(self.node.environment.cloud, None | Some(Cloud::Aws));
         match ip {
+            _ if Cloud::of_resolver(ip).is_some() => true,
             // A VPC's resolver is at its base address plus two. The smallest VPC is a /28, so the
             // last four bits of that address are always 2.
             IpAddr::V4(v4) => {
                 v4.is_link_local()
-                    || (v4.to_bits() & 0xf == 2 && self.node.nameservers.contains(&ip))
+                    || (may_be_aws
+                        && v4.to_bits() & 0xf == 2
+                        && self.node.nameservers.contains(&ip))
             }
-            IpAddr::V6(v6) => {
-                v6.is_unicast_link_local() || v6.segments() == [0xfd00, 0xec2, 0, 0, 0, 0, 0, 0x253]
-            }
+            IpAddr::V6(v6) => v6.is_unicast_link_local(),
         }
+    }
+
+    /// The cloud whose resolver `ip` is, if that is known.
+    pub fn cloud_of_resolver(&self, ip: IpAddr) -> Option<Cloud> {
+        let is_one = self.is_cloud_resolver(ip) && !self.is_local(ip);
+        Cloud::of_resolver(ip).or(self.node.environment.cloud.filter(|_| is_one))
     }
 
     /// Whether `ip` is a Service's address that IPVS serves.
     pub fn is_served_by_ipvs(&self, ip: IpAddr) -> bool {
-        self.node.has_ipvs && self.node.addresses.contains(&ip)
+        self.node.environment.services == Some(ServiceProxy::Ipvs)
+            && self.node.addresses.contains(&ip)
     }
 
     /// Whether `pod` serves DNS, so that its own queries are the upstream leg.

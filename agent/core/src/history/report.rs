@@ -12,7 +12,7 @@ use super::{
 use crate::{
     diagnose::{BlindSpot, FindingRecord, Findings, Kind, Leg, ReportedFinding},
     engine::Engine,
-    facts::{BackendRef, Facts, Inside, PodFacts},
+    facts::{BackendRef, Facts, Inside, PodFacts, environment::EnvironmentReport},
     record::Query,
     time::Time,
     versions::{ExtraFields, Word},
@@ -222,6 +222,9 @@ pub struct NodeReport {
     pub lookups: Option<Vec<MissedName>>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub resolv_conf: Option<ResolvConfReport>,
+    /// An older agent sends none.
+    #[serde(default)]
+    pub environment: Option<EnvironmentReport>,
     #[serde(flatten)]
     pub extra: ExtraFields,
 }
@@ -295,6 +298,7 @@ impl History {
             samples: samples.collect(),
             lookups: pod.as_ref().map(|pod| self.missed.of(pod, from, facts)),
             resolv_conf: pod.as_ref().and_then(|pod| ResolvConfReport::of(pod, facts)),
+            environment: Some(EnvironmentReport::of(facts)),
             extra: ExtraFields::default(),
         }
     }

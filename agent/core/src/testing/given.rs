@@ -4,10 +4,15 @@ use std::{sync::Arc, time::Duration};
 
 use super::{
     build::endpoint,
-    rig::{BACKEND, LOCAL_BACKEND, OTHER_BACKEND, POD, RESOLVER_POD, SERVICE, client},
+    rig::{
+        ALIAS, BACKEND, CACHE, LOCAL_BACKEND, OTHER_BACKEND, POD, RESOLVER_POD, SERVICE, client,
+    },
 };
 use crate::{
-    facts::{Backend, Contact, Counter, Facts, Inside, PodId, PodIdentity, ServiceView},
+    facts::{
+        Backend, Contact, Counter, Facts, Inside, PodId, PodIdentity, ServiceView,
+        environment::{Cni, NodeCache, ServiceProxy},
+    },
     time::Time,
 };
 
@@ -52,6 +57,7 @@ pub fn endpoints(facts: &mut Facts, now: Time, addresses: &[&str]) {
         namespace: "kube-system".into(),
         name: "kube-dns".into(),
         addresses: vec![endpoint(SERVICE).ip],
+        aliases: vec![endpoint(ALIAS).ip],
         ports: vec![53],
         backends: backends.collect(),
     };
@@ -88,8 +94,30 @@ pub fn resolver_listens(facts: &mut Facts, _: Time) {
 
 /// kube-proxy is in IPVS mode, which makes the DNS Service's address one of the node's own.
 pub fn ipvs(facts: &mut Facts, _: Time) {
-    facts.node.has_ipvs = true;
+    facts.node.environment.services = Some(ServiceProxy::Ipvs);
     facts.node.addresses.insert(endpoint(SERVICE).ip);
+}
+
+/// Cilium wires the node's pods and serves its Services.
+pub fn cilium(facts: &mut Facts, _: Time) {
+    facts.node.environment.cni = Some(Cni::Cilium);
+    facts.node.environment.services = Some(ServiceProxy::Cni);
+}
+
+/// NodeLocal DNSCache listens on the node, and the usual client is given its address.
+pub fn node_local_cache(facts: &mut Facts, _: Time) {
+    facts.node.environment.cache = Some(NodeCache::NodeLocal);
+    facts.node.addresses.insert(endpoint(CACHE).ip);
+    kubelet_gives(facts, CACHE);
+}
+
+/// The usual client has the resolv.conf of a kubelet whose `clusterDNS` is `nameserver`. No flag
+/// says what cluster DNS is.
+pub fn kubelet_gives(facts: &mut Facts, nameserver: &str) {
+    let search = "shop.svc.cluster.local svc.cluster.local cluster.local";
+    whole_resolv_conf(facts, &format!("nameserver {}\nsearch {search}", endpoint(nameserver).ip));
+    facts.settings.cluster_dns.clear();
+    facts.learn_own_dns();
 }
 
 /// Every uplink has a carrier from `now` on, or none has.

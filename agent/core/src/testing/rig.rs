@@ -20,7 +20,10 @@ use crate::{
 
 /// The DNS Service's address.
 pub const SERVICE: &str = "172.20.0.10:53";
-/// Its backends: two on other nodes, and one that is a pod on this node.
+/// Another Service for the same pods, and the node-local cache that asks it.
+pub const ALIAS: &str = "172.20.9.9:53";
+pub const CACHE: &str = "169.254.20.10:53";
+/// The backends: two on other nodes, and one that is a pod on this node.
 pub const BACKEND: &str = "10.0.2.4:53";
 pub const OTHER_BACKEND: &str = "10.0.3.4:53";
 pub const LOCAL_BACKEND: &str = "10.0.1.15:53";

@@ -22,7 +22,8 @@ pub mod prelude {
             build::{self, endpoint},
             given::*,
             rig::{
-                BACKEND, LOCAL_BACKEND, OTHER_BACKEND, POD, RESOLVER_POD, SERVICE, VPC_RESOLVER,
+                ALIAS, BACKEND, CACHE, LOCAL_BACKEND, OTHER_BACKEND, POD, RESOLVER_POD, SERVICE,
+                VPC_RESOLVER,
             },
             traffic::{
                 BUFFER_FULL, Fate, Fate::*, NETFILTER, NO_SOCKET, NODATA, NXDOMAIN, ONE, Queries,

@@ -7,7 +7,7 @@ use super::{
     rig::{BACKEND, LOCAL_BACKEND, NAME, NODE, POD, RESOLVER_POD, Rig, SERVICE, back, client, ms},
 };
 use crate::{
-    correlate::{DropCause, KernelDrop, Point, SocketUse},
+    correlate::{DropCause, KernelDrop, Point, SocketUse, Unsent},
     facts::{PodId, UplinkId},
     wire::{
         dns::Qtype,
@@ -21,6 +21,8 @@ pub struct Queries {
     pub count: u32,
     /// The number of the pod that asks.
     pub pod: u32,
+    /// Whether the node itself asks, and not that pod.
+    pub is_the_nodes: bool,
     /// The source port, unless each query has a new one.
     pub port: Option<u16>,
     /// Whether the node gives them its own address.
@@ -43,6 +45,7 @@ pub struct Queries {
 pub const ONE: Queries = Queries {
     count: 1,
     pod: POD.0,
+    is_the_nodes: false,
     port: None,
     is_masqueraded: false,
     name: NAME,
@@ -87,6 +90,10 @@ pub enum Fate {
     HostUnreachable,
     /// The send fails for lack of a route, so there is no packet.
     Unroutable,
+    /// A cgroup program refuses the send, so there is no packet.
+    SendRefused,
+    /// A proxy on the node takes the query, and gives the client a reply with this code.
+    AnsweredByProxy(u8),
     /// The query is dropped before it leaves the client's pod.
     DroppedInClient(KernelDrop),
     /// The node drops the query.
@@ -115,7 +122,8 @@ pub const fn kernel_drop(cause: DropCause, name: &'static &'static str) -> Kerne
 /// One query, and the way that it takes through the node.
 #[derive(Clone, Debug)]
 pub struct PlayedQuery {
-    pod: PodId,
+    /// The pod that asks, unless the node does.
+    pod: Option<PodId>,
     /// The query's addresses as the client sends it, and after translation.
     asked: Route,
     forwarded: Route,
@@ -132,14 +140,19 @@ impl PlayedQuery {
     /// Makes one of `queries`, on a new flow, and plays it out on `rig`.
     pub fn play(queries: &Queries, rig: &mut Rig) {
         let flow = rig.new_flow();
-        let from = client(queries.pod, queries.port.unwrap_or(flow));
+        let port = queries.port.unwrap_or(flow);
+        let from = if queries.is_the_nodes {
+            Endpoint { ip: NODE.into(), port }
+        } else {
+            client(queries.pod, port)
+        };
         let outside =
             if queries.is_masqueraded { Endpoint { ip: NODE.into(), ..from } } else { from };
         let is_local = queries.backend == LOCAL_BACKEND;
         let resolver = PodId(RESOLVER_POD);
         let uplink = UplinkId(queries.uplink);
         let this = Self {
-            pod: PodId(queries.pod),
+            pod: (!queries.is_the_nodes).then_some(PodId(queries.pod)),
             asked: Route { from, to: endpoint(queries.nameserver) },
             forwarded: Route { from: outside, to: endpoint(queries.backend) },
             exit: if is_local { Point::ToPod(resolver) } else { Point::Out(uplink) },
@@ -160,6 +173,11 @@ impl PlayedQuery {
         }
     }
 
+    /// The pod that asks, for a fate that only a pod's query can have.
+    fn pod(&self) -> PodId {
+        self.pod.expect("the node's own query cannot have this fate")
+    }
+
     /// Delivers a healthy reply to the client.
     fn answer(&self, rig: &mut Rig) {
         self.deliver(&build::reply(&self.query, 0), self.asked, rig);
@@ -167,27 +185,38 @@ impl PlayedQuery {
 
     fn meet(&self, fate: Fate, rig: &mut Rig) {
         match fate {
-            Fate::Unroutable => rig.engine.socket_used(&SocketUse {
+            Fate::Unroutable | Fate::SendRefused => rig.engine.socket_used(&SocketUse {
                 time: rig.now,
-                pod: Some(self.pod),
+                pod: self.pod,
                 process: *b"curl\0\0\0\0\0\0\0\0\0\0\0\0",
                 transport: Transport::Udp,
                 local_port: self.asked.from.port,
                 to: self.asked.to,
-                unroutable: true,
+                unsent: Some(if matches!(fate, Fate::Unroutable) {
+                    Unsent::NoRoute
+                } else {
+                    Unsent::Refused
+                }),
             }),
+            Fate::AnsweredByProxy(rcode) => {
+                self.leave_the_pod(rig);
+                let reply = reply_packet(self.asked, &build::reply(&self.query, rcode));
+                rig.see_after(self.delay, Point::ToPod(self.pod()), reply);
+            }
             Fate::Vanishes => self.leave_the_pod(rig),
             Fate::HandshakeLost | Fate::HandshakeAccepted => {
-                rig.see(Point::FromPod(self.pod), &build::tcp(self.asked, "S", 0, 0, &[]));
+                if let Some(pod) = self.pod {
+                    rig.see(Point::FromPod(pod), &build::tcp(self.asked, "S", 0, 0, &[]));
+                }
                 rig.see(self.exit, &build::tcp(self.forwarded, "S", 0, 0, &[]));
                 if matches!(fate, Fate::HandshakeAccepted) {
                     let accept = |route| build::tcp(back(route), "SA", 0, 1, &[]);
                     rig.see_after(self.delay, self.entry, accept(self.forwarded));
-                    rig.see_after(self.delay, Point::ToPod(self.pod), accept(self.asked));
+                    rig.see_after(self.delay, Point::ToPod(self.pod()), accept(self.asked));
                 }
             }
             Fate::DroppedInClient(drop) => {
-                rig.see(inside(self.pod, drop), &self.packet(self.asked))
+                rig.see(inside(self.pod(), drop), &self.packet(self.asked))
             }
             Fate::QueryDropped(drop) => {
                 self.leave_the_pod(rig);
@@ -233,7 +262,7 @@ impl PlayedQuery {
             }
             Fate::ReplyDroppedInClient(drop) => {
                 self.answer(rig);
-                rig.see(inside(self.pod, drop), &reply_packet(self.asked, &reply));
+                rig.see(inside(self.pod(), drop), &reply_packet(self.asked, &reply));
             }
             // The query is lost, or it never came this far.
             _ => {}
@@ -241,13 +270,17 @@ impl PlayedQuery {
     }
 
     fn leave_the_pod(&self, rig: &mut Rig) {
-        rig.see(Point::FromPod(self.pod), &self.packet(self.asked));
+        if let Some(pod) = self.pod {
+            rig.see(Point::FromPod(pod), &self.packet(self.asked));
+        }
     }
 
     /// Brings `reply` into the node, and hands it to the client as an answer on `route`.
     fn deliver(&self, reply: &[u8], route: Route, rig: &mut Rig) {
         rig.see_after(self.delay, self.entry, reply_packet(self.forwarded, reply));
-        rig.see_after(self.delay, Point::ToPod(self.pod), reply_packet(route, reply));
+        if let Some(pod) = self.pod {
+            rig.see_after(self.delay, Point::ToPod(pod), reply_packet(route, reply));
+        }
     }
 
     fn packet(&self, route: Route) -> Vec<u8> {

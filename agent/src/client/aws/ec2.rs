@@ -2,7 +2,7 @@
 //! of paging, and of retrying when EC2 throttles.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, HashMap},
     io,
     net::IpAddr,
     process::{Command, Stdio},
@@ -10,6 +10,7 @@ use std::{
 
 use anyhow::{Context, Result, anyhow, bail};
 use ipnet::IpNet;
+use kube::config::ExecConfig;
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::Value;
 
@@ -23,10 +24,39 @@ const DEFAULTS: [(&str, &str); 4] = [
     ("AWS_PAGER", ""),
 ];
 
+const WITH_MANAGED: &str = "--include-managed-resources";
+
 /// The EC2 instance that a node runs on.
 pub struct Instance {
-    pub id: String,
+    /// A Fargate node has none.
+    pub id: Option<String>,
     pub region: Option<String>,
+}
+
+/// The error for a node that cannot be found in EC2, which costs only the paths that end there.
+#[derive(Debug)]
+pub struct NotInEc2(pub String);
+
+impl std::fmt::Display for NotInEc2 {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for NotInEc2 {}
+
+/// The `AWS_` variables with which kubectl runs this plugin, with its `--profile` as one of them.
+fn variables_of(plugin: &ExecConfig) -> BTreeMap<String, String> {
+    let pair = |entry: &HashMap<String, String>| {
+        Some((entry.get("name")?.clone(), entry.get("value")?.clone()))
+    };
+    let all = plugin.env.iter().flatten().filter_map(pair);
+    let mut variables: BTreeMap<_, _> = all.filter(|(name, _)| name.starts_with("AWS_")).collect();
+    let words = plugin.args.iter().flatten().flat_map(|argument| argument.splitn(2, '='));
+    if let Some(profile) = words.skip_while(|word| *word != "--profile").nth(1) {
+        variables.insert("AWS_PROFILE".into(), profile.into());
+    }
+    variables
 }
 
 /// A network interface, as `describe-network-interfaces` gives it.
@@ -66,14 +96,21 @@ impl Interface {
 /// A client for one region of EC2, which remembers its answers.
 pub struct Ec2 {
     region: Option<String>,
+    /// The variables that choose the same credentials as kubectl's.
+    variables: BTreeMap<String, String>,
     /// The answers so far, by the arguments that asked for them. Different paths need mostly the
     /// same answers.
     answers: BTreeMap<Vec<String>, Value>,
 }
 
 impl Ec2 {
-    pub fn new(region: Option<String>) -> Self {
-        Self { region, answers: BTreeMap::new() }
+    /// `plugin` is the program from which the kubeconfig gets its token, if it has one.
+    pub fn new(region: Option<String>, plugin: Option<&ExecConfig>) -> Self {
+        Self {
+            region,
+            variables: plugin.map(variables_of).unwrap_or_default(),
+            answers: BTreeMap::new(),
+        }
     }
 
     /// Runs `aws ec2 OPERATION ARGUMENTS`, unless it has been run before, and returns the list
@@ -92,6 +129,7 @@ impl Ec2 {
                 .arg("ec2")
                 .args(&command_line);
             aws.envs(DEFAULTS.into_iter().filter(|(name, _)| std::env::var_os(name).is_none()));
+            aws.envs(&self.variables);
             let output = aws.stdin(Stdio::null()).output().map_err(|error| match error.kind() {
                 io::ErrorKind::NotFound => anyhow!("--aws needs the aws command on the path"),
                 _ => anyhow!("cannot run aws: {error}"),
@@ -113,34 +151,57 @@ impl Ec2 {
         &mut self,
         operation: &str,
         filters: &[(&str, &str)],
+        flag: Option<&str>,
         key: &str,
     ) -> Result<Vec<T>> {
         let filters: Value = filters
             .iter()
             .map(|(name, value)| serde_json::json!({"Name": name, "Values": [value]}))
             .collect();
-        self.describe(
-            operation,
-            &["--filters".into(), filters.to_string(), "--page-size=1000".into()],
-            key,
-        )
+        let mut arguments =
+            vec!["--filters".into(), filters.to_string(), "--page-size=1000".into()];
+        arguments.extend(flag.map(String::from));
+        self.describe(operation, &arguments, key)
+    }
+
+    /// Lists network interfaces. EC2 hides those that a service manages, as in EKS Auto Mode, unless
+    /// it is asked with a flag. An older `aws` lacks that, so it is used only when nothing is found.
+    fn interfaces(&mut self, filters: &[(&str, &str)]) -> Result<Vec<Interface>> {
+        let mut list = |flag| {
+            self.filtered::<Interface>(
+                "describe-network-interfaces",
+                filters,
+                flag,
+                "NetworkInterfaces",
+            )
+        };
+        let visible = list(None)?;
+        if !visible.is_empty() {
+            return Ok(visible);
+        }
+        list(Some(WITH_MANAGED)).or_else(|error| {
+            if error.to_string().contains(WITH_MANAGED) { Ok(visible) } else { Err(error) }
+        })
     }
 
     /// Finds the interface that has `ip` on `instance`, and the rules that apply to it. Returns
     /// `None` if no interface in the instance's VPC has that address.
     pub fn end(&mut self, instance: &Instance, ip: IpAddr) -> Result<Option<End>> {
-        let mut interfaces = |filters: &[_]| {
-            self.filtered::<Interface>("describe-network-interfaces", filters, "NetworkInterfaces")
-        };
-        let attached = interfaces(&[("attachment.instance-id", &instance.id)])?;
-        let vpc = attached.first().map(|interface| interface.vpc_id.clone());
-        let vpc = vpc.with_context(|| format!("EC2 knows no instance {}: are the credentials for the cluster's account and region?", instance.id))?;
+        let id = instance.id.as_deref().context("--aws cannot start from a pod on Fargate")?;
+        let attached = self.interfaces(&[("attachment.instance-id", id)])?;
+        let vpc = attached.first().map(|interface| interface.vpc_id.clone()).ok_or_else(|| {
+            NotInEc2(format!(
+                "EC2 shows no instance {id}. Are the credentials for the cluster's account and region? \
+                 EKS Auto Mode's instances need aws 2.34.35 or later"
+            ))
+        })?;
         let mut found = attached.into_iter().find(|interface| interface.has(ip));
         if found.is_none() {
             // A pod with its own security group has a branch interface, which no instance lists.
             let filter =
                 if ip.is_ipv4() { "private-ip-address" } else { "ipv6-addresses.ipv6-address" };
-            found = interfaces(&[("vpc-id", &vpc), (filter, &ip.to_string())])?
+            found = self
+                .interfaces(&[("vpc-id", &vpc), (filter, &ip.to_string())])?
                 .into_iter()
                 .find(|interface| interface.has(ip));
         }
@@ -158,6 +219,7 @@ impl Ec2 {
             .filtered::<Acl>(
                 "describe-network-acls",
                 &[("association.subnet-id", &interface.subnet_id)],
+                None,
                 "NetworkAcls",
             )?
             .pop();
@@ -220,6 +282,19 @@ fn explain(operation: &str, errors: &str) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_profile_is_the_one_that_the_kubeconfigs_plugin_gets() {
+        let profile = |args: &[&str]| {
+            let env = serde_json::json!([{"name": "AWS_PROFILE", "value": "prod"}, {"name": "PATH", "value": "/"}]);
+            let plugin =
+                serde_json::from_value(serde_json::json!({"env": env, "args": args})).unwrap();
+            Vec::from_iter(variables_of(&plugin).into_values())
+        };
+        assert_eq!(profile(&["eks", "get-token"]), ["prod"]);
+        assert_eq!(profile(&["--profile", "admin", "eks"]), ["admin"]);
+        assert_eq!(profile(&["eks", "--profile=admin"]), ["admin"]);
+    }
 
     #[test]
     fn an_interface_has_its_secondary_addresses_and_delegated_prefixes() {

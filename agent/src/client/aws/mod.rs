@@ -6,13 +6,13 @@ mod rules;
 
 use std::net::IpAddr;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use k8s_openapi::api::core::v1::Node;
 use kube::{Api, ResourceExt};
 use whydns_core::{diagnose::Kind, facts::BackendRef, record::Query, wire::packet::Transport};
 
 use self::{
-    ec2::{Ec2, Instance},
+    ec2::{Ec2, Instance, NotInEc2},
     rules::Flow,
 };
 use super::{
@@ -30,14 +30,20 @@ const MAX_PATHS: usize = 8;
 /// inquiry and to the findings that they bear on.
 pub async fn examine(cluster: &ApiServer, inquiry: &mut PodInquiry) -> Result<()> {
     let own = instance(cluster, &inquiry.node).await?;
-    let mut ec2 = Ec2::new(own.region.clone());
+    let mut ec2 = Ec2::new(own.region.clone(), cluster.exec_plugin.as_ref());
     let mut verdicts = Vec::new();
     let crossings = inquiry.paths.iter().filter_map(|path| {
         let backend = path.backend.as_ref()?;
         Some((path.source?, backend, backend.node.as_deref()?, path.transport.known()?))
     });
     for (source, backend, backend_node, transport) in crossings.take(MAX_PATHS) {
-        let theirs = instance(cluster, backend_node).await?;
+        let ends = async {
+            let theirs = instance(cluster, backend_node).await?;
+            // A pod on Fargate has an interface of its own, in the same VPC as the client's node.
+            let theirs = if theirs.id.is_some() { &theirs } else { &own };
+            anyhow::Ok(ec2.end(&own, source)?.zip(ec2.end(theirs, backend.ip)?))
+        };
+        let ends = ends.await;
         let mut verdict = CloudVerdict {
             source,
             backend: backend.ip,
@@ -49,7 +55,14 @@ pub async fn examine(cluster: &ApiServer, inquiry: &mut PodInquiry) -> Result<()
             denials: Vec::new(),
             confirms_a_finding: false,
         };
-        if let (Some(from), Some(to)) = (ec2.end(&own, source)?, ec2.end(&theirs, backend.ip)?) {
+        let ends = match ends {
+            Err(error) if error.is::<NotInEc2>() => {
+                verdict.message = error.to_string();
+                None
+            }
+            other => other?,
+        };
+        if let Some((from, to)) = ends {
             let client_ports = client_ports(&inquiry.samples, source, backend);
             let flow = Flow { from: &from, to: &to, port: backend.port, transport, client_ports };
             verdict.denials = flow.denials(&ec2.prefix_lists([&from, &to])?, own.region.as_deref());
@@ -82,18 +95,16 @@ pub async fn examine(cluster: &ApiServer, inquiry: &mut PodInquiry) -> Result<()
 
 /// The EC2 instance behind the node of this name.
 async fn instance(cluster: &ApiServer, name: &str) -> Result<Instance> {
-    let node = ask("get nodes", Api::<Node>::all(cluster.client.clone()).get(name)).await?;
+    let node = ask("get nodes", Api::<Node>::all(cluster.client.clone()).get_opt(name)).await?;
+    let node = node.ok_or_else(|| NotInEc2(format!("{name} has left the cluster")))?;
     let provider =
         node.spec.as_ref().and_then(|spec| spec.provider_id.as_deref()).unwrap_or_default();
-    let id = provider
-        .strip_prefix("aws://")
-        .and_then(|rest| rest.rsplit('/').next())
-        .filter(|id| id.starts_with("i-"))
-        .with_context(|| {
-            format!("{name} is not an EC2 instance: its providerID is {provider:?}")
-        })?;
+    let last_part = provider.strip_prefix("aws://").and_then(|rest| rest.rsplit('/').next());
+    let last_part = last_part.ok_or_else(|| {
+        NotInEc2(format!("{name} is not an EC2 instance: its providerID is {provider:?}"))
+    })?;
     let region = node.labels().get("topology.kubernetes.io/region").cloned();
-    Ok(Instance { id: id.into(), region })
+    Ok(Instance { id: last_part.starts_with("i-").then(|| last_part.into()), region })
 }
 
 /// The source ports that the network saw on failed queries from `source` to `backend`.

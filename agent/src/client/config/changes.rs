@@ -19,10 +19,7 @@ use serde::de::DeserializeOwned;
 
 use crate::{
     client::remote::{ApiServer, ask},
-    protocol::{
-        kubernetes::{DNS_LABEL, DNS_NAMESPACE},
-        review::ClusterChange,
-    },
+    protocol::review::ClusterChange,
 };
 
 /// The changes within `span` in order, and what could not be read.
@@ -32,8 +29,10 @@ pub async fn during(
 ) -> (Vec<ClusterChange>, Vec<String>) {
     let client = || cluster.client.clone();
     let all = ListParams::default;
-    let of_dns = || all().labels(DNS_LABEL);
-    let corefile = all().fields("metadata.name=coredns");
+    let home = cluster.dns_home().await;
+    // Where the Service has a name of its own, as in OpenShift, the ConfigMap has the same.
+    let map = home.name.as_deref().filter(|name| *name != "kube-dns").unwrap_or("coredns");
+    let corefile = all().fields(&format!("metadata.name={map}"));
     let results = tokio::join!(
         read(Api::<ReplicaSet>::all(client()), all(), rollout),
         read(Api::<ControllerRevision>::all(client()), all(), rollout),
@@ -42,15 +41,14 @@ pub async fn during(
             it,
             "The NetworkPolicy {} was written"
         )),
-        read(Api::<Pod>::namespaced(client(), DNS_NAMESPACE), of_dns(), |it| created(
+        read(Api::<Pod>::namespaced(client(), &home.namespace), home.pods(), |it| created(
             it,
             "The DNS pod {} was created"
         )),
-        read(Api::<EndpointSlice>::namespaced(client(), DNS_NAMESPACE), of_dns(), |it| written(
-            it,
-            "The DNS endpoints {} changed"
-        )),
-        read(Api::<ConfigMap>::namespaced(client(), DNS_NAMESPACE), corefile, |it| written(
+        read(Api::<EndpointSlice>::namespaced(client(), &home.namespace), home.slices(), |it| {
+            written(it, "The DNS endpoints {} changed")
+        }),
+        read(Api::<ConfigMap>::namespaced(client(), &home.namespace), corefile, |it| written(
             it,
             "The Corefile {} was written"
         )),

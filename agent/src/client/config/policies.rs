@@ -32,7 +32,7 @@ use crate::{
     protocol::{
         answers::{PolicyDenial, PolicySide},
         dns_service::addresses,
-        kubernetes::{DNS_LABEL, DNS_NAMESPACE, is_on_host_network},
+        kubernetes::is_on_host_network,
     },
 };
 
@@ -80,8 +80,9 @@ pub async fn read(
     }
     let home = pod.namespace().unwrap_or_default();
     let mut policies: Vec<NetworkPolicy> = list(cluster, &home, ListParams::default()).await?;
-    if home != DNS_NAMESPACE {
-        policies.extend(list(cluster, DNS_NAMESPACE, ListParams::default()).await?);
+    let dns = cluster.dns_home().await;
+    if home != dns.namespace {
+        policies.extend(list(cluster, &dns.namespace, ListParams::default()).await?);
     }
     if policies.is_empty() {
         return Ok(Vec::new());
@@ -93,8 +94,8 @@ pub async fn read(
     };
     let (own_labels, dns_labels, dns_pods) = tokio::try_join!(
         labels_of(&home),
-        labels_of(DNS_NAMESPACE),
-        list::<Pod>(cluster, DNS_NAMESPACE, ListParams::default().labels(DNS_LABEL)),
+        labels_of(&dns.namespace),
+        list::<Pod>(cluster, &dns.namespace, dns.pods()),
     )?;
     // A node-local cache, or the node's own resolver, is reached by its address and is no pod.
     let is_link_local = |ip: &IpAddr| matches!(ip, IpAddr::V4(ip) if ip.is_link_local());

@@ -5,10 +5,7 @@ use anyhow::{Context, Result};
 use futures_util::future::join_all;
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::core::v1::{ConfigMap, ContainerStatus, Pod, Service};
-use kube::{
-    Api, ResourceExt,
-    api::{ListParams, LogParams},
-};
+use kube::{Api, ResourceExt, api::LogParams};
 use whydns_core::{history::ResolvConfReport, phrases::count};
 
 use super::{corefile, list, unchecked};
@@ -17,7 +14,6 @@ use crate::{
     protocol::{
         audit::{Grade, Item},
         dns_service::addresses,
-        kubernetes::{DNS_LABEL, DNS_NAMESPACE},
     },
 };
 
@@ -47,8 +43,8 @@ const TELLING: [(&str, &str); 7] = [
 
 /// `resolv_conf` is that of the pod which is being explained, if one is.
 pub async fn clues(cluster: &ApiServer, resolv_conf: Option<&ResolvConfReport>) -> Vec<Item> {
-    let labelled = || ListParams::default().labels(DNS_LABEL);
-    let mut pods: Vec<Pod> = match list(cluster, DNS_NAMESPACE, labelled()).await {
+    let home = cluster.dns_home().await;
+    let mut pods: Vec<Pod> = match list(cluster, &home.namespace, home.pods()).await {
         Ok(pods) => pods,
         Err(error) => return vec![unchecked("dns_pods", &error)],
     };
@@ -56,7 +52,7 @@ pub async fn clues(cluster: &ApiServer, resolv_conf: Option<&ResolvConfReport>) 
     pods.sort_by_key(|pod| containers(pod).all(|it| it.ready && it.restart_count == 0));
     let mut items = match read_corefile(cluster, &pods).await {
         Ok(Some(text)) => {
-            let services = list::<Service>(cluster, DNS_NAMESPACE, labelled()).await;
+            let services = list::<Service>(cluster, &home.namespace, home.services()).await;
             let specs = services.iter().flatten().flat_map(|service| &service.spec);
             let own_addresses = addresses(specs.flat_map(|spec| spec.cluster_ips.iter().flatten()));
             let mut search = resolv_conf.iter().flat_map(|file| &file.search);
@@ -85,9 +81,10 @@ async fn read_corefile(cluster: &ApiServer, pods: &[Pod]) -> Result<Option<Strin
     let Some(source) = volumes.find_map(|volume| volume.config_map.as_ref()) else {
         return Ok(None);
     };
-    let maps = Api::<ConfigMap>::namespaced(cluster.client.clone(), DNS_NAMESPACE);
+    let namespace = &cluster.dns_home().await.namespace;
+    let maps = Api::<ConfigMap>::namespaced(cluster.client.clone(), namespace);
     let name = &source.name;
-    let map = ask(&format!("get the ConfigMap {DNS_NAMESPACE}/{name}"), maps.get(name)).await?;
+    let map = ask(&format!("get the ConfigMap {namespace}/{name}"), maps.get(name)).await?;
     Ok(map.data.and_then(|mut data| data.remove("Corefile")))
 }
 
@@ -105,9 +102,10 @@ async fn read_log(cluster: &ApiServer, pod: &Pod) -> Result<String> {
         limit_bytes: Some(LOG_BYTES),
         ..LogParams::default()
     };
-    let pods = Api::<Pod>::namespaced(cluster.client.clone(), DNS_NAMESPACE);
+    let namespace = pod.namespace().unwrap_or_default();
+    let pods = Api::<Pod>::namespaced(cluster.client.clone(), &namespace);
     let name = pod.metadata.name.as_deref().context("a pod has no name")?;
-    ask(&format!("read the logs of pods in {DNS_NAMESPACE}"), pods.logs(name, &selection)).await
+    ask(&format!("read the logs of pods in {namespace}"), pods.logs(name, &selection)).await
 }
 
 /// Tells of a pod that has lately been started again.

@@ -21,7 +21,7 @@ use super::{
     targets::{TargetNode, ensure_some_can_start},
 };
 use crate::{
-    client::remote::{AcceptedTokens, AgentPod, ApiServer, dns_service_in},
+    client::remote::{AcceptedTokens, AgentPod, ApiServer, DnsHome},
     protocol::{
         briefing::{self, Briefing},
         view::{self, ServiceWatch, View},
@@ -42,7 +42,6 @@ pub struct Launcher<'a> {
     payloads: &'a Payloads,
     /// The token that all the agents accept.
     secret: String,
-    dns_service: Option<(String, String)>,
     service_watch: ServiceWatch,
     transfers: Semaphore,
 }
@@ -53,9 +52,9 @@ impl<'a> Launcher<'a> {
         blueprint: &'a Blueprint,
         anchor: &'a Anchor,
         payloads: &'a Payloads,
+        home: &DnsHome,
     ) -> Result<Self> {
-        let dns_service = dns_service_in(&blueprint.agent_arguments);
-        let named = dns_service.as_ref().map(|(namespace, name)| (&**namespace, &**name));
+        let named = home.name.as_deref().map(|name| (&*home.namespace, name));
         Ok(Self {
             cluster,
             blueprint,
@@ -63,7 +62,6 @@ impl<'a> Launcher<'a> {
             payloads,
             secret: random_hex::<32>()?,
             service_watch: ServiceWatch::start(&cluster.client, named),
-            dns_service,
             transfers: Semaphore::new(TRANSFERS_AT_ONCE),
         })
     }
@@ -81,7 +79,7 @@ impl<'a> Launcher<'a> {
                 node: target.node.clone(),
                 admits: AcceptedTokens::Secret(self.secret.clone()),
                 port: 0,
-                dns_service: self.dns_service.clone(),
+                dns_service: None,
                 trouble: None,
             };
             if target.obstacle.is_none() {

@@ -26,7 +26,7 @@ use whydns_core::{
 };
 
 use self::{anchor::Anchor, launch::Launcher, manifests::Blueprint, payload::Payloads};
-use super::remote::ApiServer;
+use super::remote::{ApiServer, dns_service_in};
 use crate::protocol::values::duration;
 
 /// How long new agents watch before they send a query. A backend's agent can say that a query never
@@ -89,6 +89,9 @@ pub async fn with_agents<T, F: Future<Output = ()>>(
     work: impl Future<Output = Result<T>>,
 ) -> Result<T> {
     let mut interrupted = pin!(next_signal()?);
+    if let Some(named) = dns_service_in(&options.agent_arg) {
+        cluster.named_dns_service.get_or_init(|| named);
+    }
     let prepare = async {
         let namespace = preflight::namespace(cluster).await;
         preflight::check_permissions(cluster, &namespace).await?;
@@ -109,7 +112,8 @@ pub async fn with_agents<T, F: Future<Output = ()>>(
     // Making the anchor is not interrupted, so that it is never unknown whether there is one.
     let anchor = Anchor::create(cluster, &blueprint).await?;
     let start = async {
-        let launcher = Launcher::new(cluster, &blueprint, &anchor, &payloads)?;
+        let launcher =
+            Launcher::new(cluster, &blueprint, &anchor, &payloads, cluster.dns_home().await)?;
         let agents = launcher.start_all(targets).await?;
         cluster.temporary.get_or_init(|| agents);
         match needs.purpose {

@@ -33,11 +33,12 @@ pub async fn namespace(cluster: &ApiServer) -> String {
 /// Fails with a list of every permission that the operator lacks.
 pub async fn check_permissions(cluster: &ApiServer, namespace: &str) -> Result<()> {
     let everywhere = "";
+    let of_dns = &cluster.dns_home().await.namespace;
     let needed: [(&[&str], &str, &str); 8] = [
         (&["list"], "nodes", everywhere),
         (&["list", "watch"], "pods", everywhere),
-        (&["list", "watch"], "services", DNS_NAMESPACE),
-        (&["list", "watch"], "endpointslices.discovery.k8s.io", DNS_NAMESPACE),
+        (&["list", "watch"], "services", of_dns),
+        (&["list", "watch"], "endpointslices.discovery.k8s.io", of_dns),
         (&["create", "patch", "delete"], "jobs.batch", namespace),
         (&["create", "delete"], "pods", namespace),
         (&["get", "create"], "pods/attach", namespace),

@@ -9,7 +9,7 @@ use kube::{Api, ResourceExt, api::ListParams};
 use super::{AgentsWanted, Purpose};
 use crate::{
     client::remote::{ApiServer, ask, ensure_among},
-    protocol::kubernetes::{DNS_LABEL, DNS_NAMESPACE, group_of, why_unsupported},
+    protocol::kubernetes::{group_of, why_unsupported},
 };
 
 /// The most agents that one command starts. Each holds three connections to the API server, and macOS
@@ -33,9 +33,10 @@ pub struct TargetNode {
 
 pub async fn choose(cluster: &ApiServer, needs: &AgentsWanted) -> Result<Vec<TargetNode>> {
     let nodes = Api::<Node>::all(cluster.client.clone());
-    let pods = Api::<Pod>::namespaced(cluster.client.clone(), DNS_NAMESPACE);
+    let home = cluster.dns_home().await;
+    let pods = Api::<Pod>::namespaced(cluster.client.clone(), &home.namespace);
     let all = ListParams::default();
-    let of_dns = ListParams::default().labels(DNS_LABEL);
+    let of_dns = home.pods();
     let (nodes, dns_pods) = tokio::try_join!(
         ask("list nodes", nodes.list(&all)),
         ask("list pods", pods.list(&of_dns))

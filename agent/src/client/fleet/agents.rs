@@ -129,8 +129,7 @@ impl Fleet for LiveFleet<'_> {
     }
 
     async fn dns_service(&self) -> ServiceCheck {
-        let named = self.agents.values().find_map(|agent| agent.dns_service.as_ref());
-        dns_service::check(self.cluster, named).await
+        dns_service::check(self.cluster).await
     }
 
     async fn missing_agents(&self) -> Vec<MissingAgents> {

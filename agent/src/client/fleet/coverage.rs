@@ -12,7 +12,7 @@ use whydns_core::{
 };
 
 use super::survey::Survey;
-use crate::protocol::answers::{Coverage, NodeGap, SharedBlindSpot, SilentNode};
+use crate::protocol::answers::{Coverage, NodeGap, SharedBlindSpot, SharedEnvironment, SilentNode};
 
 /// `supported` is the number of nodes that could have reported.
 pub fn of(
@@ -22,6 +22,7 @@ pub fn of(
     request: &ReportRequest,
 ) -> Coverage {
     let mut blind_spots = BTreeMap::new();
+    let mut environments = BTreeMap::<_, Vec<_>>::new();
     let mut history_from = None;
     let mut history_gaps = Vec::new();
     let mut history_notes = Vec::new();
@@ -31,6 +32,9 @@ pub fn of(
         for spot in &report.blind_spots {
             let first = || SharedBlindSpot { spot: spot.clone(), nodes: Vec::new() };
             blind_spots.entry(&spot.code).or_insert_with(first).nodes.push(node.clone());
+        }
+        if let Some(environment) = &report.environment {
+            environments.entry(environment.clone()).or_default().push(node.clone());
         }
         let covered = report.now.duration_since(report.covers_from).unsigned_abs();
         if covered + Duration::from_secs(1) < request.since {
@@ -54,6 +58,10 @@ pub fn of(
         silent_nodes: survey.silent.clone(),
         unsupported_nodes: unsupported.to_vec(),
         blind_spots: blind_spots.into_values().collect(),
+        environments: environments
+            .into_iter()
+            .map(|(environment, nodes)| SharedEnvironment { environment, nodes })
+            .collect(),
         history_from,
         until: request.until.map(|ago| Timestamp::now().checked_sub(ago).unwrap_or_default()),
         history_gaps,

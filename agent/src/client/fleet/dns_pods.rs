@@ -4,16 +4,13 @@
 use anyhow::Result;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{ContainerStatus, Pod};
-use kube::{Api, ResourceExt, api::ListParams};
+use kube::{Api, ResourceExt};
 use whydns_core::diagnose::{FindingRecord, Kind, causes::resolver_unavailable::Unavailability};
 
 use super::merge::{DnsOutage, Merged};
 use crate::{
     client::remote::{ApiServer, ask},
-    protocol::{
-        answers::{DnsPod, PodTrouble, ServiceCheck},
-        kubernetes::{DNS_LABEL, DNS_NAMESPACE},
-    },
+    protocol::answers::{DnsPod, PodTrouble, ServiceCheck},
 };
 
 /// What kubectl calls a pod whose containers have ended without an error.
@@ -21,9 +18,9 @@ const COMPLETED: &str = "Completed";
 
 /// The DNS pods, apart from those that are being deleted.
 pub async fn list(cluster: &ApiServer) -> Result<Vec<DnsPod>> {
-    let pods = Api::<Pod>::namespaced(cluster.client.clone(), DNS_NAMESPACE);
-    let labelled = ListParams::default().labels(DNS_LABEL);
-    let pods = ask(&format!("list pods in {DNS_NAMESPACE}"), pods.list(&labelled)).await?;
+    let home = cluster.dns_home().await;
+    let pods = Api::<Pod>::namespaced(cluster.client.clone(), &home.namespace);
+    let pods = ask(&format!("list pods in {}", home.namespace), pods.list(&home.pods())).await?;
     Ok(pods.iter().filter(|pod| pod.metadata.deletion_timestamp.is_none()).map(describe).collect())
 }
 
@@ -50,6 +47,7 @@ pub fn describe(pod: &Pod) -> DnsPod {
     };
     let changed = unscheduled.or(ready).and_then(|latest| latest.last_transition_time.as_ref());
     DnsPod {
+        namespace: pod.namespace().unwrap_or_default(),
         name: pod.name_any(),
         node: pod.spec.as_ref().and_then(|spec| spec.node_name.clone()),
         ip: status.pod_ip.clone(),
@@ -79,13 +77,14 @@ fn trouble_of(container: &ContainerStatus) -> PodTrouble {
 fn outage(service: &ServiceCheck, pods: &[DnsPod]) -> Option<DnsOutage> {
     let ready_pods = pods.iter().filter(|pod| pod.trouble.is_none()).count();
     // A pod that has ended for good says less than its successor does.
-    let troubled = pods.iter().filter_map(|pod| Some((&pod.name, pod.trouble.as_ref()?)));
+    let troubled = pods.iter().filter_map(|pod| Some((pod, pod.trouble.as_ref()?)));
     let example = troubled.min_by_key(|(_, trouble)| matches!(trouble, PodTrouble::Phase(_)));
     match (service, example.filter(|_| ready_pods == 0)) {
         (ServiceCheck::Checked { ready_endpoints: 1.., .. }, _) => None,
-        (_, Some((name, trouble))) => Some(DnsOutage::NoPodIsReady {
+        (_, Some((pod, trouble))) => Some(DnsOutage::NoPodIsReady {
             pods: pods.len(),
-            example: name.clone(),
+            namespace: pod.namespace.clone(),
+            example: pod.name.clone(),
             trouble: trouble.clone(),
         }),
         (ServiceCheck::Checked { namespace, name, .. }, None) => Some(DnsOutage::NoEndpoints {

@@ -7,17 +7,12 @@ use whydns_core::facts::ServiceView;
 
 use crate::{
     client::remote::{ApiServer, ask},
-    protocol::{
-        answers::ServiceCheck,
-        dns_service,
-        kubernetes::{DNS_LABEL, DNS_NAMESPACE},
-    },
+    protocol::{answers::ServiceCheck, dns_service},
 };
 
-/// Checks the Service that is `named` by namespace and name, or else the one with the usual label.
 /// A missing permission costs only this check.
-pub async fn check(cluster: &ApiServer, named: Option<&(String, String)>) -> ServiceCheck {
-    match read(cluster, named).await {
+pub async fn check(cluster: &ApiServer) -> ServiceCheck {
+    match read(cluster).await {
         Ok(ServiceView { namespace, name, backends, .. }) => {
             let ready_endpoints = backends.values().filter(|backend| backend.serving).count();
             ServiceCheck::Checked { namespace, name, ready_endpoints }
@@ -26,18 +21,12 @@ pub async fn check(cluster: &ApiServer, named: Option<&(String, String)>) -> Ser
     }
 }
 
-async fn read(cluster: &ApiServer, named: Option<&(String, String)>) -> Result<ServiceView> {
-    let all = ListParams::default;
-    let (namespace, of_services, of_slices) = match named {
-        Some((namespace, name)) => (
-            namespace.as_str(),
-            all().fields(&format!("metadata.name={name}")),
-            all().labels(&format!("kubernetes.io/service-name={name}")),
-        ),
-        None => {
-            (DNS_NAMESPACE, all().labels(DNS_LABEL), all().labels("kubernetes.io/service-name"))
-        }
-    };
+async fn read(cluster: &ApiServer) -> Result<ServiceView> {
+    let home = cluster.dns_home().await;
+    let namespace = &home.namespace;
+    let of_services = home.services();
+    // A slice that was made by hand need not have its Service's labels.
+    let of_slices = ListParams::default().labels("kubernetes.io/service-name");
     let services = Api::<Service>::namespaced(cluster.client.clone(), namespace);
     let slices = Api::<EndpointSlice>::namespaced(cluster.client.clone(), namespace);
     let listing_services = format!("list services in {namespace}");

@@ -16,7 +16,7 @@ use super::{
     dns_pods::explain_outage,
     link::add_causes,
     merge::{Merged, merge},
-    slowness,
+    relay, slowness,
     survey::Survey,
     traffic,
 };
@@ -69,6 +69,7 @@ impl PodInquiry {
     ) -> Result<Self> {
         let ReportRequest { since, until, pod, host_network, .. } = request.clone();
         let (namespace, name) = pod.unwrap_or_default();
+        let onward = relay::follow(fleet, &mut survey, &node, request).await?;
         // These four are about the pod's own node, so they come before any other node is asked.
         let coverage = coverage::of(&survey, 1, &[], request);
         let span = survey.span().unwrap_or(since);
@@ -79,7 +80,7 @@ impl PodInquiry {
         include_backends(fleet, &mut survey, &of_all_pods).await?;
         corroborate(fleet, &survey, &mut findings).await;
         slowness::locate(&survey, &mut findings);
-        if until.is_none() {
+        if until.is_none() && survey.needs_dns_service() {
             let (dns_service, dns_pods) = tokio::join!(fleet.dns_service(), fleet.dns_pods());
             explain_outage(&dns_service, &dns_pods?, &mut findings);
         }
@@ -95,7 +96,13 @@ impl PodInquiry {
         for path in pod_paths {
             paths.push(route(path, witness(fleet, &survey, &node, path).await));
         }
-        paths.sort_by_key(|path| Reverse((path.failed, path.hops.asked)));
+        if let Some(onward) = &onward {
+            for path in &onward.paths {
+                let route = route(path, witness(fleet, &survey, &node, path).await);
+                paths.push(PodRoute { via: Some(onward.cache), ..route });
+            }
+        }
+        paths.sort_by_key(|path| (path.via, Reverse((path.failed, path.hops.asked))));
         let ended_out_of_sight =
             |path: &PodPath| path.hops.counts.asked <= path.hops.counts.unknown;
         let saw_no_end = !pod_paths.is_empty() && pod_paths.iter().all(ended_out_of_sight);
@@ -200,6 +207,7 @@ fn route(path: &PodPath, witness: Option<Witness>) -> PodRoute {
     let percentiles = Percentiles::of(&path.latencies);
     let PodPath { nameserver, backend, transport, source, extra, .. } = path.clone();
     PodRoute {
+        via: None,
         nameserver,
         backend,
         transport,

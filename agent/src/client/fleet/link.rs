@@ -50,6 +50,8 @@ fn ties(merged: &Merged) -> Ties {
         all.is_outside &= ties.is_outside;
         all.resolvers.extend(ties.resolvers);
         all.feeds_cluster_dns |= ties.feeds_cluster_dns;
+        all.is_relayed &= ties.is_relayed;
+        all.is_of_the_node |= ties.is_of_the_node;
     }
     all
 }

@@ -75,7 +75,7 @@ pub struct Corroboration {
 #[derive(Clone, Debug)]
 pub enum DnsOutage {
     /// It names one of the pods, and what is wrong with that one.
-    NoPodIsReady { pods: usize, example: String, trouble: PodTrouble },
+    NoPodIsReady { pods: usize, namespace: String, example: String, trouble: PodTrouble },
     /// The Service has no endpoint, although no pod of it is in trouble.
     NoEndpoints { namespace: String, name: String, ready_pods: usize },
 }

@@ -19,6 +19,7 @@ pub mod names;
 pub mod paths;
 pub mod probe;
 pub mod prometheus;
+mod relay;
 mod slowness;
 pub mod status;
 pub mod survey;

@@ -13,7 +13,6 @@ use whydns_core::{
 use super::{Fleet, NodeGroups, status};
 use crate::protocol::{
     answers::{MatrixCell, PathMatrix, ServiceCheck},
-    kubernetes::DNS_NAMESPACE,
     probe::ServerRole,
 };
 
@@ -29,9 +28,9 @@ pub async fn gather(
     let (status, counts) = status::gather_with_counts(fleet, request.into(), prometheus).await?;
     let counts = counts.into_iter().map(|(node, count)| (node, None, count));
     let mut paths = cells(fleet.nodes(), counts);
-    // The DNS pods are looked for only in the usual place, so elsewhere their absence proves nothing.
-    let are_listed = !status.dns_pods.is_empty()
-        && matches!(&status.dns_service, ServiceCheck::Checked { namespace, .. } if namespace == DNS_NAMESPACE);
+    // If the DNS pods were not found, the absence of one proves nothing.
+    let are_listed =
+        !status.dns_pods.is_empty() && matches!(status.dns_service, ServiceCheck::Checked { .. });
     for cell in paths.iter_mut().filter(|_| are_listed) {
         let pod = cell.count.backend.as_ref().and_then(|backend| backend.pod.as_deref());
         cell.is_removed =

@@ -96,7 +96,9 @@ pub async fn gather(
     let mut findings = merge(survey.findings(), fleet.nodes());
     let witnesses = hear_witnesses(fleet, &mut survey).await?;
     corroborate(fleet, &survey, &mut findings).await;
-    explain_outage(&dns_service, &dns_pods, &mut findings);
+    if survey.needs_dns_service() {
+        explain_outage(&dns_service, &dns_pods, &mut findings);
+    }
     link(&mut findings);
     let theirs = survey.reports.iter().filter(|(node, _)| witnesses.contains(*node));
     add_causes(&mut findings, theirs.flat_map(|(_, reported)| &reported.report.findings));

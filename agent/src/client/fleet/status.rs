@@ -64,7 +64,7 @@ pub(super) async fn gather_with_counts(
     corroborate(fleet, &survey, &mut findings).await;
     slowness::locate(&survey, &mut findings);
     // How the DNS pods are now says nothing about a time that has ended.
-    if request.until.is_none() {
+    if request.until.is_none() && survey.needs_dns_service() {
         explain_outage(&dns_service, &dns_pods, &mut findings);
     }
     link(&mut findings);

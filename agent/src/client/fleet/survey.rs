@@ -137,6 +137,13 @@ impl Survey {
         self.reports.values().flat_map(|reported| &reported.report.findings)
     }
 
+    /// Whether the DNS Service matters, as it does unless every node is known to do without it.
+    pub fn needs_dns_service(&self) -> bool {
+        let does_without =
+            |it: &Reported| it.report.environment.as_ref().is_some_and(|it| !it.needs_dns_service);
+        self.reports.is_empty() || !self.reports.values().all(does_without)
+    }
+
     /// Whether every node that was asked has answered, and could see how its queries ended.
     pub fn saw_everything(&self) -> bool {
         let mut spots = self.reports.values().flat_map(|reported| &reported.report.blind_spots);

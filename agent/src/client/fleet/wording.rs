@@ -14,14 +14,12 @@ use whydns_core::{
             slow_resolver::Bottleneck,
         },
     },
+    facts::cloud::CloudFilters,
     phrases::{count, latency, quoted},
 };
 
 use super::merge::{CommonGroup, CommonOwner, Corroboration, DnsOutage, Merged};
-use crate::protocol::{
-    answers::{CloudVerdict, FleetFinding, LossCause, PodTrouble},
-    kubernetes::DNS_NAMESPACE,
-};
+use crate::protocol::answers::{CloudVerdict, FleetFinding, LossCause, PodTrouble};
 
 impl Merged {
     pub fn in_words(&self) -> FleetFinding {
@@ -42,7 +40,8 @@ impl Merged {
         }
         let mut words = self.lead.words_as(self.caused_by.is_some());
         if let Some(corroboration) = &self.corroboration {
-            corroboration.revise(&mut record, &mut words);
+            let filters = CloudFilters::of(self.lead.environment().cloud);
+            corroboration.revise(&mut record, &mut words, &filters);
         }
         if let Some(p99) = self.quick_at_home {
             blame_the_network(p99, &mut record, &mut words);
@@ -95,7 +94,7 @@ impl Merged {
 }
 
 impl Corroboration {
-    fn revise(&self, record: &mut FindingRecord, words: &mut Words) {
+    fn revise(&self, record: &mut FindingRecord, words: &mut Words, filters: &CloudFilters) {
         let backend = &self.backend;
         let server = backend.host();
         let queries =
@@ -116,7 +115,13 @@ impl Corroboration {
                     "The replies are lost on their way back: the agent on {server} saw {backend} \
                      answer {queries}"
                 );
-                words.next_step = if is_block {
+                words.next_step = if is_block && !filters.can_block_replies {
+                    format!(
+                        "The {} always let replies back, so look at the routes from {server} to the \
+                         clients, and at any firewall appliance on them",
+                        filters.name
+                    )
+                } else if is_block {
                     format!(
                         "Security groups always let replies back, so check the network ACLs of \
                          both subnets: out of {server}'s and into the clients', from port {} to \
@@ -187,10 +192,11 @@ fn blame_the_network(p99: Duration, record: &mut FindingRecord, words: &mut Word
 impl DnsOutage {
     pub(super) fn words(&self) -> Words {
         match self {
-            Self::NoPodIsReady { pods, example, trouble } => {
+            Self::NoPodIsReady { pods, namespace, example, trouble } => {
+                let namespace = quoted(namespace);
                 let name = quoted(example);
-                let describe = format!("`kubectl -n {DNS_NAMESPACE} describe pod {name}`");
-                let logs = format!("kubectl -n {DNS_NAMESPACE} logs {name}");
+                let describe = format!("`kubectl -n {namespace} describe pod {name}`");
+                let logs = format!("kubectl -n {namespace} logs {name}");
                 let next_step = match trouble {
                     _ if trouble.is_pending() => {
                         "DNS is the victim here, not the cause: give these \

@@ -3,6 +3,7 @@
 mod agent;
 mod connect;
 mod credentials;
+mod dns_home;
 mod locate;
 pub mod spread;
 pub mod trace;
@@ -20,6 +21,7 @@ use k8s_openapi::api::{
 use kube::{
     Api, Client, ResourceExt,
     api::{ListParams, PostParams},
+    config::ExecConfig,
 };
 use whydns_core::phrases::{listed, quoted};
 
@@ -27,6 +29,7 @@ use crate::protocol::{api, kubernetes};
 
 pub use agent::{AcceptedTokens, AgentPod, SENDING_PATIENCE, dns_service_in};
 pub use connect::ClusterOptions;
+pub use dns_home::DnsHome;
 pub use locate::NoSuchPod;
 
 /// How long one request to the API server may take.
@@ -58,6 +61,11 @@ pub struct ApiServer {
     pub temporary: OnceCell<Vec<AgentPod>>,
     /// Whether some node that was to be asked had no running agent.
     pub lacked_an_agent: Cell<bool>,
+    /// The namespace and the name of the DNS Service, if the agents were told which that is.
+    pub named_dns_service: OnceCell<(String, String)>,
+    dns_home: tokio::sync::OnceCell<DnsHome>,
+    /// How the kubeconfig gets the operator's credentials, if by a program.
+    pub exec_plugin: Option<ExecConfig>,
 }
 
 /// Waits for a request, and explains its failure. `act` says what it does, such as "list nodes".
@@ -91,6 +99,9 @@ impl ApiServer {
             agent_namespace: options.agent_namespace.clone(),
             temporary: OnceCell::new(),
             lacked_an_agent: Cell::new(false),
+            named_dns_service: OnceCell::new(),
+            dns_home: tokio::sync::OnceCell::new(),
+            exec_plugin: options.read_user().ok().and_then(|user| user.exec),
         })
     }
 
@@ -122,6 +133,9 @@ impl ApiServer {
             "there are whydns agents in {}: choose with --agent-namespace",
             listed(namespaces)
         );
+        if let Some(named) = agents.iter().find_map(|agent| agent.dns_service.clone()) {
+            self.named_dns_service.get_or_init(|| named);
+        }
         Ok(agents)
     }
 

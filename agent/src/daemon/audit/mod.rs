@@ -11,7 +11,7 @@ use whydns_core::{
         BlindSpot, FindingRecord,
         causes::wrong_nameserver::{misconfigured, wrongly_given},
     },
-    facts::{Contact, Facts, PodId},
+    facts::{Contact, Facts, PodId, cloud::Cloud, environment::EnvironmentReport},
     health::Health,
     phrases::{count, listed},
     versions::ExtraFields,
@@ -20,7 +20,7 @@ use whydns_core::{
 use crate::{
     daemon::{
         capture::{Capture, Control, now},
-        node::{counters, ethtool, resolv},
+        node::{conntrack, counters, ethtool, resolv},
     },
     protocol::audit::{Audit, Grade, Item, UplinkCounters},
 };
@@ -50,6 +50,7 @@ pub async fn audit(control: &Control) -> Result<Audit> {
     findings.extend(misconfigured);
 
     let mut checks = vec![
+        environment(&facts),
         kubernetes(&facts),
         cluster_dns(&facts),
         pods,
@@ -59,8 +60,10 @@ pub async fn audit(control: &Control) -> Result<Audit> {
         reverse_path(&facts),
         bridge(&facts, bridged),
         conntrack(&facts),
-        allowances(&uplink_counters),
     ];
+    if matches!(facts.node.environment.cloud, None | Some(Cloud::Aws)) {
+        checks.push(allowances(&uplink_counters));
+    }
     checks.extend(resolv_confs::audit(&facts, &resolv::read("/etc/resolv.conf")));
     let fault_is_open = checks.iter().any(|item| item.status == Grade::Fault)
         || findings.iter().any(FindingRecord::is_fault);
@@ -76,6 +79,16 @@ pub async fn audit(control: &Control) -> Result<Audit> {
     })
 }
 
+fn environment(facts: &Facts) -> Item {
+    let report = EnvironmentReport::of(facts);
+    let grade = if report.unseen.is_empty() { Grade::Ok } else { Grade::Note };
+    let mut message = report.phrase();
+    if !report.unseen.is_empty() {
+        message += &format!(". Here, {}", report.unseen.join("; "));
+    }
+    Item::new("environment", grade, message)
+}
+
 fn kubernetes(facts: &Facts) -> Item {
     let (status, message) = match facts.cluster.contact {
         Contact::Off => (Grade::Skipped, "not asked, since there is no --node-name".into()),
@@ -89,6 +102,9 @@ fn kubernetes(facts: &Facts) -> Item {
 fn cluster_dns(facts: &Facts) -> Item {
     let addresses = listed(facts.cluster_dns());
     let (status, message) = match &facts.cluster.service {
+        _ if let Some(own) = EnvironmentReport::of(facts).cluster_dns => {
+            (Grade::Ok, format!("{addresses}, which is {own}"))
+        }
         Some(service) => {
             let ready = service.backends.values().filter(|backend| backend.serving).count();
             let message = format!(
@@ -97,7 +113,10 @@ fn cluster_dns(facts: &Facts) -> Item {
                 service.name,
                 count(ready, "ready endpoint")
             );
-            (if ready == 0 { Grade::Fault } else { Grade::Ok }, message)
+            (
+                if ready == 0 && facts.needs_dns_service() { Grade::Fault } else { Grade::Ok },
+                message,
+            )
         }
         None if addresses.is_empty() => (Grade::Skipped, "not known".into()),
         None => (Grade::Ok, format!("{addresses}, as --cluster-dns says")),
@@ -143,7 +162,13 @@ fn pods(facts: &Facts) -> (Item, Vec<FindingRecord>) {
 fn node_resolver(facts: &Facts) -> Item {
     match &facts.node.nameservers[..] {
         [] => Item::new("node_resolver", Grade::Note, "the node's resolv.conf names no nameserver"),
-        all => Item::new("node_resolver", Grade::Ok, listed(all)),
+        all => {
+            let named = all.iter().map(|&ip| match facts.cloud_of_resolver(ip) {
+                Some(cloud) => format!("{ip} ({})", cloud.resolver()),
+                None => ip.to_string(),
+            });
+            Item::new("node_resolver", Grade::Ok, listed(named))
+        }
     }
 }
 
@@ -227,7 +252,7 @@ fn conntrack(facts: &Facts) -> Item {
     let Some((used, limit)) = sysctl("count").zip(sysctl("max")) else {
         return Item::new("conntrack", Grade::Skipped, "not in use");
     };
-    let (history, dropped) = match counters::conntrack() {
+    let (history, dropped) = match conntrack::counters() {
         Some([(_, full), (_, raced)]) => (
             format!("so far {full} dropped for lack of room and {raced} in insert races"),
             full + raced > 0,

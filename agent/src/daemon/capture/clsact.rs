@@ -114,6 +114,10 @@ impl Clsact<'_> {
     }
 
     pub fn exists(&mut self) -> io::Result<bool> {
+        // This spares a list of every qdisc on the node.
+        if self.is_marked()? {
+            return Ok(true);
+        }
         let qdiscs = self.netlink.dump(Message::GetQueueDiscipline(TcMessage::default()))?;
         Ok(qdiscs.iter().any(|qdisc| {
             matches!(qdisc, Message::NewQueueDiscipline(it)

@@ -102,6 +102,8 @@ fn by_name(name: &str) -> Option<DropCause> {
 fn by_function(name: &str) -> Option<DropCause> {
     Some(match name {
         "nf_hook_slow" | "nft_do_chain" => DropCause::Netfilter,
+        // A policy engine in user space has given its verdict.
+        "nf_reinject" | "nfqnl_reinject" | "nf_queue" => DropCause::Netfilter,
         "ip_error" | "ip_rcv_finish_core" | "ip_rcv_finish" | "dst_discard" | "dst_discard_out"
         | "ip6_pkt_drop" | "ip6_forward" => DropCause::Routing,
         "arp_error_report" | "ndisc_error_report" | "neigh_invalidate" | "__neigh_event_send" => {
@@ -109,7 +111,11 @@ fn by_function(name: &str) -> Option<DropCause> {
         }
         "__udp4_lib_rcv" | "__udp6_lib_rcv" | "udp_rcv" | "udpv6_rcv" => DropCause::NoSocket,
         "udp_queue_rcv_one_skb" | "udpv6_queue_rcv_one_skb" => DropCause::BufferFull,
-        "sch_handle_egress" | "sch_handle_ingress" => DropCause::Tc,
+        // The compiler puts the first two into the others, which seldom drop for another reason.
+        "sch_handle_egress"
+        | "sch_handle_ingress"
+        | "__dev_queue_xmit"
+        | "__netif_receive_skb_core" => DropCause::Tc,
         "ip_rcv_core" | "ip6_rcv_core" => DropCause::Bystander,
         _ => return None,
     })

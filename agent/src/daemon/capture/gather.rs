@@ -4,13 +4,13 @@
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use whydns_core::{
-    facts::{Contact, Facts, PodId},
+    facts::{Contact, Facts, PodId, cloud::Cloud},
     time::Time,
 };
 
 use super::{Capture, interfaces::SETTLING, now, ring::Drained};
 use crate::{
-    daemon::node::{namespaces::Namespace, pod, resolv, sysctl},
+    daemon::node::{machine, namespaces::Namespace, pod, resolv, sysctl},
     protocol::view::View,
 };
 
@@ -34,6 +34,7 @@ impl Capture {
         facts.cluster.trouble = view.trouble.unwrap_or_default();
         facts.cluster.pods = view.pods;
         facts.node.group = view.group;
+        facts.node.environment.cloud = view.cloud.or(facts.node.environment.cloud);
         // Ports are only ever added, because old flows may still use a former target port.
         let targets =
             view.service.iter().flat_map(|service| &service.ports).filter(|_| self.follows_ports);
@@ -46,7 +47,9 @@ impl Capture {
         }
         facts.cluster.set_service(time, view.service);
         facts.name_pods();
+        facts.learn_own_dns();
         if facts.cluster.contact != before {
+            tracing::debug!("contact with the API server: {:?}", facts.cluster.contact);
             self.refresh_blind_spots();
         }
     }
@@ -54,6 +57,7 @@ impl Capture {
     /// Reads every fact afresh, without waiting for a query to call for it.
     pub fn refresh(&mut self) {
         self.interfaces.locate_pods(&mut self.engine.facts);
+        self.recognise();
         self.inspect(|_| true);
         self.read_sysctls();
         self.refresh_blind_spots();
@@ -124,6 +128,20 @@ impl Capture {
                 pod.inside = Some(inside);
             }
         }
+        self.engine.facts.learn_own_dns();
+    }
+
+    /// Looks for the parts of the environment that no interface shows.
+    pub(super) fn recognise(&mut self) {
+        let facts = &mut self.engine.facts;
+        let by_resolver = || resolv::of_node().into_iter().find_map(Cloud::of_resolver);
+        let cloud = &mut facts.node.environment.cloud;
+        *cloud = cloud.or_else(machine::cloud).or_else(by_resolver);
+        // A kube-proxy that has stopped is still what should be serving the Services.
+        if !self.interfaces.has_seen_kube_proxy {
+            self.interfaces.has_seen_kube_proxy = machine::runs_kube_proxy();
+        }
+        self.interfaces.recognise(facts);
     }
 
     pub(super) fn read_sysctls(&mut self) {

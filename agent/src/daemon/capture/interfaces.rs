@@ -12,7 +12,7 @@ use whydns_core::{
 use wildmatch::WildMatch;
 
 use super::{
-    clsact::Owner,
+    clsact::{Clsact, Owner},
     hooks::{self, Hooks},
     netlink::Netlink,
     now,
@@ -51,6 +51,7 @@ pub struct Interfaces {
     overlay_ports: Vec<u16>,
     /// How many times hooks had to be attached again since this count was last reset.
     pub displaced: u64,
+    pub has_seen_kube_proxy: bool,
 }
 
 impl Interfaces {
@@ -71,6 +72,7 @@ impl Interfaces {
             audit_from: 0,
             overlay_ports: Vec::new(),
             displaced: 0,
+            has_seen_kube_proxy: false,
         })
     }
 
@@ -124,7 +126,7 @@ impl Interfaces {
         let waiting: Vec<_> = self
             .watched
             .iter()
-            .filter(|(_, it)| it.is_waiting())
+            .filter(|(_, it)| it.is_waiting() || (it.is_watched_from_inside && !it.is_attached()))
             .map(|(&index, _)| index)
             .collect();
         waiting.into_iter().for_each(|index| self.audit_one(index, facts));
@@ -144,8 +146,7 @@ impl Interfaces {
         }
         if !changed.is_empty() {
             facts.node.addresses = self.topology.addresses.keys().map(|&(_, ip)| ip).collect();
-            facts.node.has_ipvs =
-                self.topology.links.values().any(|link| link.name == "kube-ipvs0");
+            self.recognise(facts);
             let ports: Vec<_> = self.topology.links.values().filter_map(|link| link.port).collect();
             if ports != self.overlay_ports {
                 self.programs.set_overlay_ports(&ports)?;
@@ -160,6 +161,12 @@ impl Interfaces {
         }
         self.cover_pods(facts);
         Ok(())
+    }
+
+    /// Works out from the interfaces' names which kind of cluster this is.
+    pub fn recognise(&self, facts: &mut Facts) {
+        let names = self.topology.links.values().map(|link| link.name.as_str());
+        facts.node.environment.recognise(names, self.has_seen_kube_proxy);
     }
 
     /// Starts to watch an interface in `role`, or updates what is known of it.
@@ -183,6 +190,7 @@ impl Interfaces {
                     peer: link.peer,
                     namespace: None,
                     hook: None,
+                    sees_departures: false,
                 }
             });
         }
@@ -256,6 +264,9 @@ impl Interfaces {
         // contested is left to a later audit.
         if now() < watched.contested + Duration::from_millis(500) {
             return;
+        }
+        if !self.tcx && watched.pod.is_some() {
+            watched.choose_end(Clsact { netlink: &mut self.netlink, index });
         }
         let mut hooks = Hooks { netlink: &mut self.netlink, owner: &self.owner };
         let HookCheck { strangers, displaced, error } =

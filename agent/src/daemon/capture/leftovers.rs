@@ -42,9 +42,11 @@ fn sweep(
     keep_qdiscs: bool,
 ) -> io::Result<usize> {
     // What looks like a pod may be another node, whose agent's claims cannot be seen from here. So
-    // only the pod-side program is removed in a pod, and only the other programs on the node.
+    // only the pod-side programs are removed in a pod, and only the other programs on the node.
     let left_over = |filter: &TcFilter| {
-        (filter.program.as_deref() == Some(pods::PROGRAM)) == in_pod && filter.is_orphaned()
+        let is_for_a_pod =
+            matches!(filter.program.as_deref(), Some(pods::ARRIVALS | pods::DEPARTURES));
+        is_for_a_pod == in_pod && filter.is_orphaned()
     };
     indexes
         .into_iter()

@@ -6,7 +6,7 @@ use std::{
     os::fd::AsRawFd,
 };
 
-use anyhow::Result;
+use anyhow::{Context, Result, ensure};
 use aya::programs::TcAttachType;
 use netlink_packet_route::{
     RouteNetlinkMessage as Message,
@@ -23,7 +23,9 @@ use super::{
 use crate::daemon::node::namespaces::{self, Namespace};
 
 /// The name of the program that goes on the pod's own end of the veth.
-pub const PROGRAM: &str = "whydns_pod";
+pub const ARRIVALS: &str = "whydns_pod";
+/// The one for the other direction, which is needed only if the node's end cannot be watched.
+pub const DEPARTURES: &str = "whydns_pod_out";
 
 /// What is at the far end of a pod interface.
 pub struct PodSide {
@@ -36,6 +38,8 @@ pub struct PodSide {
     pub namespace: Option<Namespace>,
     /// The hook on the pod's own end of the veth, if one was needed.
     pub hook: Option<Hook>,
+    /// Whether that end also has a clsact filter for what the pod sends.
+    pub sees_departures: bool,
 }
 
 /// Returns the ID by which the node knows `namespace`. There is one only if a link leads there.
@@ -102,21 +106,39 @@ impl PodSide {
 
     /// Hooks the pod's own end of the veth, which sees what `bpf_redirect_peer` delivers.
     pub fn enter(&mut self, programs: &mut Programs, owner: &Owner, tcx: bool) -> Result<()> {
-        if let Some(namespace) = &self.namespace
-            && let Some((_, index)) = self.peer
-        {
-            let (program, _) = programs.classifier(PROGRAM)?;
-            let attach = || {
-                Hooks { netlink: &mut Netlink::new()?, owner }.attach(
-                    program,
-                    index,
-                    TcAttachType::Ingress,
-                    tcx,
-                )
-            };
-            self.hook = Some(namespace.visit(attach)??);
-        }
+        self.hook = Some(self.attach(programs, ARRIVALS, TcAttachType::Ingress, owner, tcx)?);
         Ok(())
+    }
+
+    /// Hooks both directions of the pod's own end with clsact, in place of the node's end.
+    pub fn watch_from_inside(&mut self, programs: &mut Programs, owner: &Owner) -> Result<()> {
+        ensure!(
+            programs.can_enter_pods,
+            "its ingress qdisc is the CNI's, and the pod's side cannot be watched"
+        );
+        if self.hook.is_none() {
+            self.enter(programs, owner, false)?;
+        }
+        self.attach(programs, DEPARTURES, TcAttachType::Egress, owner, false)?;
+        self.sees_departures = true;
+        Ok(())
+    }
+
+    fn attach(
+        &self,
+        programs: &mut Programs,
+        name: &'static str,
+        direction: TcAttachType,
+        owner: &Owner,
+        tcx: bool,
+    ) -> Result<Hook> {
+        let place = self.namespace.as_ref().zip(self.peer);
+        let (namespace, (_, index)) =
+            place.context("its pod's network namespace is not visible")?;
+        let (program, _) = programs.classifier(name)?;
+        namespace.visit(|| {
+            Hooks { netlink: &mut Netlink::new()?, owner }.attach(program, index, direction, tcx)
+        })?
     }
 
     /// Removes the hook from the pod's own end of the veth.
@@ -146,7 +168,14 @@ mod tests {
 
     /// Makes a pod interface whose link leads to the namespace with the ID [`ID`].
     fn pod(number: u32, namespace: Option<Namespace>) -> PodSide {
-        PodSide { id: PodId(number), appeared: Time(0), peer: Some((ID, 2)), namespace, hook: None }
+        PodSide {
+            id: PodId(number),
+            appeared: Time(0),
+            peer: Some((ID, 2)),
+            namespace,
+            hook: None,
+            sees_departures: false,
+        }
     }
 
     /// Assigns namespaces while the one with `inode`, if any, is the only one that is visible and

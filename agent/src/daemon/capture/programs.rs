@@ -19,21 +19,25 @@ use whydns_common::{Layout, PortSet, Ports};
 use whydns_core::diagnose::{BlindCode, BlindSpot};
 
 use super::{drops::Causes, kernel::Kernel, memory, places::Places, privileges, ring::Ring};
-use crate::daemon::options::Feature;
+use crate::daemon::{node::machine, options::Feature};
 
 /// The eBPF object, which `cargo xtask ebpf` builds from `ebpf/`.
 static OBJECT: &[u8] = aya::include_bytes_aligned!("../../../bpf/whydns.o");
 
-/// Each kprobe program, with the kernel functions that it must go on, and then IPv6's functions,
-/// which a kernel may lack.
+/// Each kprobe program, with the kernel functions that it must go on, and then those for IPv6
+/// and for cgroup programs, which a kernel may lack.
 const KPROBES: [(&str, &[&str], &[&str]); 4] = [
     ("whydns_send", &["udp_sendmsg"], &["udpv6_sendmsg"]),
-    ("whydns_connect", &["ip4_datagram_connect"], &["ip6_datagram_connect"]),
+    (
+        "whydns_connect",
+        &["ip4_datagram_connect"],
+        &["ip6_datagram_connect", "udp_pre_connect", "udpv6_pre_connect"],
+    ),
     ("whydns_syn", &["tcp_connect"], &[]),
     (
         "whydns_return",
         &["udp_sendmsg", "ip4_datagram_connect"],
-        &["udpv6_sendmsg", "ip6_datagram_connect"],
+        &["udpv6_sendmsg", "ip6_datagram_connect", "udp_pre_connect", "udpv6_pre_connect"],
     ),
 ];
 
@@ -72,8 +76,16 @@ impl Programs {
                 Ok(())
             }
         };
-        let mut kernel =
-            allowed(Feature::Btf).and_then(|()| memory::on_separate_heap(Kernel::read));
+        let read_kernel = || {
+            ensure!(
+                !machine::is_locked_down(),
+                "lockdown=confidentiality forbids eBPF to read kernel memory"
+            );
+            let kernel =
+                allowed(Feature::Btf).and_then(|()| memory::on_separate_heap(Kernel::read));
+            kernel.map_err(|error| anyhow!("BTF: {error}"))
+        };
+        let mut kernel = read_kernel();
         if let Ok(kernel) = &mut kernel
             && allowed(Feature::DropReasons).is_err()
         {
@@ -91,7 +103,7 @@ impl Programs {
         }
 
         let mut blind_spots = Vec::new();
-        let with_btf = || kernel.as_ref().map(|_| ()).map_err(|error| anyhow!("BTF: {error}"));
+        let with_btf = || kernel.as_ref().map(|_| ()).map_err(|error| anyhow!("{error}"));
         let drops = with_btf().and_then(|()| trace_drops(&mut ebpf));
         if let Err(error) = &drops {
             tracing::debug!("no drop tracing: {error:#}");
@@ -101,7 +113,7 @@ impl Programs {
             );
             blind_spots.push(BlindSpot::new(BlindCode::NoDropTracing, message));
         } else if layout.drop_arguments < 3 {
-            let message = "the kernel gives no drop reasons, so drops are told apart only by the function that makes them";
+            let message = "the kernel gives no drop reasons, so drops are told apart only by the function that makes them, and some have no cause";
             blind_spots.push(BlindSpot::new(BlindCode::NoDropReasons, message));
         }
         if let Err(error) = allowed(Feature::Kprobes)

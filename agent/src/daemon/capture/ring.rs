@@ -5,9 +5,9 @@ use std::os::fd::{AsFd, BorrowedFd};
 use anyhow::Result;
 use aya::maps::{Array, Map, MapData, PerCpuArray, RingBuf};
 use bytemuck::{AnyBitPattern, pod_read_unaligned};
-use whydns_common::{Dropped, Header, Loss, SocketCall, kind, lost};
+use whydns_common::{Dropped, Header, Loss, SocketCall, failure, kind, lost};
 use whydns_core::{
-    correlate::{DropCause, KernelDrop, Point, Sighting, SocketUse},
+    correlate::{DropCause, KernelDrop, Point, Sighting, SocketUse, Unsent},
     time::Time,
     wire::packet::{Endpoint, Transport},
 };
@@ -148,6 +148,7 @@ fn decode_packet<'a>(
         kind::INGRESS => (places.interface(header.place)?[0], body),
         kind::EGRESS => (places.interface(header.place)?[1], body),
         kind::INSIDE => (Point::InPod(places.namespace(header.place)??), body),
+        kind::LEAVING => (Point::FromPod(places.namespace(header.place)??), body),
         kind::DROP => {
             let pod = places.namespace(header.place)?;
             let (dropped, packet) = split::<Dropped>(body)?;
@@ -168,6 +169,10 @@ fn decode_call(header: &Header, body: &[u8], places: &Places) -> Option<SocketUs
         transport: if call.protocol == 6 { Transport::Tcp } else { Transport::Udp },
         local_port: call.local_port,
         to: Endpoint { ip: std::net::Ipv6Addr::from(call.address).to_canonical(), port: call.port },
-        unroutable: call.unroutable != 0,
+        unsent: match call.failure {
+            failure::NO_ROUTE => Some(Unsent::NoRoute),
+            failure::REFUSED => Some(Unsent::Refused),
+            _ => None,
+        },
     })
 }

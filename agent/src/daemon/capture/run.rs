@@ -54,6 +54,8 @@ const CHORES: Duration = Duration::from_secs(1);
 const FULL_AUDIT: Duration = Duration::from_secs(10);
 /// How often free memory is given back.
 const TRIM: Duration = Duration::from_secs(10);
+/// How often the environment is looked at again.
+const RECOGNITION: Duration = Duration::from_secs(120);
 
 /// Reads the clock with which the kernel programs stamp events.
 pub fn now() -> Time {
@@ -79,6 +81,7 @@ pub struct Capture {
     full_audit: Throttle,
     /// Limits how often free memory is given back.
     trims: Throttle,
+    recognitions: Throttle,
     /// Limits the searches for the namespaces of starting pods.
     pub(super) searches: Throttle,
     /// Limits the reads of conntrack's counters that drops call for.
@@ -151,6 +154,7 @@ impl Capture {
             chores: Throttle::default(),
             full_audit: Throttle::default(),
             trims: Throttle::default(),
+            recognitions: Throttle::default(),
             searches: Throttle::default(),
             conntrack: Throttle::default(),
             sysctls: Throttle::default(),
@@ -328,6 +332,9 @@ impl Capture {
         let shrunk = self.engine.shrink();
         if self.trims.fire(true, now(), TRIM) || shrunk {
             memory::release();
+        }
+        if self.recognitions.fire(true, now(), RECOGNITION) {
+            self.recognise();
         }
         // Nothing announces a new tcx program, but a query with a sighting missing hints at one.
         let all = self.full_audit.fire(self.engine.take_missed_sighting(), now(), FULL_AUDIT);

@@ -210,6 +210,8 @@ impl Topology {
             _ if link.layer == LinkLayerType::Loopback => return Some(Role::Loopback),
             _ if named(uplinks) => return Some(Role::Uplink),
             _ if named(pods) => return Some(Role::Pod),
+            // This leads to a namespace in which Cilium answers health checks, and not to a pod.
+            _ if link.name == "lxc_health" => return None,
             // A veth is taken for a pod's only if it leads into another namespace.
             Some(InfoKind::Veth | InfoKind::Netkit) => {
                 link.peer?;

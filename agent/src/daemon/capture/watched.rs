@@ -4,9 +4,10 @@ use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 use aya::programs::TcAttachType;
-use whydns_core::time::Time;
+use whydns_core::{facts::environment::Cni, time::Time};
 
 use super::{
+    clsact::Clsact,
     hooks::{Hook, Hooks},
     now,
     pods::PodSide,
@@ -20,6 +21,8 @@ pub struct Watched {
     pub name: Arc<str>,
     /// What is at the far end, if this is a pod's interface.
     pub pod: Option<PodSide>,
+    /// Whether its hooks are on the pod's end, because the CNI needs the ingress qdisc of this one.
+    pub is_watched_from_inside: bool,
     /// Why a hook is missing, or cannot be first.
     pub error: Option<String>,
     /// Whether it has TC programs that are not whydns's.
@@ -57,6 +60,7 @@ impl Watched {
             role,
             name: Arc::default(),
             pod: None,
+            is_watched_from_inside: false,
             error: None,
             hooks,
             strangers: false,
@@ -66,7 +70,24 @@ impl Watched {
     }
 
     pub fn is_attached(&self) -> bool {
-        self.hooks.iter().all(|(.., hook)| hook.is_some())
+        match &self.pod {
+            Some(pod) if self.is_watched_from_inside => pod.sees_departures,
+            _ => self.hooks.iter().all(|(.., hook)| hook.is_some()),
+        }
+    }
+
+    /// Without tcx, decides which end of a pod's veth gets the hooks, when it has none yet.
+    ///
+    /// An interface has room for a clsact qdisc or for an ingress qdisc, and bandwidth limits need the
+    /// latter. Calico adds one whenever a pod's annotation changes, so that room is left free for it.
+    pub fn choose_end(&mut self, mut clsact: Clsact<'_>) {
+        if self.is_watched_from_inside || self.hooks.iter().any(|(.., hook)| hook.is_some()) {
+            return;
+        }
+        let is_calicos = Cni::of_interface(&self.name) == Some(Cni::Calico);
+        let has_clsact =
+            (!is_calicos && clsact.make(&self.name)) || clsact.exists().unwrap_or(true);
+        self.is_watched_from_inside = !has_clsact;
     }
 
     /// Whether a hook is missing because it is being held back, and not because of an error.
@@ -83,6 +104,13 @@ impl Watched {
         tcx: bool,
     ) -> HookCheck {
         let mut check = HookCheck::default();
+        if let Some(pod) = self.pod.as_mut().filter(|_| self.is_watched_from_inside) {
+            if !pod.sees_departures {
+                let watched = pod.watch_from_inside(programs, hooks.owner);
+                check.error = watched.err().map(|error| error.root_cause().to_string());
+            }
+            return check;
+        }
         for (direction, name, hook) in &mut self.hooks {
             let mut ensure = || -> Result<()> {
                 let (program, id) = programs.classifier(name)?;

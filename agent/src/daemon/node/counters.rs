@@ -1,14 +1,14 @@
 //! Samples conntrack's and ENA's counters, and notes when they rise.
 
-use std::{collections::BTreeMap, fs, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use foldhash::HashSet;
 use whydns_core::{
-    facts::{Counter, Facts},
+    facts::{Counter, Facts, cloud::Cloud},
     time::Time,
 };
 
-use super::ethtool;
+use super::{conntrack, ethtool};
 
 /// The counters by which the ENA driver reports that one of AWS's limits was exceeded.
 const ALLOWANCES: [Counter; 5] = [
@@ -18,28 +18,6 @@ const ALLOWANCES: [Counter; 5] = [
     Counter::InboundAllowance,
     Counter::OutboundAllowance,
 ];
-
-/// Reads the node's conntrack counters, if the kernel shows them.
-pub fn conntrack() -> Option<[(Counter, u64); 2]> {
-    parse_conntrack(&fs::read_to_string("/proc/net/stat/nf_conntrack").ok()?)
-}
-
-/// Parses `/proc/net/stat/nf_conntrack`, which has a row of titles and then a row for each CPU.
-pub fn parse_conntrack(table: &str) -> Option<[(Counter, u64); 2]> {
-    let sum = |name: &str| {
-        let column = table.lines().next()?.split_whitespace().position(|title| title == name)?;
-        // Each CPU's counters are 32 bits wide.
-        let cell = |cpu: &str| u32::from_str_radix(cpu.split_whitespace().nth(column)?, 16).ok();
-        table.lines().skip(1).map(|cpu| cell(cpu).map(u64::from)).sum::<Option<u64>>()
-    };
-    let dropped = sum("drop")?;
-    let clashed = sum("insert_failed")?;
-    // The kernel counts a clash that it cannot resolve under both `drop` and `insert_failed`.
-    Some([
-        (Counter::ConntrackFull, dropped.saturating_sub(clashed)),
-        (Counter::ConntrackRace, clashed),
-    ])
-}
 
 /// The last samples of the node's counters, against which a rise is noticed.
 #[derive(Default)]
@@ -53,7 +31,7 @@ pub struct Counters {
 impl Counters {
     pub fn sample_conntrack(&mut self, clock: impl Fn() -> Time, facts: &mut Facts) {
         let before = clock();
-        for (counter, value) in conntrack().into_iter().flatten() {
+        for (counter, value) in conntrack::counters().into_iter().flatten() {
             // The kernel counts a drop a moment before it reports it.
             self.note(counter, value, (before, clock() + Duration::from_millis(1)), facts);
         }
@@ -79,7 +57,9 @@ impl Counters {
                 }
             }
         }
-        facts.node.has_ena |= !sums.is_empty();
+        if !sums.is_empty() {
+            facts.node.environment.cloud = Some(Cloud::Aws);
+        }
         for (counter, value) in sums {
             self.note(counter, value, (now, now), facts);
         }
@@ -119,24 +99,6 @@ pub fn allowances(statistics: &[(String, u64)]) -> Vec<(Counter, u64)> {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn conntrack_columns_are_found_by_name_and_summed_over_cpus() {
-        let table = "entries  clashres insert_failed drop early_drop\n\
-                     000000ff  00000009 00000001 00000011 00000000\n\
-                     000000ff  00000000 00000002 00000002 00000000\n";
-        assert_eq!(
-            parse_conntrack(table),
-            Some([(Counter::ConntrackFull, 16), (Counter::ConntrackRace, 3)])
-        );
-    }
-
-    #[test]
-    fn full_conntrack_cells_add_up_and_wider_ones_are_refused() {
-        let two_cpus = |cell| parse_conntrack(&format!("insert_failed drop\n0 {cell}\n0 {cell}\n"));
-        assert_eq!(two_cpus("ffffffff").unwrap()[0], (Counter::ConntrackFull, 0x1_ffff_fffe));
-        assert_eq!(two_cpus("ffffffffffffffff"), None);
-    }
 
     #[test]
     fn a_rise_covers_only_the_time_between_two_samples() {

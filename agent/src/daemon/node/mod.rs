@@ -1,7 +1,9 @@
 //! Reads facts about the node and its pods from `/proc` and the kernel.
 
+pub mod conntrack;
 pub mod counters;
 pub mod ethtool;
+pub mod machine;
 pub mod namespaces;
 pub mod pod;
 pub mod resolv;

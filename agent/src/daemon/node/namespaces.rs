@@ -13,6 +13,9 @@ use nix::sched::{CloneFlags, setns};
 
 /// The most processes that are remembered for each namespace.
 const MAX_PROCESSES: usize = 8;
+/// Where container runtimes mount namespaces. With CRI-O that is all there is of a pod until its first
+/// container starts. From a container, the node's folder is reached through its first process.
+const MOUNTS: [&str; 3] = ["/proc/1/root/run/netns", "/run/netns", "/run/docker/netns"];
 
 /// A network namespace, with the paths by which it could be opened when it was last scanned.
 #[derive(Clone, Debug, Default)]
@@ -38,6 +41,11 @@ pub fn own() -> io::Result<u32> {
     Ok(fs::metadata("/proc/self/ns/net")?.ino() as u32)
 }
 
+/// Whether a process is in the node's own namespace.
+pub fn is_in_own(pid: u32) -> bool {
+    own().is_ok_and(|own| inode(&of_process(pid)) == Some(own))
+}
+
 fn entries(folder: &str) -> impl Iterator<Item = fs::DirEntry> {
     fs::read_dir(folder).into_iter().flatten().flatten()
 }
@@ -57,9 +65,7 @@ pub fn scan() -> BTreeMap<u32, Namespace> {
             pids.extend((pids.len() < MAX_PROCESSES).then_some(pid));
         }
     }
-    for path in
-        ["/run/netns", "/run/docker/netns"].into_iter().flat_map(entries).map(|entry| entry.path())
-    {
+    for path in MOUNTS.into_iter().flat_map(entries).map(|entry| entry.path()) {
         if let Some(inode) = inode(&path) {
             all.entry(inode).or_insert(Namespace { inode, ..Namespace::default() }).mount =
                 Some(path);

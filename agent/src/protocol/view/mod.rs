@@ -15,7 +15,7 @@ use k8s_openapi::api::{
 use kube::{Api, Client, core::PartialObjectMeta};
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch::Receiver;
-use whydns_core::facts::{PodIdentity, ServiceView};
+use whydns_core::facts::{PodIdentity, ServiceView, cloud::Cloud};
 
 use self::store::{Store, config, spawn};
 use super::{
@@ -37,6 +37,9 @@ pub struct View {
     pub service: Option<ServiceView>,
     /// The node's group, taken from its labels.
     pub group: Option<String>,
+    /// Its cloud, if those labels show that.
+    #[serde(default)]
+    pub cloud: Option<Cloud>,
 }
 
 /// The watches of the DNS Service and of its endpoints, which the views of many nodes can share.
@@ -144,6 +147,9 @@ pub async fn follow<F: Future>(
                 pods: pods.values().cloned().collect(),
                 service: dns_service::view(services.values(), slices.values()).filter(|_| whole),
                 group: labels.flatten().and_then(|labels| kubernetes::group_of(labels, key)),
+                cloud: labels
+                    .flatten()
+                    .and_then(|labels| labels.keys().find_map(|key| Cloud::of_label(key))),
             }
         };
         publish(view).await;

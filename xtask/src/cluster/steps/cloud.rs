@@ -2,10 +2,11 @@
 
 use serde_json::json;
 
-use super::steps;
+use super::{connecting::kubeconfig, steps};
 use crate::{
     cluster::{Cluster, ec2::MockEc2},
     lab::{
+        sandbox,
         scenarios::containing,
         whydns::{answer_of, assert_fits},
     },
@@ -14,6 +15,7 @@ use crate::{
 
 steps! {
     explain_names_the_security_group: Iptables;
+    fargate_hidden_interfaces_and_the_kubeconfigs_profile_are_handled: InFull;
 }
 
 fn explain_names_the_security_group(cluster: &Cluster) {
@@ -90,4 +92,54 @@ fn explain_names_the_security_group(cluster: &Cluster) {
     let mut impatient = command();
     impatient.env("AWS_MAX_ATTEMPTS", "2");
     fails_with(impatient, "kept throttling");
+}
+
+fn fargate_hidden_interfaces_and_the_kubeconfigs_profile_are_handled(cluster: &Cluster) {
+    let api = cluster.client("api");
+    cluster.scale_dns(1, 1);
+    cluster.block();
+    api.ask(cluster.service, 60);
+    let ec2 = MockEc2::start(cluster);
+    let token = json!({"apiVersion": "client.authentication.k8s.io/v1", "kind": "ExecCredential", "status": {"token": "on-call"}});
+    let plugin = json!({
+        "apiVersion": token["apiVersion"], "command": "echo", "args": [token.to_string()], "interactiveMode": "Never",
+        "env": [{"name": "AWS_PROFILE", "value": "prod"}],
+    });
+    let keys =
+        sandbox::file("aws-keys", "[prod]\naws_access_key_id=of-prod\naws_secret_access_key=lab\n");
+    let explain = || {
+        let mut command = ec2.aimed_at_mock(cluster.whydns("explain shop/api --aws -o json"));
+        command.env("KUBECONFIG", kubeconfig(json!({"exec": plugin}), json!({})));
+        command
+            .env("AWS_SHARED_CREDENTIALS_FILE", &keys)
+            .env_remove("AWS_ACCESS_KEY_ID")
+            .env_remove("AWS_SECRET_ACCESS_KEY");
+        let (status, answer) = answer_of(&mut command);
+        assert_eq!(status, 1, "{answer}");
+        answer
+    };
+    cluster.await_answer("explain shop/api", json!({"findings": [{"kind": "path_blocked"}]}));
+    let denied = json!({"aws": [{"allowed": false, "denials": [{"id": ec2.server_group}]}]});
+    ec2.relay.lock().unwrap().hides_interfaces = true;
+    let hidden = explain();
+    assert_fits(&hidden, denied.clone());
+    assert_eq!(ec2.relay.lock().unwrap().key, "of-prod");
+
+    // On Fargate, the pod's address is the first one of an interface of its own.
+    let ip = hidden["aws"][0]["backend"].as_str().unwrap();
+    ec2.aws(&format!(
+        "unassign-private-ip-addresses --network-interface-id {} --private-ip-addresses {ip}",
+        ec2.server_interface
+    ));
+    ec2.aws(&format!(
+        "create-network-interface --subnet-id {} --groups {} --private-ip-address {ip}",
+        ec2.server_subnet, ec2.server_group
+    ));
+    ec2.set_provider(&cluster.far, "aws:///us-east-1a/4f2a91c0/fargate-ip-10-0-2-4.ec2.internal");
+    assert_fits(&explain(), denied);
+    ec2.set_provider(&cluster.far, "kind://docker/lab/node-b");
+    assert_fits(
+        &explain(),
+        json!({"aws": [{"allowed": null, "message": "~node-b is not an EC2 instance"}]}),
+    );
 }

@@ -22,7 +22,7 @@ steps! {
 }
 
 /// Writes the on-call engineer's kubeconfig with this `user`, and with these fields added to its cluster.
-fn kubeconfig(user: Value, cluster: Value) -> PathBuf {
+pub fn kubeconfig(user: Value, cluster: Value) -> PathBuf {
     let mut config: Value =
         serde_json::from_slice(&fs::read(plane::kubeconfig("on-call")).unwrap()).unwrap();
     config["users"][0]["user"] = user;

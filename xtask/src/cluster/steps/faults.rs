@@ -1,16 +1,19 @@
 //! Causes faults on a real cluster. A remote `trace` must name each one, with the pods' names and
 //! without any flag that describes the cluster.
 
+use std::net::SocketAddr;
+
 use serde_json::{Value, json};
 
 use super::steps;
 use crate::{
-    cluster::{Cluster, FAMILY, plane, workloads::NAME},
+    cluster::{Cluster, family, plane, workloads::NAME},
     lab::{
         clients::{answered, exchange},
         scenarios::containing,
         wait_for, wait_until,
         whydns::{answer_with_status, assert_fits},
+        with_cleanup,
     },
 };
 
@@ -22,6 +25,7 @@ steps! {
     missing_service_rules_are_named: BothInFull;
     a_stale_conntrack_entry_is_named: BothInFull;
     a_service_without_endpoints_is_named: BothInFull;
+    a_port_where_nothing_listens_is_named: InFull;
 }
 
 /// Returns a pattern for the client `pod` in the namespace `shop`.
@@ -34,8 +38,9 @@ fn a_misconfigured_kubelet_is_named(cluster: &Cluster) {
         cluster.near.start_kubelet(&[setting.into()]);
         cluster.client(name)
     };
-    let typo = client_with_cluster_dns("typo", "10.100.0.10");
-    let joined = client_with_cluster_dns("joined", "169.254.20.10,172.20.0.10");
+    let wrong = family().pick("10.100.0.10", "fd00:100::a");
+    let typo = client_with_cluster_dns("typo", wrong);
+    let joined = client_with_cluster_dns("joined", &format!("169.254.20.10,{}", cluster.service));
     // Pods keep their resolv.conf when the kubelet is put right.
     cluster.near.start_kubelet(&[cluster.service.to_string()]);
     let fixed = cluster.client("fixed");
@@ -47,7 +52,7 @@ fn a_misconfigured_kubelet_is_named(cluster: &Cluster) {
     let trace = cluster.trace("--node node-a");
     assert!(!cluster.resolves(&typo, NAME) && !cluster.resolves(&joined, NAME));
     assert!(cluster.resolves(&joined, "www.example.com") && cluster.resolves(&fixed, NAME));
-    trace.finding(json!({"reason": "not_cluster_dns", "message": "shop/typo asked 10.100.0.10, but cluster DNS is 172.20.0.10"}));
+    trace.finding(json!({"reason": "not_cluster_dns", "message": containing(format!("shop/typo asked {wrong}, but cluster DNS is {}", cluster.service))}));
     trace.finding(json!({"reason": "node_resolver_fallback", "confidence": "observed", "affected": [shop_pod("joined")]}));
     trace.query(json!({"verdict": "wrong_nameserver", "client": shop_pod("typo")}));
     trace.query(json!({"verdict": "ok", "client": shop_pod("fixed")}));
@@ -115,7 +120,7 @@ fn missing_service_rules_are_named(cluster: &Cluster) {
     let api = cluster.client("api");
     cluster.near.stop_proxy();
     // An agent that starts now cannot reach the API server by its Service either.
-    cluster.install_whydns(&format!("--set apiServer={}", plane::SERVER));
+    cluster.install_whydns(&format!("--set apiServer={}", plane::server()));
     let trace = cluster.trace("--node node-a");
     assert_eq!(api.ask(cluster.service, 4), 0);
     trace.queries(4, json!({"verdict": "service_not_programmed", "client": shop_pod("api")}));
@@ -141,8 +146,9 @@ fn a_stale_conntrack_entry_is_named(cluster: &Cluster) {
     cluster.near.signal_daemon("proxy", nix::sys::signal::Signal::SIGSTOP);
     let port = socket.local_addr().unwrap().port();
     let service = cluster.service;
-    cluster.near.attempt(&format!("conntrack -D -p udp --sport {port}"));
-    cluster.near.run(&format!("conntrack -I -p udp -s {client} -d {service} --sport {port} --dport 53 --dst-nat {old}:53 -t 120"));
+    cluster.near.attempt(&format!("conntrack -D -p udp -s {client} --sport {port}"));
+    let translated = SocketAddr::new(old.parse().unwrap(), 53);
+    cluster.near.run(&format!("conntrack -I -p udp -s {client} -d {service} --sport {port} --dport 53 --dst-nat {translated} -t 120"));
     let mut id = 1;
     let finding = wait_for("the grace for a departed endpoint to pass", || {
         id += 1;
@@ -165,7 +171,7 @@ fn a_service_without_endpoints_is_named(cluster: &Cluster) {
     wait_until("kube-proxy to reject the Service", || {
         let rules = cluster.near.proxy_rules();
         rules.contains("kube-dns:dns has no endpoints")
-            || rules.contains(&format!("{} . udp . 53 comment", FAMILY.service()))
+            || rules.contains(&format!("{} . udp . 53 comment", family().service()))
     });
     let trace = cluster.trace("--node node-a");
     // Only the first few queries draw an ICMP error.
@@ -177,4 +183,17 @@ fn a_service_without_endpoints_is_named(cluster: &Cluster) {
     );
     trace.finding(json!({"reason": "no_endpoints", "message": "~kube-system/kube-dns"}));
     trace.found_only(&["resolver_unavailable"]);
+}
+
+fn a_port_where_nothing_listens_is_named(cluster: &Cluster) {
+    let api = cluster.client("api");
+    cluster.scale_dns(0, 1);
+    let trace = cluster.trace("--node node-a");
+    let ask = || {
+        assert!(api.ask(cluster.service, 30) == 0 && api.connect(cluster.service).is_err());
+        trace.query(json!({"reason": "not_listening", "transport": "tcp"}));
+        trace.sole_finding(json!({"kind": "resolver_unavailable", "reason": "not_listening"}));
+    };
+    cluster.retarget_dns(5454);
+    with_cleanup(ask, || cluster.retarget_dns(53));
 }

@@ -10,7 +10,7 @@ use serde_json::json;
 use super::{scrape, steps};
 use crate::{
     cluster::{
-        Cluster, FAMILY,
+        Cluster, families, family,
         workloads::{NAME, pod},
     },
     lab::{
@@ -28,7 +28,7 @@ steps! {
 }
 
 fn no_dns_policy_raises_anything(cluster: &Cluster) {
-    let resolver = FAMILY.vpc_resolver();
+    let resolver = family().vpc_resolver();
     let chosen = json!({"nameservers": [resolver]});
     let default = cluster.client_with("default", json!({"dnsPolicy": "Default"}));
     let none = cluster.client_with("none", json!({"dnsPolicy": "None", "dnsConfig": chosen}));
@@ -41,6 +41,10 @@ fn no_dns_policy_raises_anything(cluster: &Cluster) {
     let external = format!("{EXTERNAL}.");
     assert!([&default, &none, &host, &plain].iter().all(|pod| cluster.resolves(pod, &external)));
     assert_eq!(extra.ask(resolver, 1) + plain.ask(resolver, 1), 2);
+    for family in families() {
+        assert_eq!(plain.ask(family.service(), 1), 1);
+        trace.query(json!({"nameserver": family.service(), "client": {"pod": "plain"}, "backend": {"node": "node-b"}}));
+    }
     for pod in ["default", "none", "extra", "plain"] {
         trace.query(json!({"leg": "client", "nameserver": resolver, "client": {"namespace": "shop", "pod": pod}}));
     }
@@ -58,7 +62,7 @@ fn no_dns_policy_raises_anything(cluster: &Cluster) {
 }
 
 fn caches_and_other_ports_raise_nothing(cluster: &Cluster) {
-    let cache = "169.254.20.10".parse().unwrap();
+    let cache = family().node_local_cache();
     cluster.near.ip(&format!("addr add {cache} dev lo"));
     servers::coredns_bound(&cluster.near, cache, cluster.service);
     cluster.near.start_kubelet(&[cache.to_string()]);
@@ -69,26 +73,19 @@ fn caches_and_other_ports_raise_nothing(cluster: &Cluster) {
     assert!(cluster.resolves(&cached, &format!("{EXTERNAL}.")));
     trace.queries(2, json!({"nameserver": cache, "client": {"pod": "cached"}, "verdict": "ok"}));
     cluster.near.stop_programs();
-    cluster.near.ip(&format!("addr del {cache}/32 dev lo"));
+    cluster.near.ip(&format!("addr flush to {cache} dev lo"));
 
     // With socket load balancing, a pod seems to ask a backend itself.
     let backend = cluster.dns_pods().remove(0);
     assert_eq!(api.ask(backend["status"]["podIP"].as_str().unwrap().parse().unwrap(), 1), 1);
     trace.query(json!({"nameserver": backend["status"]["podIP"], "backend": {"pod": backend["metadata"]["name"]}, "verdict": "ok"}));
 
-    let retarget = |port: u16| {
-        let patch = json!({"spec": {"ports": [{"name": "dns", "port": 53, "protocol": "UDP", "targetPort": port}, {"name": "dns-tcp", "port": 53}]}});
-        cluster
-            .kubectl(&format!("-n kube-system patch service kube-dns --type merge -p '{patch}'"));
-    };
-    retarget(5353);
-    wait_until("kube-proxy to use the new port", || cluster.near.proxy_rules().contains(":5353"));
+    cluster.retarget_dns(5353);
     let answered = api.ask(cluster.service, 2);
-    retarget(53);
+    cluster.retarget_dns(53);
     assert_eq!(answered, 2);
     trace.queries(2, json!({"backend": {"port": 5353, "node": "node-b"}, "verdict": "ok"}));
     trace.found_only(&[]);
-    wait_until("kube-proxy to use the old port", || !cluster.near.proxy_rules().contains(":5353"));
 }
 
 fn a_rollout_and_churn_raise_nothing(cluster: &Cluster) {

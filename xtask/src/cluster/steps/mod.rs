@@ -4,6 +4,7 @@
 mod access;
 mod cloud;
 mod connecting;
+mod environments;
 mod ephemeral;
 mod faults;
 mod fleet;
@@ -116,6 +117,7 @@ fn all() -> Vec<ClusterTest> {
         install::ALL,
         resolvers::ALL,
         cloud::ALL,
+        environments::ALL,
         monitoring::ALL,
         access::ALL,
         versions::ALL,

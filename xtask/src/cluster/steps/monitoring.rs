@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use super::steps;
 use crate::{
     cluster::{
-        Cluster, FAMILY,
+        Cluster, family,
         workloads::{NAME, pod},
     },
     lab::{
@@ -73,7 +73,7 @@ fn prometheus_fills_in_for_a_node_that_has_gone(cluster: &Cluster) {
 
 fn alerts_and_the_dashboard_work_with_prometheus(cluster: &Cluster) {
     // The third target is an agent that has gone.
-    let prometheus = start(cluster, &[FAMILY.vpc_resolver()]);
+    let prometheus = start(cluster, &[family().vpc_resolver()]);
     let via_prometheus = |command: &str| format!("{command} --prometheus localhost:9090");
 
     let api = cluster.client("api");
@@ -162,7 +162,10 @@ fn ten_minutes_of_noise_fire_no_alert_and_a_cut_upstream_fires_one(cluster: &Clu
             let causes: Vec<_> =
                 answer["findings"].as_array().unwrap().iter().filter(is_cause).collect();
             assert!(status == 1 && causes.len() == 1, "{answer}");
-            assert_fits(causes[0], json!({"leg": "upstream", "nameserver": FAMILY.vpc_resolver()}));
+            assert_fits(
+                causes[0],
+                json!({"leg": "upstream", "nameserver": family().vpc_resolver()}),
+            );
         }
         print!("{}", String::from_utf8_lossy(&cluster.whydns("status").output().unwrap().stdout));
     };

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use super::{containing, scenarios};
 use crate::{
     lab::{
-        Lab, cni,
+        Lab, blind_spots_in_the_vm, cni, drop_reason,
         servers::BIG,
         whydns::{Trace, assert_fits},
         with_cleanup,
@@ -60,7 +60,10 @@ fn a_reply_dropped_by_netfilter_is_named(lab: &Lab) {
 fn a_reply_dropped_by_tc_is_named(lab: &Lab) {
     let trace = lab.trace();
     let _policy = cni::policy(&lab.node, &lab.pod, cni::Manner::Polite);
-    assert_fits(&expect_drop(lab, trace, "tc", "reply"), json!({"drop_reason": "TC_EGRESS"}));
+    assert_fits(
+        &expect_drop(lab, trace, "tc", "reply"),
+        json!({"drop_reason": drop_reason("TC_EGRESS")}),
+    );
 }
 
 fn a_missing_route_is_named(lab: &Lab) {
@@ -93,7 +96,7 @@ fn the_reverse_path_filter_is_named(lab: &Lab) {
     let finding = expect_drop(lab, lab.trace(), "routing", "reply");
     assert_fits(
         &finding,
-        json!({"drop_reason": "IP_RPFILTER", "next_step": "~net.ipv4.conf.eth1.rp_filter=1"}),
+        json!({"drop_reason": drop_reason("IP_RPFILTER"), "next_step": "~net.ipv4.conf.eth1.rp_filter=1"}),
     );
 }
 
@@ -182,7 +185,7 @@ fn a_drop_is_named_without_drop_reasons(lab: &Lab) {
 
 fn a_drop_is_named_without_kprobes(lab: &Lab) {
     lab.node.drop_forwarded_queries();
-    lab.trace().assert_ready(json!({"blind_spots": []}));
+    lab.trace().assert_ready(json!({"blind_spots": blind_spots_in_the_vm()}));
     let trace = lab.trace_with("--disable kprobes");
     trace.assert_ready(json!({"blind_spots": [{"code": "no_kprobes"}]}));
     expect_drop(lab, trace, "netfilter", "query");

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use super::{containing, scenarios};
 use crate::lab::{
-    Lab,
+    Lab, drop_reason,
     servers::{DB, EXTERNAL},
     whydns::{Trace, answer_with_status, assert_fits, binary},
 };
@@ -128,7 +128,7 @@ fn a_firewall_on_the_node_is_named(lab: &Lab) {
     let trace = lab.trace_with("--query-timeout 60s");
     assert_eq!(lab.pod.ask(lab.service, 2), 0);
     assert!(lab.pod.connect(lab.service).is_err());
-    let dropped = json!({"verdict": "dropped_on_node", "reason": "netfilter", "direction": "query", "drop_reason": "NETFILTER_DROP"});
+    let dropped = json!({"verdict": "dropped_on_node", "reason": "netfilter", "direction": "query", "drop_reason": drop_reason("NETFILTER_DROP")});
     trace.queries(3, dropped);
     trace.query(json!({"transport": "tcp", "name": null, "backend": {"ip": lab.dns.ip}}));
     let finding = trace.finding(

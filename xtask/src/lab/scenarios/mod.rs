@@ -4,9 +4,11 @@
 mod alerts;
 mod captures;
 mod churn;
+mod cilium;
 mod commands;
 mod contrast;
 mod crashes;
+mod datapaths;
 mod detours;
 mod drops;
 mod endings;
@@ -15,6 +17,7 @@ mod floods;
 mod forgery;
 mod healthy;
 mod incidents;
+mod lockdown;
 mod lookups;
 mod metrics;
 mod neighbours;
@@ -22,6 +25,7 @@ mod newcomers;
 mod noise;
 mod pages;
 mod paths;
+mod platforms;
 mod relays;
 mod resolvers;
 mod stalls;
@@ -53,6 +57,8 @@ pub enum Needs {
     Soak,
     /// It needs kprobes or changes a machine-wide setting, so it runs only in the VM.
     Vm,
+    /// It runs in an x86-64 VM with Kubernetes and Open vSwitch, only under `--full` or by name.
+    VmLong,
     /// It runs alone on this machine's kernel, when `cargo xtask bench` names it.
     Bench,
     /// It runs alone in the VM, when `cargo xtask bench` names it.
@@ -117,6 +123,9 @@ pub fn all() -> Vec<LabTest> {
         newcomers::ALL,
         healthy::ALL,
         topologies::ALL,
+        datapaths::ALL,
+        cilium::ALL,
+        platforms::ALL,
         commands::ALL,
         endings::ALL,
         captures::ALL,
@@ -128,6 +137,7 @@ pub fn all() -> Vec<LabTest> {
         churn::ALL,
         metrics::ALL,
         fleet::ALL,
+        lockdown::ALL,
     ];
     let in_each_lab = |&ListedScenario { path, run, labs, needs }: &ListedScenario| {
         labs.iter().map(move |&families| {

@@ -20,7 +20,7 @@ use crate::lab::{
 scenarios! {
     capture_works_beside_aws: V4, BothKernels;
     capture_works_beside_calico: V4, BothKernels;
-    capture_works_beside_cilium: V4, Tcx;
+    capture_works_beside_cilium: V4, BothKernels;
     capture_recovers_beside_a_program_that_goes_first: V4, Tcx;
     clsact_beside_tcx_reports_a_blind_spot: V4, Tcx;
     capture_works_beside_filters_of_other_kinds: V4, BothKernels;

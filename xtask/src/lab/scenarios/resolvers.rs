@@ -14,8 +14,9 @@ use serde_json::json;
 
 use super::{containing, scenarios};
 use crate::lab::{
-    Lab,
+    Lab, blind_spots_in_the_vm,
     clients::{query, resolv_conf},
+    drop_reason,
     network::Family,
     servers::{self, DB, EXTERNAL, reply_to},
     wait_until,
@@ -97,7 +98,10 @@ fn an_overloaded_resolver_is_named(lab: &Lab) {
     trace.queries(30, json!({"verdict": "resolver_unavailable"}));
     socket.set_nonblocking(true).unwrap();
     let queued = std::iter::from_fn(|| socket.recv(&mut [0; 512]).ok()).count();
-    trace.queries(30 - queued, json!({"reason": "overloaded", "drop_reason": "SOCKET_RCVBUFF"}));
+    trace.queries(
+        30 - queued,
+        json!({"reason": "overloaded", "drop_reason": drop_reason("SOCKET_RCVBUFF")}),
+    );
     trace.queries(queued, json!({"reason": "silent"}));
     trace.finding(json!({"reason": "overloaded"}));
 }
@@ -196,7 +200,7 @@ fn a_wasteful_search_path_is_named(lab: &Lab) {
 
 fn the_process_that_asks_is_named(lab: &Lab) {
     let trace = lab.trace();
-    trace.assert_ready(json!({"blind_spots": []}));
+    trace.assert_ready(json!({"blind_spots": blind_spots_in_the_vm()}));
     assert!(
         lab.pod.resolves(DB)
             && lab.pod.dig(&format!("+tcp {DB}")).contains("NOERROR")

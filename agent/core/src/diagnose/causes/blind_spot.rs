@@ -64,7 +64,7 @@ impl BlindCode {
             Self::NoKprobes => "Use a kernel built with CONFIG_KPROBE_EVENTS and BTF",
             Self::NoDropReasons => "Use Linux 5.17 or later",
             Self::NoDropTracing => {
-                "Use a kernel built with CONFIG_DEBUG_INFO_BTF and CONFIG_BPF_EVENTS"
+                "Use a kernel built with CONFIG_DEBUG_INFO_BTF and CONFIG_BPF_EVENTS, and at most lockdown=integrity"
             }
             Self::PodsUnreadable | Self::PodSideHidden => {
                 "Run whydns as root in the node's PID namespace (hostPID: true)"

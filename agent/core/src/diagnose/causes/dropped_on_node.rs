@@ -7,7 +7,7 @@ use strum::{IntoStaticStr, VariantNames};
 
 use super::{Cause, stale_backend::ipvs_step};
 use crate::{
-    correlate::{Direction, DropCause, Exit, Origin},
+    correlate::{Direction, DropCause, Exit, Origin, Unsent},
     diagnose::{
         case::{Asker, Example, Hit},
         degree::Gravity,
@@ -40,6 +40,8 @@ const POLICY_LAG: Duration = Duration::from_secs(120);
 pub enum Dropper {
     Netfilter,
     Tc,
+    /// The call on the socket was refused, so there was no packet.
+    Socket,
     Routing,
     Neighbour,
     /// The interface that it had to leave by had no carrier.
@@ -52,6 +54,9 @@ pub enum Dropper {
 }
 
 pub(crate) fn judge(ended: &Ended<'_>) -> Option<Outcome> {
+    if ended.journey.unsent == Some(Unsent::Refused) {
+        return Some(Outcome::DroppedOnNode(Dropper::Socket));
+    }
     let dropped = ended.journey.dropped?;
     let rose = |counter| ended.facts.rose(counter, dropped.time, dropped.time);
     let is_one_of_a_pair = dropped.direction == Direction::Query && ended.journey.paired;
@@ -83,11 +88,14 @@ pub(crate) fn judge(ended: &Ended<'_>) -> Option<Outcome> {
 }
 
 /// Recognises a query without a reply that was handed to a link that had no carrier, or was still
-/// waiting for its next hop's address on one.
+/// waiting for its next hop's address on one. It also recognises one that the node freed unsent.
 pub(crate) fn judge_silence(ended: &Ended<'_>) -> Option<Outcome> {
     let journey = ended.journey;
     let is_outbound = !ended.facts.is_local(journey.forwarded.unwrap_or(journey.asked).to.ip);
-    (is_outbound && met_a_dead_link(ended)).then_some(Outcome::DroppedOnNode(Dropper::LinkDown))
+    if is_outbound && met_a_dead_link(ended) {
+        return Some(Outcome::DroppedOnNode(Dropper::LinkDown));
+    }
+    journey.was_freed_on_the_node.then_some(Outcome::DroppedOnNode(Dropper::Other))
 }
 
 fn met_a_dead_link(ended: &Ended<'_>) -> bool {
@@ -337,6 +345,10 @@ impl Evidence for DroppedOnNode {
         let seen = match self.reason {
             Dropper::Netfilter => dropped_by("A firewall rule or network policy"),
             Dropper::Tc => dropped_by("A TC or XDP program"),
+            Dropper::Socket => format!(
+                "The kernel {place} refused to send {packets}, as it does for a socket load \
+                 balancer that has no backend"
+            ),
             Dropper::Routing => failed("Routing"),
             Dropper::Neighbour => failed("Neighbour discovery"),
             Dropper::LinkDown if self.dead_links.is_empty() => {
@@ -363,7 +375,16 @@ impl Evidence for DroppedOnNode {
                 ),
             };
         }
-        Words::new(seen, self.next_step(impact.node(), &place))
+        let mut next_step = self.next_step(impact.node(), &place);
+        let may_be_the_cnis =
+            matches!(self.reason, Dropper::Netfilter | Dropper::Tc | Dropper::Other);
+        if let Some(cni) =
+            impact.environment.cni.filter(|_| may_be_the_cnis && self.pod_interface.is_none())
+            && let Some(command) = cni.drop_command()
+        {
+            next_step += &format!(". For {cni}, see `{command}`");
+        }
+        Words::new(seen, next_step)
     }
 }
 
@@ -375,6 +396,11 @@ impl DroppedOnNode {
             Dropper::Tc => format!(
                 "This is usually the CNI enforcing a NetworkPolicy: allow port {port} for these \
                  pods. `bpftool net` {place} lists the programs"
+            ),
+            Dropper::Socket => format!(
+                "See that the DNS Service has ready endpoints, and that the CNI's agent {place} \
+                 knows them, as in `cilium-dbg service list`. `bpftool cgroup tree` lists the \
+                 programs that can refuse a send"
             ),
             Dropper::Routing => self.routing_step(node, place),
             Dropper::Neighbour => format!(
@@ -402,6 +428,10 @@ impl DroppedOnNode {
             ),
             Dropper::Fragment => format!(
                 "Compare the MTUs in `ip link` {place}, or lower the resolver's EDNS size to 1232"
+            ),
+            Dropper::Other if self.kernel_name.is_none() => format!(
+                "The kernel gives no reason. See which counter rises in `tc -s qdisc`, `ip -s link` \
+                 and `nstat` {place}"
             ),
             Dropper::Other => format!(
                 "Look the reason up in the kernel's dropreason-core.h, and watch `nstat` {place}"
@@ -573,6 +603,22 @@ pub(super) mod tests {
             ],
             verdicts: &[("dropped_on_node/routing", 1)],
             findings: &["+dropped_on_node/routing"],
+        },
+        Scenario {
+            name: "a send that is refused while the Service has endpoints points to the CNI's agent",
+            steps: &[
+                Given(kubernetes),
+                Given(|facts, _| resolv_conf(facts, SERVICE)),
+                Ask(Queries { fate: SendRefused, ..ONE }),
+            ],
+            verdicts: &[("dropped_on_node/socket", 1)],
+            findings: &["+dropped_on_node/socket"],
+        },
+        Scenario {
+            name: "a drop under a known CNI gives that CNI's command",
+            steps: &[Given(cilium), query_dropped(DropCause::Tc, &"TC_INGRESS")],
+            verdicts: &[("dropped_on_node/tc", 1)],
+            findings: &["+dropped_on_node/tc"],
         },
         Scenario {
             name: "a program that only tests for a route has no record",

@@ -17,7 +17,7 @@ use crate::{
         rule::{Brief, Clue, Rule, Scene},
         verdict::{Judged, Leg, Outcome},
     },
-    facts::BackendRef,
+    facts::{BackendRef, Facts},
     wire::dns::{Rcode, ReplyStatus},
 };
 
@@ -47,22 +47,34 @@ pub(crate) fn judge(status: ReplyStatus) -> Outcome {
     })
 }
 
+/// Whether a proxy on the node refused the query without asking any server, which is what Cilium's
+/// does for a name that no policy allows.
+pub(crate) fn is_denied_by_policy(judged: &Judged<'_>, facts: &Facts) -> bool {
+    let journey = judged.journey;
+    judged.outcome == Outcome::ErrorAnswer(ErrorCode::Refused)
+        && journey.went_to_a_proxy(facts)
+        && journey.provenance(facts).is_none()
+        && !facts.losses.overlap(journey.sent, journey.sent + journey.latency().unwrap_or_default())
+}
+
 #[derive(Default)]
 pub struct ErrorAnswerRule;
 
 impl Rule for ErrorAnswerRule {
     type Reason = ErrorCode;
-    type Detail = ();
+    /// Whether a policy is behind it.
+    type Detail = bool;
 
     const COMPARISON: Option<Comparison> = Some(Comparison::Failures { without: &[] });
 
-    fn gravity(_: ErrorCode, (): &()) -> Gravity {
+    fn gravity(_: ErrorCode, _: &bool) -> Gravity {
         Gravity::Degree
     }
 
-    fn observe_failure(&mut self, judged: &Judged<'_>, _: &Scene<'_>) -> Option<Clue<Self>> {
+    fn observe_failure(&mut self, judged: &Judged<'_>, scene: &Scene<'_>) -> Option<Clue<Self>> {
         let Outcome::ErrorAnswer(reason) = judged.outcome else { return None };
-        Some(Clue::against(judged.destination(), reason))
+        let detail = is_denied_by_policy(judged, scene.facts);
+        Some(Clue { reason, server: Some(judged.destination()), detail, amount: 0 })
     }
 
     fn is_same_traffic(brief: &Brief<'_, Self>, judged: &Judged<'_>) -> bool {
@@ -81,6 +93,7 @@ impl Rule for ErrorAnswerRule {
             is_in_cluster: brief.case.is_in_cluster(),
             extended_error: brief.case.example.reply_status.extended_error,
             source: ErrorSource::of(&brief.case.example),
+            is_by_policy: *brief.detail,
         })
     }
 }
@@ -147,6 +160,8 @@ pub struct ErrorAnswer {
     /// The latest reply's Extended DNS Error.
     extended_error: Option<u16>,
     source: Option<ErrorSource>,
+    #[serde(default)]
+    is_by_policy: bool,
 }
 
 /// What an Extended DNS Error says, by the codes of RFC 8914.
@@ -173,7 +188,24 @@ impl Evidence for ErrorAnswer {
         Some(self.reason.into())
     }
 
+    fn variant(&self) -> &'static str {
+        if self.is_by_policy { "policy" } else { "" }
+    }
+
     fn words(&self, impact: &Impact) -> Words {
+        if self.is_by_policy {
+            return Words::new(
+                format!(
+                    "{} {} REFUSED on {} without leaving it, as Cilium's DNS proxy does for a name \
+                     that no policy allows",
+                    impact.queries(),
+                    impact.were(),
+                    impact.node()
+                ),
+                "Add the names that `whydns trace --failures` shows to the dns rules of these pods' \
+                 CiliumNetworkPolicy. `cilium-dbg monitor --type l7` shows each denial",
+            );
+        }
         let code = match self.reason {
             ErrorCode::Other => "an error".into(),
             code => <&str>::from(code).to_uppercase(),
@@ -248,6 +280,23 @@ pub(super) mod tests {
             steps: &[Given(kubernetes), Ask(FAILS_HERE), upstream(Answered(0))],
             verdicts: &[("error_answer/servfail", 1), ("ok", 1)],
             findings: &["~error_answer/servfail"],
+        },
+        Scenario {
+            name: "a proxy that refuses all of a pod's names points to its policy",
+            steps: &[Given(cilium), Ask(Queries { fate: AnsweredByProxy(5), count: 5, ..ONE })],
+            verdicts: &[("error_answer/refused", 5)],
+            findings: &["+error_answer/refused"],
+        },
+        Scenario {
+            name: "a policy that allows the pod other names is a notice",
+            steps: &[
+                Given(cilium),
+                Ask(ONE),
+                Wait(200),
+                Ask(Queries { fate: AnsweredByProxy(5), count: 20, ..DEAD_DOMAIN }),
+            ],
+            verdicts: &[("error_answer/refused", 20), ("ok", 1)],
+            findings: &["~error_answer/refused"],
         },
         Scenario {
             name: "one SERVFAIL is a notice",

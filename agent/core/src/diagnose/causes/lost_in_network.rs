@@ -19,7 +19,7 @@ use crate::{
         traffic::Population,
         verdict::{Ended, Judged, Outcome},
     },
-    facts::{BackendRef, ClientRef},
+    facts::{BackendRef, ClientRef, cloud::Cloud},
     phrases::{count, listed, percent, significant},
     wire::packet::Transport,
 };
@@ -117,7 +117,7 @@ impl Rule for LossRule {
             workload_rate,
             partial_reply: brief.reason == NetworkLoss::NoReply && case.example.partial_reply,
             cloud_talkers: is_cloud_resolver.then(|| TopTalkers::of(brief)),
-            has_ena: facts.node.has_ena,
+            cloud: facts.cloud_of_resolver(case.example.destination().ip),
         })
     }
 }
@@ -176,8 +176,9 @@ pub struct LostInNetwork {
     partial_reply: bool,
     /// Who asks most, if the server may be the cloud's resolver, which limits the rate of queries.
     cloud_talkers: Option<TopTalkers>,
-    /// Whether the node is an EC2 instance, by its network driver.
-    has_ena: bool,
+    /// The cloud whose resolver it is, if that is known.
+    #[serde(default)]
+    cloud: Option<Cloud>,
 }
 
 impl Evidence for LostInNetwork {
@@ -237,12 +238,9 @@ impl LostInNetwork {
         let node = impact.node();
         let to = self.backend.ip;
         let is_partial = self.loss_rate.is_some_and(|rate| rate < NEARLY_ALL);
+        let of_the_cloud = self.cloud.and_then(|cloud| cloud.resolver_step(!is_partial, node));
         match &self.cloud_talkers {
-            Some(talkers) if is_partial && self.has_ena => format!(
-                "If this is the VPC resolver, no filter applies but each interface may send it \
-                 1,024 packets a second: check linklocal_allowance_exceeded in `ethtool -S` on \
-                 {node}. {talkers}"
-            ),
+            Some(talkers) if let Some(step) = of_the_cloud => format!("{step}. {talkers}"),
             Some(talkers) if is_partial => format!(
                 "If this is a cloud's own resolver, it limits how many queries a node may send: \
                  cache on the node, or ask less. {talkers}"
@@ -263,8 +261,9 @@ impl LostInNetwork {
 
 #[cfg(test)]
 pub(super) mod tests {
-    use crate::testing::scenario::prelude::*;
+    use crate::{facts::cloud::Cloud, testing::scenario::prelude::*};
 
+    const AZURE: Queries = Queries { pod: RESOLVER_POD, ..direct("168.63.129.16:53") };
     const UPSTREAM: Queries = Queries { pod: RESOLVER_POD, ..direct(VPC_RESOLVER) };
     const UPSTREAM_LOSS: Step =
         Repeat(5, &[Ask(Queries { fate: Lost, ..UPSTREAM }), Ask(UPSTREAM)]);
@@ -339,8 +338,27 @@ pub(super) mod tests {
         },
         Scenario {
             name: "partial loss to the VPC resolver points to EC2's limit on an EC2 instance",
-            steps: &[Given(kubernetes), Given(|facts, _| facts.node.has_ena = true), UPSTREAM_LOSS],
+            steps: &[
+                Given(kubernetes),
+                Given(|facts, _| facts.node.environment.cloud = Some(Cloud::Aws)),
+                UPSTREAM_LOSS,
+            ],
             verdicts: &[("lost_in_network/no_reply", 5), ("ok", 5)],
+            findings: &["+lost_in_network/no_reply"],
+        },
+        Scenario {
+            name: "partial loss to Azure's resolver gives its limits",
+            steps: &[
+                Given(kubernetes),
+                Repeat(5, &[Ask(Queries { fate: Lost, ..AZURE }), Ask(AZURE)]),
+            ],
+            verdicts: &[("lost_in_network/no_reply", 5), ("ok", 5)],
+            findings: &["+lost_in_network/no_reply"],
+        },
+        Scenario {
+            name: "total loss to it names the one rule that can filter it",
+            steps: &[Given(kubernetes), Ask(Queries { fate: Lost, count: 6, ..AZURE })],
+            verdicts: &[("lost_in_network/no_reply", 6)],
             findings: &["+lost_in_network/no_reply"],
         },
         Scenario {

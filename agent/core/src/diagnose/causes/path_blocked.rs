@@ -20,7 +20,7 @@ use crate::{
         triage::OUTSIDE_GRACE,
         verdict::Judged,
     },
-    facts::{BackendRef, Counter, Facts},
+    facts::{BackendRef, Counter, Facts, cloud::CloudFilters},
     phrases::{count, listed},
     time::Time,
     wire::packet::Transport,
@@ -236,29 +236,36 @@ impl PathBlocked {
         seen
     }
 
-    fn next_step(&self, node: &str) -> String {
+    fn next_step(&self, node: &str, filters: &CloudFilters) -> String {
         let Self { source, uplink, .. } = self;
+        let CloudFilters { name, of_an_uplink, of_a_pod, .. } = filters;
         let host = self.backend.host();
         let port = self.backend.port;
-        let check = match &self.tunnel {
+        let replies = if filters.can_block_replies {
+            ", and that network ACLs let the replies back"
+        } else {
+            ""
+        };
+        let mut step = match &self.tunnel {
             Some(outer) => format!(
-                "The queries travel inside {uplink}: check that the security groups and network \
-                 ACLs between {node} and {host} allow {outer}, both ways"
+                "The queries travel inside {uplink}: check that the {name} between {node} and \
+                 {host} allow {outer}, both ways"
             ),
             None => format!(
-                "Check that the security groups and network ACLs of {host} allow UDP and TCP \
-                 {port} from {source}, and that network ACLs let the replies back"
+                "Check that the {name} of {host} allow UDP and TCP {port} from {source}{replies}"
             ),
         };
+        if let Some(listing) = filters.listing {
+            step += &format!(": `{listing}`");
+        }
         match self.scope {
-            BlockScope::Node => check,
+            BlockScope::Node => step,
             BlockScope::Uplink => {
-                format!("{check}. Start with the groups of the network interface behind {uplink}")
+                format!(
+                    "{step}. Start with {of_an_uplink} of the network interface behind {uplink}"
+                )
             }
-            BlockScope::Pod => format!(
-                "{check}. Start with what is these clients' own: a security group for pods, or a \
-                 NetworkPolicy"
-            ),
+            BlockScope::Pod => format!("{step}. Start with what is these clients' own: {of_a_pod}"),
         }
     }
 }
@@ -277,10 +284,11 @@ impl Evidence for PathBlocked {
     }
 
     fn words(&self, impact: &Impact) -> Words {
+        let filters = CloudFilters::of(impact.environment.cloud);
         Words {
             seen: self.seen(impact),
-            guess: Some("A security group or network ACL is the likely cause"),
-            next_step: self.next_step(impact.node()),
+            guess: Some(filters.guess),
+            next_step: self.next_step(impact.node(), &filters),
         }
     }
 }

@@ -96,9 +96,12 @@ impl Rule for ResolverUnavailableRule {
     /// A DNS Service without endpoints is a fault whether or not anyone happens to ask it.
     fn observe_facts(&mut self, scene: &Scene<'_>) -> Option<(Clue<Self>, Time)> {
         let service = scene.facts.cluster.service_as_of(scene.now)?;
-        let is_in_use = service.addresses.iter().any(|ip| scene.facts.is_cluster_dns(*ip));
+        let is_in_use = || {
+            service.addresses.iter().any(|ip| scene.facts.is_cluster_dns(*ip))
+                && scene.facts.needs_dns_service()
+        };
         let since =
-            service.empty.since().filter(|since| is_in_use && scene.now >= *since + EMPTY_FOR)?;
+            service.empty.since().filter(|since| scene.now >= *since + EMPTY_FOR && is_in_use())?;
         let clue =
             Clue { reason: Unavailability::NoEndpoints, server: None, detail: (), amount: 0 };
         Some((clue, since))
@@ -173,8 +176,9 @@ impl Evidence for ResolverUnavailable {
                 },
                 format!(
                     "See why its pods are not ready: \
-                     `kubectl -n {} describe pods -l k8s-app=kube-dns`",
-                    quoted(service_namespace)
+                     `kubectl -n {} describe pods{}`",
+                    quoted(service_namespace),
+                    if service_namespace == "kube-system" { " -l k8s-app=kube-dns" } else { "" }
                 ),
             ),
             Unavailability::NotListening => Words::new(

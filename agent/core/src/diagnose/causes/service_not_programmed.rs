@@ -13,6 +13,7 @@ use crate::{
         rule::{Brief, Clue, Rule, Scene},
         verdict::{Ended, Judged, Outcome},
     },
+    facts::environment::ServiceProxy,
     wire::packet::Transport,
 };
 
@@ -25,8 +26,9 @@ pub(crate) fn judge(ended: &Ended<'_>) -> Option<Outcome> {
     // --cluster-dns can name a resolver's own address, which needs no translation.
     let is_a_resolver = facts.cluster.backend(to).is_some() || facts.is_cloud_resolver(to);
     let left_the_node = matches!(journey.exit, Some(Exit::Uplink(_)));
-    (left_the_node && facts.is_cluster_dns(to) && !is_a_resolver)
-        .then_some(Outcome::ServiceNotProgrammed)
+    let is_a_service =
+        facts.is_cluster_dns(to) || facts.cluster.service_at(to, journey.sent).is_some();
+    (left_the_node && is_a_service && !is_a_resolver).then_some(Outcome::ServiceNotProgrammed)
 }
 
 #[derive(Default)]
@@ -94,6 +96,12 @@ impl Evidence for ServiceNotProgrammed {
                 ),
             };
         }
+        let proxy = match (impact.environment.services, impact.environment.cni) {
+            (Some(ServiceProxy::Cni), Some(cni)) => {
+                format!("{cni}, which stands in for kube-proxy here,")
+            }
+            _ => "kube-proxy, or the CNI that replaces it,".into(),
+        };
         Words::new(
             format!(
                 "{} left {node} still addressed to the DNS Service, {}: no rule on the node \
@@ -102,7 +110,7 @@ impl Evidence for ServiceNotProgrammed {
                 self.service
             ),
             format!(
-                "Check that kube-proxy, or the CNI that replaces it, is running on {node} and can \
+                "Check that {proxy} is running on {node} and can \
                  reach the API server; its log says why it wrote no rule"
             ),
         )

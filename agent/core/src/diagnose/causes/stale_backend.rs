@@ -21,7 +21,8 @@ const ENDPOINT_GRACE: Duration = Duration::from_secs(5);
 
 pub(crate) fn judge(ended: &Ended<'_>) -> Option<Outcome> {
     ended.service_that_did_not_answer()?;
-    let (left, _) = ended.facts.cluster.former(ended.backend?.ip)?;
+    let (left, _) =
+        ended.facts.cluster.former(ended.backend.unwrap_or(ended.journey.asked.to).ip)?;
     (*left + ENDPOINT_GRACE < ended.journey.sent).then_some(Outcome::StaleBackend)
 }
 
@@ -40,7 +41,11 @@ impl Rule for StaleBackendRule {
 
     /// The stale conntrack entry is one client's, so other clients' answers show nothing.
     fn is_same_traffic(brief: &Brief<'_, Self>, judged: &Judged<'_>) -> bool {
+        let example = &brief.case.example;
+        // Under socket load balancing, a client that has recovered seems to ask another nameserver.
+        let was_balanced = example.nameserver == example.destination();
         brief.is_same_client_and_nameserver(judged)
+            || (was_balanced && brief.case.has_same_client(judged, brief.facts))
     }
 
     fn conclude(brief: &Brief<'_, Self>) -> Cause {
@@ -84,12 +89,31 @@ impl Evidence for StaleBackend {
     }
 
     fn variant(&self) -> &'static str {
-        if self.is_by_ipvs { "ipvs" } else { "" }
+        match self.is_by_ipvs {
+            true => "ipvs",
+            false if self.service == self.backend => "socket",
+            false => "",
+        }
     }
 
     fn words(&self, impact: &Impact) -> Words {
         let Self { server, service, backend, transport, is_by_ipvs } = self;
         let node = impact.node();
+        if service == backend {
+            return Words {
+                seen: format!(
+                    "{} {} addressed to {server}, which has left the DNS Service",
+                    impact.queries(),
+                    impact.were()
+                ),
+                guess: Some(
+                    "The CNI's socket load balancer likely chose it when their socket connected, and the socket has kept it",
+                ),
+                next_step: "Restart the clients, or have them open a new socket after a timeout. Cilium \
+                            closes such sockets from version 1.16, if the kernel has CONFIG_INET_DIAG_DESTROY"
+                    .into(),
+            };
+        }
         let (table, next_step) = if *is_by_ipvs {
             ("IPVS", ipvs_step(node))
         } else {
@@ -142,6 +166,21 @@ pub(super) mod tests {
             ],
             verdicts: &[("stale_backend/endpoint_gone", 1)],
             findings: &["+stale_backend/endpoint_gone"],
+        },
+        Scenario {
+            name: "a socket that Cilium connected to a backend keeps it, until its pod opens another",
+            steps: &[
+                Given(kubernetes),
+                Given(cilium),
+                REPLACE_THE_BACKEND,
+                Given(|facts, _| search_list(facts, "")),
+                Wait(6000),
+                Ask(Queries { fate: Lost, count: 2, ..direct(BACKEND) }),
+                Wait(6000),
+                Ask(direct(OTHER_BACKEND)),
+            ],
+            verdicts: &[("ok", 1), ("stale_backend/endpoint_gone", 2)],
+            findings: &["+stale_backend/endpoint_gone", "-stale_backend/endpoint_gone"],
         },
         Scenario {
             name: "a backend that has only just left is not stale",

@@ -118,6 +118,21 @@ impl Evidence for Unanswered {
         let opening = format!("No reply was seen to {} to {server}", impact.queries());
         let trace_drops = "a kernel with BTF and drop tracing, which `whydns check` tests for";
         match self.unseen {
+            Unseen::Exit if impact.environment.has_open_vswitch() => Words {
+                seen: format!("{opening}. They were not seen leaving {node}"),
+                guess: Some("A flow of Open vSwitch likely drops them, as for a NetworkPolicy"),
+                next_step: format!(
+                    "Look for actions:drop in `ovs-appctl dpctl/dump-flows` on {node}, and follow a \
+                     query with `ovs-appctl ofproto/trace`"
+                ),
+            },
+            Unseen::Exit if impact.ties.is_relayed => Words {
+                seen: format!("{opening}. They were not seen leaving {node}"),
+                guess: Some("Cilium's DNS proxy likely took them"),
+                next_step: format!(
+                    "Read the log of Cilium's agent on {node}, and `cilium-dbg monitor --type l7`"
+                ),
+            },
             Unseen::Exit if self.sees_drops => Words::new(
                 format!("{opening}. They were not seen leaving {node}, and no drop was seen there"),
                 format!(

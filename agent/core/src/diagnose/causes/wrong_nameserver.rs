@@ -7,7 +7,7 @@ use strum::{IntoStaticStr, VariantNames};
 
 use super::Cause;
 use crate::{
-    correlate::{DropCause, Journey, Origin},
+    correlate::{DropCause, Journey, Origin, Unsent},
     diagnose::{
         evidence::{Blamed, Confidence, Evidence, Impact, MAX_AFFECTED, Subject, Words},
         finding::Finding,
@@ -40,7 +40,9 @@ pub enum Misdirection {
 pub fn misdirection(journey: &Journey, facts: &Facts) -> Option<Misdirection> {
     let nameserver = journey.asked.to.ip;
     let expected = facts.cluster_dns();
-    if expected.is_empty() || (expected.contains(&nameserver) && !journey.unroutable) {
+    if expected.is_empty()
+        || (expected.contains(&nameserver) && journey.unsent != Some(Unsent::NoRoute))
+    {
         return None;
     }
     // Another Service in front of the same resolvers still counts as cluster DNS.
@@ -91,8 +93,12 @@ pub fn wrongly_given(nameserver: IpAddr, pod: &PodFacts, facts: &Facts) -> Optio
     let is_nodes_resolver = facts.node.nameservers.contains(&nameserver);
     let is_link_local = matches!(nameserver, IpAddr::V4(ip) if ip.is_link_local());
     let is_node_local_cache = facts.is_local(nameserver) && (is_link_local || !is_nodes_resolver);
-    let is_cluster_dns =
-        facts.is_cluster_dns(nameserver) || facts.cluster.backend(nameserver).is_some();
+    // A cluster that is moving to Cloud DNS has both that and its Service for a time.
+    let is_the_other_one = facts.node.own_dns.is_some()
+        && facts.cluster.service.as_ref().is_some_and(|it| it.addresses.contains(&nameserver));
+    let is_cluster_dns = facts.is_cluster_dns(nameserver)
+        || facts.cluster.backend(nameserver).is_some()
+        || is_the_other_one;
     if is_node_local_cache || is_cluster_dns {
         None
     } else if is_nodes_resolver {

@@ -3,7 +3,11 @@
 use serde::{Deserialize, Serialize};
 
 use super::Property;
-use crate::{diagnose::Words, versions::Word};
+use crate::{
+    diagnose::{Words, evidence::Impact},
+    facts::cloud::CloudFilters,
+    versions::Word,
+};
 
 /// How many queries of some kind there were, and how many of them had the trouble.
 #[derive(Clone, Copy, Debug, Default, Deserialize, Eq, PartialEq, Serialize)]
@@ -39,7 +43,9 @@ impl Split {
     /// Adds the split to a finding's words. `is_loss` says that the trouble is a lack of replies.
     ///
     /// A guess was made without the split, so it is withdrawn unless the split agrees with it.
-    pub fn reword(&self, words: Words, is_loss: bool, node: &str) -> Words {
+    pub fn reword(&self, words: Words, is_loss: bool, impact: &Impact) -> Words {
+        let node = impact.node();
+        let has_acls = CloudFilters::of(impact.environment.cloud).can_block_replies;
         let Self { shared, with, without, .. } = self;
         let about = if self.is_estimate { "about " } else { "" };
         let seen = format!(
@@ -47,7 +53,7 @@ impl Split {
             words.seen, with.failed, with.queries, without.failed, without.queries
         );
         let (guess, next_step) = match self.property.known() {
-            Some(Property::SourcePort) if is_loss => (
+            Some(Property::SourcePort) if is_loss && has_acls => (
                 Some("A network ACL likely lets replies back to only some ports"),
                 format!(
                     "Let the network ACLs of both subnets pass replies from port 53 to every port \

@@ -1,0 +1,50 @@
+//! Gathers the lab's programs for arm64, and builds whydns and xtask for it.
+
+use std::{fs, os::unix::fs::symlink, path::Path};
+
+use anyhow::Result;
+
+use crate::{
+    package::platform::Platform,
+    process::{Run, command},
+    setup::{
+        debian::{DEBIAN_12, DebianArchive},
+        tools,
+    },
+    target,
+};
+
+const PACKAGES: &str = "bind9-dnsutils busybox-static conntrack coreutils dash dnsperf iproute2 ipvsadm \
+                        libc-bin libgcc-s1 mount musl-dev nftables procps tcpdump util-linux";
+
+/// Fills `root` with all that scenarios run.
+pub fn install(root: &Path) -> Result<()> {
+    let platform = Platform::arm64();
+    let xtask = platform.build_xtask()?;
+    let whydns = target().join("dist").join(platform.binary());
+    platform.build(&target().join("dist"))?;
+    let system =
+        tools::install_once("debian-arm64", PACKAGES, "from Debian's packages", |folder| {
+            DebianArchive::open(DEBIAN_12, "arm64")?.unpack_with_dependencies(PACKAGES, folder)?;
+            for unused in ["doc", "locale", "man"] {
+                fs::remove_dir_all(folder.join("usr/share").join(unused))?;
+            }
+            let musl = folder.join("usr/lib/aarch64-linux-musl");
+            let mut compiler = command("aarch64-linux-gnu-gcc -nostdlib -nostdinc");
+            compiler.arg("-isystem").arg(folder.join("usr/include/aarch64-linux-musl"));
+            let rest = ["crt1.o", "crti.o", "libc.a", "crtn.o"]
+                .map(|name| musl.join(name).into_os_string());
+            let rest = [&rest[..], &["-lgcc".into()]].concat();
+            tools::build_musl_client(compiler, &folder.join("bin/musl-resolve"), &rest)
+        })?;
+    let coredns = tools::conda_for("linux-aarch64", "coredns-arm64", &[tools::COREDNS])?;
+    command("cp --recursive --no-target-directory").arg(system).arg(root).run()?;
+    for (name, program) in
+        [("whydns", whydns), ("xtask", xtask), ("coredns", coredns.join("bin/coredns"))]
+    {
+        fs::copy(program, root.join("bin").join(name))?;
+    }
+    // Debian's own installer makes this link, which the packages do not hold.
+    let _ = symlink("dash", root.join("bin/sh"));
+    Ok(())
+}
