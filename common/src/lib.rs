@@ -22,13 +22,16 @@ pub mod kind {
     pub const LEAVING: u16 = 6;
 }
 
-/// The values of [`SocketCall::failure`].
-pub mod failure {
-    pub const NONE: u16 = 0;
+/// The values of [`SocketCall::outcome`].
+pub mod outcome {
+    /// The call has only begun.
+    pub const PENDING: u16 = 0;
     /// The destination has no route.
     pub const NO_ROUTE: u16 = 1;
     /// The call ended as one does that a cgroup program refuses.
     pub const REFUSED: u16 = 2;
+    /// The call has returned, so its packet has most likely been seen already.
+    pub const SENT: u16 = 3;
 }
 
 /// The start of every event.
@@ -72,8 +75,8 @@ pub struct SocketCall {
     pub port: u16,
     /// The socket's own port, or zero if it has none yet.
     pub local_port: u16,
-    /// One of [`failure`].
-    pub failure: u16,
+    /// One of [`outcome`].
+    pub outcome: u16,
     /// The IP protocol number.
     pub protocol: u16,
 }

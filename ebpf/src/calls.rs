@@ -1,19 +1,20 @@
-//! Remembers two things for the kprobes: calls that have not returned, and sockets whose process
-//! the agent already knows.
+//! Remembers three things for the send probes: calls that have not returned, threads whose packet
+//! has just been dropped, and sockets whose process the agent already knows.
 //!
-//! The probes run on every UDP send of the node, so both tables are plain arrays, which take no
+//! The probes run on every UDP send of the node, so the tables are plain arrays, which take no
 //! lock. A collision can cause a repeated event or a missed one, but never a false one.
 
-use aya_ebpf::{
-    helpers::generated::{bpf_get_current_comm, bpf_ktime_get_ns},
-    macros::map,
-    maps::Array,
-};
+use aya_ebpf::{helpers::generated::bpf_get_current_comm, macros::map, maps::Array};
+
+use crate::kernel;
 
 const SLOTS: u32 = 1024;
 /// The nanoseconds for which a socket's process is not reported again. The agent keeps a name for
 /// 3 s.
 const KNOWN_FOR: u64 = 100_000_000;
+
+/// The most nanoseconds from a packet's drop until the call that sent it returns.
+const RETURNS_WITHIN: u64 = 100_000_000;
 
 /// The arguments of a send or a connect.
 #[derive(Clone, Copy)]
@@ -28,6 +29,11 @@ pub struct Call {
 /// two words of the [`Call`].
 #[map]
 static CALLS: Array<[u64; 3]> = Array::with_max_entries(SLOTS, 0);
+
+/// The threads on which a DNS packet was dropped, indexed by thread ID. An entry is the thread and the
+/// time of the drop.
+#[map]
+static DROPS: Array<[u64; 2]> = Array::with_max_entries(SLOTS, 0);
 
 /// The sockets whose process has been reported. They are indexed by local port, because the agent
 /// keeps names by it too. An entry is a digest of the socket and its process, and an expiry time.
@@ -83,6 +89,25 @@ pub fn take(thread: u64) -> Option<Call> {
     })
 }
 
+/// Notes that a DNS packet has been dropped while `thread` was running.
+#[inline(always)]
+pub fn note_drop(thread: u64) {
+    if let Some(slot) = Slot::of(&DROPS, thread as u32) {
+        slot.set([thread, kernel::now()]);
+    }
+}
+
+/// Whether that has just happened to `thread`. Each drop is told only once.
+#[inline(always)]
+pub fn take_drop(thread: u64) -> bool {
+    let Some(slot) = Slot::of(&DROPS, thread as u32) else { return false };
+    let [dropper, time] = slot.get();
+    if dropper == thread {
+        slot.set([0; _]);
+    }
+    dropper == thread && kernel::now() < time + RETURNS_WITHIN
+}
+
 /// Runs `tell`, unless the agent has just been told that this process uses `socket` on
 /// `local_port`. `tell` returns whether its event was sent.
 #[inline(always)]
@@ -91,11 +116,9 @@ pub fn introduce(thread: u64, socket: u64, local_port: u16, tell: impl FnOnce() 
     // The upper half of `thread` is the process's ID. `exec` does not change that, so the process's
     // name goes into the digest too.
     let mut name = [0_u64; 2];
-    // SAFETY: the first helper writes the 16 bytes of `name`. The second has no preconditions.
-    let now = unsafe {
-        bpf_get_current_comm(name.as_mut_ptr().cast(), 16);
-        bpf_ktime_get_ns()
-    };
+    // SAFETY: the helper writes the 16 bytes of `name`.
+    unsafe { bpf_get_current_comm(name.as_mut_ptr().cast(), 16) };
+    let now = kernel::now();
     let name = (name[0] ^ name[1].rotate_left(1)).wrapping_mul(0x9e37_79b9_7f4a_7c15);
     let digest = socket ^ (thread >> 32 << 32) ^ u64::from(local_port) ^ name;
     let [known, expiry] = slot.get();

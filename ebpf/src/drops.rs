@@ -59,8 +59,7 @@ fn observe(context: &RawTracePointContext) -> Option<()> {
         class = filter::classify(&packet, start)?;
     }
     let Class::Dns(mark) = class else { return None };
-    // A firewall's drop makes the send fail too, which must not be reported a second time.
-    calls::take(bpf_get_current_pid_tgid());
+    calls::note_drop(bpf_get_current_pid_tgid());
 
     // The verifier sees the layout as constants, so it removes reads of arguments that this
     // kernel's tracepoint does not have.

@@ -1,6 +1,6 @@
 //! Reads kernel structures at the offsets that the agent found in BTF.
 
-use aya_ebpf::helpers::bpf_probe_read_kernel;
+use aya_ebpf::helpers::{bpf_probe_read_kernel, generated::bpf_ktime_get_ns};
 use whydns_common::Layout;
 
 /// The running kernel's struct offsets, which the agent writes when it loads the programs.
@@ -23,6 +23,13 @@ pub(crate) use layout;
 pub fn read<T>(base: u64, offset: u32) -> Option<T> {
     // SAFETY: the helper checks the address, and callers ask only for integers and byte arrays.
     unsafe { bpf_probe_read_kernel(base.wrapping_add(u64::from(offset)) as *const T) }.ok()
+}
+
+/// Reads the monotonic clock, in nanoseconds.
+#[inline(always)]
+pub fn now() -> u64 {
+    // SAFETY: the helper has no preconditions.
+    unsafe { bpf_ktime_get_ns() }
 }
 
 /// Returns `value` in a way that hides it from the optimiser. The compiler then keeps checks that

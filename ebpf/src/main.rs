@@ -7,6 +7,7 @@
 
 mod calls;
 mod drops;
+mod exits;
 mod filter;
 mod kernel;
 mod ring;

@@ -4,15 +4,14 @@ use core::ffi::c_void;
 
 use aya_ebpf::{
     helpers::generated::{
-        bpf_ktime_get_ns, bpf_ringbuf_discard, bpf_ringbuf_query, bpf_ringbuf_reserve,
-        bpf_ringbuf_submit,
+        bpf_ringbuf_discard, bpf_ringbuf_query, bpf_ringbuf_reserve, bpf_ringbuf_submit,
     },
     macros::map,
     maps::{Array, PerCpuArray, RingBuf},
 };
 use whydns_common::{Header, Loss, RING_BYTES, lost};
 
-use crate::{filter::Exchange, share};
+use crate::{filter::Exchange, kernel, share};
 
 #[map]
 static EVENTS: RingBuf = RingBuf::with_byte_size(RING_BYTES, 0);
@@ -61,8 +60,7 @@ pub fn admit(
     room: usize,
     exchange: impl FnOnce() -> Option<Exchange>,
 ) -> Option<Admitted> {
-    // SAFETY: the helper has no preconditions.
-    let time = unsafe { bpf_ktime_get_ns() };
+    let time = kernel::now();
     if !share::admits(source, (size_of::<Header>() + room) as u32, time, exchange) {
         count_loss(lost::REFUSED, time);
         return None;
@@ -105,7 +103,7 @@ impl Admitted {
 #[inline(always)]
 pub fn bounded<const MAX: usize>(len: usize) -> Option<u32> {
     // Older verifiers learn nothing from `!= 0`, so test `len - 1` and add the one back afterwards.
-    let below = crate::kernel::opaque(len.wrapping_sub(1));
+    let below = kernel::opaque(len.wrapping_sub(1));
     (below < MAX).then(|| below as u32 + 1)
 }
 

@@ -1,5 +1,5 @@
 //! Probes the send path, to learn which process asks, and to see calls that fail before any packet
-//! exists.
+//! exists. Where they can run, the programs in `exits` take the place of the kprobes for UDP.
 
 use aya_ebpf::{
     EbpfContext,
@@ -7,7 +7,7 @@ use aya_ebpf::{
     macros::{kprobe, kretprobe},
     programs::{ProbeContext, RetProbeContext},
 };
-use whydns_common::{SocketCall, failure, kind};
+use whydns_common::{SocketCall, kind, outcome};
 
 use crate::{
     calls::{self, Call},
@@ -25,7 +25,7 @@ const EHOSTUNREACH: i32 = 113;
 
 // These are the offsets of the fields of `sockaddr_in` and `sockaddr_in6`.
 const SOCKADDR_FAMILY: u32 = 0;
-const SOCKADDR_PORT: u32 = 2;
+pub const SOCKADDR_PORT: u32 = 2;
 const SOCKADDR_ADDRESS: u32 = 4;
 const SOCKADDR_ADDRESS6: u32 = 8;
 
@@ -37,10 +37,10 @@ const RESULT: Register = [10, 0];
 
 /// The two ports of a call.
 #[derive(Clone, Copy)]
-struct CallPorts {
-    destination: u16,
+pub struct CallPorts {
+    pub destination: u16,
     /// The socket's own port, or zero if it has none yet.
-    local: u16,
+    pub local: u16,
 }
 
 /// Runs on entry to `udp_sendmsg` and `udpv6_sendmsg`.
@@ -65,7 +65,7 @@ fn whydns_connect(context: ProbeContext) -> u32 {
 fn whydns_syn(context: ProbeContext) -> u32 {
     let call = Call { socket: register(&context, FIRST), name: 0 };
     if let Some(ports) = dns_ports(call) {
-        report(call, ports, TCP, failure::NONE);
+        report(call, ports, TCP, outcome::PENDING);
     }
     0
 }
@@ -74,21 +74,36 @@ fn whydns_syn(context: ProbeContext) -> u32 {
 /// The call's arguments can still be read, because the function's caller still holds them.
 #[kretprobe]
 fn whydns_return(context: RetProbeContext) -> u32 {
-    let failure = match (register(&context, RESULT) as i32).wrapping_neg() {
-        ENETUNREACH | EADDRNOTAVAIL => failure::NO_ROUTE,
-        // Before Linux 5.18 a cgroup program cannot choose the error, which is then `EPERM`.
-        EHOSTUNREACH | EPERM => failure::REFUSED,
-        _ => return 0,
-    };
-    if let Some(call) = calls::take(bpf_get_current_pid_tgid())
-        // If an ICMP error is queued, the call may only be passing on a router's answer to an
-        // earlier query.
-        && read(call.socket, layout!(sock_errors)) == Some(0_u32)
-        && let Some(ports) = dns_ports(call)
+    if let Some(failure) = failure_of(register(&context, RESULT))
+        && let Some(call) = calls::take(bpf_get_current_pid_tgid())
     {
-        report(call, ports, UDP, failure);
+        report_failure(call, failure);
     }
     0
+}
+
+/// The [`outcome`] of a call with this result, if it sent nothing for a reason that is reported.
+#[inline(always)]
+pub fn failure_of(result: u64) -> Option<u16> {
+    match (result as i32).wrapping_neg() {
+        ENETUNREACH | EADDRNOTAVAIL => Some(outcome::NO_ROUTE),
+        // Before Linux 5.18 a cgroup program cannot choose the error, which is then `EPERM`.
+        EHOSTUNREACH | EPERM => Some(outcome::REFUSED),
+        _ => None,
+    }
+}
+
+/// Reports a call that failed, if it went to a DNS port and nothing else explains it.
+#[inline(always)]
+pub fn report_failure(call: Call, failure: u16) -> Option<()> {
+    let ports = dns_ports(call)?;
+    // A firewall's drop makes the send fail too, and has been reported already.
+    let was_dropped = calls::take_drop(bpf_get_current_pid_tgid());
+    // If an ICMP error is queued, the call may only be passing on a router's answer to an earlier query.
+    if was_dropped || read(call.socket, layout!(sock_errors)) != Some(0_u32) {
+        return None;
+    }
+    report(call, ports, UDP, failure)
 }
 
 /// Reads a register of the probed function, on whichever architecture this is.
@@ -114,7 +129,7 @@ fn enter_udp(call: Call) {
         return;
     };
     calls::begin(thread, call);
-    let tell = || report(call, ports, UDP, failure::NONE).is_some();
+    let tell = || report(call, ports, UDP, outcome::PENDING).is_some();
     calls::introduce(thread, call.socket, ports.local, tell);
 }
 
@@ -132,7 +147,7 @@ fn dns_ports(Call { socket, name }: Call) -> Option<CallPorts> {
 
 /// Reads the address that a call goes to. An IPv4 address is mapped into IPv6.
 #[inline(always)]
-fn address(Call { socket, name }: Call) -> Option<[u8; 16]> {
+pub fn address(Call { socket, name }: Call) -> Option<[u8; 16]> {
     let base = if name == 0 { socket } else { name };
     let family = if name == 0 { layout!(sock_family) } else { SOCKADDR_FAMILY };
     let v4 = if name == 0 { layout!(sock_address) } else { SOCKADDR_ADDRESS };
@@ -149,7 +164,7 @@ fn address(Call { socket, name }: Call) -> Option<[u8; 16]> {
 
 /// Sends the agent an event about `call`. Returns `None` if the event was not sent.
 #[inline(always)]
-fn report(call: Call, ports: CallPorts, protocol: u8, failure: u16) -> Option<()> {
+pub fn report(call: Call, ports: CallPorts, protocol: u8, outcome: u16) -> Option<()> {
     const LEN: usize = size_of::<SocketCall>();
     // SAFETY: the helper has no preconditions.
     let task = unsafe { bpf_get_current_task() };
@@ -159,7 +174,7 @@ fn report(call: Call, ports: CallPorts, protocol: u8, failure: u16) -> Option<()
         address: address(call)?,
         port: ports.destination,
         local_port: ports.local,
-        failure,
+        outcome,
         protocol: protocol.into(),
     };
     let place = kernel::socket_namespace(call.socket)?;

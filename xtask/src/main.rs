@@ -59,7 +59,7 @@ enum Task {
     },
     /// Measure what whydns costs, beside tcpdump and dnscap
     Bench {
-        /// Run only these parts: paced, flat_out, light_generator, kernel, files, 250_pods
+        /// Run only these parts: node_of, paced, flat_out, light_generator, kernel, files, 250_pods, hooks, status, api_server
         parts: Vec<String>,
     },
     /// Fuzz everything that reads packets, files or requests

@@ -19,7 +19,11 @@ use crate::{
     client::{
         aws, config,
         ephemeral::{AgentsWanted, Purpose},
-        fleet::{self, LiveFleet, explain::PodInquiry, prometheus},
+        fleet::{
+            self, Fleet, LiveFleet,
+            explain::PodInquiry,
+            prometheus::{self, PrometheusServer},
+        },
         remote::{ApiServer, NoSuchPod},
     },
     protocol::{
@@ -31,6 +35,8 @@ use crate::{
     },
 };
 
+/// The most nodes that are asked one by one, if Prometheus can be asked instead.
+const MOST_ASKED: usize = 5000;
 const WATCH_EVERY: Duration = Duration::from_secs(5);
 
 /// The flags of every command that looks back and prints an answer.
@@ -62,7 +68,7 @@ pub struct FleetOptions {
 
     /// Read the Prometheus that scrapes the agents, instead of asking each node
     #[arg(long, value_name = "URL", value_parser = prometheus::url, conflicts_with = "ephemeral")]
-    pub prometheus: Option<hyper::Uri>,
+    prometheus: Option<hyper::Uri>,
 }
 
 impl FleetOptions {
@@ -72,6 +78,23 @@ impl FleetOptions {
 
     pub async fn find<'a>(&self, cluster: &'a ApiServer) -> Result<LiveFleet<'a>> {
         LiveFleet::find(cluster, self.groups.group_by.as_deref()).await
+    }
+
+    /// The Prometheus that was named, or the cluster's own if there are too many nodes to ask each.
+    pub async fn prometheus(
+        &self,
+        cluster: &ApiServer,
+        fleet: &LiveFleet<'_>,
+    ) -> Result<Option<PrometheusServer>> {
+        let nodes = fleet.nodes().len();
+        if self.prometheus.is_some() || nodes <= MOST_ASKED || cluster.temporary.get().is_some() {
+            return self.prometheus.as_ref().map(PrometheusServer::at).transpose();
+        }
+        let found = PrometheusServer::in_cluster(cluster).await.inspect_err(|error| {
+            let why = printable(&format!("{error:#}")).to_string();
+            tracing::warn!("{nodes} nodes may be too many to ask, and no Prometheus was found ({why}); name one with --prometheus");
+        });
+        Ok(found.ok())
     }
 }
 
@@ -145,9 +168,9 @@ impl StatusCommand {
 
     async fn once(&self, cluster: &ApiServer) -> Result<ExitStatus> {
         let fleet = self.fleet.find(cluster).await?;
-        let prometheus = self.fleet.prometheus.as_ref();
+        let prometheus = self.fleet.prometheus(cluster, &fleet).await?;
         let request = self.scope.narrow(self.question.window.request()?);
-        let mut status = fleet::status::gather(&fleet, request, prometheus).await?;
+        let mut status = fleet::status::gather(&fleet, request, prometheus.as_ref()).await?;
         if status.findings.iter().any(FleetFinding::may_be_the_resolvers) {
             status.configuration = config::resolver::clues(cluster, None).await;
         }
@@ -185,9 +208,9 @@ impl PathsCommand {
         let cluster = self.question.agents.connect().await?;
         let work = async {
             let fleet = self.fleet.find(&cluster).await?;
-            let prometheus = self.fleet.prometheus.as_ref();
+            let prometheus = self.fleet.prometheus(&cluster, &fleet).await?;
             let request = self.scope.narrow(self.question.window.request()?);
-            let matrix = fleet::paths::gather(&fleet, request, prometheus).await?;
+            let matrix = fleet::paths::gather(&fleet, request, prometheus.as_ref()).await?;
             print(self.question.output, &matrix, render::paths::print)?;
             Ok(matrix.status.healthy.into())
         };

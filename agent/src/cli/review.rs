@@ -126,8 +126,8 @@ impl ReportCommand {
         let work = async {
             let fleet = self.fleet.find(&cluster).await?;
             let request = self.scope.narrow(self.window.request()?);
-            let prometheus = self.fleet.prometheus.as_ref();
-            self.write(&post_mortem::gather(&cluster, &fleet, request, prometheus).await?)
+            let prometheus = self.fleet.prometheus(&cluster, &fleet).await?;
+            self.write(&post_mortem::gather(&cluster, &fleet, request, prometheus.as_ref()).await?)
         };
         self.agents.during(&cluster, self.fleet.needs(), work).await
     }

@@ -3,13 +3,12 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use hyper::Uri;
 use jiff::Timestamp;
 use whydns_core::{history::ReportRequest, phrases::count};
 
 use super::{
     config::changes,
-    fleet::{Fleet, paths},
+    fleet::{Fleet, paths, prometheus::PrometheusServer},
     remote::ApiServer,
 };
 use crate::protocol::{
@@ -24,7 +23,7 @@ pub async fn gather(
     cluster: &ApiServer,
     fleet: &impl Fleet,
     request: ReportRequest,
-    prometheus: Option<&Uri>,
+    prometheus: Option<&PrometheusServer>,
 ) -> Result<PostMortem> {
     let now = Timestamp::now();
     let ago = |span: Duration| now.checked_sub(span).unwrap_or_default().max(Timestamp::UNIX_EPOCH);

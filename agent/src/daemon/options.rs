@@ -16,6 +16,7 @@ pub enum Feature {
     Btf,
     DropReasons,
     Kprobes,
+    Fexit,
     Tcx,
     PodSide,
 }

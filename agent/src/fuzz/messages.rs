@@ -111,6 +111,7 @@ fn show_report(report: NodeReport) {
     }
     let since = Duration::from_secs(900);
     let answer = Status {
+        prometheus: None,
         missing_agents: Vec::new(),
         timeline: Vec::new(),
         configuration: Vec::new(),

@@ -38,6 +38,9 @@ pub struct Status {
     /// Why nodes have no running agent.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub missing_agents: Vec<MissingAgents>,
+    /// Where the Prometheus is that gave the counts, if they did not come from each node.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub prometheus: Option<String>,
     /// It is empty unless it was asked for, as `report` does.
     #[serde(skip)]
     pub timeline: Vec<TimeSlice>,

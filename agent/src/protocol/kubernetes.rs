@@ -71,6 +71,7 @@ pub fn explain(error: &Error, act: &str) -> String {
              credentials. On EKS, check the access entry or aws-auth mapping of their IAM role"
             .into(),
         (Some(403), _) => format!("the API server answers 403 Forbidden: it can be reached, so this is not DNS, but RBAC gives no permission to {act}"),
+        (Some(429), _) => format!("the API server answers 429 Too Many Requests: it is too busy to let this client {act}"),
         (Some(code), Error::Api(status)) => format!("the API server answers {code} to an attempt to {act}: {}", status.message),
         (Some(code), _) => format!("the API server answers {code} to an attempt to {act}"),
         (None, Error::Auth(_)) => format!("cannot get credentials for the API server: {cause}"),

@@ -98,6 +98,12 @@ pub(super) fn print_headline(
             &format!("{reported}: {}.", traffic_seen(&status.traffic, &senders)),
         )?;
     }
+    if let Some(place) = &status.prometheus {
+        let text = format!(
+            "the counts are from Prometheus at {place}, and only nodes with trouble were asked"
+        );
+        paint.paragraph(out, "  note:  ", &text)?;
+    }
     print_coverage(out, paint, &status.coverage)?;
     match &status.dns_service {
         ServiceCheck::Checked { .. } => Ok(()),

@@ -94,7 +94,10 @@ async fn a_block_stays_a_guess_if_the_backends_agent_is_silent() {
 fn dns_pod(name: &str, mut status: Value) -> DnsPod {
     status["conditions"][0]["lastTransitionTime"] = json!("2026-01-01T12:00:00Z");
     describe(
-        &serde_json::from_value(json!({"metadata": {"name": name, "namespace": "kube-system"}, "status": status})).unwrap(),
+        &serde_json::from_value(
+            json!({"metadata": {"name": name, "namespace": "kube-system"}, "status": status}),
+        )
+        .unwrap(),
     )
 }
 

@@ -3,10 +3,11 @@
 use std::time::{Duration, Instant};
 
 use super::figures::{Goal, Series};
-use crate::lab::{Lab, crowd::Crowd, load, scenarios::scenarios, usage};
+use crate::lab::{Lab, crowd::Crowd, load, scenarios::scenarios, usage, wait_until};
 
 scenarios! {
     bench_250_pods: V4, Bench;
+    bench_hooks: V4, Bench;
 }
 
 fn bench_250_pods(lab: &Lab) {
@@ -46,7 +47,40 @@ fn bench_250_pods(lab: &Lab) {
         [agent.metric("events_lost_total"), without_namespace()],
         [0, without_namespace_at_first]
     );
-    let stopping = Instant::now();
     agent.stop();
-    Series::from(stopping.elapsed().as_secs_f64()).show("seconds to detach and exit");
+}
+
+/// Measures how much attaching slows the making of pods, and how long detaching from them takes.
+fn bench_hooks(lab: &Lab) {
+    let crowd = Crowd::new(lab);
+    let interfaces = || lab.node.run("ip -brief link").lines().count();
+    let at_first = interfaces();
+    let fill_node = || {
+        wait_until("the last pods to go", || interfaces() == at_first);
+        let started = Instant::now();
+        let pods = crowd.add(249);
+        (249.0 / started.elapsed().as_secs_f64(), pods)
+    };
+    for flags in ["", "--disable tcx"] {
+        let mut without = Series::default();
+        let mut with = Series::default();
+        let mut exits = Series::default();
+        for _ in 0..3 {
+            without.push(fill_node().0);
+            let agent = crowd.agent(flags);
+            let (rate, pods) = fill_node();
+            with.push(rate);
+            agent.await_metric(r#"interfaces "pod" "attached""#, 250);
+            let stopping = Instant::now();
+            agent.stop();
+            exits.push(stopping.elapsed().as_secs_f64());
+            let attached: usize =
+                pods.iter().map(|pod| lab.node.all_programs(&pod.interface)).sum();
+            assert_eq!((attached, lab.node.clsact_qdiscs()), (0, 0));
+        }
+        without.show("pods a second, without the agent");
+        with.over(&without)
+            .judge(&format!("agent {flags}: share of that rate"), Goal::AtLeast(0.9));
+        exits.judge(&format!("agent {flags}: seconds to exit"), Goal::AtMost(1.0));
+    }
 }

@@ -16,7 +16,8 @@ use nix::time::ClockId;
 
 use super::{
     figures::{Goal, Series},
-    tracers::{PrintingTracer, microseconds},
+    tracers::{PrintingTracer, cpu_per_query, microseconds},
+    workloads::Workload,
 };
 use crate::lab::{Lab, cni, load::Load, scenarios::scenarios, slowness, usage};
 
@@ -110,6 +111,7 @@ fn time_sends(lab: &Lab, what: &str, without: &str, with: &str, feature: &str) {
     }
     base.show(&format!("{what}: ns"));
     added.show(&format!("added by {feature}: ns"));
+    added.over(&base).judge("as a share of that", Goal::AtMost(0.03));
 }
 
 /// Compares the kernel programs' time per query with tcpdump's CPU time under the same load.
@@ -125,7 +127,7 @@ fn compare_with_tcpdump(
     let mut theirs = Series::default();
     let load = || lab.dnsperf(flags);
     for _ in 0..rounds {
-        theirs.push(PrintingTracer::tcpdump(lab).measure(load).0);
+        theirs.push(PrintingTracer::tcpdump(lab, &lab.pod.interface).measure(load).0);
         ours.push(kernel(&load));
     }
     theirs.show("tcpdump: µs of CPU per query");
@@ -171,15 +173,22 @@ fn stopwatch(lab: &Lab) -> Ebpf {
     object
 }
 
-/// Times the programs, kprobes included, by the kernel's own statistics. Under emulation only the
-/// ratios mean much.
+/// Times the agent, and by the kernel's own statistics its programs with the send probes, while ten pods
+/// use a new socket for each query. Under emulation only the ratios mean much.
 fn bench_kernel_in_vm(lab: &Lab) {
-    compare_with_tcpdump(lab, 3, "-c 4 -l 5 -Q 300", |load| {
+    let pods: Vec<_> = (0..10).map(|_| lab.node.pod()).collect();
+    let workload = Workload::new_sockets(pods.iter().map(|pod| &**pod).collect(), lab.service);
+    let load = || workload.run(150, Duration::from_secs(8));
+    let mut in_agent = Series::default();
+    let mut in_kernel = Series::default();
+    let mut tcpdump = Series::default();
+    for _ in 0..3 {
+        tcpdump.push(PrintingTracer::tcpdump(lab, "eth0").measure(load).0);
         let agent = lab.agent("");
-        usage::await_rest(agent.pid());
+        workload.run(150, Duration::from_secs(2));
         let programs = agent.programs();
         let _statistics = enable_stats(Stats::RunTime).unwrap();
-        let load = load();
+        let (own_time, load) = cpu_per_query(agent.pid(), load);
         let ours =
             loaded_programs().flatten().filter(|program| programs.contains(&program.id().into()));
         let per_query = |program: ProgramInfo| {
@@ -189,8 +198,13 @@ fn bench_kernel_in_vm(lab: &Lab) {
         let spent: Vec<_> = ours.map(per_query).collect();
         println!("measured: µs per query: {spent:.1?}");
         agent.stop();
-        spent.iter().map(|(_, microseconds)| microseconds).sum()
-    });
+        in_agent.push(own_time);
+        in_kernel.push(spent.iter().map(|(_, microseconds)| microseconds).sum());
+    }
+    tcpdump.show("tcpdump: µs of CPU per query");
+    in_agent.over(&tcpdump).judge("agent / tcpdump", Goal::AtMost(1.0 / 3.0));
+    in_kernel.over(&tcpdump).judge("kernel programs / tcpdump", Goal::AtMost(1.0 / 3.0));
     time_dropped_packets(lab);
-    time_sends(lab, "a UDP send", "--disable kprobes", "", "the kprobes");
+    time_sends(lab, "a UDP send", "--disable kprobes", "", "fexit");
+    time_sends(lab, "a UDP send", "--disable kprobes", "--disable fexit", "the kprobes");
 }

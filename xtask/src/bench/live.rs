@@ -54,9 +54,9 @@ fn compare(lab: &Lab, rounds: usize, flags: &str) -> ([Series; 5], u64) {
                     lost += stop_and_count_losses(agent, measured.1);
                     measured
                 }
-                TCPDUMP => PrintingTracer::tcpdump(lab).measure(load),
+                TCPDUMP => PrintingTracer::tcpdump(lab, &lab.pod.interface).measure(load),
                 TRACE => PrintingTracer::whydns(lab, crowd.whydns("trace -o json")).measure(load),
-                _ => PrintingTracer::dnscap(lab).measure(load),
+                _ => PrintingTracer::dnscap(lab, &lab.pod.interface).measure(load),
             };
             cpu[tracer].push(spent);
             rates[tracer].push(load.rate);
@@ -89,7 +89,7 @@ fn bench_flat_out(lab: &Lab) {
     let (rates, lost) = compare(lab, 21, "-c 4 -l 2");
     rates[NO_TRACER].show("no tracer: queries a second");
     let kept = |tracer: usize| rates[tracer].over(&rates[NO_TRACER]);
-    kept(AGENT).judge("whydns agent: share of that rate", Goal::AtLeast(0.9));
+    kept(AGENT).judge("whydns agent: share of that rate", Goal::AtLeast(0.97));
     for (tracer, name) in TRACERS.iter().enumerate().skip(TCPDUMP) {
         kept(tracer).show(&format!("{name}: share of that rate"));
     }

@@ -8,7 +8,9 @@ mod figures;
 mod files;
 mod kernel;
 mod live;
+mod scale;
 mod tracers;
+mod workloads;
 
 use std::path::Path;
 
@@ -24,7 +26,8 @@ use crate::{
 };
 
 /// The benchmarks of each module.
-pub const ALL: [&[ListedScenario]; 4] = [live::ALL, kernel::ALL, files::ALL, crowded::ALL];
+pub const ALL: [&[ListedScenario]; 6] =
+    [workloads::ALL, live::ALL, kernel::ALL, files::ALL, crowded::ALL, scale::ALL];
 
 /// Runs the benchmarks whose names, without `bench_`, start with one of `parts`. With no parts, it
 /// runs them all.

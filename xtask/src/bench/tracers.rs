@@ -17,13 +17,13 @@ use crate::{
 pub struct PrintingTracer(Child);
 
 impl PrintingTracer {
-    /// Starts tcpdump on the pod's veth, where it sees each query and each reply once.
-    pub fn tcpdump(lab: &Lab) -> Self {
-        Self::by_socket(lab, &format!("tcpdump -i {} -n port 53", lab.pod.interface))
+    /// Starts tcpdump on one of the node's interfaces.
+    pub fn tcpdump(lab: &Lab, interface: &str) -> Self {
+        Self::by_socket(lab, &format!("tcpdump -i {interface} -n port 53"))
     }
 
-    pub fn dnscap(lab: &Lab) -> Self {
-        Self::by_socket(lab, &format!("dnscap -i {} -g", lab.pod.interface))
+    pub fn dnscap(lab: &Lab, interface: &str) -> Self {
+        Self::by_socket(lab, &format!("dnscap -i {interface} -g"))
     }
 
     /// Starts a tracer that captures through a packet socket, and waits for that socket.

@@ -130,8 +130,24 @@ impl<'a> Crowd<'a> {
         members
     }
 
+    /// The same, without telling the API server of them.
+    pub fn add_unknown(&self, count: u32) -> Vec<Member> {
+        let members = self.make(count);
+        members.iter().for_each(|member| self.connect(member));
+        members
+    }
+
     /// Makes `count` pods that have no interface yet. This is the first half of [`Self::add`].
     pub fn prepare(&self, count: u32) -> Vec<Member> {
+        let members = self.make(count);
+        self.register(
+            &members.iter().map(|it| (it.number, &it.host)).collect::<Vec<_>>(),
+            usual_cgroup,
+        );
+        members
+    }
+
+    fn make(&self, count: u32) -> Vec<Member> {
         let first = self.next_number.fetch_add(count, Ordering::Relaxed);
         let member = |number| {
             let host = Host::new(&format!("crowd-{number}"));
@@ -139,12 +155,7 @@ impl<'a> Crowd<'a> {
             host.sysctl("net/ipv6/conf/default/disable_ipv6", 1);
             Member { host, interface: format!("eni-{number}"), number }
         };
-        let members: Vec<_> = (first..first + count).map(member).collect();
-        self.register(
-            &members.iter().map(|it| (it.number, &it.host)).collect::<Vec<_>>(),
-            usual_cgroup,
-        );
-        members
+        (first..first + count).map(member).collect()
     }
 
     /// Gives a pod its veth, address and routes, as a CNI would. This is the second half of
@@ -208,7 +219,16 @@ impl<'a> Crowd<'a> {
     fn kubectl(&self, verb: &str, objects: Vec<Value>) -> String {
         let list = json!({"apiVersion": "v1", "kind": "List", "items": objects});
         let list = sandbox::file("objects.json", list.to_string());
-        let mut kubectl = self.lab.router.command(&format!("kubectl {verb} -f {}", list.display()));
+        self.run_kubectl(&format!("{verb} -f {}", list.display()))
+    }
+
+    /// Returns what the API server has at `path`.
+    pub fn get(&self, path: &str) -> String {
+        self.run_kubectl(&format!("get --raw {path}"))
+    }
+
+    fn run_kubectl(&self, arguments: &str) -> String {
+        let mut kubectl = self.lab.router.command(&format!("kubectl {arguments}"));
         kubectl.env("KUBECONFIG", plane::kubeconfig("admin")).env("HOME", sandbox::SCRATCH);
         kubectl.must_read()
     }

@@ -193,12 +193,16 @@ impl Host {
         send_signal(pid, signal).expect("cannot signal");
     }
 
+    /// Moves this thread into the host's network namespace.
+    pub fn enter(&self) {
+        setns(self.namespace("net"), CloneFlags::CLONE_NEWNET).expect("cannot enter the namespace");
+    }
+
     /// Runs `work` on a thread in this host's network namespace. Sockets made there stay in it.
     pub fn within<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {
-        let namespace = self.namespace("net");
         std::thread::scope(|scope| {
             let worker = scope.spawn(|| {
-                setns(&namespace, CloneFlags::CLONE_NEWNET).expect("cannot enter the namespace");
+                self.enter();
                 work()
             });
             worker.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))

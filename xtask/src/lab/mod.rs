@@ -22,6 +22,7 @@ pub mod runner;
 pub mod sandbox;
 pub mod scenarios;
 pub mod servers;
+pub mod simulated;
 pub mod terminal;
 pub mod usage;
 pub mod whydns;

@@ -37,7 +37,7 @@ impl<'a> Prometheus<'a> {
     pub fn start(host: &'a Host, rules: &Path, targets: &[String]) -> Self {
         let config = json!({
             "global": {"scrape_interval": "1s", "evaluation_interval": "1s"}, "rule_files": [rules],
-            "scrape_configs": [{"job_name": "whydns", "static_configs": [{"targets": targets}]}],
+            "scrape_configs": [{"job_name": "whydns", "honor_labels": true, "static_configs": [{"targets": targets}]}],
         });
         let config = sandbox::file("prometheus.yml", config.to_string());
         let data = format!("{}/metrics", sandbox::SCRATCH);

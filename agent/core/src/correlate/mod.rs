@@ -81,6 +81,8 @@ pub struct Correlator {
     by_skb: Recent<u64, BufferTrace>,
     /// Each client socket's latest UDP query.
     by_socket: Recent<Endpoint, Handle>,
+    /// The same by pod and port, which is all that a report of a socket's process has.
+    by_port: Recent<(Option<PodId>, u16), Handle>,
     /// The latest UDP query on loopback with each ID.
     on_loopback: Recent<u16, Handle>,
     processes: Processes,
@@ -99,6 +101,7 @@ impl Default for Correlator {
             fragmented: Fragmented::new(),
             by_skb: Recent::default(),
             by_socket: Recent::default(),
+            by_port: Recent::default(),
             on_loopback: Recent::default(),
             processes: Processes::default(),
             relays: Relays::default(),
@@ -142,6 +145,12 @@ impl Correlator {
     /// is opened and concluded here.
     pub fn socket_used(&mut self, used: &SocketUse, facts: &Facts) {
         self.processes.insert((used.pod, used.transport, used.local_port), used.time, used.process);
+        if used.is_after_send
+            && let Some(handle) = self.by_port.take((used.pod, used.local_port))
+            && let Some(journey) = self.table.open_mut(handle)
+        {
+            journey.process = Some(used.process);
+        }
         if used.unsent.is_some() {
             let ip: IpAddr = if used.to.ip.is_ipv4() {
                 Ipv4Addr::UNSPECIFIED.into()
@@ -243,7 +252,9 @@ impl Correlator {
     fn open(&mut self, mut journey: Journey, facts: &Facts) -> Option<Handle> {
         let pod = if let Origin::Pod(pod) = journey.origin { Some(pod) } else { None };
         let asked = journey.asked;
-        if journey.process.is_none() && (pod.is_some() || journey.origin == Origin::Node) {
+        let is_local = pod.is_some() || journey.origin == Origin::Node;
+        let is_local_udp = is_local && journey.transport == Transport::Udp;
+        if journey.process.is_none() && is_local {
             journey.process =
                 self.processes.get((pod, journey.transport, asked.from.port), journey.sent);
         }
@@ -260,6 +271,9 @@ impl Correlator {
             && !asked.from.ip.is_unspecified()
             && sender.is_some_and(|sender| sender.inspected.is_some());
         let handle = self.table.open(journey, facts)?;
+        if is_local_udp {
+            self.by_port.insert((pod, asked.from.port), handle);
+        }
         self.notices.extend(pod.filter(|_| !is_usual).map(|pod| Notice::Unusual(pod, handle)));
         Some(handle)
     }

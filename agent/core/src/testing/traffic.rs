@@ -188,6 +188,7 @@ impl PlayedQuery {
             Fate::Unroutable | Fate::SendRefused => rig.engine.socket_used(&SocketUse {
                 time: rig.now,
                 pod: self.pod,
+                is_after_send: false,
                 process: *b"curl\0\0\0\0\0\0\0\0\0\0\0\0",
                 transport: Transport::Udp,
                 local_port: self.asked.from.port,

@@ -14,11 +14,12 @@ use k8s_openapi::api::{
 use kube::{
     Api, Resource,
     api::{ListParams, ObjectMeta},
+    core::PartialObjectMeta,
 };
 use serde::de::DeserializeOwned;
 
 use crate::{
-    client::remote::{ApiServer, ask},
+    client::remote::{ApiServer, list_with},
     protocol::review::ClusterChange,
 };
 
@@ -34,21 +35,21 @@ pub async fn during(
     let map = home.name.as_deref().filter(|name| *name != "kube-dns").unwrap_or("coredns");
     let corefile = all().fields(&format!("metadata.name={map}"));
     let results = tokio::join!(
-        read(Api::<ReplicaSet>::all(client()), all(), rollout),
-        read(Api::<ControllerRevision>::all(client()), all(), rollout),
-        read(Api::<Node>::all(client()), all(), |it| created(it, "The node {} joined")),
-        read(Api::<NetworkPolicy>::all(client()), all(), |it| written(
+        read::<ReplicaSet>(Api::all(client()), all(), rollout),
+        read::<ControllerRevision>(Api::all(client()), all(), rollout),
+        read::<Node>(Api::all(client()), all(), |it| created(it, "The node {} joined")),
+        read::<NetworkPolicy>(Api::all(client()), all(), |it| written(
             it,
             "The NetworkPolicy {} was written"
         )),
-        read(Api::<Pod>::namespaced(client(), &home.namespace), home.pods(), |it| created(
+        read::<Pod>(Api::namespaced(client(), &home.namespace), home.pods(), |it| created(
             it,
             "The DNS pod {} was created"
         )),
-        read(Api::<EndpointSlice>::namespaced(client(), &home.namespace), home.slices(), |it| {
+        read::<EndpointSlice>(Api::namespaced(client(), &home.namespace), home.slices(), |it| {
             written(it, "The DNS endpoints {} changed")
         }),
-        read(Api::<ConfigMap>::namespaced(client(), &home.namespace), corefile, |it| written(
+        read::<ConfigMap>(Api::namespaced(client(), &home.namespace), corefile, |it| written(
             it,
             "The Corefile {} was written"
         )),
@@ -66,15 +67,15 @@ pub async fn during(
 }
 
 async fn read<K>(
-    api: Api<K>,
+    api: Api<PartialObjectMeta<K>>,
     selection: ListParams,
     describe: fn(&ObjectMeta) -> Option<ClusterChange>,
 ) -> Result<Vec<ClusterChange>>
 where
     K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned,
 {
-    let objects = ask(&format!("list {}", K::plural(&())), api.list_metadata(&selection)).await?;
-    Ok(objects.iter().filter_map(|object| describe(&object.metadata)).collect())
+    let act = format!("list {}", K::plural(&()));
+    list_with(&act, &api, selection, |object| describe(&object.metadata)).await
 }
 
 fn full_name(object: &ObjectMeta, name: &str) -> String {

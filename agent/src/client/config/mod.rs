@@ -21,7 +21,7 @@ use serde::de::DeserializeOwned;
 
 use super::{
     fleet::explain::PodInquiry,
-    remote::{ApiServer, Forbidden, ask},
+    remote::{ApiServer, Forbidden, list_all},
 };
 use crate::protocol::audit::{Grade, Item};
 
@@ -70,7 +70,7 @@ where
 {
     let act = format!("list {} in {namespace}", K::plural(&()));
     let api = Api::<K>::namespaced(cluster.client.clone(), namespace);
-    Ok(ask(&act, api.list(&selection)).await?.items)
+    list_all(&act, &api, selection).await
 }
 
 /// Makes a Kubernetes object of its JSON.

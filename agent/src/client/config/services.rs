@@ -8,7 +8,7 @@ use k8s_openapi::api::{
     core::v1::{Pod, Service},
     discovery::v1::{Endpoint, EndpointSlice},
 };
-use kube::{Api, ResourceExt, api::ListParams};
+use kube::{Api, ResourceExt, api::ListParams, core::PartialObjectMeta};
 use whydns_core::{
     diagnose::{Words, lookups::MissReason},
     history::MissedName,
@@ -16,7 +16,7 @@ use whydns_core::{
 };
 
 use super::{list, settings::why_not_cluster_dns};
-use crate::client::remote::{ApiServer, ask};
+use crate::client::remote::{ApiServer, list_with};
 
 /// How long an answer may lag behind the API server. That is twice the 30 s for which Kubernetes'
 /// Corefile lets a denial be cached.
@@ -45,10 +45,10 @@ pub async fn explain_names(cluster: &ApiServer, pod: &Pod, names: &mut [MissedNa
     if denied.peek().is_none() {
         return Ok(());
     }
-    let api = Api::<Service>::all(cluster.client.clone());
-    let all =
-        ask("list services in all namespaces", api.list_metadata(&ListParams::default())).await?;
-    let directory = all.iter().filter_map(|it| Some((it.namespace()?, it.name_any()))).collect();
+    let api = Api::<PartialObjectMeta<Service>>::all(cluster.client.clone());
+    let entry = |it: PartialObjectMeta<Service>| Some((it.namespace()?, it.name_any()));
+    let all = list_with("list services in all namespaces", &api, ListParams::default(), entry);
+    let directory = all.await?.into_iter().collect();
     let home = pod.namespace().unwrap_or_default();
     for missed in denied {
         let Some(target) = target_of(&missed.name, &home, &directory) else { continue };

@@ -8,7 +8,7 @@ use kube::{Api, ResourceExt, api::ListParams};
 
 use super::{AgentsWanted, Purpose};
 use crate::{
-    client::remote::{ApiServer, ask, ensure_among},
+    client::remote::{ApiServer, ensure_among, list_with},
     protocol::kubernetes::{group_of, why_unsupported},
 };
 
@@ -35,22 +35,17 @@ pub async fn choose(cluster: &ApiServer, needs: &AgentsWanted) -> Result<Vec<Tar
     let nodes = Api::<Node>::all(cluster.client.clone());
     let home = cluster.dns_home().await;
     let pods = Api::<Pod>::namespaced(cluster.client.clone(), &home.namespace);
-    let all = ListParams::default();
-    let of_dns = home.pods();
-    let (nodes, dns_pods) = tokio::try_join!(
-        ask("list nodes", nodes.list(&all)),
-        ask("list pods", pods.list(&of_dns))
+    let (mut targets, with_dns) = tokio::try_join!(
+        list_with("list nodes", &nodes, ListParams::default(), |node| Some(describe(&node, needs))),
+        list_with("list pods", &pods, home.pods(), |pod| pod.spec?.node_name)
     )?;
     for named in &needs.nodes {
-        ensure_among(named, nodes.iter().map(ResourceExt::name_any))?;
+        ensure_among(named, targets.iter().map(|target| target.node.clone()))?;
     }
-    let with_dns = dns_pods.into_iter().filter_map(|pod| pod.spec?.node_name);
-    let with_dns = with_dns.filter(|_| needs.purpose != Purpose::Watch);
+    let with_dns = with_dns.into_iter().filter(|_| needs.purpose != Purpose::Watch);
     let witnesses: BTreeSet<_> =
         BTreeSet::from_iter(with_dns).into_iter().take(MAX_WITNESSES).collect();
-    let described = nodes.iter().map(|node| describe(node, needs));
-    let mut targets: Vec<_> =
-        described.filter(|it| !it.is_a_witness || witnesses.contains(&it.node)).collect();
+    targets.retain(|it| !it.is_a_witness || witnesses.contains(&it.node));
     apply_cap(&mut targets, &witnesses);
     Ok(targets)
 }

@@ -1,16 +1,17 @@
 //! The agents of a real cluster, which are reached through its API server.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use k8s_openapi::api::core::v1::Node;
-use kube::{Api, ResourceExt, api::ListParams};
 use serde::de::DeserializeOwned;
 use tokio::time::{Instant, timeout_at};
 
 use super::{Fleet, NodeGroups, dns_pods, dns_service, missing};
 use crate::{
-    client::remote::{AgentPod, ApiServer, SENDING_PATIENCE, ask, ensure_among},
+    client::remote::{AgentPod, ApiServer, SENDING_PATIENCE, ensure_among},
     protocol::{
         answers::{DnsPod, MissingAgents, ServiceCheck, SilentNode},
         api,
@@ -36,23 +37,19 @@ pub struct LiveFleet<'a> {
 impl<'a> LiveFleet<'a> {
     /// Lists the nodes and the agents. `group_by` is the label that names a node's group.
     pub async fn find(cluster: &'a ApiServer, group_by: Option<&str>) -> Result<Self> {
-        let api = Api::<Node>::all(cluster.client.clone());
-        let all = ListParams::default();
-        let (nodes, mut agents) =
-            tokio::try_join!(ask("list nodes", api.list_metadata(&all)), cluster.agents(None))?;
-        let mut nodes = nodes.items;
+        let (mut nodes, mut agents) =
+            tokio::try_join!(cluster.node_labels(), cluster.agents(None))?;
+        let running = agents.iter().filter(|agent| agent.trouble.is_none());
+        let with_agents: BTreeSet<_> = running.map(|agent| &agent.node).collect();
         let mut unsupported = Vec::new();
-        nodes.retain(|node| {
-            let name = node.name_any();
-            let has_agent =
-                || agents.iter().any(|agent| agent.node == name && agent.trouble.is_none());
-            let reason = why_unsupported(node.labels()).filter(|_| !has_agent());
+        nodes.retain(|(name, labels)| {
+            let reason = why_unsupported(labels).filter(|_| !with_agents.contains(name));
             unsupported
-                .extend(reason.map(|reason| SilentNode { node: name, reason: reason.into() }));
+                .extend(reason.map(|it| SilentNode { node: name.clone(), reason: it.into() }));
             reason.is_none()
         });
         let nodes: NodeGroups =
-            nodes.iter().map(|node| (node.name_any(), group_of(node.labels(), group_by))).collect();
+            nodes.into_iter().map(|(name, labels)| (name, group_of(&labels, group_by))).collect();
         if let Some(label) = group_by {
             let is_in_use = nodes.is_empty() || nodes.values().any(Option::is_some);
             ensure!(is_in_use, "no node has the label {label}");
@@ -116,7 +113,10 @@ impl Fleet for LiveFleet<'_> {
         };
         ensure!(Instant::now() < deadline, "there was no time left to ask it; try {remedy}");
         let deadline = deadline.min(Instant::now() + patience);
-        let answer = timeout_at(deadline, agent.get(self.cluster, token, url)).await;
+        let tunnel = timeout_at(deadline, agent.forward(self.cluster)).await;
+        let tunnel = tunnel
+            .map_err(|_| anyhow!("the API server opened no port-forward to its agent in time"))??;
+        let answer = timeout_at(deadline, agent.get_through(tunnel, token, url)).await;
         answer.map_err(|_| anyhow!("its agent did not answer in time"))?
     }
 

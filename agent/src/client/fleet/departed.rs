@@ -1,26 +1,25 @@
 //! Fills in from Prometheus the findings of nodes that have left the cluster with their history.
 
 use anyhow::Result;
-use hyper::Uri;
 use jiff::Timestamp;
 use serde_json::{from_value, json};
 use whydns_core::{diagnose::FindingRecord, history::ReportRequest};
 
 use super::{
     NodeGroups,
-    prometheus::{self, PrometheusSeries},
+    prometheus::{self, PrometheusSeries, PrometheusServer},
 };
 use crate::protocol::answers::FleetFinding;
 
 /// The faults that were causes on nodes which are not among the `present` ones, one for each kind and reason.
 pub async fn findings(
-    url: &Uri,
+    server: &PrometheusServer,
     request: &ReportRequest,
     present: &NodeGroups,
 ) -> Result<Vec<FleetFinding>> {
     let (firsts, lasts) = tokio::try_join!(
-        prometheus::fault_times(url, request, "min"),
-        prometheus::fault_times(url, request, "max")
+        prometheus::fault_times(server, request, "min"),
+        prometheus::fault_times(server, request, "max")
     )?;
     let time = |series: &PrometheusSeries| {
         Timestamp::from_second(series.count().cast_signed()).unwrap_or_default()

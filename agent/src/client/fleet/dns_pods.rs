@@ -9,7 +9,7 @@ use whydns_core::diagnose::{FindingRecord, Kind, causes::resolver_unavailable::U
 
 use super::merge::{DnsOutage, Merged};
 use crate::{
-    client::remote::{ApiServer, ask},
+    client::remote::{ApiServer, list_all},
     protocol::answers::{DnsPod, PodTrouble, ServiceCheck},
 };
 
@@ -20,7 +20,7 @@ const COMPLETED: &str = "Completed";
 pub async fn list(cluster: &ApiServer) -> Result<Vec<DnsPod>> {
     let home = cluster.dns_home().await;
     let pods = Api::<Pod>::namespaced(cluster.client.clone(), &home.namespace);
-    let pods = ask(&format!("list pods in {}", home.namespace), pods.list(&home.pods())).await?;
+    let pods = list_all(&format!("list pods in {}", home.namespace), &pods, home.pods()).await?;
     Ok(pods.iter().filter(|pod| pod.metadata.deletion_timestamp.is_none()).map(describe).collect())
 }
 

@@ -6,7 +6,7 @@ use kube::{Api, api::ListParams};
 use whydns_core::facts::ServiceView;
 
 use crate::{
-    client::remote::{ApiServer, ask},
+    client::remote::{ApiServer, list_all},
     protocol::{answers::ServiceCheck, dns_service},
 };
 
@@ -32,8 +32,8 @@ async fn read(cluster: &ApiServer) -> Result<ServiceView> {
     let listing_services = format!("list services in {namespace}");
     let listing_slices = format!("list endpointslices in {namespace}");
     let (services, slices) = tokio::try_join!(
-        ask(&listing_services, services.list(&of_services)),
-        ask(&listing_slices, slices.list(&of_slices))
+        list_all(&listing_services, &services, of_services),
+        list_all(&listing_slices, &slices, of_slices)
     )?;
     dns_service::view(services.iter(), slices.iter()).with_context(|| {
         format!("no DNS Service was found in {namespace}; the chart's dnsService names another")

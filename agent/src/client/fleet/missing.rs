@@ -1,6 +1,6 @@
 //! Says why nodes have no running agent, from the DaemonSet's and its pods' own states and Events.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
 use k8s_openapi::api::{
@@ -12,7 +12,7 @@ use whydns_core::phrases::quoted;
 
 use super::dns_pods;
 use crate::{
-    client::remote::{ApiServer, ask},
+    client::remote::{ApiServer, list_all, list_with},
     protocol::{
         answers::{Absence, MissingAgents, PodTrouble},
         api,
@@ -28,7 +28,7 @@ struct Rollout {
 
 /// Groups `nodes` by why they have no running agent.
 pub async fn explain(cluster: &ApiServer, nodes: Vec<String>) -> Vec<MissingAgents> {
-    let (cause, message, next_step) = match read(cluster).await {
+    let (cause, message, next_step) = match read(cluster, &nodes).await {
         Ok(Some(rollout)) => return rollout.explain(nodes),
         Ok(None) => (
             Absence::NotInstalled,
@@ -44,14 +44,15 @@ pub async fn explain(cluster: &ApiServer, nodes: Vec<String>) -> Vec<MissingAgen
     vec![MissingAgents { cause, nodes, message, next_step: next_step.into() }]
 }
 
-async fn read(cluster: &ApiServer) -> Result<Option<Rollout>> {
+/// Of the agents' pods, it keeps only those for `nodes`.
+async fn read(cluster: &ApiServer, nodes: &[String]) -> Result<Option<Rollout>> {
     let client = || cluster.client.clone();
     let daemon_sets = match &cluster.agent_namespace {
         Some(namespace) => Api::<DaemonSet>::namespaced(client(), namespace),
         None => Api::all(client()),
     };
     let labelled = ListParams::default().labels(api::LABEL);
-    let Some(daemon_set) = ask("list daemonsets", daemon_sets.list(&labelled)).await?.items.pop()
+    let Some(daemon_set) = list_all("list daemonsets", &daemon_sets, labelled.clone()).await?.pop()
     else {
         return Ok(None);
     };
@@ -61,11 +62,14 @@ async fn read(cluster: &ApiServer) -> Result<Option<Rollout>> {
     let only_warnings = ListParams::default().fields("type=Warning");
     let listing_pods = format!("list pods in {namespace}");
     let listing_events = format!("list events in {namespace}");
+    let nodes = BTreeSet::from_iter(nodes);
+    let if_wanted =
+        |pod| Some(pod).filter(|pod| destination(pod).is_some_and(|it| nodes.contains(it)));
     let (pods, warnings) = tokio::try_join!(
-        ask(&listing_pods, pods.list(&labelled)),
-        ask(&listing_events, events.list(&only_warnings))
+        list_with(&listing_pods, &pods, labelled, if_wanted),
+        list_all(&listing_events, &events, only_warnings)
     )?;
-    Ok(Some(Rollout { daemon_set, pods: pods.items, warnings: warnings.items }))
+    Ok(Some(Rollout { daemon_set, pods, warnings }))
 }
 
 impl Rollout {

@@ -3,14 +3,13 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
-use hyper::Uri;
 use whydns_core::{
     facts::BackendRef,
     history::{PathCount, ReportRequest},
     versions::{ExtraFields, Word},
 };
 
-use super::{Fleet, NodeGroups, status};
+use super::{Fleet, NodeGroups, prometheus::PrometheusServer, status};
 use crate::protocol::{
     answers::{MatrixCell, PathMatrix, ServiceCheck},
     probe::ServerRole,
@@ -23,7 +22,7 @@ const UNGROUPED: &str = "(ungrouped)";
 pub async fn gather(
     fleet: &impl Fleet,
     request: impl Into<ReportRequest>,
-    prometheus: Option<&Uri>,
+    prometheus: Option<&PrometheusServer>,
 ) -> Result<PathMatrix> {
     let (status, counts) = status::gather_with_counts(fleet, request.into(), prometheus).await?;
     let counts = counts.into_iter().map(|(node, count)| (node, None, count));

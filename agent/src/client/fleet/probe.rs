@@ -108,6 +108,7 @@ pub async fn gather(
     let has_failed = traffic.failed > 0 || findings.iter().any(FleetFinding::is_open_fault);
     let healthy = Health::judge(has_failed, coverage.silent_nodes.is_empty());
     let status = Status {
+        prometheus: None,
         healthy: healthy.given_queries(traffic.queries),
         coverage,
         traffic,

@@ -4,9 +4,12 @@ use std::{collections::BTreeMap, time::Duration};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use hyper::{Request, Uri};
-use kube::{Client, Config};
+use k8s_openapi::api::core::v1::Service;
+use kube::{Api, Client, Config, ResourceExt, api::ListParams};
 use serde::Deserialize;
 use whydns_core::history::ReportRequest;
+
+use crate::client::remote::{ApiServer, list_with};
 
 /// How long Prometheus may take to answer one query.
 const QUERY_TIMEOUT: Duration = Duration::from_secs(30);
@@ -64,33 +67,79 @@ fn with_node_info(expression: &str, label: &str, window: &str) -> String {
     )
 }
 
-/// Evaluates a PromQL expression at the present time.
-async fn query(url: &Uri, expression: &str) -> Result<Vec<PrometheusSeries>> {
-    let ask = async {
+/// A Prometheus server, and the way to it.
+pub struct PrometheusServer {
+    client: Client,
+    /// What comes before the paths of its API.
+    prefix: String,
+    /// Where it is, in words.
+    pub place: String,
+}
+
+impl PrometheusServer {
+    pub fn at(url: &Uri) -> Result<Self> {
         // kube's client serves as a plain HTTP client here. It is built from the URL alone, so it
         // has no cluster credentials that it could send to Prometheus.
         let client = Client::try_from(Config::new(url.clone()))?;
-        let escaped: String = expression.bytes().map(|byte| format!("%{byte:02x}")).collect();
-        let text = client
-            .request_text(Request::get(format!("/api/v1/query?query={escaped}")).body(Vec::new())?)
-            .await?;
-        let answer: PrometheusAnswer =
-            serde_json::from_str(&text).context("that is not Prometheus's query API")?;
-        anyhow::Ok(answer.data.result)
-    };
-    let answer = tokio::time::timeout(QUERY_TIMEOUT, ask)
-        .await
-        .unwrap_or_else(|_| Err(anyhow!("it does not answer")));
-    answer.map_err(|error| anyhow!("cannot query Prometheus at {url}: {}", error.root_cause()))
+        Ok(Self { client, prefix: String::new(), place: url.to_string() })
+    }
+
+    /// Finds one that the Prometheus Operator runs and that scrapes the agents. It is reached through
+    /// the API server.
+    pub async fn in_cluster(cluster: &ApiServer) -> Result<Self> {
+        let services = Api::<Service>::all(cluster.client.clone());
+        let operated = ListParams::default().labels("operated-prometheus=true");
+        let behind = |service: Service| {
+            let namespace = service.namespace()?;
+            let name = service.name_any();
+            Some(Self {
+                client: cluster.client.clone(),
+                prefix: format!("/api/v1/namespaces/{namespace}/services/{name}:9090/proxy"),
+                place: format!("service/{name} in {namespace}"),
+            })
+        };
+        let mut failure = anyhow!("the Prometheus Operator runs none");
+        for server in
+            list_with("list services in all namespaces", &services, operated, behind).await?
+        {
+            failure = match scraped_nodes(&server).await {
+                Ok(nodes) if !nodes.is_empty() => return Ok(server),
+                Ok(_) => anyhow!("the one at {} does not scrape the agents", server.place),
+                Err(error) => error,
+            };
+        }
+        Err(failure)
+    }
+
+    /// Evaluates a PromQL expression at the present time.
+    async fn query(&self, expression: &str) -> Result<Vec<PrometheusSeries>> {
+        let ask = async {
+            let escaped: String = expression.bytes().map(|byte| format!("%{byte:02x}")).collect();
+            let request = Request::get(format!("{}/api/v1/query?query={escaped}", self.prefix));
+            let text = self.client.request_text(request.body(Vec::new())?).await?;
+            let answer: PrometheusAnswer =
+                serde_json::from_str(&text).context("that is not Prometheus's query API")?;
+            anyhow::Ok(answer.data.result)
+        };
+        let answer = tokio::time::timeout(QUERY_TIMEOUT, ask)
+            .await
+            .unwrap_or_else(|_| Err(anyhow!("it does not answer")));
+        answer.map_err(|error| {
+            anyhow!("cannot query Prometheus at {}: {}", self.place, error.root_cause())
+        })
+    }
 }
 
 /// The nodes whose agents are being scraped now.
-pub async fn scraped_nodes(url: &Uri) -> Result<Vec<String>> {
-    nodes(url, "whydns_node_info").await
+pub async fn scraped_nodes(server: &PrometheusServer) -> Result<Vec<String>> {
+    nodes(server, "whydns_node_info").await
 }
 
 /// The nodes that have had a finding in the time of `request`, other than a blind spot that hides nothing.
-pub async fn nodes_with_findings(url: &Uri, request: &ReportRequest) -> Result<Vec<String>> {
+pub async fn nodes_with_findings(
+    server: &PrometheusServer,
+    request: &ReportRequest,
+) -> Result<Vec<String>> {
     let window = window(request, "");
     use strum::IntoEnumIterator;
     let harmless: Vec<&str> = whydns_core::diagnose::BlindCode::iter()
@@ -103,7 +152,7 @@ pub async fn nodes_with_findings(url: &Uri, request: &ReportRequest) -> Result<V
     let failures =
         format!("{} > 0", growth("whydns_queries_total{verdict!~\"ok|unanswered\"}", request));
     nodes(
-        url,
+        server,
         &with_node_info(
             &format!("count by (job, instance) ({findings} or {failures})"),
             "node",
@@ -114,8 +163,8 @@ pub async fn nodes_with_findings(url: &Uri, request: &ReportRequest) -> Result<V
 }
 
 /// The distinct values of the `node` label among the series of `expression`.
-async fn nodes(url: &Uri, expression: &str) -> Result<Vec<String>> {
-    let series = query(url, &format!("count by (node) ({expression})")).await?;
+async fn nodes(server: &PrometheusServer, expression: &str) -> Result<Vec<String>> {
+    let series = server.query(&format!("count by (node) ({expression})")).await?;
     Ok(series.iter().filter_map(|series| series.label("node")).map(Into::into).collect())
 }
 
@@ -137,19 +186,22 @@ fn growth(counter: &str, request: &ReportRequest) -> String {
 }
 
 /// The numbers of queries in the time of `request`, by node, backend, transport and verdict.
-pub async fn path_counts(url: &Uri, request: &ReportRequest) -> Result<Vec<PrometheusSeries>> {
+pub async fn path_counts(
+    server: &PrometheusServer,
+    request: &ReportRequest,
+) -> Result<Vec<PrometheusSeries>> {
     ensure!(
         request.namespace.is_none(),
         "the metrics do not have paths by namespace: drop -n or --prometheus"
     );
     let growth = growth("whydns_path_queries_total{leg!=\"server\"}", request);
     let counts = with_node_info(&growth, "node", &window(request, ""));
-    query(url, &format!("sum by (node, backend, transport, verdict) ({counts}) > 0")).await
+    server.query(&format!("sum by (node, backend, transport, verdict) ({counts}) > 0")).await
 }
 
 /// When each node first or last had each fault as a cause, in Unix seconds. `edge` is `min` or `max`.
 pub async fn fault_times(
-    url: &Uri,
+    server: &PrometheusServer,
     request: &ReportRequest,
     edge: &str,
 ) -> Result<Vec<PrometheusSeries>> {
@@ -158,5 +210,5 @@ pub async fn fault_times(
     let resolution = format!(":{}s", (request.since.as_secs() / 10_000).max(1));
     let times = format!("{edge}_over_time(timestamp({faults}){})", window(request, &resolution));
     let times = with_node_info(&times, "node", &window(request, ""));
-    query(url, &format!("{edge} by (node, kind, reason) ({times})")).await
+    server.query(&format!("{edge} by (node, kind, reason) ({times})")).await
 }

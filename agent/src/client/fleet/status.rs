@@ -3,7 +3,6 @@
 use std::collections::BTreeSet;
 
 use anyhow::Result;
-use hyper::Uri;
 use whydns_core::history::ReportRequest;
 
 use super::{
@@ -13,7 +12,8 @@ use super::{
     dns_pods::explain_outage,
     link::link,
     merge::{Merged, merge},
-    prometheus, slowness,
+    prometheus::{self, PrometheusServer},
+    slowness,
     survey::Survey,
     traffic::{self, NodeCounts},
 };
@@ -23,7 +23,7 @@ use crate::protocol::answers::{SilentNode, Status};
 pub async fn gather(
     fleet: &impl Fleet,
     request: impl Into<ReportRequest>,
-    prometheus: Option<&Uri>,
+    prometheus: Option<&PrometheusServer>,
 ) -> Result<Status> {
     let (status, _) = gather_with_counts(fleet, request.into(), prometheus).await?;
     Ok(status)
@@ -32,15 +32,15 @@ pub async fn gather(
 pub(super) async fn gather_with_counts(
     fleet: &impl Fleet,
     request: ReportRequest,
-    prometheus: Option<&Uri>,
+    prometheus: Option<&PrometheusServer>,
 ) -> Result<(Status, NodeCounts)> {
     let asked_span = request.since.saturating_sub(request.until.unwrap_or_default());
     let mut wanted = Vec::from_iter(fleet.nodes().keys().cloned());
     let mut unscraped = Vec::new();
-    if let Some(url) = prometheus {
+    if let Some(server) = prometheus {
         let (scraped, troubled) = tokio::try_join!(
-            prometheus::scraped_nodes(url),
-            prometheus::nodes_with_findings(url, &request)
+            prometheus::scraped_nodes(server),
+            prometheus::nodes_with_findings(server, &request)
         )?;
         let scraped = BTreeSet::from_iter(scraped);
         let troubled = BTreeSet::from_iter(troubled);
@@ -69,12 +69,12 @@ pub(super) async fn gather_with_counts(
     }
     link(&mut findings);
     let mut findings: Vec<_> = findings.iter().map(Merged::in_words).collect();
-    if let Some(url) = prometheus {
-        findings.extend(departed::findings(url, &request, fleet.nodes()).await?);
+    if let Some(server) = prometheus {
+        findings.extend(departed::findings(server, &request, fleet.nodes()).await?);
     }
 
     let (counts, span) = match prometheus {
-        Some(url) => (traffic::from_prometheus(url, &request, &dns_pods).await?, asked_span),
+        Some(server) => (traffic::from_prometheus(server, &request, &dns_pods).await?, asked_span),
         None => (traffic::from_agents(&survey), survey.span().unwrap_or(asked_span)),
     };
     let traffic = traffic::summarise(&counts, span);
@@ -91,6 +91,7 @@ pub(super) async fn gather_with_counts(
         dns_pods,
         configuration,
         missing_agents,
+        prometheus: prometheus.map(|server| server.place.clone()),
         timeline: survey.timeline(request.step),
     };
     Ok((status, counts))

@@ -22,9 +22,11 @@ use crate::{
     protocol::{answers::SilentNode, api},
 };
 
-/// How many agents are asked at once. Each takes a connection to the API server and a file
-/// descriptor, of which macOS allows 256 by default.
-const AT_ONCE: usize = 100;
+/// How many agents are asked at once, each by a connection to the API server. That is enough for
+/// 5,000 nodes within the deadline, with a hundred of them hung.
+const AT_ONCE: u64 = 400;
+/// The file descriptors that are left for all else.
+const OTHER_FILES: u64 = 150;
 pub const DEADLINE: Duration = Duration::from_secs(7);
 
 /// One node's report, and what the exchange showed of that node's clock.
@@ -53,18 +55,23 @@ pub struct Timed<T> {
 /// Asks each of `nodes` the same question, and returns the answers and the nodes that gave none.
 pub async fn ask_all<T: DeserializeOwned>(
     fleet: &impl Fleet,
-    nodes: Vec<String>,
+    mut nodes: Vec<String>,
     url: &str,
     patience: Duration,
 ) -> Result<(Vec<Timed<T>>, Vec<SilentNode>)> {
     let deadline = Instant::now() + patience;
     let total = nodes.len();
+    // If time runs out, the next command leaves out other nodes.
+    fastrand::shuffle(&mut nodes);
+    // macOS allows only 256 files unless more are asked for.
+    let files = rlimit::increase_nofile_limit(AT_ONCE + OTHER_FILES)?;
+    let at_once = files.saturating_sub(OTHER_FILES).clamp(1, AT_ONCE) as usize;
     let ask = async |node: String| {
         let asked_at = Timestamp::now();
         let answer = fleet.get::<T>(&node, url, deadline).await;
         Timed { node, answer, asked_at, answered_at: Timestamp::now() }
     };
-    let mut results = stream::iter(nodes).map(ask).buffer_unordered(AT_ONCE);
+    let mut results = stream::iter(nodes).map(ask).buffer_unordered(at_once);
     let mut answers = Vec::new();
     let mut silent = Vec::new();
     let shows_progress = total > 10 && io::stderr().is_terminal();

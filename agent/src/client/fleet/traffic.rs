@@ -3,7 +3,6 @@
 use std::{collections::BTreeSet, time::Duration};
 
 use anyhow::Result;
-use hyper::Uri;
 use serde::de::DeserializeOwned;
 use whydns_core::{
     diagnose::Verdict,
@@ -13,7 +12,7 @@ use whydns_core::{
 };
 
 use super::{
-    prometheus::{self, PrometheusSeries},
+    prometheus::{self, PrometheusSeries, PrometheusServer},
     survey::Survey,
 };
 use crate::protocol::answers::{DnsPod, Percentiles, TrafficSeen};
@@ -31,11 +30,11 @@ pub fn from_agents(survey: &Survey) -> NodeCounts {
 
 /// These counts have no latencies, because the metrics' buckets are too wide for percentiles.
 pub async fn from_prometheus(
-    url: &Uri,
+    server: &PrometheusServer,
     request: &ReportRequest,
     dns_pods: &[DnsPod],
 ) -> Result<NodeCounts> {
-    let all_series = prometheus::path_counts(url, request).await?;
+    let all_series = prometheus::path_counts(server, request).await?;
     Ok(all_series.iter().filter_map(|series| read(series, dns_pods)).collect())
 }
 

@@ -97,6 +97,13 @@ impl AgentPod {
         !matches!(self.admits, AcceptedTokens::Accounts { prober: None, .. })
     }
 
+    /// Has the API server open a way to the agent's port.
+    pub async fn forward(&self, cluster: &ApiServer) -> Result<Tunnel> {
+        let pods = Api::<Pod>::namespaced(cluster.client.clone(), &self.namespace);
+        let act = format!("port-forward to pods in {}", self.namespace);
+        Ok(Tunnel(ask(&act, pods.portforward(&self.name, &[self.port])).await?))
+    }
+
     /// Sends a request, and returns the response once the agent has accepted it.
     pub async fn open(
         &self,
@@ -104,10 +111,17 @@ impl AgentPod {
         token: &str,
         url: &str,
     ) -> Result<(Response<Incoming>, Tunnel)> {
-        let pods = Api::<Pod>::namespaced(cluster.client.clone(), &self.namespace);
+        let mut tunnel = self.forward(cluster).await?;
+        Ok((self.send(&mut tunnel, token, url).await?, tunnel))
+    }
+
+    async fn send(
+        &self,
+        tunnel: &mut Tunnel,
+        token: &str,
+        url: &str,
+    ) -> Result<Response<Incoming>> {
         let node = &self.node;
-        let act = format!("port-forward to pods in {}", self.namespace);
-        let mut tunnel = Tunnel(ask(&act, pods.portforward(&self.name, &[self.port])).await?);
         let stream = tunnel.0.take_stream(self.port).context("the port-forward has no stream")?;
         let (method, patience) = if api::sends_queries(url) {
             (Method::POST, SENDING_PATIENCE)
@@ -146,7 +160,7 @@ impl AgentPod {
                 String::from_utf8_lossy(&body(response).await?).trim()
             );
         }
-        Ok((response, tunnel))
+        Ok(response)
     }
 
     /// Asks a question that has one JSON answer.
@@ -156,7 +170,17 @@ impl AgentPod {
         token: &str,
         url: &str,
     ) -> Result<T> {
-        let (response, _tunnel) = self.open(cluster, token, url).await?;
+        self.get_through(self.forward(cluster).await?, token, url).await
+    }
+
+    /// The same, through a port-forward that is open already.
+    pub async fn get_through<T: DeserializeOwned>(
+        &self,
+        mut tunnel: Tunnel,
+        token: &str,
+        url: &str,
+    ) -> Result<T> {
+        let response = self.send(&mut tunnel, token, url).await?;
         serde_json::from_slice(&body(response).await?)
             .with_context(|| format!("the answer of the agent on {} is not understood; is it a newer version than this command?", self.node))
     }

@@ -1,18 +1,23 @@
 //! Connects to the API server wherever kubectl would, from the same kubeconfig and flags.
 
-use std::{env, net::IpAddr, path::PathBuf};
+use std::{env, net::IpAddr, ops::Range, path::PathBuf, time::Duration};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use hyper::Uri;
 use kube::{
     Client, Config,
-    client::ClientBuilder,
+    client::{ClientBuilder, retry::RetryPolicy},
     config::{KubeConfigOptions, Kubeconfig},
 };
-use tower::util::MapRequestLayer;
+use tower::{buffer::BufferLayer, retry::RetryLayer, util::MapRequestLayer};
 
 use super::{PATIENCE, credentials::Renewable};
 use crate::protocol::{kubernetes::user_agent, values::object_name};
+
+/// How often a request is sent again after 429, 503 or 504. The pause is what `Retry-After` asks for,
+/// or else doubles within this range, with jitter.
+const RETRIES: u32 = 2;
+const RETRY: Range<Duration> = Duration::from_millis(250)..Duration::from_secs(1);
 
 fn trimmed(text: &str) -> Result<String, String> {
     Ok(text.trim().into())
@@ -125,6 +130,8 @@ impl ClusterOptions {
         let mut config = loaded.context("cannot use the kubeconfig")?;
         config.connect_timeout = Some(PATIENCE / 2);
         config.headers.push(user_agent());
+        // kube's own retries begin after 5 ms, which is too soon when hundreds of requests are refused.
+        config.default_retry = false;
         if self.as_user.is_some() {
             config.auth_info.impersonate = self.as_user.clone();
             config.auth_info.impersonate_groups = Some(self.as_group.clone());
@@ -145,7 +152,13 @@ impl ClusterOptions {
             request.headers_mut().extend(renewable.as_ref().and_then(Renewable::header));
             request
         });
-        Ok(builder.with_layer(&authorise).build())
+        let retries = RetryLayer::new(RetryPolicy::new(RETRY.start, RETRY.end, RETRIES, true)?);
+        // A retry needs a client that can be cloned, which the buffer makes of it.
+        Ok(builder
+            .with_layer(&authorise)
+            .with_layer(&BufferLayer::new(1024))
+            .with_layer(&retries)
+            .build())
     }
 }
 

@@ -3,7 +3,7 @@
 use k8s_openapi::api::core::v1::Service;
 use kube::{Api, api::ListParams};
 
-use super::{ApiServer, ask};
+use super::{ApiServer, list_all};
 use crate::protocol::kubernetes::{DNS_LABEL, DNS_NAMESPACE};
 
 /// The namespace and the name of OpenShift's DNS Service.
@@ -49,7 +49,7 @@ impl DnsHome {
     /// The Services that are there. It gives `None` if they cannot be listed.
     async fn list(&self, cluster: &ApiServer) -> Option<Vec<Service>> {
         let api = Api::<Service>::namespaced(cluster.client.clone(), &self.namespace);
-        Some(ask("list services", api.list(&self.services())).await.ok()?.items)
+        list_all("list services", &api, self.services()).await.ok()
     }
 
     /// The same place with its pods found as its Service finds them, if it has that Service.

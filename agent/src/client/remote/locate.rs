@@ -6,7 +6,7 @@ use anyhow::{Context, Result, anyhow};
 use k8s_openapi::api::core::v1::Pod;
 use kube::{Api, ResourceExt, api::ListParams};
 
-use super::{ApiServer, ask};
+use super::{ApiServer, ask, list_with};
 use crate::protocol::pod_ref::{OwnerKind, PodChoice, PodRef};
 
 /// The error for a pod that does not exist, though it may have once.
@@ -67,14 +67,15 @@ impl ApiServer {
             let pod = ask(&format!("get pods in {namespace}"), pods.get_opt(name)).await?;
             return Ok(pod.ok_or(NoSuchPod { namespace: namespace.into(), name: name.clone() })?);
         }
-        let all =
-            ask(&format!("list pods in {namespace}"), pods.list(&ListParams::default())).await?;
+        let act = format!("list pods in {namespace}");
+        let if_chosen = |pod| Some(pod).filter(|pod| choice.matches(pod));
+        let chosen = list_with(&act, &pods, ListParams::default(), if_chosen).await?;
         let merit = |pod: &Pod| {
             let phase = pod.status.as_ref().and_then(|status| status.phase.as_deref());
             let is_running = phase == Some("Running") && pod.metadata.deletion_timestamp.is_none();
             (is_running, pod.creation_timestamp())
         };
-        let best = all.into_iter().filter(|pod| choice.matches(pod)).max_by_key(merit);
+        let best = chosen.into_iter().max_by_key(merit);
         best.with_context(|| format!("there is no pod of a {kind} called {name} in {namespace}"))
     }
 }

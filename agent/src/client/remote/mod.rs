@@ -4,12 +4,14 @@ mod agent;
 mod connect;
 mod credentials;
 mod dns_home;
+mod lists;
 mod locate;
 pub mod spread;
 pub mod trace;
 
 use std::{
     cell::{Cell, OnceCell},
+    collections::{BTreeMap, BTreeSet},
     time::Duration,
 };
 
@@ -19,9 +21,10 @@ use k8s_openapi::api::{
     core::v1::{Node, Pod, ServiceAccount},
 };
 use kube::{
-    Api, Client, ResourceExt,
+    Api, Client,
     api::{ListParams, PostParams},
     config::ExecConfig,
+    core::PartialObjectMeta,
 };
 use whydns_core::phrases::{listed, quoted};
 
@@ -30,6 +33,7 @@ use crate::protocol::{api, kubernetes};
 pub use agent::{AcceptedTokens, AgentPod, SENDING_PATIENCE, dns_service_in};
 pub use connect::ClusterOptions;
 pub use dns_home::DnsHome;
+pub use lists::{list_all, list_with};
 pub use locate::NoSuchPod;
 
 /// How long one request to the API server may take.
@@ -123,11 +127,9 @@ impl ApiServer {
         };
         let mut selection = ListParams::default().labels(api::LABEL);
         selection.field_selector = node.map(|node| format!("spec.nodeName={node}"));
-        let agents: Vec<_> =
-            ask(&act, pods.list(&selection)).await?.iter().filter_map(AgentPod::of).collect();
+        let agents = list_with(&act, &pods, selection, |pod| AgentPod::of(&pod)).await?;
         // Anyone can put the label on a pod of their own, so only the operator can say which are real.
-        let namespaces: std::collections::BTreeSet<_> =
-            agents.iter().map(|agent| &agent.namespace).collect();
+        let namespaces: BTreeSet<_> = agents.iter().map(|agent| &agent.namespace).collect();
         ensure!(
             namespaces.len() <= 1,
             "there are whydns agents in {}: choose with --agent-namespace",
@@ -137,6 +139,15 @@ impl ApiServer {
             self.named_dns_service.get_or_init(|| named);
         }
         Ok(agents)
+    }
+
+    /// Each node's name, with its labels.
+    pub async fn node_labels(&self) -> Result<Vec<(String, BTreeMap<String, String>)>> {
+        let nodes = Api::<PartialObjectMeta<Node>>::all(self.client.clone());
+        list_with("list nodes", &nodes, ListParams::default(), |node| {
+            Some((node.metadata.name?, node.metadata.labels.unwrap_or_default()))
+        })
+        .await
     }
 
     /// The running agent on `node`.
@@ -155,12 +166,7 @@ impl ApiServer {
             }
             Some(agent) => Ok(agent),
             None => {
-                let nodes = ask(
-                    "list nodes",
-                    Api::<Node>::all(self.client.clone()).list_metadata(&ListParams::default()),
-                )
-                .await?;
-                ensure_among(node, nodes.iter().map(ResourceExt::name_any))?;
+                ensure_among(node, self.node_labels().await?.into_iter().map(|(name, _)| name))?;
                 self.lacked_an_agent.set(true);
                 bail!(
                     "{node} has no whydns agent: install the chart, or check that its DaemonSet selects this node"

@@ -19,7 +19,7 @@ use tokio::{
     time::Instant,
 };
 
-use super::{ApiServer, ask, trace::RemoteTrace};
+use super::{ApiServer, list_with, trace::RemoteTrace};
 use crate::protocol::{
     api::TraceRequest,
     filter::Selection,
@@ -74,11 +74,8 @@ pub async fn nodes_with(cluster: &ApiServer, selection: &Selection) -> Result<BT
     };
     let act =
         format!("list pods in {}", selection.namespace.as_deref().unwrap_or("all namespaces"));
-    Ok(ask(&act, pods.list(&list))
-        .await?
-        .iter()
-        .filter_map(|pod| node_of(pod, selection))
-        .collect())
+    let nodes = list_with(&act, &pods, list, |pod| node_of(&pod, selection)).await?;
+    Ok(BTreeSet::from_iter(nodes))
 }
 
 /// The same nodes, again after each change.

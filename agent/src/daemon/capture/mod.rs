@@ -22,6 +22,7 @@ mod programs;
 mod ring;
 mod routes;
 mod run;
+mod sends;
 mod throttle;
 mod topology;
 mod watched;

@@ -7,39 +7,22 @@ use anyhow::{Context, Result, anyhow, ensure};
 use aya::{
     Ebpf, EbpfLoader,
     maps::{Array, MapData},
-    programs::{KProbe, RawTracePoint, SchedClassifier},
+    programs::{RawTracePoint, SchedClassifier},
 };
 use aya_log::EbpfLogger;
 use foldhash::HashMap;
 use nix::{
     errno::Errno,
-    sys::resource::{RLIM_INFINITY, Resource, getrlimit, setrlimit},
+    sys::resource::{RLIM_INFINITY, Resource, setrlimit},
 };
 use whydns_common::{Layout, PortSet, Ports};
 use whydns_core::diagnose::{BlindCode, BlindSpot};
 
-use super::{drops::Causes, kernel::Kernel, memory, places::Places, privileges, ring::Ring};
+use super::{drops::Causes, kernel::Kernel, memory, places::Places, privileges, ring::Ring, sends};
 use crate::daemon::{node::machine, options::Feature};
 
 /// The eBPF object, which `cargo xtask ebpf` builds from `ebpf/`.
 static OBJECT: &[u8] = aya::include_bytes_aligned!("../../../bpf/whydns.o");
-
-/// Each kprobe program, with the kernel functions that it must go on, and then those for IPv6
-/// and for cgroup programs, which a kernel may lack.
-const KPROBES: [(&str, &[&str], &[&str]); 4] = [
-    ("whydns_send", &["udp_sendmsg"], &["udpv6_sendmsg"]),
-    (
-        "whydns_connect",
-        &["ip4_datagram_connect"],
-        &["ip6_datagram_connect", "udp_pre_connect", "udpv6_pre_connect"],
-    ),
-    ("whydns_syn", &["tcp_connect"], &[]),
-    (
-        "whydns_return",
-        &["udp_sendmsg", "ip4_datagram_connect"],
-        &["udpv6_sendmsg", "ip6_datagram_connect", "udp_pre_connect", "udpv6_pre_connect"],
-    ),
-];
 
 /// The loaded kernel programs, and what they are able to see on this kernel.
 pub struct Programs {
@@ -58,7 +41,7 @@ pub struct Programs {
 }
 
 impl Programs {
-    /// Loads the programs, and attaches the drop tracepoint and the kprobes where that is possible.
+    /// Loads the programs, and attaches the drop tracepoint and the send probes where that is possible.
     /// The TC programs are attached later, to each interface.
     pub fn load(disabled: &[Feature]) -> Result<(Self, Ring, Places)> {
         privileges::check()?;
@@ -66,8 +49,7 @@ impl Programs {
         // Before Linux 5.11, maps count against the limit on locked memory.
         let _ = setrlimit(Resource::RLIMIT_MEMLOCK, RLIM_INFINITY, RLIM_INFINITY);
         // Each tcx hook takes a file descriptor.
-        let _ = getrlimit(Resource::RLIMIT_NOFILE)
-            .and_then(|(_, hard)| setrlimit(Resource::RLIMIT_NOFILE, hard, hard));
+        let _ = rlimit::increase_nofile_limit(u64::MAX);
 
         let allowed = |feature| {
             if disabled.contains(&feature) {
@@ -116,9 +98,12 @@ impl Programs {
             let message = "the kernel gives no drop reasons, so drops are told apart only by the function that makes them, and some have no cause";
             blind_spots.push(BlindSpot::new(BlindCode::NoDropReasons, message));
         }
+        // Before Linux 5.12, detaching fexit while a call sleeps could crash the kernel. Drop reasons
+        // came later, so they show that this is mended.
+        let may_use_fexit = layout.drop_arguments > 2 && allowed(Feature::Fexit).is_ok();
         if let Err(error) = allowed(Feature::Kprobes)
             .and_then(|()| with_btf())
-            .and_then(|()| probe_sends(&mut ebpf))
+            .and_then(|()| sends::attach(&mut ebpf, may_use_fexit))
         {
             tracing::debug!("no kprobes: {error:#}");
             let message = "no kprobes, so no process names, and a send that fails for lack of a route is not seen";
@@ -200,7 +185,7 @@ fn set_of(ports: &[u16]) -> PortSet {
 }
 
 /// Finds the program called `name` in the object, as a program of type `P`.
-fn program<'a, P>(ebpf: &'a mut Ebpf, name: &str) -> Result<&'a mut P>
+pub(super) fn program<'a, P>(ebpf: &'a mut Ebpf, name: &str) -> Result<&'a mut P>
 where
     &'a mut P: TryFrom<&'a mut aya::programs::Program, Error = aya::programs::ProgramError>,
 {
@@ -215,26 +200,6 @@ fn trace_drops(ebpf: &mut Ebpf) -> Result<()> {
     let tracepoint = program::<RawTracePoint>(ebpf, "whydns_drop")?;
     tracepoint.load()?;
     tracepoint.attach("kfree_skb")?;
-    Ok(())
-}
-
-/// Loads and attaches the kprobes.
-fn probe_sends(ebpf: &mut Ebpf) -> Result<()> {
-    let known = cfg!(any(target_arch = "x86_64", target_arch = "aarch64"));
-    ensure!(known, "the programs do not know this architecture's registers");
-    // Without this event source, aya would fall back on tracefs, whose probes outlive a crash.
-    std::fs::metadata("/sys/bus/event_source/devices/kprobe")
-        .context("the kernel has no kprobe events")?;
-    for (name, required, optional) in KPROBES {
-        let probe = program::<KProbe>(ebpf, name)?;
-        probe.load()?;
-        for function in required {
-            probe.attach(function, 0)?;
-        }
-        for function in optional {
-            let _ = probe.attach(function, 0);
-        }
-    }
     Ok(())
 }
 

@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use anyhow::Result;
 use aya::maps::{Array, Map, MapData, PerCpuArray, RingBuf};
 use bytemuck::{AnyBitPattern, pod_read_unaligned};
-use whydns_common::{Dropped, Header, Loss, SocketCall, failure, kind, lost};
+use whydns_common::{Dropped, Header, Loss, SocketCall, kind, lost, outcome};
 use whydns_core::{
     correlate::{DropCause, KernelDrop, Point, Sighting, SocketUse, Unsent},
     time::Time,
@@ -169,9 +169,10 @@ fn decode_call(header: &Header, body: &[u8], places: &Places) -> Option<SocketUs
         transport: if call.protocol == 6 { Transport::Tcp } else { Transport::Udp },
         local_port: call.local_port,
         to: Endpoint { ip: std::net::Ipv6Addr::from(call.address).to_canonical(), port: call.port },
-        unsent: match call.failure {
-            failure::NO_ROUTE => Some(Unsent::NoRoute),
-            failure::REFUSED => Some(Unsent::Refused),
+        is_after_send: call.outcome == outcome::SENT,
+        unsent: match call.outcome {
+            outcome::NO_ROUTE => Some(Unsent::NoRoute),
+            outcome::REFUSED => Some(Unsent::Refused),
             _ => None,
         },
     })

@@ -15,11 +15,13 @@ use tokio::{
 
 use crate::protocol::kubernetes;
 
-/// The seconds after which a watch is renewed. This also bounds how long a dead connection can go
-/// unnoticed.
-const WATCH_SECONDS: u32 = 60;
+/// The seconds after which a watch is renewed. Each watch picks its own, so that agents which started
+/// together drift apart. kube allows no more than this.
+const WATCH_SECONDS: std::ops::Range<u32> = 200..290;
 /// The shortest and the longest pause before a failed watch is tried again.
-const RETRY: std::ops::Range<Duration> = Duration::from_millis(500)..Duration::from_secs(8);
+const RETRY: std::ops::Range<Duration> = Duration::from_millis(500)..Duration::from_secs(30);
+/// A watch that lasts this long has worked. Once the pauses are this long, short ones are reported.
+const SETTLED: Duration = Duration::from_secs(8);
 
 /// What one watch has delivered.
 pub struct Store<T> {
@@ -37,7 +39,7 @@ impl<T> Store<T> {
 
 /// The settings that every watch starts from.
 pub fn config() -> watcher::Config {
-    watcher::Config::default().any_semantic().timeout(WATCH_SECONDS)
+    watcher::Config::default().any_semantic().timeout(fastrand::u32(WATCH_SECONDS))
 }
 
 /// Starts a task that watches `api`, and that tries again after each failure. `reduce` picks what
@@ -60,17 +62,16 @@ where
             // new watcher, whose first list proves that contact is back.
             let started = Instant::now();
             let mut trouble = watch(api.clone(), config.clone(), action, reduce, &store).await;
-            if started.elapsed() > RETRY.end && store.borrow().trouble.is_none() {
+            if started.elapsed() > SETTLED && store.borrow().trouble.is_none() {
                 pause = RETRY.start;
-            } else if pause == RETRY.end {
+            } else if pause >= SETTLED {
                 trouble.get_or_insert(format!("every attempt to {action} is cut short"));
             }
             if trouble.is_some() {
                 store.send_modify(|store| store.trouble = trouble);
             }
             // The pause is jittered, so that a cluster's agents do not all come back at once.
-            let jitter = f64::from(jiff::Timestamp::now().subsec_nanosecond() % 1000) / 2000.0;
-            tokio::time::sleep(pause.mul_f64(0.75 + jitter)).await;
+            tokio::time::sleep(pause.mul_f64(0.5 + fastrand::f64())).await;
             pause = (pause * 2).min(RETRY.end);
         }
     });

@@ -9,14 +9,16 @@ use std::{
     time::Duration,
 };
 
+use aya::programs::loaded_programs;
 use nix::sys::socket::{setsockopt, sockopt};
 use serde_json::json;
 
 use super::{containing, scenarios};
 use crate::lab::{
     Lab, blind_spots_in_the_vm,
+    clients::Resolver,
     clients::{query, resolv_conf},
-    drop_reason,
+    drop_reason, kernel_has_drop_reasons,
     network::Family,
     servers::{self, DB, EXTERNAL, reply_to},
     wait_until,
@@ -210,6 +212,19 @@ fn the_process_that_asks_is_named(lab: &Lab) {
     trace.query(json!({"transport": "tcp", "client": {"process": "dig"}}));
     trace.query(json!({"leg": "node", "client": {"process": "dig"}}));
     trace.healthy(4);
+
+    // Kprobes name the process too, and run only where fexit cannot.
+    for (flags, has_fexit) in [("", kernel_has_drop_reasons()), ("--disable fexit", false)] {
+        let trace = lab.trace_with(flags);
+        let is_loaded = |name: &[u8]| loaded_programs().flatten().any(|it| it.name() == name);
+        assert_eq!(
+            [is_loaded(b"whydns_sent4"), is_loaded(b"whydns_send")],
+            [has_fexit, !has_fexit]
+        );
+        assert!(lab.pod.finds(Resolver::Musl, &format!("{DB}.")));
+        trace.queries(2, json!({"client": {"process": "musl-resolve"}}));
+        trace.healthy(2);
+    }
 
     let without = lab.trace_with("--disable kprobes");
     without.assert_ready(json!({"blind_spots": [{"code": "no_kprobes"}]}));

@@ -1,0 +1,203 @@
+//! Simulates the API server of a large cluster, with an agent behind it for each node. It speaks plain
+//! HTTP, and the real port-forward protocol.
+
+use std::{
+    collections::HashMap,
+    io::{self, BufReader, Write},
+    net::{TcpListener, TcpStream},
+    process::Command,
+    sync::{Arc, Mutex},
+    thread,
+    time::{Duration, Instant},
+};
+
+use serde_json::{Value, json};
+use tungstenite::{Message, WebSocket, handshake::derive_accept_key, protocol::Role};
+
+use super::{host::Host, sandbox, servers::request_head, whydns::binary};
+
+/// The simulated time for each of two steps of a real request: setting up the port-forward, and
+/// reviewing the token.
+const EACH_STEP: Duration = Duration::from_millis(100);
+const BACKENDS: usize = 20;
+const PROMETHEUS: &str = "/api/v1/namespaces/monitoring/services/prometheus-operated:9090/proxy";
+
+/// What happens when a node's agent is asked.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Conduct {
+    Healthy,
+    /// It reports seven dropped queries.
+    Faulty,
+    Hung,
+    /// The API server answers with this status instead of opening a port-forward.
+    Refused(u16),
+}
+
+pub struct SimulatedCluster {
+    nodes: usize,
+    /// It is given a node's number, and how often that node has been asked before.
+    conduct: fn(usize, usize) -> Conduct,
+    asked: Mutex<HashMap<usize, Vec<Instant>>>,
+}
+
+impl SimulatedCluster {
+    /// Starts it on `host`. Its Prometheus is whatever listens on that host's port 9090.
+    pub fn start(host: &Host, nodes: usize, conduct: fn(usize, usize) -> Conduct) -> Arc<Self> {
+        let this = Arc::new(Self { nodes, conduct, asked: Mutex::default() });
+        let cluster = this.clone();
+        host.within(|| {
+            let listener = TcpListener::bind("127.0.0.1:8080").unwrap();
+            socket2::SockRef::from(&listener).listen(1024).unwrap();
+            thread::spawn(move || {
+                for stream in listener.incoming().flatten() {
+                    let cluster = cluster.clone();
+                    thread::spawn(move || cluster.serve(stream));
+                }
+            });
+        });
+        this
+    }
+
+    /// Makes the command that asks it for `status`, with macOS's limit on open files.
+    pub fn status(&self, host: &Host, flags: &str) -> Command {
+        let config = json!({
+            "current-context": "c", "contexts": [{"name": "c", "context": {"cluster": "c"}}],
+            "clusters": [{"name": "c", "cluster": {"server": "http://127.0.0.1:8080"}}],
+        });
+        let kubeconfig = sandbox::file("kubeconfig", config.to_string());
+        let kubeconfig = kubeconfig.display();
+        host.command(&format!(
+            "prlimit --nofile=256: {} status {flags} --kubeconfig {kubeconfig}",
+            binary()
+        ))
+    }
+
+    /// When each port-forward to `node` was asked for.
+    pub fn attempts(&self, node: usize) -> Vec<Instant> {
+        self.asked.lock().unwrap().get(&node).cloned().unwrap_or_default()
+    }
+
+    /// Answers one request.
+    fn serve(&self, stream: TcpStream) -> Option<()> {
+        let mut reader = BufReader::new(stream);
+        let head = request_head(&mut reader);
+        let url = head.first()?.split(' ').nth(1)?;
+        let mut stream = reader.into_inner();
+        if let Some(node) = url.split("/pods/agent-").nth(1) {
+            let key = head.iter().find_map(|line| line.strip_prefix("sec-websocket-key: "))?;
+            return self.forward(stream, node.split('/').next()?.parse().ok()?, key);
+        }
+        if let Some(rest) = url.strip_prefix(PROMETHEUS) {
+            let mut prometheus = TcpStream::connect("127.0.0.1:9090").ok()?;
+            write!(prometheus, "GET {rest} HTTP/1.0\r\n\r\n").ok()?;
+            return io::copy(&mut prometheus, &mut stream).ok().map(drop);
+        }
+        let body = match url.split('?').next()? {
+            "/api/v1/nodes" => self.page(url, node),
+            "/api/v1/pods" => self.page(url, agent),
+            "/api/v1/services" => {
+                json!({"metadata": {}, "items": [{"metadata": {"name": "prometheus-operated", "namespace": "monitoring"}}]})
+            }
+            token if token.ends_with("/token") => {
+                json!({"spec": {"audiences": []}, "status": {"token": "t", "expirationTimestamp": "2100-01-01T00:00:00Z"}})
+            }
+            _ => json!({"metadata": {}, "items": []}),
+        };
+        stream.write_all(response(200, &body).as_bytes()).ok()?;
+        // Closing with the request's body unread would reset the connection.
+        io::copy(&mut stream, &mut io::sink()).ok().map(drop)
+    }
+
+    /// The page that `url` asks for, of a list with an item for each node.
+    fn page(&self, url: &str, item: fn(usize) -> Value) -> Value {
+        let parameter =
+            |name| url.split(['?', '&']).find_map(|it| it.strip_prefix(name)?.parse().ok());
+        let start = parameter("continue=").unwrap_or(0);
+        let end = self.nodes.min(start + parameter("limit=").expect("a long list must be paged"));
+        let next = (end < self.nodes).then(|| end.to_string());
+        json!({"metadata": {"continue": next}, "items": Vec::from_iter((start..end).map(item))})
+    }
+
+    /// Speaks the port-forward protocol, and through it answers as the agent of `node`.
+    fn forward(&self, mut stream: TcpStream, node: usize, key: &str) -> Option<()> {
+        let conduct = (self.conduct)(node, self.attempts(node).len());
+        self.asked.lock().unwrap().entry(node).or_default().push(Instant::now());
+        if let Conduct::Refused(code) = conduct {
+            let message = if code == 429 { "Too many requests" } else { "error dialing backend" };
+            let status =
+                json!({"kind": "Status", "status": "Failure", "code": code, "message": message});
+            return stream.write_all(response(code, &status).as_bytes()).ok();
+        }
+        thread::sleep(EACH_STEP);
+        let accept = derive_accept_key(key.as_bytes());
+        let headers = format!(
+            "upgrade: websocket\r\nconnection: upgrade\r\nsec-websocket-accept: {accept}\r\nsec-websocket-protocol: v4.channel.k8s.io"
+        );
+        stream
+            .write_all(format!("HTTP/1.1 101 Switching Protocols\r\n{headers}\r\n\r\n").as_bytes())
+            .ok()?;
+        stream.set_nodelay(true).ok()?;
+        let mut socket = WebSocket::from_raw_socket(stream, Role::Server, None);
+        for channel in [0, 1] {
+            socket
+                .send(Message::binary([&[channel], &9654_u16.to_le_bytes()[..]].concat()))
+                .ok()?;
+        }
+        socket.read().ok()?;
+        if conduct != Conduct::Hung {
+            thread::sleep(EACH_STEP);
+            let answer = response(200, &report(node, conduct));
+            socket.send(Message::binary([&[0], answer.as_bytes()].concat())).ok()?;
+        }
+        while socket.read().is_ok() {}
+        Some(())
+    }
+}
+
+/// Makes an HTTP response that suits both the API server and an agent.
+fn response(code: u16, body: &Value) -> String {
+    let body = body.to_string();
+    let retry = if code == 429 { "retry-after: 1\r\n" } else { "" };
+    format!(
+        "HTTP/1.1 {code} \r\n{retry}whydns-protocol: 1\r\nconnection: close\r\ncontent-length: {}\r\n\r\n{body}",
+        body.len()
+    )
+}
+
+/// As many labels or annotations as a managed cluster's objects have, with one that matters.
+fn among_others(mut wanted: Value, others: usize) -> Value {
+    (0..others).for_each(|n| {
+        wanted[format!("platform.example.com/property-{n}")] = "a value of the usual length".into()
+    });
+    wanted
+}
+
+fn node(number: usize) -> Value {
+    let labels = among_others(json!({"agentpool": format!("group-{}", number % 10)}), 30);
+    json!({"metadata": {"name": format!("node-{number}"), "labels": labels}})
+}
+
+fn agent(number: usize) -> Value {
+    let annotations =
+        among_others(json!({"whydns/reader": "reader", "whydns/api-port": "9654"}), 100);
+    let container = json!({"name": "a", "image": "", "imageID": "", "ready": true, "restartCount": 0, "state": {"running": {}}});
+    json!({
+        "metadata": {"name": format!("agent-{number}"), "namespace": "whydns", "annotations": annotations},
+        "spec": {"nodeName": format!("node-{number}"), "containers": []}, "status": {"containerStatuses": [container]},
+    })
+}
+
+fn report(node: usize, conduct: Conduct) -> Value {
+    let now = jiff::Timestamp::now().to_string();
+    let finding = json!({
+        "time": now, "since": now, "id": node.to_string(), "state": "open", "kind": "dropped_on_node", "confidence": "observed",
+        "node": format!("node-{node}"), "queries": 7, "clients": 1, "affected": [{"ip": "10.0.0.4"}], "message": "", "next_step": "",
+    });
+    let path = |n| {
+        let backend = json!({"ip": format!("10.0.2.{n}"), "port": 53, "pod": format!("coredns-57b77d749f-{n:05}"), "node": format!("node-{n}")});
+        json!({"backend": backend, "transport": "udp", "queries": 1200, "failed": 0, "latencies": Vec::from_iter((40..80).map(|bucket| [bucket, 30]))})
+    };
+    let findings = Vec::from_iter((conduct == Conduct::Faulty).then_some(finding));
+    let paths = Vec::from_iter((0..BACKENDS).map(path));
+    json!({"now": now, "covers_from": now, "findings": findings, "blind_spots": [], "paths": paths, "claims": [], "pod_paths": [], "samples": []})
+}
