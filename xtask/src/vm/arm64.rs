@@ -15,7 +15,7 @@ use crate::{
 };
 
 const PACKAGES: &str = "bind9-dnsutils busybox-static conntrack coreutils dash dnsperf iproute2 ipvsadm \
-                        libc-bin libgcc-s1 mount musl-dev nftables procps tcpdump util-linux";
+                        kmod libc-bin libgcc-s1 mount musl-dev nftables procps tcpdump util-linux";
 
 /// Fills `root` with all that scenarios run.
 pub fn install(root: &Path) -> Result<()> {

@@ -2,7 +2,6 @@
 
 use std::{
     env, fs,
-    os::unix::fs::symlink,
     path::{Path, PathBuf},
 };
 
@@ -74,8 +73,6 @@ pub fn pack(
         install_own(&root, whydns, scenarios::all().iter().any(is_long))?;
     }
     fs::copy(ebpf::built("lab-cni"), root.join("bin/lab-cni"))?;
-    // The kernel runs this to load a module when something first needs it.
-    symlink("/bin/busybox", root.join("sbin/modprobe"))?;
     fs::write(root.join("etc/resolv.conf"), "")?;
     fs::write(root.join("etc/hosts"), "127.0.0.1 localhost\n")?;
     // tcpdump gives up root for a user of its own.
@@ -105,6 +102,9 @@ fn install_own(root: &Path, whydns: &Path, has_long_scenarios: bool) -> Result<(
         let source = find(program).with_context(|| format!("no {program}"))?;
         install(&source, root, &format!("bin/{program}"))?;
     }
+    // The kernel runs this when something first needs a module. Busybox's would not wait for a module
+    // that another scenario has begun to load.
+    install(&find("modprobe").context("no modprobe")?, root, "sbin/modprobe")?;
     install(whydns, root, "bin/whydns")?;
     install(&env::current_exe()?, root, "bin/xtask")
 }

@@ -109,9 +109,8 @@ fn a_fragment_lost_in_the_network_is_named(lab: &Lab) {
 /// Checks only the advice, which names no limit of EC2 because the lab has no ENA device.
 /// `allowance_exceeded` is tested elsewhere, on supplied counters.
 fn loss_at_the_vpc_resolver_points_to_its_limit(lab: &Lab) {
-    lab.router.nft(
-        "add rule inet filter input udp dport 53 limit rate over 1/hour burst 10 packets drop",
-    );
+    // A limit under steady overload lets a share through, however the queries fall into seconds.
+    lab.router.nft("add rule inet filter input udp dport 53 numgen inc mod 4 != 0 drop");
     let resolver = lab.node.coredns();
     let trace = lab.trace();
     assert_eq!(resolver.ask(lab.vpc_resolver, 40), 10);
