@@ -309,15 +309,22 @@ impl Trace {
     #[track_caller]
     pub fn found_only(mut self, kinds: &[&str]) -> Vec<Value> {
         let summary = self.stop();
+        let queries = self.process.seen(&json!({"type": "query"}));
+        // On a busy machine replies really are slow, and a notice that says so is no false alarm.
+        let was_slow = queries.iter().any(|query| query["latency_us"].as_u64() >= Some(100_000));
         for finding in self.process.seen(&json!({"type": "finding"})) {
             let kind = finding["kind"].as_str().unwrap();
+            let is_true_notice =
+                was_slow && fits(&finding, &json!({"kind": "slow_resolver", "severity": "notice"}));
             assert!(
-                kinds.contains(&kind) || ["blind_spot", "search_path"].contains(&kind),
+                kinds.contains(&kind)
+                    || ["blind_spot", "search_path"].contains(&kind)
+                    || is_true_notice,
                 "false alarm: {finding}"
             );
         }
         assert_fits(&summary, json!({"events_lost": 0, "records_lost": 0}));
-        self.process.seen(&json!({"type": "query"}))
+        queries
     }
 
     /// Waits for a finding that fits `pattern`, stops the trace, and checks that it never found

@@ -76,7 +76,7 @@ fn one_command_names_a_blocked_group_or_a_wrong_namespace(cluster: &Cluster) {
             let told =
                 String::from_utf8(whydns(cluster, arguments).output().unwrap().stderr).unwrap();
             assert!(
-                told.trim_end().ends_with(&format!("whydns {arguments} --ephemeral")),
+                told.trim_end().ends_with(&format!("{} {arguments} --ephemeral", binary())),
                 "{told}"
             );
         }

@@ -35,9 +35,11 @@ fn record(lab: &Lab, name: &str, filter: &str, packets: usize, traffic: impl FnO
 
 fn dns_inside_vxlan_is_read_and_a_file_without_dns_says_what_it_has(lab: &Lab) {
     lab.node.join_by_vxlan(&lab.far);
-    let file = record(lab, "overlay.pcap", "udp port 8472 and greater 130", 6, || {
-        assert_eq!(lab.pod.ask(lab.service, 3), 3)
-    });
+    // The tunnel also carries the nodes' own multicast, so the inner packet must be UDP.
+    let inner_protocol = lab.family.pick(73, 90);
+    let filter = format!("udp port 8472 and ether[{inner_protocol}] == 17");
+    let file =
+        record(lab, "overlay.pcap", &filter, 6, || assert_eq!(lab.pod.ask(lab.service, 3), 3));
     let read =
         |flags: &str| lab.node.whydns(&format!("trace --read {file} {flags}")).output().unwrap();
     let whole = read("");

@@ -133,6 +133,9 @@ fn a_dead_neighbour(lab: &Lab) {
 }
 
 fn an_unprogrammed_service(lab: &Lab) {
+    // Without this rule conntrack would stop with the last translation, and replies under way would
+    // really come from the wrong address.
+    lab.node.firewall("forward", "ct state invalid counter");
     lab.noisy("", |noisy| {
         lab.node.nft("flush chain inet proxy services");
         noisy.names(json!({"kind": "service_not_programmed"}));
