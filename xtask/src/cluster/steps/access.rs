@@ -128,7 +128,9 @@ fn check_explains_credentials(cluster: &Cluster) {
     ] {
         let mut check = cluster.near.whydns("check --node-name node-a -o json");
         let (_, audit) = answer_of(check.env("KUBECONFIG", plane::kubeconfig(user)));
-        let said = audit["checks"][0]["message"].as_str().unwrap();
+        let mut checks = audit["checks"].as_array().unwrap().iter();
+        let said =
+            checks.find(|it| it["name"] == "kubernetes").unwrap()["message"].as_str().unwrap();
         assert!(said.contains(message) && (user == "admin" || said.contains("not DNS")), "{audit}");
     }
 }

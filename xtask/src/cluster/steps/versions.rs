@@ -80,11 +80,13 @@ fn agents(cluster: &Cluster) -> Vec<Value> {
     pods
 }
 
-/// Waits until the two agents are running these images.
+/// Waits until the two agents are running these images. The runtime may report today's by the name that
+/// it has in the registry, so each is only told from the released one.
 fn await_images(cluster: &Cluster, images: [&str; 2]) {
     wait_until(&format!("the agents to run {images:?}"), || {
         agents(cluster).iter().zip(images).all(|(pod, image)| {
-            pod["status"]["containerStatuses"][0]["image"].as_str().unwrap().ends_with(image)
+            let running = pod["status"]["containerStatuses"][0]["image"].as_str().unwrap();
+            running.ends_with(released::TAG) == image.ends_with(released::TAG)
         })
     });
 }
