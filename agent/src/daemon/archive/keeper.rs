@@ -196,13 +196,17 @@ impl Unwritten {
             file.put_minute(until, &sums.into_vec())?;
         }
         for (until, mut pods) in self.pods {
+            // A sum takes far more memory than a row, so pods with nothing new are left as rows.
+            let mut rows = Vec::new();
             file.pods(&(until - POD_PERIOD..until), "", |_, (pod, path)| {
-                pods.entry(pod).or_default().add(path)
+                match pods.get_mut(&pod) {
+                    Some(sums) => sums.add(path),
+                    None => rows.push((pod, path)),
+                }
             })?;
-            let rows = pods.into_iter().flat_map(|(pod, sums)| {
-                sums.into_vec().into_iter().map(move |path| (pod.clone(), path))
-            });
-            let mut rows: Vec<_> = rows.collect();
+            for (pod, sums) in pods {
+                rows.extend(sums.into_vec().into_iter().map(|path| (pod.clone(), path)));
+            }
             if rows.len() > MAX_POD_ROWS {
                 rows.sort_by_key(|(_, path)| path.hops.counts.failed == 0);
                 rows.truncate(MAX_POD_ROWS);
