@@ -1,8 +1,9 @@
 //! Starts the cluster in a sandbox, runs its steps in order, and cleans up after it.
 
 use std::{
-    panic::{AssertUnwindSafe, catch_unwind},
+    panic::{self, AssertUnwindSafe, catch_unwind},
     path::Path,
+    sync::Mutex,
     time::{Duration, Instant},
 };
 
@@ -17,7 +18,8 @@ use super::{Cluster, ClusterNetwork, NETWORK, cgroups, steps};
 use crate::{
     demo,
     lab::{
-        runner::{TestChoice, TestResult, limit_time, xtask_as_root},
+        results::{self, TestResult},
+        runner::{TestChoice, limit_time, xtask_as_root},
         sandbox,
     },
     package::{self, platform::Platform},
@@ -81,7 +83,11 @@ impl ClusterRun {
             missing.try_for_each(|platform| platform.build(&folder))?;
         }
         package::image::build(whydns)?;
-        xtask_as_root(whydns)?.args(self.arguments()).run().ok().context("the cluster run failed")
+        let mut run = xtask_as_root(whydns)?;
+        run.args(self.arguments());
+        let outcome =
+            if self.demo || self.shell { run.run() } else { results::follow(&mut run, None) };
+        outcome.context("the cluster run failed")
     }
 
     /// Does the run as root. It is called twice: first outside the sandbox, and then inside it.
@@ -146,12 +152,15 @@ impl ClusterRun {
 }
 
 fn run_steps(cluster: &Cluster, selection: &TestChoice) -> Result<()> {
+    // A step's panic is printed under its name, and not where it happens.
+    static PANICS: Mutex<String> = Mutex::new(String::new());
+    panic::set_hook(Box::new(|panic| *PANICS.lock().unwrap() += &format!("{panic}\n")));
     let mut results = Vec::new();
     for step in steps::chosen(selection) {
         let started = Instant::now();
         let outcome = catch_unwind(AssertUnwindSafe(|| step.run(cluster)));
         let result = if outcome.is_ok() { TestResult::Passed } else { TestResult::Failed };
-        result.print(&step.name, started, "");
+        result.print(&step.name, started, std::mem::take(&mut *PANICS.lock().unwrap()).lines());
         results.push(result);
     }
     let passed = TestResult::Passed.count(&results);

@@ -2,6 +2,7 @@
 
 use std::{
     net::{IpAddr, Ipv4Addr, Ipv6Addr, TcpStream, UdpSocket},
+    sync::atomic::{AtomicU64, Ordering},
     time::{Duration, Instant},
 };
 
@@ -141,13 +142,30 @@ impl Host {
     }
 }
 
-/// Binds a UDP socket of `server`'s family to `port`, in this thread's network namespace.
+/// Binds a UDP socket of `server`'s family to `port`, in this thread's network namespace. For port 0 it
+/// takes one of the [`fresh_ports`].
 pub fn bind(server: IpAddr, port: u16) -> UdpSocket {
     let any: IpAddr =
         if server.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
-    let socket = UdpSocket::bind((any, port)).expect("cannot make a socket");
+    let socket = match port {
+        0 => fresh_ports().find_map(|port| UdpSocket::bind((any, port)).ok()),
+        _ => UdpSocket::bind((any, port)).ok(),
+    };
+    let socket = socket.expect("cannot make a socket");
     socket.set_read_timeout(Some(timeout())).unwrap();
     socket
+}
+
+/// Goes on through the ephemeral ports in a scattered order, in which none comes again before all the
+/// others have. The kernel's random choice can repeat a port at once. That query would then follow the old
+/// conntrack entry, and miss the rules that the scenario has changed since.
+fn fresh_ports() -> impl Iterator<Item = u16> {
+    const FIRST: u64 = 32_768;
+    const COUNT: u64 = 28_232;
+    /// It has no factor in common with `COUNT`.
+    const STEP: u64 = 7919;
+    static TAKEN: AtomicU64 = AtomicU64::new(0);
+    (0..COUNT).map(|_| (FIRST + TAKEN.fetch_add(STEP, Ordering::Relaxed) % COUNT) as u16)
 }
 
 /// Counts the sockets that get a reply within one [`timeout`] from now.

@@ -18,6 +18,7 @@ pub mod network;
 pub mod noise;
 pub mod prometheus;
 pub mod raw;
+pub mod results;
 pub mod runner;
 pub mod sandbox;
 pub mod scenarios;

@@ -15,7 +15,9 @@ use aya::programs::{SchedClassifier, TcAttachType};
 use wildmatch::WildMatch;
 
 use super::{
-    Lab, sandbox,
+    Lab,
+    results::{self, TestResult},
+    sandbox,
     scenarios::{self, LabTest, Needs},
     slowness,
 };
@@ -102,12 +104,9 @@ pub fn start(whydns: &Path, selection: &TestChoice) -> Result<()> {
     ) {
         tools::for_browser()?;
     }
-    xtask_as_root(whydns)?
-        .arg("run-scenarios")
-        .args(selection.arguments())
-        .run()
-        .ok()
-        .context("the lab failed")
+    let mut scenarios = xtask_as_root(whydns)?;
+    scenarios.arg("run-scenarios").args(selection.arguments());
+    results::follow(&mut scenarios, None).context("the lab failed")
 }
 
 /// Runs the selected scenarios. It needs root.
@@ -169,31 +168,6 @@ pub fn run(selection: &TestChoice) -> Result<()> {
     Ok(())
 }
 
-/// How a scenario or a cluster step ended.
-#[derive(Clone, Copy, PartialEq)]
-pub enum TestResult {
-    Passed,
-    Failed,
-    Skipped,
-}
-
-impl TestResult {
-    /// Prints the test's line and its `details` in one write, which other threads cannot split.
-    pub fn print(self, name: &str, started: Instant, details: &str) {
-        let word = match self {
-            Self::Passed => "ok",
-            Self::Failed => "FAILED",
-            Self::Skipped => "SKIPPED",
-        };
-        print!("{word:7} {name} ({:.1} s)\n{details}", started.elapsed().as_secs_f64());
-    }
-
-    /// Counts how often this result occurs in `results`.
-    pub fn count(self, results: &[Self]) -> usize {
-        results.iter().filter(|&&result| result == self).count()
-    }
-}
-
 /// Runs one scenario in a new sandbox, and prints its result. Of a scenario that passes, only the
 /// measurements are shown.
 fn supervise(name: &str) -> TestResult {
@@ -217,8 +191,7 @@ fn supervise(name: &str) -> TestResult {
         _ => TestResult::Failed,
     };
     let shown = output.lines().filter(|line| status != Some(0) || line.starts_with("measured:"));
-    let shown: String = shown.map(|line| format!("        {line}\n")).collect();
-    result.print(name, started, &shown);
+    result.print(name, started, shown);
     result
 }
 

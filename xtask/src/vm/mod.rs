@@ -6,16 +6,12 @@ pub mod guest;
 mod initramfs;
 mod kernel;
 
-use std::{
-    io::{BufRead, BufReader},
-    path::Path,
-    process::Stdio,
-};
+use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 
 use crate::{
-    lab::runner::TestChoice,
+    lab::{results, runner::TestChoice},
     process::{Run, command},
     setup::tools,
 };
@@ -68,18 +64,5 @@ pub fn run(whydns: &Path, guest: GuestKernel, selection: &TestChoice) -> Result<
         .arg("-initrd")
         .arg(initramfs)
         .args(["-append", &line]);
-    let mut qemu = qemu.stdin(Stdio::null()).stdout(Stdio::piped()).tied().spawn()?;
-    let mut passed = false;
-    for line in BufReader::new(qemu.stdout.take().context("QEMU has no output")?).split(b'\n') {
-        let line = String::from_utf8_lossy(&line?).trim_end().to_owned();
-        passed |= line == guest::PASSED;
-        // Lines with escape sequences are left out, because the firmware's would reset the
-        // terminal.
-        if !line.contains('\x1b') && !line.is_empty() {
-            println!("{line}");
-        }
-    }
-    qemu.wait()?;
-    ensure!(passed, "the VM's scenarios failed");
-    Ok(())
+    results::follow(qemu.tied(), Some(guest::PASSED)).context("the VM's scenarios failed")
 }

@@ -7,6 +7,7 @@ use crate::lab::{
     Lab,
     clients::{answered, bind, exchange, query},
     servers::DB,
+    wait_until,
     whydns::assert_fits,
 };
 
@@ -65,6 +66,7 @@ fn a_wiped_masquerade_rule_is_named(lab: &Lab) {
     let trace = lab.trace();
     assert_eq!(resolver.ask(lab.vpc_resolver, 10), 10);
     lab.node.nft("delete table ip cni");
+    wait_until("masquerading to end", || resolver.ask(lab.vpc_resolver, 1) == 0);
     let mut lost = Vec::new();
     for _ in 0..20 {
         lost.extend(resolver.send(lab.vpc_resolver, 1));
