@@ -166,3 +166,14 @@ pub struct Share {
 
 /// The ring buffer's size, which holds about 13,000 answered queries.
 pub const RING_BYTES: u32 = 8 << 20;
+
+/// The unread bytes in the ring from which the bell rings.
+pub const BACKLOG_BYTES: u32 = RING_BYTES / 4;
+
+/// Why the bell has rung. Each record of the `BELL` map is one of these bytes.
+pub mod bell {
+    /// The ring holds [`BACKLOG_BYTES`](super::BACKLOG_BYTES).
+    pub const BACKLOG: u8 = 0;
+    /// A packet was dropped, a send failed, or a server was asked for the first time from some place.
+    pub const NEWS: u8 = 1;
+}

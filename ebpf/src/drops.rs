@@ -9,7 +9,7 @@ use aya_ebpf::{
 use whydns_common::{Dropped, kind};
 
 use crate::{
-    calls,
+    bell, calls,
     filter::{self, Class, PacketBytes, word},
     kernel::{self, layout, read},
     ring::{self, Source},
@@ -86,6 +86,7 @@ fn observe(context: &RawTracePointContext) -> Option<()> {
             bpf_probe_read_kernel(room.add(size_of::<Dropped>()).cast(), len, from) == 0
         })
     });
+    bell::for_news();
     None
 }
 

@@ -5,6 +5,7 @@
 #![no_main]
 #![expect(unsafe_code, reason = "BPF helpers and kernel memory are reached through raw pointers")]
 
+mod bell;
 mod calls;
 mod drops;
 mod exits;

@@ -10,6 +10,7 @@ use aya_ebpf::{
 use whydns_common::{SocketCall, kind, outcome};
 
 use crate::{
+    bell,
     calls::{self, Call},
     filter::{self, TCP, UDP},
     kernel::{self, layout, read},
@@ -179,11 +180,13 @@ pub fn report(call: Call, ports: CallPorts, protocol: u8, outcome: u16) -> Optio
     };
     let place = kernel::socket_namespace(call.socket)?;
     let source = Source { kind: kind::SOCKET, place, skb: 0, mark: 0 };
-    ring::admit(source, LEN, LEN, || None)?
-        .send::<LEN>(|room| {
-            // SAFETY: `room` is aligned and has the size of a `SocketCall`.
-            unsafe { room.cast::<SocketCall>().write(event) };
-            true
-        })
-        .then_some(())
+    let is_sent = ring::admit(source, LEN, LEN, || None)?.send::<LEN>(|room| {
+        // SAFETY: `room` is aligned and has the size of a `SocketCall`.
+        unsafe { room.cast::<SocketCall>().write(event) };
+        true
+    });
+    if matches!(outcome, outcome::NO_ROUTE | outcome::REFUSED) {
+        bell::for_news();
+    }
+    is_sent.then_some(())
 }

@@ -8,6 +8,7 @@ use aya_log_ebpf::debug;
 use whydns_common::kind;
 
 use crate::{
+    bell,
     filter::{self, Class, PacketBytes, TCP, UDP},
     kernel,
     ring::{self, Admitted, Source},
@@ -127,6 +128,12 @@ fn capture<const LINK: u32>(context: &TcContext, kind: u16) -> Option<()> {
         };
     }
     send!(96, 160, 256, 608, 1504, 9216);
+    if matches!(kind, kind::INGRESS | kind::LEAVING)
+        && let Some(server) = head::<LINK>(context).and_then(server_of)
+    {
+        bell::for_new_server(source.place, server);
+    }
+    bell::for_backlog();
     if whole > len {
         debug!(context, "kept the first 65535 bytes of a {}-byte packet", whole);
     }
@@ -172,6 +179,18 @@ fn plainly_other<const LINK: u32>(context: &TcContext) -> bool {
         (ip[9] == TCP || ip[9] == UDP && is_plain_v4(ip)) && !filter::may_be_dns(ip[21], ip[23])
     } else {
         ip[0] >> 4 == 6 && matches!(ip[6], TCP | UDP) && !filter::may_be_dns(ip[41], ip[43])
+    }
+}
+
+/// Returns a digest of the destination's address, if this is an ordinary packet to a DNS port.
+#[inline(always)]
+fn server_of(ip: &[u8; 44]) -> Option<u32> {
+    let part = |at: usize| u32::from_ne_bytes([ip[at], ip[at + 1], ip[at + 2], ip[at + 3]]);
+    if is_plain_v4(ip) {
+        filter::is_dns_port(filter::word(ip[22], ip[23])).then(|| part(16))
+    } else {
+        let is_to_dns = ip[0] >> 4 == 6 && filter::is_dns_port(filter::word(ip[42], ip[43]));
+        is_to_dns.then(|| part(24) ^ part(28) ^ part(32) ^ part(36))
     }
 }
 

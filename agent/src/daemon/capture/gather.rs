@@ -90,8 +90,7 @@ impl Capture {
         let wanted_pod_lacks_process = !wanted.is_empty()
             && self.interfaces.pods().any(|pod| wanted.contains(&pod.id) && !pod.has_process());
         if wanted_pod_lacks_process
-            || (now >= self.searches.next
-                && self.searches.fire(self.pods_are_starting(), now, READ_INTERVAL))
+            || (self.searches.fire(true, now, READ_INTERVAL) && self.pods_are_starting())
         {
             self.interfaces.locate_pods(&mut self.engine.facts);
         }

@@ -118,6 +118,7 @@ impl Programs {
         };
         let ring = Ring::new(
             take("EVENTS")?,
+            take("BELL")?,
             take("LOST")?,
             take("EPOCH")?,
             Causes::new(reasons.unwrap_or_default()),

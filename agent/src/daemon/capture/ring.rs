@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use anyhow::Result;
 use aya::maps::{Array, Map, MapData, PerCpuArray, RingBuf};
 use bytemuck::{AnyBitPattern, pod_read_unaligned};
-use whydns_common::{Dropped, Header, Loss, SocketCall, kind, lost, outcome};
+use whydns_common::{Dropped, Header, Loss, SocketCall, bell, kind, lost, outcome};
 use whydns_core::{
     correlate::{DropCause, KernelDrop, Point, Sighting, SocketUse, Unsent},
     time::Time,
@@ -13,6 +13,9 @@ use whydns_core::{
 };
 
 use super::{drops::Causes, places::Places};
+
+/// The most rings of the bell that one pass reads. The kernel programs leave about two unheard.
+const MOST_RINGS: usize = 8;
 
 /// An event from the kernel programs, in the form that the engine takes.
 pub enum RingEvent<'a> {
@@ -23,6 +26,8 @@ pub enum RingEvent<'a> {
 /// The agent's end of the ring buffer.
 pub struct Ring {
     events: RingBuf<MapData>,
+    /// The ring by which the kernel programs wake an agent that is not watching `events`.
+    bell: RingBuf<MapData>,
     /// The kernel's `LOST` map, which has the words of a [`Loss`] for each CPU and kind of loss.
     lost: PerCpuArray<MapData, [u64; 3]>,
     /// The kernel's `EPOCH` map. Raising its value makes each CPU note the time of its next loss.
@@ -51,15 +56,31 @@ pub struct Drained {
 }
 
 impl Ring {
-    pub fn new(events: Map, lost: Map, epochs: Map, causes: Causes) -> Result<Self> {
+    pub fn new(events: Map, bell: Map, lost: Map, epochs: Map, causes: Causes) -> Result<Self> {
         Ok(Self {
             events: events.try_into()?,
+            bell: bell.try_into()?,
             lost: lost.try_into()?,
             epochs: epochs.try_into()?,
             causes,
             epoch: 0,
             counted: Default::default(),
         })
+    }
+
+    /// Returns what becomes readable when the bell rings.
+    pub fn bell(&self) -> BorrowedFd<'_> {
+        self.bell.as_fd()
+    }
+
+    /// Silences the bell, and says whether it had rung for more than a backlog.
+    pub fn take_news(&mut self) -> bool {
+        let mut has_news = false;
+        // A flood can ring again as fast as this reads.
+        for _ in 0..MOST_RINGS {
+            has_news |= self.bell.next().is_some_and(|reason| *reason == [bell::NEWS]);
+        }
+        has_news
     }
 
     /// Hands up to `limit` events to `each`, leaving out those from other nodes' namespaces.

@@ -41,15 +41,16 @@ use crate::{
     protocol::subscriber::Subscriber,
 };
 
-/// The most events that one pass reads, so that a flood leaves time for everything else.
-const PASS: usize = 8192;
+/// The most events that one pass reads, so that a flood leaves time for everything else. It is more than
+/// a backlog of the shortest packets, which take 128 bytes each.
+const PASS: usize = whydns_common::BACKLOG_BYTES as usize / 100;
 /// Time advances after this many events. New queries then take the memory of those that have just
 /// ended, which is still in the processor's cache.
 const BATCH: usize = 128;
 /// How far an event's timestamp can precede its appearance in the ring.
 const SLACK: Duration = Duration::from_millis(2);
-/// How often the periodic chores are done.
-const CHORES: Duration = Duration::from_secs(1);
+/// How often the periodic chores are done. No pause is longer, and a timeout's finding is due in a second.
+const CHORES: Duration = Duration::from_millis(900);
 /// The least time between two checks of every pod's hooks.
 const FULL_AUDIT: Duration = Duration::from_secs(10);
 /// How often free memory is given back.
@@ -60,6 +61,13 @@ const RECOGNITION: Duration = Duration::from_secs(120);
 /// Reads the clock with which the kernel programs stamp events.
 pub fn now() -> Time {
     Time(0) + clock_gettime(ClockId::CLOCK_MONOTONIC).map(Duration::from).unwrap_or_default()
+}
+
+/// What in the kernel ends a pause early.
+enum Waker {
+    Event,
+    Bell,
+    Nothing,
 }
 
 /// All the state of a live capture. Only the capture thread touches it.
@@ -195,29 +203,22 @@ impl Capture {
         let mut links_changed = true;
         while !self.stopping {
             let drained = self.pass(links_changed)?;
-            let has_readers = self.hub.has_readers();
-            let wait = match drained {
-                Drained { unfinished: Some(_), .. } => Duration::ZERO,
-                Drained { events: 1.., .. } => self.pace.pause(now(), has_readers),
-                _ if self.engine.is_busy() || self.pods_are_starting() => {
-                    Pace::longest(has_readers)
-                }
-                _ => self.chores.next.since(now()) + Duration::from_millis(1),
+            let (wait, waker) = self.next_pause(drained);
+            let waker = match waker {
+                Waker::Event => Some(self.ring.as_fd()),
+                Waker::Bell => Some(self.ring.bell()),
+                Waker::Nothing => None,
             };
-            let mut fds = [self.watcher.as_fd(), inbox.as_fd(), self.ring.as_fd()]
-                .map(|fd| PollFd::new(fd, PollFlags::POLLIN));
-            // The ring is polled only when it was empty. Under load it would wake this thread once
-            // for each packet.
-            let watched = if drained.events > 0 { 2 } else { 3 };
-            match poll(&mut fds[..watched], PollTimeout::try_from(wait).unwrap_or(PollTimeout::MAX))
-            {
+            let watched = [self.watcher.as_fd(), inbox.as_fd()].into_iter().chain(waker);
+            let mut fds: Vec<_> = watched.map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
+            match poll(&mut fds, PollTimeout::try_from(wait).unwrap_or(PollTimeout::MAX)) {
                 Ok(_) | Err(Errno::EINTR) => {}
                 Err(error) => return Err(error).context("cannot wait for events"),
             }
-            let [links, jobs, _] = fds.map(|fd| fd.any().unwrap_or(true));
+            let [links, jobs] = [&fds[0], &fds[1]].map(|fd| fd.any().unwrap_or(true));
             links_changed = links;
             if jobs {
-                // After idleness the engine's time is behind, and a job may ask about the present.
+                // After a long pause the engine's time is behind, and a job may ask about the present.
                 if self.engine.now() + Pace::longest(false) < now() {
                     self.pass(false)?;
                 }
@@ -229,9 +230,35 @@ impl Capture {
         Ok(())
     }
 
+    /// Chooses how long to wait after a pass, and what in the kernel may end that wait early.
+    fn next_pause(&mut self, drained: Drained) -> (Duration, Waker) {
+        if drained.unfinished.is_some() {
+            return (Duration::ZERO, Waker::Nothing);
+        }
+        let has_readers = self.hub.has_readers();
+        let short = self.pace.pause(now(), has_readers);
+        let until_chores = self.chores.next.since(now()) + Duration::from_millis(1);
+        let is_followed = has_readers || !self.hub.inquests.is_empty();
+        let is_alert = self.pace.is_alert(now()) || self.pods_are_starting();
+        if !is_followed && !is_alert {
+            (until_chores, Waker::Bell)
+        } else if drained.events > 0 {
+            // Under load, the ring would wake this thread once for each packet.
+            (short, Waker::Nothing)
+        } else if is_alert || self.engine.is_busy() {
+            (Pace::longest(has_readers), Waker::Event)
+        } else {
+            (until_chores, Waker::Event)
+        }
+    }
+
     /// Takes in what has happened, and advances time as far as the ring has been drained.
     fn pass(&mut self, links_changed: bool) -> Result<Drained> {
         let began = now();
+        if self.ring.take_news() {
+            self.pace.heard_news(began);
+        }
+        let is_after_long_pause = self.engine.now() + Pace::longest(false) * 2 < began;
         // Links are followed after the drain, so that the last packets of a pod that has gone are
         // still known to be its own. Time must not advance before that.
         let size = if links_changed { PASS } else { BATCH };
@@ -250,6 +277,10 @@ impl Capture {
             self.gather_facts(batch, began);
             if self.chores.fire(true, began, CHORES) {
                 self.do_chores();
+            }
+            // The next pass may be as far off, so no finding is left for it.
+            if is_after_long_pause && batch.unfinished.is_none() {
+                self.engine.findings.review_soon();
             }
             self.advance(batch.unfinished.map_or(began, |reached| reached.min(began)));
             if batch.unfinished.is_none() || events >= PASS {

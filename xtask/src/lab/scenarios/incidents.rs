@@ -1,7 +1,5 @@
 //! Reproduces the incidents that whydns exists to diagnose.
 
-use std::time::{Duration, Instant};
-
 use serde_json::{Value, json};
 
 use super::{containing, scenarios};
@@ -18,7 +16,6 @@ scenarios! {
     every_blocked_backend_is_named: EACH, Nothing;
     the_nodes_own_lookups_are_judged: EACH, Nothing;
     a_firewall_on_the_node_is_named: EACH, BothKernels;
-    findings_meet_their_deadlines: V4, Long;
 }
 
 fn a_wrong_cluster_dns_address_is_named(lab: &Lab) {
@@ -135,41 +132,4 @@ fn a_firewall_on_the_node_is_named(lab: &Lab) {
         json!({"kind": "dropped_on_node", "reason": "netfilter", "next_step": "~nft list ruleset"}),
     );
     assert_eq!(trace.found_only(&["dropped_on_node"]).len(), 3, "{finding}");
-}
-
-/// Measures from outside how soon findings open and resolve, with the default query timeout, and
-/// checks each time against its promised deadline.
-fn findings_meet_their_deadlines(lab: &Lab) {
-    let trace = Trace::start(&lab.node, &format!("trace --cluster-dns {}", lab.service));
-    let measure = |what: &str, since: Instant, pattern: Value, limit: u64| {
-        let took = trace.process.nth(1, &pattern).0.duration_since(since);
-        println!("measured: {what} after {} ms", took.as_millis());
-        assert!(took < Duration::from_millis(limit));
-    };
-    let stray = lab.node.pod();
-    let wrong = lab.family.ip(250, 10);
-    stray.use_nameservers(&[wrong]);
-    let sent = Instant::now();
-    let _sockets = stray.send(wrong, 1);
-    measure("wrong_nameserver opened", sent, json!({"kind": "wrong_nameserver"}), 250);
-
-    lab.node.drop_forwarded_queries();
-    let sent = Instant::now();
-    let _sockets = lab.pod.send(lab.service, 1);
-    measure("dropped_on_node opened", sent, json!({"kind": "dropped_on_node"}), 250);
-    lab.node.open_firewall();
-    let fixed = Instant::now();
-    let finding = trace.finding(json!({"kind": "dropped_on_node"}));
-    trace.resolves(&finding, || assert_eq!(lab.pod.ask(lab.service, 1), 1));
-    measure(
-        "dropped_on_node resolved",
-        fixed,
-        json!({"kind": "dropped_on_node", "state": "resolved"}),
-        10_000,
-    );
-
-    lab.block(&lab.dns);
-    let timed_out = Instant::now() + Duration::from_secs(5);
-    let _sockets = lab.pod.send(lab.service, 3);
-    measure("path_blocked opened", timed_out, json!({"kind": "path_blocked"}), 1000);
 }

@@ -9,6 +9,7 @@ mod commands;
 mod contrast;
 mod crashes;
 mod datapaths;
+mod deadlines;
 mod detours;
 mod drops;
 mod endings;
@@ -136,6 +137,7 @@ pub fn all() -> Vec<LabTest> {
         floods::ALL,
         churn::ALL,
         metrics::ALL,
+        deadlines::ALL,
         fleet::ALL,
         lockdown::ALL,
     ];
