@@ -1,6 +1,9 @@
 //! Measures the agent on a full node. The chart's resource requests rest on these figures.
 
-use std::time::{Duration, Instant};
+use std::{
+    thread,
+    time::{Duration, Instant},
+};
 
 use super::figures::{Goal, Series};
 use crate::lab::{Lab, crowd::Crowd, load, scenarios::scenarios, usage, wait_until};
@@ -41,7 +44,7 @@ fn bench_250_pods(lab: &Lab) {
     percent_of_core(7, &traffic_at(10_000)).show("10,000 queries a second: % of a core");
     Series::from(usage::resident(agent.pid())).judge("MiB resident", Goal::AtMost(40.0));
     Series::from(agent.map_memory() as f64 / f64::from(1 << 20)).show("MiB in kernel maps");
-    percent_of_core(3, &std::thread::sleep).judge("idle: % of a core", Goal::AtMost(0.2));
+    percent_of_core(3, &thread::sleep).judge("idle: % of a core", Goal::AtMost(0.2));
     percent_of_core(2, &traffic_at(100)).show("100 queries a second: % of a core");
     assert_eq!(
         [agent.metric("events_lost_total"), without_namespace()],
@@ -65,6 +68,7 @@ fn bench_hooks(lab: &Lab) {
         let mut without = Series::default();
         let mut with = Series::default();
         let mut exits = Series::default();
+        let mut in_rcu = Series::default();
         for _ in 0..3 {
             without.push(fill_node().0);
             let agent = crowd.agent(flags);
@@ -72,7 +76,12 @@ fn bench_hooks(lab: &Lab) {
             with.push(rate);
             agent.await_metric(r#"interfaces "pod" "attached""#, 250);
             let stopping = Instant::now();
-            agent.stop();
+            let pid = agent.pid();
+            thread::scope(|scope| {
+                let profile = scope.spawn(|| usage::share_waiting_in(pid, "capture", "_rcu"));
+                agent.stop();
+                in_rcu.push(profile.join().unwrap());
+            });
             exits.push(stopping.elapsed().as_secs_f64());
             let attached: usize =
                 pods.iter().map(|pod| lab.node.all_programs(&pod.interface)).sum();
@@ -82,5 +91,6 @@ fn bench_hooks(lab: &Lab) {
         with.over(&without)
             .judge(&format!("agent {flags}: share of that rate"), Goal::AtLeast(0.9));
         exits.judge(&format!("agent {flags}: seconds to exit"), Goal::AtMost(1.0));
+        in_rcu.show("share of that spent waiting for RCU in the kernel");
     }
 }

@@ -19,7 +19,7 @@ use super::{
     tracers::{PrintingTracer, cpu_per_query, microseconds},
     workloads::Workload,
 };
-use crate::lab::{Lab, cni, load::Load, scenarios::scenarios, slowness, usage};
+use crate::lab::{Lab, cni, scenarios::scenarios, slowness, usage};
 
 scenarios! {
     bench_kernel_other_packets: V4, Bench;
@@ -114,32 +114,15 @@ fn time_sends(lab: &Lab, what: &str, without: &str, with: &str, feature: &str) {
     added.over(&base).judge("as a share of that", Goal::AtMost(0.03));
 }
 
-/// Compares the kernel programs' time per query with tcpdump's CPU time under the same load.
-/// `flags` are dnsperf's. `kernel` runs the load that it is given, and returns microseconds per
-/// query.
-fn compare_with_tcpdump(
-    lab: &Lab,
-    rounds: usize,
-    flags: &str,
-    kernel: impl Fn(&dyn Fn() -> Load) -> f64,
-) {
-    let mut ours = Series::default();
-    let mut theirs = Series::default();
-    let load = || lab.dnsperf(flags);
-    for _ in 0..rounds {
-        theirs.push(PrintingTracer::tcpdump(lab, &lab.pod.interface).measure(load).0);
-        ours.push(kernel(&load));
-    }
-    theirs.show("tcpdump: µs of CPU per query");
-    ours.show("whydns: µs in its kernel programs per query");
-    ours.over(&theirs).judge("whydns / tcpdump", Goal::AtMost(1.0 / 3.0));
-}
-
 /// Times the hooks with a [`stopwatch`], because BPF's run-time statistics can be switched on only
 /// for the whole machine. The statistics also read the clock before and after a program. The
 /// stopwatch's own time is charged to the hook.
 fn bench_kernel_per_query(lab: &Lab) {
-    compare_with_tcpdump(lab, 7, "-c 4 -l 3 -Q 10000", |load| {
+    let mut ours = Series::default();
+    let mut theirs = Series::default();
+    let load = || lab.dnsperf("-c 4 -l 3 -Q 10000");
+    for _ in 0..7 {
+        theirs.push(PrintingTracer::tcpdump(lab, &lab.pod.interface).measure(load).0);
         let agent = lab.agent("");
         let stopwatch = stopwatch(lab);
         let load = load();
@@ -149,8 +132,11 @@ fn bench_kernel_per_query(lab: &Lab) {
         let runs: u64 = laps.iter().map(|&[_, _, count]| count).sum();
         assert!(runs >= 4 * load.answered && agent.metric("events_lost_total") == 0);
         agent.stop();
-        nanoseconds as f64 / 1000.0 / load.answered as f64
-    });
+        ours.push(nanoseconds as f64 / 1000.0 / load.answered as f64);
+    }
+    theirs.show("tcpdump: µs of CPU per query");
+    ours.show("whydns: µs in its kernel programs per query");
+    ours.over(&theirs).judge("whydns / tcpdump", Goal::AtMost(1.0 / 3.0));
 }
 
 /// Puts each of whydns's hooks between two programs that read the clock. They add up the time

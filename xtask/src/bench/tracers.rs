@@ -2,6 +2,7 @@
 
 use std::{
     process::{Child, Command, Stdio},
+    thread,
     time::Duration,
 };
 
@@ -58,10 +59,15 @@ impl PrintingTracer {
 /// Runs `load`. Returns the microseconds of CPU that the process spent for each answered query, and
 /// the load's result.
 pub fn cpu_per_query(pid: u32, load: impl FnOnce() -> Load) -> (f64, Load) {
-    usage::await_rest(pid);
+    // Both whydns and tcpdump leave packets unread for up to a second, and rest meanwhile.
+    let finish = || {
+        thread::sleep(Duration::from_secs(1));
+        usage::await_rest(pid);
+    };
+    finish();
     let before = usage::cpu(pid);
     let load = load();
-    usage::await_rest(pid);
+    finish();
     (microseconds(usage::cpu(pid) - before) / load.answered as f64, load)
 }
 

@@ -3,10 +3,11 @@
 
 use std::{
     collections::HashMap,
+    fmt::Display,
     io::{self, BufReader, Write},
     net::{TcpListener, TcpStream},
     process::Command,
-    sync::{Arc, Mutex},
+    sync::{Arc, LazyLock, Mutex},
     thread,
     time::{Duration, Instant},
 };
@@ -34,7 +35,10 @@ pub enum Conduct {
 }
 
 pub struct SimulatedCluster {
-    nodes: usize,
+    /// The nodes and their agents' pods. They are encoded beforehand, since the simulation shares its
+    /// cores with the command.
+    nodes: Vec<String>,
+    agents: Vec<String>,
     /// It is given a node's number, and how often that node has been asked before.
     conduct: fn(usize, usize) -> Conduct,
     asked: Mutex<HashMap<usize, Vec<Instant>>>,
@@ -43,7 +47,13 @@ pub struct SimulatedCluster {
 impl SimulatedCluster {
     /// Starts it on `host`. Its Prometheus is whatever listens on that host's port 9090.
     pub fn start(host: &Host, nodes: usize, conduct: fn(usize, usize) -> Conduct) -> Arc<Self> {
-        let this = Arc::new(Self { nodes, conduct, asked: Mutex::default() });
+        let encode = |item: fn(usize) -> Value| (0..nodes).map(|it| item(it).to_string()).collect();
+        let this = Arc::new(Self {
+            nodes: encode(node),
+            agents: encode(agent),
+            conduct,
+            asked: Mutex::default(),
+        });
         let cluster = this.clone();
         host.within(|| {
             let listener = TcpListener::bind("127.0.0.1:8080").unwrap();
@@ -93,29 +103,19 @@ impl SimulatedCluster {
             return io::copy(&mut prometheus, &mut stream).ok().map(drop);
         }
         let body = match url.split('?').next()? {
-            "/api/v1/nodes" => self.page(url, node),
-            "/api/v1/pods" => self.page(url, agent),
+            "/api/v1/nodes" => page(url, &self.nodes),
+            "/api/v1/pods" => page(url, &self.agents),
             "/api/v1/services" => {
-                json!({"metadata": {}, "items": [{"metadata": {"name": "prometheus-operated", "namespace": "monitoring"}}]})
+                json!({"metadata": {}, "items": [{"metadata": {"name": "prometheus-operated", "namespace": "monitoring"}}]}).to_string()
             }
             token if token.ends_with("/token") => {
-                json!({"spec": {"audiences": []}, "status": {"token": "t", "expirationTimestamp": "2100-01-01T00:00:00Z"}})
+                json!({"spec": {"audiences": []}, "status": {"token": "t", "expirationTimestamp": "2100-01-01T00:00:00Z"}}).to_string()
             }
-            _ => json!({"metadata": {}, "items": []}),
+            _ => json!({"metadata": {}, "items": []}).to_string(),
         };
         stream.write_all(response(200, &body).as_bytes()).ok()?;
         // Closing with the request's body unread would reset the connection.
         io::copy(&mut stream, &mut io::sink()).ok().map(drop)
-    }
-
-    /// The page that `url` asks for, of a list with an item for each node.
-    fn page(&self, url: &str, item: fn(usize) -> Value) -> Value {
-        let parameter =
-            |name| url.split(['?', '&']).find_map(|it| it.strip_prefix(name)?.parse().ok());
-        let start = parameter("continue=").unwrap_or(0);
-        let end = self.nodes.min(start + parameter("limit=").expect("a long list must be paged"));
-        let next = (end < self.nodes).then(|| end.to_string());
-        json!({"metadata": {"continue": next}, "items": Vec::from_iter((start..end).map(item))})
     }
 
     /// Speaks the port-forward protocol, and through it answers as the agent of `node`.
@@ -154,8 +154,17 @@ impl SimulatedCluster {
     }
 }
 
+/// The page of a list of `items` that `url` asks for.
+fn page(url: &str, items: &[String]) -> String {
+    let parameter = |name| url.split(['?', '&']).find_map(|it| it.strip_prefix(name)?.parse().ok());
+    let start = parameter("continue=").unwrap_or(0);
+    let end = items.len().min(start + parameter("limit=").expect("a long list must be paged"));
+    let metadata = json!({"continue": (end < items.len()).then(|| end.to_string())});
+    format!(r#"{{"metadata": {metadata}, "items": [{}]}}"#, items[start..end].join(","))
+}
+
 /// Makes an HTTP response that suits both the API server and an agent.
-fn response(code: u16, body: &Value) -> String {
+fn response(code: u16, body: &impl Display) -> String {
     let body = body.to_string();
     let retry = if code == 429 { "retry-after: 1\r\n" } else { "" };
     format!(
@@ -187,17 +196,24 @@ fn agent(number: usize) -> Value {
     })
 }
 
-fn report(node: usize, conduct: Conduct) -> Value {
+fn report(node: usize, conduct: Conduct) -> String {
     let now = jiff::Timestamp::now().to_string();
     let finding = json!({
         "time": now, "since": now, "id": node.to_string(), "state": "open", "kind": "dropped_on_node", "confidence": "observed",
         "node": format!("node-{node}"), "queries": 7, "clients": 1, "affected": [{"ip": "10.0.0.4"}], "message": "", "next_step": "",
     });
+    let findings = Value::from_iter((conduct == Conduct::Faulty).then_some(finding));
+    format!(
+        r#"{{"now": "{now}", "covers_from": "{now}", "findings": {findings}, "blind_spots": [], "paths": {}, "claims": [], "pod_paths": [], "samples": []}}"#,
+        *PATHS
+    )
+}
+
+/// The paths of every report. They too are encoded only once.
+static PATHS: LazyLock<String> = LazyLock::new(|| {
     let path = |n| {
         let backend = json!({"ip": format!("10.0.2.{n}"), "port": 53, "pod": format!("coredns-57b77d749f-{n:05}"), "node": format!("node-{n}")});
         json!({"backend": backend, "transport": "udp", "queries": 1200, "failed": 0, "latencies": Vec::from_iter((40..80).map(|bucket| [bucket, 30]))})
     };
-    let findings = Vec::from_iter((conduct == Conduct::Faulty).then_some(finding));
-    let paths = Vec::from_iter((0..BACKENDS).map(path));
-    json!({"now": now, "covers_from": now, "findings": findings, "blind_spots": [], "paths": paths, "claims": [], "pod_paths": [], "samples": []})
-}
+    Value::from_iter((0..BACKENDS).map(path)).to_string()
+});

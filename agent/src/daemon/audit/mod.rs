@@ -50,7 +50,6 @@ pub async fn audit(control: &Control) -> Result<Audit> {
     findings.extend(misconfigured);
 
     let mut checks = vec![
-        environment(&facts),
         kubernetes(&facts),
         cluster_dns(&facts),
         pods,
@@ -65,6 +64,7 @@ pub async fn audit(control: &Control) -> Result<Audit> {
         checks.push(allowances(&uplink_counters));
     }
     checks.extend(resolv_confs::audit(&facts, &resolv::read("/etc/resolv.conf")));
+    checks.push(environment(&facts));
     let fault_is_open = checks.iter().any(|item| item.status == Grade::Fault)
         || findings.iter().any(FindingRecord::is_fault);
     let saw_everything = !blind_spots.iter().any(BlindSpot::hides_outcomes);

@@ -12,10 +12,13 @@ use whydns_core::{
     wire::packet::{Endpoint, Transport},
 };
 
-use super::{drops::Causes, places::Places};
+use super::{drops::Causes, memory, places::Places};
 
 /// The most rings of the bell that one pass reads. The kernel programs leave about two unheard.
 const MOST_RINGS: usize = 8;
+
+/// How many bytes ahead of the record in hand the ring is fetched. Another CPU wrote it, up to a second ago.
+const LOOK_AHEAD: usize = 2048;
 
 /// An event from the kernel programs, in the form that the engine takes.
 pub enum RingEvent<'a> {
@@ -92,6 +95,7 @@ impl Ring {
     ) -> Drained {
         let mut drained = Drained::default();
         while let Some(record) = self.events.next() {
+            memory::prefetch(record.as_ptr().wrapping_add(LOOK_AHEAD));
             let Some((header, rest)) = split::<Header>(&record) else { continue };
             let body = rest.get(..header.len.into()).unwrap_or_default();
             if header.kind == kind::SOCKET {

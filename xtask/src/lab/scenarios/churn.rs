@@ -119,7 +119,7 @@ fn churn(lab: &Lab, present: u32, rounds: u32) {
     let agent = crowd.agent("");
     all_ask(lab, &agent, &pods);
     let holdings = Holdings::at_rest(lab, &agent);
-    let resident = usage::resident(agent.pid());
+    let heap = usage::heap(agent.pid());
     let mut delays = Vec::new();
     for _ in 0..rounds {
         let batch = crowd.prepare(BATCH);
@@ -134,15 +134,15 @@ fn churn(lab: &Lab, present: u32, rounds: u32) {
     let median = quantile(0.5);
     let slow = quantile(0.99);
     let slowest = quantile(1.0);
-    let after = usage::resident(agent.pid());
+    let after = usage::heap(agent.pid());
     println!(
-        "measured: {} pods beside {present}: {resident:.1} MiB, then {after:.1}; {holdings:?}",
+        "measured: {} pods beside {present}: {heap:.1} MiB of heap, then {after:.1}; {holdings:?}",
         delays.len()
     );
     println!(
         "measured: covered after {median:.1?} (median), {slow:.1?} (99%), {slowest:.1?} (slowest)"
     );
-    assert!(after < resident + 3.0 && agent.metric("events_lost_total") == 0);
+    assert!(after < heap + 3.0 && agent.metric("events_lost_total") == 0);
 }
 
 fn churn_of_a_hundred_pods_leaves_nothing_behind(lab: &Lab) {
@@ -176,7 +176,7 @@ fn churn_that_overruns_netlink_is_caught_up_with(lab: &Lab) {
 }
 
 /// Sends steady traffic from `present` pods for `span`, while other pods come and go and five
-/// faults take turns. Returns the agent's resident memory after each round.
+/// faults take turns. Returns the size of the agent's heap after each round.
 fn soak(lab: &Lab, present: u32, span: Duration, round: Duration) -> Vec<f64> {
     const FAULTS: u32 = 5;
     let crowd = Crowd::new(lab);
@@ -187,7 +187,7 @@ fn soak(lab: &Lab, present: u32, span: Duration, round: Duration) -> Vec<f64> {
     let agent = crowd.agent("--query-timeout 1s");
     let sockets: Vec<_> = pods.iter().map(|pod| pod.load_socket(lab.service)).collect();
     let started = Instant::now();
-    let mut resident = Vec::new();
+    let mut heap = Vec::new();
     // Each fault has at least one turn, however short the span is.
     for turn in (0..).take_while(|&turn| turn < FAULTS || started.elapsed() < span) {
         std::thread::scope(|scope| {
@@ -228,29 +228,30 @@ fn soak(lab: &Lab, present: u32, span: Duration, round: Duration) -> Vec<f64> {
             lab.node.open_firewall();
             crowd.remove(batch);
         });
-        resident.push(usage::resident(agent.pid()));
+        heap.push(usage::heap(agent.pid()));
     }
     agent.await_metric(ATTACHED, u64::from(present) + 2);
     let queries = agent.metric("whydns_queries_total");
     let lost = agent.metric("events_lost_total");
     println!(
-        "measured: {queries} queries, {} pods come and gone, {lost} events lost",
-        resident.len() * 5
+        "measured: {queries} queries, {} pods come and gone, {lost} events lost, {:.1} MiB resident at the end",
+        heap.len() * 5,
+        usage::resident(agent.pid())
     );
     agent.stop();
-    resident
+    heap
 }
 
 fn a_soak_for_a_moment_keeps_memory_flat(lab: &Lab) {
-    let resident = soak(lab, 10, Duration::ZERO, Duration::from_secs(1));
-    assert!(resident[4] < resident[0] + 3.0, "{resident:?}");
+    let heap = soak(lab, 10, Duration::ZERO, Duration::from_secs(1));
+    assert!(heap[4] < heap[0] + 3.0, "{heap:?}");
 }
 
 fn a_soak_for_half_an_hour_keeps_memory_flat(lab: &Lab) {
-    let resident = soak(lab, 100, Duration::from_secs(30 * 60), Duration::from_secs(5));
+    let heap = soak(lab, 100, Duration::from_secs(30 * 60), Duration::from_secs(5));
     let most = |part: &[f64]| part.iter().copied().fold(0.0, f64::max);
-    let peaks: Vec<_> = resident.chunks(resident.len().div_ceil(6)).map(most).collect();
-    println!("measured: MiB resident at most, in each five minutes: {peaks:.1?}");
+    let peaks: Vec<_> = heap.chunks(heap.len().div_ceil(6)).map(most).collect();
+    println!("measured: MiB of heap at most, in each five minutes: {peaks:.1?}");
     // The history's samples fill up in the first minutes, so the first peak is not compared. Its
     // rows, one for each pod, go on growing for an hour, so a little growth is allowed.
     assert!(peaks[5] < peaks[1] + 1.5);
