@@ -286,7 +286,7 @@ spec:
               memory: 160Mi
             requests:
               cpu: 10m
-              memory: 40Mi
+              memory: 48Mi
           volumeMounts:
             - name: history
               mountPath: /history

@@ -78,7 +78,7 @@ dashboard:
 resources:
   requests:
     cpu: 10m
-    memory: 40Mi
+    memory: 48Mi
   limits:
     memory: 160Mi
 

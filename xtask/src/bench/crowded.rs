@@ -43,6 +43,7 @@ fn bench_250_pods(lab: &Lab) {
     // second.
     percent_of_core(7, &traffic_at(10_000)).show("10,000 queries a second: % of a core");
     Series::from(usage::resident(agent.pid())).judge("MiB resident", Goal::AtMost(40.0));
+    Series::from(usage::heap(agent.pid())).show("MiB of that which is heap");
     Series::from(agent.map_memory() as f64 / f64::from(1 << 20)).show("MiB in kernel maps");
     percent_of_core(3, &thread::sleep).judge("idle: % of a core", Goal::AtMost(0.2));
     percent_of_core(2, &traffic_at(100)).show("100 queries a second: % of a core");

@@ -90,19 +90,21 @@ fn time_dropped_packets(lab: &Lab) {
 /// are the agent's flags for running without and with the feature.
 fn time_sends(lab: &Lab, what: &str, without: &str, with: &str, feature: &str) {
     let socket = lab.node.socket(lab.node.ip);
-    let count = 200_000 / slowness().pow(2);
+    let count = 1000 / slowness();
     let _sink = lab.node.within(|| std::net::UdpSocket::bind((lab.node.ip, 9))).unwrap();
     socket.connect((lab.node.ip, 9)).unwrap();
     let nanoseconds = |flags| {
         let agent = lab.agent(flags);
         usage::await_rest(agent.pid());
-        let spent = thread_time(|| (0..count).for_each(|_| _ = socket.send(&[0; 64])));
+        // The machine's noise only ever adds time, and far more than a hook does. So the quickest burst counts.
+        let burst = |_| thread_time(|| (0..count).for_each(|_| _ = socket.send(&[0; 64])));
+        let spent = (0..200).map(burst).fold(f64::INFINITY, f64::min);
         agent.stop();
         spent * 1000.0 / f64::from(count)
     };
     let mut base = Series::default();
     let mut added = Series::default();
-    let rounds = if slowness() > 1 { 3 } else { 9 };
+    let rounds = if slowness() > 1 { 5 } else { 9 };
     for _ in 0..rounds {
         let time_without = nanoseconds(without);
         let time_with = nanoseconds(with);

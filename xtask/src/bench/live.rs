@@ -13,12 +13,14 @@ use crate::lab::{
     crowd::Crowd,
     load::{self, Load},
     scenarios::scenarios,
+    servers,
 };
 
 scenarios! {
     bench_paced: V4, Bench;
     bench_flat_out: V4, Bench;
     bench_light_generator: V4, Bench;
+    bench_light_generator_without_answers: V4, Bench;
 }
 
 const TRACERS: [&str; 5] =
@@ -97,9 +99,20 @@ fn bench_flat_out(lab: &Lab) {
 }
 
 fn bench_light_generator(lab: &Lab) {
+    hammer_one_name(lab, servers::answer_to);
+}
+
+/// This is the dearest traffic. Each lookup may yet go on to another name, so each query is compared with
+/// as many others as the agent allows.
+fn bench_light_generator_without_answers(lab: &Lab) {
+    hammer_one_name(lab, servers::reply_to);
+}
+
+/// Has one pod ask for one name as fast as it can, and get what `reply` makes of each query.
+fn hammer_one_name(lab: &Lab, reply: fn(&[u8]) -> Vec<u8>) {
     let crowd = Crowd::new(lab);
     lab.dns.stop_programs();
-    lab.dns.serve_fast(lab.dns.ip);
+    lab.dns.serve_fast(lab.dns.ip, reply);
     let sockets = [(); 8].map(|()| lab.pod.load_socket(lab.service));
     for (what, rate) in [("asked for 100,000", 100_000), ("flat out", u32::MAX)] {
         let mut rates = Series::default();

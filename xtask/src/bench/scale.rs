@@ -138,6 +138,8 @@ fn bench_api_server(lab: &Lab) {
     let at_rest = ServerUse::rate(&crowd, Duration::from_secs(290));
     show("watches", at_rest.watches - idle.watches);
     show("requests a second at rest", at_rest.requests - idle.requests);
+    let of_each_agent = (at_rest.requests - idle.requests) * 290.0 / f64::from(AGENTS);
+    assert!(of_each_agent < 12.0, "{of_each_agent} requests are more than the renewals");
     show("the server's cores at rest", at_rest.cpu_seconds - idle.cpu_seconds);
     show("the server's MiB", at_rest.mebibytes - idle.mebibytes);
 }

@@ -39,8 +39,8 @@ impl Lab {
 }
 
 impl Host {
-    /// Answers every UDP query with an empty reply.
-    pub fn serve_fast(&self, ip: IpAddr) {
+    /// Answers every UDP query with what `reply` makes of it.
+    pub fn serve_fast(&self, ip: IpAddr, reply: fn(&[u8]) -> Vec<u8>) {
         let socket = self.listen(ip);
         setsockopt(&socket, sockopt::RcvBufForce, &(4 << 20)).unwrap();
         thread::spawn(move || {
@@ -49,10 +49,9 @@ impl Host {
             loop {
                 let (clients, lengths): (Vec<_>, Vec<_>) =
                     inbox.receive(BATCH, &socket).into_iter().unzip();
-                inbox.buffers.iter_mut().for_each(|query| query[2] |= 0x80);
-                let replies = inbox.buffers.iter().zip(lengths);
-                let replies: Vec<_> =
-                    replies.map(|(reply, len)| [IoSlice::new(&reply[..len])]).collect();
+                let queries = inbox.buffers.iter().zip(lengths);
+                let replies: Vec<_> = queries.map(|(query, len)| reply(&query[..len])).collect();
+                let replies: Vec<_> = replies.iter().map(|reply| [IoSlice::new(reply)]).collect();
                 let flags = MsgFlags::empty();
                 let _ = sendmmsg(socket.as_raw_fd(), &mut outbox, &replies, clients, [], flags);
             }

@@ -21,8 +21,9 @@ pub async fn client(options: &CaptureOptions) -> Result<Client> {
         config.cluster_url = url.clone();
     }
     config.connect_timeout = Some(std::time::Duration::from_secs(4));
-    // The API server sends each watch a bookmark every minute, so a longer silence is a dead connection.
-    config.read_timeout = Some(std::time::Duration::from_secs(90));
+    // In a quiet cluster a watch gets not even a bookmark, so this must outlast the longest watch.
+    config.read_timeout = Some(std::time::Duration::from_secs(300));
+    config.reset_reader_on_write = true;
     config.headers.push(crate::protocol::kubernetes::user_agent());
     // The watches have their own back-off.
     config.default_retry = false;

@@ -17,7 +17,7 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::watch::Receiver;
 use whydns_core::facts::{PodIdentity, ServiceView, cloud::Cloud};
 
-use self::store::{Store, config, spawn};
+use self::store::{Store, config, heartbeat_config, spawn};
 use super::{
     dns_service,
     kubernetes::{self, DNS_LABEL, DNS_NAMESPACE},
@@ -79,7 +79,7 @@ pub struct GroupWatch {
 impl GroupWatch {
     pub fn start(client: &Client, node: &str, key: Option<&str>) -> Self {
         let reduce = |node: PartialObjectMeta<Node>| Some(node.metadata.labels.unwrap_or_default());
-        let its_own = config().fields(&format!("metadata.name={node}"));
+        let its_own = heartbeat_config().fields(&format!("metadata.name={node}"));
         let labels = spawn(Api::all(client.clone()), its_own, "list and watch nodes", reduce);
         Self { labels, key: key.map(Into::into) }
     }

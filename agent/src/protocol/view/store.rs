@@ -18,6 +18,8 @@ use crate::protocol::kubernetes;
 /// The seconds after which a watch is renewed. Each watch picks its own, so that agents which started
 /// together drift apart. kube allows no more than this.
 const WATCH_SECONDS: std::ops::Range<u32> = 200..290;
+/// The same for the one watch by which an agent notices that the API server has fallen silent.
+const HEARTBEAT_SECONDS: std::ops::Range<u32> = 45..60;
 /// The shortest and the longest pause before a failed watch is tried again.
 const RETRY: std::ops::Range<Duration> = Duration::from_millis(500)..Duration::from_secs(30);
 /// A watch that lasts this long has worked. Once the pauses are this long, short ones are reported.
@@ -40,6 +42,11 @@ impl<T> Store<T> {
 /// The settings that every watch starts from.
 pub fn config() -> watcher::Config {
     watcher::Config::default().any_semantic().timeout(fastrand::u32(WATCH_SECONDS))
+}
+
+/// The settings of a watch that is renewed often. Renewing it fails if the server cannot be reached.
+pub fn heartbeat_config() -> watcher::Config {
+    config().timeout(fastrand::u32(HEARTBEAT_SECONDS))
 }
 
 /// Starts a task that watches `api`, and that tries again after each failure. `reduce` picks what

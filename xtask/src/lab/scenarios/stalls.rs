@@ -1,6 +1,6 @@
 //! Tests that whydns does not blame the network when it is paused or the clock jumps.
 
-use std::thread;
+use std::{thread, time::Duration};
 
 use nix::{
     sys::{signal::Signal, time::TimeSpec},
@@ -9,12 +9,13 @@ use nix::{
 use serde_json::json;
 
 use super::scenarios;
-use crate::lab::{Lab, clients, servers::answer_to, whydns::Trace};
+use crate::lab::{Lab, clients, crowd::Crowd, servers::answer_to, whydns::Trace};
 
 scenarios! {
     a_stall_that_overflows_the_ring_blames_no_path: V4, Quiet;
     a_stall_longer_than_the_timeout_raises_nothing: V4, BothKernels;
     a_jump_of_the_clock_raises_nothing: V4, Vm;
+    an_api_server_that_falls_silent_is_a_blind_spot: V4, Beside;
 }
 
 fn a_stall_that_overflows_the_ring_blames_no_path(lab: &Lab) {
@@ -93,4 +94,18 @@ fn a_jump_of_the_clock_raises_nothing(lab: &Lab) {
         });
     }
     trace.healthy(8);
+}
+
+/// Nothing closes the agent's connections, so it can only find out by asking again.
+fn an_api_server_that_falls_silent_is_a_blind_spot(lab: &Lab) {
+    let crowd = Crowd::new(lab);
+    let agent = crowd.agent("");
+    lab.router.nft("insert rule inet filter input tcp dport 6443 drop");
+    let has_noticed = |_| {
+        thread::sleep(Duration::from_secs(1));
+        agent.metric("whydns_findings api_unreachable") == 1
+    };
+    assert!((0..140).any(has_noticed), "the agent still trusts its view");
+    lab.router.nft("flush chain inet filter input");
+    agent.await_metric("whydns_findings api_unreachable", 0);
 }
