@@ -1,4 +1,5 @@
-//! Keeps resident memory down to what is in use, after reading BTF and after a flood.
+//! Manages the process's memory by hand. It keeps what is resident down to what is in use, after the start
+//! and after a flood, and has the ring fetched ahead of its reader.
 
 #![expect(unsafe_code, reason = "there are no safe wrappers")]
 

@@ -1,7 +1,7 @@
 //! Decides how long the ring is left to fill.
 //!
 //! Each pass finds the processor's caches cold, and fetches the state of every pod that has asked. A pass
-//! over a second of traffic therefore costs a third of what twenty shorter ones do. So an agent whose
+//! over a second of traffic therefore costs half of what twenty shorter ones do. So an agent whose
 //! work nobody is following sleeps until its next chores, unless the kernel programs ring the bell.
 
 use std::time::Duration;

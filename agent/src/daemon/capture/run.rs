@@ -217,9 +217,9 @@ impl Capture {
                 Ok(_) | Err(Errno::EINTR) => {}
                 Err(error) => return Err(error).context("cannot wait for events"),
             }
-            let [links, jobs] = [&fds[0], &fds[1]].map(|fd| fd.any().unwrap_or(true));
-            links_changed = links;
-            if jobs {
+            links_changed = fds[0].any().unwrap_or(true);
+            let has_jobs = fds[1].any().unwrap_or(true);
+            if has_jobs {
                 // After a long pause the engine's time is behind, and a job may ask about the present.
                 if self.engine.now() + Pace::longest(false) < now() {
                     self.pass(false)?;
