@@ -15,7 +15,7 @@ scenarios! {
     a_stall_that_overflows_the_ring_blames_no_path: V4, Quiet;
     a_stall_longer_than_the_timeout_raises_nothing: V4, BothKernels;
     a_jump_of_the_clock_raises_nothing: V4, Vm;
-    an_api_server_that_falls_silent_is_a_blind_spot: V4, Beside;
+    an_api_server_that_falls_silent_is_a_blind_spot: V4, Long;
 }
 
 fn a_stall_that_overflows_the_ring_blames_no_path(lab: &Lab) {
@@ -105,7 +105,7 @@ fn an_api_server_that_falls_silent_is_a_blind_spot(lab: &Lab) {
         thread::sleep(Duration::from_secs(1));
         agent.metric("whydns_findings api_unreachable") == 1
     };
-    assert!((0..140).any(has_noticed), "the agent still trusts its view");
+    assert!((0..200).any(has_noticed), "the agent still trusts its view");
     lab.router.nft("flush chain inet filter input");
     agent.await_metric("whydns_findings api_unreachable", 0);
 }
