@@ -67,7 +67,7 @@ fn compare(lab: &Lab, rounds: usize, flags: &str) -> ([Series; 5], u64) {
     for (tracer, spent) in TRACERS.iter().zip(&cpu).skip(1) {
         spent.show(&format!("{tracer}: µs of CPU per query"));
     }
-    cpu[AGENT].over(&cpu[TCPDUMP]).show("agent / tcpdump");
+    cpu[AGENT].over(&cpu[TCPDUMP]).judge("agent / tcpdump", Goal::AtMost(1.0 / 3.0));
     cpu[TRACE].over(&cpu[TCPDUMP]).judge("trace -o json / tcpdump", Goal::AtMost(1.0));
     (rates, lost)
 }

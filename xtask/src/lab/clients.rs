@@ -147,11 +147,11 @@ impl Host {
 pub fn bind(server: IpAddr, port: u16) -> UdpSocket {
     let any: IpAddr =
         if server.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+    let bind_to = |port| UdpSocket::bind((any, port));
     let socket = match port {
-        0 => fresh_ports().find_map(|port| UdpSocket::bind((any, port)).ok()),
-        _ => UdpSocket::bind((any, port)).ok(),
+        0 => fresh_ports().find_map(|port| bind_to(port).ok()).expect("no port can be bound"),
+        _ => bind_to(port).expect("cannot make a socket"),
     };
-    let socket = socket.expect("cannot make a socket");
     socket.set_read_timeout(Some(timeout())).unwrap();
     socket
 }
