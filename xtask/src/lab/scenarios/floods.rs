@@ -101,7 +101,7 @@ fn flood(lab: &Lab, count: u32) {
     }
 
     let agent = crowd.agent("");
-    let resident_before = usage::resident(agent.pid());
+    let heap_before = usage::heap(agent.pid());
     let kinds: Vec<_> = noisy
         .iter()
         .zip(&sockets)
@@ -115,12 +115,10 @@ fn flood(lab: &Lab, count: u32) {
         // The agent remembers a query for half a minute after its timeout, in case a late reply
         // comes.
         std::thread::sleep(Duration::from_secs(35));
-        wait_until("the memory to be given back", || {
-            usage::resident(agent.pid()) < resident_before + 25.0
-        });
+        wait_until("the memory to be given back", || usage::heap(agent.pid()) < heap_before + 25.0);
         println!(
-            "measured: {resident_before:.0} MiB before, {:.0} MiB after",
-            usage::resident(agent.pid())
+            "measured: {heap_before:.0} MiB of heap before, {:.0} MiB after",
+            usage::heap(agent.pid())
         );
     }
 }
