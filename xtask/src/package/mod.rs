@@ -62,9 +62,13 @@ fn copy_notices(top: &Path, to: &str) -> Result<()> {
     Ok(())
 }
 
-fn write_program(path: &Path, bytes: &[u8]) -> Result<()> {
-    fs::write(path, bytes)?;
-    Ok(fs::set_permissions(path, fs::Permissions::from_mode(0o755))?)
+/// Puts a copy of the program `from` in the place of `to`. The copy is a new file, because another
+/// part of the tests may be running the old one, which the kernel then keeps from being written.
+fn replace_program(from: &Path, to: &Path) -> Result<()> {
+    let fresh = to.with_extension(std::process::id().to_string());
+    fs::copy(from, &fresh).with_context(|| format!("cannot copy {}", from.display()))?;
+    fs::set_permissions(&fresh, fs::Permissions::from_mode(0o755))?;
+    Ok(fs::rename(fresh, to)?)
 }
 
 fn sha256(bytes: &[u8]) -> String {

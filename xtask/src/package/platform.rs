@@ -83,6 +83,6 @@ impl Platform {
         };
         build.args(["--", "-C", "target-feature=+crt-static", "-C", "strip=symbols"]).run()?;
         fs::create_dir_all(folder)?;
-        Ok(fs::copy(built, folder.join(self.binary())).map(drop)?)
+        super::replace_program(&built, &folder.join(self.binary()))
     }
 }

@@ -79,8 +79,7 @@ impl Release {
         for platform in PLATFORMS {
             let name = platform.binary();
             match self.prebuilt.as_ref().map(|it| it.join(&name)).filter(|it| it.exists()) {
-                // It is read whole first, in case the two folders are the same.
-                Some(prebuilt) => super::write_program(&folder.join(&name), &fs::read(prebuilt)?)?,
+                Some(prebuilt) => super::replace_program(&prebuilt, &folder.join(&name))?,
                 None if platform.os == "linux" => platform.build(folder)?,
                 None => {
                     eprintln!(
