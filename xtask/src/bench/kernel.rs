@@ -104,7 +104,7 @@ fn time_sends(lab: &Lab, what: &str, without: &str, with: &str, feature: &str) {
     };
     let mut base = Series::default();
     let mut added = Series::default();
-    let rounds = if slowness() > 1 { 5 } else { 9 };
+    let rounds = if crate::lab::in_vm() { 5 } else { 9 };
     for _ in 0..rounds {
         let time_without = nanoseconds(without);
         let time_with = nanoseconds(with);

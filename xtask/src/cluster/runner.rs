@@ -78,9 +78,7 @@ impl ClusterRun {
         if chosen.iter().any(|step| step.needs_registry) {
             tools::for_registry()?;
             let folder = crate::target().join("dist");
-            // `test --full` has just built these, and is running one of them.
-            let mut missing = Platform::linux().filter(|it| !folder.join(it.binary()).exists());
-            missing.try_for_each(|platform| platform.build(&folder))?;
+            Platform::linux().try_for_each(|platform| platform.build(&folder))?;
         }
         package::image::build(whydns)?;
         let mut run = xtask_as_root(whydns)?;

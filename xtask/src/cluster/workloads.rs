@@ -20,8 +20,8 @@ use crate::{
 pub const NAME: &str = "kubernetes.default.svc.cluster.local.";
 
 /// Returns the images that every node needs: the pause image for pod sandboxes, busybox, the lab's
-/// tools, the whydns image that is shipped, and the released one if that has been built. It builds
-/// the first three.
+/// tools, two minimal ones for `--ephemeral`, the whydns image that is shipped, and the released one
+/// if that has been built. It builds all but whydns's.
 pub fn images() -> Vec<PathBuf> {
     let files = path("image");
     let pause = path("pause.tar");

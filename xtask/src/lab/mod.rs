@@ -134,9 +134,13 @@ impl Lab {
     }
 }
 
+pub fn in_vm() -> bool {
+    std::env::var_os("LAB_IN_VM").is_some()
+}
+
 /// Returns the factor by which timeouts are stretched. It is above 1 only in the emulated VM.
 pub fn slowness() -> u32 {
-    if std::env::var_os("LAB_IN_VM").is_some() { 5 } else { 1 }
+    if in_vm() { 5 } else { 1 }
 }
 
 /// Says whether the kernel gives reasons for its drops. The oldest in the VM does not.

@@ -111,7 +111,7 @@ pub fn start(whydns: &Path, selection: &TestChoice) -> Result<()> {
 
 /// Runs the selected scenarios. It needs root.
 pub fn run(selection: &TestChoice) -> Result<()> {
-    let in_vm = slowness() > 1;
+    let in_vm = super::in_vm();
     let vm_has_tcx = SchedClassifier::query_tcx("lo", TcAttachType::Ingress).is_ok();
     let wanted = |test: &LabTest| {
         let by_default = match test.needs {
@@ -130,7 +130,9 @@ pub fn run(selection: &TestChoice) -> Result<()> {
             Needs::Vm => in_vm,
             Needs::VmLong => in_vm && cfg!(target_arch = "x86_64"),
             Needs::Beside | Needs::Long | Needs::Tools | Needs::Quiet => !in_vm,
-            Needs::Nothing | Needs::BothKernels => true,
+            // The arm64 VM lacks CoreDNS, and its stand-in has only a few names.
+            Needs::Nothing => cfg!(target_arch = "x86_64"),
+            Needs::BothKernels => true,
             Needs::Tcx => !in_vm || vm_has_tcx,
             Needs::Soak | Needs::Bench | Needs::VmBench => {
                 !selection.patterns.is_empty() && in_vm == (test.needs == Needs::VmBench)

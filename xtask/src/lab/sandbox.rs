@@ -57,7 +57,7 @@ pub fn enter() -> Result<()> {
 
 /// Returns the top of the cgroup v2 hierarchy, which scenarios may change only in the VM.
 pub fn cgroups() -> Option<&'static Path> {
-    env::var_os("LAB_IN_VM").map(|_| Path::new("/sys/fs/cgroup"))
+    super::in_vm().then(|| Path::new("/sys/fs/cgroup"))
 }
 
 /// Lists the sandbox's processes whose `file` in `/proc` starts with `start`. Each word of

@@ -36,15 +36,32 @@ fn start(host: &Host, address: SocketAddr, plugins: &str, more: &str) {
     let corefile = format!(".:{} {{\n{plugins}\n}}\n{more}", address.port());
     let corefile = sandbox::file(&format!("{}.corefile", host.name), corefile);
     host.start(&format!("coredns -quiet -conf {}", corefile.display()));
+    await_answers(host, address);
+}
+
+/// Starts dnsmasq with `options`, and waits until it answers on `address`. It stands in for CoreDNS in
+/// the arm64 VM, for which neither Debian nor conda-forge has a build.
+fn start_stand_in(host: &Host, address: SocketAddr, is_bound: bool, options: &str) {
+    let bind = format!("--bind-interfaces --listen-address={}", address.ip());
+    host.start(&format!(
+        "dnsmasq --keep-in-foreground --conf-file= --pid-file= --user= --group= --log-facility=/dev/null \
+         --no-resolv --no-hosts --cache-size=0 --port={} {} {options}",
+        address.port(),
+        if is_bound { &bind } else { "" }
+    ));
+    await_answers(host, address);
+}
+
+fn await_answers(host: &Host, address: SocketAddr) {
     // This waits for the socket before it sends a query. A query that came too soon would be a real
     // fault to a whydns that is running already.
-    wait_until("CoreDNS to listen", || {
+    wait_until("the resolver to listen", || {
         let sockets = ["udp", "udp6"].map(|table| {
             std::fs::read_to_string(format!("/proc/{}/net/{table}", host.pid)).unwrap()
         });
         sockets.concat().contains(&format!(":{:04X} 0000", address.port()))
     });
-    wait_until("CoreDNS to answer", || {
+    wait_until("the resolver to answer", || {
         let socket = host.socket(address.ip());
         socket.connect(address).and_then(|()| socket.send(&clients::query(1, DB))).is_ok()
             && socket.recv(&mut [0; 512]).is_ok()
@@ -76,6 +93,14 @@ pub fn coredns_bound(host: &Host, ip: IpAddr, upstream: IpAddr) {
 /// Starts a CoreDNS that serves `cluster.local` and forwards the rest to `upstream`. `more` is
 /// added to its plugins, and `blocks` to its Corefile.
 fn cluster_dns(host: &Host, address: SocketAddr, upstream: IpAddr, more: &str, blocks: &str) {
+    if cfg!(target_arch = "aarch64") {
+        assert!(blocks.is_empty(), "only CoreDNS can serve these blocks");
+        let options = format!(
+            "--local=/cluster.local/ --host-record={DB},{DB_ADDRESS} \
+             --address=/load.svc.cluster.local/{DB_ADDRESS} --server={upstream}"
+        );
+        return start_stand_in(host, address, !more.is_empty(), &options);
+    }
     let big: String = (0..14)
         .map(|n| format!("big.shop.svc TXT \"{}\"\n", format!("{n:02}").repeat(120)))
         .collect();
@@ -91,6 +116,10 @@ fn cluster_dns(host: &Host, address: SocketAddr, upstream: IpAddr, more: &str, b
 
 /// Starts the VPC's resolver, which knows nothing of the cluster.
 pub fn vpc_resolver(router: &Host, ip: IpAddr) {
+    if cfg!(target_arch = "aarch64") {
+        let options = format!("--local=/#/ --host-record={EXTERNAL},192.0.2.80");
+        return start_stand_in(router, SocketAddr::new(ip, 53), true, &options);
+    }
     let zone = zone("vpc.zone", ".", &format!("{EXTERNAL}. A 192.0.2.80\nnode-a. A 10.0.101.10\n"));
     let erratic = |name, manner| format!("{name} {{\nbind {ip}\nerratic {{\n{manner}\n}}\n}}\n");
     let more = erratic(DEAD, "drop 1") + &erratic(TARDY, "delay 1 800ms");

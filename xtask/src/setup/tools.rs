@@ -40,7 +40,7 @@ const SCENARIOS: Packages = &[
     ("musl-gcc", "musl-tools"),
 ];
 
-pub const COREDNS: &str = "coredns=1.8.4";
+const COREDNS: &str = "coredns=1.8.4";
 
 /// The folders of the cache that hold programs.
 const ON_PATH: [&str; 8] = [
@@ -257,12 +257,6 @@ pub fn apt_update() {
 
 /// Installs conda-forge packages into the cache's folder `name`, and returns that folder.
 pub fn conda(name: &str, packages: &[&str]) -> Result<PathBuf> {
-    let platform = if cfg!(target_arch = "aarch64") { "linux-aarch64" } else { "linux-64" };
-    conda_for(platform, name, packages)
-}
-
-/// The same for this platform, as conda names it.
-pub fn conda_for(platform: &str, name: &str, packages: &[&str]) -> Result<PathBuf> {
     install_once(name, &packages.join(" "), "from conda-forge", |prefix| {
         let mut create = std::process::Command::new(conda_client()?);
         create.args([
@@ -271,8 +265,6 @@ pub fn conda_for(platform: &str, name: &str, packages: &[&str]) -> Result<PathBu
             "--override-channels",
             "--channel",
             "conda-forge",
-            "--platform",
-            platform,
             "--prefix",
         ]);
         create.arg(prefix).args(packages).read().map(drop)

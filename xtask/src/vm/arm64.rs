@@ -1,6 +1,6 @@
 //! Gathers the lab's programs for arm64, and builds whydns and xtask for it.
 
-use std::{fs, os::unix::fs::symlink, path::Path};
+use std::{fs, path::Path};
 
 use anyhow::Result;
 
@@ -14,7 +14,7 @@ use crate::{
     target,
 };
 
-const PACKAGES: &str = "bind9-dnsutils busybox-static conntrack coreutils dash dnsperf iproute2 ipvsadm \
+const PACKAGES: &str = "bind9-dnsutils busybox-static conntrack coreutils dash dnsmasq-base dnsperf iproute2 ipvsadm \
                         kmod libc-bin libgcc-s1 mount musl-dev nftables procps tcpdump util-linux";
 
 /// Fills `root` with all that scenarios run.
@@ -37,14 +37,9 @@ pub fn install(root: &Path) -> Result<()> {
             let rest = [&rest[..], &["-lgcc".into()]].concat();
             tools::build_musl_client(compiler, &folder.join("bin/musl-resolve"), &rest)
         })?;
-    let coredns = tools::conda_for("linux-aarch64", "coredns-arm64", &[tools::COREDNS])?;
     command("cp --recursive --no-target-directory").arg(system).arg(root).run()?;
-    for (name, program) in
-        [("whydns", whydns), ("xtask", xtask), ("coredns", coredns.join("bin/coredns"))]
-    {
+    for (name, program) in [("whydns", whydns), ("xtask", xtask)] {
         fs::copy(program, root.join("bin").join(name))?;
     }
-    // Debian's own installer makes this link, which the packages do not hold.
-    let _ = symlink("dash", root.join("bin/sh"));
     Ok(())
 }

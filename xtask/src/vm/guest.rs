@@ -1,6 +1,6 @@
 //! Holds the part of xtask that runs inside the VM.
 
-use std::{env, fs};
+use std::fs;
 
 use anyhow::{Result, ensure};
 use nix::{
@@ -33,10 +33,7 @@ pub fn set_machine_wide(path: &str, value: &str) {
 /// Runs as the VM's first process. It mounts the file systems, runs the scenarios, and reboots,
 /// which ends QEMU.
 pub fn init(selection: &TestChoice) -> Result<()> {
-    ensure!(
-        std::process::id() == 1 && env::var_os("LAB_IN_VM").is_some(),
-        "this step runs only inside the VM"
-    );
+    ensure!(std::process::id() == 1 && crate::lab::in_vm(), "this step runs only inside the VM");
     for (kind, place) in
         [("proc", "/proc"), ("sysfs", "/sys"), ("devtmpfs", "/dev"), ("cgroup2", "/sys/fs/cgroup")]
     {

@@ -92,11 +92,17 @@ fn one_command_names_a_blocked_group_or_a_wrong_namespace(cluster: &Cluster) {
             json!({"healthy": true, "origins": from_its_own_pods}),
         );
         let cause = json!({"cause": "wrong_namespace", "next_step": "Ask for ledger.default"});
-        expect(cluster, "E1", "resolve api ledger -n shop", 1, cause);
+        expect(cluster, "a wrong namespace", "resolve api ledger -n shop", 1, cause);
         cluster.block();
         let finding = json!({"kind": "path_blocked", "confidence": "corroborated", "nodes": ["node-a"], "backend": {"node": "node-b"}});
         let near = json!({"group": "spot", "backend": {"node": "node-a"}, "failed": 0});
-        expect(cluster, "A3", "probe", 1, json!({"findings": [finding], "paths": [near]}));
+        expect(
+            cluster,
+            "a blocked node group",
+            "probe",
+            1,
+            json!({"findings": [finding], "paths": [near]}),
+        );
     };
     with_cleanup(|| cluster.without_whydns(ask), || _ = cluster.kubectl("delete service ledger"));
 }
@@ -112,9 +118,9 @@ fn one_command_names_a_misconfigured_kubelet_or_a_tainted_group(cluster: &Cluste
     let kubelets = || {
         let message = "~asked 10.100.0.10, but cluster DNS is 172.20.0.10";
         let typo = json!({"reason": "not_cluster_dns", "nodes": ["node-a"], "message": message, "next_step": "~clusterDNS"});
-        with_cluster_dns("A1", "10.100.0.10", typo);
+        with_cluster_dns("a wrong nameserver", "10.100.0.10", typo);
         let joined = json!({"reason": "node_resolver_fallback", "nodes": ["node-a"]});
-        with_cluster_dns("A2", "169.254.20.10,172.20.0.10", joined);
+        with_cluster_dns("a fallback to the node's resolver", "169.254.20.10,172.20.0.10", joined);
     };
     let tainted = || {
         cluster.client("first");
@@ -122,7 +128,7 @@ fn one_command_names_a_misconfigured_kubelet_or_a_tainted_group(cluster: &Cluste
         cluster.block();
         let blocked = |backend: Value| json!({"kind": "path_blocked", "group": "spot", "backend": {"pod": backend["metadata"]["name"]}});
         let findings: Vec<_> = cluster.dns_pods().into_iter().map(blocked).collect();
-        expect(cluster, "A4", "probe", 1, json!({"findings": findings}));
+        expect(cluster, "a tainted group", "probe", 1, json!({"findings": findings}));
     };
     cluster.without_whydns(|| {
         with_cleanup(kubelets, || cluster.near.start_kubelet(&[cluster.service.to_string()]));

@@ -27,7 +27,7 @@ use crate::lab::{
 
 /// When a step runs, and in which modes of kube-proxy.
 #[derive(Clone, Copy, PartialEq)]
-enum ProxyModes {
+enum Schedule {
     /// The step runs in iptables mode only.
     Iptables,
     /// The step runs in iptables mode and in nftables mode.
@@ -46,13 +46,13 @@ enum ProxyModes {
 }
 
 /// One line of a [`steps!`] list: the function's path, the function, and its modes.
-type ListedStep = (&'static str, fn(&Cluster), ProxyModes);
+type ListedStep = (&'static str, fn(&Cluster), Schedule);
 
 /// Lists a module's steps: each function, with its modes of kube-proxy.
 macro_rules! steps {
     ($($function:ident: $modes:ident;)*) => {
         pub const ALL: &[super::ListedStep] = &[$(
-            (concat!(module_path!(), "::", stringify!($function)), $function, super::ProxyModes::$modes)
+            (concat!(module_path!(), "::", stringify!($function)), $function, super::Schedule::$modes)
         ),*];
     };
 }
@@ -86,21 +86,21 @@ pub fn chosen(choice: &TestChoice) -> Vec<ClusterTest> {
 fn all() -> Vec<ClusterTest> {
     let in_mode = |mode: &'static str, entries: Vec<ListedStep>| {
         let wanted = entries.into_iter().filter(move |(.., modes)| {
-            mode == "iptables" || matches!(modes, ProxyModes::Both | ProxyModes::BothInFull)
+            mode == "iptables" || matches!(modes, Schedule::Both | Schedule::BothInFull)
         });
         wanted.map(move |(path, function, modes)| ClusterTest {
             name: test_name(path, mode),
             by_default: match modes {
-                ProxyModes::Iptables | ProxyModes::Both => true,
-                ProxyModes::BothInFull => mode == "iptables",
-                ProxyModes::InFull
-                | ProxyModes::WithReleased
-                | ProxyModes::WithRegistry
-                | ProxyModes::ByName => false,
+                Schedule::Iptables | Schedule::Both => true,
+                Schedule::BothInFull => mode == "iptables",
+                Schedule::InFull
+                | Schedule::WithReleased
+                | Schedule::WithRegistry
+                | Schedule::ByName => false,
             },
-            only_by_name: modes == ProxyModes::ByName,
-            needs_released: modes == ProxyModes::WithReleased,
-            needs_registry: modes == ProxyModes::WithRegistry,
+            only_by_name: modes == Schedule::ByName,
+            needs_released: modes == Schedule::WithReleased,
+            needs_registry: modes == Schedule::WithRegistry,
             function,
             mode,
         })

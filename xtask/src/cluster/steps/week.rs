@@ -156,6 +156,8 @@ fn a_failing_disk_costs_only_history(cluster: &Cluster) {
         let (status, answer) =
             cluster.await_answer("status", json!({"healthy": true, "history_notes": [note]}));
         assert!(status == 0 && answer["traffic"]["queries"].as_u64() >= Some(4), "{answer}");
+        // An answer that needs nothing from the disk says so too.
+        cluster.await_answer("status --since 1s", json!({"history_notes": [note]}));
     };
     with_stored_history(cluster, || {
         cluster.near.run(&format!("mount -t tmpfs -o size=256k tmpfs {FOLDER}"));

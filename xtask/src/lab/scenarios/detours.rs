@@ -38,7 +38,10 @@ fn a_blackhole_route_is_named(lab: &Lab) {
     let trace = lab.trace();
     assert_eq!(lab.pod.ask(lab.service, 1), 0);
     let message = containing(format!("the route `blackhole {range}`"));
-    trace.sole_finding(json!({"kind": "dropped_on_node", "message": message}));
+    trace.first_query(
+        json!({"verdict": "dropped_on_node", "reason": "routing", "direction": "query"}),
+    );
+    trace.sole_finding(json!({"kind": "dropped_on_node", "reason": "routing", "message": message}));
 }
 
 fn the_rule_that_chose_another_uplink_is_named(lab: &Lab) {

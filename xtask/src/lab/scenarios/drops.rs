@@ -17,7 +17,6 @@ scenarios! {
     a_reply_dropped_by_netfilter_is_named: EACH, Nothing;
     a_reply_dropped_by_tc_is_named: EACH, BothKernels;
     a_missing_route_is_named: EACH, Nothing;
-    a_blackhole_route_is_named: EACH, Nothing;
     disabled_forwarding_is_named: EACH, Nothing;
     the_reverse_path_filter_is_named: V4, Nothing;
     a_dead_neighbour_is_named: EACH, Nothing;
@@ -70,11 +69,6 @@ fn a_missing_route_is_named(lab: &Lab) {
     lab.node.ip(&format!("route del {}", lab.family.default_route()));
     let finding = expect_drop(lab, lab.trace(), "routing", "query");
     assert_fits(&finding, json!({"next_step": containing(format!("ip route get {}", lab.dns.ip))}));
-}
-
-fn a_blackhole_route_is_named(lab: &Lab) {
-    lab.node.ip(&format!("route add blackhole {}", lab.dns.ip));
-    expect_drop(lab, lab.trace(), "routing", "query");
 }
 
 fn disabled_forwarding_is_named(lab: &Lab) {

@@ -45,7 +45,7 @@ pub enum Needs {
     BothKernels,
     /// It runs on this machine's kernel, and in the VM if the VM's kernel has tcx.
     Tcx,
-    /// It needs programs that the VM lacks, so it runs only on this machine's kernel.
+    /// It runs only on this machine's kernel, because the VM lacks its programs or is too slow for it.
     Tools,
     /// It runs as a `Tools` scenario does, but only under `--full` or by name.
     Beside,

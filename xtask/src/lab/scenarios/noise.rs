@@ -1,4 +1,4 @@
-//! Tests that a real cluster's noise raises no fault, and that it hides none.
+//! Tests that a real cluster's noise and its oddities raise no fault, and that they hide none.
 
 use std::{thread, time::Duration};
 

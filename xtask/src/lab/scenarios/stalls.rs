@@ -84,7 +84,7 @@ fn a_stall_longer_than_the_timeout_raises_nothing(lab: &Lab) {
 
 fn a_jump_of_the_clock_raises_nothing(lab: &Lab) {
     const HOUR: i64 = 3600;
-    assert!(crate::lab::slowness() > 1, "the clock is the whole machine's");
+    assert!(crate::lab::in_vm(), "the clock is the whole machine's");
     let trace = lab.trace();
     for (round, jump) in [(1, HOUR), (2, -HOUR)] {
         between_query_and_reply(lab, || {
