@@ -25,6 +25,10 @@ impl AgentOptions {
         ApiServer::new(&self.cluster).await
     }
 
+    pub fn are_temporary(&self) -> bool {
+        self.temporary.ephemeral
+    }
+
     /// Refuses these flags for a command that works on this machine, where they would do nothing.
     pub fn refuse_without_node(&self) -> Result<()> {
         ensure!(!self.temporary.ephemeral, "--ephemeral needs a node: add --node");

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use futures_util::{FutureExt, future::Shared};
+use tokio::signal::unix::{SignalKind, signal};
 
 /// How long the last output may take, once a signal has come.
 const LAST_OUTPUT: Duration = Duration::from_secs(3);
@@ -12,26 +13,20 @@ const LAST_OUTPUT: Duration = Duration::from_secs(3);
 /// Installs handlers for SIGINT, SIGTERM and SIGHUP at once, and returns a future that completes
 /// when one of them comes. SIGHUP counts only if standard output is a terminal.
 pub fn interruption() -> Result<Shared<impl Future<Output = ()>>> {
-    #[cfg(unix)]
-    {
-        use tokio::signal::unix::{SignalKind, signal};
-        let mut interrupt = signal(SignalKind::interrupt())?;
-        let mut terminate = signal(SignalKind::terminate())?;
-        let mut hang_up = signal(SignalKind::hangup())?;
-        // nohup redirects the output away from the terminal, and its command is meant to survive a
-        // hang-up.
-        let detached = !std::io::IsTerminal::is_terminal(&std::io::stdout());
-        Ok(async move {
-            tokio::select! {
-                _ = interrupt.recv() => {}
-                _ = terminate.recv() => {}
-                _ = hang_up.recv(), if !detached => {}
-            }
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut hang_up = signal(SignalKind::hangup())?;
+    // nohup redirects the output away from the terminal, and its command is meant to survive a
+    // hang-up.
+    let detached = !std::io::IsTerminal::is_terminal(&std::io::stdout());
+    Ok(async move {
+        tokio::select! {
+            _ = interrupt.recv() => {}
+            _ = terminate.recv() => {}
+            _ = hang_up.recv(), if !detached => {}
         }
-        .shared())
     }
-    #[cfg(not(unix))]
-    Ok(async { _ = tokio::signal::ctrl_c().await }.shared())
+    .shared())
 }
 
 /// Waits for `printing` to write the last output. Once the command has been `interrupted`, it waits

@@ -56,7 +56,7 @@ struct QuestionOptions {
 #[derive(Clone, Debug, clap::Args)]
 pub struct GroupOptions {
     /// The node label that names its group [default: EKS's, eksctl's, Karpenter's, GKE's or AKS's]
-    #[arg(long, value_name = "LABEL", value_parser = |text: &str| Ok::<_, String>(text.trim().to_owned()))]
+    #[arg(long, value_name = "LABEL", value_parser = crate::protocol::values::trimmed)]
     pub group_by: Option<String>,
 }
 
@@ -85,7 +85,15 @@ impl FleetOptions {
         &self,
         cluster: &ApiServer,
         fleet: &LiveFleet<'_>,
+        request: &ReportRequest,
     ) -> Result<Option<PrometheusServer>> {
+        if request.namespace.is_some() {
+            anyhow::ensure!(
+                self.prometheus.is_none(),
+                "the metrics do not have paths by namespace: drop -n or --prometheus"
+            );
+            return Ok(None);
+        }
         let nodes = fleet.nodes().len();
         if self.prometheus.is_some() || nodes <= MOST_ASKED || cluster.temporary.get().is_some() {
             return self.prometheus.as_ref().map(PrometheusServer::at).transpose();
@@ -168,8 +176,8 @@ impl StatusCommand {
 
     async fn once(&self, cluster: &ApiServer) -> Result<ExitStatus> {
         let fleet = self.fleet.find(cluster).await?;
-        let prometheus = self.fleet.prometheus(cluster, &fleet).await?;
         let request = self.scope.narrow(self.question.window.request()?);
+        let prometheus = self.fleet.prometheus(cluster, &fleet, &request).await?;
         let mut status = fleet::status::gather(&fleet, request, prometheus.as_ref()).await?;
         if status.findings.iter().any(FleetFinding::may_be_the_resolvers) {
             status.configuration = config::resolver::clues(cluster, None).await;
@@ -208,8 +216,8 @@ impl PathsCommand {
         let cluster = self.question.agents.connect().await?;
         let work = async {
             let fleet = self.fleet.find(&cluster).await?;
-            let prometheus = self.fleet.prometheus(&cluster, &fleet).await?;
             let request = self.scope.narrow(self.question.window.request()?);
+            let prometheus = self.fleet.prometheus(&cluster, &fleet, &request).await?;
             let matrix = fleet::paths::gather(&fleet, request, prometheus.as_ref()).await?;
             print(self.question.output, &matrix, render::paths::print)?;
             Ok(matrix.status.healthy.into())
@@ -274,17 +282,17 @@ impl ExplainCommand {
         gone: NoSuchPod,
         window: ReportRequest,
     ) -> Result<ExitStatus> {
+        // An agent that starts now knows nothing of the past.
+        if self.question.agents.are_temporary() {
+            return Err(gone.into());
+        }
         let fleet = LiveFleet::find(cluster, None).await?;
         let NoSuchPod { namespace, name } = &gone;
         let request = ReportRequest {
             pod: Some((namespace.as_str().into(), name.as_str().into())),
             ..window
         };
-        let Some(node) = fleet::explain::former_node(&fleet, &request).await? else {
-            anyhow::bail!(
-                "{gone} in that time, as far as any agent remembers; --since looks further back"
-            );
-        };
+        let node = fleet::explain::former_node(&fleet, &request, &gone).await?;
         self.conclude(
             cluster,
             PodInquiry::gather(&fleet, node, (namespace, name), false, request).await?,

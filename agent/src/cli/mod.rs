@@ -12,6 +12,7 @@ mod fleet;
 #[cfg(target_os = "linux")]
 mod local;
 mod log;
+mod moment;
 #[cfg(target_os = "linux")]
 mod node;
 mod probe;

@@ -1,7 +1,6 @@
 //! `whydns names` and `report`.
 
 use std::{
-    fs::File,
     io::Write,
     path::{Path, PathBuf},
     sync::atomic::AtomicBool,
@@ -126,7 +125,7 @@ impl ReportCommand {
         let work = async {
             let fleet = self.fleet.find(&cluster).await?;
             let request = self.scope.narrow(self.window.request()?);
-            let prometheus = self.fleet.prometheus(&cluster, &fleet).await?;
+            let prometheus = self.fleet.prometheus(&cluster, &fleet, &request).await?;
             self.write(&post_mortem::gather(&cluster, &fleet, request, prometheus.as_ref()).await?)
         };
         self.agents.during(&cluster, self.fleet.needs(), work).await
@@ -160,13 +159,7 @@ impl ReportCommand {
     }
 
     fn write(&self, page: &PostMortem) -> Result<()> {
-        let mut options = File::options();
-        options.write(true).create(true).truncate(true);
-        // Only its owner may read it at first, because the names in it can be sensitive.
-        #[cfg(unix)]
-        std::os::unix::fs::OpenOptionsExt::mode(&mut options, 0o600);
-        let written = options
-            .open(&self.out)
+        let written = render::create_private(&self.out)
             .and_then(|mut it| it.write_all(render::page::html(page).as_bytes()));
         written.with_context(|| format!("cannot write {}", self.out.display()))?;
         eprintln!("whydns: wrote {}", self.out.display());

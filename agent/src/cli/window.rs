@@ -6,7 +6,8 @@ use anyhow::{Result, ensure};
 use jiff::Timestamp;
 use whydns_core::history::ReportRequest;
 
-use crate::protocol::{moment::Moment, values::object_name};
+use super::moment::Moment;
+use crate::protocol::values::object_name;
 
 const USUAL_SPAN: Duration = Duration::from_secs(15 * 60);
 

@@ -3,7 +3,6 @@
 use anyhow::{Context, Result};
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
-use strum::IntoEnumIterator;
 use whydns_core::{
     diagnose::{FindingRecord, Kind, Verdict},
     history::{MissedName, ReportRequest},
@@ -131,8 +130,7 @@ fn conclude(
         return disagreement;
     }
     if let Some(missed) = missed.filter(|_| walk.addresses.is_empty()) {
-        let is_a_verdict = Verdict::iter().any(|it| missed.cause.as_deref() == Some(it.into()));
-        return match fault.filter(|_| is_a_verdict || is_misdirected) {
+        return match fault.filter(|_| missed.is_of_a_verdict() || is_misdirected) {
             Some(fault) => of_finding(fault, missed.cause.clone()),
             None => {
                 let cause = missed.cause.clone().unwrap_or(missed.outcome.to_string());
@@ -173,11 +171,15 @@ fn disagreement(backends: &[BackendAnswer]) -> Option<Conclusion> {
 
 /// The conclusion when no rule had anything to say, from what the queries themselves got.
 fn by_the_sockets(walk: &WalkReport, backends: &[BackendAnswer]) -> Conclusion {
-    let of_walk = walk.tried.iter().filter(|sent| !sent.succeeded).map(|sent| &sent.record);
-    let of_backends = backends.iter().filter(|it| it.verdict != Verdict::Ok).map(|it| &it.query);
-    if let Some(query) = of_walk.chain(of_backends).next() {
+    let of_walk = walk
+        .tried
+        .iter()
+        .filter(|sent| !sent.succeeded)
+        .map(|sent| (&sent.record, sent.error.as_ref()));
+    let of_backends =
+        backends.iter().filter(|it| it.verdict != Verdict::Ok).map(|it| (&it.query, None));
+    if let Some((query, error)) = of_walk.chain(of_backends).next() {
         let server = query.asked.server_label();
-        let error = walk.tried.iter().find_map(|sent| sent.error.as_ref());
         let error =
             error.map(|error| format!(", and its socket said: {error}")).unwrap_or_default();
         return in_words(
@@ -195,6 +197,8 @@ fn by_the_sockets(walk: &WalkReport, backends: &[BackendAnswer]) -> Conclusion {
     }
     let message = if walk.is_in_hosts_file {
         "The pod's /etc/hosts has it, so no query was sent".into()
+    } else if backends.is_empty() {
+        "It resolves for the pod. No backend was asked directly".into()
     } else if backends.iter().all(|it| it.resolved) {
         format!(
             "It resolves for the pod, and on {} to backends",

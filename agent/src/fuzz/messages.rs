@@ -116,7 +116,7 @@ fn show_report(report: NodeReport) {
         timeline: Vec::new(),
         configuration: Vec::new(),
         healthy: Health::Failing,
-        coverage: coverage::of(&survey, 2, &[], &since.into()),
+        coverage: coverage::of(&survey, 2, &[], &ReportRequest::of_node(since)),
         traffic: traffic::summarise(&traffic::from_agents(&survey), since),
         dns_service: ServiceCheck::Unchecked { unchecked: "there is no cluster".into() },
         findings: merge(survey.findings(), &BTreeMap::new()).iter().map(Merged::in_words).collect(),

@@ -114,11 +114,16 @@ impl Coverage {
 
 /// A line for each reason with the nodes that share it, even if that reason names the node.
 pub fn by_reason(nodes: &[SilentNode]) -> Vec<String> {
-    let mut by_reason = BTreeMap::<_, Vec<_>>::new();
+    let mut by_reason = BTreeMap::new();
     for SilentNode { node, reason } in nodes {
-        by_reason.entry(reason.replace(node, "that node")).or_default().push(node);
+        let general = reason.replace(node, "that node");
+        by_reason.entry(general).or_insert((reason, Vec::new())).1.push(node);
     }
-    by_reason.into_iter().map(|(reason, nodes)| format!("{}: {reason}", listed(nodes))).collect()
+    // A name such as "server" can be a part of any sentence, so a lone node keeps its reason as it is.
+    let line = |(general, (own, nodes)): (String, (&String, Vec<&String>))| {
+        format!("{}: {}", listed(&nodes), if nodes.len() == 1 { own } else { &general })
+    };
+    by_reason.into_iter().map(line).collect()
 }
 
 #[derive(Serialize)]
@@ -148,5 +153,25 @@ impl SharedBlindSpot {
     pub fn in_words(&self) -> Option<String> {
         (self.spot.code != BlindCode::NoKprobes)
             .then(|| format!("{}: {}", listed(&self.nodes), self.spot.message))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_nodes_name_is_replaced_only_to_join_it_with_others() {
+        let silent =
+            |node: &str, reason: &str| SilentNode { node: node.into(), reason: reason.into() };
+        let nodes = [
+            silent("n1", "n1 is down"),
+            silent("n2", "n2 is down"),
+            silent("server", "the API server refuses"),
+        ];
+        assert_eq!(
+            by_reason(&nodes),
+            ["n1 and n2: that node is down", "server: the API server refuses"]
+        );
     }
 }

@@ -14,7 +14,6 @@ mod coverage;
 pub mod dns_service;
 pub mod filter;
 pub mod kubernetes;
-pub mod moment;
 pub mod pod_ref;
 pub mod probe;
 pub mod probed;

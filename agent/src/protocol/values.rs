@@ -23,6 +23,11 @@ pub fn qualified(text: &str) -> Result<(String, String), String> {
     Ok((object_name(namespace)?, object_name(name)?))
 }
 
+/// Accepts any text, without the spaces around it.
+pub fn trimmed(text: &str) -> Result<String, String> {
+    Ok(text.trim().into())
+}
+
 /// Trims a name and puts it in lower case, which is how Kubernetes and whydns hold names. An empty
 /// or overlong name is refused.
 pub fn lower_case(text: &str) -> Result<String, String> {

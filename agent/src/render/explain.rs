@@ -3,9 +3,8 @@
 use std::io::{self, Write};
 
 use anstyle::Style;
-use strum::IntoEnumIterator;
 use whydns_core::{
-    diagnose::{Kind, Verdict},
+    diagnose::Kind,
     health::Health,
     history::MissedName,
     phrases::{count, title},
@@ -31,6 +30,10 @@ pub fn print(out: &mut impl Write, paint: Paint, explanation: &Explanation) -> i
     let (style, verdict) = match explanation.healthy {
         Health::Failing if is_past => (BAD, "DNS failed in that time"),
         Health::Healthy if is_past && lookups.is_empty() => (GOOD, "DNS was healthy in that time"),
+        Health::Healthy if is_past => {
+            let names = count(lookups.len(), "name");
+            (DOUBT, &*format!("DNS answered in that time, but {names} did not resolve"))
+        }
         Health::Healthy if had_a_fault => (DOUBT, "No fault is open, but DNS failed earlier"),
         Health::Healthy if !lookups.is_empty() => {
             let names = count(lookups.len(), "name");
@@ -135,7 +138,7 @@ fn print_missed(out: &mut impl Write, paint: Paint, missed: &MissedName) -> io::
     writeln!(out)?;
     paint.headline(out, style, &heading, &about)?;
     // Where a query failed, the paths and the findings below say why.
-    if !Verdict::iter().any(|verdict| missed.cause.as_deref() == Some(verdict.into())) {
+    if !missed.is_of_a_verdict() {
         paint.paragraph(out, "  why: ", &missed.message)?;
         paint.paragraph(out, "  next:", &missed.next_step)?;
     }

@@ -17,3 +17,10 @@ pub mod status;
 mod table;
 pub mod top;
 pub mod trace;
+
+use std::{fs::File, io, os::unix::fs::OpenOptionsExt, path::Path};
+
+/// Creates a file that only its owner may read, because the names in it can be sensitive.
+pub fn create_private(path: &Path) -> io::Result<File> {
+    File::options().write(true).create(true).truncate(true).mode(0o600).open(path)
+}

@@ -39,13 +39,8 @@ pub struct Pcapng {
 
 impl Pcapng {
     pub fn create(path: &Path) -> Result<Self> {
-        let mut options = File::options();
-        options.write(true).create(true).truncate(true);
-        // Only its owner may read the file, because the names in it can be sensitive.
-        #[cfg(unix)]
-        std::os::unix::fs::OpenOptionsExt::mode(&mut options, 0o600);
-        let file =
-            options.open(path).with_context(|| format!("cannot create {}", path.display()))?;
+        let file = super::create_private(path)
+            .with_context(|| format!("cannot create {}", path.display()))?;
         let mut writer = PcapNgWriter::new(BufWriter::new(file))?;
         writer.write_pcapng_block(InterfaceDescriptionBlock::new(DataLink::RAW, 0))?;
         Ok(Self { writer, waiting: BTreeMap::new(), bytes: 0 })

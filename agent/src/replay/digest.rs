@@ -53,6 +53,21 @@ impl Digest {
         (digest, result)
     }
 
+    /// Keeps the latest state of a finding. If there are too many, a notice makes way for a fault.
+    fn keep(&mut self, finding: FindingRecord) {
+        if self.findings.len() == MAX_FINDINGS && !self.findings.contains_key(&finding.id) {
+            let caveat = format!("only {MAX_FINDINGS} findings were kept, faults first");
+            if !self.caveats.contains(&caveat) {
+                self.caveats.push(caveat);
+            }
+            let mut notices = self.findings.extract_if(.., |_, kept| !kept.is_fault());
+            if !finding.is_fault() || notices.next().is_none() {
+                return;
+            }
+        }
+        self.findings.insert(finding.id.clone(), finding);
+    }
+
     fn count(&mut self, asked: &Asked, queries: u64, failed: bool) {
         let (first, last) = self.span.unwrap_or((asked.time, asked.time));
         let span = (first.min(asked.time), last.max(asked.time));
@@ -91,13 +106,7 @@ impl RecordWriter for Digest {
                 self.count(&query.asked, 1, query.verdict != Verdict::Ok && !is_cut_off);
             }
             Record::LateReply(late) => self.count(&late.asked, 0, false),
-            Record::Finding(finding) => {
-                let has_room =
-                    self.findings.len() < MAX_FINDINGS || self.findings.contains_key(&finding.id);
-                if has_room && finding.kind != Kind::BlindSpot {
-                    self.findings.insert(finding.id.clone(), finding);
-                }
-            }
+            Record::Finding(finding) if finding.kind != Kind::BlindSpot => self.keep(finding),
             Record::Summary(summary) if summary.events_lost > 0 => {
                 self.caveats.push(format!(
                     "{} did not fit into whydns's tables",
@@ -142,5 +151,30 @@ impl RecordWriter for Digest {
             unchecked: Vec::new(),
         };
         self.done.send(page).map_err(|_| anyhow::anyhow!("nobody waits for the report"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use whydns_core::diagnose::{Severity, Words};
+
+    use super::*;
+
+    #[test]
+    fn a_fault_is_kept_however_many_notices_came_first() {
+        let (mut digest, _) = Digest::new("long.pcap".into());
+        let finding = |id: usize, severity: Severity| {
+            let words = Words::new("seen", "next");
+            let mut record =
+                FindingRecord::without_queries(Timestamp::UNIX_EPOCH, Kind::ErrorAnswer, "", words);
+            record.id = id.to_string();
+            record.severity = Some(severity.into());
+            record
+        };
+        (1..MAX_FINDINGS + 10).for_each(|id| digest.keep(finding(id, Severity::Notice)));
+        digest.keep(finding(0, Severity::Fault));
+        assert_eq!(digest.findings.len(), MAX_FINDINGS);
+        assert!(digest.findings["0"].is_fault());
+        assert_eq!(digest.caveats.len(), 1);
     }
 }

@@ -9,7 +9,7 @@ use tokio::time::Instant;
 use whydns_core::{
     correlate::Point,
     facts::PodId,
-    history::History,
+    history::{History, ReportRequest},
     testing::{
         build,
         rig::{IN, OUT, Rig, back, client},
@@ -116,12 +116,20 @@ impl VirtualFleet {
     }
 
     pub async fn status(&self) -> Status {
-        status::gather(self, SINCE, None).await.unwrap()
+        status::gather(self, ReportRequest::of_node(SINCE), None).await.unwrap()
     }
 
     /// Asks about the usual pod on `node-a`.
     pub async fn inquiry(&self) -> PodInquiry {
-        PodInquiry::gather(self, "node-a".into(), ("shop", "api-1"), false, SINCE).await.unwrap()
+        PodInquiry::gather(
+            self,
+            "node-a".into(),
+            ("shop", "api-1"),
+            false,
+            ReportRequest::of_node(SINCE),
+        )
+        .await
+        .unwrap()
     }
 }
 

@@ -36,7 +36,10 @@ spec:
           args: [idle]
           securityContext:
             runAsNonRoot: true
+            {{- if not (include "whydns.openShift" .) }}
+            # OpenShift chooses the user itself, and refuses a pod that names one.
             runAsUser: 65534
+            {{- end }}
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
             capabilities:

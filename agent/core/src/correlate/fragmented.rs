@@ -18,7 +18,7 @@ use crate::{
     wire::{
         dns::Message,
         fragments::Fragments,
-        packet::{Captured, Content, Ip},
+        packet::{Captured, Content, Ip, Route},
     },
 };
 
@@ -39,11 +39,24 @@ pub struct Fragmented {
     /// Recent drops of fragments. They are kept because a drop can come before the first fragment
     /// is seen.
     drops: Recent<DatagramIdentity, (Time, KernelDrop)>,
+    /// When a pod last sent the first fragment of a reply that answers nothing, by its route and mark.
+    forgeries: Recent<(Route, u32), Time>,
 }
 
 impl Fragmented {
     pub fn new() -> Self {
-        Self { pieces: Fragments::default(), replies: Recent::default(), drops: Recent::default() }
+        Self {
+            pieces: Fragments::default(),
+            replies: Recent::default(),
+            drops: Recent::default(),
+            forgeries: Recent::default(),
+        }
+    }
+
+    /// Whether a datagram came from a pod in fragments, as a reply that answers nothing.
+    pub fn is_forged(&self, datagram: &Datagram<'_>) -> bool {
+        let sent = self.forgeries.get((datagram.route, datagram.ip.mark));
+        sent.is_some_and(|sent| datagram.seen.time < sent + TOGETHER)
     }
 
     /// Forgets datagrams that have been incomplete for `patience`.
@@ -69,12 +82,15 @@ impl Correlator {
             }
             // The first fragment of a reply says which journey the other fragments belong to.
             (Some(Content::Udp(route, data)), None) => {
-                if let Some(message) = Message::new(data).filter(|message| !message.is_query())
-                    && let Some(&handle) = self.answered_by(seen.point, route, message).last()
-                {
-                    self.fragmented.replies.insert(key, (seen.time, handle));
-                    self.table
-                        .update(handle, seen.time, facts, |journey| journey.partial_reply = true);
+                if let Some(message) = Message::new(data).filter(|message| !message.is_query()) {
+                    if let Some(&handle) = self.answered_by(seen.point, route, message).last() {
+                        self.fragmented.replies.insert(key, (seen.time, handle));
+                        self.table.update(handle, seen.time, facts, |journey| {
+                            journey.partial_reply = true
+                        });
+                    } else if matches!(seen.point, Point::FromPod(_)) {
+                        self.fragmented.forgeries.insert((route, ip.mark), seen.time);
+                    }
                 }
             }
             // A dropped fragment without ports can be tied to its reply only by its identity.

@@ -16,7 +16,7 @@ use crate::{
         Facts, PodId, UplinkId,
         probes::{Errand, ProbeSocket},
     },
-    time::{Periods, Time},
+    time::Time,
     wire::{
         dns::{Message, Question, ReplyStatus},
         packet::{Captured, Endpoint, Route, Transport},
@@ -374,13 +374,34 @@ impl Journey {
         Some(self.reply.as_ref()?.first_seen.since(self.attempt.time))
     }
 
+    /// The addresses that the query had when it was last seen, which is after any NAT.
+    pub fn last_route(&self) -> Route {
+        self.forwarded.unwrap_or(self.asked)
+    }
+
+    pub fn reply_was_dropped(&self) -> bool {
+        self.dropped.is_some_and(|dropped| dropped.direction == Direction::Reply)
+    }
+
+    /// Whether cluster DNS answers for its name by itself. Public names can have the label `svc`
+    /// too, so the cluster's domain decides, where the client's search list tells it.
+    pub fn asks_a_cluster_name(&self, facts: &Facts) -> bool {
+        let Some(Question { name, .. }) = &self.question else { return false };
+        let own_domain = || match self.origin {
+            Origin::Pod(pod) => facts.search_list_of(pod)?.cluster_domain(),
+            _ => None,
+        };
+        let is_under_it = |domain| name.cluster_domain() == Some(domain);
+        name.is_under_the_usual_domain()
+            || (name.is_cluster_name() && own_domain().is_none_or(is_under_it))
+    }
+
     /// Where the resolver got its answer, if that resolver is on this node and the packets tell.
     pub fn provenance(&self, facts: &Facts) -> Option<&Provenance> {
         let reply = self.reply.as_ref()?;
         let provenance = reply.provenance.as_ref()?;
         // The query to an upstream, or its reply, may be among events that were lost.
-        let was_missed = |periods: &Periods| periods.overlap(self.sent, reply.first_seen);
-        (!was_missed(&facts.losses) && !was_missed(&facts.shedding)).then_some(provenance)
+        (!facts.may_have_missed_events(self.sent, reply.first_seen)).then_some(provenance)
     }
 
     /// A copy that lacks the kept reply message and packets.

@@ -288,6 +288,10 @@ impl Correlator {
         facts: &Facts,
     ) {
         let Some((transport, route)) = quoted.route() else { return };
+        // An error that is addressed to anyone else never reaches the client.
+        if ip.destination != quoted.source {
+            return;
+        }
         let from_backend = ip.source == quoted.destination;
         let refusal = match error {
             IcmpError::PortUnreachable if from_backend => Refusal::Closed,

@@ -166,7 +166,7 @@ fn is_own_zone(resolver: Origin, journey: &Journey, status: &ReplyStatus, facts:
     let Origin::Pod(pod) = resolver else { return false };
     // A denial from the root or from a top-level domain was made by some upstream.
     facts.pods.get(&pod).is_some_and(|pod| pod.serves_dns())
-        && journey.question.as_ref().is_some_and(|it| it.name.is_cluster_name())
+        && journey.asks_a_cluster_name(facts)
         && status.zone_labels.is_none_or(|labels| labels > 1)
 }
 

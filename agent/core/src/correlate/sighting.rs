@@ -22,7 +22,7 @@ pub struct Sighting<'a> {
 /// The place where a packet was seen.
 #[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
 pub enum Point {
-    /// Coming out of a pod, on the node's side of its veth.
+    /// Coming out of a pod, on either side of its veth.
     FromPod(PodId),
     /// Going to a pod, on the node's side.
     ToPod(PodId),

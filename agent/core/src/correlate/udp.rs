@@ -346,7 +346,7 @@ impl Correlator {
         let handles = self.answered_by(seen.point, route, message);
         if let Some(drop) = seen.point.kernel_drop() {
             // The drop of a forgery says nothing of the real reply.
-            if !self.was_disowned(datagram) {
+            if !self.was_disowned(datagram) && !self.fragmented.is_forged(datagram) {
                 for handle in handles {
                     self.table.update(handle, seen.time, facts, |journey| {
                         journey.reply_dropped(seen, drop)

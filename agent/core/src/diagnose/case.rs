@@ -9,13 +9,12 @@ use std::{
 
 use super::{
     degree::Hurt,
-    domains::is_outside,
     tally::Tally,
     traffic::PathKey,
     verdict::{Judged, Leg, Outcome},
 };
 use crate::{
-    correlate::{Direction, Exit, Journey, Origin, Provenance},
+    correlate::{Direction, Exit, Journey, Origin, Provenance, Unsent},
     facts::{ClientRef, Facts, PodId, PodIdentity},
     time::Time,
     wire::{
@@ -112,14 +111,18 @@ impl Example {
             leg: judged.leg,
             origin: journey.origin,
             client: journey.asked.from,
-            outside: journey.forwarded.unwrap_or(journey.asked).from.ip,
+            outside: journey.last_route().from.ip,
             nameserver: journey.asked.to,
             backend: judged.backend,
             transport: journey.transport,
             question: journey.question.clone(),
             exit: journey.exit,
             direction: judged.direction(),
-            dropped_in: journey.dropped.and_then(|dropped| dropped.by.pod),
+            dropped_in: match journey.unsent {
+                // A send looks for its route in the sender's own namespace.
+                Some(Unsent::NoRoute) => Asker::of(journey).pod(),
+                _ => journey.dropped.and_then(|dropped| dropped.by.pod),
+            },
             reply_source: journey.reply.as_ref().map(|reply| reply.source),
             reply_status: journey.reply.as_ref().map(|reply| reply.status).unwrap_or_default(),
             provenance: journey.provenance(facts).cloned(),
@@ -255,7 +258,7 @@ impl Case {
         let journey = judged.journey;
         let sent = journey.sent;
         let asker = Asker::of(journey);
-        let is_outside = is_outside(judged);
+        let is_outside = judged.is_outside;
         if self.last_good > self.last_bad {
             self.note_pause(sent.since(self.last_bad));
         }
@@ -302,7 +305,7 @@ impl Case {
     pub fn retract(&mut self, judged: &Judged<'_>, now: Time) -> bool {
         let sent = judged.journey.sent;
         let asker = Asker::of(judged.journey);
-        let is_outside = is_outside(judged);
+        let is_outside = judged.is_outside;
         let Some(hit) = self.clients.get_mut(&asker) else { return false };
         if !(hit.first..=hit.last).contains(&sent)
             || !self.sent[usize::from(is_outside)].remove(sent)
@@ -390,8 +393,7 @@ impl Case {
     /// How long after its latest query the case must go without another to be over. That is longer
     /// than any pause that the fault has made, plus the time that a failure takes to be known.
     pub fn quiet(&self, facts: &Facts) -> Duration {
-        let after_timeout = facts.settings.timeout + Duration::from_secs(1);
-        QUIET.max(after_timeout).max(self.lag + self.pause.mul_f64(1.5))
+        least_quiet(facts).max(self.lag + self.pause.mul_f64(1.5))
     }
 
     /// Whether the same traffic has done better since the last failure, and none has failed for a
@@ -434,4 +436,9 @@ impl Case {
             && judged.backend == self.example.backend
             && judged.journey.transport == self.example.transport
     }
+}
+
+/// How long any case must go without a failure to be over, which outlasts a query's timeout.
+pub fn least_quiet(facts: &Facts) -> Duration {
+    QUIET.max(facts.settings.timeout + Duration::from_secs(1))
 }

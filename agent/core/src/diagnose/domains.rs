@@ -15,7 +15,8 @@ use crate::{
     wire::{dns::Question, packet::Endpoint},
 };
 
-/// The most failing domains that are followed. Past it, the one that failed longest ago makes way.
+/// The most digests that are followed, of which each question has three. Past it, the older half
+/// are forgotten.
 const MAX_DOMAINS: usize = 2048;
 /// The most servers whose failing domains are told apart.
 const MAX_SERVERS: usize = 256;
@@ -23,11 +24,6 @@ const MAX_SERVERS: usize = 256;
 pub const MANY_DOMAINS: usize = 3;
 /// How long a domain that fails is remembered, so that it is known when a slow client asks again.
 const REMEMBERED: Duration = IDLE.saturating_mul(4);
-
-/// Whether a query's name is outside the cluster, so that its answer depends on another's servers.
-pub fn is_outside(judged: &Judged<'_>) -> bool {
-    judged.journey.question.as_ref().is_some_and(|question| !question.name.is_cluster_name())
-}
 
 /// The failures of one domain since it was last answered. Each time is when a query was sent.
 #[derive(Clone, Copy)]

@@ -16,7 +16,7 @@ use super::{
         error_answer::{ErrorCode, is_denied_by_policy},
         resolver_unavailable::Unavailability,
     },
-    domains::{DomainOutage, Domains, MANY_DOMAINS, is_outside},
+    domains::{DomainOutage, Domains, MANY_DOMAINS},
     evidence::Words,
     traffic::{PathTraffic, Traffic},
     verdict::{Judged, Leg, Outcome},
@@ -106,7 +106,7 @@ impl Excuse {
 /// Whether a query failed in one of the ways in which a query for a dead domain does.
 pub(super) fn may_be_the_domain(judged: &Judged<'_>) -> bool {
     let is_error = matches!(judged.outcome, Outcome::ErrorAnswer(_));
-    (is_error || judged.is_silence()) && is_outside(judged)
+    (is_error || judged.is_silence()) && judged.is_outside
 }
 
 /// Whether the client asked a server that its lookups do not depend on.

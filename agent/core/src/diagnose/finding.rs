@@ -145,7 +145,10 @@ impl Finding {
 pub(super) fn words_for(cause: &Cause, impact: &Impact, is_symptom: bool) -> Words {
     let mut words = cause.words(impact);
     if let Some(split) = &impact.split {
-        let is_loss = matches!(cause.kind(), Kind::PathBlocked | Kind::LostInNetwork);
+        let is_loss = match cause {
+            Cause::LostInNetwork(loss) => loss.is_plain_silence(),
+            _ => cause.kind() == Kind::PathBlocked,
+        };
         words = split.reword(words, is_loss, impact);
     }
     if let Some(detour) = &impact.detour {

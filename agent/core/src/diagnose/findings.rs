@@ -17,7 +17,7 @@ use super::{
         wrong_nameserver::Misdirection,
     },
     contrast::Contrast,
-    domains::{Domains, is_outside},
+    domains::Domains,
     excuse::{Excuse, is_stray, may_be_the_domain},
     filed::FiledCase,
     finding::{Change, Finding, Update},
@@ -62,7 +62,7 @@ pub struct Findings {
 impl Findings {
     /// Takes in a query's verdict.
     pub fn observe(&mut self, judged: &Judged<'_>, now: Time, facts: &Facts) {
-        let is_outside = is_outside(judged);
+        let is_outside = judged.is_outside;
         self.traffic.note(judged, is_outside, facts);
         self.contrast.note(judged, now, facts);
         path_blocked::follow(&mut self.paths, judged, facts);
@@ -100,7 +100,7 @@ impl Findings {
     ) {
         journey.counted = true;
         let outcome = Outcome::WrongNameserver(reason);
-        let judged = Judged { journey, leg: Leg::Client, backend: journey.backend(facts), outcome };
+        let judged = Judged { leg: Leg::Client, ..Judged::new(journey, outcome, facts) };
         self.with_scene(None, now, facts, |casebooks, scene| {
             casebooks.wrong_nameserver.add(Clue::against(journey.asked.to, reason), &judged, scene)
         });
@@ -116,13 +116,11 @@ impl Findings {
             return;
         }
         let judged = Judged {
-            journey,
-            leg: Leg::of(journey, facts),
-            backend: Some(journey.forwarded.unwrap_or(journey.asked).to),
-            outcome: error_answer::judge(status),
+            backend: Some(journey.last_route().to),
+            ..Judged::new(journey, error_answer::judge(status), facts)
         };
         self.contrast.answered_late(journey);
-        if self.triage.answered_late(&judged, now).is_none() {
+        if !self.triage.answered_late(&judged, now) {
             self.with_scene(None, now, facts, |casebooks, scene| {
                 for outcome in Outcome::SILENCES {
                     casebooks.retract(&Judged { outcome, ..judged }, scene);
@@ -133,7 +131,7 @@ impl Findings {
             return self.consider(&judged, now, facts);
         }
         self.domains.answered(&judged);
-        self.traffic.answered_late(&judged, latency, is_outside(&judged));
+        self.traffic.answered_late(&judged, latency, judged.is_outside);
         let excuse = is_stray(&judged, &self.traffic, facts).then_some(Excuse::Stray);
         self.with_scene(excuse, now, facts, |casebooks, scene| {
             casebooks.observe_late(&judged, latency, scene)
@@ -174,7 +172,7 @@ impl Findings {
                     self.count_as_blocked(judged, now, facts);
                 }
                 let awaited = if is_blocked { Awaited::WiderBlock } else { Awaited::Block };
-                let grace = if is_outside(judged) { OUTSIDE_GRACE } else { LOSS_GRACE };
+                let grace = if judged.is_outside { OUTSIDE_GRACE } else { LOSS_GRACE };
                 if !self.triage.hold(judged, awaited, now + grace) {
                     self.admit(judged, None, now, facts);
                 }

@@ -6,10 +6,7 @@ use std::{collections::BTreeMap, time::Duration};
 
 use foldhash::HashMap;
 
-use super::{
-    domains::is_outside,
-    verdict::{Judged, Leg, Outcome},
-};
+use super::verdict::{Judged, Leg, Outcome};
 use crate::{
     correlate::Journey,
     time::Time,
@@ -44,6 +41,7 @@ pub struct Waiting {
     leg: Leg,
     backend: Option<Endpoint>,
     outcome: Outcome,
+    is_outside: bool,
     pub awaited: Awaited,
     due: Time,
 }
@@ -55,6 +53,7 @@ impl Waiting {
             leg: self.leg,
             backend: self.backend,
             outcome: self.outcome,
+            is_outside: self.is_outside,
         }
     }
 }
@@ -78,12 +77,13 @@ pub struct Triage {
 impl Triage {
     /// Holds a failure until `due`, and returns false if there is no room for it.
     pub fn hold(&mut self, judged: &Judged<'_>, awaited: Awaited, due: Time) -> bool {
-        let Judged { journey, leg, backend, outcome } = *judged;
+        let Judged { journey, leg, backend, outcome, is_outside } = *judged;
         let key = key_of(journey);
         let has_room = self.waiting.len() < MAX_WAITING && !self.waiting.contains_key(&key);
         if has_room {
             let journey = journey.without_bytes();
-            self.waiting.insert(key, Waiting { journey, leg, backend, outcome, awaited, due });
+            let waiting = Waiting { journey, leg, backend, outcome, is_outside, awaited, due };
+            self.waiting.insert(key, waiting);
         }
         has_room
     }
@@ -94,14 +94,14 @@ impl Triage {
         due.map(|(_, waiting)| waiting).collect()
     }
 
-    /// Takes in a late reply, and returns what its query was waiting for, if it was waiting.
-    pub fn answered_late(&mut self, judged: &Judged<'_>, now: Time) -> Option<Awaited> {
+    /// Takes in a late reply, and says whether its query was waiting.
+    pub fn answered_late(&mut self, judged: &Judged<'_>, now: Time) -> bool {
         let latency = now.since(judged.journey.sent);
-        let key = (judged.destination(), is_outside(judged));
+        let key = (judged.destination(), judged.is_outside);
         if self.lateness.len() < MAX_LATE_SERVERS || self.lateness.contains_key(&key) {
             self.lateness.insert(key, (latency, now + latency + LATENESS_LASTS));
         }
-        self.waiting.remove(&key_of(judged.journey)).map(|waiting| waiting.awaited)
+        self.waiting.remove(&key_of(judged.journey)).is_some()
     }
 
     /// By when a reply to this query is to be expected, if its server has lately answered such
@@ -109,7 +109,7 @@ impl Triage {
     pub fn expected_reply(&self, judged: &Judged<'_>, now: Time) -> Option<Time> {
         let server = judged.destination();
         // Lateness with the cluster's own names is the resolver's, and so holds for every name.
-        let alike = [(server, false), (server, is_outside(judged))];
+        let alike = [(server, false), (server, judged.is_outside)];
         let lateness = alike.iter().filter_map(|key| self.lateness.get(key));
         let latency =
             lateness.filter(|(_, until)| now < *until).map(|(latency, _)| *latency).max()?;

@@ -157,9 +157,22 @@ pub struct Judged<'a> {
     /// Where the query went after Service translation, if it got that far.
     pub backend: Option<Endpoint>,
     pub outcome: Outcome,
+    /// Whether its name is outside the cluster, so that its answer depends on another's servers.
+    pub is_outside: bool,
 }
 
-impl Judged<'_> {
+impl<'a> Judged<'a> {
+    /// Gives a journey this verdict, and works out the rest from the facts.
+    pub(super) fn new(journey: &'a Journey, outcome: Outcome, facts: &Facts) -> Self {
+        Self {
+            journey,
+            leg: Leg::of(journey, facts),
+            backend: journey.backend(facts),
+            outcome,
+            is_outside: journey.question.is_some() && !journey.asks_a_cluster_name(facts),
+        }
+    }
+
     /// Whether this is a TCP handshake that did not fail, which needs no record.
     pub fn is_handshake(&self) -> bool {
         self.journey.id.is_none() && self.outcome == Outcome::Ok
@@ -206,8 +219,8 @@ pub fn judge<'a>(
     now: Time,
     facts: &Facts,
 ) -> Option<Judged<'a>> {
-    let backend = journey.backend(facts);
-    let outcome = if journey.is_accepted_handshake() {
+    let mut judged = Judged::new(journey, Outcome::Ok, facts);
+    judged.outcome = if journey.is_accepted_handshake() {
         Outcome::Ok
     } else if let Some(reason) = wrong_nameserver::misdirection(journey, facts) {
         Outcome::WrongNameserver(reason)
@@ -216,9 +229,9 @@ pub fn judge<'a>(
     } else if journey.unsent == Some(Unsent::NoRoute) {
         Outcome::DroppedOnNode(Dropper::Routing)
     } else {
-        Ended { journey, backend, ending, now, facts }.outcome()
+        Ended { journey, backend: judged.backend, ending, now, facts }.outcome()
     };
-    Some(Judged { journey, leg: Leg::of(journey, facts), backend, outcome })
+    Some(judged)
 }
 
 /// Whether an attempt that never left its pod or process was only a test of the way.
@@ -281,12 +294,15 @@ impl Ended<'_> {
     /// The DNS Service, if the query was sent to it and is known to have got no reply.
     pub fn service_that_did_not_answer(&self) -> Option<&DnsService> {
         let journey = self.journey;
-        if journey.reply.is_some() || self.reply_was_dropped() {
+        if journey.reply.is_some() || journey.reply_was_dropped() {
             return None;
         }
         let nameserver = journey.asked.to;
-        let was_given_up = journey.dropped.is_some()
-            || matches!(self.ending, Ending::Concluded | Ending::TimedOut);
+        // After a timeout, the reply may still be among events that were lost.
+        let timed_out =
+            self.ending == Ending::TimedOut && self.gap_in_view() != Some(NoVerdict::CaptureLoss);
+        let was_given_up =
+            journey.dropped.is_some() || self.ending == Ending::Concluded || timed_out;
         // A node-local cache can take over the Service's address, and needs no endpoints.
         let went_to_cache = self.facts.is_local(nameserver.ip) && self.backend == Some(nameserver);
         let cluster = &self.facts.cluster;
@@ -301,13 +317,9 @@ impl Ended<'_> {
         service.filter(|_| was_given_up && !went_to_cache)
     }
 
-    fn reply_was_dropped(&self) -> bool {
-        self.journey.dropped.is_some_and(|dropped| dropped.direction == Direction::Reply)
-    }
-
     /// A pod that exits takes its routes with it, so the drop of its reply is no fault of the node.
     fn reply_outlived_its_client(&self) -> Option<Outcome> {
-        (self.reply_was_dropped() && self.client_has_gone())
+        (self.journey.reply_was_dropped() && self.client_has_gone())
             .then_some(Outcome::Unanswered(NoVerdict::Stopped))
     }
 

@@ -73,6 +73,31 @@ fn an_icmp_error_that_quotes_only_eight_bytes_finds_its_query() {
 }
 
 #[test]
+fn an_icmp_error_that_is_sent_to_someone_else_refuses_nothing() {
+    let mut rig = Rig::default();
+    let sent = rig.ask(1);
+    let astray = Route { to: endpoint("192.0.2.1:0"), ..back(sent.forwarded) };
+    rig.see(IN, &build::icmp(astray, 3, &sent.packet(sent.forwarded), 28));
+    rig.wait(ms(200));
+    rig.answer(&sent);
+    rig.wait(ms(200));
+    assert_eq!(rig.verdicts(), ["ok"]);
+}
+
+#[test]
+fn the_drop_of_a_reply_that_a_pod_forged_in_fragments_says_nothing() {
+    let mut rig = Rig::default();
+    let sent = rig.ask(1);
+    let forgery = sent.reply(sent.forwarded);
+    for fragment in build::fragments(&forgery, 56) {
+        rig.see(Point::FromPod(PodId(2)), &fragment);
+    }
+    rig.see(dropped(DropCause::Routing, false), &forgery);
+    rig.wait(ms(5100));
+    assert_eq!(rig.verdicts(), ["lost_in_network/no_reply"]);
+}
+
+#[test]
 fn a_drop_without_its_payload_counts_only_if_it_is_the_same_packet() {
     for (mark, expected) in [(9, "dropped_on_node/tc"), (10, "ok")] {
         let mut rig = Rig::default();

@@ -44,6 +44,13 @@ pub struct PodIdentity {
     pub chosen: Vec<IpAddr>,
 }
 
+impl PodIdentity {
+    /// Whether the kubelet gives it cluster DNS and no other nameserver.
+    pub fn uses_only_cluster_dns(&self) -> bool {
+        self.cluster_first && self.chosen.is_empty()
+    }
+}
+
 /// An endpoint of the DNS Service.
 #[derive(Clone, Debug, Default, Deserialize, Eq, PartialEq, Serialize)]
 pub struct Backend {

@@ -7,6 +7,7 @@ pub mod cloud;
 mod cluster;
 pub mod environment;
 mod names;
+mod own_dns;
 pub mod probes;
 pub mod resolv_conf;
 pub mod routing;
@@ -293,9 +294,8 @@ impl Facts {
     pub fn nameservers_of(&self, pod: PodId) -> Option<&[IpAddr]> {
         let pod = self.pods.get(&pod)?;
         let written = pod.inside.as_ref().and_then(|inside| inside.nameservers.as_deref());
-        let is_usual =
-            |identity: &PodIdentity| identity.cluster_first && identity.chosen.is_empty();
-        let usual = pod.identity.as_deref().is_some_and(is_usual).then(|| self.cluster_dns());
+        let is_usual = pod.identity.as_deref().is_some_and(PodIdentity::uses_only_cluster_dns);
+        let usual = is_usual.then(|| self.cluster_dns());
         written.or(usual.filter(|addresses| !addresses.is_empty()))
     }
 
@@ -309,8 +309,9 @@ impl Facts {
         }
         // An address of the node is a cache in front of cluster DNS.
         let is_foreign = |ip: &&IpAddr| !self.is_cluster_dns(**ip) && !self.is_local(**ip);
-        if file.nameservers.iter().any(|&ip| self.is_cluster_dns(ip))
-            && let Some(other) = file.nameservers.iter().find(is_foreign)
+        let used = || file.nameservers.iter().take(resolv_conf::USED_NAMESERVERS);
+        if used().any(|&ip| self.is_cluster_dns(ip))
+            && let Some(other) = used().find(is_foreign)
         {
             remarks.push(format!(
                 "{other} stands beside cluster DNS. musl asks both, and the other libraries fail \
@@ -323,6 +324,11 @@ impl Facts {
     /// The search list in a pod's resolv.conf, if that file has been read.
     pub fn search_list_of(&self, pod: PodId) -> Option<&SearchList> {
         Some(&self.pods.get(&pod)?.inside.as_ref()?.resolv_conf.as_ref()?.search)
+    }
+
+    /// Whether the ring overflowed in that time, or refused the events of any pod.
+    pub fn may_have_missed_events(&self, from: Time, to: Time) -> bool {
+        self.losses.overlap(from, to) || self.shedding.overlap(from, to)
     }
 
     /// Gives each pod the identity that the cluster has for its UID. Addresses are not used for

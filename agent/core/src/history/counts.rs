@@ -14,7 +14,7 @@ use std::{
 use foldhash::HashMap;
 
 use super::{
-    BorrowedName, Hops, PodName, SPAN,
+    BorrowedName, COARSE, FINE_SPAN, Hops, PodName, SPAN,
     latency::{Latencies, LatencyLog},
     owned,
 };
@@ -25,10 +25,6 @@ use crate::{
 
 /// The length of a recent period. It is one second, so that a short `--since` is accurate.
 const FINE: Duration = Duration::from_secs(1);
-/// The age at which a fine period is merged into a coarse one.
-const FINE_SPAN: Duration = Duration::from_secs(90);
-/// The length of an older period.
-const COARSE: Duration = Duration::from_secs(60);
 /// The most rows of one pod. Past this or either of the next two limits, a new row loses its pod.
 const MAX_POD_ROWS: usize = 64;
 /// The number of rows in all at which no pod gets another.

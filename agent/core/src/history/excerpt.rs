@@ -10,7 +10,7 @@ use crate::{diagnose::ReportedFinding, engine::Engine, time::Time};
 /// The length of an excerpt. Recent latencies are kept in periods of the same length.
 pub const EXCERPT: Duration = Duration::from_secs(5);
 /// The age up to which the history is fine enough to be cut into excerpts.
-const STILL_FINE: Duration = Duration::from_secs(85);
+const STILL_FINE: Duration = super::FINE_SPAN.saturating_sub(EXCERPT);
 /// How long an excerpt waits for late replies, after the last of its queries has timed out.
 const LATE: Duration = Duration::from_secs(5);
 const HOUR: i64 = 3600;

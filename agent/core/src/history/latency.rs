@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, hash::Hash, ops::Range, time::Duration};
 use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
 
-use super::SPAN;
+use super::{COARSE, EXCERPT, FINE_SPAN, SPAN};
 use crate::time::Time;
 
 /// Each doubling of the latency has two to this power of buckets, so a percentile is within 7%.
@@ -14,11 +14,8 @@ const PRECISION: u32 = 3;
 const SHORTEST: u64 = 16;
 const LONGEST: u64 = (1 << 26) - 1;
 /// The length of each tier's periods, and the age at which they pass to the next tier.
-const TIERS: [(Duration, Duration); 3] = [
-    (Duration::from_secs(5), Duration::from_secs(90)),
-    (Duration::from_secs(60), Duration::from_secs(600)),
-    (Duration::from_secs(600), SPAN),
-];
+const TIERS: [(Duration, Duration); 3] =
+    [(EXCERPT, FINE_SPAN), (COARSE, Duration::from_secs(600)), (Duration::from_secs(600), SPAN)];
 /// The most keys that are timed in one period.
 const MAX_KEYS: usize = 2048;
 
@@ -125,9 +122,12 @@ impl<K: Copy + Eq + Hash> LatencyLog<K> {
         }
     }
 
-    /// Each key's latencies in the periods that end after `from`.
-    pub fn since(&self, from: Time) -> HashMap<K, Latencies> {
-        self.sum(|length| from.floor(length)..Time::NEVER)
+    /// Each key's latencies in the periods that overlap `span`.
+    pub fn during(&self, span: Range<Time>) -> HashMap<K, Latencies> {
+        if span.is_empty() {
+            return HashMap::default();
+        }
+        self.sum(|length| span.start.floor(length)..span.end)
     }
 
     /// Each key's latencies in the periods that start in the range that `starts` gives for their length.
@@ -169,11 +169,13 @@ mod tests {
             log.add((), at(second), Duration::from_millis(if second < 3570 { 1 } else { 300 }));
             log.expire(at(second));
         }
-        assert_eq!(log.since(at(0))[&()].count(), 3600);
-        let recent = &log.since(at(3570))[&()];
+        assert_eq!(log.during(at(0)..Time::NEVER)[&()].count(), 3600);
+        assert_eq!(log.during(at(0)..at(600))[&()].count(), 600);
+        assert!(log.during(at(600)..at(0)).is_empty());
+        let recent = &log.during(at(3570)..Time::NEVER)[&()];
         assert_eq!((recent.count(), recent.count_from(Duration::from_millis(100))), (30, 30));
         assert!(log.tiers.iter().map(BTreeMap::len).sum::<usize>() < 40);
         log.expire(at(4200) + SPAN);
-        assert!(log.since(at(0)).is_empty());
+        assert!(log.during(at(0)..Time::NEVER).is_empty());
     }
 }

@@ -28,7 +28,7 @@ use crate::{
 const MAX_ENTRIES: usize = 24_000;
 /// The most counts in one bucket. A bucket that needed more proves nothing.
 const MAX_KEYS: usize = 4096;
-/// How many of the latest seconds are never joined into minutes.
+/// A minute is joined only once one of its seconds is this many seconds old.
 const ALWAYS_EXACT: i64 = 120;
 /// How many seconds apart two nodes' clocks may be.
 pub const SKEW: i64 = 1;
@@ -250,16 +250,17 @@ impl Ledger {
         sum
     }
 
-    /// A claim for each path's latest losses since the second `from`, by the sources that are wanted.
+    /// A claim for each path's latest losses in those seconds, by the sources that are wanted.
     pub fn claims(
         &self,
-        from: i64,
+        (from, to): (i64, i64),
         now: Time,
         facts: &Facts,
         is_wanted: impl Fn(IpAddr) -> bool,
     ) -> Vec<Claim> {
         let mut paths = BTreeMap::new();
-        for (first, bucket) in self.overlapping((from, last_settled_second(now, facts) - SKEW)) {
+        let to = to.min(last_settled_second(now, facts) - SKEW);
+        for (first, bucket) in self.overlapping((from, to)) {
             for (&(source, backend, transport), fates) in &bucket.counts {
                 // Only a DNS pod has an agent beside it that can check a claim.
                 let is_dns_pod = || facts.cluster.known_backend(backend.ip).is_some();

@@ -1,14 +1,15 @@
 //! Remembers which names each client has looked up in vain.
 
-use std::{collections::VecDeque, time::Duration};
+use std::{collections::VecDeque, ops::Range, time::Duration};
 
 use foldhash::HashMap;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
+use strum::IntoEnumIterator;
 
 use super::{PodName, SPAN, owner_of};
 use crate::{
-    diagnose::{Asker, Lookup, LookupEnd, LookupOutcome, Words, lookups::Learned},
+    diagnose::{Asker, Lookup, LookupEnd, LookupOutcome, Verdict, Words, lookups::Learned},
     facts::Facts,
     time::Time,
     versions::{ExtraFields, Word},
@@ -44,6 +45,13 @@ pub struct MissedName {
     pub extra: ExtraFields,
 }
 
+impl MissedName {
+    /// Whether it is a query that failed, so that its cause is that query's verdict.
+    pub fn is_of_a_verdict(&self) -> bool {
+        Verdict::iter().any(|verdict| self.cause.as_deref() == Some(verdict.into()))
+    }
+}
+
 /// The latest lookup of one name that did not resolve, and how many there have been.
 struct Misses {
     question: Question,
@@ -57,9 +65,14 @@ struct Misses {
 }
 
 impl Misses {
-    fn count_since(&self, from: Time) -> u64 {
-        let recent = self.minutes.iter().filter(|(minute, _)| *minute + MINUTE > from);
-        recent.map(|(_, count)| u64::from(*count)).sum()
+    /// How many there were in the minutes that overlap `span`.
+    fn count(&self, span: &Range<Time>) -> u64 {
+        let overlaps = |minute: Time| minute + MINUTE > span.start && minute < span.end;
+        self.minutes
+            .iter()
+            .filter(|(minute, _)| overlaps(*minute))
+            .map(|(_, count)| u64::from(*count))
+            .sum()
     }
 }
 
@@ -101,8 +114,9 @@ impl MissedNames {
         let known = client.names.iter().position(|it| it.question == question);
         // A stream of names that are each missed once must not push out one that is missed often.
         let least = || {
-            let worth =
-                |&at: &usize| (client.names[at].count_since(Time(0)), client.names[at].last);
+            let worth = |&at: &usize| {
+                (client.names[at].count(&(Time(0)..Time::NEVER)), client.names[at].last)
+            };
             (0..NAMES_PER_CLIENT).min_by_key(worth)
         };
         let is_full = client.names.len() == NAMES_PER_CLIENT;
@@ -147,21 +161,23 @@ impl MissedNames {
             self.0.values().filter_map(|client| Some((client.pod.as_ref()?, &client.names)));
         let all = named.flat_map(|(pod, names)| names.iter().map(move |misses| (pod, misses)));
         let recent = all.filter(|(_, misses)| misses.last >= from.max(counted_from));
-        recent.map(|(pod, misses)| (pod.clone(), report(misses, counted_from, facts))).collect()
+        recent
+            .map(|(pod, misses)| (pod.clone(), report(misses, &(counted_from..Time::NEVER), facts)))
+            .collect()
     }
 
-    /// What a pod has missed since `from`, with the most frequent name first.
-    pub fn of(&self, pod: &PodName, from: Time, facts: &Facts) -> Vec<MissedName> {
+    /// What a pod has missed during `span`, with the most frequent name first.
+    pub fn of(&self, pod: &PodName, span: Range<Time>, facts: &Facts) -> Vec<MissedName> {
         let own = self.0.values().filter(|client| client.pod.as_ref() == Some(pod));
         let all = own.flat_map(|client| &client.names);
-        let mut names: Vec<_> =
-            all.filter(|it| it.last >= from).map(|misses| report(misses, from, facts)).collect();
+        let in_span = all.filter(|it| it.last >= span.start && it.count(&span) > 0);
+        let mut names: Vec<_> = in_span.map(|misses| report(misses, &span, facts)).collect();
         names.sort_by(|a, b| b.count.cmp(&a.count).then_with(|| a.name.cmp(&b.name)));
         names
     }
 }
 
-fn report(misses: &Misses, from: Time, facts: &Facts) -> MissedName {
+fn report(misses: &Misses, span: &Range<Time>, facts: &Facts) -> MissedName {
     let words = match &misses.end {
         LookupEnd::Missed(miss) => miss.words(),
         end => Words::new(
@@ -173,7 +189,7 @@ fn report(misses: &Misses, from: Time, facts: &Facts) -> MissedName {
         name: misses.question.name.typed(),
         qtype: misses.question.qtype.mnemonic().into(),
         outcome: misses.end.outcome().into(),
-        count: misses.count_since(from),
+        count: misses.count(span),
         cause: misses.end.cause().map(Into::into),
         message: words.message(),
         next_step: words.next_step,

@@ -49,8 +49,12 @@ pub use sums::{PathSums, PodPathSums, TimeSlice, Timeline};
 
 /// How far back the memory reaches.
 pub const SPAN: Duration = Duration::from_secs(65 * 60);
+/// The age at which recent counts and latencies are merged into periods of [`COARSE`].
+const FINE_SPAN: Duration = Duration::from_secs(90);
+/// The length of an older period.
+const COARSE: Duration = Duration::from_secs(60);
 const MAX_RESOLVED: usize = 512;
-/// The most pods that a resolved finding remembers having hit.
+/// The most pods that a finding remembers having hit.
 const MAX_PODS_PER_FINDING: usize = 256;
 /// A change of the wall clock by more than this is a jump.
 const CLOCK_STEP: Duration = Duration::from_millis(500);
@@ -295,7 +299,7 @@ impl History {
 
     /// This node's claims about the queries that it has lost since `from`.
     pub fn claims(&self, from: Time, now: Time, facts: &Facts) -> Vec<Claim> {
-        self.sent.claims(facts.calendar.second(from), now, facts, |_| true)
+        self.sent.claims((facts.calendar.second(from), i64::MAX), now, facts, |_| true)
     }
 
     /// What this node saw of the queries that another node claims to have sent to it.

@@ -20,7 +20,7 @@ use crate::{
 };
 
 /// The shortest step of a timeline, since older counts are kept by the minute.
-const SHORTEST_STEP: Duration = Duration::from_secs(60);
+const SHORTEST_STEP: Duration = super::COARSE;
 
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
 pub struct ReportRequest {
@@ -40,12 +40,6 @@ pub struct ReportRequest {
     /// Whether to leave out periods that began earlier, because their queries have been counted already.
     #[serde(skip)]
     pub is_exact: bool,
-}
-
-impl From<Duration> for ReportRequest {
-    fn from(since: Duration) -> Self {
-        Self::of_node(since)
-    }
 }
 
 impl ReportRequest {
@@ -269,14 +263,15 @@ impl History {
         let is_wanted_source =
             |ip| pod.is_none() || pod_paths.iter().any(|path| path.source == Some(ip));
         let covers_from = facts.calendar.date(from);
-        let claims = self.sent.claims(covers_from.as_second(), now, facts, is_wanted_source);
+        let seconds = (covers_from.as_second(), facts.calendar.second(until.min(now)));
+        let claims = self.sent.claims(seconds, now, facts, is_wanted_source);
 
         let samples = self.samples.get(pod).filter(|_| pod.is_some()).into_iter().flatten();
         let samples = samples
             .filter(|(sent, _)| (from..until).contains(sent))
             .map(|(_, query)| query.clone());
 
-        let served = self.served.since(from).into_iter();
+        let served = self.served.during(from..until).into_iter();
         let served = served.map(|(backend, latencies)| Served { ip: backend.ip, latencies });
         NodeReport {
             now: facts.calendar.date(now),
@@ -296,7 +291,7 @@ impl History {
             claims,
             pod_paths,
             samples: samples.collect(),
-            lookups: pod.as_ref().map(|pod| self.missed.of(pod, from, facts)),
+            lookups: pod.as_ref().map(|pod| self.missed.of(pod, from..until, facts)),
             resolv_conf: pod.as_ref().and_then(|pod| ResolvConfReport::of(pod, facts)),
             environment: Some(EnvironmentReport::of(facts)),
             extra: ExtraFields::default(),

@@ -23,7 +23,7 @@ pub mod prelude {
             given::*,
             rig::{
                 ALIAS, BACKEND, CACHE, LOCAL_BACKEND, OTHER_BACKEND, POD, RESOLVER_POD, SERVICE,
-                VPC_RESOLVER,
+                VPC_RESOLVER, ms,
             },
             traffic::{
                 BUFFER_FULL, Fate, Fate::*, NETFILTER, NO_SOCKET, NODATA, NXDOMAIN, ONE, Queries,

@@ -98,6 +98,7 @@ impl<P: Copy + Eq + Hash> Fragments<P> {
             .binary_search_by_key(&fragment.offset, |piece| piece.fragment.offset)
             .err()?;
         if partial.pieces.len() == MAX_PIECES {
+            self.shed += 1;
             return None;
         }
         partial.pieces.insert(at, Piece { fragment, end, packet: packet.to_vec() });

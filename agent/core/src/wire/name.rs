@@ -79,7 +79,12 @@ impl Name {
         let is_usual_domain = |suffix: &&[u8]| suffix.starts_with(b"\x07cluster\x05local");
         let is_svc = |suffix: &&[u8]| suffix.starts_with(b"\x03svc");
         let last_sign = || self.suffixes().filter(|it| is_usual_domain(it) || is_svc(it)).last();
-        self.0.ends_with(b"\x07cluster\x05local\0") || last_sign().is_some_and(|it| is_svc(&it))
+        self.is_under_the_usual_domain() || last_sign().is_some_and(|it| is_svc(&it))
+    }
+
+    /// Whether it ends in `cluster.local`.
+    pub fn is_under_the_usual_domain(&self) -> bool {
+        self.0.ends_with(b"\x07cluster\x05local\0")
     }
 
     /// What follows the name's last label `svc`, which for a Service is the cluster's domain.

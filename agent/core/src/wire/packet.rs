@@ -118,7 +118,7 @@ pub enum Content<'a> {
 }
 
 /// Where a packet is from and where it is going.
-#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+#[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
 pub struct Route {
     pub from: Endpoint,
     pub to: Endpoint,

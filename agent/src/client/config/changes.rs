@@ -31,8 +31,9 @@ pub async fn during(
     let client = || cluster.client.clone();
     let all = ListParams::default;
     let home = cluster.dns_home().await;
-    // Where the Service has a name of its own, as in OpenShift, the ConfigMap has the same.
-    let map = home.name.as_deref().filter(|name| *name != "kube-dns").unwrap_or("coredns");
+    // If the DNS pods cannot be listed, that is reported below, and the usual name is tried.
+    let dns_pods = super::list(cluster, &home.namespace, home.pods()).await.unwrap_or_default();
+    let map = super::resolver::corefile_map(&dns_pods).unwrap_or("coredns");
     let corefile = all().fields(&format!("metadata.name={map}"));
     let results = tokio::join!(
         read::<ReplicaSet>(Api::all(client()), all(), rollout),

@@ -10,7 +10,7 @@ use anyhow::Result;
 use ipnet::IpNet;
 use k8s_openapi::{
     api::{
-        core::v1::{Namespace, Pod},
+        core::v1::{Namespace, Pod, Service},
         networking::v1::{NetworkPolicy, NetworkPolicyPeer, NetworkPolicyPort},
     },
     apimachinery::pkg::{apis::meta::v1::LabelSelector, util::intstr::IntOrString},
@@ -26,7 +26,10 @@ use whydns_core::{
     wire::packet::Transport,
 };
 
-use super::{list, settings::why_not_cluster_dns};
+use super::{
+    list,
+    settings::{policy_of, why_not_cluster_dns},
+};
 use crate::{
     client::remote::{ApiServer, ask},
     protocol::{
@@ -97,15 +100,36 @@ pub async fn read(
         labels_of(&dns.namespace),
         list::<Pod>(cluster, &dns.namespace, dns.pods()),
     )?;
+    let nameserver = resolv_conf.and_then(|file| file.nameservers.first().copied());
+    let is_own_choice = match nameserver {
+        Some(ip) if policy_of(pod) == "None" => {
+            let services: Vec<Service> = list(cluster, &dns.namespace, dns.services()).await?;
+            let specs = services.iter().flat_map(|service| &service.spec);
+            !addresses(specs.flat_map(|spec| spec.cluster_ips.iter().flatten())).contains(&ip)
+        }
+        _ => why_not_cluster_dns(pod).is_some(),
+    };
+    let dns_pods = dns_pods.iter().map(|it| Party::of(it, &dns_labels)).collect();
+    let servers = servers(nameserver, is_own_choice, dns_pods);
+    Ok(denials(&policies, &Party::of(pod, &own_labels), &servers))
+}
+
+/// Those that a pod's queries go to. `is_own_choice` says that its first `nameserver` is not the
+/// DNS Service, by the pod's own settings.
+fn servers(
+    nameserver: Option<IpAddr>,
+    is_own_choice: bool,
+    mut dns_pods: Vec<Party<'_>>,
+) -> Vec<Party<'_>> {
     // A node-local cache, or the node's own resolver, is reached by its address and is no pod.
     let is_link_local = |ip: &IpAddr| matches!(ip, IpAddr::V4(ip) if ip.is_link_local());
-    let nameserver = resolv_conf.and_then(|file| file.nameservers.first().copied());
-    let servers =
-        match nameserver.filter(|ip| is_link_local(ip) || why_not_cluster_dns(pod).is_some()) {
-            Some(ip) => vec![Party { pod: None, addresses: vec![ip] }],
-            None => dns_pods.iter().map(|it| Party::of(it, &dns_labels)).collect(),
-        };
-    Ok(denials(&policies, &Party::of(pod, &own_labels), &servers))
+    if let Some(ip) = nameserver.filter(|ip| is_own_choice || is_link_local(ip)) {
+        let named = dns_pods.into_iter().find(|it| it.addresses.contains(&ip));
+        return vec![named.unwrap_or(Party { pod: None, addresses: vec![ip] })];
+    }
+    // A pod that has no address yet gets no queries.
+    dns_pods.retain(|it| !it.addresses.is_empty());
+    dns_pods
 }
 
 /// For each side, the first of the `servers` that the policies keep `client` from.
@@ -290,6 +314,24 @@ mod tests {
         let labels = |name: &str| Labels::from([(NAME_LABEL.into(), name.into())]);
         let dns_labels = labels("kube-system");
         denials(policies, &Party::of(&client, &labels("shop")), &[Party::of(&server, &dns_labels)])
+    }
+
+    #[test]
+    fn policies_are_judged_only_for_the_servers_that_the_pod_can_ask() {
+        let pods: [Pod; 2] =
+            [object(json!({"status": {"podIPs": [{"ip": "10.0.2.4"}]}})), object(json!({}))];
+        let labels = Labels::new();
+        for (nameserver, is_own_choice, expected, is_a_pod) in [
+            ("172.20.0.10", false, "10.0.2.4", true),
+            ("10.0.2.4", true, "10.0.2.4", true),
+            ("192.0.2.8", true, "192.0.2.8", false),
+        ] {
+            let dns_pods = pods.iter().map(|it| Party::of(it, &labels)).collect();
+            let found = servers(nameserver.parse().ok(), is_own_choice, dns_pods);
+            assert_eq!(found.len(), 1, "{nameserver}");
+            assert_eq!(found[0].addresses, [expected.parse::<IpAddr>().unwrap()]);
+            assert_eq!(found[0].pod.is_some(), is_a_pod);
+        }
     }
 
     #[test]

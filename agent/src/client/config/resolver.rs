@@ -74,16 +74,17 @@ fn containers(pod: &Pod) -> impl Iterator<Item = &ContainerStatus> {
     pod.status.iter().flat_map(|status| status.container_statuses.iter().flatten())
 }
 
-/// Reads the Corefile from the first ConfigMap that the DNS pods mount, if they mount one.
-async fn read_corefile(cluster: &ApiServer, pods: &[Pod]) -> Result<Option<String>> {
+/// The name of the ConfigMap with the Corefile, which is the first that the DNS pods mount.
+pub fn corefile_map(pods: &[Pod]) -> Option<&str> {
     let mut volumes =
         pods.iter().flat_map(|pod| &pod.spec).flat_map(|it| it.volumes.iter().flatten());
-    let Some(source) = volumes.find_map(|volume| volume.config_map.as_ref()) else {
-        return Ok(None);
-    };
+    volumes.find_map(|volume| Some(volume.config_map.as_ref()?.name.as_str()))
+}
+
+async fn read_corefile(cluster: &ApiServer, pods: &[Pod]) -> Result<Option<String>> {
+    let Some(name) = corefile_map(pods) else { return Ok(None) };
     let namespace = &cluster.dns_home().await.namespace;
     let maps = Api::<ConfigMap>::namespaced(cluster.client.clone(), namespace);
-    let name = &source.name;
     let map = ask(&format!("get the ConfigMap {namespace}/{name}"), maps.get(name)).await?;
     Ok(map.data.and_then(|mut data| data.remove("Corefile")))
 }

@@ -8,7 +8,7 @@ use crate::protocol::{
     kubernetes::is_on_host_network,
 };
 
-fn policy_of(pod: &Pod) -> &str {
+pub fn policy_of(pod: &Pod) -> &str {
     pod.spec.as_ref().and_then(|spec| spec.dns_policy.as_deref()).unwrap_or("ClusterFirst")
 }
 

@@ -41,7 +41,7 @@ pub struct EphemeralOptions {
     pub ephemeral: bool,
 
     /// The image to run them in; it needs only sh, head and chmod
-    #[arg(long, default_value = "busybox", requires = "ephemeral", value_parser = |text: &str| Ok::<_, String>(text.trim().to_owned()))]
+    #[arg(long, default_value = "busybox", requires = "ephemeral", value_parser = crate::protocol::values::trimmed)]
     image: String,
 
     /// How long a command that reads history watches before it answers

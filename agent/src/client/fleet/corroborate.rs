@@ -106,11 +106,13 @@ async fn check(fleet: &impl Fleet, survey: &Survey, merged: &Merged) -> Option<C
         .nodes
         .iter()
         .find_map(|node| Some((node, survey.report_of(node)?.claims.iter().find(is_about_it)?)))?;
-    let cause = conclude(claim, &cross_check(fleet, survey, client, server, claim).await?)?;
+    let (cause, explained) =
+        conclude(claim, &cross_check(fleet, survey, client, server, claim).await?)?;
     Some(Corroboration {
         cause,
         client_node: client.clone(),
         lost: claim.lost,
+        explained: explained.min(claim.lost),
         backend: backend.clone(),
         counterpart: counterpart(merged, cause, survey.report_of(server)?).cloned(),
     })
@@ -137,26 +139,21 @@ pub async fn cross_check(
     fleet.get(server, &api::url(api::ARRIVALS, claim), Instant::now() + DEADLINE).await.ok()
 }
 
-/// What the two agents' counts prove, if anything.
-fn conclude(claim: &Claim, seen: &Arrivals) -> Option<LossCause> {
+/// What the two agents' counts prove, if anything, and of how many queries.
+fn conclude(claim: &Claim, seen: &Arrivals) -> Option<(LossCause, u64)> {
     let not_lost = claim.sent.saturating_sub(claim.lost);
     // The clocks differ, so a few queries that were not lost can fall on either side of the edge of
     // the claim's seconds.
     let slack = if not_lost > 0 { claim.lost / 20 } else { 0 };
-    let is_most_of_the_lost = |count: u64| count * 2 > claim.lost;
     if seen.complete && seen.arrived <= not_lost + slack {
-        Some(LossCause::PathBlocked)
-    } else if !seen.exact {
-        None
-    } else if is_most_of_the_lost(seen.dropped) {
-        Some(LossCause::DroppedOnBackendNode)
-    } else if is_most_of_the_lost(seen.silent) {
-        Some(LossCause::SilentResolver)
-    } else if is_most_of_the_lost(seen.answered.saturating_sub(not_lost)) {
-        Some(LossCause::ReturnPathBlocked)
-    } else {
-        None
+        return Some((LossCause::PathBlocked, claim.lost));
     }
+    let fates = [
+        (LossCause::DroppedOnBackendNode, seen.dropped),
+        (LossCause::SilentResolver, seen.silent),
+        (LossCause::ReturnPathBlocked, seen.answered.saturating_sub(not_lost)),
+    ];
+    fates.into_iter().find(|(_, count)| seen.exact && count * 2 > claim.lost)
 }
 
 /// The node that a finding's lost queries were sent to.
@@ -209,7 +206,10 @@ mod tests {
             (10, Arrivals { arrived: 10, silent: 10, ..whole() }, Some(SilentResolver)),
         ] {
             let claim = Claim::for_test([10, 0, 2, 4].into(), sent, 10);
-            assert_eq!(conclude(&claim, &seen), expected, "{seen:?}");
+            assert_eq!(conclude(&claim, &seen), expected.map(|cause| (cause, 10)), "{seen:?}");
         }
+        let claim = Claim::for_test([10, 0, 2, 4].into(), 10, 10);
+        let most = Arrivals { arrived: 6, silent: 6, ..whole() };
+        assert_eq!(conclude(&claim, &most), Some((SilentResolver, 6)));
     }
 }

@@ -52,10 +52,10 @@ impl PodInquiry {
         node: String,
         (namespace, name): (&str, &str),
         host_network: bool,
-        window: impl Into<ReportRequest>,
+        window: ReportRequest,
     ) -> Result<Self> {
         let pod = Some((namespace.into(), name.into()));
-        let request = ReportRequest { pod, host_network, ..window.into() };
+        let request = ReportRequest { pod, host_network, ..window };
         let survey = Survey::take(fleet, vec![node.clone()], &request).await?;
         Self::of_survey(fleet, survey, node, &request).await
     }
@@ -167,15 +167,30 @@ impl PodInquiry {
     }
 }
 
-/// The node whose agent remembers most of the pod that `request` names, if any remembers it.
-pub async fn former_node(fleet: &impl Fleet, request: &ReportRequest) -> Result<Option<String>> {
+/// The node whose agent remembers most of the pod that `request` names. If none does, the error
+/// begins with `gone`.
+pub async fn former_node(
+    fleet: &impl Fleet,
+    request: &ReportRequest,
+    gone: &impl std::fmt::Display,
+) -> Result<String> {
     let survey = Survey::take(fleet, fleet.nodes().keys().cloned().collect(), request).await?;
     let remembered = survey.reports.into_iter().map(|(node, reported)| {
         let queries: u64 =
             reported.report.pod_paths.iter().map(|path| path.hops.counts.asked).sum();
         ((queries, reported.report.findings.len()), node)
     });
-    Ok(remembered.max().filter(|(memory, _)| *memory != (0, 0)).map(|(_, node)| node))
+    match (remembered.max(), survey.silent.len()) {
+        (Some((memory, node)), _) if memory != (0, 0) => Ok(node),
+        (None, _) => anyhow::bail!("{gone}, and no agent could be asked whether there was one"),
+        (_, 0) => anyhow::bail!(
+            "{gone} in that time, as far as any agent remembers; --since looks further back"
+        ),
+        (_, silent) => anyhow::bail!(
+            "{gone} in that time, as far as is known: {silent} of {} nodes did not answer",
+            fleet.nodes().len()
+        ),
+    }
 }
 
 /// What the backend's agent saw of the queries that `node` lost on this path, if it lost any.

@@ -66,6 +66,8 @@ pub struct Corroboration {
     pub cause: LossCause,
     pub client_node: String,
     pub lost: u64,
+    /// How many of those the cause accounts for, which is more than half.
+    pub explained: u64,
     pub backend: BackendRef,
     /// The backend's node's own finding about those queries, which knows the details.
     pub counterpart: Option<ReportedFinding>,

@@ -21,10 +21,10 @@ const UNGROUPED: &str = "(ungrouped)";
 /// Takes the counts from `prometheus` if that is given, and otherwise from the agents.
 pub async fn gather(
     fleet: &impl Fleet,
-    request: impl Into<ReportRequest>,
+    request: ReportRequest,
     prometheus: Option<&PrometheusServer>,
 ) -> Result<PathMatrix> {
-    let (status, counts) = status::gather_with_counts(fleet, request.into(), prometheus).await?;
+    let (status, counts) = status::gather_with_counts(fleet, request, prometheus).await?;
     let counts = counts.into_iter().map(|(node, count)| (node, None, count));
     let mut paths = cells(fleet.nodes(), counts);
     // If the DNS pods were not found, the absence of one proves nothing.

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow};
 use hyper::{Request, Uri};
 use k8s_openapi::api::core::v1::Service;
 use kube::{Api, Client, Config, ResourceExt, api::ListParams};
@@ -190,10 +190,6 @@ pub async fn path_counts(
     server: &PrometheusServer,
     request: &ReportRequest,
 ) -> Result<Vec<PrometheusSeries>> {
-    ensure!(
-        request.namespace.is_none(),
-        "the metrics do not have paths by namespace: drop -n or --prometheus"
-    );
     let growth = growth("whydns_path_queries_total{leg!=\"server\"}", request);
     let counts = with_node_info(&growth, "node", &window(request, ""));
     server.query(&format!("sum by (node, backend, transport, verdict) ({counts}) > 0")).await

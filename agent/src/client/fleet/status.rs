@@ -22,10 +22,10 @@ use crate::protocol::answers::{SilentNode, Status};
 /// Asks every node, or with `prometheus` only the nodes whose metrics show trouble.
 pub async fn gather(
     fleet: &impl Fleet,
-    request: impl Into<ReportRequest>,
+    request: ReportRequest,
     prometheus: Option<&PrometheusServer>,
 ) -> Result<Status> {
-    let (status, _) = gather_with_counts(fleet, request.into(), prometheus).await?;
+    let (status, _) = gather_with_counts(fleet, request, prometheus).await?;
     Ok(status)
 }
 

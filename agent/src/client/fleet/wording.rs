@@ -97,8 +97,13 @@ impl Corroboration {
     fn revise(&self, record: &mut FindingRecord, words: &mut Words, filters: &CloudFilters) {
         let backend = &self.backend;
         let server = backend.host();
-        let queries =
+        let mut queries =
             format!("the last {} that {} lost", count(self.lost, "query"), self.client_node);
+        let mut acquittal = "The network is not at fault";
+        if self.explained < self.lost {
+            queries = format!("{} of {queries}", self.explained);
+            acquittal = "Most of the loss is not the network's";
+        }
         let is_block = record.kind == Kind::PathBlocked;
         if is_block {
             record.confidence = Confidence::Corroborated.into();
@@ -139,7 +144,7 @@ impl Corroboration {
                 reclassify(record, Kind::DroppedOnNode, Dropper::Other.into());
                 record.direction = Some(Direction::Query.into());
                 words.seen = format!(
-                    "The network is not at fault: {queries} reached {server}, whose kernel dropped \
+                    "{acquittal}: {queries} reached {server}, whose kernel dropped \
                      them or their replies"
                 );
                 words.next_step = format!(
@@ -151,7 +156,7 @@ impl Corroboration {
                 reclassify(record, Kind::ResolverUnavailable, Unavailability::Silent.into());
                 record.direction = None;
                 words.seen = format!(
-                    "The network is not at fault: {queries} reached {backend} on {server}, which \
+                    "{acquittal}: {queries} reached {backend} on {server}, which \
                      never answered"
                 );
                 words.next_step = "Read that resolver's log: it is stuck, or waiting for an \

@@ -19,10 +19,6 @@ use crate::protocol::{kubernetes::user_agent, values::object_name};
 const RETRIES: u32 = 2;
 const RETRY: Range<Duration> = Duration::from_millis(250)..Duration::from_secs(1);
 
-fn trimmed(text: &str) -> Result<String, String> {
-    Ok(text.trim().into())
-}
-
 #[derive(Clone, Debug, Default, PartialEq, clap::Args)]
 #[command(next_help_heading = "Cluster")]
 pub struct ClusterOptions {
@@ -30,19 +26,19 @@ pub struct ClusterOptions {
     #[arg(long, value_name = "FILE")]
     kubeconfig: Option<PathBuf>,
     /// The kubeconfig context [default: the current one]
-    #[arg(long, value_name = "NAME", value_parser = trimmed)]
+    #[arg(long, value_name = "NAME", value_parser = crate::protocol::values::trimmed)]
     context: Option<String>,
     /// The kubeconfig cluster [default: the context's]
-    #[arg(long = "cluster", value_name = "NAME", value_parser = trimmed)]
+    #[arg(long = "cluster", value_name = "NAME", value_parser = crate::protocol::values::trimmed)]
     cluster_name: Option<String>,
     /// The kubeconfig user [default: the context's]
-    #[arg(long, value_name = "NAME", value_parser = trimmed)]
+    #[arg(long, value_name = "NAME", value_parser = crate::protocol::values::trimmed)]
     user: Option<String>,
     /// Act as this user
-    #[arg(long = "as", value_name = "USER", value_parser = trimmed)]
+    #[arg(long = "as", value_name = "USER", value_parser = crate::protocol::values::trimmed)]
     as_user: Option<String>,
     /// And as a member of this group; may be repeated
-    #[arg(long, value_name = "GROUP", requires = "as_user", value_parser = trimmed)]
+    #[arg(long, value_name = "GROUP", requires = "as_user", value_parser = crate::protocol::values::trimmed)]
     as_group: Vec<String>,
     /// The namespace that the agents run in [default: found by label]
     #[arg(long, value_name = "NAME", value_parser = object_name)]

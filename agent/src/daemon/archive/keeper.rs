@@ -132,6 +132,11 @@ impl Keeper {
         self.trouble = trouble;
     }
 
+    /// Says what is wrong with the stored history, if anything.
+    pub fn notes(&self) -> Vec<String> {
+        self.trouble.iter().chain(&self.loss).cloned().collect()
+    }
+
     /// Reads what the disk has for `request`, and says what is wrong with that history.
     pub fn recall(
         &mut self,
@@ -140,7 +145,7 @@ impl Keeper {
     ) -> (Option<Recalled>, Vec<String>) {
         let stores_names = self.stores_names;
         let recalled = self.with_file(|file| Recalled::read(file, request, now, stores_names));
-        let mut notes = Vec::from_iter(self.trouble.iter().chain(&self.loss).cloned());
+        let mut notes = self.notes();
         if let (Err(error), true) = (&recalled, notes.is_empty()) {
             notes.push(format!("stored history cannot be read: {error}"));
         }
@@ -154,6 +159,10 @@ impl Keeper {
             let file = match self.file.take() {
                 Some(file) => file,
                 None => {
+                    // A file that an earlier run set aside may hold names, and cannot be cleaned.
+                    if !self.stores_names && self.loss.is_none() {
+                        let _ = fs::remove_file(self.folder.join(SET_ASIDE));
+                    }
                     let file = HistoryFile::open(&path, self.max_bytes)?;
                     if !self.stores_names {
                         file.forget_names()?;
@@ -207,10 +216,9 @@ impl Unwritten {
             for (pod, sums) in pods {
                 rows.extend(sums.into_vec().into_iter().map(|path| (pod.clone(), path)));
             }
-            if rows.len() > MAX_POD_ROWS {
-                rows.sort_by_key(|(_, path)| path.hops.counts.failed == 0);
-                rows.truncate(MAX_POD_ROWS);
-            }
+            // Rows with failures come first, so that they are the last to be left out.
+            rows.sort_by_key(|(_, path)| path.hops.counts.failed == 0);
+            rows.truncate(MAX_POD_ROWS);
             file.put_pods(until, &rows)?;
         }
         self.findings.values().try_for_each(|(stored, until)| file.put_finding(stored, *until))?;

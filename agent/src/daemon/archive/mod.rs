@@ -21,7 +21,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use tokio::sync::{Mutex, oneshot};
+use tokio::sync::{Mutex, oneshot, watch};
 use whydns_core::history::{Bookmark, EXCERPT, NodeReport, ReportRequest};
 
 use self::keeper::Keeper;
@@ -53,6 +53,8 @@ type DiskJob = Box<dyn FnOnce(&mut Keeper) + Send>;
 pub struct Archive {
     control: Control,
     jobs: SyncSender<DiskJob>,
+    /// What the disk's thread last found wrong, for the answers that need not wait for it.
+    notes: watch::Receiver<Vec<String>>,
     /// It is `None` once the last chapter has been taken.
     bookmark: Mutex<Option<Bookmark>>,
 }
@@ -64,11 +66,21 @@ impl Archive {
         let max_bytes = u64::from(options.history_mib) << 20;
         let mut keeper = Keeper::new(folder, max_bytes, options.history_names);
         let (jobs, queue) = mpsc::sync_channel::<DiskJob>(BACKLOG);
-        let work = move || queue.into_iter().for_each(|job| job(&mut keeper));
+        let (publish, notes) = watch::channel(Vec::new());
+        let work = move || {
+            for job in queue {
+                job(&mut keeper);
+                publish.send_replace(keeper.notes());
+            }
+        };
         std::thread::Builder::new().name("archive".into()).spawn(work)?;
 
-        let archive =
-            Arc::new(Self { control, jobs, bookmark: Mutex::new(Some(Bookmark::default())) });
+        let archive = Arc::new(Self {
+            control,
+            jobs,
+            notes,
+            bookmark: Mutex::new(Some(Bookmark::default())),
+        });
         let copier = archive.clone();
         tokio::spawn(async move {
             while copier.copy_chapter(false).await.is_some() {
@@ -115,6 +127,7 @@ impl Archive {
     pub async fn report(&self, request: ReportRequest) -> Result<NodeReport> {
         let mut live = self.control.report(request.clone()).await?;
         if recall::is_enough(&live, &request) {
+            live.history_notes.extend_from_slice(&self.notes.borrow());
             return Ok(live);
         }
         let asked = request.clone();

@@ -128,6 +128,10 @@ impl Recalled {
         let mut reached = self.watched[0].start.max(self.span.start);
         let remembered_from = std::mem::replace(&mut live.covers_from, at(reached));
         live.covers_until = Some(at(end));
+        // The disk does not keep how long this node's resolvers took, and a part would pass for the whole.
+        if live.covers_from < remembered_from {
+            live.served.clear();
+        }
         for span in &self.watched {
             if span.start.min(end) > reached + 1 {
                 live.gaps.push(Unwatched { from: at(reached), until: at(span.start.min(end)) });

@@ -166,10 +166,17 @@ impl HistoryFile {
         })
     }
 
+    /// Stores as many of the first `rows` as can be read back.
     pub fn put_pods(&self, until: i64, rows: &[PodRow]) -> Result<()> {
         let mut packed = DeflateEncoder::new(Vec::new(), Compression::default());
+        let mut size = 0;
         for row in rows {
-            packed.write_all((serde_json::to_string(row)? + "\n").as_bytes())?;
+            let line = serde_json::to_string(row)? + "\n";
+            size += line.len() as u64;
+            if size > MAX_UNPACKED {
+                break;
+            }
+            packed.write_all(line.as_bytes())?;
         }
         self.put("pods VALUES (?, ?)", params![until, packed.finish()?])
     }

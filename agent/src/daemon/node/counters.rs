@@ -19,11 +19,14 @@ const ALLOWANCES: [Counter; 5] = [
     Counter::OutboundAllowance,
 ];
 
+/// A counter, after the name of its uplink if it belongs to one.
+type CounterKey = (Option<Arc<str>>, Counter);
+
 /// The last samples of the node's counters, against which a rise is noticed.
 #[derive(Default)]
 pub struct Counters {
-    /// When each counter was last read, and its value then.
-    last: BTreeMap<Counter, (Time, u64)>,
+    /// When each counter of the node or of an uplink was last read, and its value then.
+    last: BTreeMap<CounterKey, (Time, u64)>,
     /// The uplinks whose driver has no allowance counters. They are not asked again.
     without_allowances: HashSet<Arc<str>>,
 }
@@ -33,15 +36,16 @@ impl Counters {
         let before = clock();
         for (counter, value) in conntrack::counters().into_iter().flatten() {
             // The kernel counts a drop a moment before it reports it.
-            self.note(counter, value, (before, clock() + Duration::from_millis(1)), facts);
+            self.note((None, counter), value, (before, clock() + Duration::from_millis(1)), facts);
         }
     }
 
-    /// Samples each allowance counter, summed over the uplinks.
+    /// Samples each allowance counter of each uplink.
     pub fn sample_allowances(&mut self, now: Time, facts: &mut Facts) {
-        self.without_allowances
-            .retain(|name| facts.uplinks.values().any(|uplink| uplink.name == *name));
-        let mut sums = BTreeMap::new();
+        let exists = |name: &Arc<str>| facts.uplinks.values().any(|uplink| uplink.name == *name);
+        self.without_allowances.retain(exists);
+        self.last.retain(|(uplink, _), _| uplink.as_ref().is_none_or(exists));
+        let mut samples = Vec::new();
         for uplink in facts.uplinks.values() {
             if !self.without_allowances.contains(&uplink.name)
                 && let Ok(statistics) =
@@ -52,16 +56,15 @@ impl Counters {
                     self.without_allowances.insert(uplink.name.clone());
                 }
                 for (counter, value) in found {
-                    let sum = sums.entry(counter).or_insert(0);
-                    *sum = value.saturating_add(*sum);
+                    samples.push(((Some(uplink.name.clone()), counter), value));
                 }
             }
         }
-        if !sums.is_empty() {
+        if !samples.is_empty() {
             facts.node.environment.cloud = Some(Cloud::Aws);
         }
-        for (counter, value) in sums {
-            self.note(counter, value, (now, now), facts);
+        for (key, value) in samples {
+            self.note(key, value, (now, now), facts);
         }
     }
 
@@ -69,12 +72,13 @@ impl Counters {
     /// the previous sample is noted in `facts`.
     fn note(
         &mut self,
-        counter: Counter,
+        key: CounterKey,
         value: u64,
         (before, after): (Time, Time),
         facts: &mut Facts,
     ) {
-        if let Some((then, old)) = self.last.insert(counter, (before, value))
+        let (_, counter) = key;
+        if let Some((then, old)) = self.last.insert(key, (before, value))
             && value > old
         {
             facts.node.rises.entry(counter).or_default().add(then, after);
@@ -108,7 +112,10 @@ mod tests {
             let statistics =
                 [("rx_drops".into(), time), ("linklocal_allowance_exceeded".into(), value)];
             for (counter, value) in allowances(&statistics) {
-                counters.note(counter, value, (Time(time), Time(time)), &mut facts);
+                let now = (Time(time), Time(time));
+                counters.note((Some("eth0".into()), counter), value, now, &mut facts);
+                // An uplink that is read for the first time has not risen, whatever its value.
+                counters.note((Some(format!("eth{time}").into()), counter), 50, now, &mut facts);
             }
         }
         let rose = |time| facts.rose(Counter::LinkLocalAllowance, Time(time), Time(time));

@@ -4,7 +4,10 @@ use std::{
     env::consts::ARCH,
     fs::{self, File},
     io::{BufRead, BufReader, Read},
-    os::{fd::AsRawFd, unix::fs::MetadataExt},
+    os::{
+        fd::AsRawFd,
+        unix::fs::{MetadataExt, OpenOptionsExt},
+    },
 };
 
 use nix::fcntl::{OFlag, OpenHow, ResolveFlag, openat2};
@@ -119,7 +122,10 @@ fn read_inside(pid: u32, path: &str) -> Option<(String, fs::Metadata)> {
     let metadata =
         found.metadata().ok().filter(|metadata| metadata.is_file() && metadata.len() > 0)?;
     let mut bytes = Vec::new();
-    let file = File::open(format!("/proc/self/fd/{}", found.as_raw_fd())).ok()?;
+    // A blocking open would wait for as long as the pod holds a lease on the file.
+    let mut options = File::options();
+    options.read(true).custom_flags(nix::libc::O_NONBLOCK);
+    let file = options.open(format!("/proc/self/fd/{}", found.as_raw_fd())).ok()?;
     file.take(MAX_FILE).read_to_end(&mut bytes).ok()?;
     Some((String::from_utf8_lossy(&bytes).into_owned(), metadata))
 }
@@ -153,6 +159,26 @@ pub fn uid_in(cgroups: &str) -> Option<String> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    #[expect(unsafe_code, reason = "no safe wrapper takes a lease")]
+    fn a_file_under_a_lease_is_passed_over_and_not_waited_for() {
+        use nix::libc::{F_SETLEASE, F_SETOWN, F_UNLCK, F_WRLCK, fcntl};
+
+        let file = tempfile::NamedTempFile::new().unwrap();
+        fs::write(&file, "nameserver 10.0.0.2").unwrap();
+        let set = |command, value: i32| {
+            // SAFETY: The descriptor is open, and these commands take only a number.
+            assert_eq!(unsafe { fcntl(file.as_raw_fd(), command, value) }, 0);
+        };
+        let read = || read_inside(std::process::id(), file.path().to_str().unwrap());
+        set(F_SETLEASE, F_WRLCK);
+        // With no owner, this process gets no signal when the lease is challenged.
+        set(F_SETOWN, 0);
+        assert!(read().is_none());
+        set(F_SETLEASE, F_UNLCK);
+        assert!(read().is_some());
+    }
 
     #[test]
     fn the_uid_is_found_under_either_cgroup_driver() {

@@ -157,7 +157,7 @@ fn is_ordinary(pod: &PodFacts, facts: &Facts) -> bool {
     let inside = pod.inside.as_ref();
     pod.gone.is_none()
         && !facts.is_resolver(pod)
-        && identity.is_some_and(|it| it.cluster_first && it.chosen.is_empty())
+        && identity.is_some_and(|it| it.uses_only_cluster_dns())
         && inside.is_some_and(|it| it.resolv_conf.is_some() && !it.has_dns_proxy)
 }
 

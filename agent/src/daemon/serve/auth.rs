@@ -9,7 +9,7 @@ use hyper::{StatusCode, header::AUTHORIZATION};
 use k8s_openapi::api::authentication::v1::{TokenReview, TokenReviewSpec, UserInfo};
 use kube::{Api, Client, api::PostParams};
 use subtle::ConstantTimeEq;
-use tokio::sync::Mutex;
+use tokio::{sync::Mutex, time::Instant};
 
 use super::http::Request;
 use crate::protocol::{api::AUDIENCE, kubernetes};
@@ -39,8 +39,9 @@ pub enum Gate {
 }
 
 pub struct Reviewer {
-    /// The API for reviews, behind the lock that makes them take turns.
-    reviews: Mutex<Api<TokenReview>>,
+    reviews: Api<TokenReview>,
+    /// The earliest time for the next review, behind the lock that makes reviews take turns.
+    not_before: Mutex<Instant>,
     /// The user names of the one service account that may read, and of the one that may send queries.
     reader: String,
     prober: Option<String>,
@@ -54,8 +55,12 @@ impl Gate {
         prober: Option<&(String, String)>,
     ) -> Self {
         let user = |(namespace, name): &(_, _)| format!("system:serviceaccount:{namespace}:{name}");
-        let reviews = Mutex::new(Api::all(client));
-        Self::Reviewed(Reviewer { reviews, reader: user(reader), prober: prober.map(user) }.into())
+        Self::Reviewed(Box::new(Reviewer {
+            reviews: Api::all(client),
+            not_before: Mutex::new(Instant::now()),
+            reader: user(reader),
+            prober: prober.map(user),
+        }))
     }
 
     pub async fn admit(&self, request: &Request, privilege: Privilege) -> Admission {
@@ -89,8 +94,11 @@ impl Reviewer {
         let spec =
             TokenReviewSpec { audiences: Some(vec![AUDIENCE.into()]), token: Some(token.into()) };
         let review = TokenReview { spec, ..TokenReview::default() };
-        let reviews = self.reviews.lock().await;
-        let admission = match reviews.create(&PostParams::default(), &review).await {
+        let mut not_before = self.not_before.lock().await;
+        tokio::time::sleep_until(*not_before).await;
+        // This is set first, so that a caller who hangs up delays the next review too.
+        *not_before = Instant::now() + REFUSAL_DELAY;
+        let admission = match self.reviews.create(&PostParams::default(), &review).await {
             Ok(TokenReview { status: Some(status), .. })
                 if status.authenticated == Some(true)
                     && status.audiences.iter().flatten().any(|audience| audience == AUDIENCE) =>
@@ -102,9 +110,8 @@ impl Reviewer {
             }
             Err(error) => unchecked(&kubernetes::explain(&error, "create tokenreviews")),
         };
-        if admission.is_err() {
-            // The lock is still held, so this delays the next review too.
-            tokio::time::sleep(REFUSAL_DELAY).await;
+        if admission.is_ok() {
+            *not_before = Instant::now();
         }
         admission
     }

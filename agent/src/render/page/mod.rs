@@ -67,7 +67,8 @@ pub fn html(page: &PostMortem) -> String {
             @if let Some(changes) = &page.changes {
                 h2 { "What changed" }
                 p.faint { "Kubernetes keeps only the latest change of objects that still exist, and nothing of a cloud's rules." }
-                @if changes.is_empty() { p { "Nothing that it records changed in that time, or in the half hour before." } }
+                @if changes.is_empty() && page.unchecked.is_empty() { p { "Nothing that it records changed in that time, or in the half hour before." } }
+                @if !page.unchecked.is_empty() { p { "Some kinds of object could not be read, so changes may be missing." } }
                 table { @for change in &changes[changes.len().saturating_sub(MAX_ROWS)..] {
                     tr { td { (time(change.time)) } td { (printable(&change.what)) } }
                 } }

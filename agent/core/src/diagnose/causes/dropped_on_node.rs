@@ -91,7 +91,7 @@ pub(crate) fn judge(ended: &Ended<'_>) -> Option<Outcome> {
 /// waiting for its next hop's address on one. It also recognises one that the node freed unsent.
 pub(crate) fn judge_silence(ended: &Ended<'_>) -> Option<Outcome> {
     let journey = ended.journey;
-    let is_outbound = !ended.facts.is_local(journey.forwarded.unwrap_or(journey.asked).to.ip);
+    let is_outbound = !ended.facts.is_local(journey.last_route().to.ip);
     if is_outbound && met_a_dead_link(ended) {
         return Some(Outcome::DroppedOnNode(Dropper::LinkDown));
     }
@@ -122,6 +122,11 @@ fn dead_links(exit: Option<Exit>, sent: Time, facts: &Facts) -> Vec<Arc<str>> {
     names
 }
 
+impl Dropper {
+    /// Those by which a network policy drops a packet.
+    const POLICIES: [Self; 2] = [Self::Netfilter, Self::Tc];
+}
+
 #[derive(Default)]
 pub struct DroppedOnNodeRule;
 
@@ -145,8 +150,7 @@ impl Rule for DroppedOnNodeRule {
         // A dead link is one cause, whichever part of the kernel gave up on the packet.
         let kernel_name = judged.drop_reason().filter(|_| reason != Dropper::LinkDown);
         // A policy that keeps clients from one nameserver says nothing about their way to another.
-        let is_policy = matches!(reason, Dropper::Netfilter | Dropper::Tc);
-        let server = is_policy.then_some(judged.journey.asked.to);
+        let server = Dropper::POLICIES.contains(&reason).then_some(judged.journey.asked.to);
         Some(Clue { reason, server, detail: (judged.direction()?, kernel_name), amount: 0 })
     }
 
@@ -189,14 +193,14 @@ impl Rule for DroppedOnNodeRule {
         let is_old_ipvs_flow = brief.reason == Dropper::Netfilter
             && was_untranslated_query
             && facts.is_served_by_ipvs(example.nameserver.ip)
-            && brief.contrast.has_successes_among(brief.case)
+            && brief.contrast.has_translated_among(brief.case)
             && brief.case.latest_client().is_some_and(answers_the_client);
         let was_only_new = |(&asker, hit): (&Asker, &Hit)| {
             let appeared = asker.pod().and_then(|pod| facts.pods.get(&pod)?.appeared);
             let ClientTraffic { first_answered, .. } = brief.traffic.client(asker);
             appeared.is_some_and(|time| hit.last < time + POLICY_LAG) && first_answered > hit.last
         };
-        let hit_only_new_pods = matches!(brief.reason, Dropper::Netfilter | Dropper::Tc)
+        let hit_only_new_pods = Dropper::POLICIES.contains(&brief.reason)
             && facts.is_cluster_dns(example.nameserver.ip)
             && brief.case.clients.iter().all(was_only_new);
         Cause::from(DroppedOnNode {
@@ -302,7 +306,7 @@ impl Evidence for DroppedOnNode {
     }
 
     fn subject(record: &FindingRecord) -> Subject {
-        let is_policy = record.has_reason(Dropper::Netfilter) || record.has_reason(Dropper::Tc);
+        let is_policy = Dropper::POLICIES.into_iter().any(|reason| record.has_reason(reason));
         Subject::of((
             &record.direction,
             &record.drop_reason,

@@ -12,7 +12,6 @@ use crate::{
         case::Example,
         contrast::Comparison,
         degree::Gravity,
-        domains::is_outside,
         evidence::{Blamed, Evidence, Impact, Words},
         rule::{Brief, Clue, Rule, Scene},
         verdict::{Judged, Leg, Outcome},
@@ -51,10 +50,11 @@ pub(crate) fn judge(status: ReplyStatus) -> Outcome {
 /// does for a name that no policy allows.
 pub(crate) fn is_denied_by_policy(judged: &Judged<'_>, facts: &Facts) -> bool {
     let journey = judged.journey;
+    let answered = journey.sent + journey.latency().unwrap_or_default();
     judged.outcome == Outcome::ErrorAnswer(ErrorCode::Refused)
         && journey.went_to_a_proxy(facts)
         && journey.provenance(facts).is_none()
-        && !facts.losses.overlap(journey.sent, journey.sent + journey.latency().unwrap_or_default())
+        && !facts.may_have_missed_events(journey.sent, answered)
 }
 
 #[derive(Default)]
@@ -81,7 +81,7 @@ impl Rule for ErrorAnswerRule {
         // The cluster's own names say nothing about those that need an upstream.
         brief.is_answer_on_same_path(judged)
             && brief.case.has_same_client(judged, brief.facts)
-            && (is_outside(judged) || !brief.case.is_outside())
+            && (judged.is_outside || !brief.case.is_outside())
     }
 
     fn conclude(brief: &Brief<'_, Self>) -> Cause {
@@ -299,6 +299,18 @@ pub(super) mod tests {
             findings: &["~error_answer/refused"],
         },
         Scenario {
+            name: "a refusal is not put down to a policy if the query to a server may have been shed",
+            steps: &[
+                Given(cilium),
+                Ask(ONE),
+                Wait(200),
+                Given(|facts, now| facts.shedding.add(now, now + ms(1000))),
+                Ask(Queries { fate: AnsweredByProxy(5), count: 20, ..DEAD_DOMAIN }),
+            ],
+            verdicts: &[("error_answer/refused", 20), ("ok", 1)],
+            findings: &["+error_answer/refused"],
+        },
+        Scenario {
             name: "one SERVFAIL is a notice",
             steps: &[Given(kubernetes), answered(2)],
             verdicts: &[("error_answer/servfail", 1)],
@@ -319,6 +331,23 @@ pub(super) mod tests {
         Scenario {
             name: "a dead outside domain is a notice however often it is asked for",
             steps: &[Given(kubernetes), Repeat(40, &[Ask(DEAD_DOMAIN), GOOD, Wait(500)])],
+            verdicts: &[("error_answer/servfail", 40), ("ok", 40)],
+            findings: &["~error_answer/servfail"],
+        },
+        Scenario {
+            name: "a dead outside domain is a notice even if its name has the label svc",
+            steps: &[
+                Given(kubernetes),
+                Given(|facts, _| search_list(facts, "")),
+                Repeat(
+                    40,
+                    &[
+                        Ask(Queries { name: "api.svc.dead.example", ..DEAD_DOMAIN }),
+                        GOOD,
+                        Wait(500),
+                    ],
+                ),
+            ],
             verdicts: &[("error_answer/servfail", 40), ("ok", 40)],
             findings: &["~error_answer/servfail"],
         },

@@ -47,13 +47,15 @@ pub fn is_only_probed_for(question: &Question) -> bool {
 }
 
 impl Rule for LookupFailedRule {
-    type Reason = MissReason;
+    /// The cause, and whether it is the cluster's fault. Each has its own share of cases, so that
+    /// notices cannot crowd a fault out.
+    type Reason = (MissReason, bool);
     /// The workload's name, and the cause with its evidence.
     type Detail = (Arc<str>, Miss);
 
     const DETAIL_IS_UNBOUNDED: bool = true;
 
-    fn watches_lookups(_: MissReason) -> bool {
+    fn watches_lookups(_: Self::Reason) -> bool {
         true
     }
 
@@ -76,8 +78,8 @@ impl Rule for LookupFailedRule {
         *times = times.saturating_add(1);
         // The first clue brings the earlier lookups with it.
         let amount = if *times == REPEATS { REPEATS.into() } else { 1 };
-        let clue =
-            Clue { reason: miss.reason(), server: None, detail: (workload, miss.clone()), amount };
+        let reason = (miss.reason(), miss.is_the_clusters_fault());
+        let clue = Clue { reason, server: None, detail: (workload, miss.clone()), amount };
         (*times >= REPEATS).then_some(clue)
     }
 
@@ -358,4 +360,35 @@ pub(super) mod tests {
             findings: &["+lookup_failed/mixed_denial"],
         },
     ];
+
+    #[test]
+    fn notices_about_many_workloads_leave_room_for_a_fault() {
+        use crate::{
+            facts::{Inside, PodId},
+            testing::{rig::Rig, scenario::play},
+        };
+
+        let mut rig = Rig::default();
+        let usual = "shop.svc.cluster.local svc.cluster.local cluster.local";
+        for pod in 100..120 {
+            let more = if pod == 119 { "." } else { "" };
+            let mut inside = Inside { routes_v4: true, ..Inside::default() };
+            inside.add_resolv_conf(&format!(
+                "nameserver 172.20.0.10\nsearch {usual} {more}\noptions ndots:5"
+            ));
+            let facts = rig.engine.facts.pods.entry(PodId(pod)).or_default();
+            facts.interface = format!("eni{pod}").into();
+            facts.inside = Some(inside);
+            let Repeat(_, walk) = OUTSIDE_IN_THE_CLUSTER else { unreachable!() };
+            let from_this_pod = |step: &Step| match *step {
+                Ask(queries) => Ask(Queries { pod, ..queries }),
+                other => other,
+            };
+            play(&mut rig, &walk.iter().map(from_this_pod).collect::<Vec<_>>().repeat(3));
+        }
+        let news = rig.news();
+        let count = |headline| news.iter().filter(|it| *it == headline).count();
+        assert_eq!(count("~lookup_failed/search_aborted"), 16);
+        assert_eq!(count("+lookup_failed/search_aborted"), 1);
+    }
 }

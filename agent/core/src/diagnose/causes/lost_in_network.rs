@@ -234,6 +234,11 @@ impl Evidence for LostInNetwork {
 }
 
 impl LostInNetwork {
+    /// Whether nothing came back, not even an ICMP error or a fragment that points to a cause.
+    pub fn is_plain_silence(&self) -> bool {
+        self.reason == NetworkLoss::NoReply && !self.partial_reply
+    }
+
     fn silence_step(&self, impact: &Impact) -> String {
         let node = impact.node();
         let to = self.backend.ip;
@@ -378,6 +383,19 @@ pub(super) mod tests {
             steps: &[Ask(Queries { fate: OnlyFirstFragment, count: 4, ..ONE })],
             verdicts: &[("lost_in_network/no_reply", 4)],
             findings: &["+lost_in_network/no_reply"],
+        },
+        Scenario {
+            name: "the advice about fragments stays when only one type's replies are large",
+            steps: &[Repeat(
+                30,
+                &[
+                    Ask(Queries { fate: OnlyFirstFragment, qtype: Qtype::AAAA, ..ONE }),
+                    Ask(ONE),
+                    Wait(200),
+                ],
+            )],
+            verdicts: &[("lost_in_network/no_reply", 30), ("ok", 30)],
+            findings: &["+lost_in_network/no_reply", "+lost_in_network/no_reply"],
         },
         Scenario {
             name: "total loss to the cloud's resolver is not blamed on a filter",

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Cause, allowance_exceeded::exceeded_counter};
 use crate::{
-    correlate::{Direction, Exit, Refusal},
+    correlate::{Exit, Refusal},
     diagnose::{
         case::Asker,
         contrast::{Comparison, Property},
@@ -32,9 +32,7 @@ const FALLBACK: Duration = Duration::from_millis(200);
 /// Tells the table of paths about a query for which something came back.
 pub(crate) fn follow(paths: &mut PathTable, judged: &Judged<'_>, facts: &Facts) {
     let journey = judged.journey;
-    let reply_was_dropped =
-        journey.dropped.is_some_and(|dropped| dropped.direction == Direction::Reply);
-    if journey.reply.is_some() || journey.partial_reply || reply_was_dropped {
+    if journey.reply.is_some() || journey.partial_reply || journey.reply_was_dropped() {
         paths.answered(journey, facts);
     } else if let Some(Refusal::Closed | Refusal::Unreachable { from_backend: true }) =
         journey.refusal

@@ -9,7 +9,7 @@ use super::Cause;
 use crate::{
     correlate::{Direction, DropCause, Exit, Refusal},
     diagnose::{
-        case::QUIET,
+        case::least_quiet,
         degree::Gravity,
         evidence::{Blamed, Evidence, Impact, Subject, Words},
         published::FindingRecord,
@@ -66,7 +66,7 @@ pub(crate) fn judge_silence(ended: &Ended<'_>) -> Option<Outcome> {
     let is_in_sight = match journey.exit {
         Some(Exit::Pod(pod)) => facts.pods.get(&pod).is_some_and(|pod| pod.entered),
         Some(Exit::Uplink(_)) => false,
-        None => facts.is_local(journey.forwarded.unwrap_or(journey.asked).to.ip),
+        None => facts.is_local(journey.last_route().to.ip),
     };
     (is_in_sight && facts.node.sees_drops)
         .then_some(Outcome::ResolverUnavailable(Unavailability::Silent))
@@ -116,7 +116,7 @@ impl Rule for ResolverUnavailableRule {
         let Brief { reason, now, facts, is_published, .. } = *brief;
         let service =
             facts.cluster.service_as_of(now).filter(|_| reason == Unavailability::NoEndpoints)?;
-        let quiet = QUIET.max(facts.settings.timeout + Duration::from_secs(1));
+        let quiet = least_quiet(facts);
         let holds = !is_published || service.empty.overlap(now.before(quiet), now);
         Some(if holds { Standing::Holds } else { Standing::Over })
     }

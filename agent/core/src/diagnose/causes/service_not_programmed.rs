@@ -22,7 +22,7 @@ pub(crate) const REASON: &str = "untranslated";
 /// Recognises such a query among those that got no reply.
 pub(crate) fn judge(ended: &Ended<'_>) -> Option<Outcome> {
     let Ended { journey, facts, .. } = *ended;
-    let to = journey.forwarded.unwrap_or(journey.asked).to.ip;
+    let to = journey.last_route().to.ip;
     // --cluster-dns can name a resolver's own address, which needs no translation.
     let is_a_resolver = facts.cluster.backend(to).is_some() || facts.is_cloud_resolver(to);
     let left_the_node = matches!(journey.exit, Some(Exit::Uplink(_)));
@@ -50,7 +50,7 @@ impl Rule for ServiceNotProgrammedRule {
 
     fn conclude(brief: &Brief<'_, Self>) -> Cause {
         let example = &brief.case.example;
-        let rules_exist = brief.contrast.has_successes_among(brief.case);
+        let rules_exist = brief.contrast.has_translated_among(brief.case);
         Cause::from(ServiceNotProgrammed {
             service: brief.blamed(),
             old_flows: rules_exist.then_some((example.transport, example.nameserver.ip)),
@@ -149,6 +149,15 @@ pub(super) mod tests {
             steps: &[Ask(direct(SERVICE))],
             verdicts: &[("ok", 1)],
             findings: &[],
+        },
+        Scenario {
+            name: "answers that were translated beyond the node say nothing of its conntrack table",
+            steps: &[Repeat(
+                3,
+                &[Ask(Queries { fate: Lost, ..direct(SERVICE) }), Ask(direct(SERVICE))],
+            )],
+            verdicts: &[("ok", 3), ("service_not_programmed/untranslated", 3)],
+            findings: &["+service_not_programmed/untranslated"],
         },
         Scenario {
             name: "the cloud's resolver needs no translation when it serves as cluster DNS",

@@ -161,7 +161,7 @@ fn bottleneck(brief: &Brief<'_, SlowResolverRule>, mean_latency: Duration) -> Op
         Some(Bottleneck::Upstream)
     } else {
         // A name in the cluster needs no upstream, so a quick network leaves only the resolver.
-        let network_is_quick = is_on_this_node || round_trip.is_some();
+        let network_is_quick = is_on_this_node || round_trip.is_some_and(|took| took < QUICK);
         (network_is_quick && !case.is_outside()).then_some(Bottleneck::Resolver)
     }
 }
@@ -207,7 +207,7 @@ impl Evidence for SlowResolver {
                 Some(if impact.ties.is_outside {
                     "It was not waiting for an upstream, so the time goes to that resolver"
                 } else {
-                    "The names need no upstream and the network is quick, so the time goes to that resolver"
+                    "It is slow for names that need no upstream, and the network is quick, so the time goes to that resolver"
                 }),
                 "Look for CPU throttling of that resolver, and give it more CPU or more replicas"
                     .into(),

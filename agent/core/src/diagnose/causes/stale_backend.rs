@@ -189,6 +189,18 @@ pub(super) mod tests {
             findings: &["~lost_in_network/no_reply"],
         },
         Scenario {
+            name: "a backend that has left is not blamed for a reply that capture may have lost",
+            steps: &[
+                Given(kubernetes),
+                REPLACE_THE_BACKEND,
+                Wait(6000),
+                Ask(Queries { fate: Lost, ..ONE }),
+                Given(|facts, now| facts.losses.add(now, now + ms(10))),
+            ],
+            verdicts: &[("unanswered/capture_loss", 1)],
+            findings: &[],
+        },
+        Scenario {
             name: "a backend that has left but still answers raises nothing",
             steps: &[Given(kubernetes), REPLACE_THE_BACKEND, Wait(6000), Ask(ONE)],
             verdicts: &[("ok", 1)],

@@ -126,8 +126,7 @@ impl Neighbours {
             let Some(given) = pod.inside.as_ref().and_then(|it| it.nameservers.as_ref()) else {
                 continue;
             };
-            let is_the_kubelets =
-                pod.identity.as_ref().is_none_or(|it| it.cluster_first && it.chosen.is_empty());
+            let is_the_kubelets = pod.identity.as_ref().is_none_or(|it| it.uses_only_cluster_dns());
             if is_the_kubelets && given.contains(&nameserver) {
                 wrong.extend((!pod.serves_dns()).then_some(id));
             } else if is_the_kubelets && given.iter().any(|&ip| facts.is_cluster_dns(ip)) {

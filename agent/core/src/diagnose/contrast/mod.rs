@@ -15,7 +15,6 @@ use strum::IntoEnumIterator;
 
 use super::{
     case::{Asker, Case},
-    domains::is_outside,
     traffic::{Population, QUICK},
     verdict::{Judged, Outcome},
 };
@@ -93,7 +92,7 @@ pub struct Sample {
 impl Sample {
     fn of(judged: &Judged<'_>, weight: u32, facts: &Facts) -> Self {
         let journey = judged.journey;
-        let outside = journey.forwarded.unwrap_or(journey.asked).from;
+        let outside = journey.last_route().from;
         let workload = match Population::workload_of(judged, facts) {
             Some(Population::Workload(digest)) => Some(digest),
             _ => None,
@@ -113,7 +112,7 @@ impl Sample {
             exit: journey.exit,
             question: journey.question.as_ref().map(|question| Topic {
                 qtype: question.qtype,
-                is_outside: is_outside(judged),
+                is_outside: judged.is_outside,
                 domain: FixedState::default().hash_one(question.name.last_labels(2)),
                 whole: FixedState::default().hash_one(question),
             }),
@@ -209,10 +208,12 @@ impl Contrast {
         }
     }
 
-    /// Whether queries that went the case's way were answered between its first failure and its last.
-    pub fn has_successes_among(&self, case: &Case) -> bool {
+    /// Whether queries that went the case's way were translated and answered between its first
+    /// failure and its last.
+    pub fn has_translated_among(&self, case: &Case) -> bool {
         let is_among = |it: &Sample| (case.since..case.last_bad).contains(&it.sent);
-        self.good.samples.iter().any(|it| is_among(it) && it.is_comparable(case))
+        let mut translated = self.good.samples.iter().filter(|it| it.destination != it.nameserver);
+        translated.any(|it| is_among(it) && it.is_comparable(case))
     }
 
     /// The cohort that the case's failures belong to. One that

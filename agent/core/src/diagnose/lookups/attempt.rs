@@ -113,8 +113,15 @@ impl Try {
         let mut journey =
             Journey::new(self.sent, Point::File, self.origin, self.transport, self.asked);
         journey.id = self.id;
+        let is_outside = !question.name.is_cluster_name();
         journey.question = Some(question);
         let leg = if self.origin == Origin::Node { Leg::Node } else { Leg::Client };
-        work(&Judged { journey: &journey, leg, backend: self.backend, outcome: Outcome::Ok });
+        work(&Judged {
+            journey: &journey,
+            leg,
+            backend: self.backend,
+            outcome: Outcome::Ok,
+            is_outside,
+        });
     }
 }

@@ -153,7 +153,7 @@ impl PathTable {
         if path.was_refusing(journey.sent) {
             return LossKind::Refused;
         }
-        let server = journey.forwarded.unwrap_or(journey.asked).to;
+        let server = journey.last_route().to;
         let lost = LostFlow { sent: journey.sent, flow, asker: Asker::of(journey), uplink, server };
         if let Some(pool) = pool {
             pool.lost(journey, lost, is_new, could_be_filtered);

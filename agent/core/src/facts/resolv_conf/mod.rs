@@ -8,6 +8,8 @@ use crate::wire::dns::Name;
 
 pub use quirks::{Library, Quirk};
 
+/// The most nameservers that any of the libraries uses.
+pub const USED_NAMESERVERS: usize = 3;
 /// The most nameservers that are kept. No library uses more than three.
 const MAX_NAMESERVERS: usize = 16;
 /// The most search domains that are kept. Kubernetes allows 32.
@@ -72,7 +74,7 @@ impl ResolvConf {
                 _ => {}
             }
         }
-        file.search.sends = attempts * file.nameservers.len().clamp(1, 3);
+        file.search.sends = attempts * file.nameservers.len().clamp(1, USED_NAMESERVERS);
         file
     }
 

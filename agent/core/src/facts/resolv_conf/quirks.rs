@@ -5,13 +5,11 @@
 
 use std::fmt;
 
-use super::{address, meant};
+use super::{USED_NAMESERVERS, address, meant};
 use crate::phrases::listed;
 
 /// The most quirks that are kept of one file.
 const MAX_QUIRKS: usize = 8;
-/// The most nameservers that any of the libraries uses.
-const USED_NAMESERVERS: usize = 3;
 /// The longest line that musl reads, without its line feed.
 const MUSL_LINE: usize = 254;
 /// The options that glibc and Go obey and musl does not.
@@ -36,10 +34,10 @@ const ALL: &[Library] = &[Glibc, Musl, Go, Bind];
 #[derive(Clone, Debug, Eq, PartialEq)]
 pub struct Quirk {
     /// The number of its line, counted from 1, unless it is about the whole file.
-    pub line: Option<usize>,
+    line: Option<usize>,
     /// What is special about that line, such as "is indented".
     feature: String,
-    pub libraries: &'static [Library],
+    libraries: &'static [Library],
     /// What those libraries then do.
     effect: &'static str,
 }
