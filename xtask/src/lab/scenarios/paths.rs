@@ -94,8 +94,9 @@ fn random_loss_is_measured_and_is_no_block(lab: &Lab) {
 
 fn a_fragment_lost_in_the_network_is_named(lab: &Lab) {
     lab.router.nft(&format!("add rule inet filter early {} drop", later_fragments(lab)));
-    // A router that tracks connections would hold the first fragment back too.
-    lab.router.nft("flush chain inet filter input");
+    // A router that tracks connections would hold the first fragment back too. Before Linux 5.13, it
+    // does so even after its last rule that needs tracking has gone.
+    lab.router.nft("add rule inet filter early notrack");
     let trace = lab.trace();
     for _ in 0..3 {
         assert!(lab.pod.dig(&format!("+bufsize=4096 {BIG} TXT")).contains("timed out"));

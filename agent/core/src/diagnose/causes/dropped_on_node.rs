@@ -203,7 +203,18 @@ impl Rule for DroppedOnNodeRule {
         let hit_only_new_pods = Dropper::POLICIES.contains(&brief.reason)
             && facts.is_cluster_dns(example.nameserver.ip)
             && brief.case.clients.iter().all(was_only_new);
+        // The filter sees only IPv4 packets that come into the node.
+        let may_be_filtered = brief.reason == Dropper::Routing
+            && matches!(kernel_name, None | Some("NOT_SPECIFIED"))
+            && target.is_ipv4()
+            && example.dropped_in.is_none()
+            && (direction == Direction::Reply || example.origin != Origin::Node);
         Cause::from(DroppedOnNode {
+            possible_filters: if may_be_filtered {
+                reverse_path_filters(facts)
+            } else {
+                Vec::new()
+            },
             hit_only_new_pods,
             is_old_ipvs_flow,
             reason: brief.reason,
@@ -253,11 +264,16 @@ impl RoutingSetting {
         if example.origin != Origin::Node && sysctls.get(forwarding) == Some(&0) {
             return Some(Self::ForwardingOff(forwarding.into()));
         }
-        let filters =
-            sysctls.iter().filter(|(name, value)| name.ends_with(".rp_filter") && **value != 0);
-        let filters = filters.map(|(name, value)| (name.clone(), *value));
-        (kernel_name == Some("IP_RPFILTER")).then(|| Self::ReversePathFilter(filters.collect()))
+        (kernel_name == Some("IP_RPFILTER"))
+            .then(|| Self::ReversePathFilter(reverse_path_filters(facts)))
     }
+}
+
+/// The `rp_filter` sysctls that are not zero.
+fn reverse_path_filters(facts: &Facts) -> Vec<(String, i64)> {
+    let sysctls = facts.node.sysctls.iter();
+    let filters = sysctls.filter(|(name, value)| name.ends_with(".rp_filter") && **value != 0);
+    filters.map(|(name, value)| (name.clone(), *value)).collect()
 }
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
@@ -288,6 +304,9 @@ pub struct DroppedOnNode {
     /// The uplinks that had no carrier.
     dead_links: Vec<Arc<str>>,
     routing: Option<RoutingSetting>,
+    /// The `rp_filter` sysctls that could be behind a drop for which the kernel gave no reason.
+    #[serde(default)]
+    possible_filters: Vec<(String, i64)>,
 }
 
 impl Evidence for DroppedOnNode {
@@ -460,6 +479,9 @@ impl DroppedOnNode {
 
     fn routing_step(&self, node: &str, place: &str) -> String {
         let target = self.target;
+        let settings = |sysctls: &[(String, i64)]| {
+            listed(sysctls.iter().map(|(name, value)| quoted(&format!("{name}={value}"))))
+        };
         match &self.routing {
             Some(RoutingSetting::ForwardingOff(sysctl)) => format!(
                 "Forwarding is off on {node}: `sysctl -w {sysctl}=1`, and find what turned it off \
@@ -468,7 +490,13 @@ impl DroppedOnNode {
             Some(RoutingSetting::ReversePathFilter(sysctls)) => format!(
                 "The reverse-path filter ({}) found no route back to the sender by the interface \
                  that the packet came in on: fix that route, or set rp_filter to 2 (loose) or 0",
-                listed(sysctls.iter().map(|(name, value)| quoted(&format!("{name}={value}"))))
+                settings(sysctls)
+            ),
+            None if !self.possible_filters.is_empty() => format!(
+                "This kernel does not say why. See `ip route get {target}` {place}. If there is a \
+                 route, suspect the reverse-path filter ({}), whose drops `nstat` counts as \
+                 IPReversePathFilter",
+                settings(&self.possible_filters)
             ),
             None => format!(
                 "There is no usable route to {target}: see `ip route get {target}` and `ip rule` \
@@ -593,6 +621,22 @@ pub(super) mod tests {
                 Given(|facts, _| sysctl(facts, "net.ipv4.conf.eth0.rp_filter", 1)),
                 Ask(Queries {
                     fate: ReplyDropped(kernel_drop(DropCause::Routing, &"IP_RPFILTER")),
+                    ..ONE
+                }),
+            ],
+            verdicts: &[("dropped_on_node/routing", 1)],
+            findings: &["+dropped_on_node/routing"],
+        },
+        Scenario {
+            name: "a kernel without drop reasons leaves the reverse-path filter as a suspect",
+            steps: &[
+                Given(|facts, _| sysctl(facts, "net.ipv4.conf.eth0.rp_filter", 1)),
+                Ask(Queries {
+                    fate: QueryDropped(KernelDrop {
+                        cause: DropCause::Routing,
+                        name: None,
+                        ..NETFILTER
+                    }),
                     ..ONE
                 }),
             ],
