@@ -32,9 +32,11 @@ pub enum FullPart {
     Lab,
     /// The cluster in each address family, the lints and the unit tests
     Cluster,
-    /// Linux 6.1 and 6.12
+    /// Linux 6.1
     Vm,
-    /// Linux 5.10, and arm64
+    /// Linux 5.10
+    OldestKernel,
+    /// Linux 6.12, on x86-64 and on arm64
     OtherKernels,
     /// The demos, and an install from git
     Demos,
@@ -116,11 +118,11 @@ pub fn run(full: bool, parts: &[FullPart]) -> Result<()> {
         if wants(FullPart::Vm) {
             boot("VM", GuestKernel::Usual, full);
         }
-        if full && wants(FullPart::Vm) {
-            boot("VM with Linux 6.12", GuestKernel::Newest, false);
+        if full && wants(FullPart::OldestKernel) {
+            boot("VM with Linux 5.10", GuestKernel::Oldest, true);
         }
         if full && wants(FullPart::OtherKernels) {
-            boot("VM with Linux 5.10", GuestKernel::Oldest, true);
+            boot("VM with Linux 6.12", GuestKernel::Newest, false);
             boot("VM with arm64", GuestKernel::Arm64, false);
         }
         if full && wants(FullPart::Demos) {

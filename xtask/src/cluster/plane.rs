@@ -8,7 +8,7 @@ use std::{
 use serde_json::json;
 
 use super::{family, in_each_family, path};
-use crate::lab::{host::Host, sandbox, wait_until};
+use crate::lab::{self, host::Host, sandbox};
 
 /// Each user with its group. A user's token is simply its name, which is safe because nothing
 /// outside can reach the cluster.
@@ -110,8 +110,9 @@ pub fn start_api_server(router: &Host) {
         ),
     );
     let probe = format!("curl --silent --fail --cacert {pki}/ca.crt {}/readyz", server());
-    wait_until("the API server", || {
+    // Its start takes over a minute of emulated CPU, and other tests may be sharing the cores.
+    lab::wait_within(lab::patience() * 3, "the API server", || {
         std::thread::sleep(std::time::Duration::from_millis(200));
-        router.succeeds(&probe)
+        router.succeeds(&probe).then_some(())
     });
 }

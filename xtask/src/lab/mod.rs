@@ -166,8 +166,14 @@ pub fn patience() -> Duration {
 
 /// Waits until `attempt` gives a value.
 #[track_caller]
-pub fn wait_for<T>(what: &str, mut attempt: impl FnMut() -> Option<T>) -> T {
-    let deadline = Instant::now() + patience();
+pub fn wait_for<T>(what: &str, attempt: impl FnMut() -> Option<T>) -> T {
+    wait_within(patience(), what, attempt)
+}
+
+/// The same, for something that has a time limit of its own.
+#[track_caller]
+pub fn wait_within<T>(limit: Duration, what: &str, mut attempt: impl FnMut() -> Option<T>) -> T {
+    let deadline = Instant::now() + limit;
     loop {
         if let Some(value) = attempt() {
             return value;

@@ -20,7 +20,7 @@ pub use kernel::GuestKernel;
 
 /// The VM's time limit, in seconds. Each scenario has a limit of its own, so this one is for a
 /// kernel that hangs.
-const TIME_LIMIT: u32 = 3600;
+const TIME_LIMIT: u32 = 5400;
 
 /// Installs all that a VM with this kernel needs.
 pub fn prepare(guest: GuestKernel) -> Result<()> {

@@ -162,10 +162,14 @@ fn ip_in_ip_is_followed(lab: &Lab) {
 fn a_full_queue_on_the_uplink_is_no_loss_in_the_network(lab: &Lab) {
     assert_eq!(lab.pod.ask(lab.service, 1), 1);
     lab.node.run("tc qdisc add dev eth0 root pfifo limit 0");
-    for flags in ["", "--disable drop-reasons"] {
+    // Linux 6.12 drops for a qdisc and for TC in one function, so only its reasons tell them apart.
+    // The VM with 5.10 shows that a kernel which really lacks reasons uses two.
+    let exactly = json!({"verdict": "dropped_on_node", "reason": "other"});
+    let at_least = json!({"verdict": "dropped_on_node"});
+    for (flags, expected) in [("", exactly), ("--disable drop-reasons", at_least)] {
         let trace = lab.trace_with(flags);
         assert_eq!(lab.pod.ask(lab.service, 5), 0);
-        trace.queries(5, json!({"verdict": "dropped_on_node", "reason": "other"}));
+        trace.queries(5, expected);
         trace.found_only(&["dropped_on_node"]);
     }
 }
