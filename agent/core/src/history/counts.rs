@@ -15,6 +15,7 @@ use foldhash::HashMap;
 
 use super::{
     BorrowedName, COARSE, FINE_SPAN, Hops, PodName, SPAN,
+    grid::Grid,
     latency::{Latencies, LatencyLog},
     owned,
 };
@@ -100,9 +101,16 @@ pub struct HopCounts {
     latencies: LatencyLog<u32>,
     /// When old periods and rows were last removed.
     swept: Time,
+    grid: Grid,
 }
 
 impl HopCounts {
+    /// Makes the periods from now on follow `grid`.
+    pub fn align(&mut self, grid: Grid) {
+        self.grid = grid;
+        self.latencies.grid = grid;
+    }
+
     /// Counts one query, in the most detailed row for which there is room.
     pub fn add(
         &mut self,
@@ -113,7 +121,7 @@ impl HopCounts {
         hops: &Hops,
         latency: Option<Duration>,
     ) {
-        let start = sent.floor(FINE);
+        let start = self.grid.floor(sent, FINE);
         let shared = Row { source: None, ..row };
         let own = pod.and_then(|pod| {
             let room = if self.row_count < MAX_ROWS { MAX_POD_ROWS } else { 0 };
@@ -173,7 +181,7 @@ impl HopCounts {
             self.fine.first_entry().filter(|oldest| *oldest.key() + FINE_SPAN < now)
         {
             let (start, Period(cells)) = oldest.remove_entry();
-            let period = self.coarse.entry(start.floor(COARSE)).or_default();
+            let period = self.coarse.entry(self.grid.floor(start, COARSE)).or_default();
             cells.into_iter().for_each(|(number, cell)| period.add(number, cell));
         }
         if now >= self.swept + COARSE {
@@ -190,7 +198,7 @@ impl HopCounts {
 
     /// Each row that was used in the periods that overlap `span`.
     pub fn during(&self, span: Range<Time>) -> impl Iterator<Item = RowSum<'_>> {
-        let latencies = self.latencies.sum(|length| span.start.floor(length)..span.end);
+        let latencies = self.latencies.sum(|length| self.grid.floor(span.start, length)..span.end);
         self.sum(span.start.before(COARSE)..span.end, span.start.before(FINE)..span.end, latencies)
     }
 

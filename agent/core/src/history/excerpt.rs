@@ -47,19 +47,23 @@ impl History {
         let now = engine.now();
         let settled =
             if is_last { now + EXCERPT } else { now.before(facts.settings.timeout + LATE) };
-        let mut from = bookmark.counts.max(self.started.max(now.before(STILL_FINE)).floor(EXCERPT));
+        let oldest = self.grid.floor(self.started.max(now.before(STILL_FINE)), EXCERPT);
+        let mut from = bookmark.counts.max(oldest);
         let mut excerpts = Vec::new();
-        while from + EXCERPT <= settled {
-            let rows = self.counts.starting_in(from..from + EXCERPT);
+        // After a jump of the clock, one excerpt is shorter, so that the rest are on the new grid.
+        while let until = self.grid.floor(from + EXCERPT, EXCERPT)
+            && until <= settled
+        {
+            let rows = self.counts.starting_in(from..until);
             let rows = rows.map(|(pod, row, hops, latencies)| {
                 (pod.cloned(), pod_path(row, hops, latencies, facts))
             });
             excerpts.push(Excerpt {
-                from: facts.calendar.date(from.max(self.started)),
-                until: facts.calendar.date((from + EXCERPT).min(now)),
+                from: self.grid.calendar.date(from.max(self.started)),
+                until: self.grid.calendar.date(until.min(now)),
                 rows: rows.collect(),
             });
-            from += EXCERPT;
+            from = until;
         }
 
         let open = engine

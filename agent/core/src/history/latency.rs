@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, hash::Hash, ops::Range, time::Duration};
 use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
 
-use super::{COARSE, EXCERPT, FINE_SPAN, SPAN};
+use super::{COARSE, EXCERPT, FINE_SPAN, SPAN, grid::Grid};
 use crate::time::Time;
 
 /// Each doubling of the latency has two to this power of buckets, so a percentile is within 7%.
@@ -84,11 +84,12 @@ fn middle_of(bucket: u8) -> Duration {
 pub struct LatencyLog<K> {
     /// For each of the [`TIERS`], its periods by their start.
     tiers: [BTreeMap<Time, HashMap<K, Latencies>>; TIERS.len()],
+    pub grid: Grid,
 }
 
 impl<K> Default for LatencyLog<K> {
     fn default() -> Self {
-        Self { tiers: Default::default() }
+        Self { tiers: Default::default(), grid: Grid::default() }
     }
 }
 
@@ -101,7 +102,7 @@ impl<K: Copy + Eq + Hash> LatencyLog<K> {
 
     #[inline(always)]
     fn entry(&mut self, tier: usize, key: K, time: Time) -> Option<&mut Latencies> {
-        let period = self.tiers[tier].entry(time.floor(TIERS[tier].0)).or_default();
+        let period = self.tiers[tier].entry(self.grid.floor(time, TIERS[tier].0)).or_default();
         (period.len() < MAX_KEYS || period.contains_key(&key))
             .then(|| period.entry(key).or_default())
     }
@@ -127,7 +128,7 @@ impl<K: Copy + Eq + Hash> LatencyLog<K> {
         if span.is_empty() {
             return HashMap::default();
         }
-        self.sum(|length| span.start.floor(length)..span.end)
+        self.sum(|length| self.grid.floor(span.start, length)..span.end)
     }
 
     /// Each key's latencies in the periods that start in the range that `starts` gives for their length.

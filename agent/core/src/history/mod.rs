@@ -2,6 +2,7 @@
 
 mod counts;
 mod excerpt;
+mod grid;
 mod latency;
 mod ledger;
 mod missed;
@@ -19,6 +20,7 @@ use foldhash::HashMap;
 
 use self::{
     counts::{HopCounts, Row},
+    grid::Grid,
     latency::LatencyLog,
     ledger::Ledger,
     missed::MissedNames,
@@ -31,7 +33,7 @@ use crate::{
     },
     facts::{Facts, PodIdentity},
     record::Query,
-    time::{Calendar, Time},
+    time::Time,
     wire::packet::{Endpoint, Route},
 };
 
@@ -114,17 +116,20 @@ pub struct History {
     received: Ledger,
     /// How long this node's resolvers took to answer clients elsewhere.
     served: LatencyLog<Endpoint>,
-    /// The calendar by which the ledgers' seconds were counted.
-    calendar: Calendar,
+    /// The wall clock by which the periods and the ledgers' seconds are counted.
+    grid: Grid,
     now: Time,
 }
 
 impl History {
     pub fn new(now: Time, facts: &Facts) -> Self {
         let second = facts.calendar.date(now).as_second();
+        let grid = Grid::new(facts.calendar);
+        let mut counts = HopCounts::default();
+        counts.align(grid);
         Self {
             started: now,
-            counts: HopCounts::default(),
+            counts,
             resolved: VecDeque::new(),
             samples: HashMap::default(),
             missed: MissedNames::default(),
@@ -132,7 +137,7 @@ impl History {
             sent: Ledger::new(second),
             received: Ledger::new(second),
             served: LatencyLog::default(),
-            calendar: facts.calendar,
+            grid,
             now,
         }
     }
@@ -286,10 +291,11 @@ impl History {
         self.samples
             .retain(|_, samples| samples.back().is_some_and(|&(time, _)| now < time + SPAN));
         let second = facts.calendar.date(now).as_second();
-        let clock_step = self.calendar.offset - facts.calendar.offset;
-        self.calendar = facts.calendar;
-        // The seconds that a clock skips would look like seconds in which nothing arrived.
+        let clock_step = self.grid.calendar.offset - facts.calendar.offset;
         if clock_step.unsigned_abs() > CLOCK_STEP.as_nanos() {
+            self.grid = Grid::new(facts.calendar);
+            self.counts.align(self.grid);
+            // The seconds that a clock skips would look like seconds in which nothing arrived.
             self.sent = Ledger::new(second);
             self.received = Ledger::new(second);
         }

@@ -239,8 +239,8 @@ impl History {
         let pod = &request.owner();
         let from = now.before(request.since.min(SPAN)).max(self.started);
         let until = request.until.map_or(Time::NEVER, |ago| now.before(ago));
-        // The request is in whole seconds of the wall clock, so this finds the edge of the last excerpt.
-        let edge = (now.before(request.since) + EXCERPT / 2).floor(EXCERPT);
+        // An exact request was made a moment ago, in whole seconds, about the end of the last excerpt.
+        let edge = self.grid.floor(now.before(request.since) + super::CLOCK_STEP, EXCERPT);
         let counted_from = if request.is_exact { edge } else { from };
         let rows: Vec<_> = match counted_from..until {
             span if span.is_empty() => Vec::new(),
@@ -281,8 +281,7 @@ impl History {
             history_notes: Vec::new(),
             timeline: self.timeline(
                 request,
-                counted_from.max(from.floor(EXCERPT))..until.min(now),
-                facts,
+                counted_from.max(self.grid.floor(from, EXCERPT))..until.min(now),
             ),
             findings: self.findings_during(from..until, request, findings, facts),
             blind_spots: findings.blind_spots(),
@@ -298,18 +297,12 @@ impl History {
         }
     }
 
-    fn timeline(
-        &self,
-        request: &ReportRequest,
-        span: Range<Time>,
-        facts: &Facts,
-    ) -> Vec<TimeSlice> {
+    fn timeline(&self, request: &ReportRequest, span: Range<Time>) -> Vec<TimeSlice> {
         let mut timeline = Timeline::new(request.step);
         let mut from = span.start;
         while request.step.is_some() && from < span.end {
-            let second = facts.calendar.second(from);
-            let into_the_minute = Duration::from_secs(second.rem_euclid(60).cast_unsigned());
-            let until = (from + (SHORTEST_STEP - into_the_minute)).min(span.end);
+            let second = self.grid.calendar.second(from);
+            let until = self.grid.floor(from + SHORTEST_STEP, SHORTEST_STEP).min(span.end);
             for (owner, _, hops, latencies) in self.counts.starting_in(from..until) {
                 if request.counts(owner) {
                     timeline.add(second, hops.asked, hops.failed, &latencies);

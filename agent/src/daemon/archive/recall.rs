@@ -20,8 +20,8 @@ const MAX_GAPS: usize = 16;
 /// The most names that it lists for a pod.
 const MAX_MISSES: usize = 64;
 
-/// Whether memory alone has given a whole answer. Its older periods do not begin on the clock's
-/// minutes, so the disk is also better for a question about certain times.
+/// Whether memory alone has given a whole answer. It keeps older latencies in steps of ten minutes,
+/// and the disk keeps each minute's, so the disk is better for a question about certain times.
 pub fn is_enough(live: &NodeReport, request: &ReportRequest) -> bool {
     let covered = live.now.duration_since(live.covers_from).unsigned_abs();
     covered + Duration::from_secs(1) >= request.since

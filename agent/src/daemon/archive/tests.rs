@@ -178,6 +178,29 @@ fn no_query_is_counted_twice_or_lost_between_the_disk_and_memory() {
 }
 
 #[test]
+fn a_query_is_stored_under_its_own_minute_whenever_the_agent_started_or_the_clock_jumped() {
+    for (start, jump) in [(0, 0), (1, 0), (2, 0), (3, 0), (4, 0), (0, 2), (1, 13)] {
+        let folder = tempfile::tempdir().unwrap();
+        let mut agent = StoringAgent::start(folder.path(), start, false);
+        agent.live(&[], 20);
+        agent.rig.engine.facts.calendar.offset += i128::from(jump) * 1_000_000_000;
+        agent.live(&[], 20);
+        // The agent started 0.4 s into a second, so these are sent at 03:00:59.9 and at 03:01:00.1.
+        agent.rig.wait(Duration::from_millis(19_500 - (start + jump) * 1000));
+        let sent = agent.rig.ask(1);
+        agent.rig.answer(&sent);
+        agent.rig.wait(Duration::from_millis(200));
+        agent.live(&[HEALTHY], 30);
+        agent.stop();
+
+        let mut later = StoringAgent::start(folder.path(), HOUR, false);
+        let since = |minutes| ReportRequest::of_node(Duration::from_mins(minutes));
+        let counts = [60, 59].map(|minutes| totals(&later.report(&since(minutes))).0);
+        assert_eq!(counts, [11, 10], "started at {start} s, and jumped by {jump} s");
+    }
+}
+
+#[test]
 fn a_fault_that_was_open_when_the_agent_was_killed_is_not_said_to_have_ended() {
     let folder = tempfile::tempdir().unwrap();
     let mut killed = StoringAgent::start(folder.path(), 0, false);

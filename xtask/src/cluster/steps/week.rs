@@ -39,7 +39,11 @@ fn time_of(value: &Value) -> Timestamp {
 fn the_morning_after_tells_the_story_with_its_times(cluster: &Cluster) {
     with_stored_history(cluster, || {
         let api = cluster.client("api");
-        let evening = Timestamp::now();
+        // An agent is told how long ago that was, which by then is a little later. At the very end
+        // of a minute, it would leave that minute's queries out.
+        let evening = wait_for("the next minute", || {
+            Some(Timestamp::now()).filter(|now| now.as_second() % 60 < 55)
+        });
         assert_eq!(api.ask(cluster.service, 10), 10);
         let spec = json!({"replicas": 0, "selector": {"matchLabels": {"app": "cart"}}, "template": {
             "metadata": {"labels": {"app": "cart"}}, "spec": {"containers": [{"name": "main", "image": "tools:dev"}]},
