@@ -76,7 +76,9 @@ impl<R: Rule> Casebook<R> {
             for query in lookup.deciding_tries() {
                 let amount = std::mem::take(&mut amount);
                 let clue = Clue { reason, server, detail: detail.clone(), amount };
-                query.as_judged(lookup.question(), |judged| self.add(clue, judged, scene));
+                query.as_judged(lookup.question(), scene.facts, |judged| {
+                    self.add(clue, judged, scene)
+                });
             }
         } else if !self.cases.is_empty() && lookup.end == LookupEnd::Resolved {
             for (((reason, ..), _), FiledCase { case, .. }) in &mut self.cases {

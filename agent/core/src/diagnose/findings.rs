@@ -62,12 +62,11 @@ pub struct Findings {
 impl Findings {
     /// Takes in a query's verdict.
     pub fn observe(&mut self, judged: &Judged<'_>, now: Time, facts: &Facts) {
-        let is_outside = judged.is_outside;
-        self.traffic.note(judged, is_outside, facts);
+        self.traffic.note(judged, facts);
         self.contrast.note(judged, now, facts);
         path_blocked::follow(&mut self.paths, judged, facts);
         if judged.outcome == Outcome::Ok {
-            if is_outside {
+            if judged.is_outside {
                 self.domains.answered(judged);
             }
             let is_slow = judged.journey.reply_delay().is_some_and(|delay| delay >= QUICK);
@@ -131,7 +130,7 @@ impl Findings {
             return self.consider(&judged, now, facts);
         }
         self.domains.answered(&judged);
-        self.traffic.answered_late(&judged, latency, judged.is_outside);
+        self.traffic.answered_late(&judged, latency);
         let excuse = is_stray(&judged, &self.traffic, facts).then_some(Excuse::Stray);
         self.with_scene(excuse, now, facts, |casebooks, scene| {
             casebooks.observe_late(&judged, latency, scene)

@@ -85,8 +85,8 @@ pub struct Traffic {
 }
 
 impl Traffic {
-    /// Counts a query that has ended. `is_outside` says whether its name is outside the cluster.
-    pub fn note(&mut self, judged: &Judged<'_>, is_outside: bool, facts: &Facts) {
+    /// Counts a query that has ended.
+    pub fn note(&mut self, judged: &Judged<'_>, facts: &Facts) {
         let journey = judged.journey;
         let sent = journey.sent;
         let nameserver = journey.asked.to.ip;
@@ -97,7 +97,7 @@ impl Traffic {
         if self.paths.len() < room || self.paths.contains_key(&key) {
             let path = self.paths.entry(key).or_default();
             path.is_cluster_dns |= is_cluster_dns;
-            path.note(judged, is_outside);
+            path.note(judged);
         }
         if judged.is_handshake() {
             return;
@@ -122,9 +122,9 @@ impl Traffic {
 
     /// Notes a good answer to a query that has already been counted as a silence. However late it
     /// is, it shows that the server can answer that name.
-    pub fn answered_late(&mut self, judged: &Judged<'_>, latency: Duration, is_outside: bool) {
+    pub fn answered_late(&mut self, judged: &Judged<'_>, latency: Duration) {
         if let Some(path) = self.paths.get_mut(&judged.path()) {
-            path.note_answer(judged.journey.sent, latency, is_outside);
+            path.note_answer(judged, latency);
         }
     }
 
@@ -180,7 +180,7 @@ impl PathTraffic {
         self.answered_quickly >= since && self.answered_slowly < since
     }
 
-    fn note(&mut self, judged: &Judged<'_>, is_outside: bool) {
+    fn note(&mut self, judged: &Judged<'_>) {
         let sent = judged.journey.sent;
         let latency = judged.journey.reply_delay().unwrap_or_default();
         if judged.is_handshake() {
@@ -192,13 +192,14 @@ impl PathTraffic {
         }
         self.queries.add(sent);
         if judged.outcome == Outcome::Ok {
-            self.note_answer(sent, latency, is_outside);
+            self.note_answer(judged, latency);
         }
     }
 
-    fn note_answer(&mut self, sent: Time, latency: Duration, is_outside: bool) {
+    fn note_answer(&mut self, judged: &Judged<'_>, latency: Duration) {
+        let sent = judged.journey.sent;
         self.answered = self.answered.max(sent);
-        if is_outside {
+        if judged.is_outside {
             self.answered_outside = self.answered_outside.max(sent);
         } else if latency < QUICK {
             self.answered_quickly = self.answered_quickly.max(sent);

@@ -5,6 +5,7 @@ use std::net::IpAddr;
 use crate::{
     correlate::{Journey, Origin, Point, ProcessName},
     diagnose::{Judged, Leg, Outcome, Verdict},
+    facts::Facts,
     time::Time,
     wire::{
         dns::{Question, Rcode, ReplyStatus},
@@ -109,11 +110,15 @@ impl Try {
     }
 
     /// Lets `work` see this as an answered query for `question`, which is the form that cases count.
-    pub(crate) fn as_judged(&self, question: Question, work: impl FnOnce(&Judged<'_>)) {
+    pub(crate) fn as_judged(
+        &self,
+        question: Question,
+        facts: &Facts,
+        work: impl FnOnce(&Judged<'_>),
+    ) {
         let mut journey =
             Journey::new(self.sent, Point::File, self.origin, self.transport, self.asked);
         journey.id = self.id;
-        let is_outside = !question.name.is_cluster_name();
         journey.question = Some(question);
         let leg = if self.origin == Origin::Node { Leg::Node } else { Leg::Client };
         work(&Judged {
@@ -121,7 +126,7 @@ impl Try {
             leg,
             backend: self.backend,
             outcome: Outcome::Ok,
-            is_outside,
+            is_outside: !journey.asks_a_cluster_name(facts),
         });
     }
 }
