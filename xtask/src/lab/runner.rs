@@ -33,6 +33,7 @@ use crate::{
 const PER_CORE: usize = 3;
 const TIME_LIMIT: Duration = Duration::from_secs(180);
 const LONG_TIME_LIMIT: Duration = Duration::from_secs(40 * 60);
+const SOAK_TIME_LIMIT: Duration = Duration::from_secs(130 * 60);
 /// The exit status by which a scenario says that it could not run.
 const SKIPPED: i32 = 77;
 
@@ -134,7 +135,8 @@ pub fn run(selection: &TestChoice) -> Result<()> {
             Needs::Nothing => cfg!(target_arch = "x86_64"),
             Needs::BothKernels => true,
             Needs::Tcx => !in_vm || vm_has_tcx,
-            Needs::Soak | Needs::Bench | Needs::VmBench => {
+            Needs::Soak => !in_vm && selection.patterns.iter().any(|it| it.contains("soak")),
+            Needs::Bench | Needs::VmBench => {
                 !selection.patterns.is_empty() && in_vm == (test.needs == Needs::VmBench)
             }
         };
@@ -203,8 +205,11 @@ pub fn run_one(name: &str) -> Result<()> {
         bail!("no scenario is called {name}")
     };
     sandbox::enter()?;
-    let long = matches!(test.needs, Needs::Long | Needs::VmLong | Needs::Soak | Needs::Bench);
-    limit_time(if long { LONG_TIME_LIMIT } else { TIME_LIMIT * slowness() });
+    limit_time(match test.needs {
+        Needs::Soak => SOAK_TIME_LIMIT,
+        Needs::Long | Needs::VmLong | Needs::Bench => LONG_TIME_LIMIT,
+        _ => TIME_LIMIT * slowness(),
+    });
     let outcome = catch_unwind(|| (test.run)(&Lab::new(test.families)));
     outcome.inspect_err(|_| sandbox::show_logs()).ok().context("it failed")
 }

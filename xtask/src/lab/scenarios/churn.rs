@@ -24,6 +24,7 @@ scenarios! {
     churn_that_overruns_netlink_is_caught_up_with: V4, Tools;
     a_soak_for_a_moment_keeps_memory_flat: V4, Quiet;
     a_soak_for_half_an_hour_keeps_memory_flat: V4, Soak;
+    a_soak_for_two_hours_levels_off: V4, Soak;
 }
 
 /// The words that pick out the metric of attached pod interfaces.
@@ -247,11 +248,23 @@ fn a_soak_for_a_moment_keeps_memory_flat(lab: &Lab) {
     assert!(heap[4] < heap[0] + 3.0, "{heap:?}");
 }
 
-fn a_soak_for_half_an_hour_keeps_memory_flat(lab: &Lab) {
-    let heap = soak(lab, 100, Duration::from_secs(30 * 60), Duration::from_secs(5));
+/// Soaks a node of 100 pods for `parts` times `minutes`, and returns the heap's peak in each part.
+fn peaks_of_a_soak(lab: &Lab, parts: usize, minutes: u64) -> Vec<f64> {
+    let heap = soak(lab, 100, Duration::from_mins(parts as u64 * minutes), Duration::from_secs(5));
     let most = |part: &[f64]| part.iter().copied().fold(0.0, f64::max);
-    let peaks: Vec<_> = heap.chunks(heap.len().div_ceil(6)).map(most).collect();
-    println!("measured: MiB of heap at most, in each five minutes: {peaks:.1?}");
+    let peaks: Vec<_> = heap.chunks(heap.len().div_ceil(parts)).map(most).collect();
+    println!("measured: MiB of heap at most, in each {minutes} minutes: {peaks:.1?}");
+    peaks
+}
+
+fn a_soak_for_two_hours_levels_off(lab: &Lab) {
+    let peaks = peaks_of_a_soak(lab, 12, 10);
+    // The history is full after 65 minutes, so what grows after the eighth part is a leak.
+    assert!(peaks[11] < peaks[7] + 0.5);
+}
+
+fn a_soak_for_half_an_hour_keeps_memory_flat(lab: &Lab) {
+    let peaks = peaks_of_a_soak(lab, 6, 5);
     // The history's samples fill up in the first minutes, so the first peak is not compared. Its
     // rows, one for each pod, go on growing for an hour, so a little growth is allowed.
     assert!(peaks[5] < peaks[1] + 1.5);

@@ -53,8 +53,8 @@ pub enum Needs {
     Quiet,
     /// It runs as a `Quiet` scenario does, but only under `--full` or by name.
     Long,
-    /// It takes half an hour, beside whatever else the machine runs. It runs only by name, which is
-    /// how `test --full` starts it.
+    /// It takes half an hour or more, beside whatever else the machine runs. It runs only for a
+    /// pattern that has the word "soak", which is how `test --full` starts one.
     Soak,
     /// It needs kprobes or changes a machine-wide setting, so it runs only in the VM.
     Vm,
