@@ -1,7 +1,8 @@
 //! `cargo xtask test` runs every check.
 //!
 //! On a bare machine, much of the time goes to the compiler. So the release is built only under
-//! `--full`, and the lints and the unit tests are built while the cluster waits for its timeouts.
+//! `--full`, and the lints and the unit tests are built while the cluster and the VM wait for their
+//! timeouts.
 
 pub mod fuzz;
 mod release;
@@ -100,9 +101,9 @@ pub fn run(full: bool, parts: &[FullPart]) -> Result<()> {
             results.push(step("lab", &|| runner::start(whydns, &only(full, &[]))));
         }
         if wants(FullPart::Cluster) {
-            results.push(step("cluster, types, lints and unit tests", &|| {
-                let cluster = || ClusterRun::test(&only(full, &[])).start(whydns);
-                in_parallel(cluster, || lint().and(unit_tests(full)))
+            beside.push(scope.spawn(move || lint().and(unit_tests(full))));
+            results.push(step("cluster, with types, lints and unit tests beside it", &|| {
+                ClusterRun::test(&only(full, &[])).start(whydns)
             }));
         }
         if full && wants(FullPart::Cluster) {
@@ -187,7 +188,7 @@ fn unit_tests(full: bool) -> Result<()> {
     test.args(full.then_some("--include-ignored"));
     // With this set, a snapshot that differs fails and leaves no file behind.
     test.env("INSTA_UPDATE", "no");
-    // The output is held back, so that it does not mix with the cluster's.
+    // The output is held back, so that it does not mix with that of the other steps.
     let output = test.read().context("the unit tests failed")?;
     let passed = output.lines().filter(|line| line.ends_with(" ... ok")).count();
     ensure!(passed > 0, "no unit test ran:\n{output}");
