@@ -113,6 +113,7 @@ pub fn start(whydns: &Path, selection: &TestChoice) -> Result<()> {
 /// Runs the selected scenarios. It needs root.
 pub fn run(selection: &TestChoice) -> Result<()> {
     let in_vm = super::in_vm();
+    let is_brief = env::var_os("LAB_BRIEF").is_some();
     let vm_has_tcx = SchedClassifier::query_tcx("lo", TcAttachType::Ingress).is_ok();
     let wanted = |test: &LabTest| {
         let by_default = match test.needs {
@@ -141,8 +142,9 @@ pub fn run(selection: &TestChoice) -> Result<()> {
             }
         };
         // Emulation is slow, so the VM repeats the lab's scenarios over IPv4 only, unless it is asked
-        // for one by name. With --full, those that it always runs are repeated over IPv6 too.
-        let needs_ipv6 = test.needs == Needs::Vm || (by_default && selection.full);
+        // for one by name. With --full, those that it always runs are repeated over IPv6 too. The
+        // VM's own scenarios use IPv6 in every run but the brief one.
+        let needs_ipv6 = (test.needs == Needs::Vm && !is_brief) || (by_default && selection.full);
         let ipv6_repeat =
             in_vm && !needs_ipv6 && test.name.ends_with("v6") && selection.patterns.is_empty();
         !ipv6_repeat && selection.includes(&test.name, by_default, in_full)

@@ -55,9 +55,11 @@ pub fn run(whydns: &Path, guest: GuestKernel, selection: &TestChoice) -> Result<
         "timeout --foreground {TIME_LIMIT} {machine} -accel tcg -m 4G -nic none -nographic -no-reboot"
     ));
     let environment = "PATH=/bin:/sbin:/usr/bin:/usr/sbin LAB_IN_VM=1 LAB_WHYDNS=/bin/whydns LAB_CNI=/bin/lab-cni";
+    // This is the VM of `cargo xtask test`, which must end within 45 minutes on a bare machine.
+    let brief = if guest == GuestKernel::Usual && !selection.full { "LAB_BRIEF=1" } else { "" };
     let arguments = selection.arguments().join(" ");
     let line = format!(
-        "console={console} loglevel=1 panic=-1 mitigations=off rdinit=/bin/xtask {environment} -- vm-init {arguments}"
+        "console={console} loglevel=1 panic=-1 mitigations=off rdinit=/bin/xtask {environment} {brief} -- vm-init {arguments}"
     );
     qemu.arg("-kernel")
         .arg(kernel.join(format!("boot/vmlinuz-{release}")))
