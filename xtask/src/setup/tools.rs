@@ -208,6 +208,7 @@ pub fn install_once(
 ) -> Result<PathBuf> {
     let prefix = cache().join(name);
     let stamp = prefix.join("packages.txt");
+    let _lock = lock(name)?;
     if fs::read_to_string(&stamp).ok().as_deref() != Some(wanted) {
         eprintln!("Installing {how} into {}: {wanted}", prefix.display());
         let _ = fs::remove_dir_all(&prefix);
@@ -215,6 +216,16 @@ pub fn install_once(
         fs::write(stamp, wanted)?;
     }
     Ok(prefix)
+}
+
+/// Waits until no other step or run is installing `name`, and keeps them out until the returned file
+/// is closed.
+fn lock(name: &str) -> Result<fs::File> {
+    let folder = cache().join("locks");
+    fs::create_dir_all(&folder)?;
+    let file = fs::File::create(folder.join(name))?;
+    file.lock()?;
+    Ok(file)
 }
 
 /// Installs the Debian package of each wanted program that is missing.
@@ -233,6 +244,8 @@ fn apt_install(missing: &[&str]) -> Result<()> {
     find("apt-get").with_context(|| {
         format!("install these, as Debian names them, and run this again: {names}")
     })?;
+    // A second apt-get would fail at once, and not wait for the first.
+    let _lock = lock("apt-get")?;
     eprintln!("Installing with apt-get: {names}");
     apt_update();
     let mut install = as_root();
