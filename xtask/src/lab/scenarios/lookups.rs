@@ -15,7 +15,7 @@ use crate::lab::{
 };
 
 scenarios! {
-    three_libraries_at_once_get_one_record_for_each_lookup: V4, Tools;
+    three_libraries_at_once_get_one_record_for_each_lookup: V4, Quiet;
     a_second_nameserver_and_tcp_are_part_of_one_lookup: EACH, Tools;
     a_truncated_reply_that_musl_gives_up_on_is_named: V4, Tools;
     a_lone_dot_in_the_search_list_is_named: V4, Tools;
@@ -55,6 +55,8 @@ impl Trace {
     }
 }
 
+/// This runs alone, because a client that other tests keep from the CPU between its A and its AAAA
+/// query seems to make two lookups.
 fn three_libraries_at_once_get_one_record_for_each_lookup(lab: &Lab) {
     const ROUNDS: usize = 5;
     use_search_list(lab, "ec2.internal");
