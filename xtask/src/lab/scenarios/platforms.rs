@@ -208,8 +208,11 @@ fn kube_proxy_in_ipvs_mode_is_followed(lab: &Lab) {
         [([10, 100, 0, 10].into(), "not_cluster_dns"), (lab.vpc_resolver, "node_resolver_fallback")]
     {
         lab.pod.use_nameservers(&[nameserver]);
-        assert!(!lab.pod.resolves(DB));
-        trace.finding(json!({"reason": reason}));
+        // whydns reads a pod's resolv.conf at most once a second, so one lookup may come too soon.
+        wait_until(reason, || {
+            assert!(!lab.pod.resolves(DB));
+            !trace.process.seen(&json!({"type": "finding", "reason": reason})).is_empty()
+        });
     }
     trace.found_only(&["wrong_nameserver"]);
     lab.pod.use_nameservers(&[service]);
