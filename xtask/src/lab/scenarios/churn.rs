@@ -23,7 +23,7 @@ scenarios! {
     churn_of_two_thousand_pods_leaves_nothing_behind: V4, Long;
     churn_that_overruns_netlink_is_caught_up_with: V4, Tools;
     a_soak_for_a_moment_keeps_memory_flat: V4, Quiet;
-    a_soak_for_half_an_hour_grows_only_by_its_history: V4, Soak;
+    a_soak_for_half_an_hour_grows_little: V4, Soak;
     a_soak_for_two_hours_levels_off: V4, Soak;
 }
 
@@ -263,10 +263,10 @@ fn a_soak_for_two_hours_levels_off(lab: &Lab) {
     assert!(peaks[11] < peaks[7] + 0.5);
 }
 
-fn a_soak_for_half_an_hour_grows_only_by_its_history(lab: &Lab) {
+fn a_soak_for_half_an_hour_grows_little(lab: &Lab) {
     let peaks = peaks_of_a_soak(lab, 6, 5);
     // The history's samples fill up in the first minutes, so the first peak is not compared. Its
-    // rows and its resolved findings go on filling for an hour, which takes about 2.5 MiB in these
-    // 20 minutes. The soak of two hours checks that this growth ends.
+    // rows and its resolved findings go on filling for an hour, and the heap grows by up to 2.5 MiB
+    // in these 20 minutes. The soak of two hours checks that this growth ends.
     assert!(peaks[5] < peaks[1] + 3.5);
 }

@@ -211,7 +211,8 @@ fn kube_proxy_in_ipvs_mode_is_followed(lab: &Lab) {
         // whydns reads a pod's resolv.conf at most once a second, so one lookup may come too soon.
         wait_until(reason, || {
             assert!(!lab.pod.resolves(DB));
-            !trace.process.seen(&json!({"type": "finding", "reason": reason})).is_empty()
+            let opened = json!({"type": "finding", "state": "open", "reason": reason});
+            !trace.process.seen(&opened).is_empty()
         });
     }
     trace.found_only(&["wrong_nameserver"]);
