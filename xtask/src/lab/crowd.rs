@@ -110,8 +110,12 @@ impl<'a> Crowd<'a> {
 
     /// Starts the agent as the chart does, and waits until it knows the cluster.
     pub fn agent(&self, flags: &str) -> Agent<'a> {
-        let history = format!("--history-dir {}/history", super::sandbox::SCRATCH);
-        let mut command = self.whydns(&format!("agent --reader whydns/reader {history} {flags}"));
+        self.agent_without_disk(&format!("--history-dir {}/history {flags}", sandbox::SCRATCH))
+    }
+
+    /// The same, but it keeps its history only in memory unless `flags` say otherwise.
+    pub fn agent_without_disk(&self, flags: &str) -> Agent<'a> {
+        let mut command = self.whydns(&format!("agent --reader whydns/reader {flags}"));
         let agent = Agent::start(&self.lab.node, &mut command);
         let mut asked = 0;
         wait_until("the agent to name a pod", || {

@@ -117,7 +117,9 @@ fn churn(lab: &Lab, present: u32, rounds: u32) {
     const BATCH: u32 = 25;
     let crowd = Crowd::new(lab);
     let pods = crowd.add(present - 1);
-    let agent = crowd.agent("");
+    // Rows that wait for the disk make the heap swing by 1.5 MiB between two writes, so one reading
+    // would depend on its moment. The soaks have the disk, and compare peaks.
+    let agent = crowd.agent_without_disk("");
     all_ask(lab, &agent, &pods);
     let holdings = Holdings::at_rest(lab, &agent);
     let heap = usage::heap(agent.pid());
@@ -143,7 +145,9 @@ fn churn(lab: &Lab, present: u32, rounds: u32) {
     println!(
         "measured: covered after {median:.1?} (median), {slow:.1?} (99%), {slowest:.1?} (slowest)"
     );
-    assert!(after < heap + 3.0 && agent.metric("events_lost_total") == 0);
+    // The hour of history keeps about 1 KiB for each pod that has gone.
+    assert!(after < heap + 3.0);
+    assert_eq!(agent.metric("events_lost_total"), 0);
 }
 
 fn churn_of_a_hundred_pods_leaves_nothing_behind(lab: &Lab) {
