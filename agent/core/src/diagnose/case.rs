@@ -281,7 +281,7 @@ impl Case {
             self.names.truncate(MAX_NAMES - 1);
             self.names.push_front(question.name.clone());
         }
-        if self.clients.len() == MAX_CLIENTS && !self.clients.contains_key(&asker) {
+        if !self.make_room_for(asker, facts) {
             return;
         }
         // The names are looked up each time, because the API may name a pod only later.
@@ -299,6 +299,21 @@ impl Case {
             None => Hit { client, leg, queries: 1, first: sent, last: sent, last_good: Time(0) },
         };
         self.clients.insert(asker, hit);
+    }
+
+    /// Says whether the case can tell `asker` apart. In a full case, a pod takes the place of one
+    /// that has gone. A fault that outlasts many pods would otherwise name none that still suffers.
+    fn make_room_for(&mut self, asker: Asker, facts: &Facts) -> bool {
+        if self.clients.len() < MAX_CLIENTS || self.clients.contains_key(&asker) {
+            return true;
+        }
+        if asker.pod().is_none() {
+            return false;
+        }
+        // Pods sort before the other clients, which are never known to have gone.
+        let mut pods = self.clients.range(..Asker::Node).map(|(pod, _)| *pod);
+        let gone = pods.find(|pod| !pod.exists(facts));
+        gone.is_some_and(|gone| self.clients.remove(&gone).is_some())
     }
 
     /// Takes a query out again, and returns false if the case cannot have counted it.

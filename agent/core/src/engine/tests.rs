@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use crate::{
     correlate::{DropCause, Point},
-    facts::{Backend, Contact, Counter, ServiceView},
+    diagnose::Asker,
+    facts::{Backend, Contact, Counter, PodFacts, PodId, ServiceView},
     testing::{
         build::{self, endpoint},
         rig::*,
@@ -202,6 +203,33 @@ fn a_flood_is_shed_and_leaves_room_for_its_neighbour() {
     let verdicts = rig.verdicts();
     assert_eq!((verdicts[0].as_str(), verdicts.len() + shed), ("ok", 100_001));
     assert!(shed > 0 && rig.engine.findings.open().count() == 17);
+}
+
+#[test]
+fn a_fault_that_outlasts_a_thousand_pods_names_the_pod_that_suffers_now() {
+    let mut rig = Rig::default();
+    let suffer = |rig: &mut Rig, pod| {
+        let facts = PodFacts { interface: format!("eni{pod}").into(), ..PodFacts::default() };
+        rig.engine.facts.pods.entry(PodId(pod)).or_insert(facts);
+        let sent = rig.enter(pod, SERVICE, BACKEND);
+        rig.see(dropped(DropCause::Netfilter, true), &sent.packet(sent.forwarded));
+        rig.wait(ms(200));
+    };
+    // The first pod stays throughout, so it must keep its place.
+    suffer(&mut rig, POD.0);
+    for pod in 100..1200 {
+        suffer(&mut rig, pod);
+        rig.engine.facts.pods.remove(&PodId(pod));
+    }
+    let newcomer = PodId(2000);
+    (0..10).for_each(|_| suffer(&mut rig, newcomer.0));
+    rig.wait(ms(2000));
+
+    assert_eq!(rig.news(), ["+dropped_on_node/netfilter"]);
+    let update = rig.engine.findings.open().next().unwrap();
+    assert_eq!(update.askers[0], Asker::Pod(newcomer));
+    assert!(update.askers.contains(&Asker::Pod(POD)));
+    assert_eq!((update.askers.len(), update.finding.impact.queries), (1024, 1111));
 }
 
 #[test]
