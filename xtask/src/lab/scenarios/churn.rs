@@ -145,7 +145,7 @@ fn churn(lab: &Lab, present: u32, rounds: u32) {
     println!(
         "measured: covered after {median:.1?} (median), {slow:.1?} (99%), {slowest:.1?} (slowest)"
     );
-    // The hour of history keeps about 1 KiB for each pod that has gone.
+    // The hour of history keeps a row for each pod that has gone.
     assert!(after < heap + 3.0);
     assert_eq!(agent.metric("events_lost_total"), 0);
 }
@@ -263,8 +263,9 @@ fn peaks_of_a_soak(lab: &Lab, parts: usize, minutes: u64) -> Vec<f64> {
 
 fn a_soak_for_two_hours_levels_off(lab: &Lab) {
     let peaks = peaks_of_a_soak(lab, 12, 10);
-    // The history is full after 65 minutes, so what grows after the eighth part is a leak.
-    assert!(peaks[11] < peaks[7] + 0.5);
+    // The history is full after 65 minutes. Each finding gains twelve pods a minute, and has its
+    // 1,024 after 85. So what grows after the ninth part is a leak.
+    assert!(peaks[11] < peaks[8] + 0.5);
 }
 
 fn a_soak_for_half_an_hour_grows_little(lab: &Lab) {
