@@ -7,7 +7,13 @@ use std::{
     time::Instant,
 };
 
-use nix::sys::signal::Signal;
+use nix::{
+    sys::{
+        signal::Signal,
+        wait::{WaitPidFlag, WaitStatus, waitpid},
+    },
+    unistd::Pid,
+};
 use serde_json::{Value, json};
 
 use super::{host::Host, patience, wait_for};
@@ -187,6 +193,19 @@ impl Process {
 
     pub fn signal(&self, signal: Signal) {
         send_signal(self.pid(), signal).expect("cannot signal");
+    }
+
+    /// Stops the process, and waits until all its threads have stopped. The signal alone would let
+    /// them run on for a moment.
+    pub fn pause(&self) {
+        self.signal(Signal::SIGSTOP);
+        let pid = Pid::from_raw(self.pid().cast_signed());
+        let status = waitpid(pid, Some(WaitPidFlag::WUNTRACED));
+        assert_eq!(status, Ok(WaitStatus::Stopped(pid, Signal::SIGSTOP)));
+    }
+
+    pub fn resume(&self) {
+        self.signal(Signal::SIGCONT);
     }
 
     /// Waits for the process and its output to end.

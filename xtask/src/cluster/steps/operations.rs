@@ -26,7 +26,7 @@ fn a_stalled_reader_loses_only_its_own_records(cluster: &Cluster) {
     let api = cluster.client("api");
     let mut stalled = cluster.trace("-n shop --pod api");
     let attentive = cluster.trace("-n shop --pod api");
-    stalled.process.signal(Signal::SIGSTOP);
+    stalled.process.pause();
     // These queries make more records than all the buffers between the agent and the reader can
     // hold.
     let names = sandbox::file("names", format!("{NAME} TXT\n"));
@@ -38,7 +38,7 @@ fn a_stalled_reader_loses_only_its_own_records(cluster: &Cluster) {
     assert!(report.contains(&format!("Queries completed:    {QUERIES}")), "{report}");
     attentive.healthy(QUERIES);
     println!("        measured: {}", usage(cluster));
-    stalled.process.signal(Signal::SIGCONT);
+    stalled.process.resume();
     stalled.process.expect(json!({"type": "gap", "reason": "slow_reader"}));
     let count = |pattern: Value, field: &str| {
         let records = stalled.process.seen(&pattern);

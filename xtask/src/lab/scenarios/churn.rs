@@ -6,7 +6,6 @@ use std::{
 };
 
 use aya::programs::{SchedClassifier, TcAttachType};
-use nix::sys::signal::Signal;
 use serde_json::json;
 
 use super::scenarios;
@@ -162,7 +161,7 @@ fn churn_that_overruns_netlink_is_caught_up_with(lab: &Lab) {
     let leaver = lab.node.pod();
     let agent = lab.agent("");
     agent.await_metric(ATTACHED, 2);
-    agent.signal(Signal::SIGSTOP);
+    agent.pause();
     let routes = (0..20_000).map(|n| format!("route add blackhole 100.64.{}.{}", n / 256, n % 256));
     lab.node.ip(&routes.collect::<Vec<_>>().join(";"));
     // The routes have filled the agent's netlink socket, so it is not told of these changes.
@@ -171,7 +170,7 @@ fn churn_that_overruns_netlink_is_caught_up_with(lab: &Lab) {
         leaver.interface,
         far = lab.far.pid
     ));
-    agent.signal(Signal::SIGCONT);
+    agent.resume();
     agent.expect(json!("~netlink dropped changes"));
     agent.await_metric(ATTACHED, 3);
     assert_eq!(lab.node.programs("late2", TcAttachType::Egress), 1);

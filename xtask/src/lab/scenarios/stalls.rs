@@ -2,10 +2,7 @@
 
 use std::{thread, time::Duration};
 
-use nix::{
-    sys::{signal::Signal, time::TimeSpec},
-    time::ClockId,
-};
+use nix::{sys::time::TimeSpec, time::ClockId};
 use serde_json::json;
 
 use super::scenarios;
@@ -20,13 +17,13 @@ scenarios! {
 
 fn a_stall_that_overflows_the_ring_blames_no_path(lab: &Lab) {
     let mut trace = lab.trace_with("--failures");
-    trace.process.signal(Signal::SIGSTOP);
+    trace.process.pause();
     // This is more traffic than the ring holds, and it lasts longer than the timeout.
     assert_eq!(lab.dnsperf("-n 3 -Q 20000 -q 20").answered, 30_000);
     // The node's own queries find no room even in the part of the ring that is kept from a flooding
     // pod.
     assert_eq!(lab.node.ask(lab.service, 20), 20);
-    trace.process.signal(Signal::SIGCONT);
+    trace.process.resume();
     trace.finding(json!({"kind": "blind_spot", "reason": "capture_loss"}));
     // Once this query has timed out, so has every query of which the stall lost a part.
     lab.node.ask("192.0.2.1".parse().unwrap(), 1);
@@ -74,11 +71,11 @@ fn a_stall_longer_than_the_timeout_raises_nothing(lab: &Lab) {
     let trace = lab.trace();
     between_query_and_reply(lab, || {
         catch_up(lab, &trace, 1);
-        trace.process.signal(Signal::SIGSTOP);
+        trace.process.pause();
     });
     // This sleep is the stall that is being tested.
     thread::sleep(lab.timeout() * 2);
-    trace.process.signal(Signal::SIGCONT);
+    trace.process.resume();
     trace.healthy(4);
 }
 
