@@ -265,11 +265,10 @@ impl Capture {
         // still known to be its own. Time must not advance before that.
         let size = if links_changed { PASS } else { BATCH };
         let mut batch = self.drain(size);
-        // The ring can only have overflowed if it held something. This tells of every loss before
-        // the pass began, and time advances no further than that.
-        if batch.events > 0 {
-            self.note_missed()?;
-        }
+        // This tells of every loss before the pass began, and time advances no further than that.
+        // An empty ring is no reason to skip it: the last pass may have read all that was left
+        // after an overflow.
+        self.note_missed()?;
         if links_changed {
             self.follow_links()?;
         }

@@ -3,19 +3,19 @@
 
 use std::{
     net::{Ipv4Addr, SocketAddr, UdpSocket},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
-use nix::sys::signal::Signal;
 use serde_json::json;
 
 use super::{containing, scenarios};
-use crate::lab::{Lab, agent::Agent, crowd::Crowd, network::Pod, raw, usage, wait_until};
+use crate::lab::{Lab, agent::Agent, crowd::Crowd, network::Pod, patience, raw, usage, wait_until};
 
 scenarios! {
     a_flood_of_each_kind_stays_within_bounds: V4, Quiet;
     a_flood_of_a_million_of_each_kind_stays_within_bounds: V4, Long;
     a_flood_leaves_the_ring_to_its_neighbours: V4, Quiet;
+    a_flood_in_the_middle_of_a_pass_is_reported: V4, Quiet;
     a_flood_of_the_longest_packets_loses_no_event: V4, BothKernels;
 }
 
@@ -36,6 +36,12 @@ fn unique_query(n: u32, labels: usize) -> Vec<u8> {
     let header = [(n >> 8) as u8, n as u8, 1, 0, 0, 1, 0, 0, 0, 0, 0, 0];
     let padding = [&[60][..], &[b'x'; 60]].concat().repeat(labels);
     [&header, format!("\x08{n:08}").as_bytes(), &padding, &[0, 0, 1, 0, 1]].concat()
+}
+
+/// Builds a query for a closed port on loopback. It never reaches a hook, but the kernel drops it.
+fn undeliverable(n: u32) -> Vec<u8> {
+    let closed = SocketAddr::from(([127, 0, 0, 1], 53));
+    raw::udp(closed, closed, 0, &unique_query(n, 0))
 }
 
 /// A kind of flood: its name, and a function that builds its `n`th packet.
@@ -139,11 +145,8 @@ fn a_flood_leaves_the_ring_to_its_neighbours(lab: &Lab) {
     lab.block(&other);
     noisy.ip("link set lo up");
     let socket = noisy.raw();
-    let closed = SocketAddr::from(([127, 0, 0, 1], 53));
     let floods = floods(lab, &noisy);
     let flood_named = |name| &*floods.iter().find(|(what, _)| *what == name).unwrap().1;
-    // These packets never reach a hook, but the kernel drops each of them.
-    let undeliverable = |n| raw::udp(closed, closed, 0, &unique_query(n, 0));
     let resolver = lab.far.pod();
     let client = SocketAddr::new(noisy.ip, 4000);
     let answering = SocketAddr::new(resolver.ip, 53);
@@ -164,18 +167,43 @@ fn a_flood_leaves_the_ring_to_its_neighbours(lab: &Lab) {
     for packet in [flood_named("unique names"), flood_named("fragments"), &undeliverable, &answered]
     {
         let mut trace = lab.trace_with("--name 'db.shop.*'");
-        trace.process.signal(Signal::SIGSTOP);
+        trace.process.pause();
         for n in 0..100_000 {
             socket.send(&packet(n));
             answer_what_has_come();
         }
         assert_eq!([lab.pod.ask(lab.service, 20), lab.pod.ask(other.ip, 3)], [20, 0]);
-        trace.process.signal(Signal::SIGCONT);
+        trace.process.resume();
         trace.queries(20, json!({"verdict": "ok"}));
         trace.queries(3, json!({"verdict": "lost_in_network", "reason": "no_reply"}));
         trace.finding(json!({"reason": "capture_loss", "message": containing(&noisy.interface)}));
         assert!(trace.stop()["events_lost"].as_u64() > Some(50_000));
     }
+}
+
+/// Pauses whydns while it works through a backlog, and floods it then. The events of drops are so
+/// large that the same pass goes on to empty the ring, and no later event hints at the loss.
+fn a_flood_in_the_middle_of_a_pass_is_reported(lab: &Lab) {
+    let noisy = noisy_pod(lab);
+    noisy.ip("link set lo up");
+    let socket = noisy.raw();
+    let trace = lab.trace_with("--name 'db.shop.*'");
+    let pid = trace.process.pid();
+    usage::await_rest(pid);
+    trace.process.pause();
+    (0..5_000).for_each(|n| socket.send(&undeliverable(n)));
+
+    let at_work = usage::cpu(pid) + Duration::from_millis(2);
+    let deadline = Instant::now() + patience();
+    trace.process.resume();
+    // The pass takes less time than `wait_until` leaves between two looks.
+    while usage::cpu(pid) < at_work {
+        assert!(Instant::now() < deadline, "whydns did not resume");
+    }
+    trace.process.pause();
+    (5_000..30_000).for_each(|n| socket.send(&undeliverable(n)));
+    trace.process.resume();
+    trace.finding(json!({"reason": "capture_loss", "message": containing(&noisy.interface)}));
 }
 
 /// Sends enough to go round the ring three times, so that some events lie across its end.
