@@ -138,6 +138,11 @@ pub fn in_vm() -> bool {
     std::env::var_os("LAB_IN_VM").is_some()
 }
 
+/// Says whether the binary under test is the release build, as it is with `--full`.
+pub fn tests_release_build() -> bool {
+    std::env::var_os("LAB_RELEASE_BUILD").is_some()
+}
+
 /// Returns the factor by which timeouts are stretched. It is above 1 only in the emulated VM.
 pub fn slowness() -> u32 {
     if in_vm() { 5 } else { 1 }

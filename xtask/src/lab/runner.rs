@@ -161,7 +161,8 @@ pub fn run(selection: &TestChoice) -> Result<()> {
     let mut results = Vec::new();
     let at_once = workers::cores() * if in_vm { 1 } else { PER_CORE };
     for (tests, width) in [(together, at_once), (alone, 1)] {
-        results.extend(workers::share(tests.into_iter(), width, |test| supervise(&test.name)));
+        let run = |test: LabTest| supervise(&test.name, selection.full);
+        results.extend(workers::share(tests.into_iter(), width, run));
     }
     let passed = TestResult::Passed.count(&results);
     let failed = TestResult::Failed.count(&results);
@@ -176,12 +177,13 @@ pub fn run(selection: &TestChoice) -> Result<()> {
 
 /// Runs one scenario in a new sandbox, and prints its result. Of a scenario that passes, only the
 /// measurements are shown.
-fn supervise(name: &str) -> TestResult {
+fn supervise(name: &str, is_release_build: bool) -> TestResult {
     let started = Instant::now();
     let attempt = || -> Result<_> {
         let (mut reader, writer) = std::io::pipe()?;
         let mut child = sandbox::xtask()?
             .args(["run-scenario", name])
+            .envs(is_release_build.then_some(("LAB_RELEASE_BUILD", "1")))
             .stdin(Stdio::null())
             .stdout(writer.try_clone()?)
             .stderr(writer)

@@ -9,7 +9,10 @@ use std::{
 use serde_json::json;
 
 use super::{containing, scenarios};
-use crate::lab::{Lab, agent::Agent, crowd::Crowd, network::Pod, patience, raw, usage, wait_until};
+use crate::lab::{
+    Lab, agent::Agent, crowd::Crowd, network::Pod, patience, raw, tests_release_build, usage,
+    wait_until,
+};
 
 scenarios! {
     a_flood_of_each_kind_stays_within_bounds: V4, Quiet;
@@ -19,7 +22,12 @@ scenarios! {
     a_flood_of_the_longest_packets_loses_no_event: V4, BothKernels;
 }
 
-const LIMIT_MIB: f64 = 100.0;
+/// The most resident memory that the release build may have.
+const RESIDENT_LIMIT_MIB: f64 = 100.0;
+/// The most heap that any build may have. It is what the limit above leaves after the ring's 8 MiB
+/// and 17 MiB for the pages of the release's binary. A less optimised binary takes 26 to 36 MiB,
+/// depending on how the kernel has cached it, so its resident memory says little about the product.
+const HEAP_LIMIT_MIB: f64 = 75.0;
 
 /// Makes a pod whose packets leave the node untracked and are dropped at the router.
 fn noisy_pod(lab: &Lab) -> Pod {
@@ -80,18 +88,25 @@ fn floods(lab: &Lab, pod: &Pod) -> [Flood; 6] {
 fn assert_withstands(lab: &Lab, agent: &Agent<'_>, what: &str, count: u32, send: impl Fn(u32)) {
     let answered = || agent.metric(r#"whydns_queries_total "team-0" "ok""#);
     let expected = answered() + u64::from(count / 10_000);
+    let mut heap: f64 = 0.0;
     for n in 0..count {
         send(n);
-        assert!(n % 10_000 < 9_999 || lab.pod.ask(lab.service, 1) == 1);
+        if n % 10_000 == 9_999 {
+            assert_eq!(lab.pod.ask(lab.service, 1), 1);
+            heap = heap.max(usage::heap(agent.pid()));
+        }
     }
     wait_until("the neighbour's every query to have its record", || answered() == expected);
+    heap = heap.max(usage::heap(agent.pid()));
     let shed = agent.metric("events_lost_total");
     let findings = agent.metric("whydns_findings");
     let peak = usage::peak(agent.pid()).unwrap();
     println!(
-        "measured: {count} of {what}: {peak:.0} MiB at most, {shed} shed, {findings} findings"
+        "measured: {count} of {what}: {peak:.0} MiB at most, {heap:.0} MiB of heap, {shed} shed, \
+         {findings} findings"
     );
-    assert!(peak < LIMIT_MIB && shed > 0 && findings < 100);
+    assert!(heap < HEAP_LIMIT_MIB && shed > 0 && findings < 100);
+    assert!(peak < RESIDENT_LIMIT_MIB || !tests_release_build());
 }
 
 /// Sends `count` packets of each kind of flood to an agent of its own, and then all kinds at once
