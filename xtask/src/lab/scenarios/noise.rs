@@ -7,6 +7,7 @@ use serde_json::json;
 use super::{containing, scenarios};
 use crate::lab::{
     Lab, clients,
+    network::Node,
     noise::{Hush, NoisyLab, PUBLIC_RESOLVER},
     servers::{DB, DEAD, TARDY, reply_to},
     wait_until,
@@ -181,13 +182,14 @@ fn a_block_of_three_seconds_in_six_is_one_fault(lab: &Lab) {
     block_on_and_off(lab, 3, 6, "lost_in_network");
 }
 
-/// Adds a second backend that takes `delay` to answer, and runs `test` with its address.
-fn with_slow_replica(
+/// Adds a second backend on `node` that takes `delay` to answer, and runs `test` with its address.
+pub fn with_slow_replica(
     lab: &Lab,
+    node: &Node,
     delay: Duration,
     test: impl FnOnce(&NoisyLab<'_>, std::net::IpAddr),
 ) {
-    let slow = lab.far.pod();
+    let slow = node.pod();
     slow.serve(slow.ip, move |query| {
         let mut reply = reply_to(query);
         // A domain that one replica could resolve would not be dead, so this one says SERVFAIL too.
@@ -201,7 +203,7 @@ fn with_slow_replica(
 }
 
 fn replies_that_take_four_seconds_are_a_fault(lab: &Lab) {
-    with_slow_replica(lab, Duration::from_secs(4), |noisy, slow| {
+    with_slow_replica(lab, &lab.far, Duration::from_secs(4), |noisy, slow| {
         noisy.names(
             json!({"kind": "slow_resolver", "backend": {"ip": slow}, "message": "~took 4 s"}),
         );
@@ -212,7 +214,7 @@ fn replies_that_take_four_seconds_are_a_fault(lab: &Lab) {
 }
 
 fn a_lagging_replica_is_named_beside_its_twin(lab: &Lab) {
-    with_slow_replica(lab, Duration::from_millis(300), |noisy, slow| {
+    with_slow_replica(lab, &lab.far, Duration::from_millis(300), |noisy, slow| {
         let twin = containing(format!("{} answered in under 100 ms", lab.dns.ip));
         noisy.near.finding(json!({"kind": "slow_resolver", "severity": "notice", "backend": {"ip": slow}, "message": twin}));
         noisy.has_no_fault();

@@ -5,12 +5,12 @@ use std::time::Duration;
 
 use serde_json::json;
 
-use super::{drops::later_fragments, scenarios, topologies};
+use super::{drops::later_fragments, noise::with_slow_replica, scenarios, topologies};
 use crate::lab::{
     Lab,
     clients::resolv_conf,
     cni,
-    servers::{self, BIG, DB, EXTERNAL, reply_to},
+    servers::{self, BIG, DB, EXTERNAL},
 };
 
 scenarios! {
@@ -169,11 +169,8 @@ fn an_overloaded_resolver(lab: &Lab) {
 }
 
 fn replies_after_the_timeout(lab: &Lab) {
-    let slow = lab.node.pod();
-    slow.serve(slow.ip, |query| Some((Duration::from_secs(6), reply_to(query))));
-    lab.noisy("", |noisy| {
-        lab.node.route_service(&[&lab.dns, &slow]);
-        noisy.names(json!({"kind": "slow_resolver", "backend": {"ip": slow.ip}}));
+    with_slow_replica(lab, &lab.node, Duration::from_secs(6), |noisy, slow| {
+        noisy.names(json!({"kind": "slow_resolver", "backend": {"ip": slow}}));
     });
 }
 
