@@ -203,19 +203,15 @@ fn kube_proxy_in_ipvs_mode_is_followed(lab: &Lab) {
     trace.healthy(5);
     assert_recognised(lab, "Services: IPVS");
 
-    let trace = crowd.trace();
     for (nameserver, reason) in
         [([10, 100, 0, 10].into(), "not_cluster_dns"), (lab.vpc_resolver, "node_resolver_fallback")]
     {
+        // A trace keeps its reading of a resolv.conf for a second, so each file gets a new trace.
         lab.pod.use_nameservers(&[nameserver]);
-        // whydns reads a pod's resolv.conf at most once a second, so one lookup may come too soon.
-        wait_until(reason, || {
-            assert!(!lab.pod.resolves(DB));
-            let opened = json!({"type": "finding", "state": "open", "reason": reason});
-            !trace.process.seen(&opened).is_empty()
-        });
+        let trace = crowd.trace();
+        assert!(!lab.pod.resolves(DB));
+        trace.sole_finding(json!({"kind": "wrong_nameserver", "reason": reason}));
     }
-    trace.found_only(&["wrong_nameserver"]);
     lab.pod.use_nameservers(&[service]);
 
     let trace = crowd.trace();
