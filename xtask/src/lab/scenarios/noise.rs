@@ -47,7 +47,9 @@ fn a_dead_domain_and_a_public_resolver_are_only_notices(lab: &Lab) {
 }
 
 fn one_loss_in_two_thousand_is_a_notice_with_its_real_rate(lab: &Lab) {
-    lab.acl(&format!("ip daddr {} udp dport 53 numgen inc mod 2000 1999 drop", lab.dns.ip));
+    // The noise is spared, because a lost query for its dead domain rightly gets a notice of its own.
+    let path = format!("ip saddr {} ip daddr {}", lab.pod.ip, lab.dns.ip);
+    lab.acl(&format!("{path} udp dport 53 numgen inc mod 2000 1999 drop"));
     lab.noisy("", |noisy| {
         lab.dnsperf("-n 1 -Q 1000 -t 1");
         noisy.has_no_fault();
