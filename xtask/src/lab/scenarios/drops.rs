@@ -20,6 +20,7 @@ scenarios! {
     disabled_forwarding_is_named: EACH, Nothing;
     the_reverse_path_filter_is_named: V4, Nothing;
     a_dead_neighbour_is_named: EACH, Nothing;
+    a_dead_neighbour_is_named_after_the_kernel_has_waited: EACH, Vm;
     a_full_conntrack_table_is_named: EACH, Vm;
     a_fragment_dropped_on_the_node_is_named: EACH, Nothing;
     an_overlay_port_closed_on_the_node_is_named: V4, Nothing;
@@ -94,8 +95,29 @@ fn the_reverse_path_filter_is_named(lab: &Lab) {
     );
 }
 
-fn a_dead_neighbour_is_named(lab: &Lab) {
+/// Routes the node's packets for CoreDNS through a next hop that does not exist.
+fn route_through_a_dead_neighbour(lab: &Lab) {
     lab.node.ip(&format!("route add {} via {}", lab.dns.ip, lab.family.ip(101, 99)));
+}
+
+/// The same, but the kernel gives up on that neighbour at once, and so drops each packet as it is
+/// sent. By default it drops them later from a timer, and the tracepoint of the lab's kernel misses
+/// a few such drops.
+pub fn fail_the_next_hop_at_once(lab: &Lab) {
+    // The router must stay known, because no new neighbour on this link can be found from here on.
+    assert_eq!(lab.pod.ask(lab.service, 1), 1);
+    let family = lab.family.pick("ipv4", "ipv6");
+    lab.node.sysctl(&format!("net/{family}/neigh/eth0/mcast_solicit"), 0);
+    route_through_a_dead_neighbour(lab);
+}
+
+fn a_dead_neighbour_is_named(lab: &Lab) {
+    fail_the_next_hop_at_once(lab);
+    expect_drop(lab, lab.trace(), "neighbour", "query");
+}
+
+fn a_dead_neighbour_is_named_after_the_kernel_has_waited(lab: &Lab) {
+    route_through_a_dead_neighbour(lab);
     expect_drop(lab, lab.trace_with("--query-timeout 20s"), "neighbour", "query");
 }
 

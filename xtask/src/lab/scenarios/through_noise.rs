@@ -5,7 +5,11 @@ use std::time::Duration;
 
 use serde_json::json;
 
-use super::{drops::later_fragments, noise::with_slow_replica, scenarios, topologies};
+use super::{
+    drops::{fail_the_next_hop_at_once, later_fragments},
+    noise::with_slow_replica,
+    scenarios, topologies,
+};
 use crate::lab::{
     Lab,
     clients::resolv_conf,
@@ -127,7 +131,7 @@ fn a_missing_route(lab: &Lab) {
 
 fn a_dead_neighbour(lab: &Lab) {
     lab.noisy("", |noisy| {
-        lab.node.ip(&format!("route add {} via {}", lab.dns.ip, lab.family.ip(101, 99)));
+        fail_the_next_hop_at_once(lab);
         noisy.names(json!({"kind": "dropped_on_node", "reason": "neighbour"}));
     });
 }
