@@ -133,6 +133,7 @@ impl Recalled {
             live.served.clear();
         }
         for span in &self.watched {
+            // The times are cut to whole seconds, so a difference of one does not prove a gap.
             if span.start.min(end) > reached + 1 {
                 live.gaps.push(Unwatched { from: at(reached), until: at(span.start.min(end)) });
             }

@@ -165,6 +165,24 @@ fn the_next_agent_tells_last_nights_story_with_its_times() {
 }
 
 #[test]
+fn a_gap_is_listed_from_two_seconds_on_whenever_the_agent_stopped() {
+    for stop in 20..25 {
+        let gaps_after = |absence: u64| {
+            let folder = tempfile::tempdir().unwrap();
+            let mut agent = StoringAgent::start(folder.path(), 0, false);
+            agent.rig.wait(Duration::from_secs(stop));
+            agent.stop();
+            let report =
+                StoringAgent::start(folder.path(), stop + absence, false).report(&hours(1));
+            let after_night = |time: Timestamp| time.as_second().cast_unsigned() - NIGHT;
+            Vec::from_iter(report.gaps.iter().map(|it| after_night(it.from)..after_night(it.until)))
+        };
+        assert_eq!(gaps_after(1), []);
+        assert_eq!(gaps_after(2), vec![stop..stop + 2]);
+    }
+}
+
+#[test]
 fn no_query_is_counted_twice_or_lost_between_the_disk_and_memory() {
     let folder = tempfile::tempdir().unwrap();
     let mut agent = StoringAgent::start(folder.path(), 0, false);

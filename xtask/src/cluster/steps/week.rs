@@ -1,6 +1,6 @@
 //! Plays an operator's week: an incident, the morning after, and a disk that fails.
 
-use std::fs;
+use std::{fs, ops::Range};
 
 use jiff::{SignedDuration, Timestamp};
 use nix::sys::signal::Signal;
@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use super::steps;
 use crate::{
     cluster::{Cluster, path, workloads::object},
-    lab::{sandbox, wait_for, wait_until, whydns::assert_fits, with_cleanup},
+    lab::{sandbox, wait_for, wait_until, with_cleanup},
     process::{Run, send_signal},
 };
 
@@ -30,6 +30,26 @@ fn with_stored_history(cluster: &Cluster, work: impl FnOnce()) {
             node.run(&format!("rm -rf {FOLDER}"));
         }
     });
+}
+
+/// Has the nodes run no agent for long enough that history must list the gap, which it need not do for
+/// a quick restart. Returns a time in which neither node had one.
+fn keep_the_agents_away(cluster: &Cluster) -> Range<Timestamp> {
+    let require_label = |value: Value| {
+        let patch = json!({"spec": {"template": {"spec": {"nodeSelector": {"absent": value}}}}});
+        cluster.kubectl(&format!("-n whydns patch daemonset whydns -p '{patch}'"));
+    };
+    require_label(json!("yes"));
+    let stay_away = || {
+        cluster.ready_pods("-n whydns", 0);
+        let from = Timestamp::now();
+        let until = from + SignedDuration::from_secs(2);
+        wait_until("the gap to be long enough", || Timestamp::now() >= until);
+        from..until
+    };
+    let away = with_cleanup(stay_away, || require_label(Value::Null));
+    cluster.ready_pods("-n whydns", 2);
+    away
 }
 
 fn time_of(value: &Value) -> Timestamp {
@@ -74,7 +94,8 @@ fn the_morning_after_tells_the_story_with_its_times(cluster: &Cluster) {
         });
 
         cluster.kubectl("-n shop delete pod api");
-        cluster.restart_agents();
+        let away = keep_the_agents_away(cluster);
+        let back = Timestamp::now();
         let successor = cluster.client("api-2");
 
         let since = format!("--since {evening}");
@@ -91,7 +112,17 @@ fn the_morning_after_tells_the_story_with_its_times(cluster: &Cluster) {
             assert!((blocked..mended).contains(&time_of(&told["since"])), "{status}");
             assert!((mended..resolved).contains(&time_of(&told["time"])), "{status}");
         }
-        assert_fits(&status, json!({"history_gaps": [{"node": "node-a"}, {"node": "node-b"}]}));
+        let gaps = status["history_gaps"].as_array().map_or(&[][..], Vec::as_slice);
+        for node in ["node-a", "node-b"] {
+            let is_the_absence = |gap: &Value| {
+                let from = time_of(&gap["from"]).as_second();
+                let until = time_of(&gap["until"]).as_second();
+                gap["node"] == node
+                    && (mended.as_second()..=away.start.as_second()).contains(&from)
+                    && (away.end.as_second()..=back.as_second()).contains(&until)
+            };
+            assert!(gaps.iter().any(is_the_absence), "{node} had no agent in {away:?}: {status}");
+        }
         cluster.await_status(
             1,
             &format!("status {since} --until {resolved}"),
