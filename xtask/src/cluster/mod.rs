@@ -200,6 +200,16 @@ impl Cluster {
         self.ready_pods("-n whydns", 2);
     }
 
+    /// Waits until the agents are old enough to corroborate a block.
+    ///
+    /// An agent reports only on whole seconds that it has watched, with one to spare, so it needs two
+    /// seconds of history. `status` calls history complete when it is up to a second short, so that
+    /// takes a window of three.
+    #[track_caller]
+    pub fn await_history(&self) {
+        self.await_answer("status --since 3s", json!({"history_from": null, "nodes_reporting": 2}));
+    }
+
     /// Makes a command that runs whydns as an operator who has only the chart's user roles.
     pub fn whydns(&self, arguments: &str) -> Command {
         let mut command = self.command(&format!("{} {arguments}", binary()));

@@ -18,6 +18,7 @@ use crate::{
 pub fn tour(cluster: &Cluster) -> Result<()> {
     let api = cluster.client("api");
     cluster.scale_dns(1, 1);
+    cluster.await_history();
     say("CoreDNS runs on node-a and node-b. From a laptop: whydns trace --node node-a --failures");
     let screen = Screen::start(&mut cluster.whydns("trace --node node-a --failures"))?;
 

@@ -88,6 +88,7 @@ fn the_path_behind_a_node_local_cache_is_judged(cluster: &Cluster) {
         wait_until("the cache's connections to close", || {
             cluster.near.run(&format!("ss -Htn state established dst {upstream}")).is_empty()
         });
+        cluster.await_history();
         cluster.block();
         (0..4).for_each(|n| {
             assert!(!cluster.resolves(&api, &format!("x{n}.shop.svc.cluster.local.")))
@@ -175,6 +176,7 @@ fn a_dns_service_of_another_name_and_port_is_found_unaided(cluster: &Cluster) {
         let api = cluster.client("api");
         assert_eq!(api.ask(cluster.service, 4), 4);
         cluster.await_status(0, "paths", json!({"dns_service": found, "dns_pods": [{"name": backend["pod"]}], "paths": [{"backend": backend}]}));
+        cluster.await_history();
         cluster.router.nft("add rule inet filter groups ct state new th dport 5353 drop");
         assert_eq!(api.ask(cluster.service, 4), 0);
         let spec = json!({"podSelector": {}, "policyTypes": ["Ingress"]});

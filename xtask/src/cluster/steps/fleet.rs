@@ -154,11 +154,7 @@ fn four_look_alike_faults_are_told_apart(cluster: &Cluster) {
         let pod = cause.replace('_', "-");
         cluster.restart_agents();
         let client = cluster.client(&pod);
-        // An agent reports only on whole seconds that it has watched, with one to spare, so this
-        // waits until the new agents have two seconds of history. `status` calls history complete
-        // when it is up to a second short, so that takes a window of three.
-        cluster
-            .await_answer("status --since 3s", json!({"history_from": null, "nodes_reporting": 2}));
+        cluster.await_history();
         break_it();
         let replies = client.ask(cluster.service, 5);
         finding["cause"] = cause.into();

@@ -146,6 +146,7 @@ impl ClusterTest {
         if [&cluster.near, &cluster.far].iter().any(|node| has_fault(node)) {
             cluster.restart_agents();
         }
+        cluster.await_history();
         (self.function)(cluster);
     }
 }

@@ -195,8 +195,7 @@ fn a_tunnels_bad_checksum_withdraws_the_guess_of_a_block(cluster: &Cluster) {
         cluster.scale_dns(0, 1);
         cluster.restart_agents();
         let api = cluster.client("api");
-        cluster
-            .await_answer("status --since 3s", json!({"history_from": null, "nodes_reporting": 2}));
+        cluster.await_history();
         let spoil = format!("ip daddr {} udp dport 8472 @th,48,16 set 0x1234", cluster.far.ip);
         cluster.router.nft(&format!("add rule inet filter acls {spoil}"));
         assert_eq!(api.ask(cluster.service, 5), 0);

@@ -114,6 +114,7 @@ fn both_commands_agree(cluster: &Cluster, pod: &str) {
     let trace = format!("trace -n shop --pod {pod}");
     let traces = binaries.each_ref().map(|binary| Trace::of(&mut command(binary, &trace)));
     assert_eq!(client.ask(cluster.service, 4), 4);
+    cluster.await_history();
     cluster.block();
     assert_eq!(client.ask(cluster.service, 20), 0);
     for trace in &traces {
