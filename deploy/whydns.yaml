@@ -249,7 +249,6 @@ spec:
               valueFrom:
                 fieldRef:
                   fieldPath: spec.nodeName
-            # An older image would refuse these as flags, but ignores them as variables.
             - name: WHYDNS_PROBER
               value: whydns/whydns-prober
             - name: WHYDNS_HISTORY_DIR

@@ -12,7 +12,7 @@ use crate::{
     facts::{BackendRef, ClientRef, Facts},
     phrases::title,
     time::Time,
-    versions::{ExtraFields, Word},
+    versions::Word,
     wire::{
         dns::{Answer, Message, Name, Rcode, ReplyStatus},
         packet::{Endpoint, Transport},
@@ -30,25 +30,23 @@ pub struct QueryClient {
     pub pod: Option<Arc<str>>,
     pub workload: Option<Arc<str>>,
     pub process: Option<String>,
-    #[serde(flatten)]
-    pub extra: ExtraFields,
 }
 
 impl QueryClient {
     pub fn new(from: Endpoint, asker: Asker, process: Option<ProcessName>, facts: &Facts) -> Self {
-        let ClientRef { ip, interface, namespace, pod, workload, extra } =
+        let ClientRef { ip, interface, namespace, pod, workload } =
             ClientRef::new(from.ip, asker.pod(), facts);
         let process = process.map(|name| {
             let name = name.split(|&byte| byte == 0).next().unwrap_or_default();
             printable(&String::from_utf8_lossy(name)).into_owned()
         });
-        Self { ip, port: from.port, interface, namespace, pod, workload, process, extra }
+        Self { ip, port: from.port, interface, namespace, pod, workload, process }
     }
 
     /// The best name that the client has.
     pub fn label(&self) -> String {
-        let Self { ip, interface, namespace, pod, workload, extra, .. } = self.clone();
-        ClientRef { ip, interface, namespace, pod, workload, extra }.to_string()
+        let Self { ip, interface, namespace, pod, workload, .. } = self.clone();
+        ClientRef { ip, interface, namespace, pod, workload }.to_string()
     }
 }
 
@@ -135,8 +133,6 @@ pub struct Query {
     /// The query's packets, on their way from capture to the pcapng writer. They are never printed.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub packets: Vec<PacketRecord>,
-    #[serde(flatten)]
-    pub extra: ExtraFields,
 }
 
 impl Query {
@@ -160,7 +156,6 @@ impl Query {
             answered_from: provenance.map(|it| <&str>::from(it).into()),
             upstream: provenance.and_then(Provenance::upstream).map(|leg| Box::new(leg.into())),
             packets: packets.collect(),
-            extra: ExtraFields::default(),
         }
     }
 
@@ -184,8 +179,6 @@ pub struct UpstreamRecord {
     pub port: u16,
     pub rcode: Option<Cow<'static, str>>,
     pub latency_us: u64,
-    #[serde(flatten)]
-    pub extra: ExtraFields,
 }
 
 impl From<&UpstreamLeg> for UpstreamRecord {
@@ -195,7 +188,6 @@ impl From<&UpstreamLeg> for UpstreamRecord {
             port: leg.server.port,
             rcode: leg.rcode.map(Rcode::mnemonic),
             latency_us: leg.took.as_micros() as u64,
-            extra: ExtraFields::default(),
         }
     }
 }
@@ -214,14 +206,12 @@ pub struct PacketRecord {
 pub struct LateReply {
     #[serde(flatten)]
     pub asked: Asked,
-    #[serde(flatten)]
-    pub extra: ExtraFields,
 }
 
 impl LateReply {
     pub fn of(journey: &Journey, time: Time, status: ReplyStatus, facts: &Facts) -> Self {
         let asked = Asked::of(journey, Some((time, status)), facts);
-        Self { asked, extra: ExtraFields::default() }
+        Self { asked }
     }
 }
 
@@ -246,8 +236,6 @@ pub struct LookupRecord {
     pub duration_us: u64,
     /// The full names that were asked for, in order.
     pub tried: Vec<String>,
-    #[serde(flatten)]
-    pub extra: ExtraFields,
 }
 
 impl LookupRecord {
@@ -269,7 +257,6 @@ impl LookupRecord {
             queries: lookup.tries().len(),
             duration_us: lookup.duration().as_micros() as u64,
             tried: lookup.names().map(Name::text).collect(),
-            extra: ExtraFields::default(),
         }
     }
 

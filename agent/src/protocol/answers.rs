@@ -12,7 +12,7 @@ use whydns_core::{
     history::{Arrivals, Claim, Latencies, MissedName, PathCount, TimeSlice},
     phrases::latency,
     record::Query,
-    versions::{ExtraFields, Word},
+    versions::Word,
     wire::packet::Transport,
 };
 
@@ -177,7 +177,8 @@ pub struct Explanation {
     /// How the pod and cluster DNS are set up.
     pub configuration: Vec<Item>,
     pub policies: Vec<PolicyDenial>,
-    /// The names that did not resolve, with the most frequent first. An older agent keeps none.
+    /// The names that did not resolve, with the most frequent first. It is `None` if the pod's
+    /// node did not answer.
     pub lookups: Option<Vec<MissedName>>,
     /// The ways that the pod's queries took, with those that failed most first.
     pub paths: Vec<PodRoute>,
@@ -348,8 +349,6 @@ pub struct PodRoute {
     #[serde(flatten)]
     pub percentiles: Percentiles,
     pub witness: Option<Witness>,
-    #[serde(flatten)]
-    pub extra: ExtraFields,
 }
 
 /// How many of a pod's queries passed each hop. A count is `None` if nobody saw that hop.
@@ -361,8 +360,6 @@ pub struct RouteHops {
     pub arrived: Option<u64>,
     pub answered: Option<u64>,
     pub returned: u64,
-    #[serde(flatten)]
-    pub extra: ExtraFields,
 }
 
 /// The lost queries that the backend's agent was asked about, and what it saw of them.

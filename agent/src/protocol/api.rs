@@ -31,13 +31,6 @@ pub const PORT_ANNOTATION: &str = "whydns/api-port";
 /// The headers that every response has.
 pub const PROTOCOL_HEADER: &str = "whydns-protocol";
 pub const VERSION_HEADER: &str = "whydns-version";
-/// A request with this header comes from a command that keeps words which it does not know.
-pub const READS_HEADER: &str = "whydns-reads-new-words";
-/// The header by which an agent confirms that it can trace lookups. An older one would ignore that
-/// part of the request, and send queries.
-pub const LOOKUPS_HEADER: &str = "whydns-lookups";
-/// The same, for selecting the pods of a workload.
-pub const WORKLOADS_HEADER: &str = "whydns-workloads";
 /// The header of a trace that has the name by which it can be resumed.
 pub const SESSION_HEADER: &str = "whydns-session";
 

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use whydns_core::{
     diagnose::{BlindSpot, FindingRecord},
     health::Health,
-    versions::{ExtraFields, Word},
+    versions::Word,
 };
 
 #[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize)]
@@ -26,18 +26,11 @@ pub struct Item {
     pub name: String,
     pub status: Word<Grade>,
     pub message: String,
-    #[serde(flatten)]
-    pub extra: ExtraFields,
 }
 
 impl Item {
     pub fn new(name: &str, status: Grade, message: impl Into<String>) -> Self {
-        Self {
-            name: name.into(),
-            status: status.into(),
-            message: message.into(),
-            extra: ExtraFields::default(),
-        }
+        Self { name: name.into(), status: status.into(), message: message.into() }
     }
 }
 
@@ -52,6 +45,4 @@ pub struct Audit {
     pub findings: Vec<FindingRecord>,
     pub blind_spots: Vec<BlindSpot>,
     pub uplink_counters: UplinkCounters,
-    #[serde(flatten)]
-    pub extra: ExtraFields,
 }

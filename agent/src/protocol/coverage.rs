@@ -10,7 +10,6 @@ use whydns_core::{
     health::Health,
     history::Unwatched,
     phrases::listed,
-    versions::ExtraFields,
 };
 
 use super::answers::FleetFinding;
@@ -36,9 +35,6 @@ pub struct Coverage {
     /// What is wrong with each node's stored history.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub history_notes: Vec<SilentNode>,
-    /// For each node with a newer agent, the parts of its report that this version cannot merge.
-    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
-    pub unknown_fields: BTreeMap<String, ExtraFields>,
 }
 
 /// A shorter gap, as of an agent's restart, leaves no doubt: a fault takes longer than that to show.

@@ -1,7 +1,7 @@
 //! What an agent, a command and the scripts that read their JSON exchange.
 //!
-//! All of it is a promise to users and to other versions of whydns. Fields and words may be added,
-//! and a reader keeps those that it does not know: see [`whydns_core::versions`].
+//! The JSON that commands print is a promise to users: fields and words may be added, but none may
+//! change. What commands and agents send each other is versioned by [`api::PROTOCOL`].
 
 #![forbid(unsafe_code)]
 
@@ -17,7 +17,6 @@ pub mod kubernetes;
 pub mod pod_ref;
 pub mod probe;
 pub mod probed;
-pub mod released;
 pub mod review;
 pub mod stream;
 pub mod subscriber;

@@ -3,10 +3,11 @@
 use std::{collections::BTreeMap, io::Write, sync::Arc};
 
 use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
 use whydns_core::{
     diagnose::{BlindSpot, FindingRecord, LookupOutcome, Verdict},
     record::{LateReply, LookupRecord, Query},
-    versions::{ExtraFields, Word},
+    versions::Word,
 };
 
 pub const SCHEMA: u32 = 1;
@@ -24,7 +25,7 @@ pub enum Record {
     Summary(Summary),
     /// A record from a newer agent that this version cannot read. Its `type` is among the fields.
     #[serde(skip)]
-    Unknown(ExtraFields),
+    Unknown(Map<String, Value>),
 }
 
 impl Record {
@@ -55,8 +56,6 @@ pub struct Ready {
     pub node: Option<Arc<str>>,
     pub interfaces: Vec<Arc<str>>,
     pub blind_spots: Vec<BlindSpot>,
-    #[serde(flatten)]
-    pub extra: ExtraFields,
 }
 
 /// A notice that records are missing from this trace, although whydns may have seen their queries.
@@ -66,13 +65,11 @@ pub struct Gap {
     /// How many are missing, if that is known.
     pub records_lost: Option<u64>,
     pub message: String,
-    #[serde(flatten)]
-    pub extra: ExtraFields,
 }
 
 impl Gap {
     pub fn new(reason: GapReason, records_lost: Option<u64>, message: String) -> Self {
-        Self { reason: reason.into(), records_lost, message, extra: ExtraFields::default() }
+        Self { reason: reason.into(), records_lost, message }
     }
 }
 
@@ -96,13 +93,10 @@ pub struct Summary {
     pub lookups: BTreeMap<Word<LookupOutcome>, u64>,
     pub events_lost: u64,
     pub records_lost: u64,
-    #[serde(flatten)]
-    pub extra: ExtraFields,
 }
 
 impl Summary {
-    /// Adds the totals of a later session. Unknown fields cannot be added up, so they are the
-    /// latest session's.
+    /// Adds the totals of a later session.
     pub fn add(&mut self, later: Self) {
         self.queries += later.queries;
         self.events_lost += later.events_lost;
@@ -113,6 +107,5 @@ impl Summary {
         for (outcome, count) in later.lookups {
             *self.lookups.entry(outcome).or_default() += count;
         }
-        self.extra.0.extend(later.extra.0);
     }
 }

@@ -12,14 +12,12 @@ use whydns_core::{
     phrases::count,
     record::{LateReply, LookupRecord, Query},
     time::Time,
-    versions::ExtraFields,
     wire::dns::ReplyStatus,
 };
 
 use super::{
     backlog::Backlog,
     filter::Filter,
-    released,
     stream::{Gap, GapReason, Ready, Record, SCHEMA, Summary},
 };
 
@@ -66,8 +64,6 @@ pub struct Subscriber {
     untold: u64,
     /// The IDs of the open findings that the reader has been given.
     told: HashSet<String>,
-    /// Whether the reader is a command of the first release.
-    pub is_first_release: bool,
 }
 
 impl Subscriber {
@@ -86,7 +82,6 @@ impl Subscriber {
             summary_sent: (Time(0), 0),
             untold: 0,
             told: HashSet::default(),
-            is_first_release: false,
         }
     }
 
@@ -97,7 +92,6 @@ impl Subscriber {
             node: engine.facts.node.name.clone(),
             interfaces,
             blind_spots: engine.findings.blind_spots(),
-            extra: ExtraFields::default(),
         }));
         // That record has told of the blind spots, so the reader must also hear when they end.
         self.told.extend(engine.findings.blind_findings().map(|finding| finding.id.clone()));
@@ -257,11 +251,7 @@ impl Sink for Subscriber {
             FindingState::Open => is_selected() && self.told.insert(finding.id.clone()),
         };
         if is_news {
-            let mut record = finding.record();
-            if self.is_first_release {
-                released::adapt(&mut record);
-            }
-            self.send(Record::Finding(record));
+            self.send(Record::Finding(finding.record()));
         }
     }
 }

@@ -20,9 +20,7 @@ pub fn print(out: &mut impl Write, paint: Paint, audit: &Audit) -> io::Result<()
             None => spot.message.clone(),
         };
         paint.item(out, DOUBT, "blind", &spot.code.to_string(), &text)?;
-        paint.also(out, spot.extra.pairs(""))?;
     }
-    paint.also(out, audit.extra.pairs(""))?;
     let mut findings: Vec<_> = audit.findings.iter().collect();
     findings.sort_by_key(|record| (record.severity(), record.caused_by.is_some()));
     for record in findings {
@@ -39,7 +37,7 @@ pub fn print(out: &mut impl Write, paint: Paint, audit: &Audit) -> io::Result<()
 
 /// Prints a checklist.
 pub(super) fn print_items(out: &mut impl Write, paint: Paint, items: &[Item]) -> io::Result<()> {
-    for Item { name, status, message, extra } in items {
+    for Item { name, status, message } in items {
         let (style, grade) = match status {
             Word::Known(Grade::Ok) => (GOOD, "ok"),
             Word::Known(Grade::Note) => (DOUBT, "note"),
@@ -48,7 +46,6 @@ pub(super) fn print_items(out: &mut impl Write, paint: Paint, items: &[Item]) ->
             Word::Unknown(grade) => (DOUBT, &**grade),
         };
         paint.item(out, style, grade, name, message)?;
-        paint.also(out, extra.pairs(""))?;
     }
     Ok(())
 }

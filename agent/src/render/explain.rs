@@ -142,7 +142,7 @@ fn print_missed(out: &mut impl Write, paint: Paint, missed: &MissedName) -> io::
         paint.paragraph(out, "  why: ", &missed.message)?;
         paint.paragraph(out, "  next:", &missed.next_step)?;
     }
-    paint.also(out, missed.extra.pairs(""))
+    Ok(())
 }
 
 /// Prints where a route leads, and how many queries passed each of its hops.
@@ -192,7 +192,7 @@ fn print_route(out: &mut impl Write, paint: Paint, route: &PodRoute) -> io::Resu
         before = passed;
     }
     writeln!(out, "  {}", shown.join(" > "))?;
-    paint.also(out, hops.extra.pairs("").chain(route.extra.pairs("")))
+    Ok(())
 }
 
 fn print_cloud_verdict(

@@ -92,7 +92,7 @@ fn print_briefly(
         label,
         &format!("{}{ended}: {}{names}", record.title(), record.message),
     )?;
-    paint.also(out, unknown_parts(record))
+    print_unknown_words(out, paint, record)
 }
 
 /// Prints a finding of the whole cluster after an empty line, with whom it hit and what they share.
@@ -144,7 +144,7 @@ fn print_with(
     for (label, text) in lines {
         paint.paragraph(out, label, text)?;
     }
-    paint.also(out, unknown_parts(record))?;
+    print_unknown_words(out, paint, record)?;
     // In a trace, the step was printed when the finding opened, and need not be printed again.
     if is_open || !lines.is_empty() {
         paint.paragraph(out, "  next:", &record.next_step)?;
@@ -152,20 +152,24 @@ fn print_with(
     Ok(())
 }
 
-/// What a newer agent has put into the record that no other line shows.
-fn unknown_parts(record: &FindingRecord) -> impl Iterator<Item = String> {
+/// Prints the values that only a newer agent knows, in the fields that no other line shows.
+fn print_unknown_words(
+    out: &mut impl Write,
+    paint: Paint,
+    record: &FindingRecord,
+) -> io::Result<()> {
     fn unknown<T>(name: &str, word: Option<&Word<T>>) -> Option<String> {
         let Word::Unknown(word) = word? else { return None };
         Some(format!("{name}={word}"))
     }
     let words = [
         unknown("state", Some(&record.state)),
-        unknown("severity", record.severity.as_ref()),
+        unknown("severity", Some(&record.severity)),
         unknown("leg", record.leg.as_ref()),
         unknown("transport", record.transport.as_ref()),
         unknown("direction", record.direction.as_ref()),
         unknown("scope", record.scope.as_ref()),
     ];
-    let of_backend = record.backend.iter().flat_map(|backend| backend.extra.pairs("backend."));
-    words.into_iter().flatten().chain(record.extra.pairs("")).chain(of_backend)
+    let words: Vec<_> = words.into_iter().flatten().collect();
+    if words.is_empty() { Ok(()) } else { paint.paragraph(out, "  also:", &words.join(" ")) }
 }

@@ -97,12 +97,6 @@ impl Paint {
         self.wrap(out, label.len(), text)
     }
 
-    /// Writes a paragraph of the fields that only a newer agent knows, if there are any.
-    pub fn also(self, out: &mut impl Write, pairs: impl Iterator<Item = String>) -> io::Result<()> {
-        let pairs: Vec<_> = pairs.collect();
-        if pairs.is_empty() { Ok(()) } else { self.paragraph(out, "  also:", &pairs.join(" ")) }
-    }
-
     /// Writes one row of a checklist, with its grade in `style`.
     pub fn item(
         self,

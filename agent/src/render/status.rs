@@ -1,9 +1,6 @@
 //! The text of `status`, and the headline that `paths` shares with it.
 
-use std::{
-    collections::BTreeMap,
-    io::{self, Write},
-};
+use std::io::{self, Write};
 
 use jiff::SignedDuration;
 use whydns_core::{
@@ -142,20 +139,7 @@ pub(super) fn print_coverage(
             paint.paragraph(out, "  limit: ", limit)?;
         }
     }
-    print_remarks(out, paint, coverage.missing_times(|time| paint.time(time)))?;
-    let mut by_fields = BTreeMap::<_, Vec<_>>::new();
-    for (node, fields) in &coverage.unknown_fields {
-        by_fields.entry(listed(fields.0.keys())).or_default().push(node);
-    }
-    for (fields, nodes) in by_fields {
-        let note = format!(
-            "{}: the agent reports more than this version knows ({fields}), which -o json has \
-             under unknown_fields",
-            listed(nodes)
-        );
-        paint.paragraph(out, "  newer: ", &note)?;
-    }
-    Ok(())
+    print_remarks(out, paint, coverage.missing_times(|time| paint.time(time)))
 }
 
 pub(super) fn print_blind_spots(
@@ -166,7 +150,6 @@ pub(super) fn print_blind_spots(
     for shared in spots {
         if let Some(text) = shared.in_words() {
             paint.paragraph(out, "  blind: ", &text)?;
-            paint.also(out, shared.spot.extra.pairs(""))?;
         }
     }
     Ok(())

@@ -7,7 +7,6 @@ use whydns_core::{
     diagnose::{Leg, LookupOutcome, Verdict},
     phrases::{count, listed},
     record::{Asked, LookupRecord, Query, QueryClient},
-    versions::ExtraFields,
     wire::printable,
 };
 
@@ -44,24 +43,19 @@ impl Printer {
         let paint = self.paint;
         match record {
             Record::Ready(ready) => self.ready(out, ready),
-            Record::Query(query) => self.row(out, &query.asked, result(query, paint), &query.extra),
+            Record::Query(query) => self.row(out, &query.asked, &result(query, paint)),
             Record::LateReply(late) => {
                 let rcode = late.asked.rcode.as_deref().unwrap_or_default();
-                let result = paint.with(DOUBT, &format!("late reply {rcode}"));
-                self.row(out, &late.asked, result, &late.extra)
+                self.row(out, &late.asked, &paint.with(DOUBT, &format!("late reply {rcode}")))
             }
             Record::Lookup(lookup) => self.lookup(out, lookup),
             Record::Finding(record) => finding::print(out, paint, record),
             Record::Gap(gap) => {
-                writeln!(out, "{}", paint.with(DOUBT, &format!("GAP {}", gap.message)))?;
-                paint.also(out, gap.extra.pairs(""))
+                writeln!(out, "{}", paint.with(DOUBT, &format!("GAP {}", gap.message)))
             }
-            Record::Summary(summary) => {
-                writeln!(out, "{}", paint.with(BOLD, &totals(summary)))?;
-                paint.also(out, summary.extra.pairs(""))
-            }
+            Record::Summary(summary) => writeln!(out, "{}", paint.with(BOLD, &totals(summary))),
             Record::Unknown(fields) => {
-                paint.paragraph(out, "NEWER", &fields.pairs("").collect::<Vec<_>>().join(" "))
+                paint.paragraph(out, "NEWER", &serde_json::to_string(fields)?)
             }
         }
     }
@@ -71,23 +65,14 @@ impl Printer {
             let line = format!("Tracing DNS on {node}: {}", listed(&ready.interfaces));
             writeln!(out, "{}", self.paint.with(BOLD, &line))?;
         }
-        self.paint.also(out, ready.extra.pairs(""))?;
         for spot in &ready.blind_spots {
             let label = self.paint.with(DOUBT, "Blind spot:");
             writeln!(out, "{label} {}", printable(&spot.message))?;
-            self.paint.also(out, spot.extra.pairs(""))?;
         }
         Ok(())
     }
 
-    /// Prints a query's row. Fields that only a newer agent knows come after the `result`.
-    fn row(
-        &mut self,
-        out: &mut impl Write,
-        asked: &Asked,
-        mut result: String,
-        extra: &ExtraFields,
-    ) -> io::Result<()> {
+    fn row(&mut self, out: &mut impl Write, asked: &Asked, result: &str) -> io::Result<()> {
         let mut client = self.client_cell(&asked.client, asked.node.as_deref());
         if asked.probe {
             client += " (probe)";
@@ -98,11 +83,7 @@ impl Printer {
         let qtype = asked.qtype.as_deref().unwrap_or("-");
         let name = asked.name.as_deref().unwrap_or("-");
         let latency = asked.latency_us.map_or("-".into(), latency);
-        let of_backend = asked.backend.iter().flat_map(|backend| backend.extra.pairs("backend."));
-        for pair in extra.pairs("").chain(asked.client.extra.pairs("client.")).chain(of_backend) {
-            result += &format!(" {}", self.paint.with(DIM, &pair));
-        }
-        self.line(out, asked.time, TITLES, [&client, &server, qtype, name, &latency], &result)
+        self.line(out, asked.time, TITLES, [&client, &server, qtype, name, &latency], result)
     }
 
     fn lookup(&mut self, out: &mut impl Write, lookup: &LookupRecord) -> io::Result<()> {
@@ -118,7 +99,6 @@ impl Printer {
         let completed =
             lookup.resolved_as.iter().filter(|it| it.strip_suffix('.') != Some(&lookup.name));
         notes.extend(completed.map(|name| format!("as {name}")));
-        notes.extend(lookup.extra.pairs("").chain(lookup.client.extra.pairs("client.")));
         let mut result = self.paint.with(style, &lookup.title());
         if !notes.is_empty() {
             result += &format!(" {}", self.paint.with(DIM, &notes.join(" ")));

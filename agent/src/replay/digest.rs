@@ -10,7 +10,6 @@ use whydns_core::{
     history::{Latencies, PathCount, PathSums, Timeline},
     phrases::count,
     record::Asked,
-    versions::ExtraFields,
 };
 
 use crate::protocol::{
@@ -80,16 +79,13 @@ impl Digest {
         let mut latencies = Latencies::default();
         asked.latency_us.into_iter().for_each(|time| latencies.add(Duration::from_micros(time)));
         self.timeline.add(asked.time.as_second(), queries, failed.into(), &latencies);
-        let extra = ExtraFields::default;
-        let nameserver =
-            BackendRef { ip: asked.nameserver, port: 53, pod: None, node: None, extra: extra() };
+        let nameserver = BackendRef { ip: asked.nameserver, port: 53, pod: None, node: None };
         self.paths.add(PathCount {
             backend: Some(asked.backend.clone().unwrap_or(nameserver)),
             transport: asked.transport.clone(),
             queries,
             failed: failed.into(),
             latencies,
-            extra: extra(),
         });
     }
 }
@@ -168,7 +164,7 @@ mod tests {
             let mut record =
                 FindingRecord::without_queries(Timestamp::UNIX_EPOCH, Kind::ErrorAnswer, "", words);
             record.id = id.to_string();
-            record.severity = Some(severity.into());
+            record.severity = severity.into();
             record
         };
         (1..MAX_FINDINGS + 10).for_each(|id| digest.keep(finding(id, Severity::Notice)));

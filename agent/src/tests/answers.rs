@@ -11,7 +11,6 @@ use whydns_core::{
     history::ReportRequest,
     testing::{rig, scenario::prelude::*},
     time::Time,
-    versions::ExtraFields,
     wire::packet::Transport,
 };
 
@@ -234,7 +233,6 @@ pub fn audit() -> Audit {
         findings: vec![finding.record()],
         blind_spots: vec![BlindSpot::new(BlindCode::NoKprobes, "process names are unknown")],
         uplink_counters: Default::default(),
-        extra: ExtraFields::default(),
     }
 }
 

@@ -200,12 +200,3 @@ pub fn each<'a>(
 ) -> impl Iterator<Item = &'a mut Value> + use<'a> {
     object.get_mut(field).and_then(Value::as_array_mut).into_iter().flatten()
 }
-
-/// The disguise of an agent from before findings had evidence.
-pub fn without_evidence(answer: &mut Value) {
-    for finding in each(answer, "findings") {
-        for field in ["evidence", "severity", "caused_by", "leg", "last_seen"] {
-            finding.as_object_mut().unwrap().remove(field).unwrap();
-        }
-    }
-}

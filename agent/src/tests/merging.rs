@@ -3,7 +3,7 @@
 use whydns_core::testing::scenario::prelude::*;
 
 use super::{
-    fleet::{Reception, THREE_LOST, VirtualFleet, each, without_evidence},
+    fleet::{Reception, THREE_LOST, VirtualFleet, each},
     text,
 };
 use crate::render;
@@ -13,8 +13,6 @@ struct LookAlikes {
     title: &'static str,
     first: &'static [Step],
     second: &'static [Step],
-    /// Whether the findings' records tell them apart, even without their evidence.
-    differ_in_their_records: bool,
 }
 
 const fn routing_drop(name: &'static &'static str) -> Step {
@@ -34,19 +32,16 @@ const LOOK_ALIKES: &[LookAlikes] = &[
         title: "dropped_on_node/routing",
         first: &[routing_drop(&"IP_RPFILTER")],
         second: &[routing_drop(&"IP_INNOROUTES")],
-        differ_in_their_records: true,
     },
     LookAlikes {
         title: "dropped_on_node/netfilter",
         first: &[Ask(Queries { fate: QueryDropped(NETFILTER), ..ONE })],
         second: &[Ask(Queries { fate: DroppedInClient(NETFILTER), ..ONE })],
-        differ_in_their_records: false,
     },
     LookAlikes {
         title: "error_answer/servfail",
         first: &[upstream_servfail(VPC_RESOLVER)],
         second: &[upstream_servfail("192.0.2.53:53")],
-        differ_in_their_records: true,
     },
     LookAlikes {
         title: "allowance_exceeded",
@@ -55,7 +50,6 @@ const LOOK_ALIKES: &[LookAlikes] = &[
             Ask(Queries { count: 5, ..LOST }),
         ],
         second: &[Given(|facts, now| rising(facts, now, Counter::PacketAllowance)), HALF_LOST],
-        differ_in_their_records: true,
     },
     LookAlikes {
         title: "path_blocked",
@@ -64,25 +58,21 @@ const LOOK_ALIKES: &[LookAlikes] = &[
             6,
             &[Ask(LOST), Wait(20), Ask(Queries { pod: 2, count: 4, ..ONE }), Wait(20)],
         )],
-        differ_in_their_records: true,
     },
     LookAlikes {
         title: "lost_in_network/no_reply",
         first: &[HALF_LOST],
         second: &[Ask(Queries { fate: OnlyFirstFragment, count: 5, ..ONE })],
-        differ_in_their_records: false,
     },
     LookAlikes {
         title: "bad_reply/wrong_source",
         first: &[Ask(Queries { fate: AnsweredFrom(BACKEND), ..ONE })],
         second: &[Ask(Queries { fate: AnsweredFrom("10.0.2.99:53"), ..ONE })],
-        differ_in_their_records: false,
     },
     LookAlikes {
         title: "wrong_nameserver/not_cluster_dns",
         first: &[Ask(direct("10.100.0.10:53"))],
         second: &[Ask(direct("10.96.0.10:53"))],
-        differ_in_their_records: true,
     },
 ];
 
@@ -97,39 +87,10 @@ async fn nodes_by_finding(fleet: VirtualFleet, title: &str) -> Vec<String> {
 
 #[tokio::test]
 async fn findings_are_merged_if_and_only_if_they_have_the_same_cause() {
-    for LookAlikes { title, first, second, .. } in LOOK_ALIKES {
+    for LookAlikes { title, first, second } in LOOK_ALIKES {
         let fleet =
             VirtualFleet::default().node("one", first).node("other", second).node("two", first);
         assert_eq!(nodes_by_finding(fleet, title).await, ["one two", "other"], "{title}");
-    }
-}
-
-#[tokio::test]
-async fn older_agents_findings_are_kept_apart_as_far_as_their_records_allow() {
-    for LookAlikes { title, first, second, differ_in_their_records } in LOOK_ALIKES {
-        let fleet = VirtualFleet::default().agent("one", first, without_evidence).agent(
-            "other",
-            second,
-            without_evidence,
-        );
-        let expected = if *differ_in_their_records { 2 } else { 1 };
-        assert_eq!(nodes_by_finding(fleet, title).await.len(), expected, "{title}");
-    }
-}
-
-#[tokio::test]
-async fn an_older_agent_neither_splits_one_cause_nor_joins_two() {
-    for LookAlikes { title, first, second, .. } in LOOK_ALIKES {
-        let fleet = VirtualFleet::default()
-            .agent("old", first, without_evidence)
-            .node("one", first)
-            .node("other", second);
-        let nodes = nodes_by_finding(fleet, title).await;
-        assert_eq!(nodes.len(), 2, "{title}");
-        assert!(
-            !nodes.iter().any(|nodes| nodes.contains("one") && nodes.contains("other")),
-            "{title}"
-        );
     }
 }
 

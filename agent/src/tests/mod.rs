@@ -6,9 +6,9 @@ mod busy_node;
 mod causes;
 mod day;
 mod fleet;
+mod layers;
 mod merging;
 mod review;
-mod shape;
 mod traces;
 mod versions;
 

@@ -123,12 +123,6 @@ async fn a_time_that_has_ended_is_failing_if_it_had_a_fault_and_healthy_only_if_
         [health(400, 60).await, health(400, 220).await, health(9000, 220).await],
         [Some(false), Some(true), None]
     );
-
-    let older = VirtualFleet::default()
-        .agent("node-a", &steps, |report| report["covers_until"] = serde_json::Value::Null);
-    let request = ReportRequest { namespace: Some("shop".into()), ..ReportRequest::of_node(SINCE) };
-    let coverage = paths::gather(&older, request, None).await.unwrap().status.coverage;
-    assert!(coverage.silent_nodes[0].reason.contains("too old"));
 }
 
 #[tokio::test]

@@ -11,7 +11,6 @@ use whydns_core::{
         scenario::{play, prelude::*},
         traffic::PlayedQuery,
     },
-    versions::ExtraFields,
 };
 
 use super::PLAIN;
@@ -51,13 +50,12 @@ pub fn records() -> Vec<Record> {
     for query in &queries {
         *summary.verdicts.entry(query.verdict.clone()).or_default() += 1;
     }
-    let late = LateReply { asked: queries[0].asked.clone(), extra: ExtraFields::default() };
+    let late = LateReply { asked: queries[0].asked.clone() };
     let mut records = vec![Record::Ready(Ready {
         schema: SCHEMA,
         node: Some("node-a".into()),
         interfaces: vec!["eth0".into(), "eni1".into()],
         blind_spots: vec![BlindSpot::new(BlindCode::Netkit, "1 netkit interface can bypass TC")],
-        extra: ExtraFields::default(),
     })];
     records.extend(queries.into_iter().map(Record::Query));
     records.push(Record::LateReply(late));

@@ -1,7 +1,5 @@
-//! A command must keep and show whatever a newer agent adds, and must work with an older one.
-//!
-//! The newer agent is imitated by changing today's JSON. `cargo xtask test --full` also runs the
-//! released binary itself against today's, in both directions.
+//! A command must show the words and the records that a newer agent adds. That agent is imitated by
+//! changing today's JSON.
 
 use insta::assert_snapshot;
 use serde_json::{Value, json};
@@ -11,13 +9,13 @@ use whydns_core::{
 
 use super::{
     answers::audit,
-    fleet::{Reception, SINCE, THREE_LOST, VirtualFleet, each, without_evidence},
+    fleet::{Reception, SINCE, THREE_LOST, VirtualFleet, each},
     text,
     traces::{as_json, as_text, as_top, records},
 };
 use crate::{
     client::fleet::paths,
-    protocol::{answers::LossCause, audit::Audit, stream::Record},
+    protocol::{audit::Audit, stream::Record},
     render,
 };
 
@@ -40,7 +38,7 @@ const WORDS: [&str; 12] = [
     "status",
 ];
 
-/// Gives every object in `value` a new field, and replaces every word with a new one.
+/// Replaces every word in `value` with a new one.
 fn from_the_future(value: &mut Value) {
     match value {
         Value::Array(items) => items.iter_mut().for_each(from_the_future),
@@ -53,7 +51,6 @@ fn from_the_future(value: &mut Value) {
                     _ => from_the_future(value),
                 }
             }
-            fields.insert("zone".into(), json!("a\u{1b}[2J"));
         }
         _ => {}
     }
@@ -62,7 +59,7 @@ fn from_the_future(value: &mut Value) {
 fn future_trace() -> Vec<Value> {
     let mut lines: Vec<_> = records().iter().map(|record| json!(record)).collect();
     lines.iter_mut().for_each(from_the_future);
-    lines.insert(2, json!({"type": "probe", "name": "db", "queries": 4}));
+    lines.insert(2, json!({"type": "probe", "name": "db\u{1b}[2J", "queries": 4}));
     lines
 }
 
@@ -102,6 +99,15 @@ fn a_newer_agents_audit_is_kept_whole_and_shown() {
     assert_snapshot!(text(render::audit::print, &audit));
 }
 
+#[test]
+fn a_field_that_a_newer_agent_adds_is_ignored() {
+    for record in records() {
+        let mut sent = json!(record);
+        sent["zone"] = json!("eu-west-1a");
+        assert_eq!(json!(read(&[sent])[0]), json!(record));
+    }
+}
+
 #[tokio::test]
 async fn a_newer_agents_report_counts_and_is_shown() {
     let fleet = VirtualFleet::default()
@@ -117,13 +123,6 @@ async fn a_newer_agents_report_counts_and_is_shown() {
         (&newer["kind"], &newer["nodes"]),
         (&json!("new_kind"), &json!(["node-a", "node-b"]))
     );
-    let of_node = &answer["unknown_fields"]["node-a"];
-    let spot = &answer["blind_spots"][1];
-    for object in
-        [newer, &newer["backend"], &newer["affected"][0], spot, of_node, &of_node["paths"][0]]
-    {
-        assert!(object["zone"].is_string(), "{object}");
-    }
 
     let explanation = fleet.inquiry().await.into_answer();
     assert_snapshot!(
@@ -172,20 +171,6 @@ async fn a_newer_agents_own_words_for_the_same_evidence_are_kept() {
     assert_eq!(fleet.status().await.findings[0].record.message, "A rule in FORWARD dropped it");
 }
 
-#[tokio::test]
-async fn an_older_agents_finding_is_corroborated_and_keeps_its_whole_sentence() {
-    let fleet =
-        VirtualFleet::default().agent("node-a", THREE_LOST, without_evidence).node("node-b", &[]);
-    let finding = &fleet.status().await.findings[0];
-    assert_eq!(finding.cause, Some(LossCause::PathBlocked));
-    assert_eq!(
-        finding.record.message,
-        "3 queries from shop/api-1 left node-a for coredns-b (10.0.2.4) over UDP and none was \
-         answered. A security group or network ACL is the likely cause. Of the last 3 queries that \
-         node-a lost, the agent on node-b saw none arrive"
-    );
-}
-
 fn as_notice(answer: &mut Value) {
     each(answer, "findings").for_each(|finding| finding["severity"] = json!("notice"));
 }
@@ -202,20 +187,6 @@ async fn a_notice_on_one_node_never_hides_a_fault_on_another() {
         assert_eq!(status.healthy, Health::Failing);
         assert!(status.findings[0].record.is_fault(), "the fault comes first");
     }
-}
-
-#[tokio::test]
-async fn the_new_fields_of_a_finding_that_does_not_lead_are_kept() {
-    let fleet = VirtualFleet::default().node("node-a", &[Repeat(5, DROPPED)]).agent(
-        "node-b",
-        DROPPED,
-        |answer| {
-            each(answer, "findings").for_each(|finding| finding["cause"] = json!("a policy"));
-        },
-    );
-    let answer = json!(fleet.status().await);
-    assert_eq!(answer["findings"][0]["nodes"], json!(["node-a", "node-b"]));
-    assert_eq!(answer["unknown_fields"]["node-b"]["findings"][0]["cause"], "a policy");
 }
 
 #[tokio::test]

@@ -4,15 +4,14 @@
 groups:
   - name: whydns
     rules:
-      # The number of nodes that have each cause. An agent from before severities has no such label,
-      # so all its findings count. Two kinds of symptom are left out here, because only another
-      # node knows their cause: outside names that fail while some resolver's upstream does, and
-      # queries that go missing on the way to a backend whose own node sees why.
+      # The number of nodes that have each cause. Two kinds of symptom are left out here, because only
+      # another node knows their cause: outside names that fail while some resolver's upstream does,
+      # and queries that go missing on the way to a backend whose own node sees why.
       - record: whydns:cause_nodes
         expr: >-
           count by (kind, reason) (
             max by (job, instance, kind, reason) (
-              whydns_findings{severity!~"notice|advice", role!="symptom"}
+              whydns_findings{severity="fault", role!="symptom"}
               unless (
                 whydns_findings{role="downstream"}
                 and on () whydns_findings{severity="fault", leg="upstream"}

@@ -1,8 +1,4 @@
 {{- $name := include "whydns.name" . -}}
-{{- /* An upgrade with --reuse-values from an older chart has neither of these values. */ -}}
-{{- $history := .Values.history | default dict -}}
-{{- $keepsHistory := dig "enabled" true $history -}}
-{{- $probe := .Values.probe | default dict -}}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -44,9 +40,9 @@ spec:
             - --metrics-addr=:{{ .Values.metrics.port }}
             - --api-port={{ .Values.api.port }}
             - --reader={{ .Release.Namespace }}/{{ $name }}-reader
-            {{- if $probe.enabled }}
-            - --probe-every={{ $probe.interval | default "30s" }}
-            {{- with $probe.name }}
+            {{- if .Values.probe.enabled }}
+            - --probe-every={{ .Values.probe.interval }}
+            {{- with .Values.probe.name }}
             - {{ printf "--probe-name=%s" . | quote }}
             {{- end }}
             {{- end }}
@@ -63,16 +59,15 @@ spec:
               valueFrom:
                 fieldRef:
                   fieldPath: spec.nodeName
-            # An older image would refuse these as flags, but ignores them as variables.
             - name: WHYDNS_PROBER
               value: {{ .Release.Namespace }}/{{ $name }}-prober
-            {{- if $keepsHistory }}
+            {{- if .Values.history.enabled }}
             - name: WHYDNS_HISTORY_DIR
               value: /history
             - name: WHYDNS_HISTORY_MIB
-              value: {{ $history.sizeMiB | default 64 | quote }}
+              value: {{ .Values.history.sizeMiB | quote }}
             - name: WHYDNS_HISTORY_NAMES
-              value: {{ $history.names | default false | quote }}
+              value: {{ .Values.history.names | quote }}
             {{- end }}
           ports:
             - name: metrics
@@ -99,13 +94,13 @@ spec:
             readOnlyRootFilesystem: true
           resources:
             {{- toYaml .Values.resources | nindent 12 }}
-      {{- if $keepsHistory }}
+      {{- if .Values.history.enabled }}
           volumeMounts:
             - name: history
               mountPath: /history
       volumes:
         - name: history
           hostPath:
-            path: {{ $history.path | default "/var/lib/whydns" | quote }}
+            path: {{ .Values.history.path | quote }}
             type: DirectoryOrCreate
       {{- end }}

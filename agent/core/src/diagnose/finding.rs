@@ -10,7 +10,7 @@ use super::{
     links::Outline,
     published::{FindingRecord, finding_id},
 };
-use crate::{phrases::title, versions::ExtraFields};
+use crate::phrases::title;
 
 #[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -113,7 +113,7 @@ impl Finding {
             state: self.state.into(),
             kind: self.cause.kind().into(),
             reason: self.cause.reason().map(Into::into),
-            severity: Some(self.severity.into()),
+            severity: self.severity.into(),
             caused_by: self.caused_by.clone(),
             confidence: self.cause.confidence().into(),
             node: impact.node,
@@ -135,7 +135,6 @@ impl Finding {
             is_unfinished: false,
             message: words.message(),
             next_step: words.next_step,
-            extra: ExtraFields::default(),
         }
     }
 }

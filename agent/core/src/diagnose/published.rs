@@ -4,7 +4,7 @@
 use std::{hash::BuildHasher, net::IpAddr, sync::Arc};
 
 use jiff::Timestamp;
-use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use serde::{Deserialize, Serialize, Serializer};
 
 use super::{
     causes::Kind,
@@ -18,13 +18,12 @@ use crate::{
     correlate::Direction,
     facts::{BackendRef, ClientRef},
     phrases::title,
-    versions::{ExtraFields, Word},
+    versions::Word,
     wire::packet::Transport,
 };
 
-/// A finding in words, which an agent of any version may have written.
+/// A finding in words.
 #[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
-#[serde(remote = "Self")]
 pub struct FindingRecord {
     #[serde(serialize_with = "microseconds")]
     pub time: Timestamp,
@@ -32,8 +31,7 @@ pub struct FindingRecord {
     pub state: Word<FindingState>,
     pub kind: Word<Kind>,
     pub reason: Option<String>,
-    /// An older agent states none. Its record is given that of its kind when it is read.
-    pub severity: Option<Word<Severity>>,
+    pub severity: Word<Severity>,
     /// The ID of the finding that this one is only a symptom of.
     pub caused_by: Option<String>,
     pub confidence: Word<Confidence>,
@@ -70,24 +68,6 @@ pub struct FindingRecord {
     pub is_unfinished: bool,
     pub message: String,
     pub next_step: String,
-    #[serde(flatten)]
-    pub extra: ExtraFields,
-}
-
-impl<'de> Deserialize<'de> for FindingRecord {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        // With `remote = "Self"`, this is the derived function and not the trait's.
-        let mut record = Self::deserialize(deserializer)?;
-        let of_its_kind = record.kind.known().map_or(Severity::Fault, Kind::severity);
-        record.severity.get_or_insert(of_its_kind.into());
-        Ok(record)
-    }
-}
-
-impl Serialize for FindingRecord {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        Self::serialize(self, serializer)
-    }
 }
 
 impl FindingRecord {
@@ -100,7 +80,7 @@ impl FindingRecord {
             state: FindingState::Open.into(),
             kind: kind.into(),
             reason: Some(reason.into()),
-            severity: Some(kind.severity().into()),
+            severity: kind.severity().into(),
             caused_by: None,
             confidence: Confidence::Observed.into(),
             node: None,
@@ -122,7 +102,6 @@ impl FindingRecord {
             is_unfinished: false,
             message,
             next_step: words.next_step,
-            extra: ExtraFields::default(),
         }
     }
 
@@ -143,7 +122,7 @@ impl FindingRecord {
     /// How much the finding matters. A word that this version does not know counts as a fault,
     /// because calling it harmless could hide an outage.
     pub fn severity(&self) -> Severity {
-        self.severity.as_ref().and_then(Word::known).unwrap_or(Severity::Fault)
+        self.severity.known().unwrap_or(Severity::Fault)
     }
 
     pub fn is_fault(&self) -> bool {

@@ -4,29 +4,24 @@ use serde::{Deserialize, Deserializer, Serialize, de::DeserializeOwned};
 use serde_json::Value;
 
 use super::{
-    causes::{Cause, Kind},
+    causes::Cause,
     detour::Detour,
     evidence::{Impact, RemoteImpact, Subject, Words},
     finding::{Finding, words_for},
     links::Ties,
     published::FindingRecord,
 };
-use crate::{
-    facts::{BackendRef, environment::Environment},
-    versions::Word,
-};
+use crate::{facts::environment::Environment, versions::Word};
 
 /// A finding as an agent reports it to a command: its record, and the evidence behind the words.
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct ReportedFinding {
     #[serde(flatten)]
     pub record: FindingRecord,
-    /// Older agents send none. No command prints it, so its layout may change between versions.
-    #[serde(default, deserialize_with = "if_understood")]
-    evidence: Option<ReportedEvidence>,
+    evidence: ReportedEvidence,
 }
 
-#[derive(Clone, Debug, Deserialize, Serialize)]
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
 struct ReportedEvidence {
     /// The subject, for a command that does not know the finding's kind and so cannot work it out.
     subject: Subject,
@@ -34,7 +29,6 @@ struct ReportedEvidence {
     #[serde(default, deserialize_with = "if_understood")]
     cause: Option<Cause>,
     node_as_client: Option<usize>,
-    #[serde(default)]
     remote: RemoteImpact,
     #[serde(default, deserialize_with = "if_understood")]
     ties: Option<Ties>,
@@ -59,22 +53,21 @@ impl From<&Finding> for ReportedFinding {
             detour: finding.impact.detour.clone(),
             environment: Some(finding.impact.environment),
         };
-        Self { record, evidence: Some(evidence) }
-    }
-}
-
-impl From<FindingRecord> for ReportedFinding {
-    fn from(record: FindingRecord) -> Self {
-        Self { record, evidence: None }
+        Self { record, evidence }
     }
 }
 
 impl ReportedFinding {
+    /// A finding that a command has made from the Kubernetes API alone, without any query.
+    pub fn from_the_api(record: FindingRecord) -> Self {
+        Self { record, evidence: ReportedEvidence::default() }
+    }
+
     /// Removes its query names. The cause has them too, so that goes as well, and the words stay as they are.
     pub fn forget_names(&mut self) {
-        let had_names = !std::mem::take(&mut self.record.names).is_empty();
-        if let Some(evidence) = self.evidence.as_mut().filter(|_| had_names) {
-            evidence.cause = None;
+        if !self.record.names.is_empty() {
+            self.record.names.clear();
+            self.evidence.cause = None;
         }
     }
 
@@ -101,7 +94,7 @@ impl ReportedFinding {
 
     fn evidence_in_words(&self, is_symptom: bool) -> Option<Words> {
         let record = &self.record;
-        let evidence = self.evidence.as_ref()?;
+        let evidence = &self.evidence;
         let impact = Impact {
             node: record.node.clone(),
             nameserver: record.nameserver,
@@ -125,59 +118,35 @@ impl ReportedFinding {
 
     /// The evidence behind the words, if the agent sent some that this version can read.
     pub fn cause(&self) -> Option<&Cause> {
-        self.evidence.as_ref()?.cause.as_ref()
+        self.evidence.cause.as_ref()
     }
 
     /// How much of the finding's counts came from other nodes, which count it too.
     pub fn remote(&self) -> RemoteImpact {
-        self.evidence.as_ref().map(|evidence| evidence.remote).unwrap_or_default()
+        self.evidence.remote
     }
 
-    /// What ties the finding to others. An older agent's record shows only whether it is about a
-    /// DNS pod.
+    /// What ties the finding to others.
     pub fn ties(&self) -> Ties {
-        let stated = self.evidence.as_ref().and_then(|evidence| evidence.ties.clone());
-        let is_cluster_dns = self.record.backend.as_ref().is_some_and(|it| it.pod.is_some());
-        stated.unwrap_or(Ties { is_cluster_dns, ..Ties::default() })
+        self.evidence.ties.clone().unwrap_or_default()
     }
 
     /// What the finding's node had recognised of its cluster.
     pub fn environment(&self) -> Environment {
-        self.evidence.as_ref().and_then(|evidence| evidence.environment).unwrap_or_default()
+        self.evidence.environment.unwrap_or_default()
     }
 
     /// What the finding is about.
     pub fn subject(&self) -> Subject {
-        let record = &self.record;
-        match (record.kind.known(), &self.evidence) {
-            (Some(kind), _) => kind.subject(record),
-            (None, Some(evidence)) => evidence.subject.clone(),
-            // Nothing says which of the fields matter, so all of them do.
-            (None, None) => Subject::of((
-                record.nameserver,
-                record.backend.as_ref().map(BackendRef::endpoint),
-                &record.transport,
-                &record.direction,
-                &record.drop_reason,
-                &record.scope,
-            )),
+        match self.record.kind.known() {
+            Some(kind) => kind.subject(&self.record),
+            None => self.evidence.subject.clone(),
         }
     }
 
-    pub fn has_evidence(&self) -> bool {
-        self.evidence.is_some()
-    }
-
-    /// Whether two findings of one kind, reason and subject may have the same cause.
-    pub fn agrees_with(&self, other: &Self) -> bool {
-        match (&self.evidence, &other.evidence) {
-            (Some(ours), Some(theirs)) => ours.variant == theirs.variant,
-            // An older agent's record shows which allowance was exceeded only in its advice.
-            _ if self.record.kind == Kind::AllowanceExceeded => {
-                self.record.next_step == other.record.next_step
-            }
-            _ => true,
-        }
+    /// What else separates two causes of one kind, reason and subject.
+    pub fn variant(&self) -> &str {
+        &self.evidence.variant
     }
 }
 

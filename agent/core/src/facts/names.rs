@@ -5,7 +5,7 @@ use std::{fmt, net::IpAddr, sync::Arc};
 use serde::{Deserialize, Serialize};
 
 use super::{Facts, PodId};
-use crate::{versions::ExtraFields, wire::packet::Endpoint};
+use crate::wire::packet::Endpoint;
 
 /// A server that queries were sent to. It has names if it is, or was, a pod of the DNS Service.
 #[derive(Clone, Debug, Deserialize, Eq, Ord, PartialEq, PartialOrd, Serialize)]
@@ -14,8 +14,6 @@ pub struct BackendRef {
     pub port: u16,
     pub pod: Option<Arc<str>>,
     pub node: Option<Arc<str>>,
-    #[serde(flatten)]
-    pub extra: ExtraFields,
 }
 
 impl BackendRef {
@@ -26,7 +24,6 @@ impl BackendRef {
             port,
             pod: known.and_then(|backend| backend.pod.clone()),
             node: known.and_then(|backend| backend.node.clone()),
-            extra: ExtraFields::default(),
         }
     }
 
@@ -62,8 +59,6 @@ pub struct ClientRef {
     pub namespace: Option<Arc<str>>,
     pub pod: Option<Arc<str>>,
     pub workload: Option<Arc<str>>,
-    #[serde(flatten)]
-    pub extra: ExtraFields,
 }
 
 impl ClientRef {
@@ -76,7 +71,6 @@ impl ClientRef {
             namespace: identity.map(|identity| identity.namespace.clone()),
             pod: identity.map(|identity| identity.name.clone()),
             workload: identity.map(|it| it.workload.clone()).filter(|it| !it.is_empty()),
-            extra: ExtraFields::default(),
         }
     }
 }

@@ -20,7 +20,7 @@ use crate::{
     },
     facts::Facts,
     time::Time,
-    versions::{ExtraFields, Word},
+    versions::Word,
     wire::packet::{Endpoint, Route, Transport},
 };
 
@@ -108,8 +108,6 @@ pub struct Claim {
     /// How many queries those sources sent there in that time, and how many of them were lost.
     pub sent: u64,
     pub lost: u64,
-    #[serde(flatten)]
-    pub extra: ExtraFields,
 }
 
 #[cfg(any(test, feature = "testing"))]
@@ -124,7 +122,6 @@ impl Claim {
             seconds: (0, 9),
             sent,
             lost,
-            extra: ExtraFields::default(),
         }
     }
 }
@@ -140,8 +137,6 @@ pub struct Arrivals {
     pub answered: u64,
     pub dropped: u64,
     pub silent: u64,
-    #[serde(flatten)]
-    pub extra: ExtraFields,
 }
 
 /// The latest stretch of losses on one path, while a claim is being put together.
@@ -302,7 +297,6 @@ impl Ledger {
             seconds,
             sent: 0,
             lost: 0,
-            extra: ExtraFields::default(),
         };
         let fates = self.sum(&claim, transport);
         claim.sent = fates.all.into();
@@ -334,7 +328,6 @@ impl Ledger {
             answered: fates.answered.into(),
             dropped: fates.dropped.into(),
             silent: fates.silent.into(),
-            extra: ExtraFields::default(),
         }
     }
 }

@@ -12,7 +12,7 @@ use crate::{
     diagnose::{Asker, Lookup, LookupEnd, LookupOutcome, Verdict, Words, lookups::Learned},
     facts::Facts,
     time::Time,
-    versions::{ExtraFields, Word},
+    versions::Word,
     wire::dns::{Name, Question},
 };
 
@@ -41,8 +41,6 @@ pub struct MissedName {
     pub was_denied_first: bool,
     /// Whether its latest lookup did resolve.
     pub has_since_resolved: bool,
-    #[serde(flatten)]
-    pub extra: ExtraFields,
 }
 
 impl MissedName {
@@ -197,6 +195,5 @@ fn report(misses: &Misses, span: &Range<Time>, facts: &Facts) -> MissedName {
         tried: misses.tried.iter().map(Name::text).collect(),
         was_denied_first: misses.was_denied_first,
         has_since_resolved: misses.has_since_resolved,
-        extra: ExtraFields::default(),
     }
 }

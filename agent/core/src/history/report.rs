@@ -15,7 +15,7 @@ use crate::{
     facts::{BackendRef, Facts, Inside, PodFacts, environment::EnvironmentReport},
     record::Query,
     time::Time,
-    versions::{ExtraFields, Word},
+    versions::Word,
     wire::{dns::Name, packet::Transport},
 };
 
@@ -82,8 +82,6 @@ pub struct ResolvConfReport {
     pub options: Vec<String>,
     /// What some resolver library reads otherwise than it was meant, in words.
     pub quirks: Vec<String>,
-    #[serde(flatten)]
-    pub extra: ExtraFields,
 }
 
 impl ResolvConfReport {
@@ -100,7 +98,6 @@ impl ResolvConfReport {
             search: file.search.suffixes.iter().map(Name::typed).collect(),
             options: file.options.clone(),
             quirks: facts.remarks_on_resolv_conf(inside),
-            extra: ExtraFields::default(),
         })
     }
 }
@@ -142,11 +139,9 @@ pub struct PathCount {
     pub transport: Word<Transport>,
     pub queries: u64,
     pub failed: u64,
-    /// How long the replies took. An older agent sends none.
+    /// How long the replies took.
     #[serde(default, skip_serializing_if = "Latencies::is_empty")]
     pub latencies: Latencies,
-    #[serde(flatten)]
-    pub extra: ExtraFields,
 }
 
 /// How long one of a node's resolvers took to answer clients on other nodes.
@@ -164,20 +159,9 @@ pub struct PodPath {
     pub transport: Word<Transport>,
     /// The pod's address beyond the node, if its queries left the node.
     pub source: Option<IpAddr>,
-    pub hops: ReportedHops,
+    pub hops: Hops,
     #[serde(default)]
     pub latencies: Latencies,
-    #[serde(flatten)]
-    pub extra: ExtraFields,
-}
-
-/// [`Hops`], with any further hops that a newer agent counts.
-#[derive(Clone, Debug, Deserialize, Serialize)]
-pub struct ReportedHops {
-    #[serde(flatten)]
-    pub counts: Hops,
-    #[serde(flatten)]
-    pub extra: ExtraFields,
 }
 
 /// A time in which no agent was watching the node, or whose history was lost.
@@ -192,8 +176,7 @@ pub struct NodeReport {
     pub now: Timestamp,
     /// When the report begins. That is later than was asked if the agent's memory is too short.
     pub covers_from: Timestamp,
-    /// When it ends. An agent that sends none knows nothing of `until`, `namespace` and `step`.
-    pub covers_until: Option<Timestamp>,
+    pub covers_until: Timestamp,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub gaps: Vec<Unwatched>,
     /// What is wrong with the node's stored history, in words.
@@ -205,22 +188,17 @@ pub struct NodeReport {
     pub findings: Vec<ReportedFinding>,
     pub blind_spots: Vec<BlindSpot>,
     pub paths: Vec<PathCount>,
-    #[serde(default)]
     pub served: Vec<Served>,
     pub claims: Vec<Claim>,
     /// These two lists are empty unless the request named a pod.
     pub pod_paths: Vec<PodPath>,
     pub samples: Vec<Query>,
-    /// The names that did not resolve for that pod. An older agent sends `None`.
+    /// The names that did not resolve for that pod, if the request named one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub lookups: Option<Vec<MissedName>>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub resolv_conf: Option<ResolvConfReport>,
-    /// An older agent sends none.
-    #[serde(default)]
-    pub environment: Option<EnvironmentReport>,
-    #[serde(flatten)]
-    pub extra: ExtraFields,
+    pub environment: EnvironmentReport,
 }
 
 impl History {
@@ -276,7 +254,7 @@ impl History {
         NodeReport {
             now: facts.calendar.date(now),
             covers_from,
-            covers_until: Some(facts.calendar.date(until.min(now))),
+            covers_until: facts.calendar.date(until.min(now)),
             gaps: Vec::new(),
             history_notes: Vec::new(),
             timeline: self.timeline(
@@ -292,8 +270,7 @@ impl History {
             samples: samples.collect(),
             lookups: pod.as_ref().map(|pod| self.missed.of(pod, from..until, facts)),
             resolv_conf: pod.as_ref().and_then(|pod| ResolvConfReport::of(pod, facts)),
-            environment: Some(EnvironmentReport::of(facts)),
-            extra: ExtraFields::default(),
+            environment: EnvironmentReport::of(facts),
         }
     }
 
@@ -336,14 +313,13 @@ impl History {
     }
 }
 
-pub(super) fn pod_path(row: Row, counts: Hops, latencies: Latencies, facts: &Facts) -> PodPath {
+pub(super) fn pod_path(row: Row, hops: Hops, latencies: Latencies, facts: &Facts) -> PodPath {
     PodPath {
         nameserver: row.nameserver,
         backend: row.backend.map(|backend| BackendRef::new(backend, facts)),
         transport: row.transport.into(),
         source: row.source,
-        hops: ReportedHops { counts, extra: ExtraFields::default() },
+        hops,
         latencies,
-        extra: ExtraFields::default(),
     }
 }

@@ -57,7 +57,7 @@ impl PodPathSums {
             path = PodPath { nameserver: None, backend: None, source: None, ..path };
         }
         if let Some(sum) = self.0.get_mut(&key(&path)) {
-            sum.hops.counts.add(&path.hops.counts);
+            sum.hops.add(&path.hops);
             sum.latencies.merge(&path.latencies);
         } else {
             self.0.insert(key(&path), path);
@@ -71,15 +71,8 @@ impl PodPathSums {
 
 impl From<&PodPath> for PathCount {
     fn from(path: &PodPath) -> Self {
-        let PodPath { backend, transport, hops, latencies, extra, .. } = path.clone();
-        Self {
-            backend,
-            transport,
-            queries: hops.counts.asked,
-            failed: hops.counts.failed,
-            latencies,
-            extra,
-        }
+        let PodPath { backend, transport, hops, latencies, .. } = path.clone();
+        Self { backend, transport, queries: hops.asked, failed: hops.failed, latencies }
     }
 }
 

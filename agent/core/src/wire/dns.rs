@@ -14,7 +14,6 @@ use serde::{Deserialize, Serialize};
 
 pub use super::name::Name;
 use super::{name::MAX_NAME_LEN, packet::Captured, printable, u16_at, u32_at};
-use crate::versions::ExtraFields;
 
 /// The length of a message's header.
 const HEADER_LEN: usize = 12;
@@ -216,8 +215,6 @@ pub struct Answer {
     pub rtype: Cow<'static, str>,
     pub ttl: u32,
     pub data: String,
-    #[serde(flatten)]
-    pub extra: ExtraFields,
 }
 
 impl<'a> Message<'a> {
@@ -385,7 +382,6 @@ impl<'a> Message<'a> {
                 data: data.unwrap_or_else(|| {
                     format!("\\# {} {}", raw.len(), data_encoding::HEXUPPER.encode(raw))
                 }),
-                extra: ExtraFields::default(),
             })
         };
         (0..u16_at(bytes, ANSWER_COUNT_AT).unwrap_or(0)).map_while(|_| read_next()).collect()
@@ -519,7 +515,6 @@ mod tests {
             rtype: rtype.into(),
             ttl,
             data: data.into(),
-            extra: ExtraFields::default(),
         };
         assert_eq!(
             message(&reply).answers(),

@@ -67,8 +67,7 @@ impl<'a> LiveFleet<'a> {
 
     /// Gets the permission to have the agents send queries.
     pub async fn for_sending(mut self) -> Result<Self> {
-        let is_able = |agent: &&AgentPod| agent.trouble.is_none() && agent.can_send_queries();
-        if let Some(agent) = self.agents.values().find(is_able) {
+        if let Some(agent) = self.agents.values().find(|agent| agent.trouble.is_none()) {
             self.token_to_send = self.cluster.token_to_send(agent).await?;
         }
         Ok(self)
@@ -106,7 +105,6 @@ impl Fleet for LiveFleet<'_> {
         let agent =
             self.running_agent(node).inspect_err(|_| self.cluster.lacked_an_agent.set(true))?;
         let (token, patience, remedy) = if api::sends_queries(url) {
-            ensure!(agent.can_send_queries(), "its agent cannot send queries: upgrade the chart");
             (&self.token_to_send, SENDING_PATIENCE, "--node")
         } else {
             (&self.token, PER_AGENT, "--prometheus")

@@ -5,7 +5,9 @@ use anyhow::Result;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{ContainerStatus, Pod};
 use kube::{Api, ResourceExt};
-use whydns_core::diagnose::{FindingRecord, Kind, causes::resolver_unavailable::Unavailability};
+use whydns_core::diagnose::{
+    FindingRecord, Kind, ReportedFinding, causes::resolver_unavailable::Unavailability,
+};
 
 use super::merge::{DnsOutage, Merged};
 use crate::{
@@ -116,5 +118,8 @@ pub(super) fn explain_outage(service: &ServiceCheck, pods: &[DnsPod], findings: 
     );
     let troubled = pods.iter().filter(|pod| pod.trouble.is_some());
     record.since = troubled.filter_map(|pod| pod.since).max().unwrap_or(now);
-    findings.insert(0, Merged { outage: Some(outage), ..Merged::new(record.into()) });
+    findings.insert(
+        0,
+        Merged { outage: Some(outage), ..Merged::new(ReportedFinding::from_the_api(record)) },
+    );
 }

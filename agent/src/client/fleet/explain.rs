@@ -67,7 +67,7 @@ impl PodInquiry {
         node: String,
         request: &ReportRequest,
     ) -> Result<Self> {
-        let ReportRequest { since, until, pod, host_network, .. } = request.clone();
+        let ReportRequest { since, until, pod, .. } = request.clone();
         let (namespace, name) = pod.unwrap_or_default();
         let onward = relay::follow(fleet, &mut survey, &node, request).await?;
         // These four are about the pod's own node, so they come before any other node is asked.
@@ -103,12 +103,9 @@ impl PodInquiry {
             }
         }
         paths.sort_by_key(|path| (path.via, Reverse((path.failed, path.hops.asked))));
-        let ended_out_of_sight =
-            |path: &PodPath| path.hops.counts.asked <= path.hops.counts.unknown;
+        let ended_out_of_sight = |path: &PodPath| path.hops.asked <= path.hops.unknown;
         let saw_no_end = !pod_paths.is_empty() && pod_paths.iter().all(ended_out_of_sight);
         let lookups = report.and_then(|report| report.lookups.clone());
-        // An agent from before lookups also cannot report the node's own queries.
-        let saw_no_end = saw_no_end || (host_network && lookups.is_none());
         let counts = pod_paths.iter().map(|path| (node.clone(), PathCount::from(path))).collect();
         Ok(Self {
             traffic: traffic::summarise(&counts, span),
@@ -176,8 +173,7 @@ pub async fn former_node(
 ) -> Result<String> {
     let survey = Survey::take(fleet, fleet.nodes().keys().cloned().collect(), request).await?;
     let remembered = survey.reports.into_iter().map(|(node, reported)| {
-        let queries: u64 =
-            reported.report.pod_paths.iter().map(|path| path.hops.counts.asked).sum();
+        let queries: u64 = reported.report.pod_paths.iter().map(|path| path.hops.asked).sum();
         ((queries, reported.report.findings.len()), node)
     });
     match (remembered.max(), survey.silent.len()) {
@@ -209,7 +205,7 @@ async fn witness(
 }
 
 fn route(path: &PodPath, witness: Option<Witness>) -> PodRoute {
-    let counts = path.hops.counts;
+    let counts = path.hops;
     let hops = RouteHops {
         asked: counts.asked,
         translated: counts.translated,
@@ -217,10 +213,9 @@ fn route(path: &PodPath, witness: Option<Witness>) -> PodRoute {
         arrived: far_hop(path, witness.as_ref(), |seen| seen.arrived),
         answered: far_hop(path, witness.as_ref(), |seen| seen.answered),
         returned: counts.returned,
-        extra: path.hops.extra.clone(),
     };
     let percentiles = Percentiles::of(&path.latencies);
-    let PodPath { nameserver, backend, transport, source, extra, .. } = path.clone();
+    let PodPath { nameserver, backend, transport, source, .. } = path.clone();
     PodRoute {
         via: None,
         nameserver,
@@ -231,14 +226,13 @@ fn route(path: &PodPath, witness: Option<Witness>) -> PodRoute {
         failed: counts.failed,
         percentiles,
         witness,
-        extra,
     }
 }
 
 /// How many of a path's queries passed a hop that their own node cannot see. `count` picks that
 /// hop from what the backend's agent saw.
 fn far_hop(path: &PodPath, witness: Option<&Witness>, count: fn(&Arrivals) -> u64) -> Option<u64> {
-    let hops = path.hops.counts;
+    let hops = path.hops;
     // A reply proves that its query arrived and was answered.
     if hops.came_back == hops.left {
         return Some(hops.came_back);

@@ -197,22 +197,15 @@ pub fn merge<'a>(
     findings: impl Iterator<Item = &'a ReportedFinding>,
     groups: &NodeGroups,
 ) -> Vec<Merged> {
-    let mut findings: Vec<_> = findings.collect();
-    // Findings with evidence go first, so that it is they which the later ones are compared with.
-    findings.sort_by_key(|finding| (!finding.has_evidence(), Reverse(finding.record.queries)));
-    let mut by_subject = BTreeMap::<_, Vec<Vec<_>>>::new();
+    let mut by_cause = BTreeMap::<_, Vec<_>>::new();
     for finding in findings {
         let record = &finding.record;
         // Severity is part of the key, so that one node's notice can never hide another's fault.
-        let key =
-            (!record.is_open(), record.severity(), &record.kind, &record.reason, finding.subject());
-        let causes = by_subject.entry(key).or_default();
-        match causes.iter_mut().find(|members| finding.agrees_with(members[0])) {
-            Some(members) => members.push(finding),
-            None => causes.push(vec![finding]),
-        }
+        let rank = (!record.is_open(), record.severity(), &record.kind);
+        let cause = (&record.reason, finding.subject(), finding.variant());
+        by_cause.entry((rank, cause)).or_default().push(finding);
     }
-    by_subject.into_values().flatten().filter_map(|members| Merged::of(members, groups)).collect()
+    by_cause.into_values().filter_map(|members| Merged::of(members, groups)).collect()
 }
 
 fn common_group(nodes: &[String], groups: &NodeGroups) -> Option<CommonGroup> {

@@ -6,7 +6,7 @@ use anyhow::Result;
 use whydns_core::{
     facts::BackendRef,
     history::{PathCount, ReportRequest},
-    versions::{ExtraFields, Word},
+    versions::Word,
 };
 
 use super::{Fleet, NodeGroups, prometheus::PrometheusServer, status};
@@ -52,10 +52,8 @@ pub(super) fn cells(
             sum.failed += count.failed;
             sum.latencies.merge(&count.latencies);
         };
-        // Fields that this version does not know cannot be added up. The coverage has them.
-        let first = || PathCount { extra: ExtraFields::default(), ..count.clone() };
         let key = (backend, count.transport.clone(), role, group);
-        sums.entry(key).and_modify(add).or_insert_with(first);
+        sums.entry(key).and_modify(add).or_insert_with(|| count.clone());
     }
     let cells = sums
         .into_iter()

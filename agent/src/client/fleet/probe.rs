@@ -10,7 +10,6 @@ use whydns_core::{
     diagnose::Verdict,
     health::Health,
     history::{Latencies, PathCount, ReportRequest},
-    versions::ExtraFields,
 };
 
 use super::{
@@ -158,7 +157,6 @@ fn count_of(test: &PathTest) -> PathCount {
         queries: test.tries.len() as u64,
         failed: test.failures().count() as u64,
         latencies,
-        extra: ExtraFields::default(),
     }
 }
 

@@ -201,8 +201,7 @@ pub async fn fault_times(
     request: &ReportRequest,
     edge: &str,
 ) -> Result<Vec<PrometheusSeries>> {
-    let faults =
-        "whydns_findings{severity!~\"notice|advice\", role!=\"symptom\", kind!=\"blind_spot\"}";
+    let faults = "whydns_findings{severity=\"fault\", role!=\"symptom\"}";
     let resolution = format!(":{}s", (request.since.as_secs() / 10_000).max(1));
     let times = format!("{edge}_over_time(timestamp({faults}){})", window(request, &resolution));
     let times = with_node_info(&times, "node", &window(request, ""));

@@ -42,6 +42,6 @@ pub async fn follow(
 }
 
 fn cache_in(report: &NodeReport) -> Option<IpAddr> {
-    let local = &report.environment.as_ref()?.local_nameservers;
+    let local = &report.environment.local_nameservers;
     report.pod_paths.iter().filter_map(|path| path.nameserver).find(|ip| local.contains(ip))
 }

@@ -100,13 +100,7 @@ impl Survey {
         request: &ReportRequest,
     ) -> Result<Self> {
         let url = api::url(api::REPORT, request);
-        let (mut answers, mut silent) = ask_all::<NodeReport>(fleet, nodes, &url, DEADLINE).await?;
-        // An older agent would ignore these, and answer another question.
-        if request.until.is_some() || request.namespace.is_some() || request.step.is_some() {
-            let reason = "its agent is too old to be asked about a certain time or namespace";
-            let too_old = answers.extract_if(.., |it| it.answer.covers_until.is_none());
-            silent.extend(too_old.map(|it| SilentNode { node: it.node, reason: reason.into() }));
-        }
+        let (answers, silent) = ask_all::<NodeReport>(fleet, nodes, &url, DEADLINE).await?;
         let reports = answers.into_iter().map(|Timed { node, answer, asked_at, answered_at }| {
             let ahead_at_least = answer.now.duration_since(answered_at);
             let ahead_at_most = answer.now.duration_since(asked_at);
@@ -126,8 +120,7 @@ impl Survey {
     /// The longest time that any report covers.
     pub fn span(&self) -> Option<Duration> {
         let reports = self.reports.values().map(|reported| &reported.report);
-        let span =
-            |it: &NodeReport| it.covers_until.unwrap_or(it.now).duration_since(it.covers_from);
+        let span = |it: &NodeReport| it.covers_until.duration_since(it.covers_from);
         reports.map(|report| span(report).try_into().unwrap_or_default()).max()
     }
 
@@ -146,9 +139,8 @@ impl Survey {
 
     /// Whether the DNS Service matters, as it does unless every node is known to do without it.
     pub fn needs_dns_service(&self) -> bool {
-        let does_without =
-            |it: &Reported| it.report.environment.as_ref().is_some_and(|it| !it.needs_dns_service);
-        self.reports.is_empty() || !self.reports.values().all(does_without)
+        self.reports.is_empty()
+            || self.reports.values().any(|it| it.report.environment.needs_dns_service)
     }
 
     /// Whether every node that was asked has answered, and could see how its queries ended.

@@ -8,7 +8,7 @@ use whydns_core::{
     diagnose::Verdict,
     facts::BackendRef,
     history::{Latencies, PathCount, ReportRequest},
-    versions::{ExtraFields, Word},
+    versions::Word,
 };
 
 use super::{
@@ -62,7 +62,6 @@ fn read(series: &PrometheusSeries, dns_pods: &[DnsPod]) -> Option<(String, PathC
             port: 53,
             pod: pod.map(|pod| pod.name.as_str().into()),
             node: pod.and_then(|pod| pod.node.as_deref()).map(Into::into),
-            extra: ExtraFields::default(),
         })
     });
     let verdict: Word<Verdict> = word(series, "verdict")?;
@@ -73,7 +72,6 @@ fn read(series: &PrometheusSeries, dns_pods: &[DnsPod]) -> Option<(String, PathC
         queries,
         failed: if verdict.is_failure() { queries } else { 0 },
         latencies: Latencies::default(),
-        extra: ExtraFields::default(),
     };
     Some((series.label("node")?.into(), count))
 }

@@ -36,8 +36,8 @@ pub struct AgentPod {
 /// Which tokens an agent accepts.
 #[derive(Clone, Debug)]
 pub enum AcceptedTokens {
-    /// Those of these ServiceAccounts. A chart from before probes has no `prober`.
-    Accounts { reader: String, prober: Option<String> },
+    /// Those of these ServiceAccounts.
+    Accounts { reader: String, prober: String },
     /// The one that this command gave it when it started it.
     Secret(String),
 }
@@ -86,15 +86,11 @@ impl AgentPod {
             node: pod.spec.as_ref()?.node_name.clone()?,
             admits: AcceptedTokens::Accounts {
                 reader: pod.annotations().get(api::READER_ANNOTATION)?.clone(),
-                prober: pod.annotations().get(api::PROBER_ANNOTATION).cloned(),
+                prober: pod.annotations().get(api::PROBER_ANNOTATION)?.clone(),
             },
             port: pod.annotations().get(api::PORT_ANNOTATION)?.parse().ok()?,
             trouble,
         })
-    }
-
-    pub fn can_send_queries(&self) -> bool {
-        !matches!(self.admits, AcceptedTokens::Accounts { prober: None, .. })
     }
 
     /// Has the API server open a way to the agent's port.
@@ -135,7 +131,6 @@ impl AgentPod {
                 .method(method)
                 .uri(url)
                 .header("host", "localhost")
-                .header(api::READS_HEADER, "true")
                 .header("authorization", format!("Bearer {token}"));
             anyhow::Ok(sender.send_request(request.body(Empty::<Bytes>::new())?).await?)
         };

@@ -196,7 +196,7 @@ impl ApiServer {
 
     /// The same, for having them send queries.
     pub async fn token_to_send(&self, agent: &AgentPod) -> Result<String> {
-        let AcceptedTokens::Accounts { prober: Some(prober), .. } = &agent.admits else {
+        let AcceptedTokens::Accounts { prober, .. } = &agent.admits else {
             return self.token(agent).await;
         };
         self.token_of(&agent.namespace, prober).await.map_err(|error| match error.downcast() {

@@ -61,17 +61,6 @@ impl<'a> RemoteTrace<'a> {
         let token = self.cluster.token(&agent).await?;
         let (response, tunnel) =
             agent.open(self.cluster, &token, &api::url(api::TRACE, &self.request)).await?;
-        ensure!(
-            !self.request.selection.lookups || response.headers().contains_key(api::LOOKUPS_HEADER),
-            "the agent on {} is too old for --lookups: upgrade it, or trace its queries",
-            self.node
-        );
-        ensure!(
-            self.request.selection.workload.is_none()
-                || response.headers().contains_key(api::WORKLOADS_HEADER),
-            "the agent on {} is too old to trace a workload: upgrade it, or use --selector",
-            self.node
-        );
         let session = response
             .headers()
             .get(api::SESSION_HEADER)

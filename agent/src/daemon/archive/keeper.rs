@@ -217,7 +217,7 @@ impl Unwritten {
                 rows.extend(sums.into_vec().into_iter().map(|path| (pod.clone(), path)));
             }
             // Rows with failures come first, so that they are the last to be left out.
-            rows.sort_by_key(|(_, path)| path.hops.counts.failed == 0);
+            rows.sort_by_key(|(_, path)| path.hops.failed == 0);
             rows.truncate(MAX_POD_ROWS);
             file.put_pods(until, &rows)?;
         }

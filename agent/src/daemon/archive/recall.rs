@@ -127,7 +127,7 @@ impl Recalled {
         self.watched.push(rest.covers_from.as_second()..live.now.as_second());
         let mut reached = self.watched[0].start.max(self.span.start);
         let remembered_from = std::mem::replace(&mut live.covers_from, at(reached));
-        live.covers_until = Some(at(end));
+        live.covers_until = at(end);
         // The disk does not keep how long this node's resolvers took, and a part would pass for the whole.
         if live.covers_from < remembered_from {
             live.served.clear();

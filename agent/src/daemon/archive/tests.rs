@@ -141,7 +141,7 @@ fn assert_tells_the_night(morning: &mut StoringAgent) {
     );
 
     let pods = morning.report(&of_the_pod(hours(8)));
-    assert_eq!(pods.pod_paths.iter().map(|path| path.hops.counts.asked).sum::<u64>(), 28);
+    assert_eq!(pods.pod_paths.iter().map(|path| path.hops.asked).sum::<u64>(), 28);
     assert!(pods.findings.iter().any(|it| it.record.is_fault()));
 }
 
@@ -351,7 +351,7 @@ fn fill(folder: &Path, days: u64, max_bytes: u64) -> (StoringAgent, u64) {
                 .take(25)
                 .flat_map(|pod| paths.iter().map(move |path| (pod, path.clone())));
             let rows = pods.map(|(pod, mut path)| {
-                path.hops.counts.asked = random.u64(1000..30_000);
+                path.hops.asked = random.u64(1000..30_000);
                 (0..40)
                     .for_each(|_| path.latencies.add(Duration::from_micros(random.u64(100..3000))));
                 (Some(("shop".into(), format!("api-{pod}").into())), path)

@@ -14,7 +14,6 @@ use whydns_core::{
     facts::{Contact, Facts, PodId, cloud::Cloud, environment::EnvironmentReport},
     health::Health,
     phrases::{count, listed},
-    versions::ExtraFields,
 };
 
 use crate::{
@@ -75,7 +74,6 @@ pub async fn audit(control: &Control) -> Result<Audit> {
         findings,
         blind_spots,
         uplink_counters,
-        extra: ExtraFields::default(),
     })
 }
 

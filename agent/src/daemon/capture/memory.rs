@@ -3,10 +3,7 @@
 
 #![expect(unsafe_code, reason = "there are no safe wrappers")]
 
-use std::ops::Range;
-
 use anyhow::Result;
-use whydns_common::RING_BYTES;
 
 /// Makes the allocator give each large table a mapping of its own. Such a mapping grows without a
 /// copy, and goes back to the kernel when it is freed.
@@ -39,38 +36,6 @@ pub fn on_separate_heap<T: Clone + Send>(work: impl FnOnce() -> Result<T> + Send
     Ok(copy)
 }
 
-/// Stops the ring from counting twice as resident memory.
-///
-/// The ring is mapped twice in a row, so that a record can run past its end. This lets go of the
-/// part of the second mapping that no record is long enough to reach.
-pub fn count_ring_once() -> Option<()> {
-    const RING: usize = RING_BYTES as usize;
-    /// How much of the second mapping is kept. It is twice the longest record, and a multiple of
-    /// every page size.
-    const REACH: usize = 128 << 10;
-    let is_the_ring = |range: &Range<usize>, name: &str| {
-        name.ends_with("bpf-map") && (2 * RING..2 * RING + REACH).contains(&range.len())
-    };
-    let end = find_mapping(is_the_ring)?.end;
-    // SAFETY: the range is the end of the ring's read-only second mapping, which is never read: a
-    // record starts within the first. The pages themselves are the kernel's, and stay.
-    unsafe {
-        nix::libc::madvise((end - (RING - REACH)) as *mut _, RING - REACH, nix::libc::MADV_DONTNEED)
-    };
-    Some(())
-}
-
-/// Lets go of the pages of the program's code, most of which only the start has run. Those that are
-/// still needed come back from the page cache, and the kernel may reclaim the rest first.
-pub fn release_code() -> Option<()> {
-    let here = release_code as *const () as usize;
-    let code = find_mapping(|range, _| range.contains(&here))?;
-    // SAFETY: the range is the mapping of this function's code. Nothing writes to that, so its pages
-    // are the file's, and come back unchanged.
-    unsafe { nix::libc::madvise(code.start as *mut _, code.len(), nix::libc::MADV_DONTNEED) };
-    Some(())
-}
-
 /// Asks the processor to fetch the two cache lines from `address` on, which need not be valid.
 #[inline(always)]
 pub fn prefetch(address: *const u8) {
@@ -81,15 +46,4 @@ pub fn prefetch(address: *const u8) {
         unsafe { _mm_prefetch::<_MM_HINT_T0>(line.cast()) };
     }
     let _ = address;
-}
-
-/// Returns the first of this process's mappings that is wanted, given its addresses and the rest of its
-/// line in `/proc`.
-fn find_mapping(is_wanted: impl Fn(&Range<usize>, &str) -> bool) -> Option<Range<usize>> {
-    std::fs::read_to_string("/proc/self/maps").ok()?.lines().find_map(|line| {
-        let (addresses, rest) = line.split_once(' ')?;
-        let (start, end) = addresses.split_once('-')?;
-        let range = usize::from_str_radix(start, 16).ok()?..usize::from_str_radix(end, 16).ok()?;
-        is_wanted(&range, rest).then_some(range)
-    })
 }

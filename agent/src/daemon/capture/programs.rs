@@ -123,7 +123,6 @@ impl Programs {
             take("EPOCH")?,
             Causes::new(reasons.unwrap_or_default()),
         )?;
-        memory::count_ring_once();
         let places = Places::new(take("SHARES")?.try_into()?)?;
         let ports = take(".data.ports")?.try_into()?;
         let log = EbpfLogger::init(&mut ebpf)?;

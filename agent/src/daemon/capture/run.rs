@@ -98,7 +98,6 @@ pub struct Capture {
     pub(super) sysctls: Throttle,
     /// Whether the DNS Service's target ports are captured too.
     pub(super) follows_ports: bool,
-    has_released_code: bool,
     stopping: bool,
 }
 
@@ -168,7 +167,6 @@ impl Capture {
             conntrack: Throttle::default(),
             sysctls: Throttle::default(),
             follows_ports: options.ports().is_none(),
-            has_released_code: false,
             stopping: false,
         };
         // Events from before every hook was in place are thrown away, because their queries would
@@ -364,9 +362,6 @@ impl Capture {
         let shrunk = self.engine.shrink();
         if self.trims.fire(true, now(), TRIM) || shrunk {
             memory::release();
-        }
-        if !self.has_released_code && now() > self.started + TRIM {
-            self.has_released_code = memory::release_code().is_some();
         }
         if self.recognitions.fire(true, now(), RECOGNITION) {
             self.recognise();

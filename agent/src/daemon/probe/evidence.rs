@@ -10,7 +10,6 @@ use whydns_core::{
     probe::Told,
     record::{Asked, Query, QueryClient},
     time::Time,
-    versions::ExtraFields,
     wire::dns::{Message, Name, Rcode},
 };
 
@@ -78,7 +77,7 @@ impl<'a> Docket<'a> {
             // These two stamps show the command how far this node's clock is from its own.
             report.covers_from = facts.calendar.date(opened);
             report.now = facts.calendar.date(now());
-            report.covers_until = Some(report.now);
+            report.covers_until = report.now;
             report.blind_spots = engine.findings.blind_spots();
             // The backend's agent counts all that this node sent, so the claims must cover all too.
             report.claims = hub.history.as_ref()?.claims(opened, engine.now(), facts);
@@ -199,6 +198,5 @@ fn uncaptured(dialogue: &Dialogue, facts: &Facts) -> Query {
         answered_from: None,
         upstream: None,
         packets: Vec::new(),
-        extra: ExtraFields::default(),
     }
 }

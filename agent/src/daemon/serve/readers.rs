@@ -24,7 +24,6 @@ use crate::{
     protocol::{
         api::{self, TraceRequest},
         filter::Filter,
-        released,
         subscriber::{Destination, Subscriber},
     },
 };
@@ -111,21 +110,18 @@ impl Readers {
 
     async fn route(&self, request: &Request) -> Result<Response> {
         let query = request.uri().query();
-        let is_first_release = !request.headers().contains_key(api::READS_HEADER);
-        let adapt = if is_first_release { released::adapt } else { |_: &mut _| {} };
         let json = match request.uri().path() {
-            api::TRACE => return self.trace(api::parameters(query)?, is_first_release).await,
+            api::TRACE => return self.trace(api::parameters(query)?).await,
             api::REPORT => {
                 let request: ReportRequest = api::parameters(query)?;
                 // A pod that has never sent a query has not had its resolv.conf read.
                 if request.pod.is_some() {
                     self.control.ask(|capture| capture.refresh()).await?;
                 }
-                let mut report = match &self.archive {
+                let report = match &self.archive {
                     Some(archive) => archive.report(request).await?,
                     None => self.control.report(request).await?,
                 };
-                report.findings.iter_mut().for_each(|finding| adapt(&mut finding.record));
                 serde_json::to_vec(&report)?
             }
             api::ARRIVALS => {
@@ -145,11 +141,7 @@ impl Readers {
                 });
                 serde_json::to_vec(&names.await?)?
             }
-            api::CHECK => {
-                let mut audit = audit(&self.control).await?;
-                audit.findings.iter_mut().for_each(adapt);
-                serde_json::to_vec(&audit)?
-            }
+            api::CHECK => serde_json::to_vec(&audit(&self.control).await?)?,
             _ => return Ok(text(StatusCode::NOT_FOUND, "no such route")),
         };
         Ok(respond(StatusCode::OK, "application/json", json))
@@ -157,7 +149,7 @@ impl Readers {
 
     /// Resumes the reader's earlier trace if that is still possible, and otherwise starts a new
     /// one.
-    async fn trace(&self, request: TraceRequest, is_first_release: bool) -> Result<Response> {
+    async fn trace(&self, request: TraceRequest) -> Result<Response> {
         if let Some((id, offset)) = request.resume
             && let Some(reader) = self.sessions.resume(&id, offset)
         {
@@ -170,9 +162,8 @@ impl Readers {
                 format!("{MAX_SESSIONS} traces are running already, which is the limit"),
             ));
         };
-        let mut subscriber =
+        let subscriber =
             Subscriber::new(filter, request.packets, Destination::Remote(reader.backlog.clone()));
-        subscriber.is_first_release = is_first_release;
         self.control.ask(|capture| capture.subscribe(subscriber)).await?;
         stream_from(reader, 0)
     }
@@ -182,8 +173,6 @@ impl Readers {
 fn stream_from(reader: Reader, offset: u64) -> Result<Response> {
     let response = hyper::Response::builder()
         .header(api::SESSION_HEADER, &reader.id)
-        .header(api::LOOKUPS_HEADER, "true")
-        .header(api::WORKLOADS_HEADER, "true")
         .header("content-type", "application/x-ndjson");
     let lines = stream::unfold((reader, offset), async |(reader, offset)| {
         let lines = reader.backlog.read(offset).await?;

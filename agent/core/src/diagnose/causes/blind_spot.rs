@@ -13,7 +13,7 @@ use crate::{
         published::FindingRecord,
     },
     facts::Facts,
-    versions::{ExtraFields, Word},
+    versions::Word,
 };
 
 /// What is missing from whydns's view.
@@ -92,13 +92,11 @@ impl BlindCode {
 pub struct BlindSpot {
     pub code: Word<BlindCode>,
     pub message: String,
-    #[serde(flatten)]
-    pub extra: ExtraFields,
 }
 
 impl BlindSpot {
     pub fn new(code: BlindCode, message: impl Into<String>) -> Self {
-        Self { code: code.into(), message: message.into(), extra: ExtraFields::default() }
+        Self { code: code.into(), message: message.into() }
     }
 
     /// Whether queries can fail unnoticed. For all this version knows, an unknown code allows that.

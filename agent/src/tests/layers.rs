@@ -1,14 +1,12 @@
-//! The rules for the shape of the source that no lint can express. `docs/architecture.md` and
-//! `docs/contributing.md` give their reasons.
+//! Checks that modules import only from the layers below them, as `docs/architecture.md` lists those.
 
 use std::{
-    collections::BTreeMap,
     fs,
     path::{Path, PathBuf},
 };
 
 use syn::{
-    Expr, ExprAssign, Item, ItemMod, ItemUse, Local, Pat, UseTree,
+    ItemMod, ItemUse, UseTree,
     visit::{self, Visit},
 };
 
@@ -70,10 +68,6 @@ fn sources(folder: &str) -> Vec<(PathBuf, syn::File)> {
         }
     }
     files
-}
-
-fn all_sources() -> Vec<(PathBuf, syn::File)> {
-    ["agent", "common", "ebpf", "fuzz", "xtask"].into_iter().flat_map(sources).collect()
 }
 
 /// Collects the paths that a file mentions outside its tests.
@@ -165,84 +159,4 @@ fn modules_use_only_the_layers_below_them() {
     }
     assert!(checked > 500, "only {checked} imports were found");
     assert!(offences.is_empty(), "{offences:#?}");
-}
-
-/// Collects the names of the types that a file defines.
-#[derive(Default)]
-struct Definitions(Vec<String>);
-
-impl Visit<'_> for Definitions {
-    fn visit_item(&mut self, item: &Item) {
-        match item {
-            Item::Enum(item) => self.0.push(item.ident.to_string()),
-            Item::Struct(item) => self.0.push(item.ident.to_string()),
-            Item::Trait(item) => self.0.push(item.ident.to_string()),
-            Item::Type(item) => self.0.push(item.ident.to_string()),
-            _ => {}
-        }
-        visit::visit_item(self, item);
-    }
-}
-
-#[test]
-fn each_type_name_has_one_meaning() {
-    let mut places = BTreeMap::<_, Vec<_>>::new();
-    for (path, file) in all_sources() {
-        let mut definitions = Definitions::default();
-        definitions.visit_file(&file);
-        for name in definitions.0 {
-            places.entry(name).or_default().push(path.clone());
-        }
-    }
-    assert!(places.contains_key("Journey"));
-    places.retain(|_, paths| paths.len() > 1);
-    assert!(places.is_empty(), "{places:#?}");
-}
-
-/// Counts the statements that bind several names to values which are written out beside them.
-#[derive(Default)]
-struct CrowdedStatements(usize);
-
-fn is_written_out(value: &Expr) -> bool {
-    match value {
-        Expr::Tuple(_) | Expr::Array(_) => true,
-        Expr::MethodCall(call) => call.method == "map" && is_written_out(&call.receiver),
-        Expr::Call(call) => {
-            matches!(&*call.func, Expr::Path(it) if it.path.segments[0].ident == "Default")
-        }
-        _ => false,
-    }
-}
-
-impl Visit<'_> for CrowdedStatements {
-    fn visit_local(&mut self, local: &Local) {
-        let pattern = if let Pat::Type(typed) = &local.pat { &*typed.pat } else { &local.pat };
-        // With an `else`, the statement is a test of several values, which reads well enough.
-        let value = local.init.as_ref().filter(|init| init.diverge.is_none());
-        let binds_several = matches!(pattern, Pat::Tuple(_) | Pat::Slice(_));
-        self.0 +=
-            usize::from(binds_several && value.is_some_and(|init| is_written_out(&init.expr)));
-        visit::visit_local(self, local);
-    }
-
-    fn visit_expr_assign(&mut self, assignment: &ExprAssign) {
-        let binds_several = matches!(*assignment.left, Expr::Tuple(_) | Expr::Array(_));
-        self.0 += usize::from(binds_several && is_written_out(&assignment.right));
-        visit::visit_expr_assign(self, assignment);
-    }
-}
-
-#[test]
-fn each_statement_makes_one_binding() {
-    let crowded_in = |file: &syn::File| {
-        let mut statements = CrowdedStatements::default();
-        statements.visit_file(file);
-        statements.0
-    };
-    let example = "fn f() { let (a, b) = (1, 2); [a, b] = [3, 4].map(g); let (c, d) = h(); }";
-    assert_eq!(crowded_in(&syn::parse_file(example).unwrap()), 2);
-
-    let crowded = all_sources().into_iter().filter(|(_, file)| crowded_in(file) > 0);
-    let paths: Vec<_> = crowded.map(|(path, _)| path).collect();
-    assert!(paths.is_empty(), "{paths:#?}");
 }
