@@ -24,7 +24,8 @@ const LOSS: f64 = 0.0005;
 const PROXY_LAG: Duration = Duration::from_secs(1);
 /// The pods from 1 to this one ask steadily. The next asks only twice a minute.
 const BUSY_PODS: u32 = 10;
-const OUTSIDE: [&str; 6] = [
+/// Names outside the cluster that work.
+pub const OUTSIDE: [&str; 6] = [
     "www.example.com",
     "api.example.org",
     "s3.cloud.example",

@@ -4,11 +4,11 @@ use std::{collections::BTreeMap, time::Duration};
 
 use whydns_core::{
     diagnose::{Finding, FindingState, Severity},
-    facts::PodId,
+    facts::{PodId, Uplink, UplinkId},
     testing::{rig::ms, scenario::prelude::*},
 };
 
-use super::busy_node::{Asking, BusyNode};
+use super::busy_node::{Asking, BusyNode, OUTSIDE};
 
 const MINUTE: Duration = Duration::from_secs(60);
 const DAY: Duration = Duration::from_secs(24 * 3600);
@@ -18,6 +18,7 @@ const RECOVERY: Duration = Duration::from_secs(330);
 /// The pod that a fault of one pod hits.
 const VICTIM: u32 = 7;
 const WRONG_SERVICE: &str = "10.100.0.10:53";
+const STUB_RESOLVER: &str = "127.0.0.53:53";
 
 struct Injected {
     name: &'static str,
@@ -26,10 +27,18 @@ struct Injected {
     /// Changes the node when the fault begins and when it ends, and is told whether it holds.
     switch: fn(&mut BusyNode, bool),
     effect: fn(&mut Asking<'_>),
+    /// What that cause's JSON record must contain by the end.
+    says: &'static [&'static str],
+}
+
+impl Injected {
+    const fn saying(self, says: &'static [&'static str]) -> Self {
+        Self { says, ..self }
+    }
 }
 
 const fn fault(name: &'static str, title: &'static str, effect: fn(&mut Asking<'_>)) -> Injected {
-    Injected { name, title, switch: |_, _| {}, effect }
+    Injected { name, title, switch: |_, _| {}, effect, says: &[] }
 }
 
 impl Asking<'_> {
@@ -59,26 +68,84 @@ impl Asking<'_> {
             self.query.fate = fate;
         }
     }
+
+    /// If the query is the victim's, it goes to `nameserver` and meets `fate` there.
+    fn victim_asks(&mut self, nameserver: &'static str, fate: Fate) {
+        if self.is_victims() {
+            self.query = Queries { pod: VICTIM, fate, ..direct(nameserver) };
+        }
+    }
 }
+
+/// The victim's resolv.conf has `nameserver` while a fault `holds`.
+fn misdirect(node: &mut BusyNode, holds: bool, nameserver: &str) {
+    let pod = node.rig.engine.facts.pods.get_mut(&PodId(VICTIM)).unwrap();
+    let nameserver = endpoint(if holds { nameserver } else { SERVICE }).ip;
+    pod.inside.as_mut().unwrap().nameservers = Some(vec![nameserver]);
+}
+
+const ONE_CLIENT: &str = r#""clients":1,"#;
+const WHOLE_NODE: &str = r#""scope":"node""#;
+const ON_NODE_B: &str = r#""backend":{"ip":"10.0.2."#;
+const ON_THIS_NODE: &str = r#""backend":{"ip":"10.0.1."#;
+const UPSTREAM: &str = r#""leg":"upstream""#;
 
 const FAULTS: &[Injected] = &[
     Injected {
-        switch: |node, holds| {
-            let pod = node.rig.engine.facts.pods.get_mut(&PodId(VICTIM)).unwrap();
-            let nameserver = endpoint(if holds { WRONG_SERVICE } else { SERVICE }).ip;
-            pod.inside.as_mut().unwrap().nameservers = Some(vec![nameserver]);
+        switch: |node, holds| misdirect(node, holds, WRONG_SERVICE),
+        says: &[ONE_CLIENT],
+        ..fault("a wrong nameserver", "wrong_nameserver/not_cluster_dns", |it| {
+            it.victim_asks(WRONG_SERVICE, Lost)
+        })
+    },
+    Injected {
+        switch: |node, holds| misdirect(node, holds, VPC_RESOLVER),
+        says: &[ONE_CLIENT],
+        ..fault("the node's nameserver", "wrong_nameserver/node_resolver_fallback", |it| {
+            it.victim_asks(VPC_RESOLVER, NXDOMAIN)
+        })
+    },
+    Injected {
+        switch: |node, holds| misdirect(node, holds, STUB_RESOLVER),
+        says: &[ONE_CLIENT],
+        ..fault("a loopback nameserver", "wrong_nameserver/loopback", |it| {
+            it.victim_asks(STUB_RESOLVER, DroppedInClient(NO_SOCKET))
+        })
+    },
+    fault("one backend blocked", "path_blocked", |it| it.meets(it.is_to_node_b(), Lost)).saying(&[
+        WHOLE_NODE,
+        ON_NODE_B,
+        "answer normally",
+    ]),
+    fault("both far backends blocked", "path_blocked", |it| it.meets(it.is_to_far_backend(), Lost))
+        .saying(&[WHOLE_NODE]),
+    fault("one pod blocked", "path_blocked", |it| {
+        it.meets(it.is_victims() && it.is_to_far_backend(), Lost)
+    })
+    .saying(&[r#""scope":"pod""#, ONE_CLIENT, "app-4-7"]),
+    Injected {
+        switch: |node, _| {
+            let second = Uplink { name: "eth1".into(), ..Uplink::default() };
+            node.rig.engine.facts.uplinks.insert(UplinkId(3), second);
         },
-        ..fault("a wrong nameserver", "wrong_nameserver", |it| {
-            if it.is_victims() {
-                it.query = Queries { pod: VICTIM, fate: Lost, ..direct(WRONG_SERVICE) };
+        says: &[r#""scope":"uplink""#],
+        ..fault("one uplink blocked", "path_blocked", |it| {
+            if it.query.pod > 5 && it.is_to_far_backend() {
+                it.query = Queries { uplink: 3, fate: Lost, ..it.query };
             }
         })
     },
-    fault("one backend blocked", "path_blocked", |it| it.meets(it.is_to_node_b(), Lost)),
-    fault("both far backends blocked", "path_blocked", |it| it.meets(it.is_to_far_backend(), Lost)),
-    fault("one pod blocked", "path_blocked", |it| {
-        it.meets(it.is_victims() && it.is_to_far_backend(), Lost)
-    }),
+    fault("TCP alone blocked", "path_blocked", |it| {
+        it.meets(it.is_victims() && it.is_to_far_backend(), HandshakeLost)
+    })
+    .saying(&[r#""transport":"tcp""#]),
+    fault("the node's own lookups fail", "lost_in_network", |it| {
+        if it.is_victims() {
+            let name = "registry.example.com";
+            it.query = Queries { is_the_nodes: true, name, fate: Lost, ..direct(VPC_RESOLVER) };
+        }
+    })
+    .saying(&[r#""leg":"node""#]),
     fault("blocked for 7 s in 9", "path_blocked", |it| {
         it.meets(it.is_to_node_b() && it.is_within(7, 9), Lost)
     }),
@@ -89,13 +156,35 @@ const FAULTS: &[Injected] = &[
     fault("30% loss", "lost_in_network", |it| {
         let is_unlucky = it.random.f64() < 0.3;
         it.meets(it.is_to_node_b() && is_unlucky, Lost)
-    }),
+    })
+    .saying(&[ON_NODE_B]),
     fault("a rule drops one pod's queries", "dropped_on_node/netfilter", |it| {
         it.meets(it.is_victims(), QueryDropped(NETFILTER))
-    }),
+    })
+    .saying(&[r#""nameserver":"172.20.0.10""#, ONE_CLIENT]),
     fault("a TC program drops one pod's replies", "dropped_on_node/tc", |it| {
         it.meets(it.is_victims(), ReplyDropped(kernel_drop(DropCause::Tc, &"TC_EGRESS")))
+    })
+    .saying(&[r#""direction":"reply""#]),
+    fault("a missing route", "dropped_on_node/routing", |it| {
+        it.meets(it.is_to_node_b(), QueryDropped(kernel_drop(DropCause::Routing, &"IP_INNOROUTES")))
     }),
+    fault("a dead neighbour", "dropped_on_node/neighbour", |it| {
+        let drop = kernel_drop(DropCause::Neighbour, &"NEIGH_FAILED");
+        it.meets(it.is_to_far_backend(), QueryDropped(drop))
+    }),
+    fault("later fragments lost", "lost_in_network", |it| {
+        it.meets(it.is_victims() && it.is_to_far_backend(), OnlyFirstFragment)
+    })
+    .saying(&["only part of the fragmented reply"]),
+    fault("a limit at the VPC resolver", "lost_in_network", |it| {
+        if it.query.pod > 5 && it.is_to_service() {
+            let fate = if it.random.u8(..3) > 0 { Lost } else { ONE.fate };
+            let name = OUTSIDE[it.random.usize(..OUTSIDE.len())];
+            it.query = Queries { pod: RESOLVER_POD, name, fate, ..direct(VPC_RESOLVER) };
+        }
+    })
+    .saying(&[UPSTREAM, "Top talkers"]),
     fault("no Service rules", "service_not_programmed", |it| {
         if it.is_to_service() {
             it.query = Queries { backend: SERVICE, fate: Lost, ..it.query };
@@ -114,17 +203,21 @@ const FAULTS: &[Injected] = &[
     }),
     fault("a silent resolver", "resolver_unavailable/silent", |it| {
         it.meets(it.query.backend == LOCAL_BACKEND, Lost)
-    }),
+    })
+    .saying(&[ON_THIS_NODE]),
     fault("an overloaded resolver", "resolver_unavailable/overloaded", |it| {
         let is_unlucky = it.random.bool();
         it.meets(it.query.backend == LOCAL_BACKEND && is_unlucky, DroppedInBackend(BUFFER_FULL))
-    }),
+    })
+    .saying(&[ON_THIS_NODE]),
     fault("replies take 4 s", "slow_resolver", |it| {
         it.query.delay += if it.is_to_node_b() { 4000 } else { 0 }
-    }),
+    })
+    .saying(&[ON_NODE_B, "took 4"]),
     fault("replies take 6 s", "slow_resolver", |it| {
         it.query.delay += if it.query.backend == LOCAL_BACKEND { 6000 } else { 0 }
-    }),
+    })
+    .saying(&[ON_THIS_NODE]),
     fault("replies skip the NAT", "bad_reply/wrong_source", |it| {
         let is_answered = matches!(it.query.fate, Answered(0));
         it.meets(it.query.backend == LOCAL_BACKEND && is_answered, AnsweredFrom(LOCAL_BACKEND))
@@ -144,8 +237,10 @@ const FAULTS: &[Injected] = &[
         ..fault("the uplink loses its carrier", "dropped_on_node/link_down", |it| {
             it.meets(it.query.backend != LOCAL_BACKEND, Lost)
         })
+        .saying(&["eth0 had no carrier"])
     },
-    fault("an exit that is not watched", "unanswered", |it| it.meets(it.is_to_node_b(), Vanishes)),
+    fault("an exit that is not watched", "unanswered", |it| it.meets(it.is_to_node_b(), Vanishes))
+        .saying(&["no_visibility", "--uplink"]),
 ];
 
 /// Takes the findings that were told as faults and as nobody's symptom, each in its first such state.
@@ -191,7 +286,7 @@ fn detection_times(seed: u64, rate: f64) -> Vec<Duration> {
     let mut random = fastrand::Rng::with_seed(seed);
     let mut times = Vec::new();
     let mut complaints = Vec::new();
-    for Injected { name, title, switch, effect } in FAULTS {
+    for Injected { name, title, switch, effect, says } in FAULTS {
         let context = format!("\"{name}\" with seed {seed} at {rate} a second");
         node.run(MINUTE + ms(random.u64(..900_000)));
         assert_quiet(&mut node, &format!("before {context}"));
@@ -218,8 +313,15 @@ fn detection_times(seed: u64, rate: f64) -> Vec<Duration> {
         let left = open_faults(&node);
         if !is_named_once {
             complaints.push(format!("{context} was not named once:{}", in_words(&causes)));
-        } else if !at_the_end.iter().any(|it| it.id == causes[0].id) {
+            continue;
+        }
+        let Some(cause) = at_the_end.iter().find(|it| it.id == causes[0].id) else {
             complaints.push(format!("{context} resolved too soon"));
+            continue;
+        };
+        let record = serde_json::to_string(&cause.record()).unwrap();
+        if let Some(missing) = says.iter().find(|part| !record.contains(**part)) {
+            complaints.push(format!("{context} lacks {missing}: {record}"));
         } else if !left.is_empty() {
             complaints.push(format!("{context} did not resolve:{}", in_words(&left)));
         } else {
