@@ -7,10 +7,11 @@ use std::{
 };
 
 use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
 
 /// An instant, in nanoseconds on the monotonic clock, or since 1970 in a capture file. Its
 /// arithmetic saturates.
-#[derive(Clone, Copy, Debug, Default, Eq, Hash, Ord, PartialEq, PartialOrd)]
+#[derive(Clone, Copy, Debug, Default, Deserialize, Eq, Hash, Ord, PartialEq, PartialOrd, Serialize)]
 pub struct Time(pub u64);
 
 impl Time {
@@ -53,7 +54,7 @@ fn nanos(span: Duration) -> u64 {
 
 /// Turns a [`Time`] into a date for people to read. No timeout depends on it, so a jump of the wall
 /// clock cannot end a query.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq, Serialize)]
 pub struct Calendar {
     /// Nanoseconds since 1970 at `Time(0)`.
     pub offset: i128,
@@ -64,6 +65,11 @@ impl Calendar {
         Timestamp::from_nanosecond(self.offset + i128::from(time.0)).unwrap_or_default()
     }
 
+    /// The inverse of [`Self::date`], clamped to the times that there are.
+    pub fn time(self, date: Timestamp) -> Time {
+        Time((date.as_nanosecond() - self.offset).clamp(0, u64::MAX.into()) as u64)
+    }
+
     /// The second of that date, counted from 1970. It takes far less work than the date.
     #[inline]
     pub fn second(self, time: Time) -> i64 {
@@ -71,9 +77,14 @@ impl Calendar {
     }
 }
 
+/// The date that is `span` before `date`, but not before 1970.
+pub fn earlier(date: Timestamp, span: Duration) -> Timestamp {
+    date.checked_sub(span).unwrap_or_default().max(Timestamp::UNIX_EPOCH)
+}
+
 /// The stretches of time in which some condition held, such as events being lost. Each is a start
 /// and an end, and the oldest comes first.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
 pub struct Periods(VecDeque<(Time, Time)>);
 
 impl Periods {
@@ -105,7 +116,7 @@ impl Periods {
 }
 
 /// When a condition has held, including a spell of it that has not ended yet.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
 pub struct Spells {
     current: Option<Time>,
     past: Periods,

@@ -65,7 +65,8 @@ impl CheckCommand {
         let control = running.control.clone();
         let audit = async {
             super::node::first_contact(&control).await?;
-            crate::daemon::audit::audit(&control).await
+            // Capture has only just begun, so it has no earlier queries to wait for.
+            crate::daemon::audit::audit(&control, async { Ok(()) }).await
         };
         let work = async {
             tokio::select! {

@@ -176,7 +176,9 @@ impl StatusCommand {
 
     async fn once(&self, cluster: &ApiServer) -> Result<ExitStatus> {
         let fleet = self.fleet.find(cluster).await?;
-        let request = self.scope.narrow(self.question.window.request()?);
+        let mut request = self.scope.narrow(self.question.window.request()?);
+        // A watch shows the latest queries the next time round.
+        request.wait &= !self.watch;
         let prometheus = self.fleet.prometheus(cluster, &fleet, &request).await?;
         let mut status = fleet::status::gather(&fleet, request, prometheus.as_ref()).await?;
         if status.findings.iter().any(FleetFinding::may_be_the_resolvers) {
@@ -244,28 +246,22 @@ impl ExplainCommand {
                 let needs = needs(Purpose::History, [node.clone()]);
                 self.question
                     .agents
-                    .during(&cluster, needs, self.of_pod(&cluster, &pod, node, window))
+                    .during(&cluster, needs, self.of_pod(&cluster, &pod, node))
                     .await
             }
             Err(error) => self.of_former_pod(&cluster, error.downcast()?, window).await,
         }
     }
 
-    async fn of_pod(
-        &self,
-        cluster: &ApiServer,
-        pod: &Pod,
-        node: String,
-        window: ReportRequest,
-    ) -> Result<ExitStatus> {
+    async fn of_pod(&self, cluster: &ApiServer, pod: &Pod, node: String) -> Result<ExitStatus> {
+        // Temporary agents have listened for a while by now, and the time must include that.
+        let window = self.question.window.request()?;
         let fleet = LiveFleet::find(cluster, None).await?;
         let namespace = pod.namespace().unwrap_or_default();
         let name = pod.name_any();
         // A StatefulSet's pod may have had a namesake at that time, and on another node.
-        let age = pod
-            .creation_timestamp()
-            .map(|created| jiff::Timestamp::now().duration_since(created.0).unsigned_abs());
-        if window.until.is_some_and(|until| age < Some(until)) {
+        let created = pod.creation_timestamp().map(|created| created.0);
+        if window.until.is_some_and(|until| created > Some(until)) {
             return self.of_former_pod(cluster, NoSuchPod { namespace, name }, window).await;
         }
         let host_network = is_on_host_network(pod);

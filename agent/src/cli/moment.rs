@@ -3,6 +3,7 @@
 use std::{str::FromStr, time::Duration};
 
 use jiff::{SignedDuration, Span, SpanRelativeTo, Timestamp, civil, tz::Offset};
+use whydns_core::time::earlier;
 
 const DAY: SignedDuration = SignedDuration::from_hours(24);
 
@@ -53,14 +54,13 @@ impl FromStr for Moment {
 }
 
 impl Moment {
-    /// How long before `now` it is, which is negative for the future.
-    pub fn age(self, now: Timestamp) -> SignedDuration {
+    pub fn time(self, now: Timestamp) -> Timestamp {
         match self {
-            Self::Ago(span) => span.try_into().unwrap_or(SignedDuration::MAX),
-            Self::At(time) => now.duration_since(time),
+            Self::Ago(span) => earlier(now, span),
+            Self::At(time) => time.max(Timestamp::UNIX_EPOCH),
             Self::OnTheClock(time) => {
                 let today = Offset::UTC.to_datetime(now).time().duration_since(time);
-                if today.is_negative() { today + DAY } else { today }
+                now - if today.is_negative() { today + DAY } else { today }
             }
         }
     }
@@ -72,9 +72,11 @@ mod tests {
 
     #[test]
     fn each_way_of_saying_when_gives_the_same_time() {
-        let now = "2026-03-02T09:00:00Z".parse().unwrap();
-        let hours =
-            |text: &str| text.parse::<Moment>().map(|it| it.age(now).as_mins() as f64 / 60.0);
+        let now: Timestamp = "2026-03-02T09:00:00Z".parse().unwrap();
+        let hours = |text: &str| {
+            text.parse::<Moment>()
+                .map(|it| now.duration_since(it.time(now)).as_mins() as f64 / 60.0)
+        };
         for text in [
             "6h",
             " 360M ",

@@ -1,8 +1,9 @@
-//! Reads a capture file, for `trace --read` and `report --read`.
+//! Reads a capture file, for `trace --read` and `report --read`, or a recording for `trace --replay`.
 
 use std::{
     cell::RefCell,
     fs::{self, Metadata},
+    io::BufReader,
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
     sync::{
@@ -20,6 +21,7 @@ use crate::{
         Replay,
         file::read_packets,
         input::{Chunks, Progress},
+        recording,
     },
 };
 
@@ -49,6 +51,16 @@ pub async fn trace(trace: TraceCommand, path: PathBuf) -> Result<()> {
     }
     stopping.store(true, Ordering::Relaxed);
     super::unless_stalled(interrupted, async { replaying.await? }).await
+}
+
+pub fn recording(trace: &TraceCommand, path: &Path) -> Result<()> {
+    let cannot_replay = || format!("cannot replay {}", path.display());
+    let file = BufReader::new(fs::File::open(path).with_context(cannot_replay)?);
+    let begin = || {
+        let destination = Destination::Direct(Box::new(trace.output()?));
+        Ok(Subscriber::new(trace.filter()?, false, destination))
+    };
+    recording::replay(file, begin).with_context(cannot_replay)
 }
 
 pub struct CaptureFile {

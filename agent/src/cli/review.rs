@@ -15,7 +15,7 @@ use super::{
     agents::{AgentOptions, needs},
     fleet::FleetOptions,
     read::{self, CaptureFile},
-    window::{NamespaceOptions, WindowOptions},
+    window::{NamespaceOptions, WaitOptions, WindowOptions},
 };
 use crate::{
     client::{
@@ -50,6 +50,9 @@ pub struct NamesCommand {
     #[arg(long, value_name = "DURATION", default_value = "15m", value_parser = duration)]
     since: Duration,
 
+    #[command(flatten)]
+    waiting: WaitOptions,
+
     /// Text, text with every row, or one JSON object
     #[arg(short, long, value_enum, default_value_t, ignore_case = true)]
     output: Format,
@@ -71,7 +74,10 @@ impl NamesCommand {
             } else {
                 self.node.clone()
             };
-            let request = self.scope.narrow(ReportRequest::of_node(self.since));
+            let request = self.scope.narrow(ReportRequest {
+                wait: self.waiting.wait(),
+                ..ReportRequest::last(self.since, jiff::Timestamp::now())
+            });
             let summary = fleet::names::gather(&fleet, nodes, &request).await?;
             print(self.output, &summary, render::names::print)?;
             Ok(if summary.silent_nodes.is_empty() {
@@ -91,7 +97,7 @@ pub struct ReportCommand {
     out: PathBuf,
 
     /// Make it from a pcap or pcapng file, instead of from the agents; - is standard input
-    #[arg(short, long, value_name = "FILE", conflicts_with_all = ["WindowOptions", "NamespaceOptions", "prometheus", "ephemeral"])]
+    #[arg(short, long, value_name = "FILE", conflicts_with_all = ["since", "until", "no_wait", "NamespaceOptions", "prometheus", "ephemeral"])]
     read: Option<PathBuf>,
 
     #[command(flatten)]

@@ -33,6 +33,10 @@ pub struct TraceCommand {
     #[arg(short, long, value_name = "FILE", conflicts_with = "ephemeral")]
     pub read: Option<PathBuf>,
 
+    /// For debugging: play a file that --record wrote, instead of capturing
+    #[arg(long, value_name = "FILE", hide = true, conflicts_with_all = ["read", "node", "ephemeral", "duration", "pcap"])]
+    replay: Option<PathBuf>,
+
     /// Print what applications asked for, with all its queries on one line, instead of each query
     #[arg(long, conflicts_with = "pcap")]
     pub lookups: bool,
@@ -64,7 +68,8 @@ impl TraceCommand {
         self.selection.lookups = self.lookups;
         self.selection.pod = self.target.take().or(self.selection.pod);
         let is_about_pods = self.selection.needs_kubernetes() || self.all_namespaces;
-        let is_here = self.capture.node_name.is_some() || self.read.is_some();
+        let is_here =
+            self.capture.node_name.is_some() || self.read.is_some() || self.replay.is_some();
         if !self.node.is_empty() || (is_about_pods && !is_here) {
             ensure!(
                 !self.capture.were_given(),
@@ -78,6 +83,13 @@ impl TraceCommand {
             let (namespace, pod) = qualified(&both).map_err(anyhow::Error::msg)?;
             self.selection.namespace = Some(namespace);
             self.selection.pod = Some(pod);
+        }
+        if let Some(path) = &self.replay {
+            ensure!(
+                !self.capture.were_given(),
+                "a recording has its own settings: drop the capture flags"
+            );
+            return super::read::recording(&self, path);
         }
         if let Some(path) = self.read.clone() {
             ensure!(

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use jiff::Timestamp;
-use whydns_core::history::ReportRequest;
+use whydns_core::{history::ReportRequest, time::earlier};
 
 use super::moment::Moment;
 use crate::protocol::values::object_name;
@@ -20,27 +20,39 @@ pub struct WindowOptions {
     /// Until when, in the same forms [default: now]
     #[arg(long, value_name = "WHEN")]
     until: Option<Moment>,
+
+    #[command(flatten)]
+    waiting: WaitOptions,
+}
+
+#[derive(Clone, Debug, clap::Args)]
+pub struct WaitOptions {
+    /// Answer at once, without the queries that are still waiting for a reply
+    #[arg(long)]
+    no_wait: bool,
+}
+
+impl WaitOptions {
+    pub fn wait(&self) -> bool {
+        !self.no_wait
+    }
 }
 
 impl WindowOptions {
     /// The request for this time, as of now.
     pub fn request(&self) -> Result<ReportRequest> {
         let now = Timestamp::now();
-        let until = self.until.map(|until| until.age(now)).filter(|age| age.is_positive());
-        let until = until.map(|age| age.unsigned_abs());
-        let since = match self.since.map(|since| since.age(now)) {
-            Some(age) => {
-                ensure!(
-                    age.is_positive(),
-                    "--since is in the future: times without a zone are UTC, which is now {}",
-                    now.strftime("%F %T")
-                );
-                age.unsigned_abs()
-            }
-            None => until.unwrap_or_default().saturating_add(USUAL_SPAN),
-        };
-        ensure!(until < Some(since), "--until must be later than --since");
-        Ok(ReportRequest { since, until, ..ReportRequest::default() })
+        let until = self.until.map(|until| until.time(now)).filter(|&until| until < now);
+        let end = until.unwrap_or(now);
+        let since = self.since.map_or(earlier(end, USUAL_SPAN), |since| since.time(now));
+        ensure!(
+            since < now,
+            "--since is in the future: times without a zone are UTC, which is now {}",
+            now.strftime("%F %T")
+        );
+        ensure!(since < end, "--until must be later than --since");
+        let wait = self.waiting.wait();
+        Ok(ReportRequest { since, until, asked_at: now, wait, ..ReportRequest::default() })
     }
 }
 

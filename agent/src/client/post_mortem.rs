@@ -3,7 +3,6 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use jiff::Timestamp;
 use whydns_core::{history::ReportRequest, phrases::count};
 
 use super::{
@@ -25,12 +24,10 @@ pub async fn gather(
     request: ReportRequest,
     prometheus: Option<&PrometheusServer>,
 ) -> Result<PostMortem> {
-    let now = Timestamp::now();
-    let ago = |span: Duration| now.checked_sub(span).unwrap_or_default().max(Timestamp::UNIX_EPOCH);
-    let span = ago(request.since)..ago(request.until.unwrap_or_default());
+    let span = request.since..request.end();
     // The agents store one namespace's counts for ten minutes at a time.
     let finest = Duration::from_secs(if request.namespace.is_some() { 600 } else { 60 });
-    let step = step_for(span.end.duration_since(span.start).unsigned_abs(), finest);
+    let step = step_for(request.span(), finest);
     let scope = request
         .namespace
         .as_ref()

@@ -60,10 +60,9 @@ impl NameInquiry {
             Sounding::take(fleet, vec![node.clone()], &url).await?;
         let walk = walk.context("the agent's answer has no lookup")?;
         let about = ReportRequest {
-            since: LATELY,
             pod: Some((request.namespace.into(), request.pod.into())),
             host_network: request.host_network,
-            ..ReportRequest::default()
+            ..ReportRequest::last(LATELY, jiff::Timestamp::now())
         };
         let mut of_pod = PodInquiry::of_survey(fleet, survey, node, &about).await?;
         of_pod.resolv_conf = walk.resolv_conf.clone();

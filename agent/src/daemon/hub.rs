@@ -111,8 +111,8 @@ impl Sink for Hub {
         }
         if !judged.is_handshake() {
             self.metrics.iter_mut().for_each(|metrics| metrics.probe(judged));
-            self.subscribers.iter_mut().for_each(|subscriber| subscriber.query(judged, facts));
         }
+        self.subscribers.iter_mut().for_each(|it| it.probe(judged, errand, now, facts));
     }
 
     fn lookup(&mut self, lookup: &Lookup<'_>, facts: &Facts) {

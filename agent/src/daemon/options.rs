@@ -1,7 +1,7 @@
 //! The command-line flags that configure capture, and the parsers for their values. The parsers
 //! forgive the usual variations in typing, such as stray spaces and upper case.
 
-use std::{net::IpAddr, time::Duration};
+use std::{net::IpAddr, path::PathBuf, time::Duration};
 
 use clap::{Args, FromArgMatches, ValueEnum};
 use hyper::Uri;
@@ -71,6 +71,10 @@ pub struct CaptureOptions {
     /// Before Linux 6.6: leave empty clsact qdiscs at exit, so that a restart loses no packet
     #[arg(long, env = "WHYDNS_KEEP_QDISCS", value_parser = clap::builder::BoolishValueParser::new())]
     pub keep_qdiscs: bool,
+
+    /// For debugging: write the engine's inputs to this new file, or to a new file in this folder
+    #[arg(long, env = "WHYDNS_RECORD", value_name = "PATH", hide = true)]
+    pub record: Option<PathBuf>,
 }
 
 /// The items of one use of a flag.

@@ -104,6 +104,8 @@ fn show_report(report: NodeReport) {
     for node in ["node-a", "node-b"] {
         let reported = Reported {
             report: report.clone(),
+            complete_until: report.now,
+            clock_ahead: SignedDuration::ZERO,
             ahead_at_least: SignedDuration::ZERO,
             ahead_at_most: SignedDuration::ZERO,
         };
@@ -116,7 +118,7 @@ fn show_report(report: NodeReport) {
         timeline: Vec::new(),
         configuration: Vec::new(),
         healthy: Health::Failing,
-        coverage: coverage::of(&survey, 2, &[], &ReportRequest::of_node(since)),
+        coverage: coverage::of(&survey, 2, &[], &ReportRequest::default()),
         traffic: traffic::summarise(&traffic::from_agents(&survey), since),
         dns_service: ServiceCheck::Unchecked { unchecked: "there is no cluster".into() },
         findings: merge(survey.findings(), &BTreeMap::new()).iter().map(Merged::in_words).collect(),
@@ -138,7 +140,7 @@ pub fn seeds() -> Vec<Vec<u8>> {
         ..Selection::default()
     };
     let trace = TraceRequest { selection, packets: true, resume: Some(("id".into(), 9)) };
-    let request = ReportRequest::of_node(Duration::from_secs(900));
+    let request = ReportRequest::default();
     let claim = Claim {
         sources: vec![[10, 0, 1, 1].into()],
         seconds: (1000, 1020),

@@ -4,15 +4,18 @@
 //! first asks Kubernetes for a short-lived token of the reader ServiceAccount, and the agent has
 //! Kubernetes check that token.
 
+use std::time::Duration;
+
 use anyhow::{Context, Result};
 use data_encoding::BASE64URL_NOPAD;
+use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use super::filter::Selection;
 
 /// The version of this protocol. It is raised only for a change that older commands or agents could
 /// not work with. New fields, words and record types need no new version.
-pub const PROTOCOL: &str = "1";
+pub const PROTOCOL: u32 = 2;
 
 /// The audience of readers' tokens, which makes them useless to the API server itself.
 pub const AUDIENCE: &str = "whydns";
@@ -31,6 +34,8 @@ pub const PORT_ANNOTATION: &str = "whydns/api-port";
 /// The headers that every response has.
 pub const PROTOCOL_HEADER: &str = "whydns-protocol";
 pub const VERSION_HEADER: &str = "whydns-version";
+/// The request header that has the command's clock, by which an agent tells how far off its own is.
+pub const TIME_HEADER: &str = "whydns-time";
 /// The header of a trace that has the name by which it can be resumed.
 pub const SESSION_HEADER: &str = "whydns-session";
 
@@ -45,6 +50,21 @@ pub const PROBE: &str = "/v1/probe";
 /// Whether the route of `url` makes the agent send queries. Such a route takes POST, and any other GET.
 pub fn sends_queries(url: &str) -> bool {
     matches!(url.split('?').next(), Some(RESOLVE | PROBE))
+}
+
+/// The longest that an agent waits for its evidence to be complete. It covers the default timeout of a
+/// query, and the time for which a loss is then held before it is weighed.
+pub const MAX_WAIT: Duration = Duration::from_secs(12);
+
+/// An agent's answer from its history.
+#[derive(Debug, Deserialize, Serialize)]
+pub struct HistoryAnswer<T> {
+    /// By the command's clock, the time before which every query has ended and is in the report.
+    pub complete_until: Timestamp,
+    /// What the agent added to the request's times, because its clock is ahead of the command's by
+    /// that much. The report's own times are by the agent's clock.
+    pub clock_ahead: SignedDuration,
+    pub report: T,
 }
 
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]

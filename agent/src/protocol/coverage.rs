@@ -26,6 +26,12 @@ pub struct Coverage {
     pub environments: Vec<SharedEnvironment>,
     /// When the shortest memory of any agent begins, if that is later than was asked for.
     pub history_from: Option<Timestamp>,
+    /// Every query that was sent before this has ended and is in the answer. It is `None` if no node
+    /// was asked.
+    pub complete_until: Option<Timestamp>,
+    /// Whether the command waited in vain for that to reach the end of the time asked about.
+    #[serde(skip)]
+    pub gave_up_waiting: bool,
     /// When the time that was asked about ends, unless that is now.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub until: Option<Timestamp>,
@@ -75,6 +81,12 @@ impl Coverage {
             self.history_from
                 .map(|from| ("note", format!("history is complete only from {} UTC", when(from)))),
         );
+        if self.gave_up_waiting
+            && let Some(time) = self.complete_until
+        {
+            let text = format!("some queries sent since {} UTC had not ended yet", when(time));
+            all.push(("note", text));
+        }
         let mut gaps = Vec::from_iter(&self.history_gaps);
         gaps.sort_by_key(|it| it.span.from.duration_since(it.span.until));
         for NodeGap { node, span } in gaps.iter().take(MAX_GAPS) {

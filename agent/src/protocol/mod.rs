@@ -17,6 +17,7 @@ pub mod kubernetes;
 pub mod pod_ref;
 pub mod probe;
 pub mod probed;
+pub mod recording;
 pub mod review;
 pub mod stream;
 pub mod subscriber;

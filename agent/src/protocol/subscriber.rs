@@ -8,7 +8,7 @@ use whydns_core::{
     correlate::{Detail, Journey},
     diagnose::{Asker, Change, FindingState, Judged, Lookup, LookupOutcome, Outcome, Update},
     engine::{Engine, Sink},
-    facts::Facts,
+    facts::{Facts, probes::Errand},
     phrases::count,
     record::{LateReply, LookupRecord, Query},
     time::Time,
@@ -117,7 +117,7 @@ impl Subscriber {
     }
 
     pub fn events_lost(&mut self, count: u64) {
-        self.summary.events_lost += count;
+        self.summary.events_lost = self.summary.events_lost.saturating_add(count);
     }
 
     /// Passes on what has been gathered since the last time.
@@ -209,6 +209,12 @@ impl Sink for Subscriber {
         if is_wanted && !self.filter.wants_lookups() {
             let wants_packets = self.wants_packets;
             self.send_if_room(|| Record::Query(Query::of(judged, wants_packets, facts)));
+        }
+    }
+
+    fn probe(&mut self, judged: &Judged<'_>, _: Errand, _: Time, facts: &Facts) {
+        if !judged.is_handshake() {
+            self.query(judged, facts);
         }
     }
 

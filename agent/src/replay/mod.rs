@@ -1,4 +1,4 @@
-//! Feeds a capture file to the engine, on the file's own clock.
+//! Feeds a capture file, or a [`recording`], to the engine on the file's own clock.
 
 #![forbid(unsafe_code)]
 
@@ -7,6 +7,7 @@ pub mod contents;
 pub mod digest;
 pub mod file;
 pub mod input;
+pub mod recording;
 
 use std::time::Duration;
 

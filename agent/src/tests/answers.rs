@@ -8,14 +8,13 @@ use whydns_core::{
         causes::wrong_nameserver::{Misdirection, misconfigured},
     },
     health::Health,
-    history::ReportRequest,
     testing::{rig, scenario::prelude::*},
     time::Time,
     wire::packet::Transport,
 };
 
 use super::{
-    fleet::{Reception, SINCE, THREE_LOST, VirtualFleet, service_with},
+    fleet::{Reception, THREE_LOST, VirtualFleet, service_with},
     text,
 };
 use crate::{
@@ -152,7 +151,7 @@ async fn paths_has_a_row_for_each_backend_and_a_column_for_each_group() {
         .node("node-c", HEALTHY)
         .group("apps", &["node-a"])
         .group("system", &["node-b", "node-c"]);
-    let matrix = paths::gather(&fleet, ReportRequest::of_node(SINCE), None).await.unwrap();
+    let matrix = paths::gather(&fleet, fleet.request(), None).await.unwrap();
     assert_snapshot!(text(render::paths::print, &matrix));
 }
 

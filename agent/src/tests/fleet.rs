@@ -1,8 +1,9 @@
 //! A fleet of agents on the virtual clock, which answer as real ones do, in JSON.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{cell::RefCell, collections::BTreeMap, time::Duration};
 
 use anyhow::{Context, Result};
+use jiff::SignedDuration;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use tokio::time::Instant;
@@ -13,9 +14,9 @@ use whydns_core::{
     testing::{
         build,
         rig::{IN, OUT, Rig, back, client},
-        scenario::{play, prelude::*},
+        scenario::{play, prelude::*, take},
     },
-    time::Time,
+    time::{Calendar, Time},
     wire::packet::Route,
 };
 
@@ -23,11 +24,13 @@ use crate::{
     client::fleet::{Fleet, NodeGroups, explain::PodInquiry, status},
     protocol::{
         answers::{DnsPod, MissingAgents, ServiceCheck, SilentNode, Status},
-        api,
+        api::{self, HistoryAnswer},
     },
 };
 
 pub const SINCE: Duration = Duration::from_secs(900);
+/// A claim is made only this long after its queries have timed out.
+const CLAIM_DELAY: Duration = Duration::from_secs(2);
 
 /// Three queries from the usual pod that the backend on `node-b` never answers.
 pub const THREE_LOST: &[Step] = &[Ask(Queries { fate: Lost, count: 3, ..ONE })];
@@ -35,7 +38,7 @@ pub const THREE_LOST: &[Step] = &[Ask(Queries { fate: Lost, count: 3, ..ONE })];
 #[derive(Default)]
 pub struct VirtualFleet {
     groups: NodeGroups,
-    agents: BTreeMap<String, VirtualAgent>,
+    agents: BTreeMap<String, RefCell<VirtualAgent>>,
     pub unsupported: Vec<SilentNode>,
     pub dns_pods: Vec<DnsPod>,
     /// What the API says of the DNS Service. By default it has three ready endpoints.
@@ -46,6 +49,21 @@ struct VirtualAgent {
     rig: Rig,
     /// Changes each answer, to imitate another version of the agent.
     disguise: fn(&mut Value),
+    requests: usize,
+}
+
+impl VirtualAgent {
+    /// Lets time pass as a real agent does when `request` tells it to wait.
+    fn wait_if_asked(&mut self, request: &ReportRequest) {
+        let rig = &mut self.rig;
+        let deadline = rig.now + api::MAX_WAIT;
+        while request.wait
+            && rig.now < deadline
+            && rig.heard.history.as_ref().unwrap().complete_until(&rig.engine) < request.end()
+        {
+            rig.wait(ms(50));
+        }
+    }
 }
 
 /// What the node of a backend does with the queries that come to it.
@@ -68,7 +86,8 @@ impl VirtualFleet {
     pub fn agent(self, name: &str, steps: &[Step], disguise: fn(&mut Value)) -> Self {
         let mut rig = rig_for(name);
         play(&mut rig, steps);
-        self.with(name, VirtualAgent { rig, disguise })
+        rig.wait(CLAIM_DELAY);
+        self.with(name, rig, disguise)
     }
 
     /// Adds `node-b`, which the queries of [`THREE_LOST`] have reached.
@@ -93,7 +112,8 @@ impl VirtualFleet {
             }
         }
         play(&mut rig, &[]);
-        self.with("node-b", VirtualAgent { rig, disguise: |_| {} })
+        rig.wait(CLAIM_DELAY);
+        self.with("node-b", rig, |_| {})
     }
 
     /// Adds a node that has no agent.
@@ -107,29 +127,40 @@ impl VirtualFleet {
         self
     }
 
-    fn with(mut self, name: &str, mut agent: VirtualAgent) -> Self {
-        // A claim is made only about seconds whose queries have all timed out.
-        agent.rig.wait(Duration::from_secs(2));
+    /// Adds a node on which `steps` have only just happened, so that their queries may still be open.
+    pub fn busy_node(self, name: &str, steps: &[Step]) -> Self {
+        let mut rig = rig_for(name);
+        take(&mut rig, steps);
+        self.with(name, rig, |_| {})
+    }
+
+    /// How many requests the agent on `node` has had.
+    pub fn requests_to(&self, node: &str) -> usize {
+        self.agents[node].borrow().requests
+    }
+
+    /// Asks about the last [`SINCE`], as of the time that the most advanced node has reached.
+    pub fn request(&self) -> ReportRequest {
+        let now = self.agents.values().map(|agent| agent.borrow().rig.now).max();
+        ReportRequest::last(SINCE, Calendar::default().date(now.unwrap_or_default()))
+    }
+
+    fn with(mut self, name: &str, rig: Rig, disguise: fn(&mut Value)) -> Self {
+        let agent = RefCell::new(VirtualAgent { rig, disguise, requests: 0 });
         self.groups.insert(name.into(), None);
         self.agents.insert(name.into(), agent);
         self
     }
 
     pub async fn status(&self) -> Status {
-        status::gather(self, ReportRequest::of_node(SINCE), None).await.unwrap()
+        status::gather(self, self.request(), None).await.unwrap()
     }
 
     /// Asks about the usual pod on `node-a`.
     pub async fn inquiry(&self) -> PodInquiry {
-        PodInquiry::gather(
-            self,
-            "node-a".into(),
-            ("shop", "api-1"),
-            false,
-            ReportRequest::of_node(SINCE),
-        )
-        .await
-        .unwrap()
+        PodInquiry::gather(self, "node-a".into(), ("shop", "api-1"), false, self.request())
+            .await
+            .unwrap()
     }
 }
 
@@ -149,22 +180,33 @@ impl Fleet for VirtualFleet {
     }
 
     async fn get<T: DeserializeOwned>(&self, node: &str, url: &str, _: Instant) -> Result<T> {
-        let VirtualAgent { rig, disguise } = self.agents.get(node).context("it has no agent")?;
-        let history = rig.heard.history.as_ref().unwrap();
+        let mut agent = self.agents.get(node).context("it has no agent")?.borrow_mut();
         let (route, query) = url.split_once('?').unwrap();
+        agent.requests += 1;
+        if route != api::ARRIVALS {
+            agent.wait_if_asked(&api::parameters(Some(query))?);
+        }
+        let VirtualAgent { rig, disguise, .. } = &*agent;
+        let history = rig.heard.history.as_ref().unwrap();
+        let facts = &rig.engine.facts;
         let mut answer = match route {
             api::REPORT => {
                 json!(history.report(&api::parameters(Some(query))?, rig.now, &rig.engine))
             }
-            api::NAMES => {
-                json!(history.names(&api::parameters(Some(query))?, rig.now, &rig.engine.facts))
-            }
+            api::NAMES => json!(history.names(&api::parameters(Some(query))?, rig.now, facts)),
             api::ARRIVALS => {
-                json!(history.arrivals(&api::parameters(Some(query))?, rig.now, &rig.engine.facts))
+                json!(history.arrivals(&api::parameters(Some(query))?, rig.now, facts))
             }
             _ => panic!("no agent serves {route}"),
         };
         disguise(&mut answer);
+        if route != api::ARRIVALS {
+            answer = json!(HistoryAnswer {
+                complete_until: history.complete_until(&rig.engine),
+                clock_ahead: SignedDuration::ZERO,
+                report: answer,
+            });
+        }
         Ok(serde_json::from_str(&answer.to_string())?)
     }
 

@@ -47,9 +47,9 @@ const LAYERS: [(&str, &[&str]); 4] = [
 /// These modules may use `protocol`, but none of each other.
 const PEERS: [&str; 4] = ["render", "replay", "client", "daemon"];
 
-/// Files that are compiled only for tests, although no attribute in them says so.
-const TEST_FILES: [&str; 6] =
-    ["coverage.rs", "environments.rs", "matching.rs", "simulation.rs", "tests.rs", "verdicts.rs"];
+/// The core's files that are compiled only for tests, besides those called `tests.rs`.
+const TEST_FILES: [&str; 5] =
+    ["coverage.rs", "environments.rs", "matching.rs", "simulation.rs", "verdicts.rs"];
 
 fn root() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap()
@@ -140,8 +140,9 @@ fn modules_use_only_the_layers_below_them() {
         let layer_of = |module: &str| layers.iter().position(|layer| *layer == module);
         for (path, file) in sources(folder) {
             let user = module_of(&path).unwrap();
-            let is_test =
-                path.starts_with("agent/core") && TEST_FILES.iter().any(|it| path.ends_with(it));
+            let is_test = path.ends_with("tests.rs")
+                || (path.starts_with("agent/core")
+                    && TEST_FILES.iter().any(|it| path.ends_with(it)));
             if ["lib", "main", "mod"].contains(&user.as_str()) || is_test {
                 continue;
             }

@@ -2,12 +2,15 @@
 //! core's virtual clock, and are asked in this process.
 
 mod answers;
+pub mod api_server;
 mod busy_node;
 mod causes;
+mod completeness;
 mod day;
 mod fleet;
 mod layers;
 mod merging;
+mod recording;
 mod review;
 mod traces;
 mod versions;

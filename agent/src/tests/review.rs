@@ -52,8 +52,7 @@ async fn names_counts_the_waste_and_what_would_save_it() {
     ];
     let fleet =
         VirtualFleet::default().node("node-a", &steps).node("node-b", &steps).silent("node-c");
-    let summary =
-        names_of(&fleet, &["node-a", "node-b", "node-c"], ReportRequest::of_node(SINCE)).await;
+    let summary = names_of(&fleet, &["node-a", "node-b", "node-c"], fleet.request()).await;
     let total = summary.total;
     assert_eq!([total.queries, total.lookups, total.wasted], [2 * 19, 2 * 5, 2 * 14]);
     assert_eq!((total.saved_by_ndots, summary.error), (2 * (12 - 1), 0));
@@ -61,8 +60,7 @@ async fn names_counts_the_waste_and_what_would_save_it() {
     assert_eq!(total.cacheable, 2 * 2);
     insta::assert_snapshot!(text(render::names::print, &summary));
 
-    let elsewhere =
-        ReportRequest { namespace: Some("other".into()), ..ReportRequest::of_node(SINCE) };
+    let elsewhere = ReportRequest { namespace: Some("other".into()), ..fleet.request() };
     assert_eq!(names_of(&fleet, &["node-a"], elsewhere).await.total.queries, 0);
 }
 
@@ -78,12 +76,8 @@ async fn among_endless_names_each_count_is_within_the_stated_error() {
         *truth.entry(name).or_default() += 1;
         steps.extend([ask(name, ONE.fate), Wait(70)]);
     }
-    let summary = names_of(
-        &VirtualFleet::default().node("node-a", &steps),
-        &["node-a"],
-        ReportRequest::of_node(SINCE),
-    )
-    .await;
+    let fleet = VirtualFleet::default().node("node-a", &steps);
+    let summary = names_of(&fleet, &["node-a"], fleet.request()).await;
     assert!(
         (1..6000 / 128).contains(&summary.error) && summary.total.queries == 6000,
         "{}",
@@ -112,9 +106,11 @@ async fn a_time_that_has_ended_is_failing_if_it_had_a_fault_and_healthy_only_if_
     ];
     let fleet = VirtualFleet::default().node("node-a", &steps);
     let health = async |since, until| {
+        let now = fleet.request().asked_at;
         let request = ReportRequest {
-            until: Some(Duration::from_secs(until)),
-            ..ReportRequest::of_node(Duration::from_secs(since))
+            since: now - Duration::from_secs(since),
+            until: Some(now - Duration::from_secs(until)),
+            ..fleet.request()
         };
         Option::<bool>::from(paths::gather(&fleet, request, None).await.unwrap().status.healthy)
     };
@@ -130,13 +126,9 @@ async fn text_from_packets_and_the_cluster_stays_text_on_the_page() {
     const HOSTILE: &str = "<script>\"'&\u{1b}\u{202e}";
     let fleet = VirtualFleet::default().node("node-a", THREE_LOST).group(HOSTILE, &["node-a"]);
     let step = Duration::from_secs(60);
-    let matrix = paths::gather(
-        &fleet,
-        ReportRequest { step: Some(step), ..ReportRequest::of_node(SINCE) },
-        None,
-    )
-    .await
-    .unwrap();
+    let matrix = paths::gather(&fleet, ReportRequest { step: Some(step), ..fleet.request() }, None)
+        .await
+        .unwrap();
     let mut findings = matrix.status.findings;
     let record = &mut findings[0].record;
     let since = record.since;
@@ -171,16 +163,12 @@ async fn lines_fit_a_narrow_terminal_unless_they_are_commands_to_copy() {
     let fleet = nodes.iter().fold(VirtualFleet::default(), add);
     let paint = Paint { columns: Some(80), ..Paint::PLAIN };
     let mut out = Vec::new();
-    let matrix = paths::gather(&fleet, ReportRequest::of_node(SINCE), None).await.unwrap();
+    let matrix = paths::gather(&fleet, fleet.request(), None).await.unwrap();
     render::paths::print(&mut out, paint, &matrix).unwrap();
     render::status::print(&mut out, paint, &matrix.status).unwrap();
     render::explain::print(&mut out, paint, &fleet.inquiry().await.into_answer()).unwrap();
-    render::names::print(
-        &mut out,
-        paint,
-        &names_of(&fleet, &nodes, ReportRequest::of_node(SINCE)).await,
-    )
-    .unwrap();
+    render::names::print(&mut out, paint, &names_of(&fleet, &nodes, fleet.request()).await)
+        .unwrap();
     let mut rig = Rig::default();
     whydns_core::testing::scenario::play(&mut rig, &[Ask(ONE), THREE_LOST[0]]);
     let mut printer = Printer::new(paint);

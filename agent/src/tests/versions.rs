@@ -3,13 +3,11 @@
 
 use insta::assert_snapshot;
 use serde_json::{Value, json};
-use whydns_core::{
-    diagnose::BlindCode, health::Health, history::ReportRequest, testing::scenario::prelude::*,
-};
+use whydns_core::{diagnose::BlindCode, health::Health, testing::scenario::prelude::*};
 
 use super::{
     answers::audit,
-    fleet::{Reception, SINCE, THREE_LOST, VirtualFleet, each},
+    fleet::{Reception, THREE_LOST, VirtualFleet, each},
     text,
     traces::{as_json, as_text, as_top, records},
 };
@@ -114,7 +112,7 @@ async fn a_newer_agents_report_counts_and_is_shown() {
         .agent("node-a", DROPPED, from_the_future)
         .agent("node-b", DROPPED, from_the_future)
         .node("node-c", DROPPED);
-    let matrix = paths::gather(&fleet, ReportRequest::of_node(SINCE), None).await.unwrap();
+    let matrix = paths::gather(&fleet, fleet.request(), None).await.unwrap();
     let answer = json!(matrix);
     assert_eq!(answer["nodes_reporting"], 3);
     assert_eq!(answer["findings"][0]["kind"], "dropped_on_node");

@@ -228,6 +228,11 @@ impl Correlator {
         self.table.release(handle);
     }
 
+    /// When the oldest query that has no record yet was sent, after an advance to `now`.
+    pub fn oldest_open(&self, now: Time) -> Option<Time> {
+        self.table.oldest_open(now)
+    }
+
     /// Whether any record may still be to come.
     pub fn is_busy(&self) -> bool {
         self.table.is_busy()

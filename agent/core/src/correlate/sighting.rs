@@ -1,6 +1,8 @@
 //! The inputs that capture gives the core: a packet seen at some point of the node, or a process
 //! using a socket.
 
+use serde::{Deserialize, Serialize};
+
 use crate::{
     facts::{PodId, UplinkId},
     time::Time,
@@ -20,7 +22,7 @@ pub struct Sighting<'a> {
 }
 
 /// The place where a packet was seen.
-#[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
+#[derive(Clone, Copy, Debug, Deserialize, Eq, Hash, PartialEq, Serialize)]
 pub enum Point {
     /// Coming out of a pod, on either side of its veth.
     FromPod(PodId),
@@ -53,19 +55,20 @@ impl Point {
 }
 
 /// What the kernel said about a packet that it dropped.
-#[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
+#[derive(Clone, Copy, Debug, Deserialize, Eq, Hash, PartialEq, Serialize)]
 pub struct KernelDrop {
     /// The pod in whose namespace it happened, if not the node's.
     pub pod: Option<PodId>,
     pub cause: DropCause,
     /// The kernel's name for the reason, such as `NETFILTER_DROP`.
+    #[serde(skip)]
     pub name: Option<&'static &'static str>,
     /// Whether the packet had a conntrack entry.
     pub tracked: bool,
 }
 
 /// The kernel's many drop reasons, grouped by what they mean for a diagnosis.
-#[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
+#[derive(Clone, Copy, Debug, Deserialize, Eq, Hash, PartialEq, Serialize)]
 pub enum DropCause {
     Netfilter,
     Tc,
@@ -95,7 +98,7 @@ impl DropCause {
 pub type ProcessName = [u8; 16];
 
 /// A process sending or connecting to a DNS port.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Deserialize, Serialize)]
 pub struct SocketUse {
     pub time: Time,
     /// The pod that it runs in, if not the node.
@@ -110,7 +113,7 @@ pub struct SocketUse {
 }
 
 /// Why a call on a socket failed, so that no packet exists.
-#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+#[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize)]
 pub enum Unsent {
     NoRoute,
     /// It failed as a socket load balancer makes it fail, with `EHOSTUNREACH` or `EPERM`.

@@ -409,6 +409,19 @@ impl JourneyTable {
         open.into_iter().map(|(handle, _)| handle).collect()
     }
 
+    /// When the oldest open journey was sent. Those that are due by `now` must have been closed.
+    pub fn oldest_open(&self, now: Time) -> Option<Time> {
+        // The queue is in order of age, except for held journeys whose timeout has passed. Those
+        // are due within one hold.
+        let in_order = self.timeouts.partition_point(|&(due, _)| due <= now + FAILURE_HOLD);
+        let sent = |&(_, handle): &(Time, Handle)| {
+            let entry = self.entries.get(handle).filter(|entry| !entry.closed)?;
+            Some(entry.journey.sent)
+        };
+        let first_in_order = self.timeouts.range(in_order..).find_map(sent);
+        self.timeouts.range(..in_order).filter_map(sent).chain(first_in_order).min()
+    }
+
     /// Whether any record may still be to come.
     pub fn is_busy(&self) -> bool {
         !self.timeouts.is_empty()

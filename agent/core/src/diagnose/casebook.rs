@@ -302,6 +302,7 @@ fn review_case<R: Rule>(
     scene: &mut Scene<'_>,
 ) -> Standing {
     let standing = standing(&mut brief::<R>(key, filed, failures, scene));
+    filed.is_ripening = !filed.is_fault() && R::is_ripening(&brief(key, filed, failures, scene));
     if standing != Standing::Holds {
         return standing;
     }

@@ -27,6 +27,8 @@ pub struct FiledCase {
     pub published: Option<Update>,
     /// How the finding has changed since it was last handed to the sink.
     pub news: Option<Change>,
+    /// Whether, at the last review, time alone could yet change its standing.
+    pub is_ripening: bool,
     /// How many queries the case had when its cause was last seen to hold.
     explained: u64,
     /// When the finding was first told with its present severity.
@@ -46,6 +48,7 @@ impl FiledCase {
             case,
             published: None,
             news: None,
+            is_ripening: false,
             explained: 0,
             told: Timestamp::UNIX_EPOCH,
             split: None,

@@ -54,6 +54,8 @@ pub struct Findings {
     domains: Domains,
     triage: Triage,
     contrast: Contrast,
+    /// When the oldest case that is ripening began.
+    ripening_since: Option<Time>,
     next_review: Time,
     next_link: Time,
     next_sweep: Time,
@@ -230,6 +232,16 @@ impl Findings {
         self.next_review = Time(0);
     }
 
+    /// Whether a call of [`Self::review`] at `now` would look at the cases.
+    pub fn is_review_due(&self, now: Time) -> bool {
+        now >= self.next_review
+    }
+
+    /// When the oldest failure that has yet to be weighed, or whose case is ripening, was sent.
+    pub fn oldest_pending(&self) -> Option<Time> {
+        self.triage.oldest().into_iter().chain(self.ripening_since).min()
+    }
+
     /// Opens and resolves findings as of `now`.
     pub fn review(&mut self, now: Time, facts: &Facts, mut publish: impl FnMut(&Update, Change)) {
         if now >= self.next_sweep {
@@ -240,7 +252,7 @@ impl Findings {
             self.triage.expire(now);
             self.with_scene(None, now, facts, |casebooks, scene| casebooks.expire(scene));
         }
-        if now < self.next_review {
+        if !self.is_review_due(now) {
             return;
         }
         self.release_due(now, facts);
@@ -253,6 +265,8 @@ impl Findings {
         resolved.iter().for_each(|update| publish(update, Change::State));
 
         let mut open = self.casebooks.cases_mut();
+        let ripening = open.iter().filter(|filed| filed.is_ripening);
+        self.ripening_since = ripening.map(|filed| filed.case.since).min();
         open.retain(|filed| filed.published.is_some());
         let has_news = open.iter().any(|filed| filed.news == Some(Change::State));
         if has_news || !resolved.is_empty() || now >= self.next_link {

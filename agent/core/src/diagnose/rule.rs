@@ -13,7 +13,7 @@ use super::{
     paths::PathTable,
     traffic::{Population, Traffic},
     triage::LOSS_GRACE,
-    verdict::Judged,
+    verdict::{Judged, Outcome},
 };
 use crate::{
     facts::{BackendRef, Facts},
@@ -95,6 +95,12 @@ pub trait Rule: Default + Sized {
     /// application's own mistake.
     fn is_only_a_notice(_brief: &Brief<'_, Self>) -> bool {
         false
+    }
+
+    /// Whether time alone may yet prove the case, or make a fault of it. Until that is known, the
+    /// evidence about its queries is not complete.
+    fn is_ripening(brief: &Brief<'_, Self>) -> bool {
+        Outcome::SILENCES.contains(&brief.case.example.outcome) && !brief.silence_has_settled()
     }
 
     /// Whether the case is about lookups that an error has ended, so that it explains such errors.

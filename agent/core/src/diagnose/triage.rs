@@ -116,6 +116,11 @@ impl Triage {
         Some(judged.journey.sent + latency + LOSS_GRACE)
     }
 
+    /// When the oldest waiting failure was sent.
+    pub fn oldest(&self) -> Option<Time> {
+        self.waiting.keys().next().map(|&(sent, ..)| sent)
+    }
+
     pub fn is_empty(&self) -> bool {
         self.waiting.is_empty()
     }

@@ -65,6 +65,7 @@ pub struct Engine {
     late: Vec<(Handle, Time, ReplyStatus)>,
     missed_sighting: bool,
     now: Time,
+    complete_until: Time,
 }
 
 impl Engine {
@@ -75,6 +76,12 @@ impl Engine {
     /// How far time has advanced.
     pub fn now(&self) -> Time {
         self.now
+    }
+
+    /// The time before which every query has had its verdict, and is reflected in the findings. A
+    /// lookup that is under way counts from its latest query.
+    pub fn complete_until(&self) -> Time {
+        self.complete_until
     }
 
     /// Says how much of each query's packets is to be kept for readers.
@@ -154,7 +161,13 @@ impl Engine {
                 findings.misdirected(journey, reason, now, facts);
             }
         }
+        let is_reviewing = findings.is_review_due(now);
         findings.review(now, facts, |update, change| sink.finding(update, change, facts));
+        if is_reviewing {
+            let pending =
+                [correlator.oldest_open(now), lookups.oldest_pending(), findings.oldest_pending()];
+            self.complete_until = pending.into_iter().flatten().fold(now, Time::min);
+        }
     }
 
     /// Gives every query that is still open its record.

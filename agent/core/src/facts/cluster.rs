@@ -15,7 +15,7 @@ const FORMER_LIFETIME: Duration = Duration::from_secs(24 * 3600);
 const MAX_FORMER: usize = 1024;
 
 /// The state of the connection to the API server.
-#[derive(Clone, Copy, Debug, Default, Eq, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, Deserialize, Eq, PartialEq, Serialize)]
 pub enum Contact {
     /// Kubernetes is not turned on.
     #[default]
@@ -78,7 +78,7 @@ pub struct ServiceView {
 }
 
 /// The DNS Service, with its recent past.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
 pub struct DnsService {
     pub namespace: String,
     pub name: String,
@@ -94,7 +94,7 @@ pub struct DnsService {
 }
 
 /// Everything that is known from the Kubernetes API.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
 pub struct ClusterFacts {
     pub contact: Contact,
     /// What went wrong, while contact is lost.

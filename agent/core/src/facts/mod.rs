@@ -31,15 +31,15 @@ pub use cluster::{Backend, ClusterFacts, Contact, DnsService, PodIdentity, Servi
 pub use names::{BackendRef, ClientRef};
 
 /// One pod interface for one lifetime. Unlike an index, a name or an address, it is never reused.
-#[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
+#[derive(Clone, Copy, Debug, Deserialize, Eq, Hash, Ord, PartialEq, PartialOrd, Serialize)]
 pub struct PodId(pub u32);
 
 /// The interface index of an uplink.
-#[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
+#[derive(Clone, Copy, Debug, Deserialize, Eq, Hash, Ord, PartialEq, PartialOrd, Serialize)]
 pub struct UplinkId(pub u32);
 
 /// What the operator has configured.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
 pub struct Settings {
     /// The addresses that pods should ask. If this is empty, the DNS Service's are used.
     pub cluster_dns: Vec<IpAddr>,
@@ -63,7 +63,7 @@ impl Default for Settings {
 }
 
 /// What is known about one pod on this node.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
 pub struct PodFacts {
     /// The name of the node's end of its veth pair.
     pub interface: Arc<str>,
@@ -112,7 +112,7 @@ impl PodFacts {
 }
 
 /// What can be read of a pod through one of its processes.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
 pub struct Inside {
     /// The nameservers in its resolv.conf, if it has that file.
     pub nameservers: Option<Vec<IpAddr>>,
@@ -156,7 +156,7 @@ impl Inside {
 }
 
 /// An interface that faces the network.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
 pub struct Uplink {
     pub name: Arc<str>,
     /// For a tunnel, what a firewall between nodes sees instead of DNS, such as "UDP 8472".
@@ -188,7 +188,7 @@ pub enum Counter {
 }
 
 /// What is known about the node itself.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
 pub struct NodeFacts {
     /// Its name, which a capture file lacks.
     pub name: Option<Arc<str>>,
@@ -209,10 +209,11 @@ pub struct NodeFacts {
     /// The nameserver that its kubelet gives pods, if that is not meant to lead to a DNS Service.
     pub own_dns: Option<IpAddr>,
     /// Its routing tables, which a capture file lacks.
+    #[serde(skip)]
     pub routing: Option<Arc<dyn RoutingTables>>,
 }
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
 pub struct Facts {
     pub settings: Settings,
     pub calendar: Calendar,

@@ -6,6 +6,7 @@
 use std::time::Duration;
 
 use foldhash::HashMap;
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::PodId;
 use crate::{
@@ -14,11 +15,11 @@ use crate::{
 };
 
 /// One request to send queries.
-#[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
+#[derive(Clone, Copy, Debug, Deserialize, Eq, Ord, PartialEq, PartialOrd, Serialize)]
 pub struct ProbeId(pub u32);
 
 /// Why whydns sent a query.
-#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+#[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize)]
 pub enum Errand {
     /// It is a step of the lookup that someone asked for.
     Lookup(ProbeId),
@@ -38,7 +39,7 @@ impl Errand {
     }
 }
 
-#[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
+#[derive(Clone, Copy, Debug, Deserialize, Eq, Hash, PartialEq, Serialize)]
 pub struct ProbeSocket {
     /// The pod in whose network namespace it is, or `None` for the node's.
     pub pod: Option<PodId>,
@@ -47,7 +48,7 @@ pub struct ProbeSocket {
     pub server: Endpoint,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Serialize)]
 struct Tenure {
     errand: Errand,
     opened: Time,
@@ -56,8 +57,21 @@ struct Tenure {
 
 /// The probes' open sockets, and those that closed too recently for their queries to be forgotten.
 /// The limits on probes bound its size.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct ProbeSockets(HashMap<ProbeSocket, Tenure>);
+
+/// It is written as a list of pairs, since JSON's keys can only be strings.
+impl Serialize for ProbeSockets {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_seq(&self.0)
+    }
+}
+
+impl<'de> Deserialize<'de> for ProbeSockets {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        Vec::deserialize(deserializer).map(|pairs| Self(HashMap::from_iter(pairs)))
+    }
+}
 
 impl ProbeSockets {
     pub fn open(&mut self, socket: ProbeSocket, errand: Errand, now: Time) {

@@ -2,11 +2,20 @@
 
 use std::{fmt::Debug, net::IpAddr};
 
+use serde::{Deserialize, Serialize};
+
 /// The node's routing tables. They are too large and too changeable to copy into the facts, so the
 /// core asks about the few destinations that its findings are about.
 pub trait RoutingTables: Debug + Send + Sync {
     /// The route to `to`, for a packet from a pod or else for one of the node's own.
     fn look_up(&self, from: Option<RoutedPod<'_>>, to: IpAddr) -> Option<RouteTaken>;
+}
+
+/// Tables are equal only to themselves, which lets facts be compared.
+impl PartialEq for dyn RoutingTables {
+    fn eq(&self, other: &Self) -> bool {
+        std::ptr::addr_eq(self, other)
+    }
 }
 
 /// A pod as routing knows it.
@@ -17,7 +26,7 @@ pub struct RoutedPod<'a> {
     pub interface: &'a str,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
 pub struct RouteTaken {
     pub kind: RouteKind,
     /// The route, much as `ip route` prints it.
@@ -28,7 +37,7 @@ pub struct RouteTaken {
     pub rule: Option<String>,
 }
 
-#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+#[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize)]
 pub enum RouteKind {
     Onward,
     /// It leads back to the bridge that the packet came from.

@@ -9,6 +9,7 @@ use std::{
 };
 
 use foldhash::HashMap;
+use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::SPAN;
@@ -110,9 +111,14 @@ pub struct Claim {
     pub lost: u64,
 }
 
-#[cfg(any(test, feature = "testing"))]
 impl Claim {
+    /// Whether, by `now`, every query of its seconds has had time to end.
+    pub fn is_settled(&self, now: Time, facts: &Facts) -> bool {
+        self.seconds.1 <= last_settled_second(now, facts)
+    }
+
     /// A claim about UDP port 53 that names no source.
+    #[cfg(any(test, feature = "testing"))]
     pub fn for_test(backend: IpAddr, sent: u64, lost: u64) -> Self {
         Self {
             backend,
@@ -254,7 +260,7 @@ impl Ledger {
         is_wanted: impl Fn(IpAddr) -> bool,
     ) -> Vec<Claim> {
         let mut paths = BTreeMap::new();
-        let to = to.min(last_settled_second(now, facts) - SKEW);
+        let to = to.min(last_claimed_second(now, facts));
         for (first, bucket) in self.overlapping((from, to)) {
             for (&(source, backend, transport), fates) in &bucket.counts {
                 // Only a DNS pod has an agent beside it that can check a claim.
@@ -274,6 +280,18 @@ impl Ledger {
         }
         let claims = paths.into_iter();
         claims.filter_map(|((to, transport), losses)| self.claim(to, transport, losses)).collect()
+    }
+
+    /// The second of the oldest loss that is too recent to be in a claim.
+    pub fn oldest_unclaimed_loss(&self, now: Time, facts: &Facts) -> Option<Timestamp> {
+        let has_loss = |bucket: &Bucket| {
+            bucket.counts.iter().any(|((_, backend, _), fates)| {
+                fates.silent > 0 && facts.cluster.known_backend(backend.ip).is_some()
+            })
+        };
+        let mut recent = self.buckets.range(last_claimed_second(now, facts) + 1..);
+        let (second, _) = recent.find(|(_, bucket)| has_loss(bucket))?;
+        Timestamp::from_second(*second).ok()
     }
 
     /// The claim for some losses, unless the counts of their seconds are incomplete.
@@ -315,7 +333,7 @@ impl Ledger {
         };
         let start = start_of(from);
         let end = start_of(to.saturating_add(1));
-        let is_covered = self.since <= from && to <= last_settled_second(now, facts);
+        let is_covered = self.since <= from && claim.is_settled(now, facts);
         let was_watching = !facts.uplinks.is_empty()
             && !facts.losses.overlap(start, end)
             && !facts.shedding.overlap(start, end);
@@ -335,6 +353,11 @@ impl Ledger {
 /// The last second whose queries have all had their verdicts.
 fn last_settled_second(now: Time, facts: &Facts) -> i64 {
     facts.calendar.date(now.before(facts.settings.timeout)).as_second() - 1
+}
+
+/// The last second whose losses can be claimed. A claim also counts the second after it.
+fn last_claimed_second(now: Time, facts: &Facts) -> i64 {
+    last_settled_second(now, facts) - SKEW
 }
 
 #[cfg(test)]

@@ -8,6 +8,7 @@ mod ledger;
 mod missed;
 mod popular;
 mod report;
+mod request;
 mod sums;
 
 use std::{
@@ -17,6 +18,7 @@ use std::{
 };
 
 use foldhash::HashMap;
+use jiff::Timestamp;
 
 use self::{
     counts::{HopCounts, Row},
@@ -31,6 +33,7 @@ use crate::{
     diagnose::{
         Asker, Change, Finding, FindingState, Judged, Lookup, Outcome, Severity, Update, Verdict,
     },
+    engine::Engine,
     facts::{Facts, PodIdentity},
     record::Query,
     time::Time,
@@ -44,9 +47,8 @@ pub use missed::MissedName;
 pub use popular::{
     AskedName, AskingWorkload, LOWER_NDOTS, NameCounts, NamesReport, WorkloadCounts,
 };
-pub use report::{
-    Hops, NodeReport, PathCount, PodPath, ReportRequest, ResolvConfReport, Served, Unwatched,
-};
+pub use report::{Hops, NodeReport, PathCount, PodPath, ResolvConfReport, Served, Unwatched};
+pub use request::ReportRequest;
 pub use sums::{PathSums, PodPathSums, TimeSlice, Timeline};
 
 /// How far back the memory reaches.
@@ -306,6 +308,14 @@ impl History {
     /// This node's claims about the queries that it has lost since `from`.
     pub fn claims(&self, from: Time, now: Time, facts: &Facts) -> Vec<Claim> {
         self.sent.claims((facts.calendar.second(from), i64::MAX), now, facts, |_| true)
+    }
+
+    /// The date before which every query has been judged, counted and weighed, and every loss can be
+    /// checked by the backend's agent.
+    pub fn complete_until(&self, engine: &Engine) -> Timestamp {
+        let judged = engine.facts.calendar.date(engine.complete_until());
+        let unclaimed = self.sent.oldest_unclaimed_loss(engine.now(), &engine.facts);
+        unclaimed.map_or(judged, |lost| lost.min(judged))
     }
 
     /// What this node saw of the queries that another node claims to have sent to it.

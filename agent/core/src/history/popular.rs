@@ -246,7 +246,8 @@ impl Popularity {
         now: Time,
         facts: &Facts,
     ) -> NamesReport {
-        let from = now.before(request.since.min(SPAN - PERIOD)).floor(PERIOD);
+        let since = facts.calendar.time(request.since);
+        let from = since.clamp(now.before(SPAN - PERIOD), now).floor(PERIOD);
         let is_wanted = |namespace: &Option<Arc<str>>| {
             request.namespace.is_none() || request.namespace == *namespace
         };

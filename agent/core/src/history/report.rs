@@ -1,16 +1,16 @@
 //! The report that an agent gives to `status`, `paths` and `explain`.
 
-use std::{net::IpAddr, ops::Range, sync::Arc, time::Duration};
+use std::{net::IpAddr, ops::Range, time::Duration};
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Claim, EXCERPT, History, Latencies, MissedName, PathSums, PodName, PodPathSums, SPAN, THE_NODE,
-    TimeSlice, Timeline, counts::Row, name_of, pods_of,
+    Claim, EXCERPT, History, Latencies, MissedName, PathSums, PodName, PodPathSums, ReportRequest,
+    SPAN, TimeSlice, Timeline, counts::Row, name_of, pods_of,
 };
 use crate::{
-    diagnose::{BlindSpot, FindingRecord, Findings, Kind, Leg, ReportedFinding},
+    diagnose::{BlindSpot, Findings, Kind, ReportedFinding},
     engine::Engine,
     facts::{BackendRef, Facts, Inside, PodFacts, environment::EnvironmentReport},
     record::Query,
@@ -21,58 +21,6 @@ use crate::{
 
 /// The shortest step of a timeline, since older counts are kept by the minute.
 const SHORTEST_STEP: Duration = super::COARSE;
-
-#[derive(Clone, Debug, Default, Deserialize, Serialize)]
-pub struct ReportRequest {
-    /// How far back to look.
-    pub since: Duration,
-    /// If this is set, the report has only that pod's findings, and also has its paths and samples.
-    pub pod: Option<PodName>,
-    /// Whether that pod is on the node's own network, so that the node's queries stand for its own.
-    #[serde(default)]
-    pub host_network: bool,
-    /// How long ago the time of interest ended, unless it lasts until now.
-    pub until: Option<Duration>,
-    /// If this is set, the report is only about the pods of that namespace.
-    pub namespace: Option<Arc<str>>,
-    /// If this is set, the report has a timeline with steps of that length.
-    pub step: Option<Duration>,
-    /// Whether to leave out periods that began earlier, because their queries have been counted already.
-    #[serde(skip)]
-    pub is_exact: bool,
-}
-
-impl ReportRequest {
-    /// Asks about all of a node's clients together.
-    pub fn of_node(since: Duration) -> Self {
-        Self { since, ..Self::default() }
-    }
-
-    /// The name under which the queries of its pod are kept, if it names one.
-    pub fn owner(&self) -> Option<PodName> {
-        if self.host_network { Some(THE_NODE.clone()) } else { self.pod.clone() }
-    }
-
-    /// Whether it is about a finding that has hit these `pods`. A resolver's own trouble concerns
-    /// every namespace, and so does a finding that has hit nobody yet.
-    pub fn wants(&self, finding: &FindingRecord, pods: &[PodName]) -> bool {
-        let leg = finding.leg.as_ref().and_then(Word::known);
-        let concerns_all = finding.clients == 0 || matches!(leg, Some(Leg::Server | Leg::Upstream));
-        match self.owner() {
-            Some(pod) => pods.contains(&pod),
-            None => {
-                concerns_all
-                    || self.namespace.is_none()
-                    || pods.iter().any(|pod| self.counts(Some(pod)))
-            }
-        }
-    }
-
-    /// Whether the queries of `pod` count in its totals.
-    fn counts(&self, pod: Option<&PodName>) -> bool {
-        self.namespace.is_none() || self.namespace.as_ref() == pod.map(|(namespace, _)| namespace)
-    }
-}
 
 /// A pod's resolv.conf, as it was when the agent last read it.
 #[derive(Clone, Debug, Deserialize, Serialize)]
@@ -215,10 +163,11 @@ impl History {
         facts: &Facts,
     ) -> NodeReport {
         let pod = &request.owner();
-        let from = now.before(request.since.min(SPAN)).max(self.started);
-        let until = request.until.map_or(Time::NEVER, |ago| now.before(ago));
-        // An exact request was made a moment ago, in whole seconds, about the end of the last excerpt.
-        let edge = self.grid.floor(now.before(request.since) + super::CLOCK_STEP, EXCERPT);
+        let since = self.grid.calendar.time(request.since);
+        let from = since.max(now.before(SPAN)).max(self.started).min(now);
+        let until = request.until.map_or(Time::NEVER, |date| self.grid.calendar.time(date));
+        // An exact request begins where the last excerpt ended.
+        let edge = self.grid.floor(since, EXCERPT);
         let counted_from = if request.is_exact { edge } else { from };
         let rows: Vec<_> = match counted_from..until {
             span if span.is_empty() => Vec::new(),

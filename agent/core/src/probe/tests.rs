@@ -1,5 +1,3 @@
-use std::time::Duration;
-
 use super::{Told::*, *};
 use crate::{
     facts::{
@@ -101,26 +99,17 @@ fn five_lost(errand: Option<Errand>) -> Rig {
     rig
 }
 
-const ALL: ReportRequest = ReportRequest {
-    since: Duration::from_secs(60),
-    pod: None,
-    host_network: false,
-    until: None,
-    namespace: None,
-    step: None,
-    is_exact: false,
-};
-
 #[test]
 fn a_probes_queries_get_a_diagnosis_and_leave_no_trace_in_the_nodes() {
     let mut rig = five_lost(Some(Errand::Path(ProbeId(1))));
     assert!(rig.news().is_empty());
-    let nodes = rig.heard.history.as_ref().unwrap().report(&ALL, rig.now, &rig.engine);
+    let nodes =
+        rig.heard.history.as_ref().unwrap().report(&ReportRequest::default(), rig.now, &rig.engine);
     assert!(nodes.paths.is_empty(), "{:?}", nodes.paths);
 
     let inquest = rig.heard.inquest.take().unwrap();
     assert_eq!(inquest.records().iter().filter(|record| record.asked.probe).count(), 5);
-    let probes = inquest.conclude(&ALL, rig.now, &rig.engine.facts);
+    let probes = inquest.conclude(&ReportRequest::default(), rig.now, &rig.engine.facts);
     assert_eq!(
         Vec::from_iter(probes.findings.iter().map(|it| it.record.title())),
         ["path_blocked"]

@@ -69,7 +69,8 @@ pub fn play(rig: &mut Rig, steps: &[Step]) {
     rig.wait(ms(SETTLING));
 }
 
-fn take(rig: &mut Rig, steps: &[Step]) {
+/// Plays `steps` on `rig`.
+pub fn take(rig: &mut Rig, steps: &[Step]) {
     for step in steps {
         match *step {
             Step::Given(change) => change(&mut rig.engine.facts, rig.now),

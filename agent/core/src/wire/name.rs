@@ -2,6 +2,7 @@
 
 use std::fmt::Write as _;
 
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de::Error};
 use smallvec::SmallVec;
 
 /// The greatest length of a name in wire form, and of one of its labels.
@@ -22,6 +23,20 @@ impl Clone for Name {
     #[inline]
     fn clone(&self) -> Self {
         Self(SmallVec::from_slice(&self.0))
+    }
+}
+
+/// It is written in the form that [`Name::parse`] reads, which suits the names in a resolv.conf.
+impl Serialize for Name {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let labels: Vec<_> = self.labels().map(String::from_utf8_lossy).collect();
+        serializer.serialize_str(&(labels.join(".") + "."))
+    }
+}
+
+impl<'de> Deserialize<'de> for Name {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        Self::parse(&String::deserialize(deserializer)?).ok_or(D::Error::custom("not a name"))
     }
 }
 

@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 use super::{u16_at, u32_at};
 
 /// An address and a port.
-#[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
+#[derive(Clone, Copy, Debug, Deserialize, Eq, Ord, PartialEq, PartialOrd, Serialize)]
 pub struct Endpoint {
     pub ip: IpAddr,
     pub port: u16,

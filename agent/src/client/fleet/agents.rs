@@ -1,9 +1,6 @@
 //! The agents of a real cluster, which are reached through its API server.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    time::Duration,
-};
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::de::DeserializeOwned;
@@ -11,16 +8,13 @@ use tokio::time::{Instant, timeout_at};
 
 use super::{Fleet, NodeGroups, dns_pods, dns_service, missing};
 use crate::{
-    client::remote::{AgentPod, ApiServer, SENDING_PATIENCE, ensure_among},
+    client::remote::{AgentPod, ApiServer, ensure_among},
     protocol::{
         answers::{DnsPod, MissingAgents, ServiceCheck, SilentNode},
         api,
         kubernetes::{group_of, why_unsupported},
     },
 };
-
-/// How long one agent may take to answer.
-const PER_AGENT: Duration = Duration::from_secs(4);
 
 pub struct LiveFleet<'a> {
     cluster: &'a ApiServer,
@@ -104,13 +98,12 @@ impl Fleet for LiveFleet<'_> {
         }
         let agent =
             self.running_agent(node).inspect_err(|_| self.cluster.lacked_an_agent.set(true))?;
-        let (token, patience, remedy) = if api::sends_queries(url) {
-            (&self.token_to_send, SENDING_PATIENCE, "--node")
+        let (token, remedy) = if api::sends_queries(url) {
+            (&self.token_to_send, "--node")
         } else {
-            (&self.token, PER_AGENT, "--prometheus")
+            (&self.token, "--prometheus")
         };
         ensure!(Instant::now() < deadline, "there was no time left to ask it; try {remedy}");
-        let deadline = deadline.min(Instant::now() + patience);
         let tunnel = timeout_at(deadline, agent.forward(self.cluster)).await;
         let tunnel = tunnel
             .map_err(|_| anyhow!("the API server opened no port-forward to its agent in time"))??;

@@ -1,8 +1,7 @@
 //! Works out how much of the cluster, and of the time that was asked for, a survey covers.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::collections::BTreeMap;
 
-use jiff::Timestamp;
 use whydns_core::history::ReportRequest;
 
 use super::survey::Survey;
@@ -27,8 +26,7 @@ pub fn of(
             blind_spots.entry(&spot.code).or_insert_with(first).nodes.push(node.clone());
         }
         environments.entry(report.environment.clone()).or_default().push(node.clone());
-        let covered = report.now.duration_since(report.covers_from).unsigned_abs();
-        if covered + Duration::from_secs(1) < request.since {
+        if !request.clone().shifted(reported.clock_ahead).is_covered_from(report.covers_from) {
             history_from = history_from.max(Some(report.covers_from));
         }
         history_gaps.extend(report.gaps.iter().map(|&span| NodeGap { node: node.clone(), span }));
@@ -39,6 +37,7 @@ pub fn of(
                 .map(|note| SilentNode { node: node.clone(), reason: note.clone() }),
         );
     }
+    let complete_until = survey.reports.values().map(|it| it.complete_until).min();
     Coverage {
         nodes_total: supported + unsupported.len(),
         nodes_reporting: supported.saturating_sub(survey.silent.len()),
@@ -50,7 +49,9 @@ pub fn of(
             .map(|(environment, nodes)| SharedEnvironment { environment, nodes })
             .collect(),
         history_from,
-        until: request.until.map(|ago| Timestamp::now().checked_sub(ago).unwrap_or_default()),
+        complete_until,
+        gave_up_waiting: request.wait && complete_until.is_some_and(|time| time < request.end()),
+        until: request.until,
         history_gaps,
         history_notes,
     }

@@ -67,20 +67,19 @@ impl PodInquiry {
         node: String,
         request: &ReportRequest,
     ) -> Result<Self> {
-        let ReportRequest { since, until, pod, .. } = request.clone();
-        let (namespace, name) = pod.unwrap_or_default();
+        let (namespace, name) = request.pod.clone().unwrap_or_default();
         let onward = relay::follow(fleet, &mut survey, &node, request).await?;
         // These four are about the pod's own node, so they come before any other node is asked.
         let coverage = coverage::of(&survey, 1, &[], request);
-        let span = survey.span().unwrap_or(since);
+        let span = survey.span().unwrap_or(request.span());
         let node_saw_everything = survey.saw_everything();
         let mut findings = merge(survey.findings(), &NodeGroups::new());
 
-        let of_all_pods = ReportRequest { until, ..ReportRequest::of_node(since) };
+        let of_all_pods = request.for_all_clients();
         include_backends(fleet, &mut survey, &of_all_pods).await?;
         corroborate(fleet, &survey, &mut findings).await;
         slowness::locate(&survey, &mut findings);
-        if until.is_none() && survey.needs_dns_service() {
+        if request.until.is_none() && survey.needs_dns_service() {
             let (dns_service, dns_pods) = tokio::join!(fleet.dns_service(), fleet.dns_pods());
             explain_outage(&dns_service, &dns_pods?, &mut findings);
         }

@@ -7,10 +7,7 @@ use whydns_core::history::{
     AskedName, AskingWorkload, NameCounts, NamesReport, ReportRequest, WorkloadCounts,
 };
 
-use super::{
-    Fleet,
-    survey::{DEADLINE, ask_all},
-};
+use super::{Fleet, survey::ask_history};
 use crate::protocol::{api, review::NamesSummary};
 
 /// The most names in an answer.
@@ -22,15 +19,15 @@ pub async fn gather(
     request: &ReportRequest,
 ) -> Result<NamesSummary> {
     let nodes_total = nodes.len();
-    let url = api::url(api::NAMES, request);
-    let (answers, silent_nodes) = ask_all::<NamesReport>(fleet, nodes, &url, DEADLINE).await?;
+    let (answers, silent_nodes) =
+        ask_history::<NamesReport>(fleet, nodes, api::NAMES, request).await?;
     let nodes_reporting = answers.len();
     let mut names = BTreeMap::<_, NameCounts>::new();
     let mut workloads = BTreeMap::<_, WorkloadCounts>::new();
     let mut total = WorkloadCounts::default();
     let mut error = 0_u64;
     let mut seconds = 0;
-    for report in answers.into_iter().map(|timed| timed.answer) {
+    for report in answers.into_iter().map(|timed| timed.answer.report) {
         error = error.saturating_add(report.error);
         seconds =
             report.now.duration_since(report.covers_from).unsigned_abs().as_secs().max(seconds);

@@ -6,6 +6,7 @@ use std::{
 };
 
 use anyhow::{Result, bail};
+use jiff::{SignedDuration, Timestamp};
 use whydns_core::{
     diagnose::Verdict,
     health::Health,
@@ -20,18 +21,21 @@ use super::{
     link::{add_causes, link},
     merge::{Merged, merge},
     paths,
-    survey::{Reported, Survey, Timed, ask_all},
+    survey::{Patience, Reported, Survey, Timed, ask_all},
     traffic,
 };
-use crate::protocol::{
-    answers::{FleetFinding, PathMatrix, SilentNode, Status},
-    api,
-    probe::{PathTest, ProbeReport, ProbeRequest, WalkReport},
-    probed::{FailedTests, ProbeMatrix, ProbeOrigin},
+use crate::{
+    client::remote::SENDING_PATIENCE,
+    protocol::{
+        answers::{FleetFinding, PathMatrix, SilentNode, Status},
+        api,
+        probe::{PathTest, ProbeReport, ProbeRequest, WalkReport},
+        probed::{FailedTests, ProbeMatrix, ProbeOrigin},
+    },
 };
 
-/// How long all the nodes together may take.
-const DEADLINE: Duration = Duration::from_secs(180);
+const PATIENCE: Patience =
+    Patience { per_agent: SENDING_PATIENCE, in_all: Duration::from_secs(180) };
 /// How far back the backends' agents are asked about their own findings.
 pub const LATELY: Duration = Duration::from_secs(60);
 
@@ -49,7 +53,7 @@ pub struct Sounding {
 impl Sounding {
     /// Sends `url` to each of `nodes`. It fails if none of them could send a query.
     pub async fn take(fleet: &impl Fleet, nodes: Vec<String>, url: &str) -> Result<Self> {
-        let (answers, silent) = ask_all(fleet, nodes, url, DEADLINE).await?;
+        let (answers, silent) = ask_all(fleet, nodes, url, PATIENCE).await?;
         if answers.is_empty() {
             let Some(SilentNode { node, reason }) = silent.first() else {
                 bail!("the cluster has no node that can run an agent");
@@ -65,7 +69,15 @@ impl Sounding {
             this.tests.extend(tests.into_iter().map(|test| (node.clone(), test)));
             this.walk = walk;
             this.notes.extend(notes);
-            this.survey.reports.insert(node, Reported { report, ahead_at_least, ahead_at_most });
+            // The agent answers only when all the probe's queries have ended.
+            let reported = Reported {
+                report,
+                complete_until: answered_at,
+                clock_ahead: SignedDuration::ZERO,
+                ahead_at_least,
+                ahead_at_most,
+            };
+            this.survey.reports.insert(node, reported);
         }
         Ok(this)
     }
@@ -88,7 +100,9 @@ pub async fn gather(
         tokio::join!(Sounding::take(fleet, nodes, &url), fleet.dns_pods(), fleet.dns_service());
     let Sounding { mut survey, tests, notes, .. } = sounding?;
     let dns_pods = dns_pods?;
-    let coverage = coverage::of(&survey, total, unsupported, &ReportRequest::default());
+    // A probe asks nothing of the past, so no history can be too short for it.
+    let no_history = ReportRequest { since: Timestamp::MAX, ..ReportRequest::default() };
+    let coverage = coverage::of(&survey, total, unsupported, &no_history);
     let counts = tests.iter().map(|(node, test)| (node.clone(), count_of(test))).collect();
     let traffic = traffic::summarise(&counts, survey.span().unwrap_or_default());
 
@@ -135,7 +149,7 @@ pub async fn gather(
 async fn hear_witnesses(fleet: &impl Fleet, survey: &mut Survey) -> Result<BTreeSet<String>> {
     let blamed = survey.findings().filter_map(|it| it.record.backend.as_ref()?.node.as_deref());
     let blamed: BTreeSet<_> = blamed.map(String::from).collect();
-    let request = ReportRequest::of_node(LATELY);
+    let request = ReportRequest::last(LATELY, Timestamp::now());
     let heard = Survey::take(fleet, Vec::from_iter(blamed), &request).await?.reports;
     let witnesses = heard.keys().cloned().collect();
     for (node, theirs) in heard {

@@ -4,6 +4,7 @@ use std::{collections::BTreeMap, time::Duration};
 
 use anyhow::{Context, Result, anyhow};
 use hyper::{Request, Uri};
+use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Service;
 use kube::{Api, Client, Config, ResourceExt, api::ListParams};
 use serde::Deserialize;
@@ -170,9 +171,14 @@ async fn nodes(server: &PrometheusServer, expression: &str) -> Result<Vec<String
 
 /// The range selector for the time of `request`. With a `resolution` such as `:15s`, it is a subquery's.
 fn window(request: &ReportRequest, resolution: &str) -> String {
-    let until = request.until.unwrap_or_default();
-    let range = format!("[{}s{resolution}]", request.since.saturating_sub(until).as_secs().max(1));
-    if until.as_secs() == 0 { range } else { format!("{range} offset {}s", until.as_secs()) }
+    let until = request.until.map_or(0, seconds_ago);
+    let range = format!("[{}s{resolution}]", (seconds_ago(request.since) - until).max(1));
+    if until == 0 { range } else { format!("{range} offset {until}s") }
+}
+
+/// Prometheus is asked with offsets from its own present, so that its clock need not agree with this one.
+fn seconds_ago(time: Timestamp) -> i64 {
+    Timestamp::now().duration_since(time).as_secs().max(0)
 }
 
 /// Builds the PromQL for how much `counter` grew in the time of `request`. A series that is new, or
@@ -181,7 +187,7 @@ fn window(request: &ReportRequest, resolution: &str) -> String {
 fn growth(counter: &str, request: &ReportRequest) -> String {
     let within = format!("{counter}{}", window(request, ""));
     let last = format!("(last_over_time({within}) + 0)");
-    let before = format!("{counter} offset {}s", request.since.as_secs().max(1));
+    let before = format!("{counter} offset {}s", seconds_ago(request.since).max(1));
     format!("((increase({within}) and resets({within}) > 0) or ({last} - {before}) >= 0 or {last})")
 }
 
@@ -202,7 +208,7 @@ pub async fn fault_times(
     edge: &str,
 ) -> Result<Vec<PrometheusSeries>> {
     let faults = "whydns_findings{severity=\"fault\", role!=\"symptom\"}";
-    let resolution = format!(":{}s", (request.since.as_secs() / 10_000).max(1));
+    let resolution = format!(":{}s", (seconds_ago(request.since) / 10_000).max(1));
     let times = format!("{edge}_over_time(timestamp({faults}){})", window(request, &resolution));
     let times = with_node_info(&times, "node", &window(request, ""));
     server.query(&format!("{edge} by (node, kind, reason) ({times})")).await

@@ -34,7 +34,7 @@ pub(super) async fn gather_with_counts(
     request: ReportRequest,
     prometheus: Option<&PrometheusServer>,
 ) -> Result<(Status, NodeCounts)> {
-    let asked_span = request.since.saturating_sub(request.until.unwrap_or_default());
+    let asked_span = request.span();
     let mut wanted = Vec::from_iter(fleet.nodes().keys().cloned());
     let mut unscraped = Vec::new();
     if let Some(server) = prometheus {

@@ -19,7 +19,10 @@ use whydns_core::{
 use super::Fleet;
 use crate::{
     client::remote::Forbidden,
-    protocol::{answers::SilentNode, api},
+    protocol::{
+        answers::SilentNode,
+        api::{self, HistoryAnswer},
+    },
 };
 
 /// How many agents are asked at once, each by a connection to the API server. That is enough for
@@ -27,11 +30,28 @@ use crate::{
 const AT_ONCE: u64 = 400;
 /// The file descriptors that are left for all else.
 const OTHER_FILES: u64 = 150;
-pub const DEADLINE: Duration = Duration::from_secs(7);
+
+/// How long agents may take to answer.
+#[derive(Clone, Copy)]
+pub struct Patience {
+    pub per_agent: Duration,
+    pub in_all: Duration,
+}
+
+const PROMPT: Patience =
+    Patience { per_agent: Duration::from_secs(4), in_all: Duration::from_secs(7) };
+/// For agents that first wait for their evidence to be complete.
+const WAITING: Patience = Patience {
+    per_agent: PROMPT.per_agent.saturating_add(api::MAX_WAIT),
+    in_all: PROMPT.in_all.saturating_add(api::MAX_WAIT),
+};
 
 /// One node's report, and what the exchange showed of that node's clock.
 pub struct Reported {
     pub report: NodeReport,
+    /// These two are as in [`HistoryAnswer`].
+    pub complete_until: Timestamp,
+    pub clock_ahead: SignedDuration,
     /// The least and the most by which the node's clock can be ahead of this machine's.
     pub ahead_at_least: SignedDuration,
     pub ahead_at_most: SignedDuration,
@@ -57,9 +77,9 @@ pub async fn ask_all<T: DeserializeOwned>(
     fleet: &impl Fleet,
     mut nodes: Vec<String>,
     url: &str,
-    patience: Duration,
+    patience: Patience,
 ) -> Result<(Vec<Timed<T>>, Vec<SilentNode>)> {
-    let deadline = Instant::now() + patience;
+    let deadline = Instant::now() + patience.in_all;
     let total = nodes.len();
     // If time runs out, the next command leaves out other nodes.
     fastrand::shuffle(&mut nodes);
@@ -68,13 +88,14 @@ pub async fn ask_all<T: DeserializeOwned>(
     let at_once = files.saturating_sub(OTHER_FILES).clamp(1, AT_ONCE) as usize;
     let ask = async |node: String| {
         let asked_at = Timestamp::now();
+        let deadline = deadline.min(Instant::now() + patience.per_agent);
         let answer = fleet.get::<T>(&node, url, deadline).await;
         Timed { node, answer, asked_at, answered_at: Timestamp::now() }
     };
     let mut results = stream::iter(nodes).map(ask).buffer_unordered(at_once);
     let mut answers = Vec::new();
     let mut silent = Vec::new();
-    let shows_progress = total > 10 && io::stderr().is_terminal();
+    let shows_progress = total > 10;
     while let Some(Timed { node, answer, asked_at, answered_at }) = results.next().await {
         match answer {
             Ok(answer) => answers.push(Timed { node, answer, asked_at, answered_at }),
@@ -83,14 +104,45 @@ pub async fn ask_all<T: DeserializeOwned>(
             Err(error) => silent.push(SilentNode { node, reason: format!("{error:#}") }),
         }
         if shows_progress {
-            eprint!("asked {} of {total} nodes\r", answers.len() + silent.len());
+            show_progress(&format!("asked {} of {total} nodes", answers.len() + silent.len()));
         }
     }
     if shows_progress {
-        eprint!("\x1b[K");
+        show_progress("");
     }
     silent.sort_by(|a, b| a.node.cmp(&b.node));
     Ok((answers, silent))
+}
+
+/// Asks each of `nodes` about its history. If the request says to wait, the nodes whose evidence is
+/// not yet complete are asked again, and answer once it is. Only they get the longer time limit, so a
+/// hung agent delays nothing.
+pub async fn ask_history<T: DeserializeOwned>(
+    fleet: &impl Fleet,
+    nodes: Vec<String>,
+    route: &str,
+    request: &ReportRequest,
+) -> Result<(Vec<Timed<HistoryAnswer<T>>>, Vec<SilentNode>)> {
+    let url = api::url(route, &ReportRequest { wait: false, ..request.clone() });
+    let (answers, silent) = ask_all::<HistoryAnswer<T>>(fleet, nodes, &url, PROMPT).await?;
+    let mut answers: BTreeMap<_, _> = answers.into_iter().map(|it| (it.node.clone(), it)).collect();
+    let behind = answers.values().filter(|it| it.answer.complete_until < request.end());
+    let behind: Vec<_> = behind.map(|it| it.node.clone()).collect();
+    if request.wait && !behind.is_empty() {
+        show_progress("waiting for the latest queries to end (--no-wait skips this)");
+        // A node that fails now keeps its first answer.
+        let waited = ask_all(fleet, behind, &api::url(route, request), WAITING).await;
+        show_progress("");
+        answers.extend(waited?.0.into_iter().map(|it| (it.node.clone(), it)));
+    }
+    Ok((answers.into_values().collect(), silent))
+}
+
+/// Replaces the line of progress, if standard error is a terminal.
+fn show_progress(text: &str) {
+    if io::stderr().is_terminal() {
+        eprint!("\x1b[K{text}\r");
+    }
 }
 
 impl Survey {
@@ -99,12 +151,13 @@ impl Survey {
         nodes: Vec<String>,
         request: &ReportRequest,
     ) -> Result<Self> {
-        let url = api::url(api::REPORT, request);
-        let (answers, silent) = ask_all::<NodeReport>(fleet, nodes, &url, DEADLINE).await?;
+        let (answers, silent) =
+            ask_history::<NodeReport>(fleet, nodes, api::REPORT, request).await?;
         let reports = answers.into_iter().map(|Timed { node, answer, asked_at, answered_at }| {
-            let ahead_at_least = answer.now.duration_since(answered_at);
-            let ahead_at_most = answer.now.duration_since(asked_at);
-            (node, Reported { report: answer, ahead_at_least, ahead_at_most })
+            let HistoryAnswer { complete_until, clock_ahead, report } = answer;
+            let ahead_at_least = report.now.duration_since(answered_at);
+            let ahead_at_most = report.now.duration_since(asked_at);
+            (node, Reported { report, complete_until, clock_ahead, ahead_at_least, ahead_at_most })
         });
         Ok(Self { reports: reports.collect(), silent })
     }

@@ -1,20 +1,22 @@
 //! One agent, reached by port-forward.
 
-use std::time::Duration;
+use std::{cmp::Ordering, time::Duration};
 
 use anyhow::{Context, Result, anyhow, bail};
 use bytes::Bytes;
 use http_body_util::{BodyExt, Empty, Limited};
-use hyper::{Method, Request, Response, StatusCode, body::Incoming, client::conn::http1};
+use hyper::{HeaderMap, Method, Request, Response, body::Incoming, client::conn::http1};
 use hyper_util::rt::TokioIo;
+use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
 use kube::{Api, ResourceExt, api::Portforwarder};
 use serde::de::DeserializeOwned;
+use tokio::io::{AsyncRead, AsyncWrite};
 
 use super::{ApiServer, ask};
 use crate::protocol::{api, values::qualified};
 
-/// How long an agent may take. It must cover `check`, which can wait six seconds for a lookup.
+/// How long an agent may take. It must cover `check`, which can wait for [`api::MAX_WAIT`].
 const PATIENCE: Duration = Duration::from_secs(20);
 /// The same for sending queries: a lookup may take 20 s, and each later test waits out its timeout.
 pub const SENDING_PATIENCE: Duration = Duration::from_secs(75);
@@ -117,8 +119,18 @@ impl AgentPod {
         token: &str,
         url: &str,
     ) -> Result<Response<Incoming>> {
-        let node = &self.node;
         let stream = tunnel.0.take_stream(self.port).context("the port-forward has no stream")?;
+        self.request(stream, token, url).await
+    }
+
+    /// Sends a request over `stream`, and fails unless the agent accepts it.
+    pub(super) async fn request(
+        &self,
+        stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
+        token: &str,
+        url: &str,
+    ) -> Result<Response<Incoming>> {
+        let node = &self.node;
         let (method, patience) = if api::sends_queries(url) {
             (Method::POST, SENDING_PATIENCE)
         } else {
@@ -131,6 +143,7 @@ impl AgentPod {
                 .method(method)
                 .uri(url)
                 .header("host", "localhost")
+                .header(api::TIME_HEADER, Timestamp::now().to_string())
                 .header("authorization", format!("Bearer {token}"));
             anyhow::Ok(sender.send_request(request.body(Empty::<Bytes>::new())?).await?)
         };
@@ -139,16 +152,7 @@ impl AgentPod {
             format!("the whydns agent on {node} does not answer on its port {}", self.port)
         })?;
 
-        let header = |name| response.headers().get(name).and_then(|value| value.to_str().ok());
-        if header(api::PROTOCOL_HEADER) != Some(api::PROTOCOL)
-            || response.status() == StatusCode::NOT_FOUND
-        {
-            let theirs = header(api::VERSION_HEADER).unwrap_or("unknown");
-            bail!(
-                "the agent on {node} is version {theirs}, which this command (version {}) cannot work with: use the same version for both",
-                crate::VERSION
-            );
-        }
+        ensure_same_protocol(node, response.headers())?;
         if !response.status().is_success() {
             bail!(
                 "the agent on {node} refuses: {}",
@@ -179,6 +183,26 @@ impl AgentPod {
         serde_json::from_slice(&body(response).await?)
             .with_context(|| format!("the answer of the agent on {} is not understood; is it a newer version than this command?", self.node))
     }
+}
+
+/// Fails unless the agent on `node`, whose response has these `headers`, speaks this command's protocol.
+fn ensure_same_protocol(node: &str, headers: &HeaderMap) -> Result<()> {
+    let header = |name| headers.get(name).and_then(|value| value.to_str().ok());
+    let protocol: u32 = header(api::PROTOCOL_HEADER)
+        .and_then(|number| number.parse().ok())
+        .with_context(|| format!("what answers on the agent's port on {node} is not whydns"))?;
+    let remedy = match protocol.cmp(&api::PROTOCOL) {
+        Ordering::Equal => return Ok(()),
+        Ordering::Less => "upgrade the agents with `helm upgrade`, or add --ephemeral",
+        Ordering::Greater => "upgrade this command",
+    };
+    bail!(
+        "the agent on {node} is version {} (protocol {protocol}), and this command is version {} \
+         (protocol {}): {remedy}",
+        header(api::VERSION_HEADER).unwrap_or("unknown"),
+        crate::VERSION,
+        api::PROTOCOL
+    )
 }
 
 async fn body(response: Response<Incoming>) -> Result<Bytes> {

@@ -172,3 +172,25 @@ fn proxy_for(config: &Config, own: Option<String>) -> Result<Option<Uri>> {
         _ => bail!("the proxy's URL must begin with http://, https:// or socks5://"),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_proxy_is_the_one_that_kubectl_would_use_and_no_error_has_its_password() {
+        let proxy = |server: &str, own: Option<&str>| {
+            let mut config = Config::new(server.parse().unwrap());
+            config.proxy_url = Some("http://environment:3128".parse().unwrap());
+            let chosen = proxy_for(&config, own.map(String::from));
+            chosen.map(|url| url.map(|url| url.to_string())).map_err(|error| format!("{error:#}"))
+        };
+        let cluster = "https://api.example";
+        assert_eq!(proxy(cluster, None), Ok(Some("http://environment:3128/".into())));
+        assert_eq!(proxy("https://[::1]:6443", None), Ok(None));
+        assert_eq!(proxy("https://localhost", Some("own:1")), Ok(Some("http://own:1/".into())));
+        for bad in ["ftp://me:hunter2@own", "http://me:hunter2@own host"] {
+            assert!(!proxy(cluster, Some(bad)).unwrap_err().contains("hunter2"));
+        }
+    }
+}

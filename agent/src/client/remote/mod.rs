@@ -7,6 +7,8 @@ mod dns_home;
 mod lists;
 mod locate;
 pub mod spread;
+#[cfg(all(test, target_os = "linux"))]
+mod tests;
 pub mod trace;
 
 use std::{
@@ -98,15 +100,19 @@ pub fn ensure_among(node: &str, names: impl IntoIterator<Item = String>) -> Resu
 
 impl ApiServer {
     pub async fn new(options: &ClusterOptions) -> Result<Self> {
-        Ok(Self {
-            client: options.connect().await?,
+        Ok(Self::with_client(options.connect().await?, options))
+    }
+
+    fn with_client(client: Client, options: &ClusterOptions) -> Self {
+        Self {
+            client,
             agent_namespace: options.agent_namespace.clone(),
             temporary: OnceCell::new(),
             lacked_an_agent: Cell::new(false),
             named_dns_service: OnceCell::new(),
             dns_home: tokio::sync::OnceCell::new(),
             exec_plugin: options.read_user().ok().and_then(|user| user.exec),
-        })
+        }
     }
 
     /// The agents' pods, on one node or on all.

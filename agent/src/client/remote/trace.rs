@@ -41,7 +41,13 @@ impl<'a> RemoteTrace<'a> {
         node: String,
         request: TraceRequest,
     ) -> Result<Self> {
-        let mut this = Self {
+        let mut this = Self::new(cluster, node, request);
+        this.connect().await?;
+        Ok(this)
+    }
+
+    pub(super) fn new(cluster: &'a ApiServer, node: String, request: TraceRequest) -> Self {
+        Self {
             cluster,
             node,
             request,
@@ -51,9 +57,7 @@ impl<'a> RemoteTrace<'a> {
             last_heard: Timestamp::now(),
             is_ready: false,
             gap: None,
-        };
-        this.connect().await?;
-        Ok(this)
+        }
     }
 
     async fn connect(&mut self) -> Result<()> {
@@ -66,14 +70,19 @@ impl<'a> RemoteTrace<'a> {
             .get(api::SESSION_HEADER)
             .and_then(|id| id.to_str().ok())
             .context("the agent named no session")?;
+        self.join(session);
+        self.connection = Some((response.into_body(), tunnel));
+        Ok(())
+    }
+
+    /// Goes on with the agent's `session`. If that is not the one before, records are missing.
+    pub(super) fn join(&mut self, session: &str) {
         if self.request.resume.as_ref().is_none_or(|(known, _)| known != session) {
             if self.request.resume.replace((session.to_owned(), 0)).is_some() {
                 self.gap = Some(self.gap_until_now("restarted, or was out of reach for too long"));
             }
             self.earlier.add(std::mem::take(&mut self.current));
         }
-        self.connection = Some((response.into_body(), tunnel));
-        Ok(())
     }
 
     fn gap_until_now(&self, why: &str) -> Record {
@@ -139,7 +148,7 @@ impl<'a> RemoteTrace<'a> {
     }
 
     /// Takes in one line, and returns its record if that is one to print.
-    fn take(&mut self, line: &[u8]) -> Option<Record> {
+    pub(super) fn take(&mut self, line: &[u8]) -> Option<Record> {
         self.request.resume.iter_mut().for_each(|(_, offset)| *offset += line.len() as u64);
         match Record::parse(line) {
             Ok(Record::Summary(summary)) => self.current = summary,

@@ -137,7 +137,7 @@ impl Archive {
             Err(error) => (None, vec![error.to_string()]),
         };
         if let Some(recalled) = recalled {
-            let rest = recalled.rest_of(&request, now);
+            let rest = recalled.rest_of(&request);
             let rest = self.control.report(rest).await?;
             live = recalled.complete(live, rest);
         }

@@ -1,6 +1,6 @@
 //! Makes one report of what the disk has and of what is still only in memory.
 
-use std::{collections::BTreeMap, ops::Range, time::Duration};
+use std::{collections::BTreeMap, ops::Range};
 
 use anyhow::Result;
 use jiff::Timestamp;
@@ -23,10 +23,7 @@ const MAX_MISSES: usize = 64;
 /// Whether memory alone has given a whole answer. It keeps older latencies in steps of ten minutes,
 /// and the disk keeps each minute's, so the disk is better for a question about certain times.
 pub fn is_enough(live: &NodeReport, request: &ReportRequest) -> bool {
-    let covered = live.now.duration_since(live.covers_from).unsigned_abs();
-    covered + Duration::from_secs(1) >= request.since
-        && request.until.is_none()
-        && request.step.is_none()
+    request.is_covered_from(live.covers_from) && request.until.is_none() && request.step.is_none()
 }
 
 /// What the disk has for one request.
@@ -51,8 +48,8 @@ impl Recalled {
         now: Timestamp,
         with_names: bool,
     ) -> Result<Self> {
-        let ago = |span: Duration| now.as_second().saturating_sub_unsigned(span.as_secs()).max(0);
-        let asked = ago(request.since)..ago(request.until.unwrap_or_default());
+        let second = |time: Timestamp| time.min(now).as_second().max(0);
+        let asked = second(request.since)..second(request.until.unwrap_or(now));
         let owner = request.owner();
         // A pod's line begins with its namespace and its name, as a JSON array in an array.
         let prefix = match (&owner, &request.namespace) {
@@ -109,12 +106,10 @@ impl Recalled {
     }
 
     /// The part of `request` that the disk does not have yet.
-    pub fn rest_of(&self, request: &ReportRequest, now: Timestamp) -> ReportRequest {
-        let ago =
-            |second: i64| Duration::from_secs((now.as_second() - second).max(0).cast_unsigned());
+    pub fn rest_of(&self, request: &ReportRequest) -> ReportRequest {
         ReportRequest {
-            since: ago(self.stored_until()),
-            until: request.until.map(|_| ago(self.span.end)),
+            since: at(self.stored_until()),
+            until: request.until.map(|_| at(self.span.end)),
             is_exact: true,
             ..request.clone()
         }
@@ -122,7 +117,6 @@ impl Recalled {
 
     /// `live` is what memory has for the whole request, and `rest` its answer to [`Self::rest_of`].
     pub fn complete(mut self, mut live: NodeReport, rest: NodeReport) -> NodeReport {
-        let at = |second: i64| Timestamp::from_second(second).unwrap_or_default();
         let end = self.span.end.min(live.now.as_second());
         self.watched.push(rest.covers_from.as_second()..live.now.as_second());
         let mut reached = self.watched[0].start.max(self.span.start);
@@ -183,6 +177,10 @@ impl Recalled {
         }
         live
     }
+}
+
+fn at(second: i64) -> Timestamp {
+    Timestamp::from_second(second).unwrap_or_default()
 }
 
 /// A stored finding that no agent has open any longer. If it was still open when it was last stored,

@@ -82,7 +82,7 @@ impl StoringAgent {
         let mut report = of_memory(request);
         let (recalled, notes) = self.keeper.recall(request, report.now);
         if let Some(recalled) = recalled {
-            let rest = of_memory(&recalled.rest_of(request, report.now));
+            let rest = of_memory(&recalled.rest_of(request));
             report = recalled.complete(report, rest);
         }
         report.history_notes.extend(notes);
@@ -90,8 +90,18 @@ impl StoringAgent {
     }
 }
 
-fn hours(count: u64) -> ReportRequest {
-    ReportRequest::of_node(Duration::from_secs(count * HOUR))
+/// The time so many seconds after [`NIGHT`].
+fn at(second: u64) -> Timestamp {
+    Timestamp::from_second((NIGHT + second).cast_signed()).unwrap()
+}
+
+fn since(time: Timestamp) -> ReportRequest {
+    ReportRequest { since: time, ..ReportRequest::default() }
+}
+
+/// Asks about everything from two hours before [`NIGHT`] on.
+fn all_night() -> ReportRequest {
+    since(at(0) - Duration::from_hours(2))
 }
 
 fn of_the_pod(request: ReportRequest) -> ReportRequest {
@@ -119,7 +129,8 @@ fn play_the_night(folder: &Path, stores_names: bool) {
 }
 
 fn assert_tells_the_night(morning: &mut StoringAgent) {
-    let report = morning.report(&ReportRequest { step: Some(Duration::from_secs(60)), ..hours(8) });
+    let report =
+        morning.report(&ReportRequest { step: Some(Duration::from_secs(60)), ..all_night() });
     assert_eq!(totals(&report), (28, 3));
     let fault = &report.findings.iter().find(|it| it.record.is_fault()).unwrap().record;
     assert_eq!(
@@ -140,7 +151,7 @@ fn assert_tells_the_night(morning: &mut StoringAgent) {
         ("03:00".into(), vec!["03:05".into(), "09:00".into()])
     );
 
-    let pods = morning.report(&of_the_pod(hours(8)));
+    let pods = morning.report(&of_the_pod(all_night()));
     assert_eq!(pods.pod_paths.iter().map(|path| path.hops.asked).sum::<u64>(), 28);
     assert!(pods.findings.iter().any(|it| it.record.is_fault()));
 }
@@ -152,13 +163,10 @@ fn the_next_agent_tells_last_nights_story_with_its_times() {
     let mut morning = StoringAgent::start(folder.path(), 6 * HOUR, false);
     assert_tells_the_night(&mut morning);
 
-    let until = |seconds| ReportRequest {
-        until: Some(Duration::from_secs(6 * HOUR - seconds)),
-        ..hours(8)
-    };
+    let until = |seconds| ReportRequest { until: Some(at(seconds)), ..all_night() };
     let before_the_fault = morning.report(&until(120));
     assert_eq!((totals(&before_the_fault), before_the_fault.findings.len()), ((10, 0), 0));
-    let in_namespace = |name: &str| ReportRequest { namespace: Some(name.into()), ..hours(8) };
+    let in_namespace = |name: &str| ReportRequest { namespace: Some(name.into()), ..all_night() };
     assert_eq!(totals(&morning.report(&in_namespace("shop"))), (28, 3));
     let elsewhere = morning.report(&in_namespace("sho"));
     assert_eq!((totals(&elsewhere), elsewhere.findings.len()), ((0, 0), 0));
@@ -173,7 +181,7 @@ fn a_gap_is_listed_from_two_seconds_on_whenever_the_agent_stopped() {
             agent.rig.wait(Duration::from_secs(stop));
             agent.stop();
             let report =
-                StoringAgent::start(folder.path(), stop + absence, false).report(&hours(1));
+                StoringAgent::start(folder.path(), stop + absence, false).report(&all_night());
             let after_night = |time: Timestamp| time.as_second().cast_unsigned() - NIGHT;
             Vec::from_iter(report.gaps.iter().map(|it| after_night(it.from)..after_night(it.until)))
         };
@@ -190,9 +198,9 @@ fn no_query_is_counted_twice_or_lost_between_the_disk_and_memory() {
     for round in 1..=40 {
         agent.live(&[HEALTHY], 5);
         agent.rig.wait(Duration::from_millis(random.u64(..3000)));
-        assert_eq!(totals(&agent.report(&hours(2))), (10 * round, 0));
+        assert_eq!(totals(&agent.report(&all_night())), (10 * round, 0));
     }
-    assert!(agent.report(&hours(2)).gaps.is_empty());
+    assert!(agent.report(&all_night()).gaps.is_empty());
 }
 
 #[test]
@@ -212,8 +220,7 @@ fn a_query_is_stored_under_its_own_minute_whenever_the_agent_started_or_the_cloc
         agent.stop();
 
         let mut later = StoringAgent::start(folder.path(), HOUR, false);
-        let since = |minutes| ReportRequest::of_node(Duration::from_mins(minutes));
-        let counts = [60, 59].map(|minutes| totals(&later.report(&since(minutes))).0);
+        let counts = [0, 60].map(|second| totals(&later.report(&since(at(second)))).0);
         assert_eq!(counts, [11, 10], "started at {start} s, and jumped by {jump} s");
     }
 }
@@ -223,9 +230,9 @@ fn a_fault_that_was_open_when_the_agent_was_killed_is_not_said_to_have_ended() {
     let folder = tempfile::tempdir().unwrap();
     let mut killed = StoringAgent::start(folder.path(), 0, false);
     killed.live(&[LOST], 5);
-    assert!(killed.report(&hours(1)).findings.iter().all(|it| it.record.is_open()));
+    assert!(killed.report(&all_night()).findings.iter().all(|it| it.record.is_open()));
     drop(killed);
-    let report = StoringAgent::start(folder.path(), 600, false).report(&hours(1));
+    let report = StoringAgent::start(folder.path(), 600, false).report(&all_night());
     let [finding] = &report.findings[..] else { panic!("{:?}", report.findings) };
     assert!(finding.record.is_unfinished && clock(finding.record.time) == "03:00");
 }
@@ -239,13 +246,15 @@ fn names_are_on_the_disk_only_while_that_is_asked_for_and_only_for_root() {
     let without = folder.path().join("without");
     play_the_night(&without, false);
     assert!(!has_the_name(&without));
-    let report = StoringAgent::start(&without, 6 * HOUR, false).report(&of_the_pod(hours(8)));
+    let report = StoringAgent::start(&without, 6 * HOUR, false).report(&of_the_pod(all_night()));
     assert!(report.history_notes.concat().contains("history.names"), "{:?}", report.history_notes);
 
     let with = folder.path().join("with");
     play_the_night(&with, true);
-    let missed =
-        StoringAgent::start(&with, 6 * HOUR, true).report(&of_the_pod(hours(8))).lookups.unwrap();
+    let missed = StoringAgent::start(&with, 6 * HOUR, true)
+        .report(&of_the_pod(all_night()))
+        .lookups
+        .unwrap();
     assert_eq!((&*missed[0].name, missed[0].count), ("secret.example", 5));
     let modes = [with.clone(), with.join("history.db")]
         .map(|it| fs::metadata(it).unwrap().permissions().mode() & 0o777);
@@ -261,7 +270,7 @@ fn history_older_than_a_week_is_forgotten() {
     for (after, expected) in [(167, (28, 3)), (169, (0, 0))] {
         let mut later = StoringAgent::start(folder.path(), after * HOUR, false);
         later.live(&[], 5);
-        let report = later.report(&hours(200));
+        let report = later.report(&all_night());
         assert_eq!((totals(&report), report.findings.is_empty()), (expected, after > 168));
     }
 }
@@ -280,9 +289,9 @@ fn a_damaged_file_costs_only_history_and_says_so() {
         fs::write(folder.path().join("history.db"), damaged).unwrap();
         let mut agent = StoringAgent::start(folder.path(), 6 * HOUR, false);
         agent.live(&[HEALTHY], 90);
-        agent.report(&hours(8));
+        agent.report(&all_night());
         agent.live(&[HEALTHY], 60);
-        let report = agent.report(&hours(8));
+        let report = agent.report(&all_night());
         let says_so = report.history_notes.concat().contains("set aside");
         assert!(
             totals(&report).0 >= 10 && (says_so || totals(&report) == (48, 3)),
@@ -304,7 +313,7 @@ fn a_file_from_a_newer_whydns_is_left_alone() {
     let before = fs::read(&path).unwrap();
     let mut agent = StoringAgent::start(folder.path(), 0, false);
     agent.live(&[HEALTHY], 60);
-    let report = agent.report(&hours(1));
+    let report = agent.report(&all_night());
     assert!(totals(&report) == (10, 0) && report.history_notes.concat().contains("newer whydns"));
     assert_eq!(fs::read(&path).unwrap(), before);
 }
@@ -327,7 +336,7 @@ fn a_file_of_each_format_opens_whole() {
         fs::copy(kept, file).unwrap();
         let mut morning = StoringAgent::start(folder.path(), 6 * HOUR, true);
         assert_tells_the_night(&mut morning);
-        assert_eq!(morning.report(&of_the_pod(hours(8))).lookups.unwrap()[0].count, 5);
+        assert_eq!(morning.report(&of_the_pod(all_night())).lookups.unwrap()[0].count, 5);
     }
 }
 
@@ -344,7 +353,7 @@ fn fill(folder: &Path, days: u64, max_bytes: u64) -> (StoringAgent, u64) {
         .collect();
     let mut keeper = Keeper::new(folder.into(), max_bytes, false);
     let mut random = fastrand::Rng::with_seed(15);
-    let at = |minute: u64| Timestamp::from_second((NIGHT + minute * 60).cast_signed()).unwrap();
+    let at = |minute: u64| at(minute * 60);
     for period in 0..days * 144 {
         let mut excerpt = |minute: u64| {
             let pods = (minute % 10 * 25..)
@@ -377,7 +386,7 @@ fn fill(folder: &Path, days: u64, max_bytes: u64) -> (StoringAgent, u64) {
 fn at_its_size_the_file_gives_up_its_oldest_hours_and_says_from_when_it_is_whole() {
     let folder = tempfile::tempdir().unwrap();
     let (mut agent, size) = fill(folder.path(), 1, MIB);
-    let report = agent.report(&hours(24));
+    let report = agent.report(&all_night());
     let covered = report.now.duration_since(report.covers_from).as_hours();
     assert!((MIB / 2..=MIB).contains(&size) && (2..20).contains(&covered), "{size} {covered}");
     assert!(report.gaps.is_empty() && report.history_notes.is_empty(), "{report:?}");
@@ -388,7 +397,7 @@ fn at_its_size_the_file_gives_up_its_oldest_hours_and_says_from_when_it_is_whole
 fn a_week_of_a_full_node_fits_the_usual_size() {
     let folder = tempfile::tempdir().unwrap();
     let (mut agent, size) = fill(folder.path(), 7, 64 * MIB);
-    for (subject, request) in [("the node", hours(167)), ("one pod", of_the_pod(hours(167)))] {
+    for (subject, request) in [("the node", all_night()), ("one pod", of_the_pod(all_night()))] {
         let began = Instant::now();
         let report = agent.report(&request);
         assert!(

@@ -2,6 +2,8 @@
 
 mod hostname;
 mod resolv_confs;
+#[cfg(test)]
+mod tests;
 
 use std::{collections::BTreeMap, net::IpAddr};
 
@@ -11,7 +13,7 @@ use whydns_core::{
         BlindSpot, FindingRecord,
         causes::wrong_nameserver::{misconfigured, wrongly_given},
     },
-    facts::{Contact, Facts, PodId, cloud::Cloud, environment::EnvironmentReport},
+    facts::{Contact, Counter, Facts, PodId, cloud::Cloud, environment::EnvironmentReport},
     health::Health,
     phrases::{count, listed},
 };
@@ -24,8 +26,13 @@ use crate::{
     protocol::audit::{Audit, Grade, Item, UplinkCounters},
 };
 
-pub async fn audit(control: &Control) -> Result<Audit> {
-    let hostname = hostname::resolves().await;
+/// Audits the node. The open findings are read only once `findings_are_complete` has ended.
+pub async fn audit(
+    control: &Control,
+    findings_are_complete: impl Future<Output = Result<()>>,
+) -> Result<Audit> {
+    let (hostname, waited) = tokio::join!(hostname::resolves(), findings_are_complete);
+    waited?;
     let (facts, mut findings, blind_spots, bridged) = control
         .ask(|capture: &mut Capture| {
             capture.refresh();
@@ -57,7 +64,7 @@ pub async fn audit(control: &Control) -> Result<Audit> {
         forwarding(&facts),
         reverse_path(&facts),
         bridge(&facts, bridged),
-        conntrack(&facts),
+        conntrack(&facts, conntrack::counters()),
     ];
     if matches!(facts.node.environment.cloud, None | Some(Cloud::Aws)) {
         checks.push(allowances(&uplink_counters));
@@ -244,13 +251,13 @@ fn bridge(facts: &Facts, bridged: bool) -> Item {
     Item::new("br_netfilter", status, message)
 }
 
-fn conntrack(facts: &Facts) -> Item {
+fn conntrack(facts: &Facts, counters: Option<[(Counter, u64); 2]>) -> Item {
     let sysctl =
         |name: &str| facts.node.sysctls.get(&format!("net.netfilter.nf_conntrack_{name}")).copied();
     let Some((used, limit)) = sysctl("count").zip(sysctl("max")) else {
         return Item::new("conntrack", Grade::Skipped, "not in use");
     };
-    let (history, dropped) = match conntrack::counters() {
+    let (history, dropped) = match counters {
         Some([(_, full), (_, raced)]) => (
             format!("so far {full} dropped for lack of room and {raced} in insert races"),
             full + raced > 0,

@@ -3,6 +3,7 @@
 use std::{
     os::fd::{AsFd, BorrowedFd},
     sync::{Arc, mpsc},
+    time::{Duration, Instant},
 };
 
 use anyhow::{Context, Result};
@@ -14,6 +15,9 @@ use whydns_core::{
 };
 
 use super::Capture;
+
+/// How often a condition is looked at while it is waited for.
+const POLL: Duration = Duration::from_millis(50);
 
 /// A piece of work that is to run on the capture thread.
 type CaptureJob = Box<dyn FnOnce(&mut Capture) + Send>;
@@ -39,6 +43,12 @@ pub fn channel() -> Result<(Control, Inbox)> {
 }
 
 impl Control {
+    /// The control of a capture that has ended, so that every job fails.
+    #[cfg(test)]
+    pub fn stopped() -> Self {
+        channel().unwrap().0
+    }
+
     /// Runs `ask` on the capture thread, which owns the history and the engine.
     pub async fn ask_history<T: Send + 'static>(
         &self,
@@ -46,6 +56,19 @@ impl Control {
     ) -> Result<T> {
         let answer = self.ask(|capture| Some(ask(capture.hub.history.as_ref()?, &capture.engine)));
         answer.await?.ok_or_else(|| anyhow::anyhow!("this agent keeps no history"))
+    }
+
+    /// Waits until `condition` holds for the history, but no longer than `patience`.
+    pub async fn wait_for_history(
+        &self,
+        patience: Duration,
+        condition: impl Fn(&History, &Engine) -> bool + Clone + Send + 'static,
+    ) -> Result<()> {
+        let deadline = Instant::now() + patience;
+        while !self.ask_history(condition.clone()).await? && Instant::now() < deadline {
+            tokio::time::sleep(POLL).await;
+        }
+        Ok(())
     }
 
     /// Answers `request` from the history in memory.

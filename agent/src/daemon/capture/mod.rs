@@ -19,6 +19,7 @@ mod places;
 mod pods;
 mod privileges;
 mod programs;
+pub mod recorder;
 mod ring;
 mod routes;
 mod run;

@@ -26,6 +26,7 @@ use super::{
     netlink::Netlink,
     pace::Pace,
     programs::Programs,
+    recorder::Recorder,
     remove_leftovers,
     ring::{Drained, Ring, RingEvent},
     routes::KernelRoutes,
@@ -38,7 +39,7 @@ use crate::{
         node::{counters::Counters, resolv},
         options::CaptureOptions,
     },
-    protocol::subscriber::Subscriber,
+    protocol::{recording::Input, subscriber::Subscriber},
 };
 
 /// The most events that one pass reads, so that a flood leaves time for everything else. It is more than
@@ -74,6 +75,7 @@ enum Waker {
 pub struct Capture {
     pub engine: Engine,
     pub hub: Hub,
+    recorder: Option<Recorder>,
     pub(super) interfaces: Interfaces,
     ring: Ring,
     /// The socket on which netlink announces changes.
@@ -110,7 +112,9 @@ impl Capture {
         let (end, ended) = oneshot::channel();
         std::thread::Builder::new().name("capture".into()).spawn(move || {
             let result = capture.run(&inbox);
-            capture.engine.stop(now(), &mut capture.hub);
+            let time = now();
+            capture.record(|| Input::Stop(time));
+            capture.engine.stop(time, &mut capture.hub);
             let finished = capture.hub.finish();
             drop(capture);
             let _ = end.send(result.and(finished));
@@ -125,14 +129,20 @@ impl Capture {
         }
         let settings = options.settings();
         programs.set_dns_ports(&settings.ports)?;
-        let name = match &options.node_name {
+        let name: Arc<str> = match &options.node_name {
             Some(name) => name.as_str().into(),
             None => printable(&nix::unistd::gethostname()?.to_string_lossy()).into(),
+        };
+        let recorder =
+            options.record.as_ref().map(|path| Recorder::create(path, &name)).transpose()?;
+        let routing = match &recorder {
+            Some(recorder) => recorder.routes(Arc::new(KernelRoutes)),
+            None => Arc::new(KernelRoutes),
         };
         let node = NodeFacts {
             name: Some(name),
             sees_drops: programs.sees_drops,
-            routing: Some(Arc::new(KernelRoutes)),
+            routing: Some(routing),
             ..NodeFacts::default()
         };
         let mut facts = Facts { settings, node, ..Facts::default() };
@@ -152,6 +162,7 @@ impl Capture {
         let mut capture = Self {
             engine: Engine::new(facts),
             hub: Hub::default(),
+            recorder,
             interfaces,
             ring,
             watcher,
@@ -279,6 +290,7 @@ impl Capture {
             }
             // The next pass may be as far off, so no finding is left for it.
             if is_after_long_pause && batch.unfinished.is_none() {
+                self.record(|| Input::ReviewSoon);
                 self.engine.findings.review_soon();
             }
             self.advance(batch.unfinished.map_or(began, |reached| reached.min(began)));
@@ -290,16 +302,31 @@ impl Capture {
         let displaced = std::mem::take(&mut self.interfaces.displaced);
         self.count_loss(LossStage::Hook, displaced);
         self.hub.flush(began);
+        if let Some(recorder) = &self.recorder {
+            recorder.flush();
+        }
         Ok(Drained { events, ..batch })
     }
 
     /// Gives the engine up to `limit` events from the ring.
     fn drain(&mut self, limit: usize) -> Drained {
-        let engine = &mut self.engine;
-        let started = self.started;
+        let Self { engine, recorder, started, .. } = self;
+        if let Some(recorder) = recorder {
+            recorder.facts(&engine.facts);
+        }
         let drained = self.ring.drain(limit, &self.interfaces.places, |event| match event {
-            RingEvent::Packet(seen) if seen.time >= started => engine.observe(seen),
-            RingEvent::Socket(used) if used.time >= started => engine.socket_used(used),
+            RingEvent::Packet(seen) if seen.time >= *started => {
+                if let Some(recorder) = recorder {
+                    recorder.packet(seen);
+                }
+                engine.observe(seen);
+            }
+            RingEvent::Socket(used) if used.time >= *started => {
+                if let Some(recorder) = recorder {
+                    recorder.input(&Input::Socket(*used));
+                }
+                engine.socket_used(used);
+            }
             _ => {}
         });
         self.pace.took(drained.bytes);
@@ -309,7 +336,9 @@ impl Capture {
     /// Moves the engine's time on, now that the ring has been drained up to `reached`.
     fn advance(&mut self, reached: Time) {
         let before = self.engine.now();
-        self.engine.advance(reached.before(SLACK), &mut self.hub);
+        let time = reached.before(SLACK);
+        self.record(|| Input::Advance(time));
+        self.engine.advance(time, &mut self.hub);
         self.hub.advance(&self.engine);
         let shed = self.engine.take_shed();
         if shed > 0 {
@@ -339,6 +368,7 @@ impl Capture {
 
     fn count_loss(&mut self, stage: LossStage, count: u64) {
         if count > 0 {
+            self.record(|| Input::EventsLost(count));
             self.hub.events_lost(stage, count);
             self.last_loss = Some(now());
         }
@@ -385,7 +415,17 @@ impl Capture {
     }
 
     pub(super) fn refresh_blind_spots(&mut self) {
-        let spots = blind::spots(&self.interfaces, &self.engine.facts, self.last_loss, now());
-        self.engine.set_blind_spots(spots, now(), &mut self.hub);
+        let time = now();
+        let spots = blind::spots(&self.interfaces, &self.engine.facts, self.last_loss, time);
+        self.record(|| Input::BlindSpots(time, spots.clone()));
+        self.engine.set_blind_spots(spots, time, &mut self.hub);
+    }
+
+    /// With `--record`, writes the facts and then the input that the engine is about to get.
+    fn record(&mut self, input: impl FnOnce() -> Input) {
+        if let Some(recorder) = &mut self.recorder {
+            recorder.facts(&self.engine.facts);
+            recorder.input(&input());
+        }
     }
 }

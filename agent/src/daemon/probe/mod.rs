@@ -28,7 +28,7 @@ use whydns_core::{
         Facts,
         probes::{Errand, ProbeId},
     },
-    history::{ReportRequest, SPAN},
+    history::ReportRequest,
     probe::TypedName,
     wire::printable,
 };
@@ -85,7 +85,7 @@ impl Prober {
             })
             .await?;
         let pod = Some((namespace.into(), pod.into()));
-        let wanted = ReportRequest { pod, host_network, ..ReportRequest::of_node(SPAN) };
+        let wanted = ReportRequest { pod, host_network, ..ReportRequest::default() };
         docket.close(wanted, Some(walk), tested, notes).await
     }
 
@@ -96,7 +96,7 @@ impl Prober {
         let id = self.new_id();
         let docket = Docket::open(&self.control, id).await?;
         let (tested, notes) = self.test_paths(Errand::Path(id), request.name).await?;
-        docket.close(ReportRequest::of_node(SPAN), None, tested, notes).await
+        docket.close(ReportRequest::default(), None, tested, notes).await
     }
 
     /// Probes every so often, for ever. The node's own findings tell what comes of it.

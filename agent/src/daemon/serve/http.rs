@@ -20,7 +20,11 @@ use hyper::{
     service::service_fn,
 };
 use hyper_util::rt::{TokioIo, TokioTimer};
-use tokio::{net::TcpListener, task::AbortHandle};
+use tokio::{
+    io::{AsyncRead, AsyncWrite},
+    net::TcpListener,
+    task::AbortHandle,
+};
 
 use crate::protocol::api::sends_queries;
 
@@ -79,7 +83,7 @@ fn make_room(callers: &mut Vec<Caller>) {
     }
 }
 
-/// Answers requests with `handle`, if their method is the one for their route. It never returns.
+/// Answers requests with `handle`. It never returns.
 pub async fn serve<F>(listener: TcpListener, handle: impl Fn(Request) -> F + Clone + Send + 'static)
 where
     F: Future<Output = Response> + Send + 'static,
@@ -96,32 +100,40 @@ where
         let handle = handle.clone();
         let has_asked = Arc::new(AtomicBool::new(false));
         let asked = has_asked.clone();
-        let service = service_fn(move |request: Request| {
+        let task = tokio::spawn(serve_connection(stream, move |request| {
             asked.store(true, Ordering::Relaxed);
-            let is_allowed = match *request.method() {
-                Method::GET | Method::HEAD => !sends_queries(request.uri().path()),
-                Method::POST => sends_queries(request.uri().path()),
-                _ => false,
-            };
-            let response = is_allowed.then(|| handle(request));
-            async move {
-                Ok::<_, Infallible>(match response {
-                    Some(response) => response.await,
-                    None => text(StatusCode::METHOD_NOT_ALLOWED, "that route takes another method"),
-                })
-            }
-        });
-        let task = tokio::spawn(async move {
-            let mut server = http1::Builder::new();
-            server
-                .timer(TokioTimer::new())
-                .header_read_timeout(REQUEST_TIMEOUT)
-                .max_buf_size(MAX_REQUEST)
-                .keep_alive(false);
-            let _ = server.serve_connection(TokioIo::new(stream), service).await;
-        });
+            handle(request)
+        }));
         callers.push(Caller { address: peer.ip(), has_asked, task: task.abort_handle() });
     }
+}
+
+/// Answers one connection's request with `handle`, if its method is the one for its route.
+pub async fn serve_connection<F: Future<Output = Response>>(
+    stream: impl AsyncRead + AsyncWrite + Unpin,
+    handle: impl Fn(Request) -> F,
+) {
+    let service = service_fn(move |request: Request| {
+        let is_allowed = match *request.method() {
+            Method::GET | Method::HEAD => !sends_queries(request.uri().path()),
+            Method::POST => sends_queries(request.uri().path()),
+            _ => false,
+        };
+        let response = is_allowed.then(|| handle(request));
+        async move {
+            Ok::<_, Infallible>(match response {
+                Some(response) => response.await,
+                None => text(StatusCode::METHOD_NOT_ALLOWED, "that route takes another method"),
+            })
+        }
+    });
+    let mut server = http1::Builder::new();
+    server
+        .timer(TokioTimer::new())
+        .header_read_timeout(REQUEST_TIMEOUT)
+        .max_buf_size(MAX_REQUEST)
+        .keep_alive(false);
+    let _ = server.serve_connection(TokioIo::new(stream), service).await;
 }
 
 /// Makes a response whose whole body is known.
@@ -137,4 +149,27 @@ pub fn respond(status: StatusCode, content_type: &'static str, body: impl Into<B
 /// Makes a plain-text response of one line.
 pub fn text(status: StatusCode, message: impl std::fmt::Display) -> Response {
     respond(status, "text/plain; charset=utf-8", format!("{message}\n"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn at_the_limit_an_idle_connection_of_the_greediest_address_is_closed() {
+        let caller = |host: u8, has_asked: bool| Caller {
+            address: [10, 0, 1, host].into(),
+            has_asked: Arc::new(has_asked.into()),
+            task: tokio::spawn(std::future::pending::<()>()).abort_handle(),
+        };
+        let mut callers = vec![caller(1, false), caller(2, true), caller(2, false)];
+        let oldest_idle = callers[2].task.clone();
+        make_room(&mut callers);
+        assert_eq!(callers.len(), 3);
+
+        callers.resize_with(MAX_CONNECTIONS, || caller(2, false));
+        make_room(&mut callers);
+        tokio::task::yield_now().await;
+        assert!(oldest_idle.is_finished() && callers.len() == MAX_CONNECTIONS - 1);
+    }
 }

@@ -4,7 +4,10 @@
 #![forbid(unsafe_code)]
 
 pub mod auth;
+mod history;
 pub mod http;
 pub mod probes;
 pub mod readers;
 mod sessions;
+#[cfg(test)]
+mod tests;

@@ -1,16 +1,23 @@
 //! The agent's API, which the commands on an operator's machine call.
 
-use std::{convert::Infallible, sync::Arc, time::Duration};
+use std::{
+    convert::Infallible,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use anyhow::Result;
 use futures_util::stream;
 use http_body_util::{BodyExt, StreamBody};
 use hyper::{StatusCode, Uri, body::Frame, header::HeaderValue};
+use jiff::{SignedDuration, Timestamp};
+use serde::Serialize;
 use tokio::net::TcpListener;
-use whydns_core::{facts::Contact, history::ReportRequest};
+use whydns_core::facts::Contact;
 
 use super::{
     auth::{Gate, Privilege},
+    history::{HistoryRoutes, clock_ahead},
     http::{self, Request, Response, respond, text},
     sessions::{MAX_SESSIONS, Reader, Sessions},
 };
@@ -33,11 +40,21 @@ pub struct Readers {
     control: Control,
     gate: Gate,
     prober: Arc<Prober>,
-    archive: Option<Arc<Archive>>,
+    history: HistoryRoutes,
     sessions: Sessions,
 }
 
 impl Readers {
+    pub(super) fn new(
+        control: Control,
+        gate: Gate,
+        prober: Arc<Prober>,
+        archive: Option<Arc<Archive>>,
+    ) -> Arc<Self> {
+        let history = HistoryRoutes { control: control.clone(), archive };
+        Arc::new(Self { control, gate, prober, history, sessions: Sessions::default() })
+    }
+
     /// Starts serving on `listener`, and starts a task that ends abandoned traces.
     pub fn serve(
         listener: TcpListener,
@@ -46,8 +63,7 @@ impl Readers {
         prober: Arc<Prober>,
         archive: Option<Arc<Archive>>,
     ) -> Arc<Self> {
-        let readers =
-            Arc::new(Self { control, gate, prober, archive, sessions: Sessions::default() });
+        let readers = Self::new(control, gate, prober, archive);
         let server = readers.clone();
         let sweeper = readers.clone();
         tokio::spawn(http::serve(listener, move |request| server.clone().handle(request)));
@@ -55,7 +71,7 @@ impl Readers {
             while let Ok(contact) =
                 sweeper.control.ask(|capture| capture.engine.facts.cluster.contact).await
             {
-                sweeper.sessions.sweep(contact != Contact::Live);
+                sweeper.sessions.sweep(Instant::now(), contact != Contact::Live);
                 tokio::time::sleep(Duration::from_secs(5)).await;
             }
         });
@@ -74,13 +90,15 @@ impl Readers {
 
     /// Answers one request if the gate lets it in. Even a refusal states the agent's protocol and
     /// version.
-    async fn handle(self: Arc<Self>, request: Request) -> Response {
+    pub(super) async fn handle(self: Arc<Self>, request: Request) -> Response {
+        // This comes first, so that the time which the token's review takes is not in it.
+        let clock_ahead = clock_ahead(request.headers(), Timestamp::now());
         let sends_queries = api::sends_queries(request.uri().path());
         let privilege = if sends_queries { Privilege::SendQueries } else { Privilege::Read };
         let answer = match self.gate.admit(&request, privilege).await {
             Err((status, message)) => Ok(text(status, message)),
             Ok(credential) if sends_queries => self.send_queries(request.uri(), credential).await,
-            Ok(_) => self.route(&request).await,
+            Ok(_) => self.route(&request, clock_ahead).await,
         };
         let mut response = answer.unwrap_or_else(|error| {
             let is_throttled = error.is::<Throttled>();
@@ -89,7 +107,7 @@ impl Readers {
             text(status, format!("{error:#}"))
         });
         let headers = response.headers_mut();
-        headers.insert(api::PROTOCOL_HEADER, HeaderValue::from_static(api::PROTOCOL));
+        headers.insert(api::PROTOCOL_HEADER, api::PROTOCOL.into());
         headers.insert(api::VERSION_HEADER, HeaderValue::from_static(crate::VERSION));
         response
     }
@@ -105,46 +123,22 @@ impl Readers {
                 _ => prober.probe(api::parameters(uri.query())?, &credential).await,
             }
         });
-        Ok(respond(StatusCode::OK, "application/json", serde_json::to_vec(&probing.await??)?))
+        json(&probing.await??)
     }
 
-    async fn route(&self, request: &Request) -> Result<Response> {
+    async fn route(&self, request: &Request, clock_ahead: SignedDuration) -> Result<Response> {
         let query = request.uri().query();
-        let json = match request.uri().path() {
-            api::TRACE => return self.trace(api::parameters(query)?).await,
-            api::REPORT => {
-                let request: ReportRequest = api::parameters(query)?;
-                // A pod that has never sent a query has not had its resolv.conf read.
-                if request.pod.is_some() {
-                    self.control.ask(|capture| capture.refresh()).await?;
-                }
-                let report = match &self.archive {
-                    Some(archive) => archive.report(request).await?,
-                    None => self.control.report(request).await?,
-                };
-                serde_json::to_vec(&report)?
+        match request.uri().path() {
+            api::TRACE => self.trace(api::parameters(query)?).await,
+            api::REPORT => json(&self.history.report(api::parameters(query)?, clock_ahead).await?),
+            api::NAMES => json(&self.history.names(api::parameters(query)?, clock_ahead).await?),
+            api::ARRIVALS => json(&self.history.arrivals(api::parameters(query)?).await?),
+            api::CHECK => {
+                let complete = self.history.wait_until_complete(Timestamp::now());
+                json(&audit(&self.control, complete).await?)
             }
-            api::ARRIVALS => {
-                let claim = api::parameters(query)?;
-                let arrivals = self
-                    .control
-                    .ask_history(move |history, engine| {
-                        history.arrivals(&claim, engine.now(), &engine.facts)
-                    })
-                    .await?;
-                serde_json::to_vec(&arrivals)?
-            }
-            api::NAMES => {
-                let request = api::parameters(query)?;
-                let names = self.control.ask_history(move |history, engine| {
-                    history.names(&request, engine.now(), &engine.facts)
-                });
-                serde_json::to_vec(&names.await?)?
-            }
-            api::CHECK => serde_json::to_vec(&audit(&self.control).await?)?,
-            _ => return Ok(text(StatusCode::NOT_FOUND, "no such route")),
-        };
-        Ok(respond(StatusCode::OK, "application/json", json))
+            _ => Ok(text(StatusCode::NOT_FOUND, "no such route")),
+        }
     }
 
     /// Resumes the reader's earlier trace if that is still possible, and otherwise starts a new
@@ -167,6 +161,10 @@ impl Readers {
         self.control.ask(|capture| capture.subscribe(subscriber)).await?;
         stream_from(reader, 0)
     }
+}
+
+fn json(answer: &impl Serialize) -> Result<Response> {
+    Ok(respond(StatusCode::OK, "application/json", serde_json::to_vec(answer)?))
 }
 
 /// Makes a response that streams a session's JSON lines from `offset` on.

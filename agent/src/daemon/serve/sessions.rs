@@ -98,8 +98,7 @@ impl Sessions {
     }
 
     /// Ends the sessions whose readers are not coming back.
-    pub fn sweep(&self, api_is_unreachable: bool) {
-        let now = Instant::now();
+    pub fn sweep(&self, now: Instant, api_is_unreachable: bool) {
         self.all().retain_mut(|session| {
             if session.has_reader() {
                 session.last_read = now;
@@ -113,5 +112,47 @@ impl Sessions {
 
     pub fn has_any_reader(&self) -> bool {
         self.all().iter().any(Session::has_reader)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn at_the_limit_only_a_session_without_a_reader_gives_way() {
+        let sessions = Sessions::default();
+        let mut readers: Vec<_> = (0..MAX_SESSIONS).map(|_| sessions.open().unwrap()).collect();
+        assert!(sessions.open().is_none());
+
+        let abandoned = readers.remove(3).backlog;
+        assert!(sessions.open().is_some() && abandoned.is_closed());
+        assert!(readers.iter().all(|reader| !reader.backlog.is_closed()));
+    }
+
+    #[test]
+    fn a_session_is_resumed_only_by_its_id_and_from_bytes_that_it_has() {
+        let sessions = Sessions::default();
+        let reader = sessions.open().unwrap();
+        reader.backlog.push(b"{}\n");
+        assert!(sessions.resume(&reader.id, 3).is_some());
+        assert!(sessions.resume(&reader.id, 4).is_none() && sessions.resume("guess", 0).is_none());
+    }
+
+    #[test]
+    fn a_session_waits_longer_for_its_reader_while_the_api_server_is_away() {
+        let lasts = |absence: Duration, api_is_unreachable: bool| {
+            let sessions = Sessions::default();
+            let backlog = sessions.open().unwrap().backlog;
+            sessions.sweep(Instant::now() + absence, api_is_unreachable);
+            !backlog.is_closed()
+        };
+        assert!(lasts(Duration::ZERO, false) && !lasts(GRACE, false));
+        assert!(lasts(GRACE, true) && !lasts(MAX_WAIT, true));
+
+        let sessions = Sessions::default();
+        let reader = sessions.open().unwrap();
+        sessions.sweep(Instant::now() + MAX_WAIT, false);
+        assert!(!reader.backlog.is_closed());
     }
 }

@@ -154,6 +154,11 @@ impl Rule for DroppedOnNodeRule {
         Some(Clue { reason, server, detail: (judged.direction()?, kernel_name), amount: 0 })
     }
 
+    fn is_ripening(brief: &Brief<'_, Self>) -> bool {
+        let may_stay = |asker: &Asker| asker.pod().is_some() && asker.exists(brief.facts);
+        Self::is_only_a_notice(brief) && brief.case.clients.keys().any(may_stay)
+    }
+
     /// A pod that is torn down loses its route first, and the replies on their way to it are dropped.
     /// That is a fault only once some client has shown that it is staying.
     fn is_only_a_notice(brief: &Brief<'_, Self>) -> bool {

@@ -98,6 +98,10 @@ impl Rule for PathBlockedRule {
         case.is_outside() && brief.now < case.since + brief.facts.settings.timeout + OUTSIDE_GRACE
     }
 
+    fn is_ripening(brief: &Brief<'_, Self>) -> bool {
+        Self::is_only_a_notice(brief)
+    }
+
     fn began(brief: &Brief<'_, Self>) -> Option<Time> {
         Some(block_of(brief)?.since)
     }

@@ -167,6 +167,13 @@ impl Lookups {
         !self.waiting.is_empty() || self.has_walks()
     }
 
+    /// The earliest time at which a lookup that is still under way last sent a query.
+    pub fn oldest_pending(&self) -> Option<Time> {
+        let shelved = self.walks.values().flatten().map(|(_, walk)| walk);
+        let latest = shelved.chain(self.resting.walks()).filter_map(|walk| walk.tries.last());
+        latest.map(|query| query.sent).chain(self.waiting.front().map(|it| it.sent)).min()
+    }
+
     fn has_walks(&self) -> bool {
         !self.walks.is_empty() || !self.resting.is_empty()
     }

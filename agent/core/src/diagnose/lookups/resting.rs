@@ -56,6 +56,10 @@ impl Resting {
         }
     }
 
+    pub fn walks(&self) -> impl Iterator<Item = &Walk> {
+        self.queue.iter().flatten().map(|owned| &owned.walk)
+    }
+
     pub fn is_empty(&self) -> bool {
         self.queue.is_empty()
     }

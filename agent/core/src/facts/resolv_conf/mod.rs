@@ -4,6 +4,8 @@ mod quirks;
 
 use std::{net::IpAddr, time::Duration};
 
+use serde::{Deserialize, Serialize};
+
 use crate::wire::dns::Name;
 
 pub use quirks::{Library, Quirk};
@@ -19,7 +21,7 @@ const MAX_OPTIONS: usize = 16;
 const MAX_OPTION_LEN: usize = 32;
 
 /// A resolv.conf as it was meant, whatever its spacing, letter case, comments and line ends.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
 pub struct ResolvConf {
     pub nameservers: Vec<IpAddr>,
     pub search: SearchList,
@@ -30,7 +32,7 @@ pub struct ResolvConf {
 }
 
 /// The settings that decide which queries a client sends for one lookup.
-#[derive(Clone, Debug, Eq, PartialEq)]
+#[derive(Clone, Debug, Deserialize, Eq, PartialEq, Serialize)]
 pub struct SearchList {
     /// The search domains. The root is among them if the list has a lone dot.
     pub suffixes: Vec<Name>,

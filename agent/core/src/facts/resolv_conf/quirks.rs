@@ -5,6 +5,8 @@
 
 use std::fmt;
 
+use serde::{Deserialize, Serialize};
+
 use super::{USED_NAMESERVERS, address, meant};
 use crate::phrases::listed;
 
@@ -15,7 +17,7 @@ const MUSL_LINE: usize = 254;
 /// The options that glibc and Go obey and musl does not.
 const NOT_IN_MUSL: [&str; 4] = ["single-request", "single-request-reopen", "use-vc", "rotate"];
 
-#[derive(Clone, Copy, Debug, Eq, PartialEq, strum::Display)]
+#[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize, strum::Display)]
 pub enum Library {
     #[strum(to_string = "glibc")]
     Glibc,
@@ -31,22 +33,28 @@ use Library::{Bind, Glibc, Go, Musl};
 const ALL: &[Library] = &[Glibc, Musl, Go, Bind];
 
 /// One thing that some libraries read otherwise than it was meant.
-#[derive(Clone, Debug, Eq, PartialEq)]
+#[derive(Clone, Debug, Deserialize, Eq, PartialEq, Serialize)]
 pub struct Quirk {
     /// The number of its line, counted from 1, unless it is about the whole file.
     line: Option<usize>,
     /// What is special about that line, such as "is indented".
     feature: String,
-    libraries: &'static [Library],
+    libraries: Vec<Library>,
     /// What those libraries then do.
-    effect: &'static str,
+    effect: String,
+}
+
+impl Quirk {
+    fn new(line: Option<usize>, feature: &str, libraries: &[Library], effect: &str) -> Self {
+        Self { line, feature: feature.into(), libraries: libraries.into(), effect: effect.into() }
+    }
 }
 
 impl fmt::Display for Quirk {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let place = self.line.map_or("the file".into(), |line| format!("line {line}"));
         let who =
-            if self.libraries == ALL { "every library".into() } else { listed(self.libraries) };
+            if self.libraries == ALL { "every library".into() } else { listed(&self.libraries) };
         write!(f, "{place} {}, so {who} will {}", self.feature, self.effect)
     }
 }
@@ -68,10 +76,9 @@ pub(super) fn find(text: &str) -> Vec<Quirk> {
     for (index, written) in text.split('\n').enumerate() {
         let (keyword, values) = meant(written);
         let line = ConfLine { written, keyword, values };
-        let mut add = |feature: &str, libraries, effect| {
+        let mut add = |feature: &str, libraries: &[Library], effect: &str| {
             if quirks.len() < MAX_QUIRKS {
-                let feature = feature.into();
-                quirks.push(Quirk { line: Some(index + 1), feature, libraries, effect });
+                quirks.push(Quirk::new(Some(index + 1), feature, libraries, effect));
             }
         };
         match line.keyword.as_str() {
@@ -83,8 +90,7 @@ pub(super) fn find(text: &str) -> Vec<Quirk> {
         line.judge_layout(&mut add);
     }
     if nameservers == 0 {
-        let feature = "names no nameserver".into();
-        quirks.push(Quirk { line: None, feature, libraries: ALL, effect: "ask 127.0.0.1" });
+        quirks.push(Quirk::new(None, "names no nameserver", ALL, "ask 127.0.0.1"));
     }
     quirks
 }
