@@ -13,7 +13,6 @@ mod package;
 mod process;
 mod setup;
 mod vm;
-mod workers;
 
 use std::{
     path::{Path, PathBuf},
@@ -25,7 +24,7 @@ use clap::{Parser, ValueEnum};
 use crate::{
     check::fuzz,
     cluster::{ClusterNetwork, runner::ClusterRun},
-    lab::runner::{self, TestChoice},
+    lab::{choice::TestChoice, runner},
     package::{archive, chart, image, release::Release},
     setup::{Profile, ebpf},
 };
@@ -36,9 +35,9 @@ use crate::{
 enum Task {
     /// Break DNS in a lab, and watch whydns name each cause
     Demo(demo::Demo),
-    /// Run formatting, lints, unit tests, the lab, the cluster and the VM
+    /// Run the lints, the unit tests, and the quick tests of the lab, the cluster and the VM
     Test {
-        /// Also run the long scenarios, the fuzzer and the tests against the released version
+        /// Run every test, the fuzzer and the demos, against a release
         #[arg(long)]
         full: bool,
         /// Only these parts of --full, each of which takes less than an hour after the build
@@ -59,7 +58,7 @@ enum Task {
     },
     /// Measure what whydns costs, beside tcpdump and dnscap
     Bench {
-        /// Run only these parts: node_of, paced, flat_out, light_generator, kernel, files, 250_pods, hooks, status, api_server
+        /// Run only these parts: node_of, paced, flat_out, light_generator, kernel, files, 250_pods, hooks, status, api_server, soak
         parts: Vec<String>,
     },
     /// Fuzz everything that reads packets, files or requests
@@ -90,7 +89,13 @@ enum Task {
 #[derive(clap::Subcommand)]
 enum Inner {
     #[command(hide = true)]
-    RunScenarios(TestChoice),
+    Scenarios {
+        #[arg(long, env = "LAB_WHYDNS")]
+        whydns: PathBuf,
+        arguments: Vec<String>,
+    },
+    #[command(hide = true)]
+    RunScenarios { arguments: Vec<String> },
     #[command(hide = true)]
     RunScenario { name: String },
     #[command(hide = true)]
@@ -98,7 +103,7 @@ enum Inner {
     #[command(hide = true)]
     RunCluster(ClusterRun),
     #[command(hide = true)]
-    VmInit(TestChoice),
+    VmInit,
 }
 
 /// Returns the top of the checkout.
@@ -144,10 +149,13 @@ fn main() -> ExitCode {
         Task::Manifest => chart::write_manifest(),
         Task::Inner(Inner::RunCluster(cluster)) => cluster.run(),
         Task::Ebpf => ebpf::build(),
-        Task::Inner(Inner::RunScenarios(selection)) => runner::run(&selection),
-        Task::Inner(Inner::RunScenario { name }) => runner::run_one(&name),
+        Task::Inner(Inner::Scenarios { whydns, arguments }) => {
+            runner::hand_to_root(&whydns, &arguments)
+        }
+        Task::Inner(Inner::RunScenarios { arguments }) => runner::run_as_libtest(arguments),
+        Task::Inner(Inner::RunScenario { name }) => runner::run_one(name),
         Task::Inner(Inner::RunDemo(demo)) => demo.run(),
-        Task::Inner(Inner::VmInit(selection)) => vm::guest::init(&selection),
+        Task::Inner(Inner::VmInit) => vm::guest::init(),
     };
     match result {
         Ok(()) => ExitCode::SUCCESS,

@@ -16,6 +16,8 @@ use nix::{
     unistd::{Pid, Uid},
 };
 
+use crate::setup::tools;
+
 /// Makes a command from a line. The line is split into words as a shell would split it, but nothing
 /// is expanded.
 pub fn command(line: &str) -> Command {
@@ -30,9 +32,12 @@ pub fn cargo(arguments: &str) -> Command {
     in_checkout(command(&format!("cargo {arguments}")))
 }
 
-/// Does as [`cargo`] does, at the lowest priority, for work that runs beside something more urgent.
-pub fn patient_cargo(arguments: &str) -> Command {
-    in_checkout(command(&format!("nice -n 19 cargo {arguments}")))
+/// Makes a command that runs tests with nextest, which is installed if need be.
+pub fn nextest(arguments: &str) -> Result<Command> {
+    let folder = tools::conda("nextest", &["cargo-nextest=0.9.132"])?;
+    let mut nextest = in_checkout(Command::new(folder.join("bin/cargo-nextest")));
+    nextest.args(["nextest", "run", "--locked"]).args(arguments.split(' '));
+    Ok(nextest)
 }
 
 fn in_checkout(mut cargo: Command) -> Command {
@@ -65,9 +70,13 @@ pub fn variable(name: &str, value: impl AsRef<OsStr>) -> std::ffi::OsString {
 
 /// Looks for `program` among the pinned tools, on the path and in the system's folders.
 pub fn find(program: &str) -> Option<PathBuf> {
-    std::env::split_paths(&crate::setup::tools::path())
+    std::env::split_paths(&tools::path())
         .map(|folder| folder.join(program))
         .find(|path| path.is_file())
+}
+
+pub fn cores() -> usize {
+    std::thread::available_parallelism().map_or(1, usize::from)
 }
 
 pub fn send_signal(pid: u32, signal: Signal) -> nix::Result<()> {

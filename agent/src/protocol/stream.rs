@@ -29,7 +29,7 @@ pub enum Record {
 }
 
 impl Record {
-    /// Reads a line that an agent of any version wrote. It fails only if that is no JSON object.
+    /// Reads a line that an agent wrote, perhaps a newer one. It fails only if that is no JSON object.
     pub fn parse(line: &[u8]) -> serde_json::Result<Self> {
         serde_json::from_slice(line).or_else(|_| serde_json::from_slice(line).map(Self::Unknown))
     }

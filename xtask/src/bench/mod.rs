@@ -9,45 +9,49 @@ mod files;
 mod kernel;
 mod live;
 mod scale;
+mod soak;
 mod tracers;
 mod workloads;
 
 use std::path::Path;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
 use crate::{
     lab::{
-        runner::{self, TestChoice},
-        scenarios::ListedScenario,
+        runner,
+        scenarios::{self, LabTest, ListedScenario, Needs},
     },
     setup::tools,
-    vm,
+    vm::{self, GuestKernel},
 };
 
 /// The benchmarks of each module.
-pub const ALL: [&[ListedScenario]; 6] =
-    [workloads::ALL, live::ALL, kernel::ALL, files::ALL, crowded::ALL, scale::ALL];
+pub const ALL: [&[ListedScenario]; 7] =
+    [workloads::ALL, live::ALL, kernel::ALL, files::ALL, crowded::ALL, scale::ALL, soak::ALL];
 
 /// Runs the benchmarks whose names, without `bench_`, start with one of `parts`. With no parts, it
-/// runs them all.
+/// runs all but the soaks.
 pub fn run(whydns: &Path, parts: &[String]) -> Result<()> {
-    tools::apt(&[("dnscap", "dnscap")])?;
-    let wanted = |name: &str| parts.is_empty() || parts.iter().any(|part| name.starts_with(part));
-    let patterns = |in_vm| {
-        let names = ALL.into_iter().flatten().filter_map(|listed| listed.path.rsplit("::").next());
-        let names = names.filter(|name| name.ends_with("_in_vm") == in_vm);
-        let patterns = names.filter(|name| wanted(name.trim_start_matches("bench_")));
-        patterns.map(|name| format!("::{name}/")).collect::<Vec<_>>()
+    let is_wanted = |test: &LabTest| match test.name.split_once("::bench_") {
+        Some((_, name)) if parts.is_empty() => !name.starts_with("soak"),
+        Some((_, name)) => parts.iter().any(|part| name.starts_with(part)),
+        None => false,
     };
-    let here = patterns(false);
-    let in_vm = patterns(true);
-    anyhow::ensure!(here.len() + in_vm.len() > 0, "no benchmark has such a name");
-    if !here.is_empty() {
-        runner::start(whydns, &TestChoice { full: false, patterns: here })?;
+    let (in_vm, here): (Vec<_>, Vec<_>) =
+        scenarios::all().into_iter().filter(is_wanted).partition(|it| it.needs == Needs::VmBench);
+    ensure!(here.len() + in_vm.len() > 0, "no benchmark has such a name");
+    tools::for_scenarios()?;
+    tools::kubernetes()?;
+    tools::apt(&[("dnscap", "dnscap")])?;
+    let mut has_passed = true;
+    for test in here {
+        let mut run = runner::xtask_as_root(whydns)?;
+        has_passed &= run.args(["run-scenarios", "--", "--exact", &test.name]).status()?.success();
     }
     if !in_vm.is_empty() {
-        vm::run(whydns, vm::GuestKernel::Newest, &TestChoice { full: false, patterns: in_vm })?;
+        vm::boot(whydns, GuestKernel::Newest, &in_vm)?;
     }
+    ensure!(has_passed, "a measurement went wrong");
     Ok(())
 }

@@ -14,10 +14,11 @@ use crate::{
     lab::{
         Lab,
         crowd::Crowd,
+        pattern::assert_fits,
         scenarios::scenarios,
         simulated::{Conduct, SimulatedCluster},
         usage, wait_until,
-        whydns::{Process, assert_fits},
+        whydns::Process,
     },
 };
 

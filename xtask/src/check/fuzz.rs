@@ -4,20 +4,20 @@ use std::{
     env,
     fs::{self, File},
     os::unix::process::CommandExt,
-    path::Path,
     process::Command,
     thread,
     time::Duration,
 };
 
 use anyhow::{Context, Result, ensure};
+use libtest_mimic::{Arguments, Trial};
 use nix::sys::signal::Signal;
 
 use crate::{
     lab::{agent::number_after, usage},
     process::{Run, cargo, command, send_signal},
     setup::tools,
-    target, workers,
+    target,
 };
 
 const TARGETS: [&str; 4] = ["packets", "captures", "messages", "settings"];
@@ -89,53 +89,42 @@ impl Fuzz {
         let wanted = |name: &&str| {
             self.targets.is_empty() || self.targets.iter().any(|target| target == name)
         };
-        let names = TARGETS.into_iter().filter(wanted);
-        let passed = workers::share(names, workers::cores(), |name| self.passes(name));
-        ensure!(!passed.contains(&false), "a fuzz target failed");
+        let seconds = self.seconds;
+        let trial = |name| Trial::test(name, move || Ok(fuzz(name, seconds)?));
+        let trials = TARGETS.into_iter().filter(wanted).map(trial).collect();
+        let conclusion = libtest_mimic::run(&Arguments::default(), trials);
+        ensure!(!conclusion.has_failed(), "a fuzz target failed");
         Ok(())
     }
+}
 
-    /// Fuzzes one target, prints the result, and says whether the target passed.
-    fn passes(&self, name: &str) -> bool {
-        let outcome = self.fuzz(name, &target().join("fuzz").join(name));
-        match &outcome {
-            Ok(figures) => println!("ok      {name}: {figures}"),
-            Err(error) => println!("FAILED  {name}: {error:#}"),
-        }
-        outcome.is_ok()
+/// Fuzzes one target for so many `seconds` of CPU. Its folder keeps the corpus for the next run, and any
+/// input that fails.
+fn fuzz(name: &str, seconds: u32) -> Result<()> {
+    let folder = &target().join("fuzz").join(name);
+    let corpus = folder.join("corpus");
+    fs::create_dir_all(&corpus)?;
+    let log = folder.join("log");
+    let mut fuzzer = command("nice -n 19");
+    fuzzer.arg(target().join("release/whydns-fuzz")).arg(&corpus).current_dir(folder);
+    fuzzer.args(["-max_len=4096", "-timeout=120", "-malloc_limit_mb=64", "-rss_limit_mb=1024"]);
+    fuzzer.env("FUZZ_TARGET", name).env("FUZZ_CORPUS", &corpus).stderr(File::create(&log)?);
+    let mut fuzzer = fuzzer.arg("-print_final_stats=1").tied().spawn()?;
+    let mut time_is_up = false;
+    while !time_is_up && fuzzer.try_wait()?.is_none() {
+        time_is_up = usage::cpu(fuzzer.id()).as_secs() >= seconds.into();
+        thread::sleep(Duration::from_millis(200));
     }
-
-    /// Fuzzes one target, and returns a line of figures. `folder` keeps the corpus for the next
-    /// run, and any input that fails.
-    fn fuzz(&self, name: &str, folder: &Path) -> Result<String> {
-        let corpus = folder.join("corpus");
-        fs::create_dir_all(&corpus)?;
-        let log = folder.join("log");
-        let mut fuzzer = command("nice -n 19");
-        fuzzer.arg(target().join("release/whydns-fuzz")).arg(&corpus).current_dir(folder);
-        fuzzer.args(["-max_len=4096", "-timeout=120", "-malloc_limit_mb=64", "-rss_limit_mb=1024"]);
-        fuzzer.env("FUZZ_TARGET", name).env("FUZZ_CORPUS", &corpus).stderr(File::create(&log)?);
-        let mut fuzzer = fuzzer.arg("-print_final_stats=1").tied().spawn()?;
-        let mut time_is_up = false;
-        while !time_is_up && fuzzer.try_wait()?.is_none() {
-            time_is_up = usage::cpu(fuzzer.id()).as_secs() >= self.seconds.into();
-            thread::sleep(Duration::from_millis(200));
-        }
-        if time_is_up {
-            send_signal(fuzzer.id(), Signal::SIGINT)?;
-        }
-        let status = fuzzer.wait()?;
-        let log = String::from_utf8_lossy(&fs::read(log)?).into_owned();
-        let messages: Vec<_> = log.lines().filter(|line| !line.starts_with('#')).collect();
-        ensure!(
-            status.code() == Some(INTERRUPTED),
-            "in {}\n{}",
-            folder.display(),
-            messages.join("\n")
-        );
-        let last = |label| number_after(&log[log.rfind(label)?..], label);
-        let inputs = last("number_of_executed_units:").context("it ran nothing")?;
-        let edges = last("cov:").context("it ran nothing")?;
-        Ok(format!("{inputs} inputs in {} s of CPU, {edges} edges", self.seconds))
+    if time_is_up {
+        send_signal(fuzzer.id(), Signal::SIGINT)?;
     }
+    let status = fuzzer.wait()?;
+    let log = String::from_utf8_lossy(&fs::read(log)?).into_owned();
+    let messages: Vec<_> = log.lines().filter(|line| !line.starts_with('#')).collect();
+    ensure!(status.code() == Some(INTERRUPTED), "in {}\n{}", folder.display(), messages.join("\n"));
+    let last = |label| number_after(&log[log.rfind(label)?..], label);
+    let inputs = last("number_of_executed_units:").context("it ran nothing")?;
+    let edges = last("cov:").context("it ran nothing")?;
+    println!("measured: {name}: {inputs} inputs in {seconds} s of CPU, {edges} edges");
+    Ok(())
 }

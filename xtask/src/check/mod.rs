@@ -1,24 +1,24 @@
-//! `cargo xtask test` runs every check.
+//! `cargo xtask test` runs the checks, the fastest first.
 //!
-//! On a bare machine, much of the time goes to the compiler. So the release is built only under
-//! `--full`, and the lints and the unit tests are built while the cluster and the VM wait for their
-//! timeouts.
+//! Everything is compiled and installed before the first live test starts, because those have timeouts
+//! and a compiler beside them would make them fail.
 
 pub mod fuzz;
 mod release;
 
-use std::{fs, process::Command, thread, time::Instant};
+use std::{fs, path::Path, process::Command, thread, time::Instant};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, ensure};
+use clap::ValueEnum;
 
 use self::fuzz::Fuzz;
 use crate::{
     cluster::{ClusterNetwork, runner::ClusterRun},
-    lab::runner::{self, TestChoice},
+    lab::{choice::TestChoice, runner},
     package::{archive, chart, platform::Platform, release::Release},
-    process::{Run, cargo, command, patient_cargo},
+    process::{Run, cargo, command, nextest},
     root,
-    setup::{Profile, ebpf, released, tools},
+    setup::{Profile, ebpf, tools},
     target,
     vm::{self, GuestKernel},
 };
@@ -29,9 +29,11 @@ const CAUSES: &str = "agent/core/src/diagnose/causes";
 /// The parts that `--full` can be split into.
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 pub enum FullPart {
-    /// The lab, its soak and the fuzzer
+    /// The long unit tests and the fuzzer
+    Unit,
+    /// Every scenario on this machine's kernel
     Lab,
-    /// The cluster in each address family, the lints and the unit tests
+    /// Every step, and the main ones in each address family
     Cluster,
     /// Linux 6.1
     Vm,
@@ -43,106 +45,101 @@ pub enum FullPart {
     Demos,
 }
 
-/// Runs the checks. `full` makes a release, tests its static binary, and adds all the long tests. If
-/// there are `parts`, it runs only those.
-pub fn run(full: bool, parts: &[FullPart]) -> Result<()> {
-    let wants = |part| parts.is_empty() || parts.contains(&part);
-    let started = Instant::now();
-    let step = |name: &str, work: &dyn Fn() -> Result<()>| {
-        eprintln!("\n== {name} (at {} s)", started.elapsed().as_secs());
-        work().with_context(|| format!("step \"{name}\" failed"))
-    };
-    step("formatting", &|| format(true))?;
-    step("scripts", &|| {
-        tools::apt(&[("shellcheck", "shellcheck"), ("g++", "g++")])?;
-        command("shellcheck .ci/run agent/src/client/ephemeral/receive.sh")
-            .current_dir(root())
-            .run()?;
-        let actionlint = tools::conda("actionlint", &["actionlint=1.7.12"])?.join("bin/actionlint");
-        Command::new(actionlint).arg(".github/workflows/release.yaml").current_dir(root()).run()
-    })?;
-    step("the chart and its manifest", &chart::check)?;
-    step("the checked-in eBPF object", &ebpf::check_current)?;
+/// Announces each step, and keeps its time.
+struct Steps {
+    started: Instant,
+    times: Vec<String>,
+}
 
-    let profile = Profile::for_tests(full);
-    step("build and tools", &|| in_parallel(|| profile.build_agent().map(drop), prepare))?;
-    // This builds again only if the kernel programs have just come out differently.
-    let mut whydns = profile.build_agent()?;
-    step("the archive", &|| archive::check(&archive::build(&whydns)?))?;
-    if full {
-        step("the release", &|| release::check(&Release::default().run()?))?;
-        whydns = target().join("dist").join(Platform::native().binary());
-        step("the released version", &released::build)?;
-        step("the fuzzer's build", &Fuzz::build)?;
+impl Steps {
+    fn run<T>(&mut self, name: &str, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        eprintln!("\n== {name} (at {} s)", self.started.elapsed().as_secs());
+        let began = Instant::now();
+        let result = work().with_context(|| format!("step \"{name}\" failed"));
+        self.times.push(format!("{:5} s  {name}", began.elapsed().as_secs()));
+        result
     }
-    let whydns = &whydns;
+}
 
-    // From here on steps are long, so one failure does not keep the others from running.
-    let only = |full, patterns: &[&str]| TestChoice {
-        full,
-        patterns: patterns.iter().map(|&pattern| pattern.into()).collect(),
-    };
-    let results = thread::scope(|scope| {
-        // The fuzzer, the soak and the noisy cluster take long but do not need the machine to
-        // themselves, so they run beside the other steps.
-        let mut beside = Vec::new();
-        let mut results = Vec::new();
-        if full && wants(FullPart::Lab) {
-            let fuzz = Fuzz { seconds: 600, targets: Vec::new() };
-            beside.push(scope.spawn(move || fuzz.run().context("fuzzing failed")));
-            let soak = || runner::start(whydns, &only(true, &["churn::a_soak_for_half_an_hour"]));
-            beside.push(scope.spawn(move || soak().context("the soak failed")));
-        }
-        if full && wants(FullPart::Cluster) {
-            let noise = || ClusterRun::test(&only(true, &["ten_minutes_of_noise"])).start(whydns);
-            beside.push(scope.spawn(move || noise().context("the noisy cluster failed")));
-        }
-        if wants(FullPart::Lab) {
-            results.push(step("lab", &|| runner::start(whydns, &only(full, &[]))));
-        }
-        if wants(FullPart::Cluster) {
-            beside.push(scope.spawn(move || lint().and(unit_tests(full))));
-            results.push(step("cluster, with types, lints and unit tests beside it", &|| {
-                ClusterRun::test(&only(full, &[])).start(whydns)
-            }));
-        }
-        if full && wants(FullPart::Cluster) {
-            let steps = only(true, &["healthy::*/iptables", "faults::*/iptables"]);
-            let on = |network| ClusterRun { network, ..ClusterRun::test(&steps) }.start(whydns);
-            results.push(step("IPv6-only and dual-stack clusters", &|| {
-                in_parallel(|| on(ClusterNetwork::V6), || on(ClusterNetwork::Dual))
-            }));
-        }
-        let mut boot = |name, kernel, full| {
-            results.push(step(name, &|| vm::run(whydns, kernel, &only(full, &[]))))
+/// Runs the checks. `full` makes a release and runs every test against its static binary. If there are
+/// `parts`, it runs only those after the fast checks.
+pub fn run(full: bool, parts: &[FullPart]) -> Result<()> {
+    let mut steps = Steps { started: Instant::now(), times: Vec::new() };
+    steps.run("formatting", || format(true))?;
+    steps.run("scripts", lint_scripts)?;
+    steps.run("the chart and its manifest", chart::check)?;
+    steps.run("the checked-in eBPF object", ebpf::check_current)?;
+    // Downloads hardly use the cores, so they run beside the first long compilation.
+    steps.run("types, lints and tools", || in_parallel(lint, install_tools))?;
+    steps.run("unit tests", || unit_tests("default"))?;
+    let whydns = steps.run("build", || Profile::for_tests(full).build())?;
+    steps.run("the archive", || archive::check(&archive::build(&whydns)?))?;
+    if full {
+        steps.run("the release", || release::check(&Release::default().run()?))?;
+        let whydns = target().join("dist").join(Platform::native().binary());
+        let parts = if parts.is_empty() { FullPart::value_variants() } else { parts };
+        // These are long, so one failure does not keep the others from running.
+        all_of(parts.iter().map(|part| part.run(&whydns, &mut steps)))?;
+    } else {
+        let quick = TestChoice::default();
+        steps.run("lab", || runner::start(&whydns, &quick))?;
+        steps.run("cluster", || ClusterRun::test(&quick).start(&whydns))?;
+        steps.run("VM", || vm::run(&whydns, GuestKernel::Usual, &quick))?;
+    }
+    eprintln!("\n{}", steps.times.join("\n"));
+    eprintln!("Everything passed in {} s.", steps.started.elapsed().as_secs());
+    Ok(())
+}
+
+impl FullPart {
+    fn run(self, whydns: &Path, steps: &mut Steps) -> Result<()> {
+        let every = &named(&[]);
+        let cluster = |network, patterns| {
+            ClusterRun { network, ..ClusterRun::test(&named(patterns)) }.start(whydns)
         };
-        if wants(FullPart::Vm) {
-            boot("VM", GuestKernel::Usual, full);
-        }
-        if full && wants(FullPart::OldestKernel) {
-            boot("VM with Linux 5.10", GuestKernel::Oldest, true);
-        }
-        if full && wants(FullPart::OtherKernels) {
-            boot("VM with Linux 6.12", GuestKernel::Newest, false);
-            boot("VM with arm64", GuestKernel::Arm64, false);
-        }
-        if full && wants(FullPart::Demos) {
-            results.extend([
-                step("the demo", &|| cargo("xtask demo").run()),
-                step("the cluster demo", &|| cargo("xtask demo --cluster").run()),
-                step("installing from git", &|| {
-                    install_from_git(&only(false, &["incidents::one_blocked_backend_is_named/"]))
+        let main_steps = &["healthy::*/iptables", "faults::*/iptables"];
+        match self {
+            Self::Unit => all_of([
+                steps.run("long unit tests", || unit_tests("only")),
+                steps.run("the fuzzer", || {
+                    Fuzz::build()?;
+                    Fuzz { seconds: 600, targets: Vec::new() }.run()
                 }),
-            ]);
+            ]),
+            Self::Lab => steps.run("lab", || runner::start(whydns, every)),
+            Self::Cluster => all_of([
+                steps.run("cluster", || cluster(ClusterNetwork::V4, &[])),
+                steps.run("noisy cluster", || cluster(ClusterNetwork::V4, &["ten_minutes"])),
+                steps.run("IPv6-only cluster", || cluster(ClusterNetwork::V6, main_steps)),
+                steps.run("dual-stack cluster", || cluster(ClusterNetwork::Dual, main_steps)),
+            ]),
+            Self::Vm => steps.run("Linux 6.1", || vm::run(whydns, GuestKernel::Usual, every)),
+            Self::OldestKernel => {
+                steps.run("Linux 5.10", || vm::run(whydns, GuestKernel::Oldest, every))
+            }
+            Self::OtherKernels => all_of([
+                steps.run("Linux 6.12", || vm::run_kernel_specific(whydns, GuestKernel::Newest)),
+                steps.run("arm64", || vm::run_kernel_specific(whydns, GuestKernel::Arm64)),
+            ]),
+            Self::Demos => all_of([
+                steps.run("the demo", || cargo("xtask demo").run()),
+                steps.run("the cluster demo", || cargo("xtask demo --cluster").run()),
+                steps.run("installing from git", install_from_git),
+            ]),
         }
+    }
+}
 
-        results.extend(beside.into_iter().map(|work| work.join().unwrap()));
-        results
-    });
-    let failures: Vec<_> =
-        results.iter().filter_map(|result| Some(format!("{:#}", result.as_ref().err()?))).collect();
-    ensure!(failures.is_empty(), "{}", failures.join("\n"));
-    eprintln!("\nEverything passed in {} s.", started.elapsed().as_secs());
+/// Chooses the tests of `--full` that fit `patterns`, or all of them if there are none.
+fn named(patterns: &[&str]) -> TestChoice {
+    TestChoice { full: true, patterns: patterns.iter().map(|&pattern| pattern.into()).collect() }
+}
+
+/// Fails with the errors of all the `results` that have one.
+fn all_of(results: impl IntoIterator<Item = Result<()>>) -> Result<()> {
+    let errors = results.into_iter().filter_map(Result::err);
+    let errors: Vec<_> = errors.map(|error| format!("{error:#}")).collect();
+    ensure!(errors.is_empty(), "{}", errors.join("\n"));
     Ok(())
 }
 
@@ -154,58 +151,53 @@ pub fn format(only_check: bool) -> Result<()> {
     format.args(causes).run().context("`cargo xtask fmt` formats the source")
 }
 
-/// Installs the tools, and lints and builds the kernel programs.
-fn prepare() -> Result<()> {
+fn lint_scripts() -> Result<()> {
+    tools::apt(&[("shellcheck", "shellcheck"), ("g++", "g++")])?;
+    command("shellcheck .ci/run agent/src/client/ephemeral/receive.sh")
+        .current_dir(root())
+        .run()?;
+    let actionlint = tools::conda("actionlint", &["actionlint=1.7.12"])?.join("bin/actionlint");
+    Command::new(actionlint).arg(".github/workflows/release.yaml").current_dir(root()).run()
+}
+
+/// Installs what the quick tests need, and lints the kernel programs with their own toolchain.
+fn install_tools() -> Result<()> {
     tools::for_cluster()?;
     vm::prepare(GuestKernel::Usual)?;
-    ebpf::clippy()?;
-    ebpf::build()
+    ebpf::clippy()
 }
 
 /// Checks the types and lints of all the code that runs outside the kernel.
 fn lint() -> Result<()> {
-    patient_cargo("check --quiet --locked --workspace --all-targets").run()?;
-    patient_cargo("clippy --quiet --locked --workspace --all-targets -- --deny warnings").run()
+    let everything = "--quiet --locked --workspace --all-targets";
+    cargo(&format!("check {everything}")).run()?;
+    cargo(&format!("clippy {everything} -- --deny warnings")).run()
 }
 
 /// Does two jobs at once, waits for both, and returns the errors of both.
-fn in_parallel(
-    first: impl FnOnce() -> Result<()>,
-    second: impl FnOnce() -> Result<()> + Send,
-) -> Result<()> {
-    thread::scope(|scope| {
-        let second = scope.spawn(second);
-        match (first(), second.join().unwrap()) {
-            (Err(first), Err(second)) => Err(anyhow!("{first:#}\n{second:#}")),
-            (first, second) => first.and(second),
-        }
-    })
+fn in_parallel(first: fn() -> Result<()>, second: fn() -> Result<()>) -> Result<()> {
+    let second = thread::spawn(second);
+    all_of([first(), second.join().unwrap()])
 }
 
-/// Runs `cargo test`, and with `full` its long tests too.
-fn unit_tests(full: bool) -> Result<()> {
-    let mut test = patient_cargo("test --locked -- --show-output");
-    test.args(full.then_some("--include-ignored"));
+/// Runs the unit tests. The long ones are marked as ignored, and `ignored` is nextest's word for what
+/// to do with those.
+fn unit_tests(ignored: &str) -> Result<()> {
+    let mut product = nextest(&format!("--profile unit --run-ignored {ignored}"))?;
     // With this set, a snapshot that differs fails and leaves no file behind.
-    test.env("INSTA_UPDATE", "no");
-    // The output is held back, so that it does not mix with that of the other steps.
-    let output = test.read().context("the unit tests failed")?;
-    let passed = output.lines().filter(|line| line.ends_with(" ... ok")).count();
-    ensure!(passed > 0, "no unit test ran:\n{output}");
-    output
-        .lines()
-        .filter(|line| line.starts_with("measured:"))
-        .for_each(|line| println!("        {line}"));
-    println!("unit tests: {passed} passed");
-    Ok(())
+    product.env("INSTA_UPDATE", "no").run()?;
+    nextest("--profile unit --package xtask")?.run()
 }
 
-/// Installs the last commit as a user would, and runs scenarios against that binary.
-fn install_from_git(selection: &TestChoice) -> Result<()> {
+/// Installs the last commit as a user would, and runs a scenario against that binary.
+fn install_from_git() -> Result<()> {
     let elsewhere = tempfile::tempdir()?;
     let mut install = cargo("install --locked whydns --root . --git");
     // The build stays out of the checkout's target folder, where cargo would reuse the binary that
     // is already there.
     install.arg(format!("file://{}", root().display())).current_dir(&elsewhere).run()?;
-    runner::start(&elsewhere.path().join("bin/whydns"), selection)
+    runner::start(
+        &elsewhere.path().join("bin/whydns"),
+        &named(&["incidents::one_blocked_backend_is_named/"]),
+    )
 }

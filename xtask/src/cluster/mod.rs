@@ -14,7 +14,7 @@ mod workloads;
 use std::{
     io::Write,
     net::IpAddr,
-    path::{Path, PathBuf},
+    path::PathBuf,
     process::{Command, Stdio},
     sync::OnceLock,
     time::{Duration, Instant},
@@ -28,9 +28,10 @@ use crate::{
         host::Host,
         network::{self, Family},
         patience,
+        pattern::{assert_fits, fits},
         sandbox::SCRATCH,
         wait_for, wait_until,
-        whydns::{Trace, answer_of, assert_refused, binary, fits},
+        whydns::{Trace, answer_of, assert_refused, binary},
         with_cleanup,
     },
     process::Run,
@@ -84,11 +85,6 @@ pub struct Cluster {
 /// Returns the path of `name` in the sandbox's folder.
 fn path(name: &str) -> PathBuf {
     PathBuf::from(SCRATCH).join(name)
-}
-
-/// Returns the folder with the released version, as the process that started this one named it.
-fn released_folder() -> PathBuf {
-    std::env::var("LAB_RELEASED").expect("LAB_RELEASED is not set").into()
 }
 
 impl Cluster {
@@ -158,14 +154,10 @@ impl Cluster {
         })
     }
 
-    /// Installs or upgrades to today's chart, and waits for both agents.
+    /// Installs or upgrades the chart, and waits for both agents.
     pub fn install_whydns(&self, flags: &str) {
-        self.apply_todays_chart(flags);
+        self.apply_chart(flags);
         self.restart_agents();
-    }
-
-    fn apply_todays_chart(&self, flags: &str) {
-        self.apply_chart(&crate::root().join("deploy/chart"), flags);
     }
 
     /// Does `work` while the cluster has nothing of whydns's, not even its namespace.
@@ -177,21 +169,23 @@ impl Cluster {
         remove();
         with_cleanup(work, || {
             remove();
-            self.apply_todays_chart("");
+            self.apply_chart("");
             self.ready_pods("-n whydns", 2);
         });
     }
 
-    /// Installs or upgrades to the chart in this folder, without waiting for its agents.
-    fn apply_chart(&self, chart: &Path, flags: &str) {
+    /// Installs or upgrades the chart, without waiting for its agents.
+    fn apply_chart(&self, flags: &str) {
         let users = "--set users[0].kind=User,users[0].name=on-call \
                      --set probeUsers[0].kind=User,probeUsers[0].name=prober";
         // Steps restart the agents in order to begin with no findings, which stored history would undo.
         let forgetful = "--set history.enabled=false";
+        // The agents share the nodes' processes, and the first of those is the sandbox's.
+        let recording = format!("--set extraArgs={{--record=/proc/1/root{SCRATCH}}}");
         let mut helm = self.command(&format!(
-            "helm upgrade --install --namespace whydns --create-namespace {users} {forgetful} {flags} whydns"
+            "helm upgrade --install --namespace whydns --create-namespace {users} {forgetful} {recording} {flags} whydns"
         ));
-        helm.arg(chart).must_read();
+        helm.arg(crate::root().join("deploy/chart")).must_read();
     }
 
     /// Replaces the agents with new ones, which have no findings.
@@ -207,7 +201,10 @@ impl Cluster {
     /// takes a window of three.
     #[track_caller]
     pub fn await_history(&self) {
-        self.await_answer("status --since 3s", json!({"history_from": null, "nodes_reporting": 2}));
+        let old_enough = json!({"history_from": null, "nodes_reporting": 2});
+        wait_until("three seconds of history", || {
+            fits(&self.answer("status --since 3s --no-wait").1, &old_enough)
+        });
     }
 
     /// Makes a command that runs whydns as an operator who has only the chart's user roles.
@@ -229,25 +226,40 @@ impl Cluster {
         answer_of(&mut self.whydns(&format!("{arguments} -o json")))
     }
 
-    /// Repeats a command until its answer fits `pattern`, and returns its exit status and that answer.
+    /// Asks once, checks that the answer fits `pattern`, and returns the exit status and the answer. The
+    /// command itself waits until the agents' evidence is complete.
     #[track_caller]
-    pub fn await_answer(&self, arguments: &str, pattern: Value) -> (i32, Value) {
+    pub fn expect_answer(&self, arguments: &str, pattern: Value) -> (i32, Value) {
+        let (status, answer) = self.answer(arguments);
+        assert_fits(&answer, pattern);
+        (status, answer)
+    }
+
+    /// The same, and checks the exit status.
+    #[track_caller]
+    pub fn expect_status(&self, status: i32, arguments: &str, pattern: Value) {
+        let (actual, answer) = self.expect_answer(arguments, pattern);
+        assert_eq!(actual, status, "{answer}");
+    }
+
+    /// Repeats a command while Kubernetes or Prometheus catches up with a change, until its answer fits
+    /// `after`. Every answer on the way must fit one of `meanwhile`. Returns the last exit status and answer.
+    #[track_caller]
+    pub fn await_change(&self, arguments: &str, meanwhile: &[Value], after: Value) -> (i32, Value) {
         let deadline = Instant::now() + patience();
         loop {
             let (status, answer) = self.answer(arguments);
-            if fits(&answer, &pattern) {
+            if fits(&answer, &after) {
                 return (status, answer);
             }
-            assert!(Instant::now() < deadline, "expected {pattern}\n  in {answer}");
+            let is_allowed = meanwhile.iter().any(|pattern| fits(&answer, pattern));
+            assert!(
+                is_allowed,
+                "expected {after}\n  or on the way one of {meanwhile:?}\n  in {answer}"
+            );
+            assert!(Instant::now() < deadline, "expected {after}\n  in {answer}");
             std::thread::sleep(Duration::from_millis(300));
         }
-    }
-
-    /// Repeats a command until its answer fits `pattern`, and checks its exit status.
-    #[track_caller]
-    pub fn await_status(&self, status: i32, arguments: &str, pattern: Value) {
-        let (actual, answer) = self.await_answer(arguments, pattern);
-        assert_eq!(actual, status, "{answer}");
     }
 
     /// Checks that whydns refuses these arguments with one message that contains `message`.

@@ -1,30 +1,30 @@
 //! Starts the cluster in a sandbox, runs its steps in order, and cleans up after it.
 
 use std::{
-    panic::{self, AssertUnwindSafe, catch_unwind},
+    panic::{AssertUnwindSafe, catch_unwind},
     path::Path,
-    sync::Mutex,
-    time::{Duration, Instant},
+    sync::Arc,
+    time::{Duration, Instant, SystemTime},
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use clap::ValueEnum;
+use libtest_mimic::{Arguments, Failed, Trial};
 use nix::sys::{
     prctl,
     signal::{SigSet, Signal},
 };
 
-use super::{Cluster, ClusterNetwork, NETWORK, cgroups, steps};
+use super::{
+    Cluster, ClusterNetwork, NETWORK, cgroups,
+    steps::{self, ClusterTest, Needs},
+};
 use crate::{
     demo,
-    lab::{
-        results::{self, TestResult},
-        runner::{TestChoice, limit_time, xtask_as_root},
-        sandbox,
-    },
+    lab::{choice::TestChoice, failures, runner::xtask_as_root, sandbox},
     package::{self, platform::Platform},
     process::Run,
-    setup::{released, tools},
+    setup::tools,
 };
 
 const TIME_LIMIT: Duration = Duration::from_secs(50 * 60);
@@ -72,20 +72,19 @@ impl ClusterRun {
     pub fn start(&self, whydns: &Path) -> Result<()> {
         tools::for_cluster()?;
         let chosen = steps::chosen(&self.selection);
-        if chosen.iter().any(|step| step.needs_released) {
-            released::build()?;
+        ensure!(!chosen.is_empty(), "no step has such a name");
+        if self.demo || chosen.iter().any(|step| step.needs == Needs::Aws) {
+            tools::aws()?;
         }
-        if chosen.iter().any(|step| step.needs_registry) {
+        if chosen.iter().any(|step| step.needs == Needs::Registry) {
             tools::for_registry()?;
             let folder = crate::target().join("dist");
             Platform::linux().try_for_each(|platform| platform.build(&folder))?;
         }
         package::image::build(whydns)?;
-        let mut run = xtask_as_root(whydns)?;
-        run.args(self.arguments());
-        let outcome =
-            if self.demo || self.shell { run.run() } else { results::follow(&mut run, None) };
-        outcome.context("the cluster run failed")
+        let status = xtask_as_root(whydns)?.args(self.arguments()).status()?;
+        ensure!(status.success(), "the cluster run failed");
+        Ok(())
     }
 
     /// Does the run as root. It is called twice: first outside the sandbox, and then inside it.
@@ -97,7 +96,7 @@ impl ClusterRun {
         sandbox::enter()?;
         NETWORK.get_or_init(|| self.network);
         if !self.shell {
-            limit_time(TIME_LIMIT);
+            sandbox::limit_time(TIME_LIMIT, "cluster".into());
         }
         let started = Instant::now();
         eprintln!("Starting Kubernetes on two nodes");
@@ -107,8 +106,7 @@ impl ClusterRun {
             cluster
         });
         let cluster = cluster
-            .inspect_err(|_| sandbox::show_logs())
-            .ok()
+            .map_err(|_| anyhow!(failures::keep("cluster", SystemTime::UNIX_EPOCH)))
             .context("the cluster did not start")?;
         eprintln!("The cluster and whydns are up after {} s", started.elapsed().as_secs());
         if self.shell {
@@ -116,7 +114,7 @@ impl ClusterRun {
         } else if self.demo {
             demo::cluster::tour(&cluster)
         } else {
-            run_steps(&cluster, &self.selection)
+            run_steps(cluster, &self.selection)
         }
     }
 
@@ -149,22 +147,26 @@ impl ClusterRun {
     }
 }
 
-fn run_steps(cluster: &Cluster, selection: &TestChoice) -> Result<()> {
-    // A step's panic is printed under its name, and not where it happens.
-    static PANICS: Mutex<String> = Mutex::new(String::new());
-    panic::set_hook(Box::new(|panic| *PANICS.lock().unwrap() += &format!("{panic}\n")));
-    let mut results = Vec::new();
-    for step in steps::chosen(selection) {
-        let started = Instant::now();
-        let outcome = catch_unwind(AssertUnwindSafe(|| step.run(cluster)));
-        let result = if outcome.is_ok() { TestResult::Passed } else { TestResult::Failed };
-        result.print(&step.name, started, std::mem::take(&mut *PANICS.lock().unwrap()).lines());
-        results.push(result);
-    }
-    let passed = TestResult::Passed.count(&results);
-    let failed = TestResult::Failed.count(&results);
-    println!("cluster: {passed} passed, {failed} failed");
-    ensure!(passed + failed > 0, "no step has such a name");
-    ensure!(failed == 0, "a step failed");
+fn run_steps(cluster: Cluster, selection: &TestChoice) -> Result<()> {
+    let cluster = Arc::new(cluster);
+    let trial = |step: ClusterTest| {
+        let cluster = cluster.clone();
+        Trial::test(step.name.clone(), move || run_step(&cluster, &step))
+    };
+    let trials = steps::chosen(selection).into_iter().map(trial).collect();
+    let in_order = Arguments { test_threads: Some(1), ..Arguments::default() };
+    ensure!(!libtest_mimic::run(&in_order, trials).has_failed(), "a step failed");
     Ok(())
+}
+
+fn run_step(cluster: &Cluster, step: &ClusterTest) -> Result<(), Failed> {
+    failures::forget(&step.name);
+    let started = SystemTime::now();
+    let outcome = catch_unwind(AssertUnwindSafe(|| step.run(cluster)));
+    print!("({:.1} s) ", started.elapsed()?.as_secs_f64());
+    outcome.map_err(|_| {
+        let logs = "kubectl -n whydns logs -l app.kubernetes.io/name=whydns --tail -1 --prefix";
+        sandbox::file("agents.log", cluster.command(logs).read().unwrap_or_default());
+        failures::keep(&step.name, started).into()
+    })
 }

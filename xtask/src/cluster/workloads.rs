@@ -9,7 +9,7 @@ use std::{
 
 use serde_json::{Value, json};
 
-use super::{Cluster, families, path, released_folder};
+use super::{Cluster, families, path};
 use crate::{
     lab::{host::Host, sandbox, wait_for, wait_until},
     package::{image::write_image, install},
@@ -20,8 +20,7 @@ use crate::{
 pub const NAME: &str = "kubernetes.default.svc.cluster.local.";
 
 /// Returns the images that every node needs: the pause image for pod sandboxes, busybox, the lab's
-/// tools, two minimal ones for `--ephemeral`, the whydns image that is shipped, and the released one
-/// if that has been built. It builds all but whydns's.
+/// tools, two minimal ones for `--ephemeral`, and the whydns image that is shipped. It builds all but whydns's.
 pub fn images() -> Vec<PathBuf> {
     let files = path("image");
     let pause = path("pause.tar");
@@ -45,7 +44,6 @@ pub fn images() -> Vec<PathBuf> {
     write_image(&files, "tools:dev", &[], &["sh"], &tools).unwrap();
     let mut images = vec![pause, busybox, tools, std::env::var("LAB_IMAGE").unwrap().into()];
     images.extend(minimal_images());
-    images.extend(Some(released_folder().join("image.tar")).filter(|image| image.exists()));
     images
 }
 

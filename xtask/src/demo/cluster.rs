@@ -29,9 +29,6 @@ pub fn tour(cluster: &Cluster) -> Result<()> {
 
     screen.stop()?;
 
-    // The agent on the backend's node can corroborate the finding only after its own timeouts have
-    // passed too.
-    cluster.await_answer("status", json!({"findings": [{"confidence": "corroborated"}]}));
     let ec2 = MockEc2::start(cluster);
     for arguments in ["status", "paths", "explain shop/api --aws"] {
         say(&format!("whydns {arguments}"));
@@ -48,7 +45,7 @@ pub fn tour(cluster: &Cluster) -> Result<()> {
     ec2.aimed_at_mock(cluster.command(fix)).read()?;
     cluster.unblock();
     ensure!(api.ask(cluster.service, 20) == 20, "the repaired cluster does not resolve");
-    cluster.await_answer("status", json!({"healthy": true}));
+    cluster.await_change("status", &[json!({"healthy": false})], json!({"healthy": true}));
     say("whydns explain shop/api --aws");
     ec2.aimed_at_mock(cluster.whydns("explain shop/api --aws")).run()
 }

@@ -5,12 +5,12 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 
 use super::screen::{Screen, say};
-use crate::lab::{Lab, network::Pod, runner::limit_time, sandbox, servers::DB, whydns::binary};
+use crate::lab::{Lab, network::Pod, sandbox, servers::DB, whydns::binary};
 
 /// Causes three faults in turn, and shows whydns naming each. `near` is the CoreDNS pod on the node
 /// under test.
 pub fn tour(lab: &Lab, near: &Pod) -> Result<()> {
-    limit_time(Duration::from_secs(120));
+    sandbox::limit_time(Duration::from_secs(120), "demo".into());
     let arguments = format!("trace --cluster-dns {}", lab.service);
     say(&format!(
         "Two nodes, with CoreDNS on each ({} and {}). On node-a: whydns {arguments}",

@@ -8,17 +8,19 @@
 //! nothing outlives them. The helpers panic, as test code does.
 
 pub mod agent;
+pub mod choice;
 pub mod clients;
 pub mod cni;
 pub mod crowd;
+pub mod failures;
 pub mod host;
 pub mod load;
 pub mod metrics;
 pub mod network;
 pub mod noise;
+pub mod pattern;
 pub mod prometheus;
 pub mod raw;
-pub mod results;
 pub mod runner;
 pub mod sandbox;
 pub mod scenarios;
@@ -31,8 +33,11 @@ pub mod whydns;
 use std::{
     net::IpAddr,
     panic::{AssertUnwindSafe, catch_unwind, resume_unwind},
+    path::Path,
     time::{Duration, Instant},
 };
+
+use serde_json::{Value, json};
 
 use self::{
     host::Host,
@@ -154,14 +159,21 @@ pub fn kernel_has_drop_reasons() -> bool {
 }
 
 /// Returns a pattern for the `drop_reason` of a drop for which the kernel has this name.
-pub fn drop_reason(name: &str) -> serde_json::Value {
+pub fn drop_reason(name: &str) -> Value {
     kernel_has_drop_reasons().then_some(name).into()
 }
 
-/// Returns a pattern for the blind spots that the VM's kernel has whatever whydns does.
-pub fn blind_spots_in_the_vm() -> serde_json::Value {
-    let spot = serde_json::json!({"code": "no_drop_reasons"});
-    Vec::from_iter((!kernel_has_drop_reasons()).then_some(spot)).into()
+/// Returns a pattern for exactly these blind spots, with those that this kernel has whatever whydns does.
+pub fn blind_spots(mut spots: Vec<Value>) -> Value {
+    let has = |spots: &[Value], code: &str| spots.iter().any(|spot| spot["code"] == code);
+    if !Path::new("/sys/bus/event_source/devices/kprobe").exists() && !has(&spots, "no_kprobes") {
+        spots.push(json!({"code": "no_kprobes"}));
+    }
+    let is_said = has(&spots, "no_drop_reasons") || has(&spots, "no_drop_tracing");
+    if !kernel_has_drop_reasons() && !is_said {
+        spots.push(json!({"code": "no_drop_reasons"}));
+    }
+    spots.into()
 }
 
 /// Returns how long anything is waited for before the scenario fails.

@@ -14,9 +14,10 @@ use super::{
     Lab,
     clients::{bind, query},
     host::Host,
+    pattern::{assert_fits, fits},
     servers::{DB, DEAD, EXTERNAL},
     wait_for,
-    whydns::{Trace, assert_fits, fits},
+    whydns::Trace,
     with_cleanup,
 };
 

@@ -5,13 +5,18 @@
 
 use std::{
     env, fs,
+    io::Write,
+    panic,
     path::{Path, PathBuf},
     process::Command,
+    thread,
+    time::{Duration, UNIX_EPOCH},
 };
 
 use anyhow::{Result, ensure};
 use nix::mount::{MsFlags, mount};
 
+use super::failures;
 use crate::process::{Run, command, remove_variables};
 
 /// The sandbox's own folder, in memory.
@@ -39,6 +44,7 @@ pub fn enter() -> Result<()> {
     let resolv_conf = fs::canonicalize("/etc/resolv.conf")?;
     mount(Some("tmpfs"), "/run", Some("tmpfs"), MsFlags::empty(), None::<&str>)?;
     fs::create_dir(SCRATCH)?;
+    log_panics();
     // With systemd, resolv.conf is a link into /run, which has just been covered.
     if resolv_conf.starts_with("/run")
         && let Some(folder) = resolv_conf.parent()
@@ -78,18 +84,23 @@ pub fn file(name: &str, content: impl AsRef<[u8]>) -> PathBuf {
     path
 }
 
-/// Prints the last errors in each daemon's log, because the logs vanish with the sandbox.
-pub fn show_logs() {
-    for log in fs::read_dir(SCRATCH).into_iter().flatten().flatten().map(|entry| entry.path()) {
-        if log.extension().is_some_and(|extension| extension == "log") {
-            let text = fs::read_to_string(&log).unwrap_or_default();
-            let errors: Vec<_> = text
-                .lines()
-                .filter(|line| line.starts_with('E') || line.contains("rror"))
-                .collect();
-            for line in &errors[errors.len().saturating_sub(4)..] {
-                eprintln!("{}: {line}", log.display());
-            }
+/// Ends this sandbox if it is still here after `limit`, as a failure of the test `name`.
+pub fn limit_time(limit: Duration, name: String) {
+    thread::spawn(move || {
+        thread::sleep(limit);
+        eprintln!("Still running after {limit:?}. {}", failures::keep(&name, UNIX_EPOCH));
+        std::process::exit(1);
+    });
+}
+
+/// Has each panic written to `panics.log` too, so that it is kept with the other logs.
+fn log_panics() {
+    let print = panic::take_hook();
+    panic::set_hook(Box::new(move |panic| {
+        let path = Path::new(SCRATCH).join("panics.log");
+        if let Ok(mut log) = fs::File::options().create(true).append(true).open(path) {
+            let _ = writeln!(log, "{} {panic}", jiff::Timestamp::now());
         }
-    }
+        print(panic);
+    }));
 }

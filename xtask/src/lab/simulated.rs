@@ -168,7 +168,7 @@ fn response(code: u16, body: &impl Display) -> String {
     let body = body.to_string();
     let retry = if code == 429 { "retry-after: 1\r\n" } else { "" };
     format!(
-        "HTTP/1.1 {code} \r\n{retry}whydns-protocol: 1\r\nconnection: close\r\ncontent-length: {}\r\n\r\n{body}",
+        "HTTP/1.1 {code} \r\n{retry}whydns-protocol: 2\r\nconnection: close\r\ncontent-length: {}\r\n\r\n{body}",
         body.len()
     )
 }
@@ -187,8 +187,10 @@ fn node(number: usize) -> Value {
 }
 
 fn agent(number: usize) -> Value {
-    let annotations =
-        among_others(json!({"whydns/reader": "reader", "whydns/api-port": "9654"}), 100);
+    let annotations = among_others(
+        json!({"whydns/reader": "reader", "whydns/prober": "prober", "whydns/api-port": "9654"}),
+        100,
+    );
     let container = json!({"name": "a", "image": "", "imageID": "", "ready": true, "restartCount": 0, "state": {"running": {}}});
     json!({
         "metadata": {"name": format!("agent-{number}"), "namespace": "whydns", "annotations": annotations},
@@ -200,11 +202,17 @@ fn report(node: usize, conduct: Conduct) -> String {
     let now = jiff::Timestamp::now().to_string();
     let finding = json!({
         "time": now, "since": now, "id": node.to_string(), "state": "open", "kind": "dropped_on_node", "confidence": "observed",
+        "severity": "fault",
         "node": format!("node-{node}"), "queries": 7, "clients": 1, "affected": [{"ip": "10.0.0.4"}], "message": "", "next_step": "",
+        "evidence": {"subject": "", "variant": "", "remote": {"queries": 0, "clients": 0}},
     });
     let findings = Value::from_iter((conduct == Conduct::Faulty).then_some(finding));
     format!(
-        r#"{{"now": "{now}", "covers_from": "{now}", "findings": {findings}, "blind_spots": [], "paths": {}, "claims": [], "pod_paths": [], "samples": []}}"#,
+        r#"{{"complete_until": "{now}", "clock_ahead": "PT0S", "report": {{
+            "now": "{now}", "covers_from": "{now}", "covers_until": "{now}", "findings": {findings}, "paths": {},
+            "blind_spots": [], "served": [], "claims": [], "pod_paths": [], "samples": [],
+            "environment": {{"local_nameservers": [], "needs_dns_service": true, "unseen": []}}
+        }}}}"#,
         *PATHS
     )
 }

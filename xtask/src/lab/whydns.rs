@@ -1,7 +1,8 @@
 //! Runs the real binary, and waits for what it should say.
 
 use std::{
-    io::{BufRead, BufReader},
+    fs::File,
+    io::{BufRead, BufReader, Write},
     process::{Child, Command, ExitStatus, Output, Stdio},
     sync::{Arc, Condvar, Mutex},
     time::Instant,
@@ -16,7 +17,12 @@ use nix::{
 };
 use serde_json::{Value, json};
 
-use super::{host::Host, patience, wait_for};
+use super::{
+    host::Host,
+    patience,
+    pattern::{assert_fits, fits},
+    sandbox, wait_for,
+};
 use crate::process::send_signal;
 
 /// Returns the path of the binary under test.
@@ -57,32 +63,6 @@ pub fn answer_with_status(command: &mut Command, status: i32) -> Value {
     printed_json(&output)
 }
 
-/// Says whether `value` has everything in `pattern`.
-///
-/// A string that starts with `~` fits any string that contains the rest of it. A list fits if each
-/// of its items fits some item of the value, but an empty list fits only an empty list.
-pub fn fits(value: &Value, pattern: &Value) -> bool {
-    match (value, pattern) {
-        (Value::Object(value), Value::Object(pattern)) => pattern
-            .iter()
-            .all(|(key, pattern)| value.get(key).is_some_and(|value| fits(value, pattern))),
-        (Value::Array(values), Value::Array(patterns)) if !patterns.is_empty() => {
-            patterns.iter().all(|pattern| values.iter().any(|value| fits(value, pattern)))
-        }
-        (Value::String(value), Value::String(pattern))
-            if let Some(part) = pattern.strip_prefix('~') =>
-        {
-            value.contains(part)
-        }
-        _ => value == pattern,
-    }
-}
-
-#[track_caller]
-pub fn assert_fits(value: &Value, pattern: Value) {
-    assert!(fits(value, &pattern), "expected {pattern}\n  in {value}");
-}
-
 /// Checks for exit status 2, with one message that contains `message`.
 #[track_caller]
 pub fn assert_refused(output: &Output, message: &str) {
@@ -99,7 +79,7 @@ pub fn assert_refused(output: &Output, message: &str) {
     );
 }
 
-/// A process whose output is gathered line by line.
+/// A process whose output is gathered line by line, and logged in the sandbox's folder.
 pub struct Process {
     child: Child,
     output: Arc<SharedLines>,
@@ -132,10 +112,14 @@ impl Process {
         // `command` still holds the writing ends of the pipe. They are closed here, or the reader
         // would never see the end of the output.
         command.stdout(Stdio::null()).stderr(Stdio::null());
+        let mut log =
+            File::create(sandbox::file(&format!("process-{}.log", child.id()), "")).unwrap();
+        writeln!(log, "{:?}", Vec::from_iter(command.get_args())).unwrap();
         let output = Arc::new(SharedLines::default());
         let shared = output.clone();
         std::thread::spawn(move || {
             for line in BufReader::new(reader).lines().map_while(Result::ok) {
+                log.write_all(format!("{line}\n").as_bytes()).unwrap();
                 let value = serde_json::from_str(&line).unwrap_or(Value::String(line));
                 shared.lines.lock().unwrap().all.push((Instant::now(), value));
                 shared.changed.notify_all();

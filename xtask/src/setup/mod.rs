@@ -2,7 +2,6 @@
 
 pub mod debian;
 pub mod ebpf;
-pub mod released;
 pub mod tools;
 
 use std::path::PathBuf;

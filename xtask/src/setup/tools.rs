@@ -163,8 +163,7 @@ pub fn for_cluster() -> Result<()> {
         ("busybox", "busybox-static"),
         ("tinyproxy", "tinyproxy-bin"),
     ])?;
-    kubernetes()?;
-    aws()
+    kubernetes()
 }
 
 /// Installs Kubernetes' programs, etcd and the CNI plugins.
@@ -181,7 +180,7 @@ pub fn kubernetes() -> Result<()> {
 }
 
 /// Installs the `aws` command, and moto to stand in for EC2.
-fn aws() -> Result<()> {
+pub fn aws() -> Result<()> {
     const PACKAGES: &str = "awscli==1.46.3 moto[ec2]==5.2.7 flask==3.1.3 flask-cors==6.0.5";
     install_once("aws", PACKAGES, "with pip", |prefix| {
         let environment = || command("python3 -m venv --clear").arg(prefix).read();

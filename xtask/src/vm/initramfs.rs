@@ -7,12 +7,9 @@ use std::{
 
 use anyhow::{Context, Result};
 
-use super::{GuestKernel, arm64};
+use super::{GuestKernel, arm64, guest::SCENARIOS};
 use crate::{
-    lab::{
-        runner::TestChoice,
-        scenarios::{self, LabTest, Needs},
-    },
+    lab::scenarios::{LabTest, Needs},
     package::install,
     process::{Run, command, find},
     setup::{ebpf, tools},
@@ -52,7 +49,7 @@ pub fn pack(
     folder: &Path,
     whydns: &Path,
     guest: GuestKernel,
-    selection: &TestChoice,
+    tests: &[LabTest],
 ) -> Result<PathBuf> {
     let (kernel, release) = &guest.fetch()?;
     let root = folder.join("root");
@@ -67,11 +64,10 @@ pub fn pack(
     if guest == GuestKernel::Arm64 {
         arm64::install(&root)?;
     } else {
-        let is_long = |test: &LabTest| {
-            test.needs == Needs::VmLong && selection.includes(&test.name, false, true)
-        };
-        install_own(&root, whydns, scenarios::all().iter().any(is_long))?;
+        install_own(&root, whydns, tests.iter().any(|test| test.needs == Needs::VmLong))?;
     }
+    let names: Vec<_> = tests.iter().map(|test| &*test.name).collect();
+    fs::write(root.join(SCENARIOS), names.join("\n"))?;
     fs::copy(ebpf::built("lab-cni"), root.join("bin/lab-cni"))?;
     fs::write(root.join("etc/resolv.conf"), "")?;
     fs::write(root.join("etc/hosts"), "127.0.0.1 localhost\n")?;

@@ -2,16 +2,20 @@
 //! IPVS and machine-wide settings. The VM has no network device and no disk.
 
 mod arm64;
+mod console;
 pub mod guest;
 mod initramfs;
 mod kernel;
 
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 
 use crate::{
-    lab::{results, runner::TestChoice},
+    lab::{
+        choice::TestChoice,
+        scenarios::{self, LabTest, Needs},
+    },
     process::{Run, command},
     setup::tools,
 };
@@ -42,12 +46,47 @@ pub fn prepare(guest: GuestKernel) -> Result<()> {
     guest.fetch().map(drop)
 }
 
-/// Boots a kernel, and runs the selected scenarios in it against `whydns`.
-pub fn run(whydns: &Path, guest: GuestKernel, selection: &TestChoice) -> Result<()> {
+/// Boots a kernel, and runs the chosen scenarios in it against `whydns`.
+pub fn run(whydns: &Path, guest: GuestKernel, choice: &TestChoice) -> Result<()> {
+    let is_chosen = |test: &LabTest| {
+        // Emulation is slow, so the ordinary scenarios are repeated over IPv6 only by name.
+        let is_repeat = test.needs == Needs::Nothing && test.name.ends_with("v6");
+        can_run(guest, test.needs)
+            && choice.includes(&test.name, test.is_quick_in_vm)
+            && !(is_repeat && choice.patterns.is_empty())
+    };
+    boot(whydns, guest, &Vec::from_iter(scenarios::all().into_iter().filter(is_chosen)))
+}
+
+/// Boots a kernel, and runs only the scenarios whose subject differs between kernels.
+pub fn run_kernel_specific(whydns: &Path, guest: GuestKernel) -> Result<()> {
+    let is_chosen = |test: &LabTest| {
+        let is_specific = match test.needs {
+            Needs::BothKernels | Needs::Tcx => !test.name.ends_with("v6"),
+            needs => needs == Needs::Vm,
+        };
+        is_specific && can_run(guest, test.needs)
+    };
+    boot(whydns, guest, &Vec::from_iter(scenarios::all().into_iter().filter(is_chosen)))
+}
+
+fn can_run(guest: GuestKernel, needs: Needs) -> bool {
+    match needs {
+        Needs::BothKernels | Needs::Vm => true,
+        Needs::Tcx => matches!(guest, GuestKernel::Newest | GuestKernel::Arm64),
+        // The arm64 VM lacks CoreDNS, and its stand-in has only a few names.
+        Needs::Nothing | Needs::VmLong => guest != GuestKernel::Arm64,
+        Needs::Tools | Needs::Quiet | Needs::Long | Needs::Bench | Needs::VmBench => false,
+    }
+}
+
+/// Boots a kernel, and runs `tests` in it against `whydns`.
+pub fn boot(whydns: &Path, guest: GuestKernel, tests: &[LabTest]) -> Result<()> {
+    ensure!(!tests.is_empty(), "no scenario that can run in this VM has such a name");
     prepare(guest)?;
     let (kernel, release) = guest.fetch()?;
     let folder = tempfile::tempdir_in(crate::target())?;
-    let initramfs = initramfs::pack(folder.path(), whydns, guest, selection)?;
+    let initramfs = initramfs::pack(folder.path(), whydns, guest, tests)?;
 
     let (machine, console) = guest.machine();
     eprintln!("Booting Linux {release}");
@@ -55,16 +94,13 @@ pub fn run(whydns: &Path, guest: GuestKernel, selection: &TestChoice) -> Result<
         "timeout --foreground {TIME_LIMIT} {machine} -accel tcg -m 4G -nic none -nographic -no-reboot"
     ));
     let environment = "PATH=/bin:/sbin:/usr/bin:/usr/sbin LAB_IN_VM=1 LAB_WHYDNS=/bin/whydns LAB_CNI=/bin/lab-cni";
-    // This is the VM of `cargo xtask test`, which must end within 45 minutes on a bare machine.
-    let brief = if guest == GuestKernel::Usual && !selection.full { "LAB_BRIEF=1" } else { "" };
-    let arguments = selection.arguments().join(" ");
     let line = format!(
-        "console={console} loglevel=1 panic=-1 mitigations=off rdinit=/bin/xtask {environment} {brief} -- vm-init {arguments}"
+        "console={console} loglevel=1 panic=-1 mitigations=off rdinit=/bin/xtask {environment} -- vm-init"
     );
     qemu.arg("-kernel")
         .arg(kernel.join(format!("boot/vmlinuz-{release}")))
         .arg("-initrd")
         .arg(initramfs)
         .args(["-append", &line]);
-    results::follow(qemu.tied(), Some(guest::PASSED)).context("the VM's scenarios failed")
+    console::follow(qemu.tied())
 }

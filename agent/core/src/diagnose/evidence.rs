@@ -47,7 +47,7 @@ pub trait Evidence {
     fn words(&self, impact: &Impact) -> Words;
 
     /// What a finding of this kind is about. Two nodes' findings are merged only if they agree in
-    /// this. It is read from the record, which an agent of any version sends.
+    /// this. It is read from the record, so that it needs no evidence that only a newer agent knows.
     fn subject(record: &FindingRecord) -> Subject {
         Subject::backend(record)
     }

@@ -163,7 +163,7 @@ impl Environment {
     }
 }
 
-/// A node's environment in words, which a command of any version can show.
+/// A node's environment in words, so that a command can show what only a newer agent recognises.
 #[derive(Clone, Debug, Deserialize, Eq, Ord, PartialEq, PartialOrd, Serialize)]
 pub struct EnvironmentReport {
     pub cni: Option<String>,

@@ -10,14 +10,17 @@ use crate::{
         Cluster, path, plane,
         workloads::{NAME, pod},
     },
-    lab::whydns::{Trace, answer_of, assert_fits, binary_path},
+    lab::{
+        pattern::assert_fits,
+        whydns::{Trace, answer_of, binary_path},
+    },
 };
 
 steps! {
-    query_names_reach_only_authorised_readers: Iptables;
-    mistakes_have_their_own_messages: Iptables;
-    check_explains_credentials: Iptables;
-    a_remote_trace_filters_by_pod_and_writes_pcapng: Iptables;
+    query_names_reach_only_authorised_readers: Nothing, quick;
+    mistakes_have_their_own_messages: Nothing, quick;
+    check_explains_credentials: Nothing;
+    a_remote_trace_filters_by_pod_and_writes_pcapng: Nothing;
 }
 
 fn query_names_reach_only_authorised_readers(cluster: &Cluster) {
@@ -101,7 +104,7 @@ fn mistakes_have_their_own_messages(cluster: &Cluster) {
     cluster.kubectl("delete node windows");
 
     // This pod poses as an agent of a later version, which speaks another protocol.
-    let answer = r"HTTP/1.1 200 OK\r\nwhydns-protocol: 2\r\nwhydns-version: 9.0.0\r\ncontent-length: 0\r\n\r\n";
+    let answer = r"HTTP/1.1 200 OK\r\nwhydns-protocol: 99\r\nwhydns-version: 9.0.0\r\ncontent-length: 0\r\n\r\n";
     let mut future = pod(
         "future",
         &format!("nc -ll -p 9654 -e sh -c 'read line; printf \"{answer}\"; sleep 1'"),
@@ -109,14 +112,14 @@ fn mistakes_have_their_own_messages(cluster: &Cluster) {
     );
     future["metadata"]["labels"]["app.kubernetes.io/name"] = "whydns".into();
     future["metadata"]["annotations"] =
-        json!({"whydns/reader": "default", "whydns/api-port": "9654"});
+        json!({"whydns/reader": "default", "whydns/prober": "default", "whydns/api-port": "9654"});
     cluster.apply([future]);
     cluster.ready_pods("-n shop", 1);
     cluster.refuses("trace --node node-a", "agents in shop and whydns");
     let admin = plane::kubeconfig("admin");
     cluster.refuses(
         &format!("trace --node node-a --agent-namespace shop --kubeconfig {}", admin.display()),
-        "is version 9.0.0",
+        "is version 9.0.0 (protocol 99)",
     );
 }
 

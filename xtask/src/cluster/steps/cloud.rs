@@ -5,17 +5,13 @@ use serde_json::json;
 use super::{connecting::kubeconfig, steps};
 use crate::{
     cluster::{Cluster, ec2::MockEc2},
-    lab::{
-        sandbox,
-        scenarios::containing,
-        whydns::{answer_of, assert_fits},
-    },
+    lab::{pattern::assert_fits, sandbox, scenarios::containing, whydns::answer_of},
     process::Run,
 };
 
 steps! {
-    explain_names_the_security_group: Iptables;
-    fargate_hidden_interfaces_and_the_kubeconfigs_profile_are_handled: InFull;
+    explain_names_the_security_group: Aws;
+    fargate_hidden_interfaces_and_the_kubeconfigs_profile_are_handled: Aws;
 }
 
 fn explain_names_the_security_group(cluster: &Cluster) {
@@ -24,7 +20,7 @@ fn explain_names_the_security_group(cluster: &Cluster) {
     cluster.block();
     assert_eq!(api.ask(cluster.service, 6), 0);
     let ec2 = MockEc2::start(cluster);
-    cluster.await_answer(
+    cluster.expect_answer(
         "explain shop/api",
         json!({"findings": [{"confidence": "corroborated"}], "aws": null}),
     );
@@ -118,7 +114,7 @@ fn fargate_hidden_interfaces_and_the_kubeconfigs_profile_are_handled(cluster: &C
         assert_eq!(status, 1, "{answer}");
         answer
     };
-    cluster.await_answer("explain shop/api", json!({"findings": [{"kind": "path_blocked"}]}));
+    cluster.expect_answer("explain shop/api", json!({"findings": [{"kind": "path_blocked"}]}));
     let denied = json!({"aws": [{"allowed": false, "denials": [{"id": ec2.server_group}]}]});
     ec2.relay.lock().unwrap().hides_interfaces = true;
     let hidden = explain();

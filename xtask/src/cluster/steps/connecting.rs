@@ -17,8 +17,8 @@ use crate::{
 };
 
 steps! {
-    a_proxy_is_used_as_kubectl_uses_it_and_its_password_is_never_printed: Iptables;
-    credentials_work_as_they_do_for_kubectl: Iptables;
+    a_proxy_is_used_as_kubectl_uses_it_and_its_password_is_never_printed: Nothing;
+    credentials_work_as_they_do_for_kubectl: Nothing;
 }
 
 /// Writes the on-call engineer's kubeconfig with this `user`, and with these fields added to its cluster.

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 
 use serde_json::{Value, json};
 
-use super::{lookups::as_admin, steps};
+use super::{lookups::as_admin, steps, symptoms};
 use crate::{
     cluster::{
         Cluster,
@@ -14,19 +14,20 @@ use crate::{
         workloads::{self, COREFILE, NAME, object},
     },
     lab::{
+        pattern::{OTHERS, assert_fits},
         sandbox,
         scenarios::containing,
         servers::{self, DB},
         wait_until,
-        whydns::{answer_of, assert_fits},
+        whydns::answer_of,
         with_cleanup,
     },
 };
 
 steps! {
-    the_path_behind_a_node_local_cache_is_judged: Iptables;
-    a_dns_service_of_another_name_and_port_is_found_unaided: InFull;
-    a_resolver_on_the_node_needs_no_service: InFull;
+    the_path_behind_a_node_local_cache_is_judged: Aws;
+    a_dns_service_of_another_name_and_port_is_found_unaided: Nothing;
+    a_resolver_on_the_node_needs_no_service: Nothing;
 }
 
 /// Does `work` without the Service `kube-dns`.
@@ -74,12 +75,12 @@ fn the_path_behind_a_node_local_cache_is_judged(cluster: &Cluster) {
         cluster.restart_agents();
         assert!(cluster.resolves(&api, &format!("{DB}.")));
         let onward = json!({"via": cache, "transport": "tcp", "backend": {"pod": backend}});
-        cluster.await_status(
+        cluster.expect_status(
             0,
             "explain shop/api",
             json!({"paths": [{"nameserver": cache}, onward]}),
         );
-        cluster.await_status(0, "status", json!({"environments": [{"cache": "NodeLocal DNSCache", "services": "kube-proxy", "cloud": "AWS", "nodes": ["node-a"]}]}));
+        cluster.expect_status(0, "status", json!({"environments": [{"cache": "NodeLocal DNSCache", "services": "kube-proxy", "cloud": "AWS", "nodes": ["node-a"]}, {"nodes": ["node-b"]}]}));
         let wide =
             String::from_utf8(cluster.whydns("status -o wide").output().unwrap().stdout).unwrap();
         assert!(wide.contains("cache: NodeLocal DNSCache"), "{wide}");
@@ -94,28 +95,25 @@ fn the_path_behind_a_node_local_cache_is_judged(cluster: &Cluster) {
             assert!(!cluster.resolves(&api, &format!("x{n}.shop.svc.cluster.local.")))
         });
         let block = json!({"kind": "path_blocked", "caused_by": null, "transport": "tcp", "confidence": "corroborated", "backend": {"pod": backend}});
-        let (status, answer) = cluster.await_answer(
-            "explain shop/api",
-            json!({"findings": [block, {"leg": "client", "caused_by": "~"}]}),
-        );
-        assert_eq!(status, 1);
-        let is_a_cause = |it: &&Value| it["severity"] == "fault" && it["caused_by"].is_null();
-        assert_eq!(
-            answer["findings"].as_array().unwrap().iter().filter(is_a_cause).count(),
+        cluster.expect_status(
             1,
-            "{answer}"
+            "explain shop/api",
+            json!({"findings": [block, {"leg": "client", "caused_by": "~"}, symptoms()]}),
         );
-        cluster.await_status(
+        cluster.expect_status(
             1,
             "paths",
-            json!({"paths": [{"group": "spot", "transport": "tcp", "backend": {"pod": backend}}]}),
+            json!({"paths": [{"group": "spot", "transport": "tcp", "backend": {"pod": backend}}, {"backend": {"ip": cache}}]}),
         );
 
         let ec2 = MockEc2::start(cluster);
         let (_, answer) =
             answer_of(&mut ec2.aimed_at_mock(cluster.whydns("explain shop/api --aws -o json")));
         let denial = json!({"source": cluster.near.ip, "transport": "tcp", "denials": [{"id": ec2.server_group}]});
-        assert_fits(&answer, json!({"aws": [denial], "findings": [{"confidence": "confirmed"}]}));
+        assert_fits(
+            &answer,
+            json!({"aws": [denial, {"transport": "udp"}], "findings": [{"confidence": "confirmed"}, symptoms()]}),
+        );
     };
     with_cleanup(work, || {
         cluster.near.start_kubelet(&[cluster.service.to_string()]);
@@ -163,7 +161,7 @@ fn a_dns_service_of_another_name_and_port_is_found_unaided(cluster: &Cluster) {
         let (status, answer) = cluster.answer(&as_admin("probe --ephemeral"));
         assert_fits(
             &answer,
-            json!({"dns_service": found, "paths": [{"role": "backend", "backend": backend}]}),
+            json!({"dns_service": found, "paths": [{"role": "backend", "backend": backend}, OTHERS]}),
         );
         assert_eq!(status, 0, "{answer}");
 
@@ -175,7 +173,7 @@ fn a_dns_service_of_another_name_and_port_is_found_unaided(cluster: &Cluster) {
         );
         let api = cluster.client("api");
         assert_eq!(api.ask(cluster.service, 4), 4);
-        cluster.await_status(0, "paths", json!({"dns_service": found, "dns_pods": [{"name": backend["pod"]}], "paths": [{"backend": backend}]}));
+        cluster.expect_status(0, "paths", json!({"dns_service": found, "dns_pods": [{"name": backend["pod"]}], "paths": [{"backend": backend}]}));
         cluster.await_history();
         cluster.router.nft("add rule inet filter groups ct state new th dport 5353 drop");
         assert_eq!(api.ask(cluster.service, 4), 0);
@@ -188,13 +186,20 @@ fn a_dns_service_of_another_name_and_port_is_found_unaided(cluster: &Cluster) {
             json!({"spec": spec}),
         )]);
         let block = json!({"kind": "path_blocked", "confidence": "corroborated"});
-        cluster.await_status(
+        cluster.expect_status(
             1,
             "explain shop/api",
             json!({"findings": [block], "policies": [{"policies": ["openshift-dns/closed"]}]}),
         );
         cluster.kubectl(&format!("-n {NAMESPACE} scale deployment dns-default --replicas 0"));
-        cluster.await_status(1, "status", json!({"findings": [{"reason": "no_endpoints", "next_step": containing(format!("-n {NAMESPACE}"))}]}));
+        let gone =
+            json!({"reason": "no_endpoints", "next_step": containing(format!("-n {NAMESPACE}"))});
+        let block = json!({"kind": "path_blocked"});
+        let as_before = [json!({"findings": [block]})];
+        assert_eq!(
+            cluster.await_change("status", &as_before, json!({"findings": [gone, block]})).0,
+            1
+        );
     };
     without_kube_dns(cluster, || {
         with_cleanup(work, || {
@@ -217,16 +222,16 @@ fn a_resolver_on_the_node_needs_no_service(cluster: &Cluster) {
         let api = cluster.client("api");
         assert!(cluster.resolves(&api, "db"));
         let node = json!({"cluster_dns": "a resolver on the node", "nodes": ["node-a"]});
-        cluster.await_status(
+        cluster.expect_status(
             0,
             "status",
-            json!({"healthy": true, "findings": [], "environments": [node]}),
+            json!({"healthy": true, "findings": [], "environments": [node, {"nodes": ["node-b"]}]}),
         );
 
         cluster.near.stop_programs();
         assert!(!cluster.resolves(&api, "db"));
         let (_, answer) = cluster
-            .await_answer("explain shop/api", json!({"findings": [{"reason": "not_listening"}]}));
+            .expect_answer("explain shop/api", json!({"findings": [{"reason": "not_listening"}]}));
         assert!(!answer.to_string().contains("ip addr flush"), "{answer}");
     };
     without_kube_dns(cluster, || {

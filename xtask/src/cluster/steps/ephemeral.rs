@@ -5,21 +5,22 @@ use std::{process::Command, time::Instant};
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
-use super::{lookups::service, steps};
+use super::{lookups::service, steps, symptoms};
 use crate::{
     cluster::{Cluster, REGISTRY, plane, workloads::NAME},
     lab::{
+        pattern::{OTHERS, assert_fits},
         sandbox, wait_until,
-        whydns::{Trace, assert_fits, assert_refused, binary, printed_json},
+        whydns::{Trace, assert_refused, binary, printed_json},
         with_cleanup,
     },
 };
 
 steps! {
-    one_command_names_a_blocked_group_or_a_wrong_namespace: Iptables;
-    one_command_names_a_misconfigured_kubelet_or_a_tainted_group: InFull;
-    what_stands_in_the_way_is_named: InFull;
-    nothing_is_left_however_the_command_ends: InFull;
+    one_command_names_a_blocked_group_or_a_wrong_namespace: Nothing;
+    one_command_names_a_misconfigured_kubelet_or_a_tainted_group: Nothing;
+    what_stands_in_the_way_is_named: Nothing;
+    nothing_is_left_however_the_command_ends: Nothing;
 }
 
 /// A command of the administrator's.
@@ -95,13 +96,15 @@ fn one_command_names_a_blocked_group_or_a_wrong_namespace(cluster: &Cluster) {
         expect(cluster, "a wrong namespace", "resolve api ledger -n shop", 1, cause);
         cluster.block();
         let finding = json!({"kind": "path_blocked", "confidence": "corroborated", "nodes": ["node-a"], "backend": {"node": "node-b"}});
+        let other_way =
+            json!({"kind": "path_blocked", "nodes": ["node-b"], "backend": {"node": "node-a"}});
         let near = json!({"group": "spot", "backend": {"node": "node-a"}, "failed": 0});
         expect(
             cluster,
             "a blocked node group",
             "probe",
             1,
-            json!({"findings": [finding], "paths": [near]}),
+            json!({"findings": [finding, other_way, symptoms()], "paths": [near, OTHERS]}),
         );
     };
     with_cleanup(|| cluster.without_whydns(ask), || _ = cluster.kubectl("delete service ledger"));
@@ -127,7 +130,8 @@ fn one_command_names_a_misconfigured_kubelet_or_a_tainted_group(cluster: &Cluste
         cluster.kubectl("taint node node-a dedicated=batch:NoExecute");
         cluster.block();
         let blocked = |backend: Value| json!({"kind": "path_blocked", "group": "spot", "backend": {"pod": backend["metadata"]["name"]}});
-        let findings: Vec<_> = cluster.dns_pods().into_iter().map(blocked).collect();
+        let findings: Vec<_> =
+            cluster.dns_pods().into_iter().map(blocked).chain([symptoms()]).collect();
         expect(cluster, "a tainted group", "probe", 1, json!({"findings": findings}));
     };
     cluster.without_whydns(|| {

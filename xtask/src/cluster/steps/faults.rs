@@ -10,22 +10,23 @@ use crate::{
     cluster::{Cluster, family, plane, workloads::NAME},
     lab::{
         clients::{answered, exchange},
+        pattern::assert_fits,
         scenarios::containing,
         wait_for, wait_until,
-        whydns::{answer_with_status, assert_fits},
+        whydns::answer_with_status,
         with_cleanup,
     },
 };
 
 steps! {
-    a_misconfigured_kubelet_is_named: BothInFull;
-    one_blocked_backend_is_named: Both;
-    a_tainted_node_without_dns_is_diagnosed: BothInFull;
-    a_firewall_on_the_node_is_named: BothInFull;
-    missing_service_rules_are_named: BothInFull;
-    a_stale_conntrack_entry_is_named: BothInFull;
-    a_service_without_endpoints_is_named: BothInFull;
-    a_port_where_nothing_listens_is_named: InFull;
+    a_misconfigured_kubelet_is_named: BothModes, quick;
+    one_blocked_backend_is_named: BothModes;
+    a_tainted_node_without_dns_is_diagnosed: BothModes;
+    a_firewall_on_the_node_is_named: BothModes, quick;
+    missing_service_rules_are_named: BothModes;
+    a_stale_conntrack_entry_is_named: BothModes;
+    a_service_without_endpoints_is_named: BothModes;
+    a_port_where_nothing_listens_is_named: Nothing;
 }
 
 /// Returns a pattern for the client `pod` in the namespace `shop`.

@@ -7,26 +7,29 @@ use super::steps;
 use crate::{
     cluster::{Cluster, plane},
     lab::{
+        pattern::{any_number_of, assert_fits},
         sandbox,
         terminal::Terminal,
-        whydns::{Process, assert_fits, binary},
+        whydns::{Process, binary},
         with_cleanup,
     },
     process::send_signal,
 };
 
 steps! {
-    every_cluster_view_shows_a_blocked_backend: Iptables;
-    four_look_alike_faults_are_told_apart: Iptables;
-    broken_dns_pods_are_named_without_agents: Iptables;
-    silence_is_not_health: Iptables;
+    every_cluster_view_shows_a_blocked_backend: Nothing, quick;
+    four_look_alike_faults_are_told_apart: Nothing;
+    broken_dns_pods_are_named_without_agents: Nothing;
+    silence_is_not_health: Nothing;
 }
+
+const WITHOUT_AGENTS: &str = "status --agent-namespace no-agents";
 
 fn every_cluster_view_shows_a_blocked_backend(cluster: &Cluster) {
     let api = cluster.client("api");
     cluster.scale_dns(1, 1);
     assert_eq!(api.ask(cluster.service, 4), 4);
-    cluster.await_answer("explain shop/api", json!({"paths": [{}]}));
+    cluster.expect_answer("explain shop/api", json!({"traffic": {"queries": 4, "failed": 0}}));
     for command in ["status", "paths", "explain shop/api"] {
         let (status, answer) = cluster.answer(command);
         assert_eq!(
@@ -62,26 +65,27 @@ fn every_cluster_view_shows_a_blocked_backend(cluster: &Cluster) {
         "kind": "path_blocked", "confidence": "corroborated", "cause": "path_blocked", "nodes": ["node-a"], "queries": lost,
         "backend": {"node": "node-b"}, "affected": [{"pod": "api"}],
     });
-    let (status, answer) = cluster.await_answer(
+    let (status, answer) = cluster.expect_answer(
         "status",
         json!({"healthy": false, "nodes_reporting": 2, "findings": [finding]}),
     );
     assert_fits(&answer["findings"][0], json!({"group": "spot", "shared": "~node group spot"}));
-    assert!(
-        status == 1
-            && answer["findings"].as_array().unwrap().len() == 1
-            && answer["findings"][0].get("node").is_none(),
-        "{answer}"
-    );
+    assert!(status == 1 && answer["findings"][0].get("node").is_none(), "{answer}");
+    let healthy_paths = any_number_of(json!({"failed": 0}));
     let cell = |node, failed| json!({"group": "spot", "backend": {"node": node}, "transport": "udp", "failed": failed});
-    cluster.await_status(1, "paths", json!({"paths": [cell("node-b", lost), cell("node-a", 0)]}));
-    cluster.await_answer(
-        "paths --group-by kubernetes.io/hostname",
-        json!({"paths": [{"group": "node-a", "failed": lost}]}),
+    cluster.expect_status(
+        1,
+        "paths",
+        json!({"paths": [cell("node-b", lost), cell("node-a", 0), healthy_paths]}),
     );
-    let (status, answer) = cluster.await_answer(
+    cluster.expect_answer(
+        "paths --group-by kubernetes.io/hostname",
+        json!({"paths": [{"group": "node-a", "failed": lost}, healthy_paths]}),
+    );
+    let sample = json!({"verdict": "lost_in_network"});
+    let (status, answer) = cluster.expect_answer(
         "explain Shop/API",
-        json!({"findings": [finding], "samples": [{"verdict": "lost_in_network"}]}),
+        json!({"findings": [finding], "samples": [sample, sample, sample]}),
     );
     let hops = &answer["paths"][0]["hops"];
     assert!(
@@ -97,8 +101,10 @@ fn every_cluster_view_shows_a_blocked_backend(cluster: &Cluster) {
     cluster.unblock();
     assert_eq!(api.ask(cluster.service, 40), 40);
     let over = json!({"healthy": true, "findings": [{"kind": "path_blocked", "state": "resolved", "queries": lost}]});
-    cluster.await_status(0, "status", over);
-    cluster.await_answer("status --since 1s", json!({"findings": []}));
+    let open = json!({"healthy": false, "findings": [{"kind": "path_blocked", "state": "open"}]});
+    assert_eq!(cluster.await_change("status", &[open], over).0, 0);
+    let just_resolved = json!({"findings": [{"state": "resolved"}]});
+    cluster.await_change("status --since 1s", &[just_resolved], json!({"findings": []}));
 }
 
 /// One of the faults that a client sees as the same timeout.
@@ -160,20 +166,16 @@ fn four_look_alike_faults_are_told_apart(cluster: &Cluster) {
         finding["cause"] = cause.into();
         finding["backend"] = json!({"pod": backend["metadata"]["name"]});
         let hops = json!({"asked": 5, "translated": 5, "left": 5, "arrived": arrived, "answered": answered, "returned": 0});
+        // A stopped CoreDNS soon fails its readiness probe too.
+        let findings = json!([finding, any_number_of(json!({"reason": "no_endpoints"}))]);
         let diagnose = || {
             assert_eq!(replies, 0);
-            cluster.await_status(
+            cluster.expect_status(
                 1,
                 &format!("explain shop/{pod}"),
-                json!({"findings": [finding], "paths": [{"hops": hops}]}),
+                json!({"findings": findings, "paths": [{"hops": hops}]}),
             );
-            let (_, status) = cluster.await_answer("status", json!({"findings": [finding]}));
-            let others = status["findings"]
-                .as_array()
-                .unwrap()
-                .iter()
-                .filter(|other| other["cause"] != cause && other["reason"] != "no_endpoints");
-            assert_eq!(others.count(), 0, "{status}");
+            cluster.expect_status(1, "status", json!({"findings": findings}));
         };
         with_cleanup(diagnose, || {
             signal_coredns(Signal::SIGCONT);
@@ -199,7 +201,9 @@ fn broken_dns_pods_are_named_without_agents(cluster: &Cluster) {
         ] {
             patch(spec);
             let expected = json!({"nodes_reporting": 0, "findings": [{"kind": "resolver_unavailable", "reason": "no_endpoints", "message": message}]});
-            cluster.await_status(1, "status --agent-namespace no-agents", expected);
+            let meanwhile =
+                [json!({"findings": [any_number_of(json!({"reason": "no_endpoints"}))]})];
+            assert_eq!(cluster.await_change(WITHOUT_AGENTS, &meanwhile, expected).0, 1);
         }
     };
     with_cleanup(break_the_pods, || patch(pod_spec("node-b", "coredns")));
@@ -211,7 +215,8 @@ fn silence_is_not_health(cluster: &Cluster) {
     let idle = || {
         let unsupported = json!([{"node": "fargate-1", "reason": "~Fargate"}]);
         let expected = json!({"healthy": null, "traffic": {"queries": 0}, "nodes_reporting": 2, "unsupported_nodes": unsupported});
-        cluster.await_status(0, "status --since 2s", expected);
+        let last_steps_queries = [json!({"healthy": true, "findings": []})];
+        assert_eq!(cluster.await_change("status --since 2s", &last_steps_queries, expected).0, 0);
         assert_eq!(cluster.list("pods -n whydns").len(), 2);
     };
     with_cleanup(idle, || _ = cluster.kubectl("delete node fargate-1"));
@@ -227,9 +232,14 @@ fn silence_is_not_health(cluster: &Cluster) {
             json!({"reason": "no_endpoints", "message": "~has 2 ready DNS pods", "queries": 0});
         let expected =
             json!({"healthy": false, "dns_service": {"ready_endpoints": 0}, "findings": [finding]});
-        cluster.await_status(1, "status --agent-namespace no-agents", expected);
+        let as_before = [json!({"dns_service": {"ready_endpoints": 2}, "findings": []})];
+        assert_eq!(cluster.await_change(WITHOUT_AGENTS, &as_before, expected).0, 1);
         let by_agents = json!({"reason": "no_endpoints", "nodes": ["node-a", "node-b"]});
-        cluster.await_status(1, "status", json!({"findings": [by_agents]}));
+        let by_fewer = [json!({"findings": [{"reason": "no_endpoints"}]})];
+        assert_eq!(
+            cluster.await_change("status", &by_fewer, json!({"findings": [by_agents]})).0,
+            1
+        );
     };
     with_cleanup(is_named, || select("kube-dns"));
 }

@@ -8,13 +8,16 @@ use crate::{
         Cluster,
         workloads::{NAME, object, pod},
     },
-    lab::{wait_until, whydns::assert_fits, with_cleanup},
+    lab::{
+        pattern::{OTHERS, assert_fits},
+        wait_until, with_cleanup,
+    },
 };
 
 steps! {
-    a_trace_follows_a_workload_from_node_to_node: Iptables;
-    names_says_who_asks_and_what_is_wasted: Iptables;
-    paths_sets_removed_backends_apart: InFull;
+    a_trace_follows_a_workload_from_node_to_node: Nothing;
+    names_says_who_asks_and_what_is_wasted: Nothing;
+    paths_sets_removed_backends_apart: Nothing;
 }
 
 fn a_trace_follows_a_workload_from_node_to_node(cluster: &Cluster) {
@@ -78,11 +81,10 @@ fn names_says_who_asks_and_what_is_wasted(cluster: &Cluster) {
     assert!(cluster.resolves(&client, "db") && !cluster.resolves(&client, "nothing.example.org."));
     // glibc asks for both types of address under each of three search domains, and then for the name.
     let workload = json!({"workload": "chatty", "queries": 28, "lookups": 5, "wasted": 18, "saved_by_ndots": 18});
-    let names =
-        json!([{"name": "www.example.com", "namespace": "shop"}, {"name": "nothing.example.org"}]);
-    let (status, answer) = cluster.await_answer(
+    let names = json!([{"name": "www.example.com", "namespace": "shop"}, {"name": "nothing.example.org"}, OTHERS]);
+    let (status, answer) = cluster.expect_answer(
         "-n shop names",
-        json!({"workloads": [workload], "names": names, "error": 0}),
+        json!({"workloads": [workload, OTHERS], "names": names, "error": 0}),
     );
     assert!(status == 0 && answer["total"]["cacheable"].as_u64() > Some(0), "{answer}");
     assert_fits(
@@ -101,8 +103,8 @@ fn paths_sets_removed_backends_apart(cluster: &Cluster) {
     cluster.scale_dns(1, 1);
     assert_eq!(api.ask(cluster.service, 40), 40);
     cluster.scale_dns(0, 1);
-    let cells = json!([{"backend": {"node": "node-a"}, "is_removed": true}]);
-    cluster.await_answer("paths", json!({"paths": cells}));
+    let cells = json!([{"backend": {"node": "node-a"}, "is_removed": true}, OTHERS]);
+    cluster.expect_answer("paths", json!({"paths": cells}));
     wait_until("the text to say so", || {
         let text = String::from_utf8(cluster.whydns("paths").output().unwrap().stdout).unwrap();
         text.split_once("SINCE REMOVED").is_some_and(|(now, then)| {

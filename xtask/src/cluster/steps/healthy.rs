@@ -14,17 +14,16 @@ use crate::{
         workloads::{NAME, pod},
     },
     lab::{
+        pattern::assert_fits,
         servers::{self, EXTERNAL},
-        wait_until,
-        whydns::assert_fits,
-        with_cleanup,
+        wait_until, with_cleanup,
     },
 };
 
 steps! {
-    no_dns_policy_raises_anything: Iptables;
-    caches_and_other_ports_raise_nothing: Iptables;
-    a_rollout_and_churn_raise_nothing: BothInFull;
+    no_dns_policy_raises_anything: Nothing, quick;
+    caches_and_other_ports_raise_nothing: Nothing;
+    a_rollout_and_churn_raise_nothing: BothModes;
 }
 
 fn no_dns_policy_raises_anything(cluster: &Cluster) {

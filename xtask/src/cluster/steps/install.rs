@@ -4,27 +4,35 @@ use serde_json::{Value, json};
 
 use super::steps;
 use crate::{
-    cluster::{Cluster, REGISTRY, path, released_folder},
-    lab::{wait_until, whydns::binary},
+    cluster::{Cluster, REGISTRY, path},
+    lab::{pattern::OTHERS, wait_until, whydns::binary},
     package::VERSION,
     process::Run,
 };
 
 steps! {
-    status_says_why_agents_are_missing: InFull;
-    a_release_installs_from_a_registry: WithRegistry;
+    status_says_why_agents_are_missing: Nothing;
+    a_release_installs_from_a_registry: Registry;
+}
+
+/// A pattern for an answer in which some node lacks its agent for this `cause`.
+fn missing_for(cause: &str) -> Value {
+    json!({"missing_agents": [{"cause": cause}, OTHERS]})
 }
 
 fn status_says_why_agents_are_missing(cluster: &Cluster) {
+    // A pod's state lags behind its Events, and for that moment its cause is unknown.
+    let meanwhile = ["starting", "unknown"].map(missing_for);
     let await_cause = |missing: Value| {
         let status = super::lookups::as_admin("status");
-        let (_, answer) = cluster.await_answer(&status, json!({"missing_agents": [missing]}));
+        let named = json!({"missing_agents": [missing]});
+        let (_, answer) = cluster.await_change(&status, &meanwhile, named);
         answer["missing_agents"][0]["next_step"].as_str().unwrap().to_owned()
     };
     let reinstall = |flags: &str| {
         cluster.command("helm uninstall --namespace whydns --ignore-not-found whydns").must_read();
         cluster.ready_pods("-n whydns", 0);
-        cluster.apply_todays_chart(flags);
+        cluster.apply_chart(flags);
     };
     cluster.without_whydns(|| {
         await_cause(json!({"cause": "not_installed", "nodes": ["node-a", "node-b"]}));
@@ -38,12 +46,17 @@ fn status_says_why_agents_are_missing(cluster: &Cluster) {
             cluster.command(suggested).must_read();
         }
         // The chart's own roles are enough to be told why, and here there is nothing left to tell.
-        let (_, answer) = cluster.await_answer("status", json!({"nodes_reporting": 2}));
+        let (_, answer) = cluster.await_change(
+            "status",
+            &["pod_security", "starting", "unknown"].map(missing_for),
+            json!({"nodes_reporting": 2}),
+        );
         assert!(answer["missing_agents"].is_null(), "{answer}");
 
         reinstall(&format!("--set image.repository={REGISTRY}/absent"));
         let unpulled = json!({"cause": "image_pull", "message": "~/absent:dev"});
-        cluster.await_status(3, "status", json!({"missing_agents": [unpulled]}));
+        let named = json!({"missing_agents": [unpulled]});
+        assert_eq!(cluster.await_change("status", &meanwhile, named).0, 3);
         reinstall("--set resources.requests.cpu=500");
         await_cause(json!({"cause": "scheduling", "message": "~Insufficient cpu"}));
         reinstall("--set extraArgs={--no-such-flag}");
@@ -58,7 +71,7 @@ fn status_says_why_agents_are_missing(cluster: &Cluster) {
 }
 
 fn a_release_installs_from_a_registry(cluster: &Cluster) {
-    let cache = released_folder().parent().unwrap().to_owned();
+    let cache = std::path::PathBuf::from(std::env::var("LAB_TOOLS").unwrap());
     let config = json!({"version": "0.1", "http": {"addr": REGISTRY}, "storage": {"filesystem": {"rootdirectory": path("registry")}}});
     std::fs::write(path("registry.yaml"), config.to_string()).unwrap();
     let registry = cache.join("docker-registry/usr/bin/docker-registry");

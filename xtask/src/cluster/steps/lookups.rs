@@ -8,14 +8,17 @@ use crate::{
         Cluster, plane,
         workloads::{NAME, object, pod},
     },
-    lab::{whydns::assert_fits, with_cleanup},
+    lab::{
+        pattern::{OTHERS, any_number_of, assert_fits},
+        with_cleanup,
+    },
 };
 
 steps! {
-    names_are_compared_with_the_clusters_services: Iptables;
-    a_host_network_pod_is_explained: Iptables;
-    the_network_policy_that_lacks_dns_is_named: Iptables;
-    a_looping_resolver_is_named_from_its_log: Iptables;
+    names_are_compared_with_the_clusters_services: Nothing, quick;
+    a_host_network_pod_is_explained: Nothing;
+    the_network_policy_that_lacks_dns_is_named: Nothing, quick;
+    a_looping_resolver_is_named_from_its_log: Nothing;
 }
 
 /// The chart's roles give no right to the Corefile or to logs, so those take an administrator.
@@ -48,7 +51,7 @@ fn names_are_compared_with_the_clusters_services(cluster: &Cluster) {
         let trace = cluster.trace("--pod asker -n shop --lookups --failures");
         assert!(cluster.resolves(&api, "ledger.default") && cluster.resolves(&api, "payments"));
         let healthy = json!({"healthy": true, "lookups": [], "traffic": {"failed": 0}});
-        cluster.await_status(0, "explain shop/asker", healthy);
+        cluster.expect_status(0, "explain shop/asker", healthy);
         for name in ["ledger", "ledger", "ledger", "paymnets", "queue", "queue-0.queue", "queue-0"]
         {
             assert!(!cluster.resolves(&api, name), "{name}");
@@ -66,23 +69,23 @@ fn names_are_compared_with_the_clusters_services(cluster: &Cluster) {
         let configuration = json!([
             {"name": "resolv_conf", "message": "~search shop.svc.cluster.local"},
             {"name": "corefile", "status": "skipped", "message": "~no permission to get the ConfigMap"},
+            OTHERS,
         ]);
         let expected = json!({"lookups": lookups, "configuration": configuration});
-        let (status, answer) = cluster.await_answer("explain shop/asker", expected);
+        let (status, answer) = cluster.expect_answer("explain shop/asker", expected);
         assert!(status == 0 && answer["lookups"][0]["name"] == "ledger", "{answer}");
         let corefile =
             json!({"name": "corefile", "status": "ok", "message": "~serves cluster.local"});
-        cluster.await_status(
+        cluster.expect_status(
             0,
             &as_admin("explain shop/asker"),
-            json!({"configuration": [corefile]}),
+            json!({"configuration": [corefile, OTHERS]}),
         );
         let notice = json!({"kind": "lookup_failed", "severity": "notice", "names": ["ledger"]});
-        cluster.await_status(0, "status", json!({"findings": [notice]}));
+        cluster.expect_status(0, "status", json!({"findings": [notice]}));
         let text = cluster.whydns("explain shop/asker").output().unwrap().stdout;
         let text = String::from_utf8_lossy(&text);
         assert!(!text.contains("healthy") && text.contains("LOOKUP ledger"), "{text}");
-        print!("{text}");
     };
     with_cleanup(explain, || {
         cluster.kubectl("-n shop delete services payments queue");
@@ -98,9 +101,9 @@ fn a_host_network_pod_is_explained(cluster: &Cluster) {
     assert!(!cluster.resolves(&wrong, "kubernetes.default") && !cluster.resolves(&wrong, NAME));
     let lookups = ["kubernetes.default", NAME.trim_end_matches('.')]
         .map(|name| json!({"name": name, "cause": "not_cluster_dns", "next_step": "~ClusterFirstWithHostNet"}));
-    cluster.await_status(0, "explain shop/wrong", json!({"lookups": lookups}));
+    cluster.expect_status(0, "explain shop/wrong", json!({"lookups": lookups}));
     let policy = json!({"name": "dns_policy", "status": "ok"});
-    cluster.await_status(0, "explain shop/right", json!({"configuration": [policy]}));
+    cluster.expect_status(0, "explain shop/right", json!({"configuration": [policy, OTHERS]}));
 }
 
 /// The lab's CNI enforces no policy, so a firewall rule on the node stands in for that.
@@ -121,7 +124,7 @@ fn the_network_policy_that_lacks_dns_is_named(cluster: &Cluster) {
         let finding =
             json!({"kind": "dropped_on_node", "message": "~NetworkPolicy shop/no-egress selects"});
         let (_, answer) =
-            cluster.await_answer("explain shop/walled", json!({"findings": [finding]}));
+            cluster.expect_answer("explain shop/walled", json!({"findings": [finding]}));
         let denial = &answer["policies"][0];
         assert_eq!(denial["policies"], json!(["shop/no-egress"]), "{answer}");
 
@@ -134,7 +137,7 @@ fn the_network_policy_that_lacks_dns_is_named(cluster: &Cluster) {
         let (_, answer) = cluster.answer("explain shop/walled");
         assert_fits(
             &answer,
-            json!({"policies": [], "configuration": [{"name": "network_policy", "status": "ok"}]}),
+            json!({"policies": [], "configuration": [{"name": "network_policy", "status": "ok"}, OTHERS]}),
         );
     };
     with_cleanup(explain, || _ = cluster.kubectl("-n shop delete networkpolicies --all"));
@@ -149,7 +152,9 @@ fn a_looping_resolver_is_named_from_its_log(cluster: &Cluster) {
     let explain = || {
         give(json!({"dnsPolicy": "None", "dnsConfig": {"nameservers": ["127.0.0.53"]}}));
         let clue = json!({"name": "dns_log", "message": "~found that it forwards to itself"});
-        cluster.await_status(1, &as_admin("status"), json!({"configuration": [clue]}));
+        let meanwhile = [json!({"findings": [any_number_of(json!({"reason": "no_endpoints"}))]})];
+        let named = json!({"healthy": false, "configuration": [clue, OTHERS]});
+        assert_eq!(cluster.await_change(&as_admin("status"), &meanwhile, named).0, 1);
     };
     with_cleanup(explain, || give(json!({"dnsPolicy": "Default", "dnsConfig": null})));
 }

@@ -16,44 +16,54 @@ mod monitoring;
 mod operations;
 mod probes;
 mod resolvers;
-mod versions;
 mod week;
+
+use serde_json::{Value, json};
 
 use super::Cluster;
 use crate::lab::{
+    choice::{TestChoice, test_name},
     host::Host,
-    runner::{TestChoice, test_name},
+    pattern::any_number_of,
 };
 
-/// When a step runs, and in which modes of kube-proxy.
+/// What a step needs, beyond one run with kube-proxy in iptables mode.
 #[derive(Clone, Copy, PartialEq)]
-enum Schedule {
-    /// The step runs in iptables mode only.
-    Iptables,
-    /// The step runs in iptables mode and in nftables mode.
-    Both,
-    /// The step runs in iptables mode, and under `--full` in nftables mode too.
-    BothInFull,
-    /// The step runs in iptables mode, under `--full` or by name.
-    InFull,
-    /// The step needs the released version. It runs in iptables mode, under `--full` or by name.
-    WithReleased,
-    /// The same, for a step that needs a registry, and the static binaries to push to it.
-    WithRegistry,
-    /// The step takes a quarter of an hour. It runs only by name, which is how `test --full` starts
-    /// it, on a cluster of its own beside the other tests.
-    ByName,
+pub enum Needs {
+    Nothing,
+    /// It runs in nftables mode too.
+    BothModes,
+    /// It needs the `aws` command, and the stand-in for EC2.
+    Aws,
+    /// It needs a registry, and the static binaries to push to it.
+    Registry,
+    /// It takes a quarter of an hour, so it runs only by name. `test --full` gives it a cluster of its
+    /// own.
+    Time,
 }
 
-/// One line of a [`steps!`] list: the function's path, the function, and its modes.
-type ListedStep = (&'static str, fn(&Cluster), Schedule);
+/// One line of a [`steps!`] list.
+#[derive(Clone, Copy)]
+pub struct ListedStep {
+    /// The function's full path, which includes its module.
+    path: &'static str,
+    function: fn(&Cluster),
+    needs: Needs,
+    is_quick: bool,
+}
 
-/// Lists a module's steps: each function, with its modes of kube-proxy.
+/// Lists a module's steps: each function, with its needs. `quick` makes its run in iptables mode part
+/// of `cargo xtask test`.
 macro_rules! steps {
-    ($($function:ident: $modes:ident;)*) => {
-        pub const ALL: &[super::ListedStep] = &[$(
-            (concat!(module_path!(), "::", stringify!($function)), $function, super::Schedule::$modes)
-        ),*];
+    (@is quick) => { true };
+    (@is) => { false };
+    ($($function:ident: $needs:ident $(, $quick:ident)?;)*) => {
+        pub const ALL: &[super::ListedStep] = &[$(super::ListedStep {
+            path: concat!(module_path!(), "::", stringify!($function)),
+            function: $function,
+            needs: super::Needs::$needs,
+            is_quick: steps!(@is $($quick)?),
+        }),*];
     };
 }
 use steps;
@@ -61,11 +71,8 @@ use steps;
 /// One step in one mode of kube-proxy.
 pub struct ClusterTest {
     pub name: String,
-    /// Whether it runs without `--full`.
-    by_default: bool,
-    only_by_name: bool,
-    pub needs_released: bool,
-    pub needs_registry: bool,
+    pub needs: Needs,
+    is_quick: bool,
     function: fn(&Cluster),
     mode: &'static str,
 }
@@ -73,34 +80,21 @@ pub struct ClusterTest {
 /// Returns the steps that `choice` asks for, in the order in which they run.
 pub fn chosen(choice: &TestChoice) -> Vec<ClusterTest> {
     let is_chosen = |step: &ClusterTest| {
-        choice.includes(
-            &step.name,
-            step.by_default,
-            !step.only_by_name || !choice.patterns.is_empty(),
-        )
+        choice.includes(&step.name, step.is_quick)
+            && (step.needs != Needs::Time || !choice.patterns.is_empty())
     };
     all().into_iter().filter(is_chosen).collect()
 }
 
 /// Returns every step in each of its modes.
 fn all() -> Vec<ClusterTest> {
-    let in_mode = |mode: &'static str, entries: Vec<ListedStep>| {
-        let wanted = entries.into_iter().filter(move |(.., modes)| {
-            mode == "iptables" || matches!(modes, Schedule::Both | Schedule::BothInFull)
-        });
-        wanted.map(move |(path, function, modes)| ClusterTest {
+    let in_mode = |mode: &'static str, steps: Vec<ListedStep>| {
+        let is_usual = mode == "iptables";
+        let wanted = steps.into_iter().filter(move |it| is_usual || it.needs == Needs::BothModes);
+        wanted.map(move |ListedStep { path, function, needs, is_quick }| ClusterTest {
             name: test_name(path, mode),
-            by_default: match modes {
-                Schedule::Iptables | Schedule::Both => true,
-                Schedule::BothInFull => mode == "iptables",
-                Schedule::InFull
-                | Schedule::WithReleased
-                | Schedule::WithRegistry
-                | Schedule::ByName => false,
-            },
-            only_by_name: modes == Schedule::ByName,
-            needs_released: modes == Schedule::WithReleased,
-            needs_registry: modes == Schedule::WithRegistry,
+            needs,
+            is_quick: is_quick && is_usual,
             function,
             mode,
         })
@@ -120,7 +114,6 @@ fn all() -> Vec<ClusterTest> {
         environments::ALL,
         monitoring::ALL,
         access::ALL,
-        versions::ALL,
         operations::ALL,
     ]
     .concat();
@@ -164,4 +157,9 @@ fn has_fault(node: &Host) -> bool {
         || text.lines().any(|line| {
             line.starts_with("whydns_queries_total") && !line.contains("verdict=\"ok\"")
         })
+}
+
+/// Ends a pattern's list of findings, and allows further ones only as symptoms.
+fn symptoms() -> Value {
+    any_number_of(json!({"caused_by": "~"}))
 }

@@ -12,17 +12,16 @@ use crate::{
     },
     lab::{
         noise::{PUBLIC_RESOLVER, with_noise},
+        pattern::{OTHERS, assert_fits},
         prometheus::{Prometheus, dashboard_queries, shipped},
-        wait_until,
-        whydns::assert_fits,
-        with_cleanup,
+        wait_until, with_cleanup,
     },
 };
 
 steps! {
-    alerts_and_the_dashboard_work_with_prometheus: Iptables;
-    prometheus_fills_in_for_a_node_that_has_gone: InFull;
-    ten_minutes_of_noise_fire_no_alert_and_a_cut_upstream_fires_one: ByName;
+    alerts_and_the_dashboard_work_with_prometheus: Nothing;
+    prometheus_fills_in_for_a_node_that_has_gone: Nothing;
+    ten_minutes_of_noise_fire_no_alert_and_a_cut_upstream_fires_one: Time;
 }
 
 const FIRING: &str = "ALERTS{alertstate='firing'}";
@@ -58,7 +57,7 @@ fn prometheus_fills_in_for_a_node_that_has_gone(cluster: &Cluster) {
         });
         let finding = json!({"kind": "path_blocked", "nodes": ["node-a"], "message": "~has left the cluster"});
         let expected = json!({"nodes_total": 1, "findings": [finding], "traffic": {"failed": 30}});
-        let (_, answer) = cluster.await_answer("status --prometheus localhost:9090", expected);
+        let (_, answer) = cluster.expect_answer("status --prometheus localhost:9090", expected);
         let since: jiff::Timestamp =
             answer["findings"][0]["since"].as_str().unwrap().parse().unwrap();
         assert!((began..jiff::Timestamp::now()).contains(&since), "{answer}");
@@ -79,11 +78,9 @@ fn alerts_and_the_dashboard_work_with_prometheus(cluster: &Cluster) {
     let api = cluster.client("api");
     cluster.scale_dns(1, 1);
     assert_eq!(api.ask(cluster.service, 4), 4);
-    cluster.await_status(
-        0,
-        &via_prometheus("status"),
-        json!({"healthy": true, "nodes_reporting": 2}),
-    );
+    let unscraped = [json!({"healthy": null, "findings": []})];
+    let healthy = json!({"healthy": true, "nodes_reporting": 2});
+    assert_eq!(cluster.await_change(&via_prometheus("status"), &unscraped, healthy).0, 0);
     cluster.block();
     // A query to a public resolver makes a notice, for the panel that shows those.
     let _stray = api.send(PUBLIC_RESOLVER, 1);
@@ -95,24 +92,23 @@ fn alerts_and_the_dashboard_work_with_prometheus(cluster: &Cluster) {
     assert_eq!(prometheus.alerts(FIRING), ["WhydnsPathBlocked"]);
     assert_fits(
         &prometheus.query("ALERTS").into(),
-        json!([{"metric": {"alertname": "WhydnsBlind", "reason": "agent_absent"}}]),
+        json!([{"metric": {"alertname": "WhydnsBlind", "reason": "agent_absent"}}, {"metric": {"alertname": "WhydnsPathBlocked"}}]),
     );
     for (title, query) in dashboard_queries(15) {
         let has_value = |series: &Value| series["value"][1] != "NaN";
         assert!(prometheus.query(&query).iter().any(has_value), "no data for {title}");
     }
 
-    let blocked =
-        json!({"group": "spot", "backend": {"node": "node-b"}, "transport": "udp", "failed": lost});
-    cluster.await_status(
-        1,
-        &via_prometheus("paths"),
-        json!({"paths": [blocked, {"backend": {"node": "node-a"}, "failed": 0}]}),
-    );
-    cluster.await_status(
+    let mut blocked = json!({"group": "spot", "backend": {"node": "node-b"}, "transport": "udp"});
+    let healthy = json!({"backend": {"node": "node-a"}, "failed": 0});
+    let partly_scraped = [json!({"paths": [blocked, healthy, OTHERS]})];
+    blocked["failed"] = lost.into();
+    let scraped = json!({"paths": [blocked, healthy, OTHERS]});
+    assert_eq!(cluster.await_change(&via_prometheus("paths"), &partly_scraped, scraped).0, 1);
+    cluster.expect_status(
         1,
         &via_prometheus("status"),
-        json!({"findings": [{"kind": "path_blocked", "confidence": "corroborated"}]}),
+        json!({"findings": [{"kind": "path_blocked", "confidence": "corroborated"}, {"nameserver": PUBLIC_RESOLVER, "severity": "notice"}]}),
     );
     drop(prometheus);
     cluster.refuses(&via_prometheus("status"), "cannot query Prometheus");
@@ -123,7 +119,7 @@ fn ten_minutes_of_noise_fire_no_alert_and_a_cut_upstream_fires_one(cluster: &Clu
     let careless = cluster.client("careless");
     cluster.scale_dns(1, 2);
     let prometheus = start(cluster, &[]);
-    cluster.router.nft("add rule inet filter acls udp dport 53 numgen random mod 2000 0 drop");
+    cluster.router.nft("add rule inet filter acls udp dport 53 numgen inc mod 2000 1999 drop");
     let churn = |beat| match beat % 10 {
         _ if beat == 40 => _ = cluster.kubectl("-n kube-system rollout restart deployment coredns"),
         _ if beat == 100 => cluster.restart_agents(),
@@ -146,7 +142,10 @@ fn ten_minutes_of_noise_fire_no_alert_and_a_cut_upstream_fires_one(cluster: &Clu
         assert_eq!(prometheus.alerts(ever_pending), [] as [String; 0]);
         let (status, answer) = cluster.answer("status");
         assert_eq!(status, 0, "{answer}");
-        assert_fits(&answer, json!({"findings": [{"kind": "error_answer", "severity": "notice"}]}));
+        assert_fits(
+            &answer,
+            json!({"findings": [{"kind": "error_answer", "severity": "notice"}, OTHERS]}),
+        );
         println!(
             "        measured: no alert fired, and none for a fault was pending, in ten minutes; lately {}",
             answer["traffic"]

@@ -7,18 +7,20 @@ use super::{scrape, steps};
 use crate::{
     cluster::{Cluster, KubeNode, plane, workloads::NAME},
     lab::{
-        metrics, sandbox, wait_until,
-        whydns::{Trace, assert_fits, binary},
+        metrics,
+        pattern::assert_fits,
+        sandbox, wait_until,
+        whydns::{Trace, binary},
         with_cleanup,
     },
     process::Run,
 };
 
 steps! {
-    a_stalled_reader_loses_only_its_own_records: Iptables;
-    an_agent_restart_is_reported_as_a_gap: Iptables;
-    capture_outlasts_an_api_server_outage: Iptables;
-    uninstall_leaves_nothing: Iptables;
+    a_stalled_reader_loses_only_its_own_records: Nothing;
+    an_agent_restart_is_reported_as_a_gap: Nothing, quick;
+    capture_outlasts_an_api_server_outage: Nothing;
+    uninstall_leaves_nothing: Nothing, quick;
 }
 
 fn a_stalled_reader_loses_only_its_own_records(cluster: &Cluster) {

@@ -2,24 +2,25 @@
 
 use serde_json::{Value, json};
 
-use super::{lookups::service, scrape, steps};
+use super::{lookups::service, scrape, steps, symptoms};
 use crate::{
     cluster::{
         Cluster, plane,
         workloads::{object, pod},
     },
     lab::{
+        pattern::{OTHERS, any_number_of, assert_fits},
         wait_until,
-        whydns::{answer_with_status, assert_fits},
+        whydns::answer_with_status,
         with_cleanup,
     },
 };
 
 steps! {
-    resolve_looks_a_name_up_as_the_pod_would: Iptables;
-    probe_finds_a_blocked_group_on_an_idle_cluster: Iptables;
-    sending_is_a_permission_of_its_own_and_is_logged_and_limited: Iptables;
-    the_schedule_finds_a_blocked_group_before_it_has_work: InFull;
+    resolve_looks_a_name_up_as_the_pod_would: Nothing;
+    probe_finds_a_blocked_group_on_an_idle_cluster: Nothing;
+    sending_is_a_permission_of_its_own_and_is_logged_and_limited: Nothing;
+    the_schedule_finds_a_blocked_group_before_it_has_work: Nothing;
 }
 
 /// The arguments for an operator whom the chart's `probeUsers` names.
@@ -29,11 +30,9 @@ fn as_prober(arguments: &str) -> String {
 
 /// Runs a command that sends queries once, and checks its exit status and its JSON.
 #[track_caller]
-fn expect(cluster: &Cluster, arguments: &str, status: i32, pattern: Value) -> Value {
+fn expect(cluster: &Cluster, arguments: &str, status: i32, pattern: Value) {
     let mut command = cluster.whydns(&as_prober(&format!("{arguments} -o json")));
-    let answer = answer_with_status(&mut command, status);
-    assert_fits(&answer, pattern);
-    answer
+    assert_fits(&answer_with_status(&mut command, status), pattern);
 }
 
 fn text_of(cluster: &Cluster, arguments: &str) -> String {
@@ -60,11 +59,10 @@ fn resolve_looks_a_name_up_as_the_pod_would(cluster: &Cluster) {
         let works = |transport| json!({"node": "node-b", "transport": transport, "verdict": "ok", "resolved": true});
         let healthy = json!({
             "resolved": true, "resolved_as": "db.shop.svc.cluster.local.", "cause": null, "findings": [],
-            "tried": [{"qtype": "A", "probe": true, "verdict": "ok", "backend": {"node": "node-b"}}],
-            "backends": [works("udp"), works("tcp")],
+            "tried": [{"qtype": "A", "probe": true, "verdict": "ok", "backend": {"node": "node-b"}}, {"qtype": "AAAA"}],
+            "backends": [works("udp"), works("udp"), works("tcp"), works("tcp")],
         });
-        let answer = expect(cluster, "resolve deploy/web DB -n shop", 0, healthy);
-        assert_eq!(answer["backends"].as_array().unwrap().len(), 4, "{answer}");
+        expect(cluster, "resolve deploy/web DB -n shop", 0, healthy);
         let from_hosts = json!({"addresses": ["192.0.2.7"], "tried": [], "message": "~/etc/hosts"});
         expect(cluster, "resolve shop/deploy/web pinned", 0, from_hosts);
         expect(cluster, "resolve shop/deploy/web www.example.com", 0, json!({"resolved": true}));
@@ -86,7 +84,7 @@ fn resolve_looks_a_name_up_as_the_pod_would(cluster: &Cluster) {
 
         // A fault is the cause only where the lookup has no other.
         cluster.router.nft("add rule inet filter groups tcp dport 53 drop");
-        let over_tcp = json!([{"kind": "path_blocked", "transport": "tcp"}]);
+        let over_tcp = json!([{"kind": "path_blocked", "transport": "tcp"}, symptoms()]);
         let in_part = json!({"resolved": true, "cause": "path_blocked", "findings": over_tcp});
         expect(cluster, "resolve shop/deploy/web db", 1, in_part);
         let misplaced = json!({"cause": "wrong_namespace", "findings": over_tcp});
@@ -94,7 +92,8 @@ fn resolve_looks_a_name_up_as_the_pod_would(cluster: &Cluster) {
         cluster.unblock();
 
         cluster.near.drop_forwarded_queries();
-        let dropped = json!({"resolved": false, "cause": "dropped_on_node", "findings": [{"reason": "netfilter"}]});
+        let by_the_rule = json!({"reason": "netfilter"});
+        let dropped = json!({"resolved": false, "cause": "dropped_on_node", "findings": [by_the_rule, any_number_of(by_the_rule.clone())]});
         expect(cluster, "resolve shop/deploy/web db.shop.svc.cluster.local.", 1, dropped);
         // None of that was the application's doing.
         let (_, explained) = cluster.answer("explain deploy/web -n shop");
@@ -117,18 +116,19 @@ fn probe_finds_a_blocked_group_on_an_idle_cluster(cluster: &Cluster) {
     let cell = |group, node, transport, failed| json!({"group": group, "role": "backend", "backend": {"node": node}, "transport": transport, "failed": failed});
     let healthy = json!({
         "healthy": true, "nodes_reporting": 2, "findings": [],
-        "paths": [cell("spot", "node-b", "tcp", 0), {"group": "system", "role": "service", "queries": 2}],
+        "paths": [cell("spot", "node-b", "tcp", 0), {"group": "system", "role": "service", "queries": 2}, any_number_of(json!({"failed": 0}))],
         "origins": [{"node": "node-a", "pod": "shop/idle"}, {"node": "node-b", "pod": null}],
     });
     expect(cluster, "probe --name www.example.com", 0, healthy);
-    let denied = json!({"failures": [{"name": "nothing.example.com.", "result": "NXDOMAIN"}]});
+    let denial = json!({"name": "nothing.example.com.", "result": "NXDOMAIN"});
+    let denied = json!({"failures": [denial, denial, denial]});
     expect(cluster, "probe --node node-a --name nothing.example.com", 1, denied);
 
     cluster.block();
     let blocked = json!({
         "healthy": false,
-        "paths": [cell("spot", "node-b", "udp", 5), cell("spot", "node-b", "tcp", 5), cell("system", "node-b", "udp", 0)],
-        "findings": [{"kind": "path_blocked", "confidence": "corroborated", "nodes": ["node-a"], "group": "spot"}],
+        "paths": [cell("spot", "node-b", "udp", 5), cell("spot", "node-b", "tcp", 5), cell("system", "node-b", "udp", 0), OTHERS],
+        "findings": [{"kind": "path_blocked", "confidence": "corroborated", "nodes": ["node-a"], "group": "spot"}, symptoms()],
     });
     expect(cluster, "probe", 1, blocked);
     assert!(text_of(cluster, "probe").starts_with("Not every path works."));
@@ -167,7 +167,7 @@ fn sending_is_a_permission_of_its_own_and_is_logged_and_limited(cluster: &Cluste
 
 fn the_schedule_finds_a_blocked_group_before_it_has_work(cluster: &Cluster) {
     let on_schedule = || {
-        cluster.apply_todays_chart("--set probe.enabled=true,probe.interval=5s");
+        cluster.apply_chart("--set probe.enabled=true,probe.interval=5s");
         cluster.kubectl("-n whydns rollout status daemonset whydns --timeout 90s");
         cluster.ready_pods("-n whydns", 4);
         wait_until("a scheduled probe", || {
@@ -177,7 +177,9 @@ fn the_schedule_finds_a_blocked_group_before_it_has_work(cluster: &Cluster) {
 
         cluster.block();
         let finding = json!({"kind": "path_blocked", "group": "spot", "affected": [{"workload": "whydns-probe"}]});
-        cluster.await_status(1, "status", json!({"findings": [finding]}));
+        let until_the_next_probe = [json!({"findings": []})];
+        let blocked = json!({"findings": [finding, symptoms()]});
+        assert_eq!(cluster.await_change("status", &until_the_next_probe, blocked).0, 1);
         let metrics = scrape(&cluster.near);
         let raises_the_alert =
             |line: &str| line.starts_with("whydns_findings") && line.contains("path_blocked");

@@ -6,26 +6,26 @@ use serde_json::{Value, json};
 
 use super::{
     lookups::{as_admin, service},
-    steps,
+    steps, symptoms,
 };
 use crate::{
     cluster::{
         Cluster,
         workloads::{COREFILE, NAME, corefile, pod},
     },
-    lab::{wait_until, with_cleanup},
+    lab::{pattern::OTHERS, wait_until, with_cleanup},
 };
 
 steps! {
-    a_resolver_without_the_api_server_is_named: InFull;
-    a_corefile_without_an_upstream_is_named: InFull;
-    a_cached_denial_is_explained: InFull;
-    an_alias_for_an_address_is_explained: InFull;
-    an_alias_that_skips_its_zones_server_is_explained: InFull;
-    a_tool_that_skips_the_search_list_is_explained: InFull;
-    a_lookup_without_a_query_is_not_called_healthy: InFull;
-    a_dns_pod_outside_its_nodes_range_is_named: InFull;
-    a_tunnels_bad_checksum_withdraws_the_guess_of_a_block: InFull;
+    a_resolver_without_the_api_server_is_named: Nothing;
+    a_corefile_without_an_upstream_is_named: Nothing;
+    a_cached_denial_is_explained: Nothing;
+    an_alias_for_an_address_is_explained: Nothing;
+    an_alias_that_skips_its_zones_server_is_explained: Nothing;
+    a_tool_that_skips_the_search_list_is_explained: Nothing;
+    a_lookup_without_a_query_is_not_called_healthy: Nothing;
+    a_dns_pod_outside_its_nodes_range_is_named: Nothing;
+    a_tunnels_bad_checksum_withdraws_the_guess_of_a_block: Nothing;
 }
 
 /// Runs `test` while cluster DNS is one pod on the other node that has this Corefile.
@@ -48,7 +48,7 @@ fn explains(cluster: &Cluster, pod: &str, name: &str, mut expected: Value) {
     let client = cluster.client(pod);
     assert!(!cluster.resolves(&client, name));
     expected["name"] = name.into();
-    cluster.await_answer(&format!("explain shop/{pod}"), json!({"lookups": [expected]}));
+    cluster.expect_answer(&format!("explain shop/{pod}"), json!({"lookups": [expected]}));
 }
 
 /// CoreDNS is given an API server that is not there, and a readiness that does not wait for one.
@@ -65,10 +65,10 @@ fn a_resolver_without_the_api_server_is_named(cluster: &Cluster) {
         far.finding(json!({"reason": "servfail", "message": "~asked no upstream"}));
         let finding = json!({"reason": "servfail", "severity": "fault", "next_step": "~cannot reach the API server"});
         let clue = json!({"name": "dns_log", "message": "~API server"});
-        cluster.await_status(
+        cluster.expect_status(
             1,
             &as_admin("status"),
-            json!({"findings": [finding], "configuration": [clue]}),
+            json!({"findings": [finding], "configuration": [clue, OTHERS]}),
         );
     });
 }
@@ -78,7 +78,8 @@ fn a_corefile_without_an_upstream_is_named(cluster: &Cluster) {
         let api = cluster.client("api");
         assert!(cluster.resolves(&api, NAME) && !cluster.resolves(&api, "www.example.com."));
         let clue = json!({"name": "corefile", "message": "~no `forward .`"});
-        cluster.await_answer(&as_admin("explain shop/api"), json!({"configuration": [clue]}));
+        cluster
+            .expect_answer(&as_admin("explain shop/api"), json!({"configuration": [clue, OTHERS]}));
     });
 }
 
@@ -91,7 +92,7 @@ fn a_cached_denial_is_explained(cluster: &Cluster) {
         let explain = || {
             assert!(!cluster.resolves(&early, "late"));
             let lookup = json!({"name": "late", "message": "~has had its record only since", "next_step": "~cached"});
-            cluster.await_answer("explain shop/early", json!({"lookups": [lookup]}));
+            cluster.expect_answer("explain shop/early", json!({"lookups": [lookup]}));
         };
         with_cleanup(explain, || _ = cluster.kubectl("-n shop delete service late"));
     });
@@ -135,14 +136,14 @@ fn a_tool_that_skips_the_search_list_is_explained(cluster: &Cluster) {
     let client = cluster.client("tool");
     assert!(!cluster.resolves(&client, "kubernetes.default."));
     let lookup = json!({"name": "kubernetes.default", "message": "~skip the search list"});
-    cluster.await_answer("explain shop/tool", json!({"lookups": [lookup]}));
+    cluster.expect_answer("explain shop/tool", json!({"lookups": [lookup]}));
 }
 
 /// A lookup that is kept to the hosts file stands in for an image that lacks its resolver library.
 fn a_lookup_without_a_query_is_not_called_healthy(cluster: &Cluster) {
     let client = cluster.client("slim");
     assert!(!cluster.resolves(&client, &format!("--service files {NAME}")));
-    cluster.await_status(
+    cluster.expect_status(
         0,
         "explain shop/slim",
         json!({"healthy": null, "traffic": {"queries": 0}}),
@@ -160,7 +161,7 @@ fn a_dns_pod_outside_its_nodes_range_is_named(cluster: &Cluster) {
     cluster.block();
     assert_eq!(api.ask(cluster.service, 6), 0);
     let usual_guess = json!({"kind": "path_blocked", "next_step": "~security groups"});
-    cluster.await_status(1, "explain shop/api", json!({"findings": [usual_guess]}));
+    cluster.expect_status(1, "explain shop/api", json!({"findings": [usual_guess, symptoms()]}));
     cluster.unblock();
 
     let network = cluster.far.file("cni").join("lab.conflist");
@@ -180,7 +181,7 @@ fn a_dns_pod_outside_its_nodes_range_is_named(cluster: &Cluster) {
         assert_eq!(api.ask(cluster.service, 3), 0);
         let finding =
             json!({"message": "~outside the range 10.0.2.0/24", "next_step": "~Recreate"});
-        cluster.await_status(1, "explain shop/api", json!({"findings": [finding]}));
+        cluster.expect_status(1, "explain shop/api", json!({"findings": [finding, symptoms()]}));
     };
     with_cleanup(explain, || {
         restart_with(&usual);
@@ -201,7 +202,7 @@ fn a_tunnels_bad_checksum_withdraws_the_guess_of_a_block(cluster: &Cluster) {
         assert_eq!(api.ask(cluster.service, 5), 0);
         let finding =
             json!({"reason": "checksum", "cause": "dropped_on_backend_node", "nodes": ["node-a"]});
-        let (_, answer) = cluster.await_answer("explain shop/api", json!({"findings": [finding]}));
+        let (_, answer) = cluster.expect_answer("explain shop/api", json!({"findings": [finding]}));
         assert!(!answer.to_string().contains("security group"), "{answer}");
     };
     with_cleanup(explain, || {

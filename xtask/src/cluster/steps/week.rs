@@ -6,16 +6,16 @@ use jiff::{SignedDuration, Timestamp};
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
-use super::steps;
+use super::{steps, symptoms};
 use crate::{
     cluster::{Cluster, path, workloads::object},
-    lab::{sandbox, wait_for, wait_until, with_cleanup},
+    lab::{pattern::OTHERS, sandbox, wait_for, wait_until, with_cleanup},
     process::{Run, send_signal},
 };
 
 steps! {
-    the_morning_after_tells_the_story_with_its_times: Iptables;
-    a_failing_disk_costs_only_history: InFull;
+    the_morning_after_tells_the_story_with_its_times: Nothing;
+    a_failing_disk_costs_only_history: Nothing;
 }
 
 const FOLDER: &str = "/var/lib/whydns";
@@ -59,11 +59,7 @@ fn time_of(value: &Value) -> Timestamp {
 fn the_morning_after_tells_the_story_with_its_times(cluster: &Cluster) {
     with_stored_history(cluster, || {
         let api = cluster.client("api");
-        // An agent is told how long ago that was, which by then is a little later. At the very end
-        // of a minute, it would leave that minute's queries out.
-        let evening = wait_for("the next minute", || {
-            Some(Timestamp::now()).filter(|now| now.as_second() % 60 < 55)
-        });
+        let evening = Timestamp::now();
         assert_eq!(api.ask(cluster.service, 10), 10);
         let spec = json!({"replicas": 0, "selector": {"matchLabels": {"app": "cart"}}, "template": {
             "metadata": {"labels": {"app": "cart"}}, "spec": {"containers": [{"name": "main", "image": "tools:dev"}]},
@@ -76,10 +72,10 @@ fn the_morning_after_tells_the_story_with_its_times(cluster: &Cluster) {
         let blocked = Timestamp::now();
         cluster.block();
         assert_eq!(api.ask(cluster.service, 30), 0);
-        cluster.await_status(
+        cluster.expect_status(
             1,
             "status",
-            json!({"findings": [{"kind": "path_blocked"}], "traffic": {"failed": 30}}),
+            json!({"findings": [{"kind": "path_blocked"}, symptoms()], "traffic": {"failed": 30}}),
         );
         let mended = Timestamp::now();
         cluster.unblock();
@@ -102,9 +98,9 @@ fn the_morning_after_tells_the_story_with_its_times(cluster: &Cluster) {
         let traffic = json!({"queries": answered + 30, "failed": 30});
         let finding =
             json!({"kind": "path_blocked", "state": "resolved", "affected": [{"pod": "api"}]});
-        let (_, status) = cluster.await_answer(
+        let (_, status) = cluster.expect_answer(
             &format!("status {since}"),
-            json!({"healthy": true, "traffic": traffic, "findings": [finding]}),
+            json!({"healthy": true, "traffic": traffic, "findings": [finding, symptoms()]}),
         );
         for told in
             status["findings"].as_array().unwrap().iter().filter(|it| it["kind"] == "path_blocked")
@@ -123,7 +119,7 @@ fn the_morning_after_tells_the_story_with_its_times(cluster: &Cluster) {
             };
             assert!(gaps.iter().any(is_the_absence), "{node} had no agent in {away:?}: {status}");
         }
-        cluster.await_status(
+        cluster.expect_status(
             1,
             &format!("status {since} --until {resolved}"),
             json!({"healthy": false}),
@@ -134,9 +130,8 @@ fn the_morning_after_tells_the_story_with_its_times(cluster: &Cluster) {
             long_ago.status.code() == Some(3) && text.contains("history is complete only from"),
             "{text}"
         );
-        let explained =
-            json!({"pod": "shop/api", "node": "node-a", "traffic": traffic, "findings": [finding]});
-        cluster.await_status(0, &format!("explain api -n shop {since}"), explained);
+        let explained = json!({"pod": "shop/api", "node": "node-a", "traffic": traffic, "findings": [finding, symptoms()]});
+        cluster.expect_status(0, &format!("explain api -n shop {since}"), explained);
 
         cluster
             .whydns(&format!("report {since} --out {}", path("night.html").display()))
@@ -166,8 +161,9 @@ fn the_morning_after_tells_the_story_with_its_times(cluster: &Cluster) {
             send_signal(agent, Signal::SIGKILL).unwrap();
         }
         let unfinished = json!({"kind": "dropped_on_node", "is_unfinished": true});
-        let (_, status) = cluster
-            .await_answer(&format!("status {since}"), json!({"findings": [finding, unfinished]}));
+        let restarting = [json!({"silent_nodes": [{"node": "node-a"}, OTHERS]})];
+        let back = json!({"findings": [finding, unfinished, symptoms()]});
+        let (_, status) = cluster.await_change(&format!("status {since}"), &restarting, back);
         let last_seen = status["findings"]
             .as_array()
             .unwrap()
@@ -188,11 +184,11 @@ fn a_failing_disk_costs_only_history(cluster: &Cluster) {
         cluster.restart_agents();
         assert_eq!(api.ask(cluster.service, 4), 4);
         let note = json!({"node": "node-a", "reason": format!("~{words}")});
-        let (status, answer) =
-            cluster.await_answer("status", json!({"healthy": true, "history_notes": [note]}));
+        let (status, answer) = cluster
+            .expect_answer("status", json!({"healthy": true, "history_notes": [note, OTHERS]}));
         assert!(status == 0 && answer["traffic"]["queries"].as_u64() >= Some(4), "{answer}");
         // An answer that needs nothing from the disk says so too.
-        cluster.await_answer("status --since 1s", json!({"history_notes": [note]}));
+        cluster.expect_answer("status --since 1s", json!({"history_notes": [note, OTHERS]}));
     };
     with_stored_history(cluster, || {
         cluster.near.run(&format!("mount -t tmpfs -o size=256k tmpfs {FOLDER}"));

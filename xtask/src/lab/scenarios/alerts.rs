@@ -116,14 +116,12 @@ fn each_cause_pages_once_and_nothing_else_does(lab: &Lab) {
     agents[0].has(&["kind=search_path,severity=advice,role=cause"]);
     await_alerts(&["WhydnsErrorAnswer", "WhydnsPathBlocked"]);
 
-    // Every kind pages once for all the nodes, and one of them has an agent from before severities.
+    // Every kind pages once for all the nodes.
     let blind = "kind=blind_spot,reason=capture_loss,severity=advice,role=cause".to_owned();
     let faults = ["leg=client", "leg=node"]
         .map(|leg| of_each_kind(&format!("severity=fault,role=cause,{leg}")));
     let faults = [faults.concat(), vec![blind]].concat();
-    agents[0].has(&faults);
-    agents[1].has(&faults);
-    agents[2].has(&of_each_kind("reason="));
+    agents.iter().for_each(|agent| agent.has(&faults));
     await_alerts(&every_alert);
     assert_eq!(prometheus.value("max(whydns:cause_nodes)"), Some(3.0));
 

@@ -8,18 +8,18 @@ use serde_json::{Value, json};
 use super::scenarios;
 use crate::lab::{
     Lab,
-    runner::skip,
+    pattern::assert_fits,
     sandbox::{self, SCRATCH},
     servers::{BIG, DB},
     terminal::Terminal,
-    whydns::{Process, assert_fits, assert_refused, binary},
+    whydns::{Process, assert_refused, binary},
 };
 
 scenarios! {
     public_captures_are_read_as_tshark_reads_them: V4, Tools;
     captures_of_any_interface_give_one_record_a_query: EACH, Tools;
     wrapped_files_are_read_and_damaged_ones_reported: V4, Tools;
-    a_written_pcapng_holds_every_query_and_verdict: EACH, Tools;
+    a_written_pcapng_holds_every_query_and_verdict: EACH, Tools, quick(v4);
 }
 
 /// Returns the query records in `output`, in the order in which the queries were sent. whydns
@@ -46,16 +46,13 @@ fn tshark(lab: &Lab, path: &str, arguments: &str) -> Vec<String> {
         .collect()
 }
 
-/// Reads captures from other projects' test suites. They are not part of this repository, so the
-/// scenario is skipped without them.
+/// Reads captures from other projects' test suites. They are not part of this repository, and the
+/// scenario fails without them.
 fn public_captures_are_read_as_tshark_reads_them(lab: &Lab) {
     let folder = PathBuf::from(std::env::var("LAB_CAPTURES").unwrap());
-    let Ok(expected) = fs::read_to_string(folder.join("expected.tsv")) else {
-        skip(&format!(
-            "no public captures in {}; WHYDNS_CAPTURES names their folder",
-            folder.display()
-        ));
-    };
+    let expected = fs::read_to_string(folder.join("expected.tsv")).unwrap_or_else(|_| {
+        panic!("no public captures in {}; WHYDNS_CAPTURES names their folder", folder.display())
+    });
     // tshark gives numbers, and these tables are independent of whydns's own.
     let types = [(1, "A"), (2, "NS"), (6, "SOA"), (12, "PTR"), (28, "AAAA"), (44, "SSHFP")];
     let codes = [(0, "NOERROR"), (3, "NXDOMAIN"), (16, "BADVERS"), (23, "BADCOOKIE")];

@@ -20,10 +20,8 @@ use crate::lab::{
 scenarios! {
     churn_of_a_hundred_pods_leaves_nothing_behind: V4, Quiet;
     churn_of_two_thousand_pods_leaves_nothing_behind: V4, Long;
-    churn_that_overruns_netlink_is_caught_up_with: V4, Tools;
+    churn_that_overruns_netlink_is_caught_up_with: V4, Tools, quick(v4);
     a_soak_for_a_moment_keeps_memory_flat: V4, Quiet;
-    a_soak_for_half_an_hour_grows_little: V4, Soak;
-    a_soak_for_two_hours_levels_off: V4, Soak;
 }
 
 /// The words that pick out the metric of attached pod interfaces.
@@ -181,7 +179,7 @@ fn churn_that_overruns_netlink_is_caught_up_with(lab: &Lab) {
 
 /// Sends steady traffic from `present` pods for `span`, while other pods come and go and five
 /// faults take turns. Returns the size of the agent's heap after each round.
-fn soak(lab: &Lab, present: u32, span: Duration, round: Duration) -> Vec<f64> {
+pub fn soak(lab: &Lab, present: u32, span: Duration, round: Duration) -> Vec<f64> {
     const FAULTS: u32 = 5;
     let crowd = Crowd::new(lab);
     let pods = crowd.add(present);
@@ -249,28 +247,4 @@ fn soak(lab: &Lab, present: u32, span: Duration, round: Duration) -> Vec<f64> {
 fn a_soak_for_a_moment_keeps_memory_flat(lab: &Lab) {
     let heap = soak(lab, 10, Duration::ZERO, Duration::from_secs(1));
     assert!(heap[4] < heap[0] + 3.0, "{heap:?}");
-}
-
-/// Soaks a node of 100 pods for `parts` times `minutes`, and returns the heap's peak in each part.
-fn peaks_of_a_soak(lab: &Lab, parts: usize, minutes: u64) -> Vec<f64> {
-    let heap = soak(lab, 100, Duration::from_mins(parts as u64 * minutes), Duration::from_secs(5));
-    let most = |part: &[f64]| part.iter().copied().fold(0.0, f64::max);
-    let peaks: Vec<_> = heap.chunks(heap.len().div_ceil(parts)).map(most).collect();
-    println!("measured: MiB of heap at most, in each {minutes} minutes: {peaks:.1?}");
-    peaks
-}
-
-fn a_soak_for_two_hours_levels_off(lab: &Lab) {
-    let peaks = peaks_of_a_soak(lab, 12, 10);
-    // The history is full after 65 minutes. Each finding gains twelve pods a minute, and has its
-    // 1,024 after 85. So what grows after the ninth part is a leak.
-    assert!(peaks[11] < peaks[8] + 0.5);
-}
-
-fn a_soak_for_half_an_hour_grows_little(lab: &Lab) {
-    let peaks = peaks_of_a_soak(lab, 6, 5);
-    // The history's samples fill up in the first minutes, so the first peak is not compared. Its
-    // rows and its resolved findings go on filling for an hour, and the heap grows by up to 2.5 MiB
-    // in these 20 minutes. The soak of two hours checks that this growth ends.
-    assert!(peaks[5] < peaks[1] + 3.5);
 }

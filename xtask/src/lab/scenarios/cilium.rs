@@ -25,7 +25,7 @@ use crate::lab::{
 scenarios! {
     the_health_endpoint_is_no_pod: V4, Nothing;
     the_dns_proxy_is_followed_and_its_refusal_is_called_policy: V4, Tools;
-    a_refused_send_is_reported_without_a_packet: V4, Vm;
+    a_refused_send_is_reported_without_a_packet: V4, Vm, quick(vm);
     a_missing_backend_and_a_stale_one_are_named: V4, VmLong;
 }
 

@@ -7,18 +7,20 @@ use serde_json::json;
 
 use super::{crashes::attached, scenarios};
 use crate::lab::{
-    Lab, sandbox,
+    Lab, blind_spots,
+    pattern::{OTHERS, assert_fits},
+    sandbox,
     servers::{DB, DB_ADDRESS, EXTERNAL},
     terminal::Terminal,
-    whydns::{Process, answer_with_status, assert_fits, assert_refused, binary, binary_path},
+    whydns::{Process, answer_with_status, assert_refused, binary, binary_path},
 };
 
 scenarios! {
     text_is_aligned_and_coloured_only_on_request: V4, Nothing;
-    a_trace_obeys_its_filters_and_ends_cleanly: V4, Tools;
+    a_trace_obeys_its_filters_and_ends_cleanly: V4, Tools, quick(v4);
     each_mistake_gets_one_clear_message: V4, Tools;
     top_shows_a_fault_and_gives_the_screen_back: V4, Tools;
-    check_audits_the_node: EACH, Tools;
+    check_audits_the_node: EACH, Tools, quick(v4);
 }
 
 fn text_is_aligned_and_coloured_only_on_request(lab: &Lab) {
@@ -152,8 +154,14 @@ fn check_audits_the_node(lab: &Lab) {
         answer_with_status(&mut lab.node.whydns(&arguments), status)
     };
     let healthy = check("", 0);
-    let checks = ["pod_nameservers", "forwarding", "conntrack", "node_resolver"]
-        .map(|name| json!({"name": name, "status": "ok"}));
+    let ok = |name| json!({"name": name, "status": "ok"});
+    let checks = json!([
+        ok("pod_nameservers"),
+        ok("forwarding"),
+        ok("conntrack"),
+        ok("node_resolver"),
+        OTHERS
+    ]);
     assert_fits(&healthy, json!({"healthy": true, "findings": [], "checks": checks}));
     // The counters that whydns reads are compared with what the real ethtool prints.
     let statistics = lab.node.run("ethtool -S eth0");
@@ -166,11 +174,14 @@ fn check_audits_the_node(lab: &Lab) {
 
     assert_fits(
         &check("--disable btf", 3),
-        json!({"healthy": null, "blind_spots": [{"code": "no_drop_tracing"}]}),
+        json!({"healthy": null, "blind_spots": blind_spots(vec![json!({"code": "no_drop_tracing"}), json!({"code": "no_kprobes"})])}),
     );
 
     for flags in ["--uplink 'ens*'", "--interface 'cali*'"] {
-        assert_fits(&check(flags, 3), json!({"blind_spots": [{"code": "interface_unattached"}]}));
+        assert_fits(
+            &check(flags, 3),
+            json!({"blind_spots": blind_spots(vec![json!({"code": "interface_unattached"})])}),
+        );
     }
 
     lab.pod.set_resolv_conf(&format!(
@@ -182,7 +193,7 @@ fn check_audits_the_node(lab: &Lab) {
         &check("", 1),
         json!({
             "healthy": false,
-            "checks": [{"name": "forwarding", "status": "fault"}],
+            "checks": [{"name": "forwarding", "status": "fault"}, OTHERS],
             "findings": [{"kind": "wrong_nameserver", "reason": "node_resolver_fallback", "affected": [{"interface": lab.pod.interface}]}],
         }),
     );

@@ -6,9 +6,9 @@ use super::scenarios;
 use crate::lab::{
     Lab,
     clients::{answered, bind, exchange, query},
+    pattern::assert_fits,
     servers::DB,
     wait_until,
-    whydns::assert_fits,
 };
 
 scenarios! {

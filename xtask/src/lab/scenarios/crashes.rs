@@ -20,9 +20,9 @@ use crate::lab::{
 };
 
 scenarios! {
-    an_exit_on_a_signal_leaves_nothing_attached: V4, BothKernels;
+    an_exit_on_a_signal_leaves_nothing_attached: V4, BothKernels, quick(v4);
     exits_in_any_order_leave_nothing_attached: V4, Nothing;
-    only_the_leftovers_of_a_crash_are_removed: V4, BothKernels;
+    only_the_leftovers_of_a_crash_are_removed: V4, BothKernels, quick(v4, vm);
     a_crash_under_load_loses_no_packet: V4, BothKernels;
     a_restart_under_load_loses_no_packet: V4, Nothing;
     a_trace_beside_the_agent_takes_nothing_from_it: V4, Nothing;

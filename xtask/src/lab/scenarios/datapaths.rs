@@ -15,14 +15,15 @@ use super::{containing, crashes::ways_to_attach, scenarios};
 use crate::lab::{
     Lab,
     network::{Family, Pod},
+    pattern::{OTHERS, assert_fits},
     sandbox::SCRATCH,
     servers::DB,
     wait_until,
-    whydns::{answer_of, assert_fits},
+    whydns::answer_of,
 };
 
 scenarios! {
-    bandwidth_limits_keep_working_and_their_pods_are_seen: V4, BothKernels;
+    bandwidth_limits_keep_working_and_their_pods_are_seen: V4, BothKernels, quick(v4);
     a_pod_with_a_second_veth_for_ipv4_raises_nothing: DUAL, Nothing;
     a_policy_engine_in_user_space_is_named: EACH, Vm;
     ip_in_ip_is_followed: V4, Vm;
@@ -34,7 +35,10 @@ scenarios! {
 #[track_caller]
 pub fn assert_recognised(lab: &Lab, words: &str) {
     let (_, audit) = answer_of(&mut lab.node.whydns("check -o json"));
-    assert_fits(&audit, json!({"checks": [{"name": "environment", "message": containing(words)}]}));
+    assert_fits(
+        &audit,
+        json!({"checks": [{"name": "environment", "message": containing(words)}, OTHERS]}),
+    );
 }
 
 /// Limits what `pod` sends as Calico and the `bandwidth` plugin do, and returns the device that shapes it.

@@ -7,13 +7,13 @@ use crate::lab::{Lab, servers, whydns::Trace};
 
 scenarios! {
     a_bridge_that_overlaps_the_backend_is_named: EACH, Tools;
-    a_blackhole_route_is_named: EACH, BothKernels;
+    a_blackhole_route_is_named: EACH, BothKernels, quick(v4);
     the_rule_that_chose_another_uplink_is_named: EACH, Tools;
     a_leftover_address_is_named_with_a_command_that_removes_it: EACH, Tools;
     nat_that_captures_the_nodes_resolver_is_named: V4, Tools;
     a_resolver_with_the_nodes_former_nameserver_is_named: V4, Tools;
     the_usual_way_is_not_mentioned: EACH, Tools;
-    a_tunnels_bad_checksum_is_named_on_the_servers_node: V4, Tools;
+    a_tunnels_bad_checksum_is_named_on_the_servers_node: V4, Tools, quick(v4);
 }
 
 /// The command that a finding suggests last.

@@ -5,31 +5,29 @@ use serde_json::{Value, json};
 use super::{containing, scenarios};
 use crate::{
     lab::{
-        Lab, blind_spots_in_the_vm, cni, drop_reason,
-        servers::BIG,
-        whydns::{Trace, assert_fits},
+        Lab, blind_spots, cni, drop_reason, pattern::assert_fits, servers::BIG, whydns::Trace,
         with_cleanup,
     },
     vm::guest::set_machine_wide,
 };
 
 scenarios! {
-    a_reply_dropped_by_netfilter_is_named: EACH, Nothing;
-    a_reply_dropped_by_tc_is_named: EACH, BothKernels;
-    a_missing_route_is_named: EACH, Nothing;
-    disabled_forwarding_is_named: EACH, Nothing;
-    the_reverse_path_filter_is_named: V4, Nothing;
-    a_dead_neighbour_is_named: EACH, Nothing;
+    a_reply_dropped_by_netfilter_is_named: EACH, Nothing, quick(v4);
+    a_reply_dropped_by_tc_is_named: EACH, BothKernels, quick(v6, vm);
+    a_missing_route_is_named: EACH, Nothing, quick(v4);
+    disabled_forwarding_is_named: EACH, Nothing, quick(v6);
+    the_reverse_path_filter_is_named: V4, Nothing, quick(v4);
+    a_dead_neighbour_is_named: EACH, Nothing, quick(v4);
     a_dead_neighbour_is_named_after_the_kernel_has_waited: EACH, Vm;
     a_full_conntrack_table_is_named: EACH, Vm;
-    a_fragment_dropped_on_the_node_is_named: EACH, Nothing;
-    an_overlay_port_closed_on_the_node_is_named: V4, Nothing;
-    a_drop_inside_the_pod_is_named: EACH, Nothing;
-    a_drop_of_the_nodes_own_query_is_named: EACH, Nothing;
-    a_reject_rule_points_to_missing_endpoints: EACH, Nothing;
-    a_drop_is_named_without_drop_reasons: V4, BothKernels;
+    a_fragment_dropped_on_the_node_is_named: EACH, Nothing, quick(v4);
+    an_overlay_port_closed_on_the_node_is_named: V4, Nothing, quick(v4);
+    a_drop_inside_the_pod_is_named: EACH, Nothing, quick(v4);
+    a_drop_of_the_nodes_own_query_is_named: EACH, Nothing, quick(v6);
+    a_reject_rule_points_to_missing_endpoints: EACH, Nothing, quick(v4);
+    a_drop_is_named_without_drop_reasons: V4, BothKernels, quick(v4);
     a_drop_is_named_without_kprobes: V4, Vm;
-    a_drop_without_btf_is_only_called_unanswered: V4, Nothing;
+    a_drop_without_btf_is_only_called_unanswered: V4, Nothing, quick(v4);
 }
 
 /// Checks that one query fails and is put down to this drop, and returns the finding.
@@ -189,7 +187,9 @@ fn a_reject_rule_points_to_missing_endpoints(lab: &Lab) {
 fn a_drop_is_named_without_drop_reasons(lab: &Lab) {
     lab.node.drop_forwarded_queries();
     let trace = lab.trace_with("--disable drop-reasons");
-    trace.assert_ready(json!({"blind_spots": [{"code": "no_drop_reasons"}]}));
+    trace.assert_ready(
+        json!({"blind_spots": blind_spots(vec![json!({"code": "no_drop_reasons"})])}),
+    );
     assert_fits(&expect_drop(lab, trace, "netfilter", "query"), json!({"drop_reason": null}));
 
     lab.node.open_firewall();
@@ -201,16 +201,16 @@ fn a_drop_is_named_without_drop_reasons(lab: &Lab) {
 
 fn a_drop_is_named_without_kprobes(lab: &Lab) {
     lab.node.drop_forwarded_queries();
-    lab.trace().assert_ready(json!({"blind_spots": blind_spots_in_the_vm()}));
+    lab.trace().assert_ready(json!({"blind_spots": blind_spots(vec![])}));
     let trace = lab.trace_with("--disable kprobes");
-    trace.assert_ready(json!({"blind_spots": [{"code": "no_kprobes"}]}));
+    trace.assert_ready(json!({"blind_spots": blind_spots(vec![json!({"code": "no_kprobes"})])}));
     expect_drop(lab, trace, "netfilter", "query");
 }
 
 fn a_drop_without_btf_is_only_called_unanswered(lab: &Lab) {
     let trace = lab.trace_with("--disable btf");
     trace.assert_ready(
-        json!({"blind_spots": [{"code": "no_drop_tracing"}, {"code": "no_kprobes"}]}),
+        json!({"blind_spots": blind_spots(vec![json!({"code": "no_drop_tracing"}), json!({"code": "no_kprobes"})])}),
     );
     assert_eq!(lab.pod.ask(lab.service, 1), 1);
     lab.node.drop_forwarded_queries();

@@ -12,16 +12,17 @@ use serde_json::json;
 use super::scenarios;
 use crate::lab::{
     Lab,
+    pattern::assert_fits,
     prometheus::{Prometheus, shipped},
     servers::request_head,
     simulated::{Conduct, SimulatedCluster},
     wait_until,
-    whydns::{answer_of, assert_fits},
+    whydns::answer_of,
 };
 
 scenarios! {
-    refusals_are_retried_politely_and_reported_as_such: V4, Tools;
-    too_many_nodes_are_asked_through_prometheus: V4, Beside;
+    refusals_are_retried_politely_and_reported_as_such: V4, Tools, quick(v4);
+    too_many_nodes_are_asked_through_prometheus: V4, Tools;
 }
 
 fn refusals_are_retried_politely_and_reported_as_such(lab: &Lab) {
@@ -49,8 +50,7 @@ fn too_many_nodes_are_asked_through_prometheus(lab: &Lab) {
     thread::spawn(move || {
         for mut stream in listener.incoming().flatten() {
             request_head(BufReader::new(&stream));
-            let finding =
-                "whydns_findings{instance=\"7\",kind=\"dropped_on_node\",reason=\"netfilter\"} 1";
+            let finding = "whydns_findings{instance=\"7\",kind=\"dropped_on_node\",reason=\"netfilter\",severity=\"fault\",role=\"cause\"} 1";
             let _ = write!(stream, "HTTP/1.0 200 OK\r\n\r\n{series}{finding}\n");
         }
     });

@@ -19,13 +19,13 @@ scenarios! {
     a_flood_of_a_million_of_each_kind_stays_within_bounds: V4, Long;
     a_flood_leaves_the_ring_to_its_neighbours: V4, Quiet;
     a_flood_in_the_middle_of_a_pass_is_reported: V4, Quiet;
-    a_flood_of_the_longest_packets_loses_no_event: V4, BothKernels;
+    a_flood_of_the_longest_packets_loses_no_event: V4, BothKernels, quick(v4);
 }
 
 /// The most resident memory that the release build may have.
-const RESIDENT_LIMIT_MIB: f64 = 100.0;
-/// The most heap that any build may have. It is what the limit above leaves after the ring's 8 MiB
-/// and 17 MiB for the pages of the release's binary. A less optimised binary takes 26 to 36 MiB,
+const RESIDENT_LIMIT_MIB: f64 = 108.0;
+/// The most heap that any build may have. It is what the limit above leaves after 17 MiB for the pages
+/// of the release's binary and 16 for the ring, whose 8 MiB are mapped twice. A less optimised binary takes 26 to 36 MiB,
 /// depending on how the kernel has cached it, so its resident memory says little about the product.
 const HEAP_LIMIT_MIB: f64 = 75.0;
 

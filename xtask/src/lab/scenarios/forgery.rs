@@ -8,14 +8,16 @@ use serde_json::json;
 
 use super::scenarios;
 use crate::lab::{
-    Lab, clients, raw, sandbox,
+    Lab, clients,
+    pattern::assert_fits,
+    raw, sandbox,
     servers::{DB, reply_to},
-    whydns::{Process, assert_fits},
+    whydns::Process,
 };
 
 scenarios! {
-    forged_queries_stay_with_their_pod: V4, Nothing;
-    forged_answers_count_for_nothing: V4, Nothing;
+    forged_queries_stay_with_their_pod: V4, Nothing, quick(v4);
+    forged_answers_count_for_nothing: V4, Nothing, quick(v4);
     hostile_names_stay_text: V4, Tools;
 }
 

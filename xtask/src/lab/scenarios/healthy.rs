@@ -17,25 +17,25 @@ use crate::lab::{
     Lab,
     clients::{bind, exchange, query, resolv_conf},
     network::Family,
+    pattern::assert_fits,
     servers::{self, BIG, DB, DB_ADDRESS, EXTERNAL, answer_to, framed, read_message, reply_to},
     wait_until,
-    whydns::assert_fits,
 };
 
 scenarios! {
-    ordinary_queries_get_complete_records: EACH, Nothing;
-    a_stub_resolver_on_the_node_raises_nothing: EACH, Nothing;
-    identical_queries_in_parallel_are_told_apart: EACH, Nothing;
-    a_retransmission_counts_as_a_second_attempt: EACH, Nothing;
-    source_nat_raises_nothing: EACH, BothKernels;
-    truncation_and_a_retry_over_tcp_raise_nothing: EACH, Nothing;
-    tcp_segments_of_any_shape_are_reassembled: EACH, Nothing;
-    fragmented_replies_are_reassembled: EACH, Nothing;
-    extension_headers_hide_no_query: V6, Nothing;
-    dual_stack_raises_nothing: DUAL, Nothing;
-    resolvers_and_the_node_have_legs_of_their_own: EACH, Nothing;
+    ordinary_queries_get_complete_records: EACH, Nothing, quick(v4, v6);
+    a_stub_resolver_on_the_node_raises_nothing: EACH, Nothing, quick(v4);
+    identical_queries_in_parallel_are_told_apart: EACH, Nothing, quick(v4);
+    a_retransmission_counts_as_a_second_attempt: EACH, Nothing, quick(v4);
+    source_nat_raises_nothing: EACH, BothKernels, quick(v4, v6);
+    truncation_and_a_retry_over_tcp_raise_nothing: EACH, Nothing, quick(v4);
+    tcp_segments_of_any_shape_are_reassembled: EACH, Nothing, quick(v4);
+    fragmented_replies_are_reassembled: EACH, Nothing, quick(v4, v6);
+    extension_headers_hide_no_query: V6, Nothing, quick(v6);
+    dual_stack_raises_nothing: DUAL, Nothing, quick(dual);
+    resolvers_and_the_node_have_legs_of_their_own: EACH, Nothing, quick(v4);
     musl_asking_every_nameserver_raises_nothing: EACH, Nothing;
-    drops_of_other_traffic_raise_nothing: EACH, Nothing;
+    drops_of_other_traffic_raise_nothing: EACH, Nothing, quick(v4);
 }
 
 fn ordinary_queries_get_complete_records(lab: &Lab) {

@@ -4,18 +4,19 @@ use serde_json::{Value, json};
 
 use super::{containing, scenarios};
 use crate::lab::{
-    Lab, drop_reason,
+    Lab, blind_spots, drop_reason,
+    pattern::assert_fits,
     servers::{DB, EXTERNAL},
-    whydns::{Trace, answer_with_status, assert_fits, binary},
+    whydns::{Trace, answer_with_status, binary},
 };
 
 scenarios! {
-    a_wrong_cluster_dns_address_is_named: EACH, Nothing;
-    a_fallback_to_the_nodes_resolver_is_named: EACH, Nothing;
-    one_blocked_backend_is_named: EACH, BothKernels;
+    a_wrong_cluster_dns_address_is_named: EACH, Nothing, quick(v4);
+    a_fallback_to_the_nodes_resolver_is_named: EACH, Nothing, quick(v4);
+    one_blocked_backend_is_named: EACH, BothKernels, quick(v4, v6);
     every_blocked_backend_is_named: EACH, Nothing;
-    the_nodes_own_lookups_are_judged: EACH, Nothing;
-    a_firewall_on_the_node_is_named: EACH, BothKernels;
+    the_nodes_own_lookups_are_judged: EACH, Nothing, quick(v4);
+    a_firewall_on_the_node_is_named: EACH, BothKernels, quick(v4);
 }
 
 fn a_wrong_cluster_dns_address_is_named(lab: &Lab) {
@@ -99,7 +100,9 @@ fn the_nodes_own_lookups_are_judged(lab: &Lab) {
 
     let trace =
         Trace::start(&lab.node, &format!("trace --query-timeout {}s", lab.timeout().as_secs()));
-    trace.assert_ready(json!({"blind_spots": [{"code": "cluster_dns_unknown"}]}));
+    trace.assert_ready(
+        json!({"blind_spots": blind_spots(vec![json!({"code": "cluster_dns_unknown"})])}),
+    );
     assert!(lab.node.resolves(EXTERNAL));
     trace.queries(
         2,

@@ -9,13 +9,14 @@ use crate::lab::{
     Lab,
     clients::{Resolver, resolv_conf},
     network::Pod,
+    pattern::{assert_fits, fits},
     sandbox,
     servers::{self, DB, DB_ADDRESS, EXTERNAL, reply_to},
-    whydns::{Trace, answer_with_status, assert_fits, fits},
+    whydns::{Trace, answer_with_status},
 };
 
 scenarios! {
-    three_libraries_at_once_get_one_record_for_each_lookup: V4, Quiet;
+    three_libraries_at_once_get_one_record_for_each_lookup: V4, Quiet, quick(v4);
     a_second_nameserver_and_tcp_are_part_of_one_lookup: EACH, Tools;
     a_truncated_reply_that_musl_gives_up_on_is_named: V4, Tools;
     a_lone_dot_in_the_search_list_is_named: V4, Tools;
@@ -65,7 +66,13 @@ fn three_libraries_at_once_get_one_record_for_each_lookup(lab: &Lab) {
     let mut trace = lab.trace_with("--lookups");
     let agent = lab.agent("");
     let db = json!({"name": "db", "outcome": "resolved", "resolved_as": format!("{DB}."), "addresses": [DB_ADDRESS], "queries": 2});
-    let tried = ["ledger.shop.svc.cluster.local.", "ledger.ec2.internal.", "ledger."];
+    let tried = [
+        "ledger.shop.svc.cluster.local.",
+        "ledger.svc.cluster.local.",
+        "ledger.cluster.local.",
+        "ledger.ec2.internal.",
+        "ledger.",
+    ];
     let expected = [
         json!({"name": EXTERNAL, "outcome": "resolved", "cause": null, "queries": 10}),
         json!({"name": "db.shop", "outcome": "resolved", "queries": 4}),

@@ -3,10 +3,7 @@
 use serde_json::{Value, json};
 
 use super::scenarios;
-use crate::lab::{
-    Lab, sandbox, wait_until,
-    whydns::{Process, fits},
-};
+use crate::lab::{Lab, pattern::fits, sandbox, wait_until, whydns::Process};
 
 scenarios! {
     metrics_agree_with_dnsperf: V4, Quiet;

@@ -3,7 +3,7 @@
 
 mod alerts;
 mod captures;
-mod churn;
+pub mod churn;
 mod cilium;
 mod commands;
 mod contrast;
@@ -28,42 +28,48 @@ mod pages;
 mod paths;
 mod platforms;
 mod relays;
+mod replay;
 mod resolvers;
 mod stalls;
-mod through_noise;
 mod topologies;
 
-use super::runner::test_name;
+use super::choice::test_name;
 use crate::lab::{Lab, network::Family};
 
-/// What a scenario needs, which decides where and when it runs.
+/// What a scenario needs, which decides where it runs and whether others run beside it.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub enum Needs {
-    /// It runs on this machine's kernel. With `--full` it also runs in the VM, over IPv4.
+    /// It runs on this machine's kernel, and in an x86-64 VM over IPv4.
     Nothing,
-    /// It always runs both on this machine's kernel and in the VM, there over IPv6 only with `--full`.
+    /// What it tests differs between kernels, so it runs on this machine's and in every VM.
     BothKernels,
-    /// It runs on this machine's kernel, and in the VM if the VM's kernel has tcx.
+    /// The same, but only where the kernel has tcx.
     Tcx,
     /// It runs only on this machine's kernel, because the VM lacks its programs or is too slow for it.
     Tools,
-    /// It runs as a `Tools` scenario does, but only under `--full` or by name.
-    Beside,
     /// It runs only on this machine's kernel, with no other scenario beside it.
     Quiet,
-    /// It runs as a `Quiet` scenario does, but only under `--full` or by name.
+    /// The same, for one that takes many minutes.
     Long,
-    /// It takes half an hour or more, beside whatever else the machine runs. It runs only for a
-    /// pattern that has the word "soak", which is how `test --full` starts one.
-    Soak,
-    /// It needs kprobes or changes a machine-wide setting, so it runs only in the VM.
+    /// It needs kprobes or changes a machine-wide setting, so it runs alone in the VM.
     Vm,
-    /// It runs in an x86-64 VM with Kubernetes and Open vSwitch, only under `--full` or by name.
+    /// It runs alone in an x86-64 VM with Kubernetes and Open vSwitch.
     VmLong,
     /// It runs alone on this machine's kernel, when `cargo xtask bench` names it.
     Bench,
     /// It runs alone in the VM, when `cargo xtask bench` names it.
     VmBench,
+}
+
+impl Needs {
+    /// Whether it is a test that runs on this machine's kernel.
+    pub fn is_met_here(self) -> bool {
+        !matches!(self, Self::Vm | Self::VmLong | Self::Bench | Self::VmBench)
+    }
+
+    pub fn is_alone(self) -> bool {
+        !matches!(self, Self::Nothing | Self::BothKernels | Self::Tcx | Self::Tools)
+    }
 }
 
 /// The labs that a scenario runs in, each given by its families.
@@ -80,17 +86,22 @@ pub struct ListedScenario {
     pub run: fn(&Lab),
     pub labs: Labs,
     pub needs: Needs,
+    pub quick: &'static [&'static str],
 }
 
 /// Lists a module's scenarios: each function, with its labs and its needs.
+///
+/// `quick(v4, vm)` makes some of its runs part of `cargo xtask test`: those in the labs `v4`, `v6` or
+/// `dual` on this machine's kernel, and with `vm` the one in its first lab in the VM.
 macro_rules! scenarios {
-    ($($function:ident: $labs:ident, $needs:ident;)*) => {
+    ($($function:ident: $labs:ident, $needs:ident $(, quick($($quick:ident),+))?;)*) => {
         pub const ALL: &[$crate::lab::scenarios::ListedScenario] = &[$(
             $crate::lab::scenarios::ListedScenario {
                 path: concat!(module_path!(), "::", stringify!($function)),
                 run: $function,
                 labs: $crate::lab::scenarios::$labs,
                 needs: $crate::lab::scenarios::Needs::$needs,
+                quick: &[$($(stringify!($quick)),+)?],
             }
         ),*];
     };
@@ -103,15 +114,15 @@ pub struct LabTest {
     pub run: fn(&Lab),
     pub families: &'static [Family],
     pub needs: Needs,
+    pub is_quick_here: bool,
+    pub is_quick_in_vm: bool,
 }
 
 /// Returns every scenario and benchmark, once for each of its labs.
 pub fn all() -> Vec<LabTest> {
     let modules = [
-        // These mostly wait, and for long, so they start first.
         alerts::ALL,
         noise::ALL,
-        through_noise::ALL,
         incidents::ALL,
         drops::ALL,
         pages::ALL,
@@ -120,6 +131,7 @@ pub fn all() -> Vec<LabTest> {
         lookups::ALL,
         contrast::ALL,
         relays::ALL,
+        replay::ALL,
         detours::ALL,
         newcomers::ALL,
         healthy::ALL,
@@ -141,10 +153,17 @@ pub fn all() -> Vec<LabTest> {
         fleet::ALL,
         lockdown::ALL,
     ];
-    let in_each_lab = |&ListedScenario { path, run, labs, needs }: &ListedScenario| {
+    let in_each_lab = |&ListedScenario { path, run, labs, needs, quick }: &ListedScenario| {
         labs.iter().map(move |&families| {
             let suffix = if families.len() > 1 { "dual" } else { families[0].pick("v4", "v6") };
-            LabTest { name: test_name(path, suffix), run, families, needs }
+            LabTest {
+                name: test_name(path, suffix),
+                run,
+                families,
+                needs,
+                is_quick_here: quick.contains(&suffix),
+                is_quick_in_vm: quick.contains(&"vm") && families == labs[0],
+            }
         })
     };
     modules.into_iter().chain(crate::bench::ALL).flatten().flat_map(in_each_lab).collect()

@@ -9,7 +9,7 @@ use super::{
     scenarios,
 };
 use crate::lab::{
-    Lab,
+    Lab, blind_spots,
     cni::{self, Manner},
     host::tc_word,
     network::Pod,
@@ -20,10 +20,10 @@ use crate::lab::{
 scenarios! {
     capture_works_beside_aws: V4, BothKernels;
     capture_works_beside_calico: V4, BothKernels;
-    capture_works_beside_cilium: V4, BothKernels;
+    capture_works_beside_cilium: V4, BothKernels, quick(v4);
     capture_recovers_beside_a_program_that_goes_first: V4, Tcx;
-    clsact_beside_tcx_reports_a_blind_spot: V4, Tcx;
-    capture_works_beside_filters_of_other_kinds: V4, BothKernels;
+    clsact_beside_tcx_reports_a_blind_spot: V4, Tcx, quick(v4);
+    capture_works_beside_filters_of_other_kinds: V4, BothKernels, quick(v4);
 }
 
 fn capture_works_beside_aws(lab: &Lab) {
@@ -121,7 +121,7 @@ fn clsact_beside_tcx_reports_a_blind_spot(lab: &Lab) {
     let _policy = cni::policy(&lab.node, &lab.pod, Manner::Cilium);
     let trace = lab.trace_with("--disable tcx");
     let spot = json!({"code": "interface_unattached", "message": "~tcx programs run before"});
-    trace.assert_ready(json!({"blind_spots": [spot]}));
+    trace.assert_ready(json!({"blind_spots": blind_spots(vec![spot])}));
     assert_eq!(lab.pod.ask(lab.service, 3), 0);
     trace.queries(3, json!({}));
     trace.found_only(&["dropped_on_node"]);

@@ -1,4 +1,7 @@
 //! Tests that a real cluster's noise and its oddities raise no fault, and that they hide none.
+//!
+//! The virtual clock proves this for each kind of fault, in the agent's `tests/day.rs`. These are the cases
+//! that also rest on what the kernel or CoreDNS does.
 
 use std::{thread, time::Duration};
 
@@ -9,9 +12,10 @@ use crate::lab::{
     Lab, clients,
     network::Node,
     noise::{Hush, NoisyLab, PUBLIC_RESOLVER},
-    servers::{DB, DEAD, TARDY, reply_to},
+    pattern::assert_fits,
+    servers::{DB, DEAD, EXTERNAL, TARDY, reply_to},
     wait_until,
-    whydns::{answer_with_status, assert_fits},
+    whydns::answer_with_status,
     with_cleanup,
 };
 
@@ -20,12 +24,7 @@ scenarios! {
     one_loss_in_two_thousand_is_a_notice_with_its_real_rate: V4, Tools;
     a_pod_that_is_torn_down_route_first_is_no_fault: V4, Tools;
     an_operators_shell_is_no_part_of_a_pod: V4, Tools;
-    replies_of_every_size_around_the_mtu_are_whole: EACH, BothKernels;
-    late_replies_do_not_excuse_a_blocked_pod: V4, Tools;
-    late_replies_do_not_excuse_loss: V4, Tools;
-    an_intended_drop_does_not_absorb_an_unintended_one: V4, Tools;
-    a_block_of_seven_seconds_in_nine_is_one_fault: V4, Tools;
-    a_block_of_three_seconds_in_six_is_one_fault: V4, Tools;
+    replies_of_every_size_around_the_mtu_are_whole: EACH, BothKernels, quick(v4);
     replies_that_take_four_seconds_are_a_fault: V4, Tools;
     a_lagging_replica_is_named_beside_its_twin: V4, Tools;
     a_cut_upstream_is_one_cause: V4, Tools;
@@ -33,6 +32,8 @@ scenarios! {
     a_lost_carrier_is_blamed_on_the_link: V4, Tools;
     queries_that_leave_unseen_are_a_fault: V4, Tools;
     the_nodes_own_answers_do_not_resolve_a_pods_block: V4, Tools;
+    a_blocked_overlay_port_is_one_cause: V4, Tools;
+    a_wasteful_search_path_is_only_advice: V4, Tools;
 }
 
 fn a_dead_domain_and_a_public_resolver_are_only_notices(lab: &Lab) {
@@ -129,63 +130,8 @@ fn replies_of_every_size_around_the_mtu_are_whole(lab: &Lab) {
     trace.healthy(sizes.len());
 }
 
-fn late_replies_do_not_excuse_a_blocked_pod(lab: &Lab) {
-    lab.noisy("", |noisy| {
-        lab.deny(&format!("ip saddr {}", lab.pod.ip));
-        noisy.names(json!({"kind": "path_blocked", "scope": "pod", "affected": [{"ip": lab.pod.ip}], "clients": 1}));
-    });
-}
-
-fn late_replies_do_not_excuse_loss(lab: &Lab) {
-    lab.noisy("", |noisy| {
-        lab.acl("udp dport 53 numgen random mod 10 < 3 drop");
-        noisy.names(json!({"kind": "lost_in_network", "backend": {"ip": lab.dns.ip}}));
-    });
-}
-
-fn an_intended_drop_does_not_absorb_an_unintended_one(lab: &Lab) {
-    lab.node.firewall("forward", &format!("ip daddr {PUBLIC_RESOLVER} drop"));
-    lab.noisy("", |noisy| {
-        lab.node.firewall("forward", &format!("ip saddr {} udp dport 53 drop", lab.pod.ip));
-        noisy.names(json!({"kind": "dropped_on_node", "nameserver": lab.service, "clients": 1}));
-    });
-}
-
-/// Blocks the path for `closed` seconds in every `period`, and checks that this is one fault.
-fn block_on_and_off(lab: &Lab, closed: u32, period: u32, kind: &str) {
-    lab.noisy("", |noisy| {
-        let hush = &Hush::default();
-        thread::scope(|scope| {
-            scope.spawn(|| {
-                for second in hush.beats(Duration::from_secs(1)) {
-                    match second % period {
-                        0 => lab.block(&lab.dns),
-                        phase if phase == closed => lab.allow_all(),
-                        _ => {}
-                    }
-                }
-            });
-            let stays_open = || {
-                let cause = noisy.names(json!({"kind": kind}));
-                noisy.watch_for(period * 2);
-                noisy.is_sole_cause(&cause);
-            };
-            with_cleanup(stays_open, || hush.now());
-        });
-    });
-}
-
-fn a_block_of_seven_seconds_in_nine_is_one_fault(lab: &Lab) {
-    block_on_and_off(lab, 7, 9, "path_blocked");
-}
-
-fn a_block_of_three_seconds_in_six_is_one_fault(lab: &Lab) {
-    // The path is open again before the first of its losses is known, so it is never seen closed.
-    block_on_and_off(lab, 3, 6, "lost_in_network");
-}
-
 /// Adds a second backend on `node` that takes `delay` to answer, and runs `test` with its address.
-pub fn with_slow_replica(
+fn with_slow_replica(
     lab: &Lab,
     node: &Node,
     delay: Duration,
@@ -292,5 +238,23 @@ fn the_nodes_own_answers_do_not_resolve_a_pods_block(lab: &Lab) {
             };
             with_cleanup(stays_open, || hush.now());
         });
+    });
+}
+
+fn a_blocked_overlay_port_is_one_cause(lab: &Lab) {
+    lab.node.join_by_vxlan(&lab.far);
+    lab.noisy("", |noisy| {
+        lab.deny("udp dport 8472");
+        noisy.names(json!({"kind": "path_blocked", "next_step": "~UDP 8472"}));
+    });
+}
+
+fn a_wasteful_search_path_is_only_advice(lab: &Lab) {
+    let search = "search shop.svc.cluster.local svc.cluster.local cluster.local\noptions ndots:5";
+    lab.pod.set_resolv_conf(&clients::resolv_conf(&[lab.service], search));
+    lab.noisy("", |noisy| {
+        (0..5).for_each(|_| assert!(lab.pod.resolves(EXTERNAL)));
+        noisy.near.finding(json!({"kind": "search_path", "severity": "advice"}));
+        noisy.has_no_fault();
     });
 }

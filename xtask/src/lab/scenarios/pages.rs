@@ -17,7 +17,7 @@ use crate::lab::{
 scenarios! {
     dns_inside_vxlan_is_read_and_a_file_without_dns_says_what_it_has: EACH, Tools;
     a_pcapng_keeps_its_pods_names_and_survives_any_comment: V4, Tools;
-    the_page_works_in_a_browser_in_light_and_dark_and_in_print: V4, Beside;
+    the_page_works_in_a_browser_in_light_and_dark_and_in_print: V4, Tools;
 }
 
 /// Has tcpdump record the node's uplink while `traffic` runs, until it has so many `packets`.

@@ -9,22 +9,22 @@ use crate::lab::{
     Lab,
     clients::{answered, exchange},
     network::Pod,
+    pattern::assert_fits,
     servers::{BIG, DB},
-    whydns::assert_fits,
 };
 
 scenarios! {
-    an_unprogrammed_service_is_named: EACH, Nothing;
-    a_block_of_tcp_alone_is_named: EACH, Nothing;
+    an_unprogrammed_service_is_named: EACH, Nothing, quick(v4);
+    a_block_of_tcp_alone_is_named: EACH, Nothing, quick(v6);
     an_old_flow_does_not_hide_a_block_of_new_ones: EACH, Nothing;
-    random_loss_is_measured_and_is_no_block: EACH, Nothing;
-    a_fragment_lost_in_the_network_is_named: EACH, Nothing;
+    partial_loss_is_measured_and_is_no_block: EACH, Nothing, quick(v4);
+    a_fragment_lost_in_the_network_is_named: EACH, Nothing, quick(v6);
     loss_at_the_vpc_resolver_points_to_its_limit: V4, Nothing;
-    a_blocked_overlay_port_is_named: EACH, Nothing;
+    a_blocked_overlay_port_is_named: EACH, Nothing, quick(v4);
     a_blocked_return_path_is_named: EACH, Nothing;
     a_block_of_one_pod_is_scoped_to_that_pod: EACH, Nothing;
     a_block_of_one_uplink_is_scoped_to_that_uplink: EACH, Nothing;
-    a_rejection_by_a_router_is_named: EACH, Nothing;
+    a_rejection_by_a_router_is_named: EACH, Nothing, quick(v6);
 }
 
 fn an_unprogrammed_service_is_named(lab: &Lab) {
@@ -77,8 +77,8 @@ fn send_steadily<const N: usize>(lab: &Lab, pods: [&Pod; N], rounds: usize) -> [
     sockets
 }
 
-fn random_loss_is_measured_and_is_no_block(lab: &Lab) {
-    lab.acl("udp dport 53 numgen random mod 10 < 3 drop");
+fn partial_loss_is_measured_and_is_no_block(lab: &Lab) {
+    lab.acl("udp dport 53 numgen inc mod 10 { 0, 3, 7 } drop");
     let other = lab.node.pod();
     let trace = lab.trace();
     let sockets = send_steadily(lab, [&lab.pod, &other], 250);

@@ -16,18 +16,19 @@ use crate::{
         crowd::Crowd,
         host::Host,
         network::{GATEWAY_MAC, Pod},
+        pattern::{OTHERS, assert_fits},
         sandbox,
         servers::{self, DB, EXTERNAL},
         wait_for, wait_until,
-        whydns::{answer_with_status, assert_fits},
+        whydns::answer_with_status,
     },
 };
 
 scenarios! {
     each_cloud_gets_its_own_advice: V4, Nothing;
     an_unknown_datapath_is_called_that: V4, Nothing;
-    gke_with_cloud_dns_is_healthy_and_its_faults_are_found: V4, Beside;
-    a_pod_without_a_pause_process_is_named: V4, Beside;
+    gke_with_cloud_dns_is_healthy_and_its_faults_are_found: V4, Tools;
+    a_pod_without_a_pause_process_is_named: V4, Tools;
     dnsmasq_and_unbound_are_followed_as_resolvers: EACH, Tools;
     kube_proxy_in_ipvs_mode_is_followed: V4, VmLong;
 }
@@ -84,7 +85,10 @@ fn gke_with_cloud_dns_is_healthy_and_its_faults_are_found(lab: &Lab) {
     assert!(lab.pod.resolves(DB) && lab.pod.resolves(&format!("{EXTERNAL}.")));
     trace.healthy(4);
     let audit = answer_with_status(&mut crowd.whydns("check -o json"), 0);
-    assert_fits(&audit, json!({"checks": [{"name": "cluster_dns", "message": "~Cloud DNS"}]}));
+    assert_fits(
+        &audit,
+        json!({"checks": [{"name": "cluster_dns", "message": "~Cloud DNS"}, OTHERS]}),
+    );
 
     let trace = crowd.trace();
     lab.node.drop_forwarded_queries();

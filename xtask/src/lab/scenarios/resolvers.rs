@@ -15,28 +15,28 @@ use serde_json::json;
 
 use super::{containing, scenarios};
 use crate::lab::{
-    Lab, blind_spots_in_the_vm,
+    Lab, blind_spots,
     clients::Resolver,
     clients::{query, resolv_conf},
     drop_reason, kernel_has_drop_reasons,
     network::Family,
+    pattern::assert_fits,
     servers::{self, DB, EXTERNAL, reply_to},
     wait_until,
-    whydns::assert_fits,
 };
 
 scenarios! {
-    a_closed_port_on_a_far_backend_is_named: EACH, Nothing;
-    a_closed_port_on_this_node_is_named: EACH, BothKernels;
+    a_closed_port_on_a_far_backend_is_named: EACH, Nothing, quick(v4);
+    a_closed_port_on_this_node_is_named: EACH, BothKernels, quick(v6);
     a_silent_resolver_is_named: EACH, Nothing;
-    an_overloaded_resolver_is_named: EACH, BothKernels;
+    an_overloaded_resolver_is_named: EACH, BothKernels, quick(v4);
     a_slow_resolver_is_named: EACH, Nothing;
-    a_reply_from_the_wrong_address_is_named: EACH, Nothing;
+    a_reply_from_the_wrong_address_is_named: EACH, Nothing, quick(v4);
     a_silent_upstream_is_named: EACH, Nothing;
-    a_loopback_nameserver_is_named: EACH, Nothing;
+    a_loopback_nameserver_is_named: EACH, Nothing, quick(v4);
     a_nameserver_of_the_wrong_family_is_named: V6, Vm;
     a_wasteful_search_path_is_named: EACH, Nothing;
-    the_process_that_asks_is_named: EACH, Vm;
+    the_process_that_asks_is_named: EACH, Vm, quick(vm);
     each_process_on_a_reused_socket_is_named: V4, Vm;
     a_routers_missing_route_is_not_blamed_on_the_pod: EACH, Vm;
     a_failed_send_of_other_traffic_raises_nothing: V6, Vm;
@@ -202,7 +202,7 @@ fn a_wasteful_search_path_is_named(lab: &Lab) {
 
 fn the_process_that_asks_is_named(lab: &Lab) {
     let trace = lab.trace();
-    trace.assert_ready(json!({"blind_spots": blind_spots_in_the_vm()}));
+    trace.assert_ready(json!({"blind_spots": blind_spots(vec![])}));
     assert!(
         lab.pod.resolves(DB)
             && lab.pod.dig(&format!("+tcp {DB}")).contains("NOERROR")
@@ -227,7 +227,7 @@ fn the_process_that_asks_is_named(lab: &Lab) {
     }
 
     let without = lab.trace_with("--disable kprobes");
-    without.assert_ready(json!({"blind_spots": [{"code": "no_kprobes"}]}));
+    without.assert_ready(json!({"blind_spots": blind_spots(vec![json!({"code": "no_kprobes"})])}));
     assert!(lab.pod.resolves(DB));
     assert_fits(&without.healthy(2)[0], json!({"client": {"process": null}}));
 }

@@ -9,7 +9,7 @@ use super::scenarios;
 use crate::lab::{Lab, clients, crowd::Crowd, servers::answer_to, whydns::Trace};
 
 scenarios! {
-    a_stall_that_overflows_the_ring_blames_no_path: V4, Quiet;
+    a_stall_that_overflows_the_ring_blames_no_path: V4, Quiet, quick(v4);
     a_stall_longer_than_the_timeout_raises_nothing: V4, BothKernels;
     a_jump_of_the_clock_raises_nothing: V4, Vm;
     an_api_server_that_falls_silent_is_a_blind_spot: V4, Long;

@@ -6,7 +6,7 @@ use serde_json::json;
 
 use super::scenarios;
 use crate::lab::{
-    Lab,
+    Lab, blind_spots,
     clients::exchange,
     cni,
     network::Pod,
@@ -15,14 +15,14 @@ use crate::lab::{
 };
 
 scenarios! {
-    a_node_local_cache_raises_nothing: EACH, Nothing;
-    socket_load_balancing_and_other_ports_raise_nothing: EACH, Nothing;
-    replies_by_redirect_peer_are_seen_in_the_pod: EACH, BothKernels;
+    a_node_local_cache_raises_nothing: EACH, Nothing, quick(v4);
+    socket_load_balancing_and_other_ports_raise_nothing: EACH, Nothing, quick(v4);
+    replies_by_redirect_peer_are_seen_in_the_pod: EACH, BothKernels, quick(v4);
     redirect_peer_out_of_sight_blames_nothing: V4, Nothing;
-    pods_on_a_bridge_raise_nothing: EACH, Nothing;
-    other_tables_and_uplinks_raise_nothing: EACH, Nothing;
+    pods_on_a_bridge_raise_nothing: EACH, Nothing, quick(v4);
+    other_tables_and_uplinks_raise_nothing: EACH, Nothing, quick(v6);
     ipvs_is_followed_to_its_backends: EACH, Vm;
-    pods_that_come_and_go_raise_nothing: EACH, BothKernels;
+    pods_that_come_and_go_raise_nothing: EACH, BothKernels, quick(v4);
 }
 
 /// Makes a pod whose traffic leaves by `eth1`, as on a secondary ENI.
@@ -111,7 +111,9 @@ fn replies_by_redirect_peer_are_seen_in_the_pod(lab: &Lab) {
 fn redirect_peer_out_of_sight_blames_nothing(lab: &Lab) {
     let _cni = cni::deliver_directly(&lab.node, &lab.pod);
     let trace = lab.trace_with("--disable pod-side");
-    trace.assert_ready(json!({"blind_spots": [{"code": "pod_side_hidden"}]}));
+    trace.assert_ready(
+        json!({"blind_spots": blind_spots(vec![json!({"code": "pod_side_hidden"})])}),
+    );
     assert_eq!(lab.pod.ask(lab.dns.ip, 3), 3);
     trace.queries(3, json!({"verdict": "ok"}));
     lab.block(&lab.dns);
@@ -156,7 +158,9 @@ fn other_tables_and_uplinks_raise_nothing(lab: &Lab) {
     assert_eq!(pod.ask(lab.service, 2) + lab.pod.ask(lab.service, 2), 4);
     trace.queries(2, json!({"leg": "client", "client": {"interface": pod.interface}, "backend": {"ip": lab.dns.ip}}));
     trace.healthy(4);
-    lab.trace().assert_ready(json!({"interfaces": ["eth0", "eth1", pod.interface]}));
+    lab.trace().assert_ready(
+        json!({"interfaces": ["eth0", "eth1", "lo", lab.pod.interface, pod.interface]}),
+    );
 }
 
 /// Imitates kube-proxy's IPVS mode, in which the Service's address is one of the node's own.

@@ -87,7 +87,7 @@ impl BlindCode {
     }
 }
 
-/// One blind spot, as an agent of any version reports it.
+/// One blind spot, as an agent reports it, perhaps with a newer code.
 #[derive(Clone, Debug, Deserialize, Eq, PartialEq, Serialize)]
 pub struct BlindSpot {
     pub code: Word<BlindCode>,
