@@ -260,6 +260,38 @@ fn the_drop_of_a_forged_segment_says_nothing_of_the_real_reply() {
 }
 
 #[test]
+fn a_message_that_waits_behind_a_gap_goes_on_with_the_segment_that_fills_it() {
+    for (is_answered, verdict) in [(true, "ok"), (false, "lost_in_network/no_reply")] {
+        let mut rig = Rig::default();
+        let asked = route("10.0.1.1:999", SERVICE);
+        let translated = route("10.0.1.1:999", BACKEND);
+        let opening = [(0, TcpStep::Syn), (0, TcpStep::SynAck)];
+        let queries = [(1, TcpStep::Query), (0, TcpStep::Query)];
+        let replies = [(1, TcpStep::Reply), (0, TcpStep::Reply)];
+        let answers = replies.into_iter().filter(|_| is_answered);
+        for (id, step) in opening.into_iter().chain(queries).chain(answers) {
+            // No reply has come when the queries are sent, so they acknowledge none.
+            let segment = |route| match step {
+                TcpStep::Query => {
+                    let query = build::framed(&build::query(id, "db.shop", 1));
+                    build::tcp(route, "A", 1 + query.len() as u32 * u32::from(id), 1, &query)
+                }
+                _ => segment(id, step, route),
+            };
+            if matches!(step, TcpStep::Syn | TcpStep::Query) {
+                rig.see(Point::FromPod(POD), &segment(asked));
+                rig.see(OUT, &segment(translated));
+            } else {
+                rig.see(IN, &segment(translated));
+                rig.see(Point::ToPod(POD), &segment(asked));
+            }
+        }
+        rig.wait(ms(if is_answered { 200 } else { 5200 }));
+        assert_eq!(rig.verdicts(), [verdict; 2]);
+    }
+}
+
+#[test]
 fn a_pod_that_hoards_unfinished_messages_leaves_room_for_its_neighbours() {
     let mut rig = Rig::default();
     let unfinished = [&[0xff, 0xff, 0, 0, 0, 0, 0, 1][..], &[0; 60_000]].concat();

@@ -31,7 +31,8 @@ impl Span {
 
 /// A message taken from the stream.
 pub struct Framed {
-    /// The sequence numbers of the message and its length prefix.
+    /// The sequence numbers of the message and its length prefix. If it waited behind a gap, they reach
+    /// back to the segment that filled the gap.
     pub span: Span,
     bytes: Bytes,
     /// The number of bytes at the message's end that were not captured.
@@ -123,7 +124,13 @@ impl Stream {
                 self.skip_to(seq);
             }
         }
+        let in_order = out.len();
         self.catch_up(out);
+        // The messages that waited reach their reader only with this segment, so its fate is theirs.
+        for Framed { span, .. } in &mut out[in_order..] {
+            let reach = distance(seq, span.start).max(0) as u32;
+            *span = Span { start: span.start.wrapping_sub(reach), len: span.len + reach };
+        }
     }
 
     /// Notes that the peer has acknowledged everything before `ack`. Any of those bytes that
