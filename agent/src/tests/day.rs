@@ -98,20 +98,6 @@ const FAULTS: &[Injected] = &[
             it.victim_asks(WRONG_SERVICE, Lost)
         })
     },
-    Injected {
-        switch: |node, holds| misdirect(node, holds, VPC_RESOLVER),
-        says: &[ONE_CLIENT],
-        ..fault("the node's nameserver", "wrong_nameserver/node_resolver_fallback", |it| {
-            it.victim_asks(VPC_RESOLVER, NXDOMAIN)
-        })
-    },
-    Injected {
-        switch: |node, holds| misdirect(node, holds, STUB_RESOLVER),
-        says: &[ONE_CLIENT],
-        ..fault("a loopback nameserver", "wrong_nameserver/loopback", |it| {
-            it.victim_asks(STUB_RESOLVER, DroppedInClient(NO_SOCKET))
-        })
-    },
     fault("one backend blocked", "path_blocked", |it| it.meets(it.is_to_node_b(), Lost)).saying(&[
         WHOLE_NODE,
         ON_NODE_B,
@@ -123,29 +109,6 @@ const FAULTS: &[Injected] = &[
         it.meets(it.is_victims() && it.is_to_far_backend(), Lost)
     })
     .saying(&[r#""scope":"pod""#, ONE_CLIENT, "app-4-7"]),
-    Injected {
-        switch: |node, _| {
-            let second = Uplink { name: "eth1".into(), ..Uplink::default() };
-            node.rig.engine.facts.uplinks.insert(UplinkId(3), second);
-        },
-        says: &[r#""scope":"uplink""#],
-        ..fault("one uplink blocked", "path_blocked", |it| {
-            if it.query.pod > 5 && it.is_to_far_backend() {
-                it.query = Queries { uplink: 3, fate: Lost, ..it.query };
-            }
-        })
-    },
-    fault("TCP alone blocked", "path_blocked", |it| {
-        it.meets(it.is_victims() && it.is_to_far_backend(), HandshakeLost)
-    })
-    .saying(&[r#""transport":"tcp""#]),
-    fault("the node's own lookups fail", "lost_in_network", |it| {
-        if it.is_victims() {
-            let name = "registry.example.com";
-            it.query = Queries { is_the_nodes: true, name, fate: Lost, ..direct(VPC_RESOLVER) };
-        }
-    })
-    .saying(&[r#""leg":"node""#]),
     fault("blocked for 7 s in 9", "path_blocked", |it| {
         it.meets(it.is_to_node_b() && it.is_within(7, 9), Lost)
     }),
@@ -166,25 +129,6 @@ const FAULTS: &[Injected] = &[
         it.meets(it.is_victims(), ReplyDropped(kernel_drop(DropCause::Tc, &"TC_EGRESS")))
     })
     .saying(&[r#""direction":"reply""#]),
-    fault("a missing route", "dropped_on_node/routing", |it| {
-        it.meets(it.is_to_node_b(), QueryDropped(kernel_drop(DropCause::Routing, &"IP_INNOROUTES")))
-    }),
-    fault("a dead neighbour", "dropped_on_node/neighbour", |it| {
-        let drop = kernel_drop(DropCause::Neighbour, &"NEIGH_FAILED");
-        it.meets(it.is_to_far_backend(), QueryDropped(drop))
-    }),
-    fault("later fragments lost", "lost_in_network", |it| {
-        it.meets(it.is_victims() && it.is_to_far_backend(), OnlyFirstFragment)
-    })
-    .saying(&["only part of the fragmented reply"]),
-    fault("a limit at the VPC resolver", "lost_in_network", |it| {
-        if it.query.pod > 5 && it.is_to_service() {
-            let fate = if it.random.u8(..3) > 0 { Lost } else { ONE.fate };
-            let name = OUTSIDE[it.random.usize(..OUTSIDE.len())];
-            it.query = Queries { pod: RESOLVER_POD, name, fate, ..direct(VPC_RESOLVER) };
-        }
-    })
-    .saying(&[UPSTREAM, "Top talkers"]),
     fault("no Service rules", "service_not_programmed", |it| {
         if it.is_to_service() {
             it.query = Queries { backend: SERVICE, fate: Lost, ..it.query };
@@ -241,6 +185,62 @@ const FAULTS: &[Injected] = &[
     },
     fault("an exit that is not watched", "unanswered", |it| it.meets(it.is_to_node_b(), Vanishes))
         .saying(&["no_visibility", "--uplink"]),
+    Injected {
+        switch: |node, holds| misdirect(node, holds, VPC_RESOLVER),
+        says: &[ONE_CLIENT],
+        ..fault("the node's nameserver", "wrong_nameserver/node_resolver_fallback", |it| {
+            it.victim_asks(VPC_RESOLVER, NXDOMAIN)
+        })
+    },
+    Injected {
+        switch: |node, holds| misdirect(node, holds, STUB_RESOLVER),
+        says: &[ONE_CLIENT],
+        ..fault("a loopback nameserver", "wrong_nameserver/loopback", |it| {
+            it.victim_asks(STUB_RESOLVER, DroppedInClient(NO_SOCKET))
+        })
+    },
+    Injected {
+        switch: |node, _| {
+            let second = Uplink { name: "eth1".into(), ..Uplink::default() };
+            node.rig.engine.facts.uplinks.insert(UplinkId(3), second);
+        },
+        says: &[r#""scope":"uplink""#],
+        ..fault("one uplink blocked", "path_blocked", |it| {
+            if it.query.pod > 5 && it.is_to_far_backend() {
+                it.query = Queries { uplink: 3, fate: Lost, ..it.query };
+            }
+        })
+    },
+    fault("TCP alone blocked", "path_blocked", |it| {
+        it.meets(it.is_victims() && it.is_to_far_backend(), HandshakeLost)
+    })
+    .saying(&[r#""transport":"tcp""#]),
+    fault("the node's own lookups fail", "lost_in_network", |it| {
+        if it.is_victims() {
+            let name = "registry.example.com";
+            it.query = Queries { is_the_nodes: true, name, fate: Lost, ..direct(VPC_RESOLVER) };
+        }
+    })
+    .saying(&[r#""leg":"node""#]),
+    fault("a missing route", "dropped_on_node/routing", |it| {
+        it.meets(it.is_to_node_b(), QueryDropped(kernel_drop(DropCause::Routing, &"IP_INNOROUTES")))
+    }),
+    fault("a dead neighbour", "dropped_on_node/neighbour", |it| {
+        let drop = kernel_drop(DropCause::Neighbour, &"NEIGH_FAILED");
+        it.meets(it.is_to_far_backend(), QueryDropped(drop))
+    }),
+    fault("later fragments lost", "lost_in_network", |it| {
+        it.meets(it.query.pod > 5 && it.is_to_node_b(), OnlyFirstFragment)
+    })
+    .saying(&["only part of the fragmented reply"]),
+    fault("a limit at the VPC resolver", "lost_in_network", |it| {
+        if it.query.pod > 5 && it.is_to_service() {
+            let fate = if it.random.u8(..3) > 0 { Lost } else { ONE.fate };
+            let name = OUTSIDE[it.random.usize(..OUTSIDE.len())];
+            it.query = Queries { pod: RESOLVER_POD, name, fate, ..direct(VPC_RESOLVER) };
+        }
+    })
+    .saying(&[UPSTREAM, "Top talkers"]),
 ];
 
 /// Takes the findings that were told as faults and as nobody's symptom, each in its first such state.

@@ -13,7 +13,10 @@ use crate::{
         Cluster,
         workloads::{COREFILE, NAME, corefile, pod},
     },
-    lab::{pattern::OTHERS, wait_until, with_cleanup},
+    lab::{
+        pattern::{OTHERS, any_number_of},
+        wait_until, with_cleanup,
+    },
 };
 
 steps! {
@@ -64,11 +67,12 @@ fn a_resolver_without_the_api_server_is_named(cluster: &Cluster) {
         far.query(json!({"rcode": "SERVFAIL", "answered_from": "cluster_zone"}));
         far.finding(json!({"reason": "servfail", "message": "~asked no upstream"}));
         let finding = json!({"reason": "servfail", "severity": "fault", "next_step": "~cannot reach the API server"});
+        let before_it_served = any_number_of(json!({"reason": "not_listening"}));
         let clue = json!({"name": "dns_log", "message": "~API server"});
         cluster.expect_status(
             1,
             &as_admin("status"),
-            json!({"findings": [finding], "configuration": [clue, OTHERS]}),
+            json!({"findings": [finding, before_it_served], "configuration": [clue, OTHERS]}),
         );
     });
 }
@@ -178,10 +182,13 @@ fn a_dns_pod_outside_its_nodes_range_is_named(cluster: &Cluster) {
         );
         restart_with(&usual.replace("10.0.2.0/24", "10.88.0.0/16"));
         cluster.scale_dns(0, 1);
+        // The first block is still open, and this one would be put under it.
+        cluster.restart_agents();
+        cluster.await_history();
         assert_eq!(api.ask(cluster.service, 3), 0);
         let finding =
             json!({"message": "~outside the range 10.0.2.0/24", "next_step": "~Recreate"});
-        cluster.expect_status(1, "explain shop/api", json!({"findings": [finding, symptoms()]}));
+        cluster.expect_status(1, "explain shop/api", json!({"findings": [finding]}));
     };
     with_cleanup(explain, || {
         restart_with(&usual);
