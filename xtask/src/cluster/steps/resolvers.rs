@@ -13,10 +13,7 @@ use crate::{
         Cluster,
         workloads::{COREFILE, NAME, corefile, pod},
     },
-    lab::{
-        pattern::{OTHERS, any_number_of},
-        wait_until, with_cleanup,
-    },
+    lab::{pattern::OTHERS, wait_until, with_cleanup},
 };
 
 steps! {
@@ -61,18 +58,19 @@ fn a_resolver_without_the_api_server_is_named(cluster: &Cluster) {
     with_corefile(cluster, text, || {
         let api = cluster.client("api");
         wait_until("CoreDNS to serve", || cluster.resolves(&api, "www.example.com."));
+        // The queries that were sent before it served have findings of their own.
+        cluster.restart_agents();
         (0..5).for_each(|_| assert!(!cluster.resolves(&api, NAME)));
         let far = cluster.trace("--node node-b");
         assert!(!cluster.resolves(&api, NAME));
         far.query(json!({"rcode": "SERVFAIL", "answered_from": "cluster_zone"}));
         far.finding(json!({"reason": "servfail", "message": "~asked no upstream"}));
         let finding = json!({"reason": "servfail", "severity": "fault", "next_step": "~cannot reach the API server"});
-        let before_it_served = any_number_of(json!({"reason": "not_listening"}));
         let clue = json!({"name": "dns_log", "message": "~API server"});
         cluster.expect_status(
             1,
             &as_admin("status"),
-            json!({"findings": [finding, before_it_served], "configuration": [clue, OTHERS]}),
+            json!({"findings": [finding], "configuration": [clue, OTHERS]}),
         );
     });
 }

@@ -21,7 +21,7 @@ fn lockdown_is_explained_and_capture_goes_on(lab: &Lab) {
     .unwrap();
     let trace = lab.trace();
     trace.assert_ready(
-        json!({"blind_spots": blind_spots(vec![json!({"code": "no_drop_tracing", "message": "~lockdown"})])}),
+        json!({"blind_spots": blind_spots(vec![json!({"code": "no_drop_tracing", "message": "~lockdown"}), json!({"code": "no_kprobes"})])}),
     );
     assert_eq!(lab.pod.ask(lab.service, 3), 0);
     trace.finding(json!({"kind": "path_blocked"}));

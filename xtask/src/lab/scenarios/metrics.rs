@@ -3,7 +3,12 @@
 use serde_json::{Value, json};
 
 use super::scenarios;
-use crate::lab::{Lab, pattern::fits, sandbox, wait_until, whydns::Process};
+use crate::lab::{
+    Lab,
+    pattern::{OTHERS, fits},
+    sandbox, wait_until,
+    whydns::Process,
+};
 
 scenarios! {
     metrics_agree_with_dnsperf: V4, Quiet;
@@ -56,7 +61,7 @@ fn metrics_agree_with_dnsperf(lab: &Lab) {
             let answer =
                 get(&format!("127.0.0.1:9090/api/v1/query --data-urlencode 'query={expression}'"));
             serde_json::from_str::<Value>(&answer).is_ok_and(|answer| {
-                fits(&answer, &json!({"data": {"result": [{"value": [value]}]}}))
+                fits(&answer, &json!({"data": {"result": [{"value": [value, OTHERS]}]}}))
             })
         });
     }
