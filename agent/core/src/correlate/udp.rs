@@ -48,6 +48,15 @@ pub struct BufferTrace {
     journey: Option<Handle>,
 }
 
+/// Whether two queries from one port left one socket together. Go opens a socket for each query, and
+/// the next name's can get the port of one that has just been answered and closed.
+fn are_a_pair((first, second): (&Journey, &Journey)) -> bool {
+    let names = first.question.as_ref().zip(second.question.as_ref());
+    let has_moved_on =
+        first.reply.is_some() && names.is_some_and(|(first, second)| first.name != second.name);
+    second.sent < first.sent + PAIR_WINDOW && !has_moved_on
+}
+
 impl Correlator {
     /// Takes in a UDP datagram whose payload is `data`.
     #[inline(always)]
@@ -242,7 +251,7 @@ impl Correlator {
             self.on_loopback.insert(message.id, handle);
         }
         if let Some(other) = self.by_socket.insert(route.from, handle)
-            && self.table.get(other).is_some_and(|other| seen.time < other.sent + PAIR_WINDOW)
+            && self.table.get(other).zip(self.table.get(handle)).is_some_and(are_a_pair)
         {
             for handle in [other, handle] {
                 if let Some(journey) = self.table.open_mut(handle) {

@@ -55,6 +55,20 @@ fn both_types_of_address_are_one_lookup_and_other_types_are_their_own() {
 }
 
 #[test]
+fn a_port_that_the_next_name_reuses_does_not_split_a_lookup() {
+    let from =
+        |port, name, qtype, fate| Ask(Queries { port: Some(port), name, qtype, fate, ..ONE });
+    let steps = [
+        KUBELETS_LIST,
+        from(4000, "db.data.shop.svc.cluster.local", Qtype::AAAA, NXDOMAIN),
+        from(4001, "db.data.shop.svc.cluster.local", Qtype::A, NXDOMAIN),
+        from(4002, "db.data.svc.cluster.local", Qtype::AAAA, NODATA),
+        from(4000, "db.data.svc.cluster.local", Qtype::A, FOUND),
+    ];
+    assert_lookups(&steps, &["db.data resolved 4"]);
+}
+
+#[test]
 fn the_same_name_again_or_from_another_pod_is_another_lookup() {
     let from_another = Ask(Queries { pod: 2, qtype: Qtype::AAAA, ..ONE });
     let full = format!("{DB} resolved 1");
