@@ -153,22 +153,12 @@ impl NoisyLab<'_> {
     /// Checks that the node under test names one cause, which fits `pattern` and stays open.
     #[track_caller]
     pub fn names(&self, pattern: Value) -> Value {
-        self.names_during(pattern, || {})
-    }
-
-    /// The same, for a fault that shows only in further `traffic`.
-    #[track_caller]
-    pub fn names_during(&self, pattern: Value, mut traffic: impl FnMut()) -> Value {
         let began = Instant::now();
         let cause = wait_for(&format!("a fault like {pattern}"), || {
-            traffic();
             causes(&self.near).into_iter().find(|cause| fits(cause, &pattern))
         });
         println!("measured: {} after {:.1?}", cause["kind"], began.elapsed());
-        for _ in 0..8 {
-            traffic();
-            self.watch_for(1);
-        }
+        self.watch_for(8);
         self.is_sole_cause(&cause);
         cause
     }

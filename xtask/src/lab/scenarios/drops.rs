@@ -101,7 +101,7 @@ fn route_through_a_dead_neighbour(lab: &Lab) {
 /// The same, but the kernel gives up on that neighbour at once, and so drops each packet as it is
 /// sent. By default it drops them later from a timer, and the tracepoint of the lab's kernel misses
 /// a few such drops.
-pub fn fail_the_next_hop_at_once(lab: &Lab) {
+fn fail_the_next_hop_at_once(lab: &Lab) {
     // The router must stay known, because no new neighbour on this link can be found from here on.
     assert_eq!(lab.pod.ask(lab.service, 1), 1);
     let family = lab.family.pick("ipv4", "ipv6");
