@@ -4,22 +4,25 @@
 //! the world:
 //!
 //! ```text
-//! kernel ──▶ daemon ──┐                 ┌──▶ daemon ══ protocol ══▶ client ──▶ render
-//!                     ├─▶ whydns-core ──┤
-//!   file ──▶ replay ──┘                 └────────────────────────────────────▶ render
+//! kernel ──▶ daemon ══ api ══▶ gather ──▶ Evidence ──▶ diagnose ──▶ render
+//!                                ▲           ▲
+//!    Kubernetes, Prometheus, AWS ┘           └ saved, replay
 //! ```
 //!
 //! `cli` parses the arguments and wires those parts together. The modules are not a public API; the
 //! commands are.
 
+mod api;
 mod cli;
-mod client;
 mod daemon;
+mod flags;
 #[cfg(all(target_os = "linux", any(test, feature = "fuzz")))]
 pub mod fuzz;
-mod protocol;
+mod gather;
+mod kubernetes;
 mod render;
 mod replay;
+mod saved;
 #[cfg(all(target_os = "linux", test))]
 mod tests;
 

@@ -3,13 +3,15 @@
 use serde::{Deserialize, Serialize};
 
 /// What an answer comes to. JSON has it as `healthy`: `true`, `false` or `null`.
-#[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize)]
+#[derive(Clone, Copy, Debug, Default, Deserialize, Eq, PartialEq, Serialize)]
 #[serde(from = "Option<bool>", into = "Option<bool>")]
 pub enum Health {
     Healthy,
     Failing,
     /// No fault was found, but one could have gone unseen.
+    #[default]
     Uncertain,
+
     /// No fault was found, but there was no query that could have shown one.
     Idle,
 }

@@ -4,12 +4,15 @@
 use std::{borrow::Cow, net::IpAddr, sync::Arc};
 
 use jiff::Timestamp;
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Serialize, Serializer};
 
 use crate::{
     correlate::{Direction, Journey, ProcessName, Provenance, Reply, UpstreamLeg},
-    diagnose::{Asker, Judged, Leg, Lookup, LookupOutcome, Verdict, microseconds},
     facts::{BackendRef, ClientRef, Facts},
+    observe::{
+        ClientId, Judged, Leg, Verdict,
+        lookups::{Lookup, LookupOutcome},
+    },
     phrases::title,
     time::Time,
     versions::Word,
@@ -33,9 +36,14 @@ pub struct QueryClient {
 }
 
 impl QueryClient {
-    pub fn new(from: Endpoint, asker: Asker, process: Option<ProcessName>, facts: &Facts) -> Self {
+    pub fn new(
+        from: Endpoint,
+        client_id: ClientId,
+        process: Option<ProcessName>,
+        facts: &Facts,
+    ) -> Self {
         let ClientRef { ip, interface, namespace, pod, workload } =
-            ClientRef::new(from.ip, asker.pod(), facts);
+            ClientRef::new(from.ip, client_id.pod(), facts);
         let process = process.map(|name| {
             let name = name.split(|&byte| byte == 0).next().unwrap_or_default();
             printable(&String::from_utf8_lossy(name)).into_owned()
@@ -97,7 +105,7 @@ impl Asked {
             transport: journey.transport.into(),
             client: QueryClient::new(
                 journey.asked.from,
-                Asker::of(journey),
+                ClientId::of(journey),
                 journey.process,
                 facts,
             ),
@@ -109,7 +117,7 @@ impl Asked {
             backend: journey.backend(facts).map(|backend| BackendRef::new(backend, facts)),
             rcode: reply.and_then(|(_, status)| status.rcode).map(Rcode::mnemonic),
             latency_us: reply.map(|(time, _)| time.since(journey.sent).as_micros() as u64),
-            probe: journey.errand(facts).is_some(),
+            probe: journey.purpose(facts).is_some(),
         }
     }
 }
@@ -247,7 +255,7 @@ impl LookupRecord {
         Self {
             time: facts.calendar.date(first.sent),
             node: facts.node.name.clone(),
-            client: QueryClient::new(first.asked.from, lookup.asker, first.process, facts),
+            client: QueryClient::new(first.asked.from, lookup.client_id, first.process, facts),
             name: question.name.typed(),
             qtype: question.qtype.mnemonic(),
             outcome: outcome.into(),
@@ -264,4 +272,9 @@ impl LookupRecord {
     pub fn title(&self) -> String {
         title(&self.outcome, self.cause.as_deref())
     }
+}
+
+/// Writes a time with six decimals, so that all times have one width and sort as text.
+pub fn microseconds<S: Serializer>(time: &Timestamp, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.collect_str(&format_args!("{time:.6}"))
 }

@@ -117,12 +117,12 @@ impl Periods {
 
 /// When a condition has held, including a spell of it that has not ended yet.
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
-pub struct Spells {
+pub struct Intervals {
     current: Option<Time>,
     past: Periods,
 }
 
-impl Spells {
+impl Intervals {
     /// Notes whether the condition holds from `now` on.
     pub fn set(&mut self, now: Time, holds: bool) {
         if holds {

@@ -3,7 +3,7 @@
 
 use std::{fmt, sync::Arc};
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 /// One of the words that the enum `T` lists, or a word that a newer version has added to them.
 #[derive(Clone, Debug, Deserialize, Eq, Ord, PartialEq, PartialOrd, Serialize)]
@@ -19,6 +19,12 @@ impl<T: Copy> Word<T> {
             Self::Known(word) => Some(*word),
             Self::Unknown(_) => None,
         }
+    }
+}
+
+impl<T: DeserializeOwned> Word<T> {
+    pub fn parse(text: &str) -> Self {
+        serde_json::from_value(text.into()).unwrap_or_else(|_| Self::Unknown(text.into()))
     }
 }
 

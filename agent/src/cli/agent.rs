@@ -7,8 +7,10 @@ use std::{
 
 use anyhow::Result;
 use whydns_core::{
-    diagnose::{Change, Finding, FindingState},
+    counts::Totals,
+    diagnose::describe,
     history::History,
+    observe::{Change, FindingState, Observation},
     probe::TypedName,
 };
 
@@ -17,12 +19,11 @@ use crate::{
         archive::{Archive, ArchiveOptions},
         capture::now,
         cluster::events,
-        metrics::Metrics,
         options::CaptureOptions,
         probe::Prober,
         serve::{auth::Gate, http, probes, readers::Readers},
     },
-    protocol::values::{duration, qualified},
+    flags::{duration, qualified},
 };
 
 #[derive(clap::Args)]
@@ -87,13 +88,13 @@ impl AgentCommand {
             .map(|_| http::listen((Ipv4Addr::LOCALHOST, self.api_port).into(), "--api-port"))
             .transpose()?;
         let (running, client) = super::node::start(&self.capture, |capture, client| {
-            capture.hub.metrics = Some(Metrics::default());
+            capture.hub.metrics = Some(Totals::default());
             capture.hub.history =
                 self.reader.is_some().then(|| History::new(now(), &capture.engine.facts));
-            capture.engine.findings.blind_findings().for_each(log);
+            capture.engine.tracker.blind_observations().for_each(log);
             capture.hub.listeners.push(Box::new(|update, change, _| {
                 if change == Change::State {
-                    log(&update.finding);
+                    log(&update.observation);
                 }
             }));
             if let Some(client) = client {
@@ -148,14 +149,14 @@ impl AgentCommand {
     }
 }
 
-fn log(finding: &Finding) {
-    let record = finding.record();
+fn log(observation: &Observation) {
+    let record = describe(observation);
     let id = &record.id;
     let kind = record.title();
     let confidence = &record.confidence;
-    let severity = finding.severity;
+    let severity = observation.severity;
     let text = format!("{}. Next: {}", record.message, record.next_step);
-    match (finding.state, &finding.caused_by) {
+    match (observation.state, &observation.caused_by) {
         (FindingState::Resolved, _) => tracing::info!(%id, %kind, "resolved"),
         (FindingState::Open, Some(caused_by)) => {
             tracing::info!(%id, %kind, %severity, %caused_by, "{}", record.message)

@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use anyhow::{Result, anyhow, ensure};
 use whydns_core::{phrases::quoted, wire::printable};
 
-use crate::client::{
+use crate::gather::{
     ephemeral::{self, AgentsWanted, EphemeralOptions, Purpose},
     remote::{ApiServer, ClusterOptions},
 };

@@ -1,19 +1,23 @@
 //! `whydns check`.
 
 use anyhow::Result;
+use whydns_core::{
+    history::ReportRequest,
+    model::{Evidence, Question, Topic},
+};
 
 use super::{
     ExitStatus,
-    agents::{AgentOptions, needs, one_node},
+    agents::{needs, one_node},
+    evidence::{AnswerOptions, from_cluster, lacks},
+    window::until_now,
 };
 use crate::{
-    client::{ephemeral::Purpose, remote::ClusterOptions},
     daemon::options::CaptureOptions,
-    protocol::{api, audit::Audit, values::object_name},
-    render::{
-        self,
-        output::{Format, print},
-    },
+    flags::object_name,
+    gather::{LiveFleet, ephemeral::Purpose, remote::ClusterOptions},
+    render::answer::Layout,
+    saved::Gathered,
 };
 
 #[derive(clap::Args)]
@@ -22,12 +26,8 @@ pub struct CheckCommand {
     #[arg(long, value_name = "NAME", value_parser = object_name, conflicts_with = "CaptureOptions")]
     node: Vec<String>,
 
-    /// Text, text with nothing left out, or one JSON object
-    #[arg(short, long, value_enum, default_value_t, ignore_case = true)]
-    output: Format,
-
     #[command(flatten)]
-    agents: AgentOptions,
+    answer: AnswerOptions,
 
     #[command(flatten)]
     capture: CaptureOptions,
@@ -35,38 +35,59 @@ pub struct CheckCommand {
 
 impl CheckCommand {
     pub async fn run(self) -> Result<ExitStatus> {
-        let Some(node) = one_node(&self.node)? else {
-            self.agents.refuse_without_node()?;
+        let AnswerOptions { agents, files, .. } = &self.answer;
+        let node = one_node(&self.node)?;
+        if let Some(saved) = files.load()? {
+            let is_of_it = matches!(&saved.question.topic, Topic::Node(audited) if node.is_none_or(|node| node == audited));
+            return if is_of_it {
+                self.answer.conclude(&saved, Layout::Check)
+            } else {
+                Err(lacks(&saved, "that node's set-up"))
+            };
+        }
+        let Some(node) = node else {
+            agents.refuse_without_node()?;
             if self.capture.node_name.is_none() && has_a_cluster() {
                 eprintln!(
                     "whydns: this audits the machine that you are on, not your cluster. To audit a \
                      node, run `whydns check --node NAME`, with --ephemeral if no agent is installed"
                 );
             }
-            return self.conclude(&self.here().await?);
+            return self.answer.conclude(&self.here().await?, Layout::Check);
         };
-        let cluster = self.agents.connect().await?;
+        let cluster = agents.connect().await?;
         let work = async {
-            let agent = cluster.agent_on(node).await?;
-            self.conclude(&agent.get(&cluster, &cluster.token(&agent).await?, api::CHECK).await?)
+            // This says what to do about a node that has no running agent.
+            cluster.agent_on(node).await?;
+            let fleet = LiveFleet::find(&cluster, None).await?;
+            let question = files.question(Topic::Node(node.clone()), until_now());
+            self.answer.conclude(&from_cluster(&cluster, &fleet, question).await?, Layout::Check)
         };
-        self.agents.during(&cluster, needs(Purpose::Watch, [node.clone()]), work).await
-    }
-
-    fn conclude(&self, audit: &Audit) -> Result<ExitStatus> {
-        print(self.output, audit, render::audit::print)?;
-        Ok(audit.healthy.into())
+        agents.during(&cluster, needs(Purpose::Watch, [node.clone()]), work).await
     }
 
     #[cfg(target_os = "linux")]
-    async fn here(&self) -> Result<Audit> {
+    async fn here(&self) -> Result<Gathered> {
         let interrupted = super::interruption()?;
-        let (running, _) = super::node::start(&self.capture, |_, _| {}).await?;
+        let (running, _) = super::node::start(&self.capture, |capture, _| {
+            capture.hub.history = Some(whydns_core::history::History::new(
+                crate::daemon::capture::now(),
+                &capture.engine.facts,
+            ));
+        })
+        .await?;
         let control = running.control.clone();
         let audit = async {
             super::node::first_contact(&control).await?;
+            let audit = crate::daemon::audit::audit(&control).await?;
             // Capture has only just begun, so it has no earlier queries to wait for.
-            crate::daemon::audit::audit(&control, async { Ok(()) }).await
+            let window = ReportRequest { wait: false, ..until_now() };
+            let report = control.report(window.clone()).await?;
+            let node = audit.node.as_deref().unwrap_or(&audit.hostname).to_owned();
+            let mut evidence = Evidence::of_node(&node, report);
+            evidence.dns_service = audit.dns_service.clone().map(Ok);
+            evidence.audits.0.insert(node.clone(), Ok(audit));
+            Ok(Gathered { question: Question::new(Topic::Node(node), window), evidence })
         };
         let work = async {
             tokio::select! {
@@ -78,7 +99,7 @@ impl CheckCommand {
     }
 
     #[cfg(not(target_os = "linux"))]
-    async fn here(&self) -> Result<Audit> {
+    async fn here(&self) -> Result<Gathered> {
         anyhow::bail!("checking this machine needs Linux: use --node")
     }
 }

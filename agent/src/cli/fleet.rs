@@ -1,62 +1,44 @@
-//! `whydns status`, `paths` and `explain`.
+//! `whydns status` and `paths`.
 
-use std::{
-    io::{self, Write},
-    time::Duration,
-};
+use crate::gather::{Fleet, gather};
+use std::{io, time::Duration};
 
 use anyhow::Result;
-use k8s_openapi::api::core::v1::Pod;
-use kube::ResourceExt;
-use whydns_core::{history::ReportRequest, wire::printable};
+use jiff::Timestamp;
+use whydns_core::{
+    history::ReportRequest,
+    model::{Question, Topic},
+    wire::printable,
+};
 
 use super::{
     ExitStatus,
-    agents::{AgentOptions, needs, print_offer},
+    agents::{needs, print_offer},
+    evidence::{AnswerOptions, about_cluster},
     window::{NamespaceOptions, WindowOptions},
 };
 use crate::{
-    client::{
-        aws, config,
+    gather::{
+        LiveFleet,
         ephemeral::{AgentsWanted, Purpose},
-        fleet::{
-            self, Fleet, LiveFleet,
-            explain::PodInquiry,
-            prometheus::{self, PrometheusServer},
-        },
-        remote::{ApiServer, NoSuchPod},
-    },
-    protocol::{
-        answers::FleetFinding, kubernetes::is_on_host_network, pod_ref::PodRef, values::object_name,
+        prometheus::PrometheusServer,
+        remote::ApiServer,
     },
     render::{
-        self,
+        answer::Layout,
         output::{Format, print, redrawn},
     },
+    saved::Gathered,
 };
 
 /// The most nodes that are asked one by one, if Prometheus can be asked instead.
 const MOST_ASKED: usize = 5000;
 const WATCH_EVERY: Duration = Duration::from_secs(5);
 
-/// The flags of every command that looks back and prints an answer.
-#[derive(Clone, Debug, clap::Args)]
-struct QuestionOptions {
-    #[command(flatten)]
-    window: WindowOptions,
-
-    /// Text, text with nothing left out, or one JSON object
-    #[arg(short, long, value_enum, default_value_t, ignore_case = true)]
-    output: Format,
-
-    #[command(flatten)]
-    agents: AgentOptions,
-}
-
 #[derive(Clone, Debug, clap::Args)]
 pub struct GroupOptions {
     /// The node label that names its group [default: EKS's, eksctl's, Karpenter's, GKE's or AKS's]
-    #[arg(long, value_name = "LABEL", value_parser = crate::protocol::values::trimmed)]
+    #[arg(long, value_name = "LABEL", value_parser = crate::flags::trimmed, conflicts_with = "from")]
     pub group_by: Option<String>,
 }
 
@@ -67,7 +49,7 @@ pub struct FleetOptions {
     groups: GroupOptions,
 
     /// Read the Prometheus that scrapes the agents, instead of asking each node
-    #[arg(long, value_name = "URL", value_parser = prometheus::url, conflicts_with = "ephemeral")]
+    #[arg(long, value_name = "URL", value_parser = crate::gather::prometheus::url, conflicts_with_all = ["ephemeral", "from"])]
     prometheus: Option<hyper::Uri>,
 }
 
@@ -76,12 +58,19 @@ impl FleetOptions {
         AgentsWanted { group_by: self.groups.group_by.clone(), ..needs(Purpose::History, []) }
     }
 
-    pub async fn find<'a>(&self, cluster: &'a ApiServer) -> Result<LiveFleet<'a>> {
-        LiveFleet::find(cluster, self.groups.group_by.as_deref()).await
+    /// Reads the evidence for a question about the whole cluster.
+    pub async fn gather(&self, cluster: &ApiServer, mut question: Question) -> Result<Gathered> {
+        let fleet = LiveFleet::find(cluster, self.groups.group_by.as_deref()).await?;
+        let prometheus = self.prometheus(cluster, &fleet, &question.window).await?;
+        question.uses_prometheus = prometheus.is_some();
+        Ok(Gathered {
+            evidence: gather(cluster, &fleet, prometheus.as_ref(), &question).await?,
+            question,
+        })
     }
 
     /// The Prometheus that was named, or the cluster's own if there are too many nodes to ask each.
-    pub async fn prometheus(
+    async fn prometheus(
         &self,
         cluster: &ApiServer,
         fleet: &LiveFleet<'_>,
@@ -106,32 +95,10 @@ impl FleetOptions {
     }
 }
 
-/// The arguments of the commands that are about one pod.
-#[derive(clap::Args)]
-pub struct PodOptions {
-    /// POD, NAMESPACE/POD, or a workload such as deploy/NAME
-    pod: PodRef,
-
-    /// The pod's namespace [default: the context's]
-    #[arg(short, long, value_parser = object_name)]
-    namespace: Option<String>,
-
-    /// Also read the path's security groups and network ACLs, with your own aws command
-    #[arg(long)]
-    pub aws: bool,
-}
-
-impl PodOptions {
-    /// The pod, and the node that it runs on.
-    pub async fn locate(&self, cluster: &ApiServer) -> Result<(Pod, String)> {
-        cluster.locate(&self.pod, self.namespace.as_deref()).await
-    }
-}
-
 #[derive(clap::Args)]
 pub struct StatusCommand {
     /// Ask again every five seconds, until interrupted
-    #[arg(short, long, conflicts_with = "until")]
+    #[arg(short, long, conflicts_with_all = ["until", "from"])]
     watch: bool,
 
     #[command(flatten)]
@@ -141,14 +108,19 @@ pub struct StatusCommand {
     fleet: FleetOptions,
 
     #[command(flatten)]
-    question: QuestionOptions,
+    window: WindowOptions,
+    #[command(flatten)]
+    answer: AnswerOptions,
 }
 
 impl StatusCommand {
     pub async fn run(self) -> Result<ExitStatus> {
-        let cluster = self.question.agents.connect().await?;
+        if let Some(saved) = self.answer.files.load()? {
+            return self.answer.conclude(&about_cluster(saved, Topic::Cluster)?, Layout::Status);
+        }
+        let cluster = self.answer.agents.connect().await?;
         let needs = AgentsWanted { runs_until_stopped: self.watch, ..self.fleet.needs() };
-        self.question.agents.during(&cluster, needs, self.ask(&cluster)).await
+        self.answer.agents.during(&cluster, needs, self.ask(&cluster)).await
     }
 
     async fn ask(&self, cluster: &ApiServer) -> Result<ExitStatus> {
@@ -175,29 +147,31 @@ impl StatusCommand {
     }
 
     async fn once(&self, cluster: &ApiServer) -> Result<ExitStatus> {
-        let fleet = self.fleet.find(cluster).await?;
-        let mut request = self.scope.narrow(self.question.window.request()?);
+        let mut window = self.scope.narrow(self.window.request()?);
         // A watch shows the latest queries the next time round.
-        request.wait &= !self.watch;
-        let prometheus = self.fleet.prometheus(cluster, &fleet, &request).await?;
-        let mut status = fleet::status::gather(&fleet, request, prometheus.as_ref()).await?;
-        if status.findings.iter().any(FleetFinding::may_be_the_resolvers) {
-            status.configuration = config::resolver::clues(cluster, None).await;
-        }
-        print(self.question.output, &status, |out, paint, status| {
-            if self.watch {
-                writeln!(out, "\n{} UTC", jiff::Timestamp::now().strftime("%T"))?;
-            }
-            render::status::print(out, paint, status)?;
-            if let Some((_, rows)) =
-                terminal_size::terminal_size_of(io::stdout()).filter(|_| self.watch)
-            {
-                *out = redrawn(out.trim_ascii_start(), rows.0.into()).into();
-            }
-            Ok(())
-        })?;
+        window.wait &= !self.watch;
+        let gathered =
+            self.fleet.gather(cluster, self.answer.files.question(Topic::Cluster, window)).await?;
+        let exit = if self.watch && self.answer.output != Format::Json {
+            self.redraw(&gathered)?
+        } else {
+            self.answer.conclude(&gathered, Layout::Status)?
+        };
         print_offer(cluster);
-        Ok(status.healthy.into())
+        Ok(exit)
+    }
+
+    /// Prints the answer under the time. On a terminal it replaces the last one.
+    fn redraw(&self, gathered: &Gathered) -> Result<ExitStatus> {
+        let diagnosis = gathered.diagnose();
+        let mut out = format!("\n{} UTC\n", Timestamp::now().strftime("%T")).into_bytes();
+        out.extend(Layout::Status.render(self.answer.output, &diagnosis)?);
+        if let Some((_, rows)) = terminal_size::terminal_size_of(io::stdout()) {
+            out = redrawn(out.trim_ascii_start(), rows.0.into()).into();
+        }
+        print(&out)?;
+        self.answer.files.save(gathered)?;
+        Ok(diagnosis.healthy.into())
     }
 }
 
@@ -210,98 +184,22 @@ pub struct PathsCommand {
     fleet: FleetOptions,
 
     #[command(flatten)]
-    question: QuestionOptions,
+    window: WindowOptions,
+    #[command(flatten)]
+    answer: AnswerOptions,
 }
 
 impl PathsCommand {
     pub async fn run(self) -> Result<ExitStatus> {
-        let cluster = self.question.agents.connect().await?;
+        let Self { scope, fleet, window, answer } = self;
+        if let Some(saved) = answer.files.load()? {
+            return answer.conclude(&about_cluster(saved, Topic::Cluster)?, Layout::Paths);
+        }
+        let cluster = answer.agents.connect().await?;
         let work = async {
-            let fleet = self.fleet.find(&cluster).await?;
-            let request = self.scope.narrow(self.question.window.request()?);
-            let prometheus = self.fleet.prometheus(&cluster, &fleet, &request).await?;
-            let matrix = fleet::paths::gather(&fleet, request, prometheus.as_ref()).await?;
-            print(self.question.output, &matrix, render::paths::print)?;
-            Ok(matrix.status.healthy.into())
+            let question = answer.files.question(Topic::Cluster, scope.narrow(window.request()?));
+            answer.conclude(&fleet.gather(&cluster, question).await?, Layout::Paths)
         };
-        self.question.agents.during(&cluster, self.fleet.needs(), work).await
-    }
-}
-
-#[derive(clap::Args)]
-pub struct ExplainCommand {
-    #[command(flatten)]
-    pod: PodOptions,
-
-    #[command(flatten)]
-    question: QuestionOptions,
-}
-
-impl ExplainCommand {
-    pub async fn run(self) -> Result<ExitStatus> {
-        let window = self.question.window.request()?;
-        let cluster = self.question.agents.connect().await?;
-        match self.pod.locate(&cluster).await {
-            Ok((pod, node)) => {
-                let needs = needs(Purpose::History, [node.clone()]);
-                self.question
-                    .agents
-                    .during(&cluster, needs, self.of_pod(&cluster, &pod, node))
-                    .await
-            }
-            Err(error) => self.of_former_pod(&cluster, error.downcast()?, window).await,
-        }
-    }
-
-    async fn of_pod(&self, cluster: &ApiServer, pod: &Pod, node: String) -> Result<ExitStatus> {
-        // Temporary agents have listened for a while by now, and the time must include that.
-        let window = self.question.window.request()?;
-        let fleet = LiveFleet::find(cluster, None).await?;
-        let namespace = pod.namespace().unwrap_or_default();
-        let name = pod.name_any();
-        // A StatefulSet's pod may have had a namesake at that time, and on another node.
-        let created = pod.creation_timestamp().map(|created| created.0);
-        if window.until.is_some_and(|until| created > Some(until)) {
-            return self.of_former_pod(cluster, NoSuchPod { namespace, name }, window).await;
-        }
-        let host_network = is_on_host_network(pod);
-        let mut inquiry =
-            PodInquiry::gather(&fleet, node, (&namespace, &name), host_network, window).await?;
-        config::examine(cluster, pod, &mut inquiry).await;
-        self.conclude(cluster, inquiry).await
-    }
-
-    /// Asks every agent for a pod that has gone. How that was set up can no longer be read.
-    async fn of_former_pod(
-        &self,
-        cluster: &ApiServer,
-        gone: NoSuchPod,
-        window: ReportRequest,
-    ) -> Result<ExitStatus> {
-        // An agent that starts now knows nothing of the past.
-        if self.question.agents.are_temporary() {
-            return Err(gone.into());
-        }
-        let fleet = LiveFleet::find(cluster, None).await?;
-        let NoSuchPod { namespace, name } = &gone;
-        let request = ReportRequest {
-            pod: Some((namespace.as_str().into(), name.as_str().into())),
-            ..window
-        };
-        let node = fleet::explain::former_node(&fleet, &request, &gone).await?;
-        self.conclude(
-            cluster,
-            PodInquiry::gather(&fleet, node, (namespace, name), false, request).await?,
-        )
-        .await
-    }
-
-    async fn conclude(&self, cluster: &ApiServer, mut inquiry: PodInquiry) -> Result<ExitStatus> {
-        // What the agents said is worth printing even if AWS cannot be asked.
-        let examined =
-            if self.pod.aws { aws::examine(cluster, &mut inquiry).await } else { Ok(()) };
-        let explanation = inquiry.into_answer();
-        print(self.question.output, &explanation, render::explain::print)?;
-        examined.map(|()| explanation.healthy.into())
+        answer.agents.during(&cluster, fleet.needs(), work).await
     }
 }

@@ -7,12 +7,12 @@ use tokio::{runtime::Handle, sync::oneshot};
 
 use super::trace::TraceCommand;
 use crate::{
-    daemon::{capture::Running, options::CaptureOptions},
-    protocol::{
+    api::{
         backlog::Backlog,
         filter::{Filter, Selection},
         subscriber::{Destination, RecordWriter, Subscriber},
     },
+    daemon::{capture::Running, options::CaptureOptions},
 };
 
 /// How many bytes of records may wait for the reader. That is about 30,000 records.

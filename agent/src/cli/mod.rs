@@ -7,6 +7,7 @@ mod agent;
 mod agents;
 mod check;
 mod ending;
+mod evidence;
 mod examples;
 mod fleet;
 #[cfg(target_os = "linux")]
@@ -15,6 +16,7 @@ mod log;
 mod moment;
 #[cfg(target_os = "linux")]
 mod node;
+mod pod;
 mod probe;
 mod read;
 mod review;
@@ -51,16 +53,15 @@ struct Cli {
 }
 
 #[derive(Subcommand)]
-#[expect(clippy::large_enum_variant, reason = "a process has only one")]
 enum Command {
     /// Is it DNS, since when, who is hit, and why
     Status(fleet::StatusCommand),
     /// Show failures by client node group and DNS backend
     Paths(fleet::PathsCommand),
     /// Follow one pod's DNS path hop by hop
-    Explain(fleet::ExplainCommand),
+    Explain(pod::ExplainCommand),
     /// Look a name up as a pod would, and say why it fails
-    Resolve(probe::ResolveCommand),
+    Resolve(pod::ResolveCommand),
     /// Test every node against the DNS Service and each backend
     Probe(probe::ProbeCommand),
     /// Who asks most and for what, and how much of that is needless
@@ -86,7 +87,7 @@ enum Command {
     Man { folder: std::path::PathBuf },
     /// Be the agent that --ephemeral starts
     #[cfg(target_os = "linux")]
-    #[command(hide = true, name = crate::protocol::briefing::COMMAND)]
+    #[command(hide = true, name = crate::api::briefing::COMMAND)]
     Temporary(temporary::TemporaryCommand),
     /// Do nothing until stopped, as the chart's pod to probe from does
     #[command(hide = true)]
@@ -238,7 +239,7 @@ mod tests {
         whydns.build();
         insta::assert_snapshot!("help", whydns.render_long_help());
         let is_reviewed = |command: &&mut clap::Command| {
-            !["help", "idle", crate::protocol::briefing::COMMAND].contains(&command.get_name())
+            !["help", "idle", crate::api::briefing::COMMAND].contains(&command.get_name())
         };
         for command in whydns.get_subcommands_mut().filter(is_reviewed) {
             let name = format!("help_{}", command.get_name());

@@ -10,7 +10,7 @@ use crate::{
         cluster,
         options::CaptureOptions,
     },
-    protocol::view::{self, GroupWatch, ServiceWatch, View},
+    kubernetes::view::{self, GroupWatch, ServiceWatch, View},
 };
 
 /// Starts capture without waiting for the API server, and lets `prepare` set it up before the first

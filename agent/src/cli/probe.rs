@@ -1,120 +1,77 @@
-//! `whydns resolve` and `probe`, the commands that have agents send queries.
+//! `whydns probe`.
 
+use super::agents::needs;
+use crate::{flags::object_name, gather::Fleet};
 use std::collections::BTreeSet;
 
 use anyhow::Result;
-use whydns_core::{health::Health, probe::TypedName};
+use whydns_core::{
+    model::{Question, Topic},
+    probe::TypedName,
+};
 
 use super::{
     ExitStatus,
-    agents::{AgentOptions, needs},
-    fleet::{GroupOptions, PodOptions},
+    evidence::{AnswerOptions, from_cluster, lacks},
+    fleet::GroupOptions,
+    window::lately,
 };
 use crate::{
-    client::{
-        aws, config,
+    gather::{
+        LiveFleet,
         ephemeral::{AgentsWanted, Purpose},
-        fleet::{self, LiveFleet},
-        resolve::NameInquiry,
     },
-    protocol::{
-        answers::FleetFinding,
-        probe::{Libc, ProbeRequest},
-        values::object_name,
-    },
-    render::{
-        self,
-        output::{Format, print},
-    },
+    render::answer::Layout,
 };
-
-#[derive(clap::Args)]
-pub struct ResolveCommand {
-    #[command(flatten)]
-    pod: PodOptions,
-
-    /// The name, as the application has it
-    name: TypedName,
-
-    /// Search as this library does [default: the one in the pod's image, or else glibc]
-    #[arg(long, value_enum, ignore_case = true)]
-    libc: Option<Libc>,
-
-    /// Text, text with nothing left out, or one JSON object
-    #[arg(short, long, value_enum, default_value_t, ignore_case = true)]
-    output: Format,
-
-    #[command(flatten)]
-    agents: AgentOptions,
-}
-
-impl ResolveCommand {
-    pub async fn run(self) -> Result<ExitStatus> {
-        let cluster = self.agents.connect().await?;
-        let (pod, node) = self.pod.locate(&cluster).await?;
-        let needs = needs(Purpose::Resolve, [node.clone()]);
-        let work = async {
-            let fleet = LiveFleet::find(&cluster, None).await?.for_sending().await?;
-            let mut inquiry =
-                NameInquiry::gather(&cluster, &fleet, (&pod, node), self.name, self.libc).await?;
-            // What the agents said is worth printing even if AWS cannot be asked.
-            let examined = if self.pod.aws {
-                aws::examine(&cluster, &mut inquiry.of_pod).await
-            } else {
-                Ok(())
-            };
-            let resolution = inquiry.into_answer();
-            print(self.output, &resolution, render::resolve::print)?;
-            examined.map(|()| exit_status(resolution.conclusion.cause.is_none()))
-        };
-        self.agents.during(&cluster, needs, work).await
-    }
-}
 
 #[derive(clap::Args)]
 pub struct ProbeCommand {
     /// Probe only from this node; may be repeated [default: from every node]
     #[arg(long, value_name = "NAME", value_parser = object_name)]
     node: Vec<String>,
-
     /// A name outside the cluster to ask for as well, which tests the upstream
     #[arg(long)]
     name: Option<TypedName>,
-
     #[command(flatten)]
     groups: GroupOptions,
-
-    /// Text, text with nothing left out, or one JSON object
-    #[arg(short, long, value_enum, default_value_t, ignore_case = true)]
-    output: Format,
-
     #[command(flatten)]
-    agents: AgentOptions,
+    answer: AnswerOptions,
 }
 
 impl ProbeCommand {
     pub async fn run(self) -> Result<ExitStatus> {
-        let cluster = self.agents.connect().await?;
-        let nodes = BTreeSet::from_iter(self.node);
-        let group_by = self.groups.group_by;
+        let Self { node, name, groups: GroupOptions { group_by }, answer } = self;
+        let nodes = Vec::from_iter(BTreeSet::from_iter(node));
+        if let Some(mut saved) = answer.files.load()? {
+            let was_sent = nodes.iter().all(|node| saved.evidence.experiments.0.contains_key(node));
+            match &mut saved.question.topic {
+                Topic::Probe { nodes: asked, name: saved_name }
+                    if was_sent
+                        && name.is_none_or(|name| {
+                            Some(name.to_string()) == saved_name.as_ref().map(ToString::to_string)
+                        }) =>
+                {
+                    if !nodes.is_empty() {
+                        *asked = nodes;
+                    }
+                }
+                _ => return Err(lacks(&saved, "that probe")),
+            }
+            return answer.conclude(&saved, Layout::Probe);
+        }
+        let cluster = answer.agents.connect().await?;
         let needs =
             AgentsWanted { group_by: group_by.clone(), ..needs(Purpose::Probe, nodes.clone()) };
         let work = async {
             let fleet = LiveFleet::find(&cluster, group_by.as_deref()).await?.for_sending().await?;
             fleet.ensure_has(&nodes)?;
-            let request = ProbeRequest { asked_by: cluster.user_name().await, name: self.name };
-            let mut answer = fleet::probe::gather(&fleet, &nodes, &request).await?;
-            let status = &mut answer.matrix.status;
-            if status.findings.iter().any(FleetFinding::may_be_the_resolvers) {
-                status.configuration = config::resolver::clues(&cluster, None).await;
-            }
-            print(self.output, &answer, render::probe::print)?;
-            Ok(exit_status(answer.matrix.status.healthy == Health::Healthy))
+            anyhow::ensure!(
+                !nodes.is_empty() || fleet.nodes().iter().any(|it| it.unsupported.is_none()),
+                "the cluster has no node that can run an agent"
+            );
+            let question = Question::new(Topic::Probe { nodes, name }, lately());
+            answer.conclude(&from_cluster(&cluster, &fleet, question).await?, Layout::Probe)
         };
-        self.agents.during(&cluster, needs, work).await
+        answer.agents.during(&cluster, needs, work).await
     }
-}
-
-fn exit_status(resolved_everywhere: bool) -> ExitStatus {
-    if resolved_everywhere { ExitStatus::Success } else { ExitStatus::Fault }
 }

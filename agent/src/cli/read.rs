@@ -16,7 +16,7 @@ use anyhow::{Context, Result, ensure};
 
 use super::trace::TraceCommand;
 use crate::{
-    protocol::subscriber::{Destination, Subscriber},
+    api::subscriber::{Destination, Subscriber},
     replay::{
         Replay,
         file::read_packets,

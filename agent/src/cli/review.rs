@@ -1,6 +1,7 @@
 //! `whydns names` and `report`.
 
 use std::{
+    collections::BTreeSet,
     io::Write,
     path::{Path, PathBuf},
     sync::atomic::AtomicBool,
@@ -8,33 +9,34 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use whydns_core::history::ReportRequest;
+use jiff::Timestamp;
+use whydns_core::{
+    history::ReportRequest,
+    model::{Evidence, Question, Topic},
+};
 
 use super::{
     ExitStatus,
     agents::{AgentOptions, needs},
+    evidence::{AnswerOptions, EvidenceOptions, about_cluster, from_cluster, lacks},
     fleet::FleetOptions,
     read::{self, CaptureFile},
     window::{NamespaceOptions, WaitOptions, WindowOptions},
 };
 use crate::{
-    client::{
-        ephemeral::Purpose,
-        fleet::{self, Fleet, LiveFleet},
-        post_mortem,
+    api::{
+        filter::{Filter, Selection},
+        subscriber::{Destination, Subscriber},
     },
     daemon::options::CaptureOptions,
-    protocol::{
-        filter::{Filter, Selection},
-        review::PostMortem,
-        subscriber::{Destination, Subscriber},
-        values::{duration, object_name},
+    flags::{duration, object_name},
+    gather::{LiveFleet, ephemeral::Purpose},
+    render::{self, answer::Layout, page::Page},
+    replay::{
+        Replay,
+        digest::{Digest, Digested},
     },
-    render::{
-        self,
-        output::{Format, print},
-    },
-    replay::{Replay, digest::Digest},
+    saved::Gathered,
 };
 
 #[derive(clap::Args)]
@@ -47,46 +49,43 @@ pub struct NamesCommand {
     scope: NamespaceOptions,
 
     /// How far to look back, in steps of five minutes and for up to an hour
-    #[arg(long, value_name = "DURATION", default_value = "15m", value_parser = duration)]
+    #[arg(long, value_name = "DURATION", default_value = "15m", value_parser = duration, conflicts_with = "from")]
     since: Duration,
 
     #[command(flatten)]
     waiting: WaitOptions,
 
-    /// Text, text with every row, or one JSON object
-    #[arg(short, long, value_enum, default_value_t, ignore_case = true)]
-    output: Format,
-
     #[command(flatten)]
-    agents: AgentOptions,
+    answer: AnswerOptions,
 }
 
 impl NamesCommand {
-    pub async fn run(mut self) -> Result<ExitStatus> {
-        self.node.sort();
-        self.node.dedup();
-        let cluster = self.agents.connect().await?;
+    pub async fn run(self) -> Result<ExitStatus> {
+        let Self { node, scope, since, waiting, answer } = self;
+        let nodes = Vec::from_iter(BTreeSet::from_iter(node));
+        if let Some(mut saved) = answer.files.load()? {
+            let counted = &saved.evidence.names.0;
+            if counted.is_empty() || !nodes.iter().all(|node| counted.contains_key(node)) {
+                return Err(lacks(&saved, "those counts of names"));
+            }
+            if !nodes.is_empty() {
+                saved.question.topic = Topic::Names { nodes };
+            }
+            return answer.conclude(&saved, Layout::Names);
+        }
+        let cluster = answer.agents.connect().await?;
+        let needs = needs(Purpose::History, nodes.clone());
         let work = async {
             let fleet = LiveFleet::find(&cluster, None).await?;
-            fleet.ensure_has(&self.node)?;
-            let nodes = if self.node.is_empty() {
-                fleet.nodes().keys().cloned().collect()
-            } else {
-                self.node.clone()
-            };
-            let request = self.scope.narrow(ReportRequest {
-                wait: self.waiting.wait(),
-                ..ReportRequest::last(self.since, jiff::Timestamp::now())
+            fleet.ensure_has(&nodes)?;
+            let window = scope.narrow(ReportRequest {
+                wait: waiting.wait(),
+                ..ReportRequest::last(since, Timestamp::now())
             });
-            let summary = fleet::names::gather(&fleet, nodes, &request).await?;
-            print(self.output, &summary, render::names::print)?;
-            Ok(if summary.silent_nodes.is_empty() {
-                ExitStatus::Success
-            } else {
-                ExitStatus::Unknown
-            })
+            let question = Question::new(Topic::Names { nodes }, window);
+            answer.conclude(&from_cluster(&cluster, &fleet, question).await?, Layout::Names)
         };
-        self.agents.during(&cluster, needs(Purpose::History, self.node.clone()), work).await
+        answer.agents.during(&cluster, needs, work).await
     }
 }
 
@@ -97,7 +96,7 @@ pub struct ReportCommand {
     out: PathBuf,
 
     /// Make it from a pcap or pcapng file, instead of from the agents; - is standard input
-    #[arg(short, long, value_name = "FILE", conflicts_with_all = ["since", "until", "no_wait", "NamespaceOptions", "prometheus", "ephemeral"])]
+    #[arg(short, long, value_name = "FILE", conflicts_with_all = ["since", "until", "no_wait", "NamespaceOptions", "prometheus", "ephemeral", "from", "save"])]
     read: Option<PathBuf>,
 
     #[command(flatten)]
@@ -111,7 +110,8 @@ pub struct ReportCommand {
 
     #[command(flatten)]
     agents: AgentOptions,
-
+    #[command(flatten)]
+    files: EvidenceOptions,
     /// With --read: the Service addresses that clients should ask
     #[arg(long, value_name = "IP,...", requires = "read", help_heading = "Capture file")]
     cluster_dns: Vec<String>,
@@ -127,14 +127,31 @@ impl ReportCommand {
             self.agents.refuse_without_node()?;
             return self.of_file(path);
         }
+        if let Some(saved) = self.files.load_for_report()? {
+            ensure!(
+                !self.files.from.as_ref().is_some_and(|from| CaptureFile::new(from).is(&self.out)),
+                "--out would overwrite the file that is being read"
+            );
+            return self.of_cluster(about_cluster(saved, Topic::Report)?);
+        }
         let cluster = self.agents.connect().await?;
         let work = async {
-            let fleet = self.fleet.find(&cluster).await?;
-            let request = self.scope.narrow(self.window.request()?);
-            let prometheus = self.fleet.prometheus(&cluster, &fleet, &request).await?;
-            self.write(&post_mortem::gather(&cluster, &fleet, request, prometheus.as_ref()).await?)
+            let window = ReportRequest {
+                needs_old_latencies: true,
+                ..self.scope.narrow(self.window.request()?)
+            };
+            self.of_cluster(
+                self.fleet.gather(&cluster, self.files.question(Topic::Report, window)).await?,
+            )
         };
         self.agents.during(&cluster, self.fleet.needs(), work).await
+    }
+
+    /// The page and the saved file are redacted together, so that they have the same pseudonyms.
+    fn of_cluster(&self, gathered: Gathered) -> Result<()> {
+        let gathered = if self.files.redact { gathered.redacted()? } else { gathered };
+        self.write(&Page::of_cluster(&gathered.question, gathered.diagnose()))?;
+        self.files.save.iter().try_for_each(|path| gathered.save(path))
     }
 
     fn of_file(&self, path: &Path) -> Result<()> {
@@ -143,11 +160,12 @@ impl ReportCommand {
         let addresses = self.cluster_dns.iter().map(|it| format!("--cluster-dns={it}"));
         let ports = self.dns_port.iter().map(|it| format!("--dns-port={it}"));
         let settings = CaptureOptions::parse(addresses.chain(ports))?.settings();
-        let name = path
-            .file_name()
-            .filter(|_| path != "-")
-            .map_or("standard input".into(), |it| it.display().to_string());
-        let (digest, result) = Digest::new(name);
+        let name = match path.file_name() {
+            _ if self.files.redact => "a capture file".into(),
+            Some(name) if path != "-" => name.display().to_string(),
+            _ => "standard input".into(),
+        };
+        let (digest, result) = Digest::new();
         let replayed = read::replay(&file, &AtomicBool::new(false), || {
             let filter = Filter::new(Selection::default()).map_err(anyhow::Error::msg)?;
             Ok(Replay::new(
@@ -156,15 +174,25 @@ impl ReportCommand {
             ))
         });
         // A damaged file still gets the page of its good part.
-        if let Ok(mut page) = result.try_recv() {
-            page.caveats
-                .extend(replayed.as_ref().err().map(|error| error.root_cause().to_string()));
-            self.write(&page)?;
+        if let Ok(Digested { report, step, mut caveats }) = result.try_recv() {
+            caveats.extend(replayed.as_ref().err().map(|error| error.root_cause().to_string()));
+            let window = ReportRequest {
+                since: report.covers_from,
+                until: Some(report.covers_until),
+                step: Some(step),
+                ..ReportRequest::default()
+            };
+            let gathered = Gathered {
+                question: Question::new(Topic::Report, window),
+                evidence: Evidence::of_node("capture", report),
+            };
+            let gathered = if self.files.redact { gathered.redacted()? } else { gathered };
+            self.write(&Page::of_capture(name, &gathered.question, gathered.diagnose(), caveats))?;
         }
         replayed
     }
 
-    fn write(&self, page: &PostMortem) -> Result<()> {
+    fn write(&self, page: &Page) -> Result<()> {
         let written = render::create_private(&self.out)
             .and_then(|mut it| it.write_all(render::page::html(page).as_bytes()));
         written.with_context(|| format!("cannot write {}", self.out.display()))?;

@@ -9,17 +9,16 @@ use whydns_core::phrases::quoted;
 
 use super::{agents::needs, trace::TraceCommand};
 use crate::{
-    client::{
+    api::{TraceRequest, filter::Selection, stream::Record, subscriber::RecordWriter},
+    flags::pod_ref::OwnerKind,
+    gather::{
         ephemeral::{AgentsWanted, Purpose},
         remote::{
             ApiServer,
             spread::{MAX_NODES, SpreadTrace, nodes_with},
         },
     },
-    protocol::{
-        api::TraceRequest, filter::Selection, kubernetes::is_on_host_network, pod_ref::OwnerKind,
-        stream::Record, subscriber::RecordWriter, view::pods::workload,
-    },
+    kubernetes::{is_on_host_network, view::pods::workload},
 };
 
 pub async fn trace(trace: &TraceCommand) -> Result<()> {

@@ -8,13 +8,13 @@ use tokio::io::{AsyncBufReadExt, BufReader, Lines, Stdin};
 use whydns_core::history::History;
 
 use crate::{
+    api::briefing::{self, Briefing, SILENCE},
     daemon::{
         capture::{Capture, now},
         options::CaptureOptions,
         probe::Prober,
         serve::{auth::Gate, http, readers::Readers},
     },
-    protocol::briefing::{self, Briefing, SILENCE},
 };
 
 #[derive(clap::Args)]

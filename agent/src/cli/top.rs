@@ -7,9 +7,10 @@ use tokio::sync::mpsc;
 
 use super::agents::{AgentOptions, one_node, to_follow};
 use crate::{
-    client::remote::trace::RemoteTrace,
+    api::{TraceRequest, stream::Record},
     daemon::options::CaptureOptions,
-    protocol::{api::TraceRequest, stream::Record, values::object_name},
+    flags::object_name,
+    gather::remote::trace::RemoteTrace,
 };
 
 /// How long the screen may take to hand the terminal back.

@@ -6,12 +6,9 @@ use anyhow::{Result, ensure};
 
 use super::agents::AgentOptions;
 use crate::{
+    api::filter::{Filter, Selection},
     daemon::options::CaptureOptions,
-    protocol::{
-        filter::{Filter, Selection},
-        pod_ref::pod_text,
-        values::{duration, object_name, qualified},
-    },
+    flags::{duration, object_name, pod_ref::pod_text, qualified},
     render::output::{Format, Output},
 };
 

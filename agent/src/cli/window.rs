@@ -7,18 +7,18 @@ use jiff::Timestamp;
 use whydns_core::{history::ReportRequest, time::earlier};
 
 use super::moment::Moment;
-use crate::protocol::values::object_name;
+use crate::flags::object_name;
 
 const USUAL_SPAN: Duration = Duration::from_secs(15 * 60);
 
 #[derive(Clone, Debug, clap::Args)]
 pub struct WindowOptions {
     /// From when: 8h, 2d, or in UTC 03:00 or '2026-03-02 03:00' [default: 15m before the end]
-    #[arg(long, value_name = "WHEN")]
+    #[arg(long, value_name = "WHEN", conflicts_with = "from")]
     since: Option<Moment>,
 
     /// Until when, in the same forms [default: now]
-    #[arg(long, value_name = "WHEN")]
+    #[arg(long, value_name = "WHEN", conflicts_with = "from")]
     until: Option<Moment>,
 
     #[command(flatten)]
@@ -59,7 +59,7 @@ impl WindowOptions {
 #[derive(Clone, Debug, clap::Args)]
 pub struct NamespaceOptions {
     /// Only the pods of this namespace
-    #[arg(short, long, value_parser = object_name)]
+    #[arg(short, long, value_parser = object_name, conflicts_with = "from")]
     namespace: Option<String>,
 
     /// The pods of every namespace, which is the default
@@ -71,4 +71,14 @@ impl NamespaceOptions {
     pub fn narrow(&self, request: ReportRequest) -> ReportRequest {
         ReportRequest { namespace: self.namespace.as_deref().map(Into::into), ..request }
     }
+}
+
+/// The time in which the backends' agents are asked what they saw of an experiment's queries.
+pub fn lately() -> ReportRequest {
+    ReportRequest::last(Duration::from_secs(60), Timestamp::now())
+}
+
+/// The usual time up to now, with the queries that are still open waited for.
+pub fn until_now() -> ReportRequest {
+    ReportRequest { wait: true, ..ReportRequest::last(USUAL_SPAN, Timestamp::now()) }
 }

@@ -4,32 +4,32 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use whydns_core::{
     correlate::{Detail, Journey},
-    diagnose::{Change, Judged, Lookup, Update},
+    counts::{CountedQuery, LossStage, Totals},
     engine::{Engine, Sink},
     facts::{
         Facts,
-        probes::{Errand, ProbeId},
+        probes::{ProbeId, ProbePurpose},
     },
     history::History,
-    probe::Inquest,
+    observe::{Change, Judged, Update, lookups::Lookup},
+    probe::ProbeSession,
     time::Time,
     wire::dns::ReplyStatus,
 };
 
-use super::metrics::{LossStage, Metrics};
-use crate::protocol::subscriber::Subscriber;
+use crate::api::subscriber::Subscriber;
 
-/// A function that is told when a finding opens, changes or resolves. It runs on the capture thread,
+/// A function that is told when an observation opens, changes or resolves. It runs on the capture thread,
 /// so it must not block.
 pub type Listener = Box<dyn FnMut(&Update, Change, &Facts) + Send>;
 
 #[derive(Default)]
 pub struct Hub {
-    pub metrics: Option<Metrics>,
+    pub metrics: Option<Totals>,
     pub history: Option<History>,
     pub listeners: Vec<Listener>,
     /// The diagnosis of each probe that someone has asked for and is waiting on.
-    pub inquests: BTreeMap<ProbeId, Inquest>,
+    pub probe_sessions: BTreeMap<ProbeId, ProbeSession>,
     subscribers: Vec<Subscriber>,
 }
 
@@ -46,24 +46,32 @@ impl Hub {
         engine.set_detail(self.detail());
     }
 
-    pub fn open_inquest(&mut self, id: ProbeId, engine: &mut Engine) {
-        self.inquests.insert(id, Inquest::new(engine.now(), &engine.facts));
+    pub fn open_probe_session(&mut self, id: ProbeId, engine: &mut Engine) {
+        self.probe_sessions.insert(id, ProbeSession::new(engine.now(), &engine.facts));
         engine.set_detail(self.detail());
     }
 
     /// The most that any trace or probe wants kept of each query's packets.
     fn detail(&self) -> Detail {
-        let of_probes = (!self.inquests.is_empty()).then_some(Detail::Answers);
+        let of_probes = (!self.probe_sessions.is_empty()).then_some(Detail::Answers);
         self.subscribers.iter().map(Subscriber::detail).chain(of_probes).max().unwrap_or_default()
     }
 
     /// Brings the probes' diagnoses up to the engine's time.
     pub fn advance(&mut self, engine: &Engine) {
-        self.inquests.values_mut().for_each(|inquest| inquest.advance(engine.now(), &engine.facts));
+        self.probe_sessions
+            .values_mut()
+            .for_each(|session| session.advance(engine.now(), &engine.facts));
     }
 
-    fn inquest(&mut self, errand: Errand) -> Option<&mut Inquest> {
-        self.inquests.get_mut(&errand.probe()?)
+    fn probe_session(&mut self, purpose: ProbePurpose) -> Option<&mut ProbeSession> {
+        self.probe_sessions.get_mut(&purpose.probe()?)
+    }
+
+    #[inline]
+    fn count(&mut self, query: &CountedQuery<'_>, facts: &Facts) {
+        self.metrics.iter_mut().for_each(|metrics| metrics.add(query, facts));
+        self.history.iter_mut().for_each(|history| history.add(query, facts));
     }
 
     pub fn has_readers(&self) -> bool {
@@ -95,24 +103,29 @@ impl Hub {
 
 impl Sink for Hub {
     fn query(&mut self, judged: &Judged<'_>, facts: &Facts) {
-        self.metrics.iter_mut().for_each(|metrics| metrics.query(judged, facts));
-        self.history.iter_mut().for_each(|history| history.add(judged, facts));
+        if self.metrics.is_some() || self.history.is_some() {
+            self.count(&CountedQuery::of(judged, facts), facts);
+        }
         self.subscribers.iter_mut().for_each(|subscriber| subscriber.query(judged, facts));
     }
 
     fn handshake(&mut self, judged: &Judged<'_>, facts: &Facts) {
-        self.history.iter_mut().for_each(|history| history.add(judged, facts));
+        self.history
+            .iter_mut()
+            .for_each(|history| history.add(&CountedQuery::of(judged, facts), facts));
     }
 
-    fn probe(&mut self, judged: &Judged<'_>, errand: Errand, now: Time, facts: &Facts) {
-        self.history.iter_mut().for_each(|history| history.add_departure(judged, facts));
-        if let Some(inquest) = self.inquest(errand) {
-            inquest.add(judged, errand, now, facts);
+    fn probe(&mut self, judged: &Judged<'_>, purpose: ProbePurpose, now: Time, facts: &Facts) {
+        self.history
+            .iter_mut()
+            .for_each(|history| history.add_departure(&CountedQuery::of(judged, facts), facts));
+        if let Some(probe_session) = self.probe_session(purpose) {
+            probe_session.add(judged, purpose, now, facts);
         }
         if !judged.is_handshake() {
             self.metrics.iter_mut().for_each(|metrics| metrics.probe(judged));
         }
-        self.subscribers.iter_mut().for_each(|it| it.probe(judged, errand, now, facts));
+        self.subscribers.iter_mut().for_each(|it| it.probe(judged, purpose, now, facts));
     }
 
     fn lookup(&mut self, lookup: &Lookup<'_>, facts: &Facts) {
@@ -122,27 +135,25 @@ impl Sink for Hub {
     }
 
     fn late_reply(&mut self, journey: &Journey, time: Time, status: ReplyStatus, facts: &Facts) {
-        if let Some(errand) = journey.errand(facts) {
-            self.history.iter_mut().for_each(|history| history.add_late_return(journey, facts));
-            if let Some(inquest) = self.inquest(errand) {
-                inquest.add_late(journey, time, status, facts);
+        let late = CountedQuery::late_reply(journey, time, facts);
+        if let Some(purpose) = journey.purpose(facts) {
+            self.history.iter_mut().for_each(|history| history.add_departure(&late, facts));
+            if let Some(probe_session) = self.probe_session(purpose) {
+                probe_session.add_late(journey, time, status, facts);
             }
         } else {
-            self.metrics.iter_mut().for_each(|metrics| metrics.late_reply(journey, time, facts));
-            self.history
-                .iter_mut()
-                .for_each(|history| history.add_late_reply(journey, time, facts));
+            self.count(&late, facts);
         }
         self.subscribers
             .iter_mut()
             .for_each(|subscriber| subscriber.late_reply(journey, time, status, facts));
     }
 
-    fn finding(&mut self, update: &Update, change: Change, facts: &Facts) {
-        self.history.iter_mut().for_each(|history| history.finding(update, change, facts));
+    fn observation(&mut self, update: &Update, change: Change, facts: &Facts) {
+        self.history.iter_mut().for_each(|history| history.observation(update, change, facts));
         self.listeners.iter_mut().for_each(|listener| listener(update, change, facts));
         self.subscribers
             .iter_mut()
-            .for_each(|subscriber| subscriber.finding(update, change, facts));
+            .for_each(|subscriber| subscriber.observation(update, change, facts));
     }
 }

@@ -8,7 +8,7 @@ use hyper::Uri;
 use ipnet::IpNet;
 use whydns_core::facts::Settings;
 
-use crate::protocol::values::{duration, object_name, qualified};
+use crate::flags::{duration, object_name, qualified};
 
 /// Something that whydns can work without.
 #[derive(Clone, Copy, Debug, Eq, PartialEq, ValueEnum)]

@@ -1,35 +1,24 @@
 //! The fuzz target for the messages between a command and an agent, in both directions. The HTTP
 //! around them is left out, since hyper parses that.
 
-use std::{collections::BTreeMap, sync::LazyLock, time::Duration};
+use std::sync::LazyLock;
 
-use jiff::SignedDuration;
 use ratatui::{Terminal, backend::TestBackend};
 use whydns_core::{
-    health::Health,
     history::{Claim, NodeReport, ReportRequest},
+    model::{Evidence, PodTarget, Question, Topic},
 };
 
 use super::{assert_plain, node::FuzzedNode, packets};
 use crate::{
-    client::fleet::{
-        coverage,
-        merge::{Merged, merge},
-        survey::{Reported, Survey},
-        traffic,
-    },
-    protocol::{
-        answers::{ServiceCheck, Status},
-        api::{self, TraceRequest},
-        filter::Selection,
-        stream::Record,
-    },
+    api::{self, TraceRequest, filter::Selection, stream::Record},
     render::{
+        answer::Layout,
         paint::Paint,
-        status,
         top::{model::Model, view},
         trace::Printer,
     },
+    saved::Gathered,
 };
 
 /// Input for [`packets::feed`] with a lost query, a dropped one and an answered one.
@@ -57,7 +46,7 @@ fn report(request: &ReportRequest) -> Option<NodeReport> {
 pub fn run(input: &[u8]) {
     let Some((kind, rest)) = input.split_first() else { return };
     let query = data_encoding::BASE64URL_NOPAD.encode(rest);
-    match kind % 6 {
+    match kind % 7 {
         // A trace request's query string, as it is sent.
         0 => drop(api::parameters::<TraceRequest>(str::from_utf8(rest).ok())),
         // The JSON of a trace request, a report request and a claim, each encoded here as a command
@@ -75,7 +64,9 @@ pub fn run(input: &[u8]) {
         }
         // An agent's answers: a trace's records, and a report.
         4 => show_records(rest),
-        _ => drop(serde_json::from_slice(rest).map(show_report)),
+        5 => drop(serde_json::from_slice(rest).map(evidence_of).map(show_evidence)),
+        // A file of saved evidence.
+        _ => drop(serde_json::from_slice(rest).map(show_evidence)),
     }
 }
 
@@ -97,36 +88,37 @@ fn show_records(lines: &[u8]) {
     }
 }
 
-/// Merges and prints a report as if two nodes had sent it, and checks that the text is plain.
-fn show_report(report: NodeReport) {
-    let mut survey = Survey::default();
-    let mut text = Vec::new();
-    for node in ["node-a", "node-b"] {
-        let reported = Reported {
-            report: report.clone(),
-            complete_until: report.now,
-            clock_ahead: SignedDuration::ZERO,
-            ahead_at_least: SignedDuration::ZERO,
-            ahead_at_most: SignedDuration::ZERO,
-        };
-        survey.reports.insert(node.into(), reported);
+/// The evidence that two nodes have sent `report`.
+fn evidence_of(report: NodeReport) -> Gathered {
+    let mut evidence = Evidence::of_node("node-a", report.clone());
+    let second = Evidence::of_node("node-b", report);
+    evidence.nodes.extend(second.nodes);
+    evidence.reports.0.extend(second.reports.0);
+    Gathered { question: Question::new(Topic::Cluster, ReportRequest::default()), evidence }
+}
+
+/// Diagnoses and prints evidence for its own question and for others, and checks that the text is plain.
+fn show_evidence(mut gathered: Gathered) {
+    let _ = gathered.redacted();
+    let pod = PodTarget { node: Some("node-a".into()), ..PodTarget::default() };
+    for topic in [gathered.question.topic.clone(), Topic::Pod(pod)] {
+        gathered.question.topic = topic;
+        let diagnosis = gathered.diagnose();
+        let mut text = Vec::new();
+        for layout in [
+            Layout::Status,
+            Layout::Paths,
+            Layout::Explain,
+            Layout::Resolve,
+            Layout::Probe,
+            Layout::Check,
+            Layout::Names,
+        ] {
+            layout.text(&mut text, Paint::PLAIN, &diagnosis).unwrap();
+            layout.json(&diagnosis).unwrap();
+        }
+        assert_plain(&text);
     }
-    let since = Duration::from_secs(900);
-    let answer = Status {
-        prometheus: None,
-        missing_agents: Vec::new(),
-        timeline: Vec::new(),
-        configuration: Vec::new(),
-        healthy: Health::Failing,
-        coverage: coverage::of(&survey, 2, &[], &ReportRequest::default()),
-        traffic: traffic::summarise(&traffic::from_agents(&survey), since),
-        dns_service: ServiceCheck::Unchecked { unchecked: "there is no cluster".into() },
-        findings: merge(survey.findings(), &BTreeMap::new()).iter().map(Merged::in_words).collect(),
-        dns_pods: Vec::new(),
-    };
-    status::print(&mut text, Paint::PLAIN, &answer).unwrap();
-    serde_json::to_vec(&answer).unwrap();
-    assert_plain(&text);
 }
 
 /// Valid messages of every kind, for the fuzzer to start from.
@@ -152,6 +144,7 @@ pub fn seeds() -> Vec<Vec<u8>> {
         (2, json(&ReportRequest { pod: Some(("shop".into(), "api".into())), ..request.clone() })),
         (3, json(&claim)),
         (5, json(&report(&request))),
+        (6, json(&report(&request).map(evidence_of))),
     ];
     let records = busy_node(Selection::default()).unwrap().finish();
     bodies.extend(records.split_inclusive(|&byte| byte == b'\n').map(|line| (4, line.into())));

@@ -3,20 +3,17 @@
 use std::{path::Path, sync::Arc};
 
 use futures_util::FutureExt;
-use whydns_core::{engine::Engine, history::History, testing::rig, time::Time};
+use whydns_core::{counts::Totals, engine::Engine, history::History, testing::rig, time::Time};
 
 use super::assert_plain;
 use crate::{
-    daemon::{
-        hub::Hub,
-        metrics::{Metrics, Scrape},
-    },
-    protocol::{
+    api::{
         backlog::Backlog,
         filter::{Filter, Selection},
         stream::Record,
         subscriber::{Destination, Subscriber},
     },
+    daemon::{hub::Hub, metrics::Scrape},
     render::{paint::Paint, pcapng::Pcapng, trace::Printer},
 };
 
@@ -32,7 +29,7 @@ impl FuzzedNode {
         let filter = Filter::new(selection).ok()?;
         let mut engine = Engine::new(rig::facts());
         let mut hub = Hub::default();
-        hub.metrics = Some(Metrics::default());
+        hub.metrics = Some(Totals::default());
         hub.history = Some(History::new(Time(0), &engine.facts));
         let backlog = Arc::new(Backlog::new(16 << 20, 0));
         let subscriber = Subscriber::new(filter, true, Destination::Local(backlog.clone()));

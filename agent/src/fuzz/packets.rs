@@ -26,7 +26,7 @@ use whydns_core::{
 
 use super::node::FuzzedNode;
 use crate::{
-    protocol::filter::Selection,
+    api::filter::Selection,
     replay::file::{FileFrame, read_packets},
 };
 

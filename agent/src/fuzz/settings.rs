@@ -1,14 +1,12 @@
 //! The fuzz target for text that comes from a pod's files, from `/proc` and from the command line.
 
+use crate::flags;
 use whydns_core::{facts::resolv_conf::ResolvConf, phrases::quoted, wire::printable};
 
 use super::assert_plain;
 use crate::{
+    api::filter::{Filter, Selection},
     daemon::{capture::drops, node::pod},
-    protocol::{
-        filter::{Filter, Selection},
-        values,
-    },
 };
 
 /// Gives one input to every parser of such text, and checks that it is safe to print and to quote.
@@ -18,7 +16,7 @@ pub fn run(input: &[u8]) {
     assert!(file.nameservers.len() <= 16 && file.quirks.len() <= 9);
     assert!(pod::uid_in(&text).is_none_or(|uid| uid.is_ascii()));
     drops::functions(input);
-    let _ = (values::duration(&text), values::qualified(&text));
+    let _ = (flags::duration(&text), flags::qualified(&text));
     let typed = Some(text.to_string());
     let _ = Filter::new(Selection { selector: typed.clone(), name: typed, ..Selection::default() });
 

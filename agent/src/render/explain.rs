@@ -4,30 +4,32 @@ use std::io::{self, Write};
 
 use anstyle::Style;
 use whydns_core::{
-    diagnose::Kind,
     health::Health,
-    history::MissedName,
+    model::{CloudVerdict, Diagnosis, FailedLookup, PodDiagnosis, PodRoute, PolicyDenial},
+    observe::rules::Kind,
     phrases::{count, title},
     versions::Word,
 };
 
 use super::{
-    audit::print_items,
+    check::print_items,
     finding,
     paint::{BAD, BOLD, DIM, DOUBT, GOOD, Paint},
     status::{print_coverage, traffic_seen},
 };
-use crate::protocol::answers::{CloudVerdict, Explanation, PodRoute, PolicyDenial};
 
 /// The most names and the most paths that are shown. Those that failed most come first.
 const MAX_SHOWN: usize = 8;
 
-pub fn print(out: &mut impl Write, paint: Paint, explanation: &Explanation) -> io::Result<()> {
-    let Explanation { pod, node, paths, .. } = explanation;
-    let lookups = explanation.lookups.as_deref().unwrap_or_default();
-    let is_past = explanation.coverage.until.is_some();
-    let had_a_fault = explanation.findings.iter().any(|it| it.record.is_fault());
-    let (style, verdict) = match explanation.healthy {
+pub fn print(out: &mut impl Write, paint: Paint, diagnosis: &Diagnosis) -> io::Result<()> {
+    let Some(PodDiagnosis { pod, node, policies, lookups, paths, samples, aws }) = &diagnosis.pod
+    else {
+        return Ok(());
+    };
+    let lookups = lookups.as_deref().unwrap_or_default();
+    let is_past = diagnosis.coverage.until.is_some();
+    let had_a_fault = diagnosis.findings.iter().any(|it| it.is_fault());
+    let (style, verdict) = match diagnosis.healthy {
         Health::Failing if is_past => (BAD, "DNS failed in that time"),
         Health::Healthy if is_past && lookups.is_empty() => (GOOD, "DNS was healthy in that time"),
         Health::Healthy if is_past => {
@@ -45,26 +47,26 @@ pub fn print(out: &mut impl Write, paint: Paint, explanation: &Explanation) -> i
         Health::Uncertain => (DOUBT, "No fault found, but not everything could be seen"),
     };
     let traffic =
-        (explanation.traffic.queries > 0).then(|| traffic_seen(&explanation.traffic, "") + ".");
+        (diagnosis.traffic.queries > 0).then(|| traffic_seen(&diagnosis.traffic, "") + ".");
     paint.headline(
         out,
         style,
         &format!("{verdict} for {pod} on {node}."),
         &traffic.unwrap_or_default(),
     )?;
-    if explanation.healthy == Health::Idle {
+    if diagnosis.healthy == Health::Idle {
         let hint = "If a lookup failed in that time, no query for it left the pod. Look at the \
                     container's /etc/hosts and nsswitch.conf, its resolver library, and the application's cache. \
                     `whydns resolve POD NAME` makes a lookup now";
         paint.paragraph(out, "NEXT", hint)?;
     }
-    print_coverage(out, paint, &explanation.coverage)?;
+    print_coverage(out, paint, &diagnosis.coverage)?;
 
-    if !explanation.configuration.is_empty() {
+    if !diagnosis.checks.is_empty() {
         writeln!(out)?;
     }
-    print_items(out, paint, &explanation.configuration)?;
-    for denial in &explanation.policies {
+    print_items(out, paint, &diagnosis.checks)?;
+    for denial in policies {
         print_denial(out, paint, denial)?;
     }
     for missed in lookups.iter().take(paint.at_most(MAX_SHOWN)) {
@@ -86,17 +88,17 @@ pub fn print(out: &mut impl Write, paint: Paint, explanation: &Explanation) -> i
         paths.len().saturating_sub(paint.at_most(MAX_SHOWN)),
         "other path",
     )?;
-    if let Some(last) = explanation.samples.last() {
+    if let Some(last) = samples.last() {
         let time = paint.time(last.asked.time);
         let name = last.asked.name.as_deref().unwrap_or("a connection");
         let line = format!("Last failure: {time} {name} {}", last.title());
         writeln!(out, "\n{}", paint.with(DIM, &line))?;
     }
     // The names above say all that a notice about them does, and more.
-    let mut findings = explanation.findings.clone();
-    findings.retain(|it| it.record.kind != Kind::LookupFailed || it.record.is_fault());
+    let mut findings = diagnosis.findings.clone();
+    findings.retain(|it| it.kind != Kind::LookupFailed || it.is_fault());
     finding::print_all(out, paint, &findings)?;
-    print_cloud_verdicts(out, paint, explanation.aws.as_deref())
+    print_cloud_verdicts(out, paint, aws.as_deref())
 }
 
 /// Prints those of the cloud's verdicts that no finding has told already.
@@ -124,7 +126,7 @@ pub(super) fn print_denial(
 }
 
 /// Prints a name that did not resolve, with why.
-fn print_missed(out: &mut impl Write, paint: Paint, missed: &MissedName) -> io::Result<()> {
+fn print_missed(out: &mut impl Write, paint: Paint, missed: &FailedLookup) -> io::Result<()> {
     let qtype = if missed.qtype == "A" { String::new() } else { format!(" {}", missed.qtype) };
     let heading = format!(
         "LOOKUP {}{qtype}: {}",
@@ -137,9 +139,9 @@ fn print_missed(out: &mut impl Write, paint: Paint, missed: &MissedName) -> io::
     let style = if missed.has_since_resolved { DOUBT } else { BAD };
     writeln!(out)?;
     paint.headline(out, style, &heading, &about)?;
-    // Where a query failed, the paths and the findings below say why.
-    if !missed.is_of_a_verdict() {
-        paint.paragraph(out, "  why: ", &missed.message)?;
+    paint.paragraph(out, "  why: ", &missed.message)?;
+    // A finding below has the step for a query that failed.
+    if missed.finding.is_none() {
         paint.paragraph(out, "  next:", &missed.next_step)?;
     }
     Ok(())
@@ -159,13 +161,14 @@ fn print_route(out: &mut impl Write, paint: Paint, route: &PodRoute) -> io::Resu
     if let Some(cache) = route.via {
         title = format!("From the cache at {cache}, for all its clients: {title}");
     }
-    let transport = match &route.transport {
-        Word::Known(transport) => transport.name(),
-        Word::Unknown(word) => word,
-    };
+    match &route.transport {
+        Some(Word::Known(transport)) => title += &format!(", {}", transport.name()),
+        Some(Word::Unknown(word)) => title += &format!(", {word}"),
+        None => {}
+    }
     let took = route.percentiles.phrase().map(|phrase| format!(" ({phrase})")).unwrap_or_default();
     writeln!(out)?;
-    paint.headline(out, BOLD, &format!("{title}, {transport}"), took.trim())?;
+    paint.headline(out, BOLD, &title, took.trim())?;
 
     let mut counts = vec![("asked", Some(hops.asked))];
     counts.extend(was_translated.then_some(("translated", Some(hops.translated))));

@@ -3,41 +3,40 @@
 use std::io::{self, Write};
 
 use whydns_core::{
-    diagnose::{FindingRecord, Kind, Severity},
+    model::{Finding, WeighedCause},
+    observe::rules::{Kind, Severity},
     phrases::{count, listed},
     versions::Word,
 };
 
 use super::paint::{BAD, DOUBT, GOOD, Paint};
-use crate::protocol::answers::FleetFinding;
 
 /// The most symptoms that are printed under one cause, and the most notices in one answer.
 const MAX_SYMPTOMS: usize = 4;
 const MAX_NOTICES: usize = 5;
 
 /// Prints one node's finding. A symptom is brief, because its cause has the next step.
-pub fn print(out: &mut impl Write, paint: Paint, record: &FindingRecord) -> io::Result<()> {
-    match record.caused_by {
-        Some(_) if record.is_open() => print_briefly(out, paint, "SYMPTOM", record),
+pub fn print(out: &mut impl Write, paint: Paint, finding: &Finding) -> io::Result<()> {
+    match finding.caused_by {
+        Some(_) if finding.is_open() => print_briefly(out, paint, "SYMPTOM", finding),
         Some(_) => writeln!(
             out,
             "{}",
-            paint.with(GOOD, &format!("RESOLVED {} (a symptom)", record.title()))
+            paint.with(GOOD, &format!("RESOLVED {} (a symptom)", finding.title()))
         ),
-        None => print_with(out, paint, record, &[]),
+        None => print_with(out, paint, finding, &[]),
     }
 }
 
 /// Prints the whole cluster's findings: each cause with its symptoms, and then briefly the notices.
-pub fn print_all(out: &mut impl Write, paint: Paint, findings: &[FleetFinding]) -> io::Result<()> {
-    let causes = findings.iter().filter(|finding| finding.record.caused_by.is_none());
+pub fn print_all(out: &mut impl Write, paint: Paint, findings: &[Finding]) -> io::Result<()> {
+    let causes = findings.iter().filter(|finding| finding.caused_by.is_none());
     let (notices, others): (Vec<_>, Vec<_>) =
-        causes.partition(|finding| finding.record.severity() == Severity::Notice);
+        causes.partition(|finding| finding.severity() == Severity::Notice);
     for cause in others {
         print_merged(out, paint, cause)?;
-        let records = findings.iter().map(|finding| &finding.record);
         let symptoms: Vec<_> =
-            records.filter(|it| it.caused_by.as_ref() == Some(&cause.record.id)).collect();
+            findings.iter().filter(|it| it.caused_by.as_ref() == Some(&cause.id)).collect();
         for symptom in symptoms.iter().take(paint.at_most(MAX_SYMPTOMS)) {
             print_briefly(out, paint, "  so:  ", symptom)?;
         }
@@ -52,7 +51,7 @@ pub fn print_all(out: &mut impl Write, paint: Paint, findings: &[FleetFinding]) 
         writeln!(out)?;
     }
     for notice in notices.iter().take(paint.at_most(MAX_NOTICES)) {
-        print_briefly(out, paint, "NOTICE", &notice.record)?;
+        print_briefly(out, paint, "NOTICE", notice)?;
     }
     print_rest(out, "and", notices.len().saturating_sub(paint.at_most(MAX_NOTICES)), "more notice")
 }
@@ -75,100 +74,108 @@ fn print_briefly(
     out: &mut impl Write,
     paint: Paint,
     label: &str,
-    record: &FindingRecord,
+    finding: &Finding,
 ) -> io::Result<()> {
-    let ended = if record.is_open() {
+    let ended = if finding.is_open() {
         String::new()
     } else {
-        format!(" (until {} UTC)", paint.time(record.time))
+        format!(" (until {} UTC)", paint.time(finding.time))
     };
-    let names = if record.names.is_empty() {
+    let names = if finding.names.is_empty() {
         String::new()
     } else {
-        format!(" ({})", listed(&record.names))
+        format!(" ({})", listed(&finding.names))
     };
     paint.paragraph(
         out,
         label,
-        &format!("{}{ended}: {}{names}", record.title(), record.message),
+        &format!("{}{ended}: {}{names}", finding.title(), finding.message),
     )?;
-    print_unknown_words(out, paint, record)
+    print_unknown_words(out, paint, finding)
 }
 
 /// Prints a finding of the whole cluster after an empty line, with whom it hit and what they share.
-fn print_merged(out: &mut impl Write, paint: Paint, finding: &FleetFinding) -> io::Result<()> {
-    let record = &finding.record;
+fn print_merged(out: &mut impl Write, paint: Paint, finding: &Finding) -> io::Result<()> {
     let mut lines = Vec::new();
-    if record.queries > 0 {
+    if finding.queries > 0 {
         let hit = format!(
             "{} from {} ({}) on {}",
-            count(record.queries, "query"),
-            count(record.clients, "client"),
-            paint.listed(&record.affected),
-            paint.listed(&finding.nodes)
+            count(finding.queries, "query"),
+            count(finding.clients, "client"),
+            paint.listed(&finding.affected),
+            paint.listed(finding.nodes())
         );
         lines.push(("  hit: ", hit));
     }
-    lines.extend(finding.shared.clone().map(|shared| ("  clue:", shared)));
+    if let Some(shared) = finding.spread.as_ref().and_then(|spread| spread.shared.clone()) {
+        lines.push(("  clue:", shared));
+    }
+    lines.extend(under_one_label("  could be: ", finding.other_candidates()));
+    lines.extend(under_one_label("  ruled out:", finding.ruled_out.iter()));
     writeln!(out)?;
-    print_with(out, paint, record, &lines)
+    print_with(out, paint, finding, &lines)
+}
+
+/// A line for each cause. Only the first has the `label`, which is as wide as "  ruled out:".
+fn under_one_label<'a>(
+    label: &'static str,
+    causes: impl Iterator<Item = &'a WeighedCause>,
+) -> Vec<(&'static str, String)> {
+    let labels = std::iter::once(label).chain(std::iter::repeat("            "));
+    labels.zip(causes.map(|it| it.message.clone())).collect()
 }
 
 /// Prints a finding with some more labelled `lines` before its next step.
 fn print_with(
     out: &mut impl Write,
     paint: Paint,
-    record: &FindingRecord,
+    finding: &Finding,
     lines: &[(&str, String)],
 ) -> io::Result<()> {
-    let is_open = record.is_open();
-    let (style, word) = match record.severity() {
-        _ if record.is_unfinished => (DOUBT, "UNFINISHED"),
+    let is_open = finding.is_open();
+    let (style, word) = match finding.severity() {
+        _ if finding.is_unfinished => (DOUBT, "UNFINISHED"),
         _ if !is_open => (GOOD, "RESOLVED"),
         Severity::Fault => (BAD, "FAULT"),
         Severity::Notice => (DOUBT, "NOTICE"),
-        Severity::Advice if record.kind == Kind::BlindSpot => (DOUBT, "NOTE"),
+        Severity::Advice if finding.kind == Kind::BlindSpot => (DOUBT, "NOTE"),
         Severity::Advice => (DOUBT, "ADVICE"),
     };
-    let since = paint.time(record.since);
-    let until = paint.time(record.time);
+    let since = paint.time(finding.since);
+    let until = paint.time(finding.time);
     let span = if is_open { format!("since {since}") } else { format!("{since} to {until}") };
-    let end = if record.is_unfinished { ", when its agent stopped" } else { "" };
-    let about = format!("({}, {span} UTC{end})", record.confidence);
-    paint.headline(out, style, &format!("{word} {}", record.title()), &about)?;
+    let end = if finding.is_unfinished { ", when its agent stopped" } else { "" };
+    let about = format!("({}, {span} UTC{end})", finding.confidence);
+    paint.headline(out, style, &format!("{word} {}", finding.title()), &about)?;
 
-    paint.paragraph(out, if is_open { "  seen:" } else { "  was: " }, &record.message)?;
-    if !record.names.is_empty() {
-        paint.paragraph(out, "  name:", &record.names.join(", "))?;
+    paint.paragraph(out, if is_open { "  seen:" } else { "  was: " }, &finding.message)?;
+    if !finding.names.is_empty() {
+        paint.paragraph(out, "  name:", &finding.names.join(", "))?;
     }
     for (label, text) in lines {
         paint.paragraph(out, label, text)?;
     }
-    print_unknown_words(out, paint, record)?;
+    print_unknown_words(out, paint, finding)?;
     // In a trace, the step was printed when the finding opened, and need not be printed again.
     if is_open || !lines.is_empty() {
-        paint.paragraph(out, "  next:", &record.next_step)?;
+        paint.paragraph(out, "  next:", &finding.next_step)?;
     }
     Ok(())
 }
 
 /// Prints the values that only a newer agent knows, in the fields that no other line shows.
-fn print_unknown_words(
-    out: &mut impl Write,
-    paint: Paint,
-    record: &FindingRecord,
-) -> io::Result<()> {
+fn print_unknown_words(out: &mut impl Write, paint: Paint, finding: &Finding) -> io::Result<()> {
     fn unknown<T>(name: &str, word: Option<&Word<T>>) -> Option<String> {
         let Word::Unknown(word) = word? else { return None };
         Some(format!("{name}={word}"))
     }
     let words = [
-        unknown("state", Some(&record.state)),
-        unknown("severity", Some(&record.severity)),
-        unknown("leg", record.leg.as_ref()),
-        unknown("transport", record.transport.as_ref()),
-        unknown("direction", record.direction.as_ref()),
-        unknown("scope", record.scope.as_ref()),
+        unknown("state", Some(&finding.state)),
+        unknown("severity", Some(&finding.severity)),
+        unknown("leg", finding.leg.as_ref()),
+        unknown("transport", finding.transport.as_ref()),
+        unknown("direction", finding.direction.as_ref()),
+        unknown("scope", finding.scope.as_ref()),
     ];
     let words: Vec<_> = words.into_iter().flatten().collect();
     if words.is_empty() { Ok(()) } else { paint.paragraph(out, "  also:", &words.join(" ")) }

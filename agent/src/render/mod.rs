@@ -2,25 +2,38 @@
 
 #![forbid(unsafe_code)]
 
-pub mod audit;
-pub mod explain;
+pub mod answer;
+mod check;
+mod coverage;
+mod explain;
 mod finding;
-pub mod names;
+mod json;
+mod names;
 pub mod output;
 pub mod page;
 pub mod paint;
-pub mod paths;
+mod paths;
 pub mod pcapng;
-pub mod probe;
-pub mod resolve;
-pub mod status;
+mod probe;
+mod resolve;
+mod status;
 mod table;
 pub mod top;
 pub mod trace;
 
-use std::{fs::File, io, os::unix::fs::OpenOptionsExt, path::Path};
+use std::{
+    fs::{File, Permissions},
+    io,
+    os::unix::fs::{OpenOptionsExt, PermissionsExt},
+    path::Path,
+};
 
 /// Creates a file that only its owner may read, because the names in it can be sensitive.
 pub fn create_private(path: &Path) -> io::Result<File> {
-    File::options().write(true).create(true).truncate(true).mode(0o600).open(path)
+    let file = File::options().write(true).create(true).truncate(true).mode(0o600).open(path)?;
+    // A file that existed already has kept its old mode.
+    if file.metadata()?.is_file() {
+        file.set_permissions(Permissions::from_mode(0o600))?;
+    }
+    Ok(file)
 }

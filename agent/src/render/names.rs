@@ -5,20 +5,22 @@ use std::io::{self, Write};
 use jiff::SignedDuration;
 use whydns_core::{
     history::{AskedName, AskingWorkload, LOWER_NDOTS, WorkloadCounts},
+    model::{Diagnosis, NamesSummary},
     phrases::{count, percent},
 };
 
 use super::{
+    coverage::by_reason,
     finding::print_rest,
     paint::{BOLD, Paint},
     table,
 };
-use crate::protocol::{answers::by_reason, review::NamesSummary};
 
 /// The most rows of each table.
 const MAX_ROWS: usize = 10;
 
-pub fn print(out: &mut impl Write, paint: Paint, summary: &NamesSummary) -> io::Result<()> {
+pub fn print(out: &mut impl Write, paint: Paint, diagnosis: &Diagnosis) -> io::Result<()> {
+    let Some(summary) = &diagnosis.names else { return Ok(()) };
     let NamesSummary { nodes_reporting, nodes_total, total, names, workloads, .. } = summary;
     let span = SignedDuration::from_secs(summary.seconds.cast_signed());
     let seen = format!(

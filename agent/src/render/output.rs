@@ -7,10 +7,9 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use serde::Serialize;
 
 use super::{paint::Paint, pcapng::Pcapng, trace::Printer};
-use crate::protocol::{stream::Record, subscriber::RecordWriter};
+use crate::api::{stream::Record, subscriber::RecordWriter};
 
 const CANNOT_PRINT: &str = "cannot write to standard output";
 const CANNOT_SAVE: &str = "cannot write the pcapng file";
@@ -128,21 +127,10 @@ impl RecordWriter for Output {
     }
 }
 
-/// Prints `answer` as one line of JSON, or as the text that `text` makes of it.
-pub fn print<T: Serialize>(
-    format: Format,
-    answer: &T,
-    text: impl FnOnce(&mut Vec<u8>, Paint, &T) -> io::Result<()>,
-) -> Result<()> {
-    let mut out = Vec::new();
-    match format {
-        Format::Text | Format::Wide => {
-            text(&mut out, Paint::for_stdout(format == Format::Wide), answer)?
-        }
-        Format::Json => writeln!(out, "{}", serde_json::to_string(answer)?)?,
-    }
+/// Writes an answer to standard output.
+pub fn print(answer: &[u8]) -> Result<()> {
     // A reader that has left must not turn a fault's exit status into success.
-    match io::stdout().write_all(&out) {
+    match io::stdout().write_all(answer) {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
         _ => Ok(()),
     }

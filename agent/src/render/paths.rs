@@ -5,10 +5,13 @@ use std::{
     collections::{BTreeMap, BTreeSet},
     io::{self, Write},
 };
+use whydns_core::counts::Sum;
 
 use anstyle::Style;
 use whydns_core::{
-    history::{Latencies, PathCount},
+    counts::Latencies,
+    model::{Diagnosis, MatrixCell, Percentiles},
+    probe::ServerRole,
     versions::Word,
     wire::{packet::Transport, printable},
 };
@@ -18,10 +21,6 @@ use super::{
     paint::{BAD, BOLD, DIM, DOUBT, GOOD, Paint},
     status::print_headline,
     table::shortened,
-};
-use crate::protocol::{
-    answers::{MatrixCell, PathMatrix, Percentiles},
-    probe::ServerRole,
 };
 
 /// The most rows that are shown for servers other than DNS pods.
@@ -45,9 +44,9 @@ impl MatrixRow<'_> {
     }
 }
 
-pub fn print(out: &mut impl Write, paint: Paint, matrix: &PathMatrix) -> io::Result<()> {
-    print_headline(out, paint, &matrix.status)?;
-    print_matrix(out, paint, &matrix.paths)
+pub fn print(out: &mut impl Write, paint: Paint, diagnosis: &Diagnosis) -> io::Result<()> {
+    print_headline(out, paint, diagnosis)?;
+    print_matrix(out, paint, &diagnosis.paths)
 }
 
 pub(super) fn print_matrix(
@@ -66,8 +65,7 @@ pub(super) fn print_matrix(
     let shown = removed.len().min(paint.at_most(MAX_OTHER_ROWS));
 
     let groups = Vec::from_iter(BTreeSet::from_iter(all.iter().map(|cell| cell.group.as_str())));
-    let needed_by =
-        |cell: &MatrixCell| text_of(&cell.count).len().max(printable(&cell.group).len());
+    let needed_by = |cell: &MatrixCell| text_of(cell).len().max(printable(&cell.group).len());
     let width = all.iter().map(needed_by).max().unwrap_or(0);
     let is_timed = all.iter().any(|cell| !cell.latencies.is_empty());
     let room = paint.room() - if is_timed { TIMING } else { 0 };
@@ -108,13 +106,12 @@ impl MatrixLayout<'_> {
         for row in rows {
             write!(out, "{:title_width$}", shortened(&row.title, title_width))?;
             for group in groups {
-                let count =
-                    row.cells.iter().find(|cell| cell.group == *group).map(|cell| &cell.count);
-                let text = count.map_or("-".into(), text_of);
+                let cell = row.cells.iter().find(|cell| cell.group == *group).copied();
+                let text = cell.map_or("-".into(), text_of);
                 write!(
                     out,
                     "  {}",
-                    paint.with(count.map_or(DIM, style_of), &format!("{text:>width$}"))
+                    paint.with(cell.map_or(DIM, style_of), &format!("{text:>width$}"))
                 )?;
             }
             writeln!(out, "{}", timing(row.percentiles()))?;
@@ -127,7 +124,7 @@ impl MatrixLayout<'_> {
 pub(super) fn rows(cells: &[MatrixCell]) -> Vec<MatrixRow<'_>> {
     let mut by_title = BTreeMap::new();
     for cell in cells {
-        let PathCount { backend, transport, .. } = &cell.count;
+        let MatrixCell { backend, transport, .. } = cell;
         let node = backend.as_ref().and_then(|backend| backend.node.as_ref());
         let mut title = backend.as_ref().map_or("(got no further)".into(), ToString::to_string);
         if let Some(node) = node {
@@ -138,7 +135,9 @@ pub(super) fn rows(cells: &[MatrixCell]) -> Vec<MatrixRow<'_>> {
             Some(ServerRole::Nameserver) => title += " (in resolv.conf)",
             Some(ServerRole::Backend) | None => {}
         }
-        if *transport != Transport::Udp {
+        if let Some(transport) = transport
+            && *transport != Transport::Udp
+        {
             title += &format!(" {transport}");
         }
         let title = printable(&title).into_owned();
@@ -151,12 +150,12 @@ pub(super) fn rows(cells: &[MatrixCell]) -> Vec<MatrixRow<'_>> {
         by_title.entry(title).or_insert(empty).cells.push(cell);
     }
     let mut rows: Vec<_> = by_title.into_values().collect();
-    let failed = |row: &MatrixRow<'_>| row.cells.iter().map(|cell| cell.count.failed).sum::<u64>();
+    let failed = |row: &MatrixRow<'_>| row.cells.iter().map(|cell| cell.failed).sum::<u64>();
     rows.sort_by_key(|row| (!row.is_dns_pod, Reverse(failed(row))));
     rows
 }
 
-pub(super) fn text_of(&PathCount { queries, failed, .. }: &PathCount) -> String {
+pub(super) fn text_of(&MatrixCell { queries, failed, .. }: &MatrixCell) -> String {
     match (failed, failed * 100 / queries.max(1)) {
         (0, _) => format!("0/{queries}"),
         (_, 0) => format!("<1% {failed}/{queries}"),
@@ -165,10 +164,10 @@ pub(super) fn text_of(&PathCount { queries, failed, .. }: &PathCount) -> String 
 }
 
 /// A cell is green without failures, yellow if under one query in twenty failed, and otherwise red.
-fn style_of(count: &PathCount) -> Style {
-    match count.failed {
+fn style_of(cell: &MatrixCell) -> Style {
+    match cell.failed {
         0 => GOOD,
-        failed if failed * 20 < count.queries => DOUBT,
+        failed if failed * 20 < cell.queries => DOUBT,
         _ => BAD,
     }
 }

@@ -4,6 +4,7 @@ use std::io::{self, Write};
 
 use whydns_core::{
     health::Health,
+    model::{Coverage, Diagnosis, FailedTests, Finding},
     phrases::{count, listed},
 };
 
@@ -13,31 +14,27 @@ use super::{
     paths::print_matrix,
     status::{print_causes, print_coverage},
 };
-use crate::protocol::{
-    answers::{Coverage, FleetFinding},
-    probed::{FailedTests, ProbeMatrix},
-};
 
 /// The most failed tests that are listed.
 const MAX_FAILURES: usize = 8;
 
-pub fn print(out: &mut impl Write, paint: Paint, probed: &ProbeMatrix) -> io::Result<()> {
-    let status = &probed.matrix.status;
-    let (style, verdict) = match status.healthy {
+pub fn print(out: &mut impl Write, paint: Paint, diagnosis: &Diagnosis) -> io::Result<()> {
+    let Some(probed) = &diagnosis.probe else { return Ok(()) };
+    let (style, verdict) = match diagnosis.healthy {
         Health::Healthy => (GOOD, "Every path works."),
         Health::Failing => (BAD, "Not every path works."),
         Health::Uncertain => (DOUBT, "No path failed, but not every node was tested."),
         Health::Idle => (DOUBT, "There was no path to test."),
     };
-    let Coverage { nodes_reporting, nodes_total, .. } = status.coverage;
-    let sent = count(status.traffic.queries, "query");
+    let Coverage { nodes_reporting, nodes_total, .. } = diagnosis.coverage;
+    let sent = count(diagnosis.traffic.queries, "query");
     let totals = format!(
         "{nodes_reporting} of {} sent {sent}, and {} failed.",
         count(nodes_total, "node"),
-        status.traffic.failed
+        diagnosis.traffic.failed
     );
     paint.headline(out, style, verdict, &totals)?;
-    print_coverage(out, paint, &status.coverage)?;
+    print_coverage(out, paint, &diagnosis.coverage)?;
     let podless = probed.origins.iter().filter(|origin| origin.pod.is_none());
     let podless: Vec<_> = podless.map(|origin| &origin.node).collect();
     if !podless.is_empty() {
@@ -51,10 +48,10 @@ pub fn print(out: &mut impl Write, paint: Paint, probed: &ProbeMatrix) -> io::Re
     for note in &probed.notes {
         paint.paragraph(out, "  note:  ", note)?;
     }
-    print_matrix(out, paint, &probed.matrix.paths)?;
+    print_matrix(out, paint, &diagnosis.paths)?;
 
     // A fault explains queries that got no answer, but never one whose name was denied.
-    let has_a_fault = status.findings.iter().any(FleetFinding::is_open_fault);
+    let has_a_fault = diagnosis.findings.iter().any(Finding::is_open_fault);
     let unexplained: Vec<_> =
         probed.failures.iter().filter(|it| it.denied || !has_a_fault).collect();
     if !unexplained.is_empty() {
@@ -75,5 +72,5 @@ pub fn print(out: &mut impl Write, paint: Paint, probed: &ProbeMatrix) -> io::Re
         unexplained.len().saturating_sub(paint.at_most(MAX_FAILURES)),
         "more failure",
     )?;
-    print_causes(out, paint, status)
+    print_causes(out, paint, diagnosis)
 }

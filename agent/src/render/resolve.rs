@@ -2,10 +2,16 @@
 
 use std::io::{self, Write};
 
-use whydns_core::{diagnose::Kind, phrases::listed, record::Query, wire::printable};
+use whydns_core::{
+    model::{BackendAnswer, Diagnosis, LookupDiagnosis, PodDiagnosis},
+    observe::rules::Kind,
+    phrases::listed,
+    record::Query,
+    wire::printable,
+};
 
 use super::{
-    audit::print_items,
+    check::print_items,
     explain::{print_cloud_verdicts, print_denial},
     finding,
     paint::{BAD, BOLD, DIM, DOUBT, GOOD, Paint},
@@ -13,52 +19,56 @@ use super::{
     table::{narrow, shortened},
     trace::{RESULT_ROOM, latency, result},
 };
-use crate::protocol::probed::{BackendAnswer, Resolution};
 
 /// The cells of a row before its result: the server, the type, the name and the latency.
 type Cells = [String; 4];
 
-pub fn print(out: &mut impl Write, paint: Paint, resolution: &Resolution) -> io::Result<()> {
-    let Resolution { pod, node, name, libc, conclusion, .. } = resolution;
-    let addresses = listed(&resolution.addresses);
-    let (style, verdict) = match (resolution.resolved, &conclusion.cause) {
+pub fn print(out: &mut impl Write, paint: Paint, diagnosis: &Diagnosis) -> io::Result<()> {
+    let Some((PodDiagnosis { pod, node, policies, aws, .. }, lookup)) =
+        diagnosis.pod.as_ref().zip(diagnosis.lookup.as_ref())
+    else {
+        return Ok(());
+    };
+    let LookupDiagnosis { name, libc, .. } = lookup;
+    let addresses = listed(&lookup.addresses);
+    let (style, verdict) = match (lookup.resolved, &lookup.cause) {
         (true, None) => (GOOD, format!("{name} resolves to {addresses}")),
         (true, Some(_)) => (DOUBT, format!("{name} resolved to {addresses}, but not all is well")),
         (false, _) => (BAD, format!("{name} does not resolve")),
     };
-    let how = format!("Looked up as {libc} would, in {}.", latency(resolution.duration_us));
+    let how = format!("Looked up as {libc} would, in {}.", latency(lookup.duration_us));
     paint.headline(out, style, &format!("{verdict} for {pod} on {node}."), &how)?;
-    print_blind_spots(out, paint, &resolution.blind_spots)?;
-    for note in &resolution.notes {
+    print_blind_spots(out, paint, &diagnosis.coverage.blind_spots)?;
+    for note in &lookup.notes {
         paint.paragraph(out, "  note:  ", note)?;
     }
     writeln!(out)?;
-    print_items(out, paint, &resolution.configuration)?;
+    print_items(out, paint, &diagnosis.checks)?;
 
-    let steps = resolution
+    let steps = lookup
         .tried
         .iter()
         .map(|query| (cells(query.asked.server_label(), query), result(query, paint)));
     print_table(out, paint, ["THE LOOKUP ASKED", "NAME"], steps.collect())?;
-    let backends = resolution.backends.iter().map(|answer| backend_row(answer, paint));
+    let backends = lookup.backends.iter().map(|answer| backend_row(answer, paint));
     print_table(out, paint, ["EACH BACKEND, DIRECTLY", "LAST NAME TRIED"], backends.collect())?;
 
-    for denial in &resolution.policies {
+    for denial in policies {
         print_denial(out, paint, denial)?;
     }
-    print_cloud_verdicts(out, paint, resolution.aws.as_deref())?;
+    print_cloud_verdicts(out, paint, aws.as_deref())?;
     // The conclusion says all that a finding about the lookup does, and more.
-    let mut findings = resolution.findings.clone();
-    findings.retain(|it| it.record.kind != Kind::LookupFailed);
+    let mut findings = diagnosis.findings.clone();
+    findings.retain(|it| it.kind != Kind::LookupFailed);
     finding::print_all(out, paint, &findings)?;
-    match (&conclusion.cause, &conclusion.next_step) {
-        _ if conclusion.is_a_finding => Ok(()),
+    match (&lookup.cause, &lookup.next_step) {
+        _ if findings.iter().any(|it| Some(&it.id) == lookup.finding.as_ref()) => Ok(()),
         (Some(cause), Some(next_step)) => {
             writeln!(out, "\n{}", paint.with(BAD, &format!("CAUSE {cause}")))?;
-            paint.paragraph(out, "  why: ", &conclusion.message)?;
+            paint.paragraph(out, "  why: ", &lookup.message)?;
             paint.paragraph(out, "  next:", next_step)
         }
-        _ => writeln!(out, "\n{}.", paint.with(BOLD, &conclusion.message)),
+        _ => writeln!(out, "\n{}.", paint.with(BOLD, &lookup.message)),
     }
 }
 

@@ -1,33 +1,32 @@
 //! The text of `status`, and the headline that `paths` shares with it.
 
+use super::coverage::{missing_nodes, missing_times, spot_in_words};
 use std::io::{self, Write};
 
 use jiff::SignedDuration;
 use whydns_core::{
     health::Health,
+    model::{Coverage, Diagnosis, MissingAgents, SharedBlindSpot, TrafficSeen},
     phrases::{count, listed},
 };
 
 use super::{
-    audit::print_items,
+    check::print_items,
     finding,
     paint::{BAD, DOUBT, GOOD, Paint},
 };
-use crate::protocol::answers::{
-    Coverage, MissingAgents, ServiceCheck, SharedBlindSpot, Status, TrafficSeen,
-};
 
-pub fn print(out: &mut impl Write, paint: Paint, status: &Status) -> io::Result<()> {
-    print_headline(out, paint, status)?;
-    if status.healthy == Health::Idle {
+pub fn print(out: &mut impl Write, paint: Paint, diagnosis: &Diagnosis) -> io::Result<()> {
+    print_headline(out, paint, diagnosis)?;
+    if diagnosis.healthy == Health::Idle {
         paint.paragraph(
             out,
             "  next:  ",
             "`whydns probe` tests every path with queries of its own",
         )?;
     }
-    print_causes(out, paint, status)?;
-    for MissingAgents { cause, nodes, message, next_step } in &status.missing_agents {
+    print_causes(out, paint, diagnosis)?;
+    for MissingAgents { cause, nodes, message, next_step } in &diagnosis.missing_agents {
         writeln!(
             out,
             "\n{}",
@@ -40,30 +39,48 @@ pub fn print(out: &mut impl Write, paint: Paint, status: &Status) -> io::Result<
 }
 
 /// Prints the findings, with what the DNS pods' states and their configuration add.
-pub(super) fn print_causes(out: &mut impl Write, paint: Paint, status: &Status) -> io::Result<()> {
-    for pod in &status.dns_pods {
+pub(super) fn print_causes(
+    out: &mut impl Write,
+    paint: Paint,
+    diagnosis: &Diagnosis,
+) -> io::Result<()> {
+    for pod in &diagnosis.dns_pods {
         if let Some(trouble) = &pod.trouble {
             paint.paragraph(out, "  DNS pod:", &format!("{} {trouble}", pod.name))?;
         }
     }
-    finding::print_all(out, paint, &status.findings)?;
-    if !status.configuration.is_empty() {
+    finding::print_all(out, paint, &diagnosis.findings)?;
+    if !diagnosis.checks.is_empty() {
         writeln!(out)?;
     }
-    print_items(out, paint, &status.configuration)
+    print_items(out, paint, &diagnosis.checks)?;
+    print_not_checked(out, paint, diagnosis)
+}
+
+/// Says what could not be read, if that leaves the cause of a fault open.
+fn print_not_checked(out: &mut impl Write, paint: Paint, diagnosis: &Diagnosis) -> io::Result<()> {
+    let is_in_doubt = diagnosis
+        .findings
+        .iter()
+        .any(|it| it.is_open_fault() && it.caused_by.is_none() && it.root_cause.is_none());
+    if is_in_doubt || paint.is_wide {
+        for why in &diagnosis.not_checked {
+            paint.paragraph(out, "  not checked:", why)?;
+        }
+    }
+    Ok(())
 }
 
 /// Prints whether it is DNS, and how much of the cluster that answer rests on.
 pub(super) fn print_headline(
     out: &mut impl Write,
     paint: Paint,
-    status: &Status,
+    diagnosis: &Diagnosis,
 ) -> io::Result<()> {
-    let records = || status.findings.iter().map(|finding| &finding.record);
-    let faults = || records().filter(|record| record.is_fault() && record.caused_by.is_none());
-    let open = faults().filter(|record| record.is_open()).count();
-    let until = status.coverage.until.map(|until| paint.time(until));
-    let (style, verdict) = match status.healthy {
+    let faults = || diagnosis.findings.iter().filter(|it| it.is_fault() && it.caused_by.is_none());
+    let open = faults().filter(|it| it.is_open()).count();
+    let until = diagnosis.coverage.until.map(|until| paint.time(until));
+    let (style, verdict) = match diagnosis.healthy {
         Health::Failing if let Some(until) = until => (
             BAD,
             format!(
@@ -82,29 +99,29 @@ pub(super) fn print_headline(
         Health::Idle => (DOUBT, "No fault found, but nothing shows that DNS works.".into()),
         Health::Uncertain => (DOUBT, "No fault found, but not everything could be seen.".into()),
     };
-    let Coverage { nodes_reporting, nodes_total, .. } = status.coverage;
+    let Coverage { nodes_reporting, nodes_total, .. } = diagnosis.coverage;
     let reported = format!("{nodes_reporting} of {} reported", count(nodes_total, "node"));
     if nodes_reporting == 0 {
         paint.headline(out, style, &verdict, &format!("{reported}."))?;
     } else {
-        let senders = format!(" from {}", count(status.traffic.nodes, "node"));
+        let senders = format!(" from {}", count(diagnosis.traffic.nodes, "node"));
         paint.headline(
             out,
             style,
             &verdict,
-            &format!("{reported}: {}.", traffic_seen(&status.traffic, &senders)),
+            &format!("{reported}: {}.", traffic_seen(&diagnosis.traffic, &senders)),
         )?;
     }
-    if let Some(place) = &status.prometheus {
+    if let Some(place) = &diagnosis.prometheus {
         let text = format!(
             "the counts are from Prometheus at {place}, and only nodes with trouble were asked"
         );
         paint.paragraph(out, "  note:  ", &text)?;
     }
-    print_coverage(out, paint, &status.coverage)?;
-    match &status.dns_service {
-        ServiceCheck::Checked { .. } => Ok(()),
-        ServiceCheck::Unchecked { unchecked } => paint.paragraph(
+    print_coverage(out, paint, &diagnosis.coverage)?;
+    match &diagnosis.dns_service {
+        None | Some(Ok(_)) => Ok(()),
+        Some(Err(unchecked)) => paint.paragraph(
             out,
             "  note:  ",
             &format!("the DNS Service's endpoints were not checked: {unchecked}"),
@@ -130,16 +147,18 @@ pub(super) fn print_coverage(
     paint: Paint,
     coverage: &Coverage,
 ) -> io::Result<()> {
-    print_remarks(out, paint, coverage.missing_nodes())?;
+    print_remarks(out, paint, missing_nodes(coverage))?;
     print_blind_spots(out, paint, &coverage.blind_spots)?;
-    for shared in coverage.environments.iter().filter(|_| paint.is_wide) {
-        let text = format!("{}: {}", listed(&shared.nodes), shared.environment.phrase());
-        paint.paragraph(out, "  nodes: ", &text)?;
-        for limit in &shared.environment.unseen {
-            paint.paragraph(out, "  limit: ", limit)?;
+    if paint.is_wide {
+        for shared in &coverage.environments {
+            let text = format!("{}: {}", listed(&shared.nodes), shared.environment.phrase());
+            paint.paragraph(out, "  nodes: ", &text)?;
+            for limit in &shared.environment.unseen {
+                paint.paragraph(out, "  limit: ", limit)?;
+            }
         }
     }
-    print_remarks(out, paint, coverage.missing_times(|time| paint.time(time)))
+    print_remarks(out, paint, missing_times(coverage, |time| paint.time(time)))
 }
 
 pub(super) fn print_blind_spots(
@@ -148,7 +167,7 @@ pub(super) fn print_blind_spots(
     spots: &[SharedBlindSpot],
 ) -> io::Result<()> {
     for shared in spots {
-        if let Some(text) = shared.in_words() {
+        if let Some(text) = spot_in_words(shared) {
             paint.paragraph(out, "  blind: ", &text)?;
         }
     }

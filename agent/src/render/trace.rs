@@ -4,7 +4,7 @@ use std::io::{self, Write};
 
 use jiff::Timestamp;
 use whydns_core::{
-    diagnose::{Leg, LookupOutcome, Verdict},
+    observe::{Leg, Verdict, lookups::LookupOutcome},
     phrases::{count, listed},
     record::{Asked, LookupRecord, Query, QueryClient},
     wire::printable,
@@ -15,7 +15,7 @@ use super::{
     paint::{BAD, BOLD, DIM, DOUBT, GOOD, Paint},
     table::{narrow, shortened},
 };
-use crate::protocol::stream::{Ready, Record, Summary};
+use crate::api::stream::{Ready, Record, Summary};
 
 /// The columns between the time and the result.
 const TITLES: [&str; 5] = ["CLIENT", "SERVER", "TYPE", "NAME", "LATENCY"];

@@ -5,66 +5,57 @@ use std::{collections::BTreeMap, sync::mpsc, time::Duration};
 use anyhow::Result;
 use jiff::Timestamp;
 use whydns_core::{
-    diagnose::{FindingRecord, Kind, NoVerdict, Verdict},
+    counts::{Counts, Grouping, Row, RowTable, step_for},
     facts::BackendRef,
-    history::{Latencies, PathCount, PathSums, Timeline},
+    history::NodeReport,
+    observe::{NoVerdict, Observation, Verdict, rules::Kind},
     phrases::count,
     record::Asked,
 };
 
-use crate::protocol::{
-    answers::{FleetFinding, MatrixCell},
-    review::{PostMortem, step_for},
-    stream::Record,
-    subscriber::RecordWriter,
-};
+use crate::api::{stream::Record, subscriber::RecordWriter};
 
-/// The most findings that are kept.
-const MAX_FINDINGS: usize = 1024;
+/// The most observations that are kept.
+const MAX_OBSERVATIONS: usize = 1024;
+
+/// What a capture file comes to.
+pub struct Digested {
+    /// The same report that an agent would have made of those packets.
+    pub report: NodeReport,
+    /// The length of the steps in its timeline.
+    pub step: Duration,
+    /// What could not be seen or kept, in words.
+    pub caveats: Vec<String>,
+}
 
 pub struct Digest {
-    file: String,
     /// The times of the earliest query and of the latest.
     span: Option<(Timestamp, Timestamp)>,
     step: Duration,
-    timeline: Timeline,
-    paths: PathSums,
-    findings: BTreeMap<String, FindingRecord>,
+    timeline: RowTable,
+    paths: RowTable,
+    observations: BTreeMap<String, Observation>,
+    has_overflowed: bool,
     caveats: Vec<String>,
-    done: mpsc::Sender<PostMortem>,
+    done: mpsc::Sender<Digested>,
 }
 
 impl Digest {
     /// Returns a digest, and where its result will come once it has been given every record.
-    pub fn new(file: String) -> (Self, mpsc::Receiver<PostMortem>) {
+    pub fn new() -> (Self, mpsc::Receiver<Digested>) {
         let (done, result) = mpsc::channel();
         let step = Duration::from_secs(1);
         let digest = Self {
-            file,
             span: None,
             step,
-            timeline: Timeline::new(Some(step)),
-            paths: PathSums::default(),
-            findings: BTreeMap::new(),
+            timeline: RowTable::new(Grouping::Time(step)),
+            paths: RowTable::new(Grouping::Backend),
+            observations: BTreeMap::new(),
+            has_overflowed: false,
             caveats: Vec::new(),
             done,
         };
         (digest, result)
-    }
-
-    /// Keeps the latest state of a finding. If there are too many, a notice makes way for a fault.
-    fn keep(&mut self, finding: FindingRecord) {
-        if self.findings.len() == MAX_FINDINGS && !self.findings.contains_key(&finding.id) {
-            let caveat = format!("only {MAX_FINDINGS} findings were kept, faults first");
-            if !self.caveats.contains(&caveat) {
-                self.caveats.push(caveat);
-            }
-            let mut notices = self.findings.extract_if(.., |_, kept| !kept.is_fault());
-            if !finding.is_fault() || notices.next().is_none() {
-                return;
-            }
-        }
-        self.findings.insert(finding.id.clone(), finding);
     }
 
     fn count(&mut self, asked: &Asked, queries: u64, failed: bool) {
@@ -73,20 +64,22 @@ impl Digest {
         self.span = Some(span);
         let step = step_for(span.1.duration_since(span.0).unsigned_abs(), self.step);
         if std::mem::replace(&mut self.step, step) != step {
-            let finer = std::mem::replace(&mut self.timeline, Timeline::new(Some(step)));
-            finer.into_vec().iter().for_each(|slice| self.timeline.add_slice(slice));
+            let finer = std::mem::replace(&mut self.timeline, RowTable::new(Grouping::Time(step)));
+            self.timeline.extend(&finer.into_rows());
         }
-        let mut latencies = Latencies::default();
-        asked.latency_us.into_iter().for_each(|time| latencies.add(Duration::from_micros(time)));
-        self.timeline.add(asked.time.as_second(), queries, failed.into(), &latencies);
         let nameserver = BackendRef { ip: asked.nameserver, port: 53, pod: None, node: None };
-        self.paths.add(PathCount {
+        let mut row = Row {
+            start: Some(asked.time),
             backend: Some(asked.backend.clone().unwrap_or(nameserver)),
-            transport: asked.transport.clone(),
-            queries,
-            failed: failed.into(),
-            latencies,
-        });
+            transport: Some(asked.transport.clone()),
+            counts: Counts { asked: queries, failed: failed.into(), ..Counts::default() },
+            ..Row::default()
+        };
+        if let Some(latency) = asked.latency_us {
+            row.latencies.add(Duration::from_micros(latency));
+        }
+        self.timeline.add(&row);
+        self.paths.add(&row);
     }
 }
 
@@ -102,7 +95,7 @@ impl RecordWriter for Digest {
                 self.count(&query.asked, 1, query.verdict != Verdict::Ok && !is_cut_off);
             }
             Record::LateReply(late) => self.count(&late.asked, 0, false),
-            Record::Finding(finding) if finding.kind != Kind::BlindSpot => self.keep(finding),
+
             Record::Summary(summary) if summary.events_lost > 0 => {
                 self.caveats.push(format!(
                     "{} did not fit into whydns's tables",
@@ -113,64 +106,80 @@ impl RecordWriter for Digest {
         }
     }
 
+    /// Keeps the latest state of each. If there are too many, a notice makes way for a fault.
+    fn observation(&mut self, observation: &Observation) {
+        if observation.signal.kind() == Kind::BlindSpot {
+            return;
+        }
+        if self.observations.len() == MAX_OBSERVATIONS
+            && !self.observations.contains_key(&observation.id)
+        {
+            self.has_overflowed = true;
+            let mut notices = self.observations.extract_if(.., |_, kept| !kept.is_fault());
+            if !observation.is_fault() || notices.next().is_none() {
+                return;
+            }
+        }
+        self.observations.insert(observation.id.clone(), observation.clone());
+    }
+
     fn flush(&mut self) {}
 
     fn has_failed(&self) -> bool {
         false
     }
 
-    fn finish(self: Box<Self>) -> Result<()> {
+    fn finish(mut self: Box<Self>) -> Result<()> {
         let (first, last) = self.span.unwrap_or_default();
-        let mut records = Vec::from_iter(self.findings.into_values());
-        records.sort_by_key(|it| (it.severity(), it.since));
-        let alone = |record| FleetFinding {
-            record,
-            nodes: Vec::new(),
-            group: None,
-            shared: None,
-            cause: None,
+        if self.has_overflowed {
+            self.caveats.push(format!("only {MAX_OBSERVATIONS} findings were kept, faults first"));
+        }
+        let report = NodeReport {
+            now: last,
+            covers_from: first,
+            covers_until: last,
+            timeline: self.timeline.into_rows(),
+            paths: self.paths.into_rows(),
+            observations: self.observations.into_values().collect(),
+            ..NodeReport::default()
         };
-        let cells = self
-            .paths
-            .into_vec()
-            .into_iter()
-            .map(|count| MatrixCell::new("all clients".into(), count));
-        let page = PostMortem {
-            source: self.file,
-            span: first..last,
-            step: self.step,
-            timeline: self.timeline.into_vec(),
-            findings: records.into_iter().map(alone).collect(),
-            paths: cells.collect(),
-            changes: None,
-            caveats: self.caveats,
-            unchecked: Vec::new(),
-        };
-        self.done.send(page).map_err(|_| anyhow::anyhow!("nobody waits for the report"))
+        let digested = Digested { report, step: self.step, caveats: self.caveats };
+        self.done.send(digested).map_err(|_| anyhow::anyhow!("nobody waits for the report"))
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use whydns_core::diagnose::{Severity, Words};
+    use whydns_core::observe::{
+        Impact,
+        rules::{Opaque, OpaqueProvider, Severity, Signal},
+    };
 
     use super::*;
 
     #[test]
     fn a_fault_is_kept_however_many_notices_came_first() {
-        let (mut digest, _) = Digest::new("long.pcap".into());
-        let finding = |id: usize, severity: Severity| {
-            let words = Words::new("seen", "next");
-            let mut record =
-                FindingRecord::without_queries(Timestamp::UNIX_EPOCH, Kind::ErrorAnswer, "", words);
-            record.id = id.to_string();
-            record.severity = severity.into();
-            record
+        let (mut digest, result) = Digest::new();
+        let observation = |id: usize, severity: Severity| {
+            let signal = Opaque {
+                kind: Kind::ErrorAnswer.into(),
+                reason: None,
+                provider: OpaqueProvider::NewerAgent,
+            };
+            let opened = Observation::open(
+                Timestamp::UNIX_EPOCH,
+                Signal::Opaque(signal),
+                severity,
+                Impact::default(),
+            );
+            Observation { id: id.to_string(), ..opened }
         };
-        (1..MAX_FINDINGS + 10).for_each(|id| digest.keep(finding(id, Severity::Notice)));
-        digest.keep(finding(0, Severity::Fault));
-        assert_eq!(digest.findings.len(), MAX_FINDINGS);
-        assert!(digest.findings["0"].is_fault());
-        assert_eq!(digest.caveats.len(), 1);
+        (1..MAX_OBSERVATIONS + 10)
+            .for_each(|id| digest.observation(&observation(id, Severity::Notice)));
+        digest.observation(&observation(0, Severity::Fault));
+        Box::new(digest).finish().unwrap();
+        let Digested { report, caveats, .. } = result.recv().unwrap();
+        assert_eq!((report.observations.len(), caveats.len()), (MAX_OBSERVATIONS, 1));
+        assert!(report.observations[0].is_fault());
     }
 }

@@ -14,15 +14,15 @@ use std::time::Duration;
 use anyhow::Result;
 use whydns_core::{
     correlate::{Point, Sighting},
-    diagnose::{BlindCode, BlindSpot},
     engine::Engine,
     facts::{Facts, PodIdentity, Settings},
+    observe::rules::blind_spot::{BlindCode, BlindSpot},
     time::Time,
     wire::packet::Ip,
 };
 
 use self::{contents::Contents, file::FileFrame};
-use crate::protocol::{subscriber::Subscriber, values::qualified};
+use crate::{api::subscriber::Subscriber, flags::qualified};
 
 /// The engine's time moves on in steps of at least this, and not for every packet.
 const STEP: Duration = Duration::from_millis(1);
@@ -47,7 +47,7 @@ impl Replay {
         let message = "a file shows no drops, so an unanswered query has no cause";
         let spots = vec![BlindSpot::new(BlindCode::CaptureFile, message)];
         // The trace's first record lists the blind spot, so it is not published as a finding too.
-        engine.findings.set_blind_spots(spots, Time(0), &engine.facts, |_, _| {});
+        engine.tracker.set_blind_spots(spots, Time(0), &engine.facts, |_, _| {});
         subscriber.begin(Vec::new(), &engine);
         engine.set_detail(subscriber.detail());
         Self { engine, subscriber, contents: Contents::default(), now: Time(0), advanced: Time(0) }

@@ -1,6 +1,7 @@
-//! Plays a [recording](crate::protocol::recording) to an engine, which then concludes what the live
+//! Plays a [recording](crate::api::recording) to an engine, which then concludes what the live
 //! one did.
 
+use serde::Deserialize;
 use std::{
     collections::HashMap,
     io::{BufRead, Read},
@@ -11,20 +12,19 @@ use std::{
 use anyhow::{Context, Result, bail, ensure};
 use data_encoding::HEXLOWER;
 use json_patch::PatchOperation;
-use serde::Deserialize;
 use serde_json::Value;
 use whydns_core::{
     correlate::{Point, Sighting},
-    diagnose::BlindSpot,
     engine::Engine,
     facts::{
         Facts,
         routing::{RouteTaken, RoutedPod, RoutingTables},
     },
+    observe::rules::blind_spot::BlindSpot,
     time::Time,
 };
 
-use crate::protocol::{
+use crate::api::{
     recording::{Input, MAX_BYTES},
     subscriber::Subscriber,
 };
@@ -126,7 +126,7 @@ impl Player {
             }
             Input::Socket(used) => self.engine.socket_used(&used),
             Input::EventsLost(count) => self.subscriber.events_lost(count),
-            Input::ReviewSoon => self.engine.findings.review_soon(),
+            Input::ReviewSoon => self.engine.tracker.review_soon(),
             Input::Advance(time) => {
                 self.begin();
                 // What capture found in those pods is among the recorded facts.
@@ -159,7 +159,7 @@ impl Player {
             self.engine.set_blind_spots(spots, time, &mut self.subscriber);
         } else {
             // The trace's first record will list them.
-            self.engine.findings.set_blind_spots(spots, time, &self.engine.facts, |_, _| {});
+            self.engine.tracker.set_blind_spots(spots, time, &self.engine.facts, |_, _| {});
         }
     }
 

@@ -23,7 +23,9 @@ pub fn client(
                         (code, json!({"kind": "Status", "status": "Failure", "code": code}))
                     }
                 };
-            let body = Body::from(body.to_string().into_bytes());
+            // A log is plain text.
+            let body =
+                Body::from(body.as_str().map_or(body.to_string(), String::from).into_bytes());
             Ok::<_, Infallible>(Response::builder().status(status).body(body).unwrap())
         }
     };

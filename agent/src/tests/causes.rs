@@ -1,25 +1,22 @@
 //! What `status` and `explain` make of noise, of silence, and of one cause that several nodes feel.
 
 use insta::assert_snapshot;
-use whydns_core::{health::Health, testing::scenario::prelude::*};
+use whydns_core::{health::Health, model::Finding, testing::scenario::prelude::*};
 
 use super::{
-    fleet::{Reception, VirtualFleet, service_with},
+    fleet::{Reception, VirtualFleet},
     text,
 };
-use crate::{
-    protocol::answers::{FleetFinding, ServiceCheck, SilentNode},
-    render,
-};
+use crate::render::answer::Layout;
 
 const HEALTHY: &[Step] = &[Ask(Queries { count: 4, ..ONE })];
 
 /// Each finding's title, with a final ` <` if it is a symptom of the first.
-fn outline(findings: &[FleetFinding]) -> Vec<String> {
-    let line = |FleetFinding { record, .. }: &FleetFinding| match &record.caused_by {
-        Some(cause) if *cause == findings[0].record.id => format!("{} <", record.title()),
+fn outline(findings: &[Finding]) -> Vec<String> {
+    let line = |finding: &Finding| match &finding.caused_by {
+        Some(cause) if *cause == findings[0].id => format!("{} <", finding.title()),
         Some(other) => panic!("{other} is not the first finding"),
-        None => record.title(),
+        None => finding.title(),
     };
     findings.iter().map(line).collect()
 }
@@ -34,20 +31,18 @@ async fn notices_are_brief_and_leave_dns_healthy() {
     ];
     let status = VirtualFleet::default().node("node-a", NOISE).status().await;
     assert_eq!(status.healthy, Health::Healthy);
-    assert_snapshot!(text(render::status::print, &status));
+    assert_snapshot!(text(Layout::Status, &status));
 }
 
 #[tokio::test]
 async fn the_first_line_says_when_nothing_was_seen() {
     let idle = || VirtualFleet::default().node("node-a", &[]);
     let mut without_endpoints = idle();
-    without_endpoints.dns_service = Some(service_with(0));
+    without_endpoints.objects.set_dns_pods(&[]);
     let mut without_permission = idle();
-    without_permission.dns_service =
-        Some(ServiceCheck::Unchecked { unchecked: "no permission".into() });
-    let mut with_fargate = VirtualFleet::default().node("node-a", HEALTHY);
-    with_fargate.unsupported =
-        vec![SilentNode { node: "fargate-1".into(), reason: "no DaemonSet".into() }];
+    without_permission.objects.forbidden = vec!["endpointslices"];
+    let with_fargate =
+        VirtualFleet::default().node("node-a", HEALTHY).unsupported("fargate-1", "no DaemonSet");
     let mut texts = String::new();
     for (fleet, expected) in [
         (idle(), Health::Idle),
@@ -55,11 +50,10 @@ async fn the_first_line_says_when_nothing_was_seen() {
         (without_permission, Health::Idle),
         (with_fargate, Health::Healthy),
     ] {
-        let mut status = fleet.status().await;
+        let status = fleet.status().await;
         assert_eq!(status.healthy, expected);
-        // A finding that the command makes itself is dated by the real clock.
-        status.findings.iter_mut().for_each(|it| it.record.since = jiff::Timestamp::UNIX_EPOCH);
-        texts += &(text(render::status::print, &status) + "\n");
+
+        texts += &(text(Layout::Status, &status) + "\n");
     }
     assert_snapshot!(texts);
 }
@@ -85,7 +79,7 @@ async fn a_cut_upstream_on_one_node_explains_the_errors_on_another() {
     let fleet = VirtualFleet::default().node("node-a", CLIENT).node("node-b", RESOLVER);
     let status = fleet.status().await;
     assert_eq!(outline(&status.findings), ["lost_in_network/no_reply", "error_answer/servfail <"]);
-    assert_snapshot!(text(render::status::print, &status));
+    assert_snapshot!(text(Layout::Status, &status));
 }
 
 #[tokio::test]
@@ -103,7 +97,7 @@ async fn explain_names_a_cause_that_has_none_of_the_pods_own_queries() {
         Ask(Queries { pod: 2, fate: QueryDropped(NETFILTER), ..ONE }),
         Wait(2000),
     ];
-    let explanation = VirtualFleet::default().node("node-a", STEPS).inquiry().await.into_answer();
+    let explanation = VirtualFleet::default().node("node-a", STEPS).explain().await;
     assert_eq!(
         outline(&explanation.findings),
         ["lost_in_network/no_reply", "error_answer/servfail <"]
@@ -115,11 +109,9 @@ async fn a_query_that_both_ends_saw_counts_once() {
     const ERRORS: &[Step] = &[Ask(Queries { fate: Answered(2), count: 3, ..ONE })];
     let status =
         VirtualFleet::default().node("node-a", ERRORS).backend(Reception::Fails).status().await;
-    let [FleetFinding { record, nodes, .. }] = &status.findings[..] else {
-        panic!("{:#?}", status.findings)
-    };
-    assert_eq!((record.queries, record.clients, record.affected.len()), (3, 1, 1));
-    assert_eq!(nodes, &["node-a", "node-b"]);
+    let [finding] = &status.findings[..] else { panic!("{:#?}", status.findings) };
+    assert_eq!((finding.queries, finding.clients, finding.affected.len()), (3, 1, 1));
+    assert_eq!(finding.nodes(), ["node-a", "node-b"]);
 }
 
 #[tokio::test]
@@ -129,5 +121,5 @@ async fn slowness_is_the_networks_only_if_the_backends_node_timed_quick_replies(
     assert_eq!(outline(&client().node("node-b", &[]).status().await.findings), ["slow_resolver"]);
     let status = client().backend(Reception::Answers).status().await;
     assert_eq!(outline(&status.findings), ["slow_resolver/network"]);
-    assert_snapshot!(text(render::status::print, &status));
+    assert_snapshot!(text(Layout::Status, &status));
 }

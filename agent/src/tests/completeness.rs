@@ -6,6 +6,7 @@ use serde_json::{Value, json};
 use whydns_core::{
     health::Health,
     history::{History, ReportRequest},
+    model::{Diagnosis, LossCause, Topic},
     testing::{
         rig::Rig,
         scenario::{prelude::*, take},
@@ -17,17 +18,10 @@ use super::{
     fleet::{THREE_LOST, VirtualFleet},
     text,
 };
-use crate::{
-    client::fleet::status,
-    protocol::{
-        answers::{LossCause, Status},
-        api::MAX_WAIT,
-    },
-    render,
-};
+use crate::{api::MAX_WAIT, render::answer::Layout};
 
-async fn status_of(fleet: &VirtualFleet, wait: bool) -> Status {
-    status::gather(fleet, ReportRequest { wait, ..fleet.request() }, None).await.unwrap()
+async fn status_of(fleet: &VirtualFleet, wait: bool) -> Diagnosis {
+    fleet.ask_about(Topic::Cluster, ReportRequest { wait, ..fleet.request() }).await
 }
 
 #[tokio::test]
@@ -43,7 +37,7 @@ async fn a_command_that_is_run_just_after_a_failure_waits_for_it() {
     let status = status_of(&fleet, true).await;
     assert_eq!((status.healthy, status.traffic.failed), (Health::Failing, 3));
     assert!(status.coverage.complete_until >= Some(asked_at));
-    assert!(!text(render::status::print, &status).contains("had not ended"));
+    assert!(!text(Layout::Status, &status).contains("had not ended"));
 }
 
 #[tokio::test]
@@ -52,8 +46,11 @@ async fn only_a_node_with_open_queries_is_asked_again_and_its_loss_is_then_corro
     let request = ReportRequest { wait: true, ..fleet.request() };
     // Each node has a clock of its own, and these two must agree once node-a has waited.
     let fleet = fleet.busy_node("node-b", &[Wait(7000)]).node("node-c", &[Ask(ONE)]);
-    let status = status::gather(&fleet, request, None).await.unwrap();
-    assert_eq!(status.findings[0].cause, Some(LossCause::PathBlocked));
+    let status = fleet.ask_about(Topic::Cluster, request).await;
+    assert_eq!(
+        status.findings[0].spread.clone().unwrap().cause,
+        Some(LossCause::PathBlocked.into())
+    );
     assert_eq!([fleet.requests_to("node-a"), fleet.requests_to("node-c")], [2, 1]);
 }
 
@@ -61,7 +58,7 @@ async fn only_a_node_with_open_queries_is_asked_again_and_its_loss_is_then_corro
 async fn an_answer_says_so_if_the_wait_was_too_short() {
     let patient = Given(|facts, _| facts.settings.timeout = Duration::from_secs(60));
     let fleet = VirtualFleet::default().busy_node("node-a", &[patient, THREE_LOST[0], Wait(100)]);
-    let said = text(render::status::print, &status_of(&fleet, true).await);
+    let said = text(Layout::Status, &status_of(&fleet, true).await);
     assert!(said.contains("some queries sent since 00:16:40 UTC had not ended yet"), "{said}");
 }
 
@@ -70,11 +67,9 @@ fn evidence_in(rig: &Rig) -> Value {
     let request =
         ReportRequest { pod: Some(("shop".into(), "api-1".into())), ..Default::default() };
     let report = rig.heard.history.as_ref().unwrap().report(&request, rig.now, &rig.engine);
-    let findings = report
-        .findings
-        .iter()
-        .map(|it| (it.record.title(), it.record.severity(), it.record.queries));
-    let paths = report.pod_paths.iter().map(|path| (&path.backend, path.hops));
+    let findings =
+        report.observations.iter().map(|it| (it.title(), it.severity, it.impact.queries));
+    let paths = report.pod_paths.iter().map(|path| (&path.backend, path.counts));
     json!({
         "findings": BTreeSet::from_iter(findings),
         "paths": Vec::from_iter(paths),

@@ -3,8 +3,10 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use whydns_core::{
-    diagnose::{Finding, FindingState, Severity},
+    diagnose::describe,
     facts::{PodId, Uplink, UplinkId},
+    observe::Observation,
+    observe::{FindingState, rules::Severity},
     testing::{rig::ms, scenario::prelude::*},
 };
 
@@ -244,12 +246,12 @@ const FAULTS: &[Injected] = &[
 ];
 
 /// Takes the findings that were told as faults and as nobody's symptom, each in its first such state.
-fn take_causes(node: &mut BusyNode) -> Vec<Finding> {
+fn take_causes(node: &mut BusyNode) -> Vec<Observation> {
     let mut causes = BTreeMap::new();
-    for finding in node.rig.heard.findings.drain(..) {
+    for finding in node.rig.heard.observations.drain(..) {
         // A test that fails shows this, so that the whole story can be read.
         if finding.severity == Severity::Fault {
-            let Finding { id, state, caused_by, .. } = &finding;
+            let Observation { id, state, caused_by, .. } = &finding;
             eprintln!("{id} {state:?} {caused_by:?}{}", in_words(std::slice::from_ref(&finding)));
         }
         let is_cause = finding.severity == Severity::Fault && finding.caused_by.is_none();
@@ -260,8 +262,9 @@ fn take_causes(node: &mut BusyNode) -> Vec<Finding> {
     causes.into_values().collect()
 }
 
-fn in_words(findings: &[Finding]) -> String {
-    let line = |it: &Finding| format!("\n  {} {}: {}", it.time, it.title(), it.words().message());
+fn in_words(findings: &[Observation]) -> String {
+    let line =
+        |it: &Observation| format!("\n  {} {}: {}", it.time, it.title(), describe(it).message);
     findings.iter().map(line).collect()
 }
 
@@ -274,7 +277,7 @@ fn healthy_day(seed: u64, rate: f64) {
     let mut node = BusyNode::new(seed, rate);
     node.run(DAY);
     let notices =
-        node.rig.heard.findings.iter().filter(|it| it.state == FindingState::Open).count();
+        node.rig.heard.observations.iter().filter(|it| it.state == FindingState::Open).count();
     assert!(notices > 0, "the noise was not noticed");
     assert_quiet(&mut node, &format!("on the healthy day of seed {seed} at {rate} a second"));
     println!("measured: no fault and {notices} notices in {} queries", node.queries);
@@ -299,7 +302,7 @@ fn detection_times(seed: u64, rate: f64) -> Vec<Duration> {
         node.fault_began = node.rig.now;
         node.run(OUTAGE);
         let open_faults = |node: &BusyNode| -> Vec<_> {
-            let open = node.rig.engine.findings.open().map(|update| update.finding.clone());
+            let open = node.rig.engine.tracker.open().map(|update| update.observation.clone());
             open.filter(|finding| finding.severity == Severity::Fault).collect()
         };
         let at_the_end = open_faults(&node);
@@ -319,7 +322,7 @@ fn detection_times(seed: u64, rate: f64) -> Vec<Duration> {
             complaints.push(format!("{context} resolved too soon"));
             continue;
         };
-        let record = serde_json::to_string(&cause.record()).unwrap();
+        let record = serde_json::to_string(&describe(cause)).unwrap();
         if let Some(missing) = says.iter().find(|part| !record.contains(**part)) {
             complaints.push(format!("{context} lacks {missing}: {record}"));
         } else if !left.is_empty() {

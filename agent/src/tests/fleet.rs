@@ -1,5 +1,6 @@
 //! A fleet of agents on the virtual clock, which answer as real ones do, in JSON.
 
+use crate::gather::gather;
 use std::{cell::RefCell, collections::BTreeMap, time::Duration};
 
 use anyhow::{Context, Result};
@@ -9,23 +10,27 @@ use serde_json::{Value, json};
 use tokio::time::Instant;
 use whydns_core::{
     correlate::Point,
-    facts::PodId,
+    facts::{PodId, resolv_conf::ResolvConf},
     history::{History, ReportRequest},
+    model::{
+        ClusterNode, Diagnosis, HostnameLookup, NodeAudit, PodTarget, Question, Topic, Unread,
+    },
+    probe::{Libc, PathTest, ProbeReport, SentQuery, ServerRole, WalkReport},
+    record::Asked,
     testing::{
         build,
-        rig::{IN, OUT, Rig, back, client},
+        rig::{self, IN, OUT, Rig, back, client},
         scenario::{play, prelude::*, take},
     },
     time::{Calendar, Time},
     wire::packet::Route,
 };
 
+use super::objects::Objects;
 use crate::{
-    client::fleet::{Fleet, NodeGroups, explain::PodInquiry, status},
-    protocol::{
-        answers::{DnsPod, MissingAgents, ServiceCheck, SilentNode, Status},
-        api::{self, HistoryAnswer},
-    },
+    api::{self, HistoryAnswer},
+    gather::Fleet,
+    saved::Gathered,
 };
 
 pub const SINCE: Duration = Duration::from_secs(900);
@@ -35,14 +40,23 @@ const CLAIM_DELAY: Duration = Duration::from_secs(2);
 /// Three queries from the usual pod that the backend on `node-b` never answers.
 pub const THREE_LOST: &[Step] = &[Ask(Queries { fate: Lost, count: 3, ..ONE })];
 
-#[derive(Default)]
 pub struct VirtualFleet {
-    groups: NodeGroups,
+    nodes: Vec<ClusterNode>,
     agents: BTreeMap<String, RefCell<VirtualAgent>>,
-    pub unsupported: Vec<SilentNode>,
-    pub dns_pods: Vec<DnsPod>,
-    /// What the API says of the DNS Service. By default it has three ready endpoints.
-    pub dns_service: Option<ServiceCheck>,
+    pub objects: Objects,
+    /// What comes of the lookup that an audit makes.
+    pub hostname_lookup: HostnameLookup,
+}
+
+impl Default for VirtualFleet {
+    fn default() -> Self {
+        Self {
+            nodes: Vec::new(),
+            agents: BTreeMap::new(),
+            objects: Objects::default(),
+            hostname_lookup: HostnameLookup::Resolved(vec![rig::NODE.into()]),
+        }
+    }
 }
 
 struct VirtualAgent {
@@ -118,12 +132,24 @@ impl VirtualFleet {
 
     /// Adds a node that has no agent.
     pub fn silent(mut self, name: &str) -> Self {
-        self.groups.insert(name.into(), None);
+        self.nodes.push(ClusterNode { node: name.into(), group: None, unsupported: None });
+        self.nodes.sort_by(|a, b| a.node.cmp(&b.node));
+        self
+    }
+
+    pub fn unsupported(mut self, name: &str, why: &str) -> Self {
+        self.nodes.push(ClusterNode {
+            node: name.into(),
+            group: None,
+            unsupported: Some(Unread::new(why)),
+        });
         self
     }
 
     pub fn group(mut self, group: &str, nodes: &[&str]) -> Self {
-        self.groups.extend(nodes.iter().map(|&node| (node.into(), Some(group.into()))));
+        for it in self.nodes.iter_mut().filter(|it| nodes.contains(&&*it.node)) {
+            it.group = Some(group.into());
+        }
         self
     }
 
@@ -147,20 +173,35 @@ impl VirtualFleet {
 
     fn with(mut self, name: &str, rig: Rig, disguise: fn(&mut Value)) -> Self {
         let agent = RefCell::new(VirtualAgent { rig, disguise, requests: 0 });
-        self.groups.insert(name.into(), None);
         self.agents.insert(name.into(), agent);
-        self
+        self.silent(name)
     }
 
-    pub async fn status(&self) -> Status {
-        status::gather(self, self.request(), None).await.unwrap()
+    pub async fn gather(&self, question: Question) -> Gathered {
+        Gathered {
+            evidence: gather(&self.objects.serve(), self, None, &question).await.unwrap(),
+            question,
+        }
     }
 
-    /// Asks about the usual pod on `node-a`.
-    pub async fn inquiry(&self) -> PodInquiry {
-        PodInquiry::gather(self, "node-a".into(), ("shop", "api-1"), false, self.request())
-            .await
-            .unwrap()
+    pub async fn ask_about(&self, topic: Topic, window: ReportRequest) -> Diagnosis {
+        self.gather(Question::new(topic, window)).await.diagnose()
+    }
+
+    pub async fn ask(&self, topic: Topic) -> Diagnosis {
+        self.ask_about(topic, self.request()).await
+    }
+
+    pub async fn status(&self) -> Diagnosis {
+        self.ask(Topic::Cluster).await
+    }
+
+    pub async fn explain(&self) -> Diagnosis {
+        self.ask(Topic::Pod(the_pod())).await
+    }
+
+    pub async fn check(&self) -> Diagnosis {
+        self.ask(Topic::Node("node-a".into())).await
     }
 }
 
@@ -175,16 +216,24 @@ fn rig_for(name: &str) -> Rig {
 }
 
 impl Fleet for VirtualFleet {
-    fn nodes(&self) -> &NodeGroups {
-        &self.groups
+    fn nodes(&self) -> &[ClusterNode] {
+        &self.nodes
     }
 
     async fn get<T: DeserializeOwned>(&self, node: &str, url: &str, _: Instant) -> Result<T> {
         let mut agent = self.agents.get(node).context("it has no agent")?.borrow_mut();
-        let (route, query) = url.split_once('?').unwrap();
+        let (route, query) = url.split_once('?').unwrap_or((url, ""));
         agent.requests += 1;
-        if route != api::ARRIVALS {
+        let is_of_history = [api::REPORT, api::NAMES].contains(&route);
+        if is_of_history {
             agent.wait_if_asked(&api::parameters(Some(query))?);
+        }
+        if route == api::CHECK {
+            let Rig { heard, now, .. } = &mut agent.rig;
+            heard.history.as_mut().unwrap().add_hostname_lookup(
+                !matches!(self.hostname_lookup, HostnameLookup::NoAnswer),
+                *now,
+            );
         }
         let VirtualAgent { rig, disguise, .. } = &*agent;
         let history = rig.heard.history.as_ref().unwrap();
@@ -197,10 +246,16 @@ impl Fleet for VirtualFleet {
             api::ARRIVALS => {
                 json!(history.arrivals(&api::parameters(Some(query))?, rig.now, facts))
             }
+            api::CHECK => json!(NodeAudit {
+                hostname: node.into(),
+                hostname_lookup: self.hostname_lookup.clone(),
+                ..NodeAudit::of(facts, &ResolvConf::default(), false)
+            }),
+            api::RESOLVE | api::PROBE => json!(as_an_experiment(rig, route == api::RESOLVE)),
             _ => panic!("no agent serves {route}"),
         };
         disguise(&mut answer);
-        if route != api::ARRIVALS {
+        if is_of_history {
             answer = json!(HistoryAnswer {
                 complete_until: history.complete_until(&rig.engine),
                 clock_ahead: SignedDuration::ZERO,
@@ -210,29 +265,78 @@ impl Fleet for VirtualFleet {
         Ok(serde_json::from_str(&answer.to_string())?)
     }
 
-    async fn dns_pods(&self) -> Result<Vec<DnsPod>> {
-        Ok(self.dns_pods.clone())
-    }
-
-    fn unsupported(&self) -> &[SilentNode] {
-        &self.unsupported
-    }
-
-    async fn dns_service(&self) -> ServiceCheck {
-        self.dns_service.clone().unwrap_or(service_with(3))
-    }
-
-    async fn missing_agents(&self) -> Vec<MissingAgents> {
+    fn nodes_without_agents(&self) -> Vec<String> {
         Vec::new()
     }
 }
 
-pub fn service_with(ready_endpoints: usize) -> ServiceCheck {
-    ServiceCheck::Checked {
-        namespace: "kube-system".into(),
-        name: "kube-dns".into(),
-        ready_endpoints,
+/// The usual pod on `node-a`.
+pub fn the_pod() -> PodTarget {
+    PodTarget {
+        namespace: "shop".into(),
+        pod: "api-1".into(),
+        node: Some("node-a".into()),
+        ..PodTarget::default()
     }
+}
+
+pub fn the_lookup() -> Topic {
+    Topic::Lookup { target: the_pod(), name: ONE.name.parse().unwrap(), libc: None }
+}
+
+/// What the node has seen, as if an experiment had sent it. The usual pod's queries are the lookup, and
+/// each query that went straight to a backend is a test of that.
+fn as_an_experiment(rig: &Rig, is_a_lookup: bool) -> ProbeReport {
+    let request = ReportRequest {
+        pod: is_a_lookup.then(|| ("shop".into(), "api-1".into())),
+        ..ReportRequest::default()
+    };
+    let mut report = rig.heard.history.as_ref().unwrap().report_of(
+        &request,
+        rig.now,
+        &rig.engine.tracker,
+        &rig.engine.facts,
+    );
+    report.covers_from = report.now;
+    let mut tried = Vec::new();
+    let mut tests = Vec::new();
+    for record in rig.heard.queries.iter().cloned() {
+        let Asked { client, backend, nameserver, transport, name, rcode, .. } =
+            record.asked.clone();
+        if client.pod.as_deref() == Some("api-1") {
+            tried.push(SentQuery { succeeded: !record.verdict.is_failure(), record, error: None });
+        } else if let Some(server) = backend.filter(|backend| backend.ip == nameserver) {
+            let tries = vec![SentQuery {
+                succeeded: rcode.as_deref() == Some("NOERROR"),
+                record,
+                error: None,
+            }];
+            tests.push(PathTest {
+                from: None,
+                role: ServerRole::Backend.into(),
+                server,
+                transport,
+                name: name.unwrap(),
+                tries,
+            });
+        }
+    }
+    let resolved_as = tried
+        .iter()
+        .map(|sent| &sent.record.asked)
+        .find(|it| it.rcode.as_deref() == Some("NOERROR"))
+        .and_then(|it| it.name.clone());
+    let addresses = Vec::from_iter(resolved_as.is_some().then_some([192, 0, 2, 1].into()));
+    let walk = WalkReport {
+        libc: Libc::Glibc.into(),
+        resolv_conf: report.resolv_conf.clone(),
+        is_in_hosts_file: false,
+        resolved_as,
+        addresses,
+        tried,
+        duration_us: 900,
+    };
+    ProbeReport { report, walk: is_a_lookup.then_some(walk), tests, notes: Vec::new() }
 }
 
 /// The elements of the array at `field`, or nothing if `object` has no such field.

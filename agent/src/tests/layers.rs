@@ -11,7 +11,7 @@ use syn::{
 };
 
 /// Each folder's modules, in an order in which a module uses only those before it.
-const LAYERS: [(&str, &[&str]); 4] = [
+const LAYERS: [(&str, &[&str]); 6] = [
     (
         "agent/core/src",
         &[
@@ -22,18 +22,67 @@ const LAYERS: [(&str, &[&str]); 4] = [
             "wire",
             "facts",
             "correlate",
-            "diagnose",
+            "observe",
             "record",
+            "counts",
             "engine",
             "history",
             "probe",
+            "model",
+            "diagnose",
+            "redact",
             "testing",
         ],
     ),
-    ("agent/src", &["protocol", "render", "replay", "client", "daemon", "cli", "fuzz", "tests"]),
     (
-        "agent/src/client",
-        &["remote", "ephemeral", "fleet", "config", "aws", "resolve", "post_mortem"],
+        "agent/core/src/observe",
+        &["verdict", "lookups", "cases", "impact", "rules", "observation", "links", "tracker"],
+    ),
+    (
+        "agent/core/src/diagnose",
+        &[
+            "reader",
+            "survey",
+            "signals",
+            "loss",
+            "weight",
+            "cluster_dns",
+            "causes",
+            "analysis",
+            "incidents",
+            "findings",
+            "answers",
+        ],
+    ),
+    (
+        "agent/src",
+        &[
+            "kubernetes",
+            "flags",
+            "api",
+            "render",
+            "replay",
+            "gather",
+            "daemon",
+            "saved",
+            "cli",
+            "fuzz",
+            "tests",
+        ],
+    ),
+    (
+        "agent/src/gather",
+        &[
+            "remote",
+            "ephemeral",
+            "agents",
+            "ask",
+            "objects",
+            "missing_agents",
+            "changes",
+            "prometheus",
+            "aws",
+        ],
     ),
     (
         "agent/src/daemon",
@@ -43,13 +92,18 @@ const LAYERS: [(&str, &[&str]); 4] = [
         ],
     ),
 ];
-
-/// These modules may use `protocol`, but none of each other.
-const PEERS: [&str; 4] = ["render", "replay", "client", "daemon"];
+/// These modules may use `api`, but none of each other.
+const PEERS: [&str; 4] = ["render", "replay", "gather", "daemon"];
 
 /// The core's files that are compiled only for tests, besides those called `tests.rs`.
-const TEST_FILES: [&str; 5] =
-    ["coverage.rs", "environments.rs", "matching.rs", "simulation.rs", "verdicts.rs"];
+const TEST_FILES: [&str; 6] = [
+    "coverage_tests.rs",
+    "node_tests.rs",
+    "environments.rs",
+    "matching.rs",
+    "simulation.rs",
+    "verdicts.rs",
+];
 
 fn root() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap()

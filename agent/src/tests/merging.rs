@@ -6,7 +6,7 @@ use super::{
     fleet::{Reception, THREE_LOST, VirtualFleet, each},
     text,
 };
-use crate::render;
+use crate::render::answer::Layout;
 
 /// Two causes that give findings of the same kind and reason.
 struct LookAlikes {
@@ -79,8 +79,8 @@ const LOOK_ALIKES: &[LookAlikes] = &[
 /// The nodes of each merged finding that has this title, sorted.
 async fn nodes_by_finding(fleet: VirtualFleet, title: &str) -> Vec<String> {
     let findings = fleet.status().await.findings.into_iter();
-    let titled = findings.filter(|finding| finding.record.title() == title);
-    let mut nodes: Vec<_> = titled.map(|finding| finding.nodes.join(" ")).collect();
+    let titled = findings.filter(|finding| finding.title() == title);
+    let mut nodes: Vec<_> = titled.map(|finding| finding.nodes().join(" ")).collect();
     nodes.sort();
     nodes
 }
@@ -118,9 +118,9 @@ async fn a_merged_finding_adds_up_its_nodes_and_says_what_they_share() {
         .group("system", &["node-b"]);
     let status = fleet.status().await;
     let finding = &status.findings[0];
-    assert_eq!((finding.record.queries, finding.record.clients), (7, 3));
-    assert_eq!(finding.nodes, ["node-c", "node-a"]);
-    insta::assert_snapshot!(text(render::status::print, &status));
+    assert_eq!((finding.queries, finding.clients), (7, 3));
+    assert_eq!(finding.nodes(), ["node-c", "node-a"]);
+    insta::assert_snapshot!(text(Layout::Status, &status));
 }
 
 #[tokio::test]
@@ -128,7 +128,8 @@ async fn blocks_of_different_scopes_are_one_finding_if_the_backends_node_drops_t
     let fleet = VirtualFleet::default()
         .node("node-a", THREE_LOST)
         .agent("node-c", THREE_LOST, |answer| {
-            each(answer, "findings").for_each(|finding| finding["scope"] = "pod".into());
+            each(answer, "observations")
+                .for_each(|finding| finding["signal"]["path_blocked"]["scope"] = "pod".into());
         })
         .backend(Reception::Drops);
     assert_eq!(nodes_by_finding(fleet, "dropped_on_node/netfilter").await, ["node-a node-c"]);

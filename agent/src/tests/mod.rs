@@ -1,6 +1,7 @@
 //! Tests that span several modules. None needs root or a network: the agents in them run on the
 //! core's virtual clock, and are asked in this process.
 
+mod agreement;
 mod answers;
 pub mod api_server;
 mod busy_node;
@@ -10,20 +11,25 @@ mod day;
 mod fleet;
 mod layers;
 mod merging;
+mod objects;
 mod recording;
 mod review;
+mod saving;
 mod traces;
 mod versions;
 
-use std::io;
+use whydns_core::model::Diagnosis;
 
-use crate::render::paint::Paint;
+use crate::render::{answer::Layout, paint::Paint};
 
 const PLAIN: Paint = Paint::PLAIN;
 
-/// The text that `print` makes of `answer`.
-fn text<T>(print: impl FnOnce(&mut Vec<u8>, Paint, &T) -> io::Result<()>, answer: &T) -> String {
+fn text(layout: Layout, diagnosis: &Diagnosis) -> String {
     let mut out = Vec::new();
-    print(&mut out, PLAIN, answer).unwrap();
+    layout.text(&mut out, PLAIN, diagnosis).unwrap();
     String::from_utf8(out).unwrap()
+}
+
+fn json_of(layout: Layout, diagnosis: &Diagnosis) -> serde_json::Value {
+    serde_json::from_str(&layout.json(diagnosis).unwrap()).unwrap()
 }

@@ -12,7 +12,7 @@ use whydns_core::{
     correlate::{Point, Sighting},
     engine::Engine,
     facts::{
-        probes::{Errand, ProbeSocket},
+        probes::{ProbePurpose, ProbeSocket},
         routing::{RouteKind, RouteTaken, RoutedPod, RoutingTables},
     },
     testing::{
@@ -24,13 +24,13 @@ use whydns_core::{
 };
 
 use crate::{
-    daemon::capture::recorder::Recorder,
-    protocol::{
+    api::{
         filter::{Filter, Selection},
         recording::{Input, MAX_BYTES},
         stream::Record,
         subscriber::{Destination, RecordWriter, Subscriber},
     },
+    daemon::capture::recorder::Recorder,
     replay::recording::replay,
 };
 
@@ -87,7 +87,7 @@ fn record(max_bytes: u64) -> (String, Vec<Value>) {
     facts.node.routing = Some(recorder.routes(Arc::new(Blackhole)));
     let server = endpoint(SERVICE);
     let socket = ProbeSocket { pod: Some(POD), transport: Transport::Udp, port: 2, server };
-    facts.probes.open(socket, Errand::Scheduled, time);
+    facts.probes.open(socket, ProbePurpose::Scheduled, time);
 
     for flow in 1..=4 {
         let asked = Route { from: client(POD.0, flow), to: server };

@@ -4,28 +4,25 @@ use std::{collections::BTreeMap, time::Duration};
 
 use whydns_core::{
     history::ReportRequest,
+    model::{ClusterChange, Diagnosis, NamesSummary, Question, Topic, WeighedCause},
     testing::{rig::Rig, scenario::prelude::*},
 };
 
 use super::{
-    fleet::{SINCE, THREE_LOST, VirtualFleet},
+    fleet::{THREE_LOST, VirtualFleet},
     text,
 };
 use crate::{
-    client::fleet::{names, paths},
-    protocol::{
-        review::{ClusterChange, NamesSummary, PostMortem},
-        stream::Record,
-    },
-    render::{self, output::redrawn, paint::Paint, trace::Printer},
+    api::stream::Record,
+    render::{self, answer::Layout, output::redrawn, page::Page, paint::Paint, trace::Printer},
 };
 
 const fn ask(name: &'static str, fate: Fate) -> Step {
     Ask(Queries { name, fate, ..ONE })
 }
 
-async fn names_of(fleet: &VirtualFleet, nodes: &[&str], request: ReportRequest) -> NamesSummary {
-    names::gather(fleet, nodes.iter().map(|&node| node.into()).collect(), &request).await.unwrap()
+async fn names_of(fleet: &VirtualFleet, request: ReportRequest) -> Diagnosis {
+    fleet.ask_about(Topic::Names { nodes: Vec::new() }, request).await
 }
 
 #[tokio::test]
@@ -52,16 +49,16 @@ async fn names_counts_the_waste_and_what_would_save_it() {
     ];
     let fleet =
         VirtualFleet::default().node("node-a", &steps).node("node-b", &steps).silent("node-c");
-    let summary = names_of(&fleet, &["node-a", "node-b", "node-c"], fleet.request()).await;
-    let total = summary.total;
+    let summary = names_of(&fleet, fleet.request()).await;
+    let NamesSummary { total, error, .. } = summary.names.as_ref().unwrap();
     assert_eq!([total.queries, total.lookups, total.wasted], [2 * 19, 2 * 5, 2 * 14]);
-    assert_eq!((total.saved_by_ndots, summary.error), (2 * (12 - 1), 0));
+    assert_eq!((total.saved_by_ndots, *error), (2 * (12 - 1), 0));
     // Only the answers can be cached, since these denials state no TTL, and the last has expired.
     assert_eq!(total.cacheable, 2 * 2);
-    insta::assert_snapshot!(text(render::names::print, &summary));
+    insta::assert_snapshot!(text(Layout::Names, &summary));
 
     let elsewhere = ReportRequest { namespace: Some("other".into()), ..fleet.request() };
-    assert_eq!(names_of(&fleet, &["node-a"], elsewhere).await.total.queries, 0);
+    assert_eq!(names_of(&fleet, elsewhere).await.names.unwrap().total.queries, 0);
 }
 
 #[tokio::test]
@@ -77,7 +74,7 @@ async fn among_endless_names_each_count_is_within_the_stated_error() {
         steps.extend([ask(name, ONE.fate), Wait(70)]);
     }
     let fleet = VirtualFleet::default().node("node-a", &steps);
-    let summary = names_of(&fleet, &["node-a"], fleet.request()).await;
+    let summary = names_of(&fleet, fleet.request()).await.names.unwrap();
     assert!(
         (1..6000 / 128).contains(&summary.error) && summary.total.queries == 6000,
         "{}",
@@ -112,7 +109,7 @@ async fn a_time_that_has_ended_is_failing_if_it_had_a_fault_and_healthy_only_if_
             until: Some(now - Duration::from_secs(until)),
             ..fleet.request()
         };
-        Option::<bool>::from(paths::gather(&fleet, request, None).await.unwrap().status.healthy)
+        Option::<bool>::from(fleet.ask_about(Topic::Cluster, request).await.healthy)
     };
     assert_eq!(Option::<bool>::from(fleet.status().await.healthy), Some(true));
     assert_eq!(
@@ -126,29 +123,24 @@ async fn text_from_packets_and_the_cluster_stays_text_on_the_page() {
     const HOSTILE: &str = "<script>\"'&\u{1b}\u{202e}";
     let fleet = VirtualFleet::default().node("node-a", THREE_LOST).group(HOSTILE, &["node-a"]);
     let step = Duration::from_secs(60);
-    let matrix = paths::gather(&fleet, ReportRequest { step: Some(step), ..fleet.request() }, None)
-        .await
-        .unwrap();
-    let mut findings = matrix.status.findings;
-    let record = &mut findings[0].record;
-    let since = record.since;
-    record.names = vec![HOSTILE.into()];
-    record.message += HOSTILE;
-    record.next_step += HOSTILE;
-    record.reason = Some(HOSTILE.into());
-    let page = render::page::html(&PostMortem {
-        source: HOSTILE.into(),
-        span: since - SINCE..since + step,
-        step,
-        timeline: matrix.status.timeline,
-        findings,
-        paths: matrix.paths,
-        changes: Some(vec![ClusterChange { time: since - step, what: HOSTILE.into() }]),
-        caveats: vec![HOSTILE.into()],
-        unchecked: Vec::new(),
-    });
+    let window =
+        ReportRequest { step: Some(step), namespace: Some("shop".into()), ..fleet.request() };
+    let mut gathered = fleet.gather(Question::new(Topic::Report, window)).await;
+    let mut diagnosis = gathered.diagnose();
+    gathered.question.window.namespace = Some(HOSTILE.into());
+    let finding = &mut diagnosis.findings[0];
+    finding.names = vec![HOSTILE.into()];
+    finding.message += HOSTILE;
+    finding.next_step += HOSTILE;
+    finding.reason = Some(HOSTILE.into());
+    finding.ruled_out =
+        vec![WeighedCause { cause: String::new(), message: HOSTILE.into(), is_likeliest: false }];
+    diagnosis.changes =
+        Some(vec![ClusterChange { time: finding.since - step, what: HOSTILE.into() }]);
+    diagnosis.not_checked = vec![HOSTILE.into()];
+    let page = render::page::html(&Page::of_cluster(&gathered.question, diagnosis));
     assert!(page.is_ascii() && !page.contains("<script") && !page.contains('\u{1b}'), "{page}");
-    assert_eq!(page.matches("&lt;script&gt;").count(), 11, "{page}");
+    assert_eq!(page.matches("&lt;script&gt;").count(), 12, "{page}");
     for expected in ["DNS had 1 fault", "3 of 3 queries failed", "1m before", "class=\"failed\""] {
         assert!(page.contains(expected), "{expected} in {page}");
     }
@@ -163,12 +155,11 @@ async fn lines_fit_a_narrow_terminal_unless_they_are_commands_to_copy() {
     let fleet = nodes.iter().fold(VirtualFleet::default(), add);
     let paint = Paint { columns: Some(80), ..Paint::PLAIN };
     let mut out = Vec::new();
-    let matrix = paths::gather(&fleet, fleet.request(), None).await.unwrap();
-    render::paths::print(&mut out, paint, &matrix).unwrap();
-    render::status::print(&mut out, paint, &matrix.status).unwrap();
-    render::explain::print(&mut out, paint, &fleet.inquiry().await.into_answer()).unwrap();
-    render::names::print(&mut out, paint, &names_of(&fleet, &nodes, fleet.request()).await)
-        .unwrap();
+    let matrix = fleet.status().await;
+    Layout::Paths.text(&mut out, paint, &matrix).unwrap();
+    Layout::Status.text(&mut out, paint, &matrix).unwrap();
+    Layout::Explain.text(&mut out, paint, &fleet.explain().await).unwrap();
+    Layout::Names.text(&mut out, paint, &names_of(&fleet, fleet.request()).await).unwrap();
     let mut rig = Rig::default();
     whydns_core::testing::scenario::play(&mut rig, &[Ask(ONE), THREE_LOST[0]]);
     let mut printer = Printer::new(paint);

@@ -4,7 +4,9 @@ use insta::assert_snapshot;
 use ratatui::{Terminal, backend::TestBackend};
 use whydns_core::{
     correlate::Detail,
-    diagnose::{BlindCode, BlindSpot},
+    counts::Totals,
+    diagnose::describe,
+    observe::rules::blind_spot::{BlindCode, BlindSpot},
     record::LateReply,
     testing::{
         rig::{Rig, ms},
@@ -15,11 +17,8 @@ use whydns_core::{
 
 use super::PLAIN;
 use crate::{
-    daemon::{
-        hub::Hub,
-        metrics::{Metrics, Scrape},
-    },
-    protocol::stream::{Gap, GapReason, Ready, Record, SCHEMA, Summary},
+    api::stream::{Gap, GapReason, Ready, Record, SCHEMA, Summary},
+    daemon::{hub::Hub, metrics::Scrape},
     render::{
         top::{model::Model, view},
         trace::Printer,
@@ -59,7 +58,7 @@ pub fn records() -> Vec<Record> {
     })];
     records.extend(queries.into_iter().map(Record::Query));
     records.push(Record::LateReply(late));
-    records.extend(rig.heard.findings.iter().map(|finding| Record::Finding(finding.record())));
+    records.extend(rig.heard.observations.iter().map(|finding| Record::Finding(describe(finding))));
     records.push(Record::Gap(Gap::new(
         GapReason::SlowReader,
         Some(2),
@@ -111,7 +110,7 @@ fn top_drops_a_blind_spot_that_has_resolved() {
     play(&mut rig, &[Blind(&[BlindCode::Netkit]), Blind(&[])]);
     let mut records = records();
     assert!(as_top(records.clone()).contains("netkit interface"));
-    records.extend(rig.heard.findings.iter().map(|finding| Record::Finding(finding.record())));
+    records.extend(rig.heard.observations.iter().map(|finding| Record::Finding(describe(finding))));
     assert!(!as_top(records).contains("netkit"));
 }
 
@@ -120,7 +119,7 @@ fn the_metrics_count_each_query_and_each_open_finding() {
     let mut rig = Rig::default();
     kubernetes(&mut rig.engine.facts, rig.now);
     let mut hub = Hub::default();
-    hub.metrics = Some(Metrics::default());
+    hub.metrics = Some(Totals::default());
     for queries in &TRAFFIC {
         PlayedQuery::play(queries, &mut rig);
     }

@@ -3,19 +3,16 @@
 
 use insta::assert_snapshot;
 use serde_json::{Value, json};
-use whydns_core::{diagnose::BlindCode, health::Health, testing::scenario::prelude::*};
+use whydns_core::{
+    health::Health, observe::rules::blind_spot::BlindCode, testing::scenario::prelude::*,
+};
 
 use super::{
-    answers::audit,
     fleet::{Reception, THREE_LOST, VirtualFleet, each},
     text,
     traces::{as_json, as_text, as_top, records},
 };
-use crate::{
-    client::fleet::paths,
-    protocol::{audit::Audit, stream::Record},
-    render,
-};
+use crate::{api::stream::Record, render::answer::Layout};
 
 const DROPPED: &[Step] =
     &[Ask(Queries { fate: QueryDropped(NETFILTER), ..ONE }), Blind(&[BlindCode::NoKprobes])];
@@ -44,8 +41,11 @@ fn from_the_future(value: &mut Value) {
             for (name, value) in fields.iter_mut() {
                 match name.as_str() {
                     "verdicts" => value["new_verdict"] = json!(1),
-                    "uplink_counters" | "evidence" | "served" => {}
-                    name if WORDS.contains(&name) => *value = json!(format!("new_{name}")),
+                    "signal" => *value = json!({"new_kind": {"reason": "new_reason"}}),
+                    "served" => {}
+                    name if WORDS.contains(&name) && !value.is_object() => {
+                        *value = json!(format!("new_{name}"))
+                    }
                     _ => from_the_future(value),
                 }
             }
@@ -89,15 +89,6 @@ fn top_counts_an_unknown_verdict_as_a_failure_and_shows_an_unknown_kind() {
 }
 
 #[test]
-fn a_newer_agents_audit_is_kept_whole_and_shown() {
-    let mut sent = json!(audit());
-    from_the_future(&mut sent);
-    let audit: Audit = serde_json::from_str(&sent.to_string()).unwrap();
-    assert_eq!(json!(audit), sent);
-    assert_snapshot!(text(render::audit::print, &audit));
-}
-
-#[test]
 fn a_field_that_a_newer_agent_adds_is_ignored() {
     for record in records() {
         let mut sent = json!(record);
@@ -112,8 +103,8 @@ async fn a_newer_agents_report_counts_and_is_shown() {
         .agent("node-a", DROPPED, from_the_future)
         .agent("node-b", DROPPED, from_the_future)
         .node("node-c", DROPPED);
-    let matrix = paths::gather(&fleet, fleet.request(), None).await.unwrap();
-    let answer = json!(matrix);
+    let matrix = fleet.status().await;
+    let answer = super::json_of(Layout::Paths, &matrix);
     assert_eq!(answer["nodes_reporting"], 3);
     assert_eq!(answer["findings"][0]["kind"], "dropped_on_node");
     let newer = &answer["findings"][1];
@@ -122,12 +113,12 @@ async fn a_newer_agents_report_counts_and_is_shown() {
         (&json!("new_kind"), &json!(["node-a", "node-b"]))
     );
 
-    let explanation = fleet.inquiry().await.into_answer();
+    let explanation = fleet.explain().await;
     assert_snapshot!(
         [
-            text(render::status::print, &matrix.status),
-            text(render::paths::print, &matrix),
-            text(render::explain::print, &explanation),
+            text(Layout::Status, &matrix),
+            text(Layout::Paths, &matrix),
+            text(Layout::Explain, &explanation),
         ]
         .join("\n")
     );
@@ -140,14 +131,17 @@ async fn what_a_command_cannot_judge_is_never_called_healthy() {
         each(answer, list).for_each(|object| object[field] = json!(word));
     }
     let disguises: [(Disguise, Health); 6] = [
-        (|answer| set(answer, "findings", "kind", "new"), Health::Failing),
-        (|answer| set(answer, "findings", "state", "new"), Health::Failing),
-        (|answer| set(answer, "findings", "severity", "new"), Health::Failing),
-        (|answer| set(answer, "findings", "severity", "fault"), Health::Failing),
-        (|answer| set(answer, "findings", "severity", "notice"), Health::Healthy),
+        (
+            |answer| each(answer, "observations").for_each(|it| it["signal"] = json!({"new": {}})),
+            Health::Failing,
+        ),
+        (|answer| set(answer, "observations", "state", "new"), Health::Failing),
+        (|answer| set(answer, "observations", "severity", "new"), Health::Failing),
+        (|answer| set(answer, "observations", "severity", "fault"), Health::Failing),
+        (|answer| set(answer, "observations", "severity", "notice"), Health::Healthy),
         (
             |answer| {
-                answer["findings"] = json!([]);
+                answer["observations"] = json!([]);
                 set(answer, "blind_spots", "code", "new");
             },
             Health::Uncertain,
@@ -159,18 +153,8 @@ async fn what_a_command_cannot_judge_is_never_called_healthy() {
     }
 }
 
-#[tokio::test]
-async fn a_newer_agents_own_words_for_the_same_evidence_are_kept() {
-    let fleet = VirtualFleet::default().agent("node-a", DROPPED, |answer| {
-        for finding in each(answer, "findings") {
-            finding["message"] = json!("A rule in FORWARD dropped it");
-        }
-    });
-    assert_eq!(fleet.status().await.findings[0].record.message, "A rule in FORWARD dropped it");
-}
-
 fn as_notice(answer: &mut Value) {
-    each(answer, "findings").for_each(|finding| finding["severity"] = json!("notice"));
+    each(answer, "observations").for_each(|finding| finding["severity"] = json!("notice"));
 }
 
 #[tokio::test]
@@ -183,25 +167,24 @@ async fn a_notice_on_one_node_never_hides_a_fault_on_another() {
     for fleet in [same_cause, cause_and_symptom] {
         let status = fleet.status().await;
         assert_eq!(status.healthy, Health::Failing);
-        assert!(status.findings[0].record.is_fault(), "the fault comes first");
+        assert!(status.findings[0].is_fault(), "the fault comes first");
     }
 }
 
 #[tokio::test]
-async fn findings_of_an_unknown_kind_are_merged_by_the_subject_that_their_agents_give() {
-    fn about(answer: &mut Value, subject: &str) {
-        for finding in each(answer, "findings") {
-            finding["kind"] = json!("quota_exhausted");
-            finding["evidence"]["subject"] = json!(subject);
-        }
+async fn findings_of_an_unknown_kind_are_merged_by_their_server() {
+    fn of_a_new_kind(answer: &mut Value) {
+        each(answer, "observations").for_each(|it| it["signal"] = json!({"quota_exhausted": {}}));
     }
     const ELSEWHERE: &[Step] =
-        &[Ask(Queries { backend: OTHER_BACKEND, fate: QueryDropped(NETFILTER), ..ONE })];
+        &[Ask(Queries { backend: OTHER_BACKEND, fate: Answered(2), count: 3, ..ONE })];
+    const USUAL: &[Step] = &[Ask(Queries { fate: Answered(2), count: 3, ..ONE })];
     let fleet = VirtualFleet::default()
-        .agent("node-a", DROPPED, |answer| about(answer, "shop/api"))
-        .agent("node-b", DROPPED, |answer| about(answer, "billing/web"))
-        .agent("node-c", ELSEWHERE, |answer| about(answer, "shop/api"));
-    let findings = fleet.status().await.findings;
-    let nodes: Vec<_> = findings.iter().map(|finding| finding.nodes.join(" ")).collect();
-    assert_eq!(nodes, ["node-b", "node-a node-c"]);
+        .agent("node-a", USUAL, of_a_new_kind)
+        .agent("node-b", ELSEWHERE, of_a_new_kind)
+        .agent("node-c", USUAL, of_a_new_kind);
+    let mut nodes: Vec<_> =
+        fleet.status().await.findings.iter().map(|finding| finding.nodes().join(" ")).collect();
+    nodes.sort();
+    assert_eq!(nodes, ["node-a node-c", "node-b"]);
 }

@@ -23,8 +23,8 @@ use crate::{
     vm::{self, GuestKernel},
 };
 
-/// The folder of the causes. A macro declares their modules, so `cargo fmt` does not find them.
-const CAUSES: &str = "agent/core/src/diagnose/causes";
+/// A macro declares the modules in these folders, so `cargo fmt` does not find them.
+const MACRO_MODULES: [&str; 2] = ["agent/core/src/observe/rules", "agent/core/src/diagnose/causes"];
 
 /// The parts that `--full` can be split into.
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
@@ -145,15 +145,22 @@ fn all_of(results: impl IntoIterator<Item = Result<()>>) -> Result<()> {
 
 /// Formats all the source, or with `only_check` fails if any of it is not formatted.
 pub fn format(only_check: bool) -> Result<()> {
-    let files = fs::read_dir(root().join(CAUSES))?.flatten().map(|entry| entry.path());
-    let causes = files.filter(|path| path.extension().is_some_and(|extension| extension == "rs"));
+    let mut files = Vec::new();
+    for folder in MACRO_MODULES {
+        for entry in fs::read_dir(root().join(folder))? {
+            let path = entry?.path();
+            files.push(if path.is_dir() { path.join("mod.rs") } else { path });
+        }
+    }
+    // A folder of snapshots is no module.
+    files.retain(|path| path.exists());
     let mut format = cargo(if only_check { "fmt --all --check --" } else { "fmt --all --" });
-    format.args(causes).run().context("`cargo xtask fmt` formats the source")
+    format.args(files).run().context("`cargo xtask fmt` formats the source")
 }
 
 fn lint_scripts() -> Result<()> {
     tools::apt(&[("shellcheck", "shellcheck"), ("g++", "g++")])?;
-    command("shellcheck .ci/run agent/src/client/ephemeral/receive.sh")
+    command("shellcheck .ci/run agent/src/gather/ephemeral/receive.sh")
         .current_dir(root())
         .run()?;
     let actionlint = tools::conda("actionlint", &["actionlint=1.7.12"])?.join("bin/actionlint");

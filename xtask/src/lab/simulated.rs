@@ -168,7 +168,7 @@ fn response(code: u16, body: &impl Display) -> String {
     let body = body.to_string();
     let retry = if code == 429 { "retry-after: 1\r\n" } else { "" };
     format!(
-        "HTTP/1.1 {code} \r\n{retry}whydns-protocol: 2\r\nconnection: close\r\ncontent-length: {}\r\n\r\n{body}",
+        "HTTP/1.1 {code} \r\n{retry}whydns-protocol: 3\r\nconnection: close\r\ncontent-length: {}\r\n\r\n{body}",
         body.len()
     )
 }
@@ -200,16 +200,14 @@ fn agent(number: usize) -> Value {
 
 fn report(node: usize, conduct: Conduct) -> String {
     let now = jiff::Timestamp::now().to_string();
-    let finding = json!({
-        "time": now, "since": now, "id": node.to_string(), "state": "open", "kind": "dropped_on_node", "confidence": "observed",
-        "severity": "fault",
-        "node": format!("node-{node}"), "queries": 7, "clients": 1, "affected": [{"ip": "10.0.0.4"}], "message": "", "next_step": "",
-        "evidence": {"subject": "", "variant": "", "remote": {"queries": 0, "clients": 0}},
+    let impact = json!({"node": format!("node-{node}"), "since": now, "queries": 7, "clients": 1, "affected": [{"ip": "10.0.0.4"}]});
+    let observation = json!({
+        "time": now, "id": node.to_string(), "state": "open", "severity": "fault", "signal": {"dropped_on_node": {}}, "impact": impact,
     });
-    let findings = Value::from_iter((conduct == Conduct::Faulty).then_some(finding));
+    let observations = Value::from_iter((conduct == Conduct::Faulty).then_some(observation));
     format!(
         r#"{{"complete_until": "{now}", "clock_ahead": "PT0S", "report": {{
-            "now": "{now}", "covers_from": "{now}", "covers_until": "{now}", "findings": {findings}, "paths": {},
+            "now": "{now}", "covers_from": "{now}", "covers_until": "{now}", "observations": {observations}, "paths": {},
             "blind_spots": [], "served": [], "claims": [], "pod_paths": [], "samples": [],
             "environment": {{"local_nameservers": [], "needs_dns_service": true, "unseen": []}}
         }}}}"#,
@@ -221,7 +219,7 @@ fn report(node: usize, conduct: Conduct) -> String {
 static PATHS: LazyLock<String> = LazyLock::new(|| {
     let path = |n| {
         let backend = json!({"ip": format!("10.0.2.{n}"), "port": 53, "pod": format!("coredns-57b77d749f-{n:05}"), "node": format!("node-{n}")});
-        json!({"backend": backend, "transport": "udp", "queries": 1200, "failed": 0, "latencies": Vec::from_iter((40..80).map(|bucket| [bucket, 30]))})
+        json!({"backend": backend, "transport": "udp", "hops": {"asked": 1200}, "latencies": Vec::from_iter((40..80).map(|bucket| [bucket, 30]))})
     };
     Value::from_iter((0..BACKENDS).map(path)).to_string()
 });

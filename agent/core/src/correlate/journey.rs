@@ -14,7 +14,7 @@ use super::{
 use crate::{
     facts::{
         Facts, PodId, UplinkId,
-        probes::{Errand, ProbeSocket},
+        probes::{ProbePurpose, ProbeSocket},
     },
     time::Time,
     wire::{
@@ -332,7 +332,7 @@ impl Journey {
 
     /// Why whydns sent the query, if it did.
     #[inline]
-    pub fn errand(&self, facts: &Facts) -> Option<Errand> {
+    pub fn purpose(&self, facts: &Facts) -> Option<ProbePurpose> {
         let pod = match self.origin {
             _ if facts.probes.is_empty() => return None,
             Origin::Pod(pod) => Some(pod),
@@ -341,7 +341,7 @@ impl Journey {
         };
         let Route { from, to: server } = self.asked;
         let socket = ProbeSocket { pod, transport: self.transport, port: from.port, server };
-        facts.probes.errand(socket, self.sent)
+        facts.probes.purpose(socket, self.sent)
     }
 
     /// Where the query went after Service translation, if it got that far.

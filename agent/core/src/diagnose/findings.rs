@@ -1,370 +1,271 @@
-//! Shows each verdict to every rule, and keeps the list of what is open.
-//!
-//! A healthy query goes straight to the rules. A failure may first wait in [`Triage`], is then
-//! looked at for an [`Excuse`], and if it is a loss the [`PathTable`] says whether it is part of a
-//! block.
+//! Makes findings of incidents. This is the only place where a finding's message is put together.
 
-use std::{collections::BTreeMap, time::Duration};
+use crate::phrases::listed;
+use std::{
+    cmp::Reverse,
+    collections::{BTreeMap, BTreeSet},
+};
+
+use foldhash::HashMap;
 
 use super::{
-    case::QUIET,
-    causes::{
-        Casebooks, Cause,
-        blind_spot::{BlindCode, BlindSpot},
-        error_answer,
-        lost_in_network::NetworkLoss,
-        path_blocked,
-        wrong_nameserver::Misdirection,
-    },
-    contrast::Contrast,
-    domains::Domains,
-    excuse::{Excuse, is_stray, may_be_the_domain},
-    filed::FiledCase,
-    finding::{Change, Finding, Update},
-    links::causes_of,
-    lookups::Lookup,
-    paths::{LossKind, Path, PathTable},
-    rule::{Clue, Scene},
-    traffic::{QUICK, Traffic},
-    triage::{Awaited, LOSS_GRACE, OUTSIDE_GRACE, Triage},
-    verdict::{Judged, Leg, Outcome},
+    analysis::Analysis,
+    causes,
+    incidents::{self, Incident},
+    reader::Reader,
+    survey::{Sighted, Survey},
 };
 use crate::{
-    correlate::{Exit, Journey},
-    facts::Facts,
-    time::Time,
-    versions::Word,
-    wire::dns::ReplyStatus,
+    model::{Finding, Spread},
+    observe::{
+        MAX_AFFECTED, MAX_NAMES, Observation, RemoteImpact, Split,
+        rules::{Details, Subject},
+    },
+    phrases::count,
 };
 
-/// How often the cases are looked at again. A new case is looked at without waiting for that.
-const REVIEW: Duration = Duration::from_millis(100);
-/// How often causes are matched with symptoms while no finding changes.
-const RELINK: Duration = Duration::from_secs(1);
-/// How often the rules and the tables forget what has grown too old.
-const SWEEP: Duration = Duration::from_secs(5);
-
-#[derive(Default)]
-pub struct Findings {
-    casebooks: Casebooks,
-    case_count: usize,
-    blind_spots: BTreeMap<Word<BlindCode>, Finding>,
-    paths: PathTable,
-    traffic: Traffic,
-    domains: Domains,
-    triage: Triage,
-    contrast: Contrast,
-    /// When the oldest case that is ripening began.
-    ripening_since: Option<Time>,
-    next_review: Time,
-    next_link: Time,
-    next_sweep: Time,
+/// The findings that the question is about, each followed by its symptoms.
+pub fn find<'a>(survey: &Survey<'a>, reader: &Reader<'a>) -> Vec<Finding> {
+    let detected = causes::detect_all(survey, reader);
+    let departed = reader.evidence.metrics.iter().flatten().flat_map(|metrics| &metrics.departed);
+    let mut observations = survey.observations.clone();
+    for observation in detected.iter().chain(departed) {
+        observations.push(Sighted {
+            observation,
+            view: None,
+            is_asked_about: survey.concerns_everyone(observation, reader),
+        });
+    }
+    of_incidents(incidents::merge(&observations, reader), reader)
 }
 
-impl Findings {
-    /// Takes in a query's verdict.
-    pub fn observe(&mut self, judged: &Judged<'_>, now: Time, facts: &Facts) {
-        self.traffic.note(judged, facts);
-        self.contrast.note(judged, now, facts);
-        path_blocked::follow(&mut self.paths, judged, facts);
-        if judged.outcome == Outcome::Ok {
-            if judged.is_outside {
-                self.domains.answered(judged);
-            }
-            let is_slow = judged.journey.reply_delay().is_some_and(|delay| delay >= QUICK);
-            let is_excused = is_slow && is_stray(judged, &self.traffic, facts);
-            self.admit(judged, is_excused.then_some(Excuse::Stray), now, facts);
-        } else if judged.journey.counted {
-            self.admit(judged, None, now, facts);
-        } else {
-            if may_be_the_domain(judged) && !is_stray(judged, &self.traffic, facts) {
-                self.domains.failed(judged);
-            }
-            self.consider(judged, now, facts);
+fn of_incidents(mut incidents: Vec<Incident<'_>>, reader: &Reader<'_>) -> Vec<Finding> {
+    let cause_of = incidents::link(&incidents);
+    let mut shown = BTreeSet::new();
+    for (at, incident) in incidents.iter_mut().enumerate() {
+        if incident.is_asked_about() {
+            incident.narrow();
+            shown.insert(at);
+            shown.extend(cause_of[at]);
         }
     }
+    let mut shown = Vec::from_iter(shown);
+    shown.sort_by_key(|&at| {
+        (
+            cause_of[at].unwrap_or(at),
+            cause_of[at].is_some(),
+            incidents[at].lead.severity,
+            Reverse(incidents[at].lead.impact.queries),
+        )
+    });
 
-    /// Takes in a lookup that has ended.
-    pub fn observe_lookup(&mut self, lookup: &Lookup<'_>, now: Time, facts: &Facts) {
-        self.with_scene(None, now, facts, |casebooks, scene| {
-            casebooks.observe_lookup(lookup, scene)
-        });
-    }
+    let groups = reader
+        .evidence
+        .nodes
+        .iter()
+        .filter(|it| it.unsupported.is_none())
+        .map(|it| (it.node.as_str(), it.group.as_deref()))
+        .collect();
+    shown
+        .into_iter()
+        .map(|at| of_incident(&incidents[at], cause_of[at].map(|cause| &incidents[cause]), &groups))
+        .collect()
+}
 
-    /// Counts a query to a wrong nameserver at once, without waiting for the query to end.
-    pub fn misdirected(
-        &mut self,
-        journey: &mut Journey,
-        reason: Misdirection,
-        now: Time,
-        facts: &Facts,
-    ) {
-        journey.counted = true;
-        let outcome = Outcome::WrongNameserver(reason);
-        let judged = Judged { leg: Leg::Client, ..Judged::new(journey, outcome, facts) };
-        self.with_scene(None, now, facts, |casebooks, scene| {
-            casebooks.wrong_nameserver.add(Clue::against(journey.asked.to, reason), &judged, scene)
-        });
-    }
-
-    /// Takes in a reply that came at `now`, after its query had been given its record. It speaks for
-    /// that one query, which then counts as slow or as an error, and no longer as a silence.
-    pub fn late(&mut self, journey: &Journey, status: ReplyStatus, now: Time, facts: &Facts) {
-        self.paths.late(journey, facts);
-        let latency = now.since(journey.sent);
-        // A query can get its record early, as when one copy of it is dropped.
-        if latency < facts.settings.timeout || journey.counted {
-            return;
-        }
-        let judged = Judged {
-            backend: Some(journey.last_route().to),
-            ..Judged::new(journey, error_answer::judge(status), facts)
-        };
-        self.contrast.answered_late(journey);
-        if !self.triage.answered_late(&judged, now) {
-            self.with_scene(None, now, facts, |casebooks, scene| {
-                for outcome in Outcome::SILENCES {
-                    casebooks.retract(&Judged { outcome, ..judged }, scene);
-                }
-            });
-        }
-        if judged.outcome != Outcome::Ok {
-            return self.consider(&judged, now, facts);
-        }
-        self.domains.answered(&judged);
-        self.traffic.answered_late(&judged, latency);
-        let excuse = is_stray(&judged, &self.traffic, facts).then_some(Excuse::Stray);
-        self.with_scene(excuse, now, facts, |casebooks, scene| {
-            casebooks.observe_late(&judged, latency, scene)
-        });
-    }
-
-    /// Lets a failure wait if what happens next may change its meaning, and otherwise weighs it.
-    fn consider(&mut self, judged: &Judged<'_>, now: Time, facts: &Facts) {
-        let sent = judged.journey.sent;
-        // A path that has gone quite silent needs no comparison of names, and must not wait for one.
-        let may_be_blocked = judged.is_silence()
-            && matches!(judged.journey.exit, Some(Exit::Uplink(_)))
-            && self.traffic.paths_to(judged.destination()).all(|path| path.answered <= sent);
-        let compared = (may_be_the_domain(judged) && !may_be_blocked).then(|| now + OUTSIDE_GRACE);
-        let answered = self.triage.expected_reply(judged, now).filter(|_| judged.is_silence());
-        let is_held = compared
-            .max(answered)
-            .is_some_and(|due| due > now && self.triage.hold(judged, Awaited::Reply, due));
-        if !is_held {
-            self.weigh(judged, now, facts);
-        }
-    }
-
-    /// Decides whether a failure is excused, part of a blocked path, or simply what it seems.
-    fn weigh(&mut self, judged: &Judged<'_>, now: Time, facts: &Facts) {
-        let excuse = Excuse::of(judged, &mut self.domains, &self.traffic, facts);
-        if excuse.is_some() || judged.outcome != Outcome::LostInNetwork(NetworkLoss::NoReply) {
-            return self.admit(judged, excuse, now, facts);
-        }
-        let could_be_filtered = path_blocked::could_be_filtered(judged, facts);
-        match self.paths.lost(judged.journey, could_be_filtered, facts) {
-            LossKind::Refused => {}
-            LossKind::Blocked => self.count_as_blocked(judged, now, facts),
-            LossKind::Random => self.admit(judged, None, now, facts),
-            LossKind::Suspicious => {
-                let is_blocked = self.paths.get(judged.path()).and_then(Path::block).is_some();
-                if !is_blocked {
-                    self.count_as_blocked(judged, now, facts);
-                }
-                let awaited = if is_blocked { Awaited::WiderBlock } else { Awaited::Block };
-                let grace = if judged.is_outside { OUTSIDE_GRACE } else { LOSS_GRACE };
-                if !self.triage.hold(judged, awaited, now + grace) {
-                    self.admit(judged, None, now, facts);
-                }
-            }
-        }
-    }
-
-    /// Goes on with the failures whose wait is over.
-    fn release_due(&mut self, now: Time, facts: &Facts) {
-        for waiting in self.triage.take_due(now) {
-            let judged = waiting.judged();
-            match (waiting.awaited, self.paths.reconsider(judged.journey)) {
-                (Awaited::Reply, _) => self.weigh(&judged, now, facts),
-                (Awaited::WiderBlock, LossKind::Blocked) => {
-                    self.count_as_blocked(&judged, now, facts)
-                }
-                (_, LossKind::Blocked | LossKind::Refused) => {}
-                (_, LossKind::Suspicious | LossKind::Random) => {
-                    self.admit(&judged, None, now, facts)
-                }
-            }
-        }
-    }
-
-    /// Weighs the errors that are still waiting when capture ends. The silences are left out,
-    /// because the replies that would explain them can no longer be seen.
-    pub fn stop(&mut self, now: Time, facts: &Facts) {
-        for waiting in self.triage.take_due(Time::NEVER) {
-            let judged = waiting.judged();
-            if !judged.is_silence() {
-                self.weigh(&judged, now, facts);
-            }
-        }
-        self.review_soon();
-    }
-
-    /// Shows a query to every rule.
-    fn admit(&mut self, judged: &Judged<'_>, excuse: Option<Excuse>, now: Time, facts: &Facts) {
-        self.with_scene(excuse, now, facts, |casebooks, scene| {
-            if judged.outcome.verdict().is_failure() {
-                casebooks.observe::<true>(judged, scene)
-            } else {
-                casebooks.observe::<false>(judged, scene)
-            }
-        });
-    }
-
-    fn count_as_blocked(&mut self, judged: &Judged<'_>, now: Time, facts: &Facts) {
-        self.with_scene(None, now, facts, |casebooks, scene| {
-            casebooks.path_blocked.add(path_blocked::clue(judged), judged, scene)
-        });
-    }
-
-    /// Makes the next call of [`Self::review`] look at the cases, however recent the last look was.
-    pub fn review_soon(&mut self) {
-        self.next_review = Time(0);
-    }
-
-    /// Whether a call of [`Self::review`] at `now` would look at the cases.
-    pub fn is_review_due(&self, now: Time) -> bool {
-        now >= self.next_review
-    }
-
-    /// When the oldest failure that has yet to be weighed, or whose case is ripening, was sent.
-    pub fn oldest_pending(&self) -> Option<Time> {
-        self.triage.oldest().into_iter().chain(self.ripening_since).min()
-    }
-
-    /// Opens and resolves findings as of `now`.
-    pub fn review(&mut self, now: Time, facts: &Facts, mut publish: impl FnMut(&Update, Change)) {
-        if now >= self.next_sweep {
-            self.next_sweep = now + SWEEP;
-            self.paths.expire(now, facts);
-            self.traffic.expire(now, facts);
-            self.domains.expire(now);
-            self.triage.expire(now);
-            self.with_scene(None, now, facts, |casebooks, scene| casebooks.expire(scene));
-        }
-        if !self.is_review_due(now) {
-            return;
-        }
-        self.release_due(now, facts);
-        self.paths.assess(now, facts);
-        let mut resolved = Vec::new();
-        self.with_scene(None, now, facts, |casebooks, scene| {
-            casebooks.review(scene, &mut resolved)
-        });
-        self.next_review = now + REVIEW;
-        resolved.iter().for_each(|update| publish(update, Change::State));
-
-        let mut open = self.casebooks.cases_mut();
-        let ripening = open.iter().filter(|filed| filed.is_ripening);
-        self.ripening_since = ripening.map(|filed| filed.case.since).min();
-        open.retain(|filed| filed.published.is_some());
-        let has_news = open.iter().any(|filed| filed.news == Some(Change::State));
-        if has_news || !resolved.is_empty() || now >= self.next_link {
-            self.next_link = now + RELINK;
-            link(&mut open);
-        }
-        // A reader hears of a cause before its symptoms name it.
-        open.sort_by_key(|filed| filed.is_symptom());
-        for filed in open {
-            if let Some((update, change)) = filed.published.as_ref().zip(filed.news.take()) {
-                publish(update, change);
-            }
-        }
-    }
-
-    /// Lets `work` use the casebooks. If it opens a case, a review is brought forward.
-    fn with_scene(
-        &mut self,
-        excuse: Option<Excuse>,
-        now: Time,
-        facts: &Facts,
-        work: impl FnOnce(&mut Casebooks, &mut Scene<'_>),
-    ) {
-        let count_before = self.case_count;
-        let mut scene = Scene {
-            now,
-            facts,
-            paths: &mut self.paths,
-            traffic: &self.traffic,
-            contrast: &self.contrast,
-            excuse,
-            case_count: &mut self.case_count,
-        };
-        work(&mut self.casebooks, &mut scene);
-        if self.case_count > count_before {
-            self.review_soon();
-        }
-    }
-
-    /// Replaces the list of blind spots, and publishes those that have come or gone.
-    pub fn set_blind_spots(
-        &mut self,
-        spots: Vec<BlindSpot>,
-        now: Time,
-        facts: &Facts,
-        mut publish: impl FnMut(&Update, Change),
-    ) {
-        let time = facts.calendar.date(now);
-        let mut announce =
-            |finding: Finding| publish(&Update { finding, askers: Vec::new() }, Change::State);
-        let mut before = std::mem::take(&mut self.blind_spots);
-        for spot in spots {
-            let code = spot.code.clone();
-            let finding = match before.remove(&code) {
-                Some(finding) => Finding { cause: spot.into(), ..finding },
-                None => {
-                    let finding = spot.into_finding(time, facts);
-                    announce(finding.clone());
-                    finding
-                }
-            };
-            self.blind_spots.insert(code, finding);
-        }
-        for mut finding in before.into_values() {
-            finding.resolve(time);
-            announce(finding);
-        }
-    }
-
-    pub fn blind_spots(&self) -> Vec<BlindSpot> {
-        let spot = |finding: &Finding| match &finding.cause {
-            Cause::BlindSpot(spot) => Some(spot.clone()),
-            _ => None,
-        };
-        self.blind_findings().filter_map(spot).collect()
-    }
-
-    pub fn blind_findings(&self) -> impl Iterator<Item = &Finding> {
-        self.blind_spots.values()
-    }
-
-    /// The open findings other than blind spots, with their latest figures.
-    pub fn open(&self) -> impl Iterator<Item = &Update> {
-        self.casebooks.cases().filter_map(|filed| filed.published.as_ref())
-    }
-
-    /// Whether some failure or case awaits a decision that is due soon.
-    pub fn is_busy(&self, now: Time, facts: &Facts) -> bool {
-        let is_fresh =
-            |filed: &FiledCase| now < filed.case.last_bad + facts.settings.timeout + QUIET;
-        !self.triage.is_empty() || (self.case_count > 0 && self.casebooks.cases().any(is_fresh))
+/// The finding for one observation alone.
+pub fn of_observation(
+    observation: &Observation,
+    analysis: &Analysis,
+    caused_by: Option<String>,
+) -> Finding {
+    let impact = observation.impact.clone();
+    let Details { direction, drop_reason, scope, loss_rate, names } = analysis.details.clone();
+    // A symptom makes no guess, because another finding has been found to be the cause.
+    let is_symptom = caused_by.is_some();
+    let guess = if is_symptom { None } else { analysis.guess.as_ref() };
+    Finding {
+        time: observation.time,
+        id: observation.id.clone(),
+        state: observation.state.into(),
+        kind: analysis.kind.clone(),
+        reason: analysis.reason.clone(),
+        severity: observation.severity.into(),
+        caused_by,
+        confidence: analysis.confidence.into(),
+        node: impact.node,
+        nameserver: impact.nameserver,
+        backend: impact.backend,
+        transport: impact.transport.map(Into::into),
+        direction: direction.map(Into::into),
+        drop_reason,
+        scope: scope.map(Into::into),
+        loss_rate,
+        leg: impact.leg.map(Into::into),
+        since: impact.since,
+        last_seen: impact.last_seen,
+        queries: impact.queries,
+        clients: impact.clients,
+        affected: impact.affected,
+        contrast: impact.split.as_ref().map(Split::in_words),
+        names,
+        is_unfinished: observation.is_unfinished,
+        message: Vec::from_iter(analysis.facts.iter().chain(guess).map(String::as_str)).join(". "),
+        next_step: analysis.next_step.clone(),
+        stage: analysis.stage.map(Into::into),
+        root_cause: if is_symptom { None } else { analysis.root_cause.clone() },
+        evidence: analysis.facts.clone(),
+        ruled_out: analysis.ruled_out.clone(),
+        candidates: if is_symptom { Vec::new() } else { analysis.candidates.clone() },
+        spread: None,
     }
 }
 
-/// Tells each of the open findings which other one is its cause, if any is.
-fn link(open: &mut [&mut FiledCase]) {
-    let (ids, outlines): (Vec<_>, Vec<_>) = open.iter().filter_map(|filed| filed.outline()).unzip();
-    let id_of = |cause: Option<usize>| Some(ids[cause?].to_string());
-    let causes: Vec<_> = causes_of(&outlines).into_iter().map(id_of).collect();
-    open.iter_mut().zip(causes).for_each(|(filed, cause)| filed.link(cause));
+/// Each node's group, if it has one.
+type NodeGroups<'a> = HashMap<&'a str, Option<&'a str>>;
+
+fn of_incident(
+    incident: &Incident<'_>,
+    cause: Option<&Incident<'_>>,
+    groups: &NodeGroups<'_>,
+) -> Finding {
+    let mut analysis = Analysis::clone(&incident.analysis);
+    let mut spread = Spread {
+        cause: analysis.loss.map(Into::into),
+        nodes: incident.nodes().into_iter().map(Into::into).collect(),
+        ..Spread::default()
+    };
+    for Observation { impact, signal, .. } in incident.observations() {
+        add_new(&mut spread.backends, impact.backend.clone(), MAX_AFFECTED);
+        add_new(&mut spread.transports, impact.transport.map(Into::into), usize::MAX);
+        add_new(&mut analysis.details.names, signal.details().names, MAX_NAMES);
+    }
+    analysis.facts.extend(extent_of(incident, &spread));
+
+    let mut finding =
+        of_observation(incident.lead, &analysis, cause.map(|cause| cause.lead.id.clone()));
+    for Observation { impact, time, .. } in incident.observations() {
+        finding.since = finding.since.min(impact.since);
+        finding.time = finding.time.max(*time);
+        finding.last_seen = finding.last_seen.max(impact.last_seen);
+    }
+    add_up_clients(incident, &mut finding);
+
+    let group = common_group(&spread.nodes, groups);
+    let in_one_group = group.map(|(name, size)| {
+        format!(
+            "every affected node is in node group {name} ({} of {})",
+            spread.nodes.len(),
+            count(size, "node")
+        )
+    });
+    spread.group = group.map(|(name, _)| name.into());
+    spread.shared = in_one_group
+        .into_iter()
+        .chain(common_owner(&finding))
+        .reduce(|first, second| format!("{first}; {second}"));
+    finding.affected.truncate(MAX_AFFECTED);
+    Finding { spread: Some(spread), ..finding }
+}
+
+fn add_new<T: PartialEq>(list: &mut Vec<T>, items: impl IntoIterator<Item = T>, limit: usize) {
+    for item in items {
+        if list.len() < limit && !list.contains(&item) {
+            list.push(item);
+        }
+    }
+}
+
+/// Names the other backends and transports, since the lead's words are about only one of each.
+fn extent_of(incident: &Incident<'_>, spread: &Spread) -> Option<String> {
+    // Only for these does the backend say where the trouble is.
+    let impact = &incident.lead.impact;
+    if !matches!(incident.lead.signal.subject(impact), Subject::Backend(_)) {
+        return None;
+    }
+    let others: Vec<_> =
+        spread.backends.iter().filter(|it| Some(*it) != impact.backend.as_ref()).collect();
+    match (&others[..], spread.transports.len()) {
+        ([], 0 | 1) => None,
+        ([], _) => Some("It happens over both UDP and TCP".into()),
+        (_, 0 | 1) => Some(format!("The same happens with {}", listed(others))),
+        _ => Some(format!("The same happens with {}, over UDP and TCP", listed(others))),
+    }
+}
+
+/// Sets the finding's queries and clients to those of all its nodes, with each counted once.
+fn add_up_clients(incident: &Incident<'_>, finding: &mut Finding) {
+    let mut listed = BTreeSet::new();
+    let mut local = BTreeSet::new();
+    // For each node: the most clients that any of its observations has, and all the clients that they list.
+    let mut by_node = BTreeMap::<_, (RemoteImpact, RemoteImpact, BTreeSet<_>)>::new();
+    finding.affected.clear();
+    for Observation { impact, .. } in incident.observations() {
+        finding
+            .affected
+            .extend(impact.affected.iter().filter(|client| listed.insert(*client)).cloned());
+        if impact.remote.queries == 0 {
+            local.extend(impact.affected.iter().map(|client| client.ip));
+        }
+        let (all, remote, clients) = by_node.entry(&impact.node).or_default();
+        clients.extend(&impact.affected);
+        all.queries = all.queries.saturating_add(impact.queries);
+        all.clients = all.clients.max(impact.clients).max(clients.len());
+        remote.queries = remote.queries.saturating_add(impact.remote.queries);
+        remote.clients = remote.clients.max(impact.remote.clients);
+    }
+
+    let mut all = RemoteImpact::default();
+    let mut at_resolvers = RemoteImpact::default();
+    let mut at_clients = RemoteImpact::default();
+    for (of_node, remote, _) in by_node.values() {
+        all.add(of_node);
+        at_resolvers.add(remote);
+        if remote.queries == 0 {
+            at_clients.add(of_node);
+        }
+    }
+    // A query that crosses nodes is counted by its client's node and again by its resolver's.
+    finding.queries = all.queries.saturating_sub(at_resolvers.queries.min(at_clients.queries));
+    finding.clients = all.clients.saturating_sub(at_resolvers.clients.min(at_clients.clients));
+    if at_resolvers.queries > 0 && at_clients.queries > 0 {
+        // A resolver's node knows a client elsewhere only by its address, which NAT may have changed.
+        let all_are_known = at_resolvers.clients <= at_clients.clients;
+        let own: BTreeSet<_> = incident
+            .observations()
+            .filter(|it| it.impact.remote.queries == 0)
+            .flat_map(|it| &it.impact.affected)
+            .collect();
+        finding.affected.retain(|client| {
+            client.interface.is_some()
+                || own.contains(client)
+                || !(all_are_known || local.contains(&client.ip))
+        });
+    }
+    finding.clients = finding.clients.max(finding.affected.len());
+}
+
+/// The group that all these nodes are in and its size, in a cluster that has other nodes too.
+fn common_group<'a>(nodes: &[String], groups: &NodeGroups<'a>) -> Option<(&'a str, usize)> {
+    let name = only(nodes.iter().map(|node| *groups.get(node.as_str())?))?;
+    let size = groups.values().filter(|group| **group == Some(name)).count();
+    (size < groups.len()).then_some((name, size))
+}
+
+/// What the listed clients share says nothing if there is only one, or if some are not listed.
+fn common_owner(finding: &Finding) -> Option<String> {
+    let clients = &finding.affected;
+    if clients.len() < 2 || clients.len() != finding.clients {
+        return None;
+    }
+    let namespace = only(clients.iter().map(|client| client.namespace.as_ref()))?;
+    Some(match only(clients.iter().map(|client| client.workload.as_ref())) {
+        Some(workload) => format!("every affected pod belongs to {namespace}/{workload}"),
+        None => format!("every affected pod is in namespace {namespace}"),
+    })
+}
+
+/// The value that every item has, if each has one and they are all the same.
+fn only<T: PartialEq>(mut items: impl Iterator<Item = Option<T>>) -> Option<T> {
+    let first = items.next()??;
+    items.all(|item| item.as_ref() == Some(&first)).then_some(first)
 }

@@ -1,46 +1,50 @@
-//! Says why queries fail, in two steps.
+//! The one place that decides causes: evidence goes in, and a diagnosis comes out.
 //!
-//! [`judge`] gives one journey its verdict. [`Findings`] gathers verdicts over time into cases,
-//! and publishes a case as a [`Finding`] while its evidence holds.
+//! ```text
+//! survey ──▶ analysis of each observation ──▶ incidents ──▶ findings ──▶ answers
+//!                 ▲         ▲        ▲
+//!              signals     loss    causes
+//! ```
 //!
-//! Both steps only drive what the files in [`causes`] say. `docs/contributing.md` shows how to add
-//! one of those.
+//! [`wants`] and [`diagnose`] are the same computation. All of it reads the evidence through a `Reader`,
+//! which notes whatever is not there yet. So a cause asks for something simply by reading it.
 
+mod analysis;
 mod answers;
-mod case;
-mod casebook;
-pub mod causes;
-pub mod contrast;
-mod degree;
-mod detour;
-mod domains;
-mod evidence;
-mod excuse;
-mod filed;
-mod finding;
+mod causes;
+mod cluster_dns;
+#[cfg(test)]
+mod coverage_tests;
 mod findings;
-mod links;
-pub mod lookups;
-mod paths;
-mod published;
-mod reported;
-mod rule;
-mod tally;
-mod traffic;
-mod triage;
-mod verdict;
+mod incidents;
+mod loss;
+mod reader;
+mod signals;
+mod survey;
+mod weight;
 
-pub use case::{Asker, MAX_NAMES};
-pub use causes::{
-    Cause, Kind,
-    blind_spot::{BlindCode, BlindSpot},
+use self::{analysis::Analysis, reader::Reader};
+use crate::{
+    history::ReportRequest,
+    model::{Diagnosis, Evidence, Finding, Question, Request, Topic},
+    observe::Observation,
 };
-pub use evidence::{BlockScope, Confidence, Impact, MAX_AFFECTED, RemoteImpact, Severity, Words};
-pub use excuse::Excuse;
-pub use finding::{Change, Finding, FindingState, Update};
-pub use findings::Findings;
-pub use links::{Outline, Ties, causes_of};
-pub use lookups::{Lookup, LookupEnd, LookupOutcome};
-pub use published::{FindingRecord, microseconds};
-pub use reported::ReportedFinding;
-pub use verdict::{Judged, Leg, NoVerdict, Outcome, Verdict, judge};
+
+/// What should be read or tried next. It is empty once nothing more would change the diagnosis.
+pub fn wants(evidence: &Evidence, question: &Question) -> Vec<Request> {
+    let reader = Reader::new(evidence, question);
+    answers::answer(&reader);
+    reader.into_requests()
+}
+
+pub fn diagnose(evidence: &Evidence, question: &Question) -> Diagnosis {
+    answers::answer(&Reader::new(evidence, question))
+}
+
+/// The finding for one observation when there is no other evidence, as in a trace, a log or an Event.
+pub fn describe(observation: &Observation) -> Finding {
+    let evidence = Evidence::default();
+    let question = Question::new(Topic::Cluster, ReportRequest::default());
+    let analysis = Analysis::of(observation, None, &Reader::new(&evidence, &question));
+    findings::of_observation(observation, &analysis, observation.caused_by.clone())
+}

@@ -18,13 +18,13 @@ use std::{collections::VecDeque, time::Duration};
 
 use crate::{
     correlate::{Correlator, Detail, Ending, Handle, Journey, Notice, Origin, Sighting, SocketUse},
-    diagnose::{
-        BlindSpot, Change, Findings, Judged, Update,
-        causes::wrong_nameserver::misdirection,
-        judge,
+    facts::{Facts, PodId, probes::ProbePurpose},
+    observe::{
+        Change, Judged, Tracker, Update, judge,
         lookups::{Lookup, Lookups, OVERDUE},
+        misdirection,
+        rules::blind_spot::BlindSpot,
     },
-    facts::{Facts, PodId, probes::Errand},
     time::Time,
     wire::dns::ReplyStatus,
 };
@@ -47,15 +47,15 @@ pub trait Sink {
     fn late_reply(&mut self, journey: &Journey, time: Time, status: ReplyStatus, facts: &Facts);
     /// Takes the verdict, given at `now`, of a query or a handshake that whydns itself sent. Such a
     /// one goes nowhere else, and is part of no lookup.
-    fn probe(&mut self, _judged: &Judged<'_>, _errand: Errand, _now: Time, _facts: &Facts) {}
-    /// Takes a finding that has opened, changed or resolved.
-    fn finding(&mut self, update: &Update, change: Change, facts: &Facts);
+    fn probe(&mut self, _judged: &Judged<'_>, _errand: ProbePurpose, _now: Time, _facts: &Facts) {}
+    /// Takes an observation that has opened, changed or resolved.
+    fn observation(&mut self, update: &Update, change: Change, facts: &Facts);
 }
 
 #[derive(Default)]
 pub struct Engine {
     pub facts: Facts,
-    pub findings: Findings,
+    pub tracker: Tracker,
     correlator: Correlator,
     lookups: Lookups,
     /// Queries to unusual addresses, each with the time at which its nameserver is to be judged.
@@ -130,13 +130,13 @@ impl Engine {
     /// before it must be in the facts.
     pub fn advance(&mut self, now: Time, sink: &mut impl Sink) {
         self.now = self.now.max(now);
-        let Self { facts, findings, correlator, lookups, now, missed_sighting, .. } = self;
+        let Self { facts, tracker, correlator, lookups, now, missed_sighting, .. } = self;
         let facts = &*facts;
         let now = *now;
         for (handle, time, status) in self.late.drain(..) {
             if let Some(journey) = correlator.journey(handle) {
                 if is_evidence(journey, facts) {
-                    findings.late(journey, status, time, facts);
+                    tracker.late(journey, status, time, facts);
                 }
                 sink.late_reply(journey, time, status, facts);
                 correlator.forget(handle);
@@ -145,27 +145,27 @@ impl Engine {
         correlator.advance(now, facts, |journey, ending| {
             *missed_sighting |= journey.origin == Origin::Unseen
                 || (ending == Ending::TimedOut && journey.reply.is_some());
-            conclude(journey, ending, now, facts, findings, lookups, sink)
+            conclude(journey, ending, now, facts, tracker, lookups, sink)
         });
         correlator.overdue(now.before(OVERDUE), facts, |journey| {
-            if journey.errand(facts).is_none() {
+            if journey.purpose(facts).is_none() {
                 lookups.overdue(journey, facts);
             }
         });
-        lookups.advance(now, facts, |lookup| tell(lookup, now, facts, findings, sink));
+        lookups.advance(now, facts, |lookup| tell(lookup, now, facts, tracker, sink));
         while let Some((_, handle)) = self.unusual.pop_front_if(|(due, _)| *due <= now) {
             if let Some(journey) = correlator.open_journey(handle)
                 && is_evidence(journey, facts)
                 && let Some(reason) = misdirection(journey, facts)
             {
-                findings.misdirected(journey, reason, now, facts);
+                tracker.misdirected(journey, reason, now, facts);
             }
         }
-        let is_reviewing = findings.is_review_due(now);
-        findings.review(now, facts, |update, change| sink.finding(update, change, facts));
+        let is_reviewing = tracker.is_review_due(now);
+        tracker.review(now, facts, |update, change| sink.observation(update, change, facts));
         if is_reviewing {
             let pending =
-                [correlator.oldest_open(now), lookups.oldest_pending(), findings.oldest_pending()];
+                [correlator.oldest_open(now), lookups.oldest_pending(), tracker.oldest_pending()];
             self.complete_until = pending.into_iter().flatten().fold(now, Time::min);
         }
     }
@@ -173,24 +173,24 @@ impl Engine {
     /// Gives every query that is still open its record.
     pub fn stop(&mut self, now: Time, sink: &mut impl Sink) {
         self.advance(now, sink);
-        let Self { facts, findings, correlator, lookups, now, .. } = self;
+        let Self { facts, tracker, correlator, lookups, now, .. } = self;
         correlator.stop(*now, |journey, ending| {
-            conclude(journey, ending, *now, facts, findings, lookups, sink)
+            conclude(journey, ending, *now, facts, tracker, lookups, sink)
         });
-        lookups.stop(*now, facts, |lookup| tell(lookup, *now, facts, findings, sink));
-        findings.stop(*now, facts);
-        findings.review(*now, facts, |update, change| sink.finding(update, change, facts));
+        lookups.stop(*now, facts, |lookup| tell(lookup, *now, facts, tracker, sink));
+        tracker.stop(*now, facts);
+        tracker.review(*now, facts, |update, change| sink.observation(update, change, facts));
     }
 
     /// Gives answered queries and lookups their records without moving time, for input that has paused.
     pub fn release_answered(&mut self, sink: &mut impl Sink) {
-        let Self { facts, findings, correlator, lookups, now, .. } = self;
+        let Self { facts, tracker, correlator, lookups, now, .. } = self;
         correlator.release_answered(*now, |journey, ending| {
-            conclude(journey, ending, *now, facts, findings, lookups, sink)
+            conclude(journey, ending, *now, facts, tracker, lookups, sink)
         });
         let soon = *now + OVERDUE;
         correlator.overdue(soon, facts, |journey| lookups.overdue(journey, facts));
-        lookups.advance(soon + OVERDUE, facts, |lookup| tell(lookup, *now, facts, findings, sink));
+        lookups.advance(soon + OVERDUE, facts, |lookup| tell(lookup, *now, facts, tracker, sink));
     }
 
     /// Sets time back to zero after [`Self::stop`], for a file whose timestamps go backwards.
@@ -200,13 +200,13 @@ impl Engine {
         self.lookups = Lookups::default();
         self.now = Time(0);
         self.set_detail(detail);
-        self.findings.review_soon();
+        self.tracker.review_soon();
     }
 
     pub fn set_blind_spots(&mut self, spots: Vec<BlindSpot>, now: Time, sink: &mut impl Sink) {
         let facts = &self.facts;
-        self.findings.set_blind_spots(spots, now, facts, |update, change| {
-            sink.finding(update, change, facts)
+        self.tracker.set_blind_spots(spots, now, facts, |update, change| {
+            sink.observation(update, change, facts)
         });
     }
 
@@ -230,7 +230,7 @@ impl Engine {
     pub fn is_busy(&self) -> bool {
         self.correlator.is_busy()
             || self.lookups.is_busy()
-            || self.findings.is_busy(self.now, &self.facts)
+            || self.tracker.is_busy(self.now, &self.facts)
     }
 }
 
@@ -240,17 +240,17 @@ fn conclude(
     ending: Ending,
     now: Time,
     facts: &Facts,
-    findings: &mut Findings,
+    tracker: &mut Tracker,
     lookups: &mut Lookups,
     sink: &mut impl Sink,
 ) {
     let Some(judged) = judge(journey, ending, now, facts) else { return };
     // The sink still hears of the query first, because findings wait for the next review.
     if is_evidence(journey, facts) {
-        findings.observe(&judged, now, facts);
+        tracker.observe(&judged, now, facts);
     }
-    if let Some(errand) = journey.errand(facts) {
-        return sink.probe(&judged, errand, now, facts);
+    if let Some(purpose) = journey.purpose(facts) {
+        return sink.probe(&judged, purpose, now, facts);
     }
     lookups.observe(&judged, now);
     if judged.is_handshake() {
@@ -262,7 +262,7 @@ fn conclude(
 
 /// Whether a query bears on the node's findings. One that an operator asked for does not.
 fn is_evidence(journey: &Journey, facts: &Facts) -> bool {
-    journey.errand(facts).and_then(Errand::probe).is_none()
+    journey.purpose(facts).and_then(ProbePurpose::probe).is_none()
 }
 
 /// Hands a lookup that has ended to the rules and to the sink.
@@ -270,9 +270,9 @@ fn tell(
     lookup: &Lookup<'_>,
     now: Time,
     facts: &Facts,
-    findings: &mut Findings,
+    tracker: &mut Tracker,
     sink: &mut impl Sink,
 ) {
-    findings.observe_lookup(lookup, now, facts);
+    tracker.observe_lookup(lookup, now, facts);
     sink.lookup(lookup, facts);
 }

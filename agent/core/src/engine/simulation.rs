@@ -11,11 +11,11 @@ use std::{
 use fastrand::Rng;
 
 use super::{Engine, Sink};
-use crate::phrases::title;
 use crate::{
     correlate::{DropCause, Journey, KernelDrop, Origin, Point, Sighting},
-    diagnose::{Change, Judged, Update, Verdict},
     facts::{Facts, PodId},
+    observe::{Change, Judged, Update, Verdict},
+    phrases::title,
     testing::{
         build::{self, endpoint},
         rig::*,
@@ -223,8 +223,8 @@ impl Sink for World {
         panic!("no reply is late here: {journey:?}");
     }
 
-    fn finding(&mut self, update: &Update, _: Change, _: &Facts) {
-        assert_ne!(update.finding.title(), "path_blocked", "{update:?}");
+    fn observation(&mut self, update: &Update, _: Change, _: &Facts) {
+        assert_ne!(update.observation.title(), "path_blocked", "{update:?}");
     }
 }
 

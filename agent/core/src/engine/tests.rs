@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use crate::{
     correlate::{DropCause, Point},
-    diagnose::Asker,
     facts::{Backend, Contact, Counter, PodFacts, PodId, ServiceView},
+    observe::ClientId,
     testing::{
         build::{self, endpoint},
         rig::*,
@@ -25,7 +25,7 @@ fn a_drop_and_a_wrong_nameserver_open_within_250_ms() {
     assert_eq!(rig.news(), ["+wrong_nameserver/not_cluster_dns", "+dropped_on_node/netfilter"]);
     rig.wait(ms(5000));
     assert_eq!(
-        rig.engine.findings.open().map(|it| it.finding.impact.queries).collect::<Vec<_>>(),
+        rig.engine.tracker.open().map(|it| it.observation.impact.queries).collect::<Vec<_>>(),
         [1, 1]
     );
     rig.wait(Duration::from_secs(294));
@@ -145,7 +145,7 @@ fn a_rising_allowance_explains_loss_and_no_security_group_is_blamed() {
         rig.engine.facts.node.rises.entry(counter).or_default().add(rig.now, rig.now + ms(1000));
         (0..12).for_each(|n| _ = rig.ask_of(if n < 9 { 7 } else { 3 }, server, server));
         rig.wait(ms(7000));
-        let message = rig.heard.findings[0].record().message;
+        let message = crate::diagnose::describe(&rig.heard.observations[0]).message;
         assert_eq!(rig.news(), ["+allowance_exceeded", "+lost_in_network/no_reply <"]);
         assert!(
             message.contains(&counter.to_string())
@@ -202,7 +202,7 @@ fn a_flood_is_shed_and_leaves_room_for_its_neighbour() {
     let shed = rig.engine.take_shed() as usize;
     let verdicts = rig.verdicts();
     assert_eq!((verdicts[0].as_str(), verdicts.len() + shed), ("ok", 100_001));
-    assert!(shed > 0 && rig.engine.findings.open().count() == 17);
+    assert!(shed > 0 && rig.engine.tracker.open().count() == 17);
 }
 
 #[test]
@@ -226,10 +226,10 @@ fn a_fault_that_outlasts_a_thousand_pods_names_the_pod_that_suffers_now() {
     rig.wait(ms(2000));
 
     assert_eq!(rig.news(), ["+dropped_on_node/netfilter"]);
-    let update = rig.engine.findings.open().next().unwrap();
-    assert_eq!(update.askers[0], Asker::Pod(newcomer));
-    assert!(update.askers.contains(&Asker::Pod(POD)));
-    assert_eq!((update.askers.len(), update.finding.impact.queries), (1024, 1111));
+    let update = rig.engine.tracker.open().next().unwrap();
+    assert_eq!(update.client_ids[0], ClientId::Pod(newcomer));
+    assert!(update.client_ids.contains(&ClientId::Pod(POD)));
+    assert_eq!((update.client_ids.len(), update.observation.impact.queries), (1024, 1111));
 }
 
 #[test]

@@ -6,7 +6,7 @@ use std::{collections::BTreeMap, net::IpAddr, sync::Arc, time::Duration};
 use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
 
-use crate::time::{Spells, Time};
+use crate::time::{Intervals, Time};
 
 /// How long a former endpoint is remembered. It is long because conntrack can point at one for as
 /// long as a client keeps its socket busy.
@@ -90,7 +90,7 @@ pub struct DnsService {
     /// The endpoints that have left the Service, each with the time when it left.
     former: HashMap<IpAddr, (Time, Backend)>,
     /// When no endpoint has been serving.
-    pub empty: Spells,
+    pub empty: Intervals,
 }
 
 /// Everything that is known from the Kubernetes API.

@@ -164,7 +164,7 @@ impl Environment {
 }
 
 /// A node's environment in words, so that a command can show what only a newer agent recognises.
-#[derive(Clone, Debug, Deserialize, Eq, Ord, PartialEq, PartialOrd, Serialize)]
+#[derive(Clone, Debug, Default, Deserialize, Eq, Ord, PartialEq, PartialOrd, Serialize)]
 pub struct EnvironmentReport {
     pub cni: Option<String>,
     pub services: Option<String>,
@@ -176,6 +176,9 @@ pub struct EnvironmentReport {
     pub local_nameservers: Vec<IpAddr>,
     /// Whether its pods are known to need the DNS Service's endpoints.
     pub needs_dns_service: bool,
+    /// Whether its CNI has kinds of policy besides NetworkPolicy.
+    #[serde(default)]
+    pub has_own_policies: bool,
     pub unseen: Vec<String>,
 }
 
@@ -200,6 +203,10 @@ impl EnvironmentReport {
             cluster_dns: cluster_dns.map(Into::into),
             local_nameservers,
             needs_dns_service: facts.needs_dns_service(),
+            has_own_policies: matches!(
+                environment.cni,
+                Some(Cni::Cilium | Cni::Calico | Cni::Ovn | Cni::Antrea)
+            ),
             unseen: environment.unseen(),
         }
     }

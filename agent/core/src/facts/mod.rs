@@ -25,7 +25,7 @@ use self::{
     resolv_conf::{ResolvConf, SearchList},
     routing::RoutingTables,
 };
-use crate::time::{Calendar, Periods, Spells, Time};
+use crate::time::{Calendar, Intervals, Periods, Time};
 
 pub use cluster::{Backend, ClusterFacts, Contact, DnsService, PodIdentity, ServiceView};
 pub use names::{BackendRef, ClientRef};
@@ -162,7 +162,7 @@ pub struct Uplink {
     /// For a tunnel, what a firewall between nodes sees instead of DNS, such as "UDP 8472".
     pub outer: Option<String>,
     /// When it has been without a carrier.
-    pub down: Spells,
+    pub down: Intervals,
 }
 
 /// A counter of conntrack or of EC2's network driver, whose rise is evidence for a cause. Each is

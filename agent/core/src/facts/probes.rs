@@ -20,7 +20,7 @@ pub struct ProbeId(pub u32);
 
 /// Why whydns sent a query.
 #[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize)]
-pub enum Errand {
+pub enum ProbePurpose {
     /// It is a step of the lookup that someone asked for.
     Lookup(ProbeId),
     /// It tests one path for someone who asked.
@@ -29,7 +29,7 @@ pub enum Errand {
     Scheduled,
 }
 
-impl Errand {
+impl ProbePurpose {
     /// The request that it is part of, if someone asked.
     pub fn probe(self) -> Option<ProbeId> {
         match self {
@@ -49,8 +49,8 @@ pub struct ProbeSocket {
 }
 
 #[derive(Clone, Copy, Debug, Deserialize, PartialEq, Serialize)]
-struct Tenure {
-    errand: Errand,
+struct Lease {
+    purpose: ProbePurpose,
     opened: Time,
     closed: Time,
 }
@@ -58,7 +58,7 @@ struct Tenure {
 /// The probes' open sockets, and those that closed too recently for their queries to be forgotten.
 /// The limits on probes bound its size.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct ProbeSockets(HashMap<ProbeSocket, Tenure>);
+pub struct ProbeSockets(HashMap<ProbeSocket, Lease>);
 
 /// It is written as a list of pairs, since JSON's keys can only be strings.
 impl Serialize for ProbeSockets {
@@ -74,27 +74,27 @@ impl<'de> Deserialize<'de> for ProbeSockets {
 }
 
 impl ProbeSockets {
-    pub fn open(&mut self, socket: ProbeSocket, errand: Errand, now: Time) {
-        self.0.insert(socket, Tenure { errand, opened: now, closed: Time::NEVER });
+    pub fn open(&mut self, socket: ProbeSocket, purpose: ProbePurpose, now: Time) {
+        self.0.insert(socket, Lease { purpose, opened: now, closed: Time::NEVER });
     }
 
     /// From `now` on, an application may have the socket's port.
     pub fn close(&mut self, socket: ProbeSocket, now: Time) {
-        self.0.entry(socket).and_modify(|tenure| tenure.closed = now);
+        self.0.entry(socket).and_modify(|lease| lease.closed = now);
     }
 
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
 
-    /// The errand of a query that was sent from `socket` at `sent`, if whydns had the socket then.
-    pub fn errand(&self, socket: ProbeSocket, sent: Time) -> Option<Errand> {
-        let tenure = self.0.get(&socket)?;
-        (tenure.opened..=tenure.closed).contains(&sent).then_some(tenure.errand)
+    /// The purpose of a query that was sent from `socket` at `sent`, if whydns had the socket then.
+    pub fn purpose(&self, socket: ProbeSocket, sent: Time) -> Option<ProbePurpose> {
+        let lease = self.0.get(&socket)?;
+        (lease.opened..=lease.closed).contains(&sent).then_some(lease.purpose)
     }
 
     /// Forgets the sockets that closed more than `age` ago.
     pub fn expire(&mut self, now: Time, age: Duration) {
-        self.0.retain(|_, tenure| tenure.closed >= now.before(age));
+        self.0.retain(|_, lease| lease.closed >= now.before(age));
     }
 }

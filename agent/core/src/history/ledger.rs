@@ -6,19 +6,15 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     net::IpAddr,
+    time::Duration,
 };
 
-use foldhash::HashMap;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::SPAN;
 use crate::{
-    correlate::{Direction, Journey},
-    diagnose::{
-        Judged, Outcome, Verdict,
-        causes::{lost_in_network::NetworkLoss, resolver_unavailable::Unavailability},
-    },
+    counts::{CountedQuery, Counts, Grid, Period, Series, Sum, Tier},
     facts::Facts,
     time::Time,
     versions::Word,
@@ -27,8 +23,14 @@ use crate::{
 
 /// Past this many counts, the oldest seconds are joined into minutes, and then forgotten.
 const MAX_ENTRIES: usize = 24_000;
-/// The most counts in one bucket. A bucket that needed more proves nothing.
-const MAX_KEYS: usize = 4096;
+/// Seconds are kept for as long as there is room. A period that needed more keys proves nothing.
+const TIERS: [Tier; 2] = [
+    Tier { length: SECOND, age: SPAN, max_keys: 4096 },
+    Tier { length: Duration::from_secs(60), age: SPAN, max_keys: 4096 },
+];
+
+const SECOND: Duration = Duration::from_secs(1);
+
 /// A minute is joined only once one of its seconds is this many seconds old.
 const ALWAYS_EXACT: i64 = 120;
 /// How many seconds apart two nodes' clocks may be.
@@ -40,65 +42,8 @@ const CLAIM_SOURCES: usize = 16;
 /// A source address, a backend and a transport.
 type LedgerKey = (IpAddr, Endpoint, Transport);
 
-/// How some queries ended.
-#[derive(Clone, Copy, Debug, Default)]
-struct Fates {
-    all: u32,
-    /// Those whose reply was seen, and was not dropped on this node.
-    answered: u32,
-    dropped: u32,
-    /// On a client's node, those that were lost in the network. On a server's node, those that the
-    /// resolver did not answer.
-    silent: u32,
-}
-
-impl Fates {
-    fn of(judged: &Judged<'_>) -> Self {
-        use Unavailability::{Overloaded, Silent};
-        let is_answered =
-            judged.journey.reply.is_some() && judged.direction() != Some(Direction::Reply);
-        let is_silent = matches!(
-            judged.outcome,
-            Outcome::LostInNetwork(NetworkLoss::NoReply)
-                | Outcome::ResolverUnavailable(Silent | Overloaded)
-        );
-        Self {
-            all: 1,
-            answered: is_answered.into(),
-            dropped: (judged.outcome.verdict() == Verdict::DroppedOnNode).into(),
-            silent: is_silent.into(),
-        }
-    }
-
-    fn add(&mut self, other: &Self) {
-        self.all += other.all;
-        self.answered += other.answered;
-        self.dropped += other.dropped;
-        self.silent += other.silent;
-    }
-}
-
-/// The counts of one second, or of one minute.
-#[derive(Default)]
-struct Bucket {
-    /// The last second that it covers.
-    last: i64,
-    counts: HashMap<LedgerKey, Fates>,
-    overflowed: bool,
-}
-
-impl Bucket {
-    fn add(&mut self, key: LedgerKey, counts: &Fates) {
-        if self.counts.len() < MAX_KEYS || self.counts.contains_key(&key) {
-            self.counts.entry(key).or_default().add(counts);
-        } else {
-            self.overflowed = true;
-        }
-    }
-}
-
 /// A client node's statement that queries to a backend were lost.
-#[derive(Clone, Debug, Deserialize, Serialize)]
+#[derive(Clone, Debug, Deserialize, Eq, Ord, PartialEq, PartialOrd, Serialize)]
 pub struct Claim {
     pub backend: IpAddr,
     pub port: u16,
@@ -153,98 +98,64 @@ struct LatestLosses {
 }
 
 pub struct Ledger {
-    /// The buckets, by their first seconds.
-    buckets: BTreeMap<i64, Bucket>,
+    /// Its times count from 1970, so that two nodes cut their seconds alike.
+    series: Series<LedgerKey, Counts<u32>>,
     /// The first second that is wholly covered.
     since: i64,
 }
 
 impl Ledger {
     pub fn new(now: i64) -> Self {
-        Self { buckets: BTreeMap::new(), since: now + 1 }
+        Self { series: Series::new(&TIERS, Grid::default()), since: now + 1 }
     }
 
-    /// Counts a query, which had the addresses in `route` when it crossed the uplink.
-    pub fn add(&mut self, judged: &Judged<'_>, route: Route, facts: &Facts) {
-        let journey = judged.journey;
-        let second = facts.calendar.second(journey.sent);
-        let key = (route.from.ip, route.to, journey.transport);
-        if let Some(mut newest) = self.buckets.last_entry().filter(|it| *it.key() == second) {
-            return newest.get_mut().add(key, &Fates::of(judged));
-        }
-        let first = match self.buckets.range(..=second).next_back() {
-            Some((first, bucket)) if bucket.last >= second => *first,
-            _ => second,
-        };
-        let new_bucket = || Bucket { last: second, ..Bucket::default() };
-        let bucket = self.buckets.entry(first).or_insert_with(new_bucket);
-        bucket.add(key, &Fates::of(judged));
-    }
-
-    /// Counts a query as answered that had been counted as silent, because its reply has come late.
-    pub fn answered_late(&mut self, journey: &Journey, route: Route, facts: &Facts) {
-        let second = facts.calendar.second(journey.sent);
-        let key = (route.from.ip, route.to, journey.transport);
-        if let Some((_, bucket)) = self.buckets.range_mut(..=second).next_back()
-            && bucket.last >= second
-            && let Some(fates) = bucket.counts.get_mut(&key).filter(|fates| fates.silent > 0)
+    /// Counts a query, which had the addresses in `route` when it crossed the uplink. A late reply
+    /// turns a query that was counted as silent into one that was answered.
+    pub fn add(&mut self, query: &CountedQuery<'_>, route: Route, facts: &Facts) {
+        let time = start_of(facts.calendar.second(query.journey.sent));
+        let key = (route.from.ip, route.to, query.journey.transport);
+        if query.outcome.is_some() {
+            if let Some(sum) = self.series.entry(time, key) {
+                sum.merge(&query.counts);
+            }
+        } else if let Some(sum) = self.series.get_mut(time, key)
+            && sum.silent > 0
         {
-            fates.silent -= 1;
-            fates.answered += 1;
+            sum.silent -= 1;
+            sum.returned += 1;
         }
     }
 
     /// Keeps the ledger within its size and its span, first by making it coarser.
     pub fn expire(&mut self, now: i64) {
-        let mut entries: usize = self.buckets.values().map(|bucket| bucket.counts.len()).sum();
-        while entries > MAX_ENTRIES
-            && let Some(second) = self.oldest_single_second(now - ALWAYS_EXACT)
-        {
-            let minute = second - second.rem_euclid(60);
-            let mut joined = Bucket { last: minute + 59, ..Bucket::default() };
-            for (_, bucket) in self.buckets.extract_if(minute..=minute + 59, |_, _| true) {
-                entries -= bucket.counts.len();
-                joined.overflowed |= bucket.overflowed;
-                bucket.counts.iter().for_each(|(key, counts)| joined.add(*key, counts));
-            }
-            entries += joined.counts.len();
-            self.buckets.insert(minute, joined);
-        }
+        self.series.expire(start_of(now));
+        let forgotten_until = self.series.shrink(MAX_ENTRIES, start_of(now - ALWAYS_EXACT));
         let too_old = now - SPAN.as_secs().cast_signed();
-        while let Some(oldest) = self.buckets.first_entry()
-            && (entries > MAX_ENTRIES || oldest.get().last < too_old)
-        {
-            let bucket = oldest.remove();
-            entries -= bucket.counts.len();
-            self.since = self.since.max(bucket.last + 1);
-        }
-        self.since = self.since.max(too_old);
+        self.since = self.since.max(too_old).max(forgotten_until.map_or(0, second_of));
     }
 
-    /// The oldest second before `limit` that has not been joined into a minute.
-    fn oldest_single_second(&self, limit: i64) -> Option<i64> {
-        let mut buckets = self.buckets.range(..limit);
-        buckets.find(|(first, bucket)| bucket.last == **first).map(|(first, _)| *first)
-    }
-
-    /// The buckets that cover any of these seconds, each with its first second. The newest is first.
-    fn overlapping(&self, (from, to): (i64, i64)) -> impl Iterator<Item = (i64, &Bucket)> {
-        let newest_first = self.buckets.range(..=to).rev().map(|(first, bucket)| (*first, bucket));
-        newest_first.take_while(move |(_, bucket)| bucket.last >= from)
+    /// The periods that cover any of these seconds, each with its first and its last second. The newest
+    /// comes first.
+    fn overlapping(
+        &self,
+        (from, to): (i64, i64),
+    ) -> impl Iterator<Item = ((i64, i64), &Period<LedgerKey, Counts<u32>>)> {
+        let periods = self.series.overlapping(start_of(from)..start_of(to) + SECOND);
+        periods.map(|(span, period)| ((second_of(span.start), second_of(span.end) - 1), period))
     }
 
     fn has_overflowed(&self, seconds: (i64, i64)) -> bool {
-        self.overlapping(seconds).any(|(_, bucket)| bucket.overflowed)
+        self.overlapping(seconds).any(|(_, period)| period.has_overflowed)
     }
 
     /// How the queries that `claim` is about ended, by this ledger.
-    fn sum(&self, claim: &Claim, transport: Transport) -> Fates {
+    fn sum(&self, claim: &Claim, transport: Transport) -> Counts {
         let backend = Endpoint { ip: claim.backend, port: claim.port };
-        let mut sum = Fates::default();
-        for (_, bucket) in self.overlapping(claim.seconds) {
+        let mut sum = Counts::default();
+        for (_, period) in self.overlapping(claim.seconds) {
             for &source in claim.sources.iter().take(CLAIM_SOURCES) {
-                if let Some(counts) = bucket.counts.get(&(source, backend, transport)) {
-                    sum.add(counts);
+                if let Some(&counts) = period.get((source, backend, transport)) {
+                    sum.merge(&counts.into());
                 }
             }
         }
@@ -261,16 +172,16 @@ impl Ledger {
     ) -> Vec<Claim> {
         let mut paths = BTreeMap::new();
         let to = to.min(last_claimed_second(now, facts));
-        for (first, bucket) in self.overlapping((from, to)) {
-            for (&(source, backend, transport), fates) in &bucket.counts {
+        for ((first, last), period) in self.overlapping((from, to)) {
+            for &((source, backend, transport), counts) in period.cells() {
                 // Only a DNS pod has an agent beside it that can check a claim.
                 let is_dns_pod = || facts.cluster.known_backend(backend.ip).is_some();
-                if fates.silent == 0 || !is_wanted(source) || !is_dns_pod() {
+                if counts.silent == 0 || !is_wanted(source) || !is_dns_pod() {
                     continue;
                 }
-                let new = || LatestLosses { sources: BTreeSet::new(), first, last: bucket.last };
+                let new = || LatestLosses { sources: BTreeSet::new(), first, last };
                 let losses = paths.entry((backend, transport)).or_insert_with(new);
-                if bucket.last > losses.last - CLAIM_SECONDS {
+                if last > losses.last - CLAIM_SECONDS {
                     losses.first = first;
                     if losses.sources.len() < CLAIM_SOURCES {
                         losses.sources.insert(source);
@@ -284,14 +195,13 @@ impl Ledger {
 
     /// The second of the oldest loss that is too recent to be in a claim.
     pub fn oldest_unclaimed_loss(&self, now: Time, facts: &Facts) -> Option<Timestamp> {
-        let has_loss = |bucket: &Bucket| {
-            bucket.counts.iter().any(|((_, backend, _), fates)| {
-                fates.silent > 0 && facts.cluster.known_backend(backend.ip).is_some()
+        let recent = self.overlapping((last_claimed_second(now, facts) + 1, i64::MAX));
+        let with_loss = recent.filter(|(_, period)| {
+            period.cells().iter().any(|((_, backend, _), counts)| {
+                counts.silent > 0 && facts.cluster.known_backend(backend.ip).is_some()
             })
-        };
-        let mut recent = self.buckets.range(last_claimed_second(now, facts) + 1..);
-        let (second, _) = recent.find(|(_, bucket)| has_loss(bucket))?;
-        Timestamp::from_second(*second).ok()
+        });
+        Timestamp::from_second(with_loss.map(|((first, _), _)| first).min()?).ok()
     }
 
     /// The claim for some losses, unless the counts of their seconds are incomplete.
@@ -303,10 +213,9 @@ impl Ledger {
     ) -> Option<Claim> {
         // The margin for the clocks may reach into a joined minute, which is then counted whole.
         let with_margin = (losses.first - SKEW, losses.last + SKEW);
-        let widen = |(from, to): (i64, i64), (first, bucket): (i64, &Bucket)| {
-            (from.min(first), to.max(bucket.last))
-        };
-        let seconds = self.overlapping(with_margin).fold(with_margin, widen);
+        let seconds = self
+            .overlapping(with_margin)
+            .fold(with_margin, |(from, to), ((first, last), _)| (from.min(first), to.max(last)));
         let mut claim = Claim {
             backend: backend.ip,
             port: backend.port,
@@ -316,9 +225,9 @@ impl Ledger {
             sent: 0,
             lost: 0,
         };
-        let fates = self.sum(&claim, transport);
-        claim.sent = fates.all.into();
-        claim.lost = fates.silent.into();
+        let counts = self.sum(&claim, transport);
+        claim.sent = counts.asked;
+        claim.lost = counts.silent;
         (!self.has_overflowed(seconds)).then_some(claim)
     }
 
@@ -327,27 +236,37 @@ impl Ledger {
         // This version cannot have counted a transport that it does not know, so it proves nothing.
         let Some(transport) = claim.transport.known() else { return Arrivals::default() };
         let (from, to) = claim.seconds;
-        let start_of = |second: i64| {
+        let on_this_clock = |second: i64| {
             let nanoseconds = i128::from(second) * 1_000_000_000 - facts.calendar.offset;
             Time(nanoseconds.clamp(0, u64::MAX.into()) as u64)
         };
-        let start = start_of(from);
-        let end = start_of(to.saturating_add(1));
+        let start = on_this_clock(from);
+        let end = on_this_clock(to.saturating_add(1));
         let is_covered = self.since <= from && claim.is_settled(now, facts);
         let was_watching = !facts.uplinks.is_empty()
             && !facts.losses.overlap(start, end)
             && !facts.shedding.overlap(start, end);
-        let is_within = |(first, bucket): (i64, &Bucket)| from <= first && bucket.last <= to;
-        let fates = self.sum(claim, transport);
+
+        let counts = self.sum(claim, transport);
         Arrivals {
             complete: is_covered && was_watching && !self.has_overflowed(claim.seconds),
-            exact: self.overlapping(claim.seconds).all(is_within),
-            arrived: fates.all.into(),
-            answered: fates.answered.into(),
-            dropped: fates.dropped.into(),
-            silent: fates.silent.into(),
+            exact: self
+                .overlapping(claim.seconds)
+                .all(|((first, last), _)| from <= first && last <= to),
+            arrived: counts.asked,
+            answered: counts.returned,
+            dropped: counts.dropped,
+            silent: counts.silent,
         }
     }
+}
+
+fn start_of(second: i64) -> Time {
+    Time(0) + Duration::from_secs(second.try_into().unwrap_or(0))
+}
+
+fn second_of(time: Time) -> i64 {
+    time.since(Time(0)).as_secs().cast_signed()
 }
 
 /// The last second whose queries have all had their verdicts.
@@ -370,20 +289,22 @@ mod tests {
         let mut ledger = Ledger::new(0);
         let backend = endpoint("10.0.2.4:53");
         let mut facts = Facts::default();
-        let one = Fates { all: 1, ..Fates::default() };
+        let one = Counts { asked: 1, ..Counts::default() };
         facts.uplinks.insert(UplinkId(2), Default::default());
         let mut fill = |seconds: std::ops::Range<i64>, sources: u32| {
             for second in seconds.clone() {
-                let bucket = ledger
-                    .buckets
-                    .entry(second)
-                    .or_insert(Bucket { last: second, ..Bucket::default() });
-                (0..sources).for_each(|n| {
-                    bucket.add((IpAddr::from(n.to_be_bytes()), backend, Transport::Udp), &one)
-                });
+                for n in 0..sources {
+                    let key = (IpAddr::from(n.to_be_bytes()), backend, Transport::Udp);
+                    ledger
+                        .series
+                        .entry(start_of(second), key)
+                        .into_iter()
+                        .for_each(|sum| sum.merge(&one));
+                }
                 ledger.expire(second);
                 assert!(
-                    ledger.buckets.values().map(|it| it.counts.len()).sum::<usize>() <= MAX_ENTRIES
+                    ledger.overlapping((0, second)).map(|(_, it)| it.cells().len()).sum::<usize>()
+                        <= MAX_ENTRIES
                 );
             }
             let claim = |seconds| Claim {

@@ -5,12 +5,16 @@ use std::{collections::VecDeque, ops::Range, time::Duration};
 use foldhash::HashMap;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
-use strum::IntoEnumIterator;
 
-use super::{PodName, SPAN, owner_of};
+use super::SPAN;
 use crate::{
-    diagnose::{Asker, Lookup, LookupEnd, LookupOutcome, Verdict, Words, lookups::Learned},
-    facts::Facts,
+    counts::{PodName, owned, owner_of},
+    facts::{BackendRef, Facts},
+    observe::{
+        ClientId, Verdict,
+        lookups::{Learned, Lookup, LookupEnd, LookupOutcome, Miss},
+        or_default,
+    },
     time::Time,
     versions::Word,
     wire::dns::{Name, Question},
@@ -29,11 +33,9 @@ pub struct MissedName {
     pub name: String,
     /// The type that was wanted, which is `A` for a lookup of both types of address.
     pub qtype: String,
-    pub outcome: Word<LookupOutcome>,
+    #[serde(deserialize_with = "or_default")]
+    pub failure: LookupFailure,
     pub count: u64,
-    pub cause: Option<String>,
-    pub message: String,
-    pub next_step: String,
     /// When it was last looked up in vain, and the names that were asked for then.
     pub last_seen: Timestamp,
     pub tried: Vec<String>,
@@ -43,17 +45,30 @@ pub struct MissedName {
     pub has_since_resolved: bool,
 }
 
-impl MissedName {
-    /// Whether it is a query that failed, so that its cause is that query's verdict.
-    pub fn is_of_a_verdict(&self) -> bool {
-        Verdict::iter().any(|verdict| self.cause.as_deref() == Some(verdict.into()))
-    }
+/// How the latest lookup of a name went wrong.
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum LookupFailure {
+    /// Every query was answered, but none with what the client wanted.
+    Missed(Miss),
+    /// A query failed. History of format 1 kept neither its server nor its reply code.
+    Query { verdict: Verdict, server: Option<BackendRef>, rcode: Option<String> },
+    /// History of format 1 kept only the text of a miss.
+    StoredText {
+        outcome: Word<LookupOutcome>,
+        cause: Option<String>,
+        message: String,
+        next_step: String,
+    },
+    /// Only a newer agent knows it.
+    #[default]
+    Unknown,
 }
 
 /// The latest lookup of one name that did not resolve, and how many there have been.
 struct Misses {
     question: Question,
-    end: LookupEnd,
+    failure: LookupFailure,
     tried: Vec<Name>,
     was_denied_first: bool,
     last: Time,
@@ -81,33 +96,46 @@ struct ClientMisses {
 }
 
 #[derive(Default)]
-pub struct MissedNames(HashMap<Asker, ClientMisses>);
+pub struct MissedNames(HashMap<ClientId, ClientMisses>);
 
 impl MissedNames {
     pub fn add(&mut self, lookup: &Lookup<'_>, facts: &Facts) {
-        match lookup.end {
+        match &lookup.end {
             LookupEnd::Unknown => {}
             LookupEnd::Resolved => self.add_success(lookup),
-            LookupEnd::Missed(_) | LookupEnd::Failed(_) => self.add_miss(lookup, facts),
+            LookupEnd::Missed(miss) => {
+                self.add_miss(lookup, LookupFailure::Missed(miss.clone()), facts)
+            }
+            &LookupEnd::Failed(verdict) => {
+                let query = lookup.deciding;
+                let failure = LookupFailure::Query {
+                    verdict,
+                    server: Some(BackendRef::new(query.backend.unwrap_or(query.asked.to), facts)),
+                    rcode: query.status.rcode.map(|rcode| rcode.mnemonic().into()),
+                };
+                self.add_miss(lookup, failure, facts);
+            }
         }
     }
 
     fn add_success(&mut self, lookup: &Lookup<'_>) {
-        let Some(client) = self.0.get_mut(&lookup.asker) else { return };
+        let Some(client) = self.0.get_mut(&lookup.client_id) else { return };
         let question = lookup.question();
         if let Some(misses) = client.names.iter_mut().find(|it| it.question == question) {
             misses.has_since_resolved |= lookup.deciding.sent > misses.last;
         }
     }
 
-    fn add_miss(&mut self, lookup: &Lookup<'_>, facts: &Facts) {
-        if self.0.len() >= MAX_CLIENTS && !self.0.contains_key(&lookup.asker) {
+    fn add_miss(&mut self, lookup: &Lookup<'_>, failure: LookupFailure, facts: &Facts) {
+        if self.0.len() >= MAX_CLIENTS && !self.0.contains_key(&lookup.client_id) {
             // Pods that have gone make way for those that can still be asked about.
-            let Some(&gone) = self.0.keys().find(|asker| !asker.exists(facts)) else { return };
+            let Some(&gone) = self.0.keys().find(|client_id| !client_id.exists(facts)) else {
+                return;
+            };
             self.0.remove(&gone);
         }
-        let client = self.0.entry(lookup.asker).or_default();
-        client.pod = owner_of(lookup.asker, facts).or(client.pod.take());
+        let client = self.0.entry(lookup.client_id).or_default();
+        client.pod = owner_of(lookup.client_id, facts).map(owned).or(client.pod.take());
         let question = lookup.question();
         let known = client.names.iter().position(|it| it.question == question);
         // A stream of names that are each missed once must not push out one that is missed often.
@@ -120,8 +148,7 @@ impl MissedNames {
         let is_full = client.names.len() == NAMES_PER_CLIENT;
         let replaced =
             known.or_else(|| is_full.then(least)?).map(|at| client.names.swap_remove(at));
-        let mut minutes =
-            replaced.filter(|_| known.is_some()).map(|it| it.minutes).unwrap_or_default();
+        let mut minutes = known.and(replaced).map(|it| it.minutes).unwrap_or_default();
         let last = lookup.deciding.sent;
         match minutes.back_mut() {
             Some((minute, count)) if last < *minute + MINUTE => *count = count.saturating_add(1),
@@ -129,7 +156,7 @@ impl MissedNames {
         }
         client.names.push(Misses {
             question,
-            end: lookup.end.clone(),
+            failure,
             tried: lookup.names().take(MAX_TRIED).cloned().collect(),
             was_denied_first: lookup.tries()[0].learned == Learned::NoName,
             last,
@@ -176,21 +203,12 @@ impl MissedNames {
 }
 
 fn report(misses: &Misses, span: &Range<Time>, facts: &Facts) -> MissedName {
-    let words = match &misses.end {
-        LookupEnd::Missed(miss) => miss.words(),
-        end => Words::new(
-            format!("One of its queries ended as {}", end.cause().unwrap_or_default()),
-            "The pod's findings say why",
-        ),
-    };
     MissedName {
         name: misses.question.name.typed(),
         qtype: misses.question.qtype.mnemonic().into(),
-        outcome: misses.end.outcome().into(),
+        failure: misses.failure.clone(),
         count: misses.count(span),
-        cause: misses.end.cause().map(Into::into),
-        message: words.message(),
-        next_step: words.next_step,
+
         last_seen: facts.calendar.date(misses.last),
         tried: misses.tried.iter().map(Name::text).collect(),
         was_denied_first: misses.was_denied_first,

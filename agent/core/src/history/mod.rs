@@ -1,55 +1,48 @@
-//! An agent's memory of the last hour, in bounded space: findings, counts and sample failures.
+//! An agent's memory of the last hour, in bounded space: observations, counts and sample failures.
 
-mod counts;
-mod excerpt;
-mod grid;
-mod latency;
+mod batch;
 mod ledger;
 mod missed;
 mod popular;
 mod report;
 mod request;
-mod sums;
+mod rows;
+mod state;
 
-use std::{
-    collections::VecDeque,
-    sync::{Arc, LazyLock},
-    time::Duration,
-};
+use std::{collections::VecDeque, time::Duration};
 
 use foldhash::HashMap;
 use jiff::Timestamp;
 
 use self::{
-    counts::{HopCounts, Row},
-    grid::Grid,
-    latency::LatencyLog,
     ledger::Ledger,
     missed::MissedNames,
     popular::Popularity,
+    rows::{PodRows, RowPath},
 };
 use crate::{
-    correlate::{Exit, Journey, Origin, Stage},
-    diagnose::{
-        Asker, Change, Finding, FindingState, Judged, Lookup, Outcome, Severity, Update, Verdict,
-    },
+    correlate::{Exit, Journey, Origin},
+    counts::{CountedQuery, Grid, Latencies, PodName, Series, Tier, owned, owner_of},
     engine::Engine,
     facts::{Facts, PodIdentity},
+    observe::{
+        Change, FindingState, IDLE, Judged, Observation, Outcome, Update, lookups::Lookup,
+        rules::Severity,
+    },
     record::Query,
     time::Time,
     wire::packet::{Endpoint, Route},
 };
 
-pub use excerpt::{Bookmark, Chapter, EXCERPT, Excerpt};
-pub use latency::Latencies;
+pub use batch::{Batch, Cursor, EXCERPT, RowsOfPeriod};
 pub use ledger::{Arrivals, Claim, SKEW};
-pub use missed::MissedName;
+pub use missed::{LookupFailure, MissedName};
 pub use popular::{
     AskedName, AskingWorkload, LOWER_NDOTS, NameCounts, NamesReport, WorkloadCounts,
 };
-pub use report::{Hops, NodeReport, PathCount, PodPath, ResolvConfReport, Served, Unwatched};
+pub use report::{HistoryGap, NodeReport, ResolvConfReport};
 pub use request::ReportRequest;
-pub use sums::{PathSums, PodPathSums, TimeSlice, Timeline};
+pub use state::NodeState;
 
 /// How far back the memory reaches.
 pub const SPAN: Duration = Duration::from_secs(65 * 60);
@@ -57,9 +50,16 @@ pub const SPAN: Duration = Duration::from_secs(65 * 60);
 const FINE_SPAN: Duration = Duration::from_secs(90);
 /// The length of an older period.
 const COARSE: Duration = Duration::from_secs(60);
+/// Latencies take far more room than counts, so their periods are longer.
+const LATENCY_TIERS: [Tier; 3] = [
+    Tier { length: EXCERPT, age: FINE_SPAN, max_keys: 2048 },
+    Tier { length: COARSE, age: Duration::from_secs(600), max_keys: 2048 },
+    Tier { length: Duration::from_secs(600), age: SPAN, max_keys: 2048 },
+];
+
 const MAX_RESOLVED: usize = 512;
-/// The most pods that a finding remembers having hit.
-const MAX_PODS_PER_FINDING: usize = 256;
+/// The most pods that an observation remembers having hit.
+const MAX_PODS_PER_OBSERVATION: usize = 256;
 /// A change of the wall clock by more than this is a jump.
 const CLOCK_STEP: Duration = Duration::from_millis(500);
 /// Each client keeps a few sample failures of its own, so that a noisy one cannot push out the rest.
@@ -68,47 +68,21 @@ const MAX_SAMPLED_CLIENTS: usize = 512;
 /// Once a client has its samples, they are replaced no more often than this, to keep a flood cheap.
 const SAMPLE_SPACING: Duration = Duration::from_secs(1);
 
-/// A pod's namespace and name, which outlive its interface.
-pub type PodName = (Arc<str>, Arc<str>);
-
 fn name_of(identity: &PodIdentity) -> PodName {
     (identity.namespace.clone(), identity.name.clone())
 }
 
-/// The name under which the node's own queries are kept, which no pod can have. Those of its
-/// `hostNetwork` pods are among them.
-static THE_NODE: LazyLock<PodName> = LazyLock::new(PodName::default);
-
-/// The name under which a client's queries are kept, if it has one.
-fn owner_of(asker: Asker, facts: &Facts) -> Option<PodName> {
-    borrow_owner(asker, facts).map(owned)
-}
-
-/// A [`PodName`] for work that is done for every query, where even copying it would show.
-type BorrowedName<'a> = (&'a Arc<str>, &'a Arc<str>);
-
-fn borrow_owner(asker: Asker, facts: &Facts) -> Option<BorrowedName<'_>> {
-    match asker {
-        Asker::Node => Some((&THE_NODE.0, &THE_NODE.1)),
-        _ => asker.identity(facts).map(|pod| (&pod.namespace, &pod.name)),
-    }
-}
-
-fn owned((namespace, name): BorrowedName<'_>) -> PodName {
-    (namespace.clone(), name.clone())
-}
-
-/// A finding that has resolved, with when it did and the pods that it had hit.
-struct PastFinding {
+/// An observation that has resolved, with when it did and the pods that it had hit.
+struct PastObservation {
     time: Time,
-    finding: Finding,
+    observation: Observation,
     pods: Vec<PodName>,
 }
 
 pub struct History {
     started: Time,
-    counts: HopCounts,
-    resolved: VecDeque<PastFinding>,
+    rows: PodRows,
+    resolved: VecDeque<PastObservation>,
     /// Each pod's latest failures. Clients that have no name share the key `None`.
     samples: HashMap<Option<PodName>, VecDeque<(Time, Query)>>,
     missed: MissedNames,
@@ -117,7 +91,9 @@ pub struct History {
     sent: Ledger,
     received: Ledger,
     /// How long this node's resolvers took to answer clients elsewhere.
-    served: LatencyLog<Endpoint>,
+    served: Series<Endpoint, Latencies>,
+    /// When the node's own resolver last failed to answer `check`.
+    resolver_silent_at: Option<Time>,
     /// The wall clock by which the periods and the ledgers' seconds are counted.
     grid: Grid,
     now: Time,
@@ -127,78 +103,82 @@ impl History {
     pub fn new(now: Time, facts: &Facts) -> Self {
         let second = facts.calendar.date(now).as_second();
         let grid = Grid::new(facts.calendar);
-        let mut counts = HopCounts::default();
-        counts.align(grid);
+
         Self {
             started: now,
-            counts,
+            rows: PodRows::new(grid),
             resolved: VecDeque::new(),
             samples: HashMap::default(),
             missed: MissedNames::default(),
             popular: Popularity::default(),
             sent: Ledger::new(second),
             received: Ledger::new(second),
-            served: LatencyLog::default(),
+            served: Series::new(&LATENCY_TIERS, grid),
+            resolver_silent_at: None,
             grid,
             now,
         }
     }
 
-    /// Takes in a query, or a TCP handshake that was accepted.
-    pub fn add(&mut self, judged: &Judged<'_>, facts: &Facts) {
-        let Judged { journey, backend, outcome, .. } = *judged;
+    /// Takes in a query, a TCP handshake that was accepted, or a late reply.
+    pub fn add(&mut self, query: &CountedQuery<'_>, facts: &Facts) {
+        let CountedQuery { journey, owner, backend, .. } = *query;
+        let is_handshake = journey.id.is_none() && query.outcome == Some(Outcome::Ok);
         if journey.origin == Origin::Network {
-            if let Some(delay) = journey.reply_delay().filter(|_| !judged.is_handshake()) {
-                self.served.add(journey.asked.to, journey.sent, delay);
+            let delay = if query.outcome.is_some() { journey.reply_delay() } else { query.latency };
+            if let Some(delay) = delay
+                && !is_handshake
+                && let Some(latencies) = self.served.entry(journey.sent, journey.asked.to)
+            {
+                latencies.add(delay);
             }
-            return self.received.add(judged, journey.asked, facts);
+            return self.received.add(query, journey.asked, facts);
         }
         // A firewall can drop a tunnel's packet before the query in it reaches any hook.
         if journey.origin == Origin::Unseen && journey.first_point.kernel_drop().is_some() {
-            self.received.add(judged, journey.asked, facts);
+            self.received.add(query, journey.asked, facts);
         }
-        self.add_departure(judged, facts);
-        if judged.is_handshake() {
+        self.add_departure(query, facts);
+        if is_handshake {
             return;
         }
-
-        let pod = borrow_owner(Asker::of(journey), facts);
-        let failed = outcome.verdict().is_failure();
-        if failed {
-            self.keep_sample(&pod.map(owned), judged, facts);
+        if self.resolver_silent_at.is_some_and(|time| time < journey.sent)
+            && query.counts.returned > query.counts.failed
+            && facts.node.nameservers.contains(&journey.asked.to.ip)
+        {
+            self.resolver_silent_at = None;
         }
-        let was_handed_over = journey.dropped.is_none()
-            && journey.reply.as_ref().is_some_and(|reply| reply.stage > Stage::OnNode);
-        let hops = Hops {
-            asked: 1,
-            translated: backend.is_some_and(|backend| backend != journey.asked.to).into(),
-            left: (journey.exit.is_some() || journey.reply.is_some()).into(),
-            came_back: journey.reply.is_some().into(),
-            returned: (was_handed_over || outcome == Outcome::Ok).into(),
-            failed: failed.into(),
-            unknown: (outcome.verdict() == Verdict::Unanswered).into(),
+        if let Some(outcome) = query.outcome
+            && query.counts.failed > 0
+        {
+            self.keep_sample(&owner.map(owned), &Judged::new(journey, outcome, facts), facts);
+        }
+
+        let path = RowPath {
+            transport: journey.transport,
+            nameserver: Some(journey.asked.to.ip),
+            backend,
+            source: owner.and(outside_route(journey)).map(|route| route.from.ip),
         };
-        self.count(journey, pod, &hops, journey.latency(), facts);
+        let to_cluster_dns = is_to_cluster_dns(journey, backend, facts);
+        self.rows.add(owner, path, to_cluster_dns, journey.sent, &query.counts, query.latency);
     }
 
     /// Notes only that a query has left the node. That is all that is kept of a probe's queries: the
     /// backend's node counts them with the rest, so the two nodes' counts would otherwise differ.
     #[inline]
-    pub fn add_departure(&mut self, judged: &Judged<'_>, facts: &Facts) {
-        let Judged { journey, backend, .. } = *judged;
+    pub fn add_departure(&mut self, query: &CountedQuery<'_>, facts: &Facts) {
         // Only a DNS pod has an agent beside it whose ledger this one can be compared with.
-        if let Some(route) =
-            outside_route(journey).filter(|_| is_to_cluster_dns(journey, backend, facts))
+        if let Some(route) = outside_route(query.journey)
+            && is_to_cluster_dns(query.journey, query.backend, facts)
         {
-            self.sent.add(judged, route, facts);
+            self.sent.add(query, route, facts);
         }
     }
 
-    /// Notes only that a query which had left the node was answered after all.
-    pub fn add_late_return(&mut self, journey: &Journey, facts: &Facts) {
-        if let Some(route) = outside_route(journey) {
-            self.sent.answered_late(journey, route, facts);
-        }
+    /// Notes whether the node's own resolver has just answered the lookup that `check` makes.
+    pub fn add_hostname_lookup(&mut self, was_answered: bool, now: Time) {
+        self.resolver_silent_at = (!was_answered).then_some(now);
     }
 
     pub fn add_lookup(&mut self, lookup: &Lookup<'_>, facts: &Facts) {
@@ -209,43 +189,6 @@ impl History {
     /// Who has asked most, and for what.
     pub fn names(&self, request: &ReportRequest, now: Time, facts: &Facts) -> NamesReport {
         self.popular.report(request, self.started, now, facts)
-    }
-
-    /// Takes in a reply that came at `time`, after its query had been counted.
-    pub fn add_late_reply(&mut self, journey: &Journey, time: Time, facts: &Facts) {
-        let latency = time.since(journey.sent);
-        if journey.origin == Origin::Network {
-            self.served.add(journey.asked.to, journey.sent, latency);
-            return self.received.answered_late(journey, journey.asked, facts);
-        }
-        self.add_late_return(journey, facts);
-        let pod = borrow_owner(Asker::of(journey), facts);
-        self.count(journey, pod, &Hops::default(), Some(latency), facts);
-    }
-
-    fn count(
-        &mut self,
-        journey: &Journey,
-        pod: Option<BorrowedName<'_>>,
-        hops: &Hops,
-        latency: Option<Duration>,
-        facts: &Facts,
-    ) {
-        let backend = journey.backend(facts);
-        let row = Row {
-            transport: journey.transport,
-            nameserver: Some(journey.asked.to.ip),
-            backend,
-            source: outside_route(journey).filter(|_| pod.is_some()).map(|route| route.from.ip),
-        };
-        self.counts.add(
-            pod,
-            row,
-            is_to_cluster_dns(journey, backend, facts),
-            journey.sent,
-            hops,
-            latency,
-        );
     }
 
     fn keep_sample(&mut self, pod: &Option<PodName>, judged: &Judged<'_>, facts: &Facts) {
@@ -263,31 +206,36 @@ impl History {
         samples.push_back((sent, Query { answers: Vec::new(), ..Query::of(judged, false, facts) }));
     }
 
-    /// Takes in a change to a finding, and remembers the finding if it has resolved.
-    pub fn finding(&mut self, update: &Update, change: Change, facts: &Facts) {
-        let finding = &update.finding;
-        if change != Change::State || finding.state != FindingState::Resolved {
+    /// Takes in a change to an observation, and remembers the observation if it has resolved.
+    pub fn observation(&mut self, update: &Update, change: Change, facts: &Facts) {
+        let observation = &update.observation;
+        if change != Change::State || observation.state != FindingState::Resolved {
             return;
         }
         if self.resolved.len() == MAX_RESOLVED {
-            // Noise must not push a fault out, and a finding that flaps must not push the others out.
-            let title = finding.title();
-            let worth = |past: &PastFinding| {
-                (past.finding.severity == Severity::Fault, past.finding.title() != title)
+            // Noise must not push a fault out, and an observation that flaps must not push the others out.
+            let title = observation.title();
+            let worth = |past: &PastObservation| {
+                (past.observation.severity == Severity::Fault, past.observation.title() != title)
             };
             let least = (0..MAX_RESOLVED).min_by_key(|&at| worth(&self.resolved[at]));
             self.resolved.remove(least.unwrap_or(0));
         }
         let pods = pods_of(update, facts);
-        self.resolved.push_back(PastFinding { time: self.now, finding: finding.clone(), pods });
+        self.resolved.push_back(PastObservation {
+            time: self.now,
+            observation: observation.clone(),
+            pods,
+        });
     }
 
     /// Forgets what is older than [`SPAN`].
     pub fn expire(&mut self, now: Time, facts: &Facts) {
         self.now = now;
-        self.counts.expire(now);
+        self.rows.expire(now);
         self.served.expire(now);
         self.missed.expire(now);
+        self.resolver_silent_at.take_if(|time| now >= *time + IDLE);
         self.popular.expire(now);
         self.resolved.retain(|past| now < past.time + SPAN);
         self.samples
@@ -296,7 +244,8 @@ impl History {
         let clock_step = self.grid.calendar.offset - facts.calendar.offset;
         if clock_step.unsigned_abs() > CLOCK_STEP.as_nanos() {
             self.grid = Grid::new(facts.calendar);
-            self.counts.align(self.grid);
+            self.rows.align(self.grid);
+            self.served.grid = self.grid;
             // The seconds that a clock skips would look like seconds in which nothing arrived.
             self.sent = Ledger::new(second);
             self.received = Ledger::new(second);
@@ -334,12 +283,13 @@ fn is_to_cluster_dns(journey: &Journey, backend: Option<Endpoint>, facts: &Facts
         || backend.is_some_and(|backend| facts.cluster.known_backend(backend.ip).is_some())
 }
 
-/// The pods that a finding has hit. Those that have gone are known only from the finding's own list.
+/// The pods that an observation has hit. Those that have gone are known only from the observation's own list.
 fn pods_of(update: &Update, facts: &Facts) -> Vec<PodName> {
-    let present = update.askers.iter().filter_map(|&asker| owner_of(asker, facts));
-    let affected = update.finding.impact.affected.iter();
+    let present =
+        update.client_ids.iter().filter_map(|&client_id| owner_of(client_id, facts).map(owned));
+    let affected = update.observation.impact.affected.iter();
     let listed = affected.filter_map(|client| client.namespace.clone().zip(client.pod.clone()));
-    present.chain(listed).take(MAX_PODS_PER_FINDING).collect()
+    present.chain(listed).take(MAX_PODS_PER_OBSERVATION).collect()
 }
 
 #[cfg(test)]

@@ -16,10 +16,10 @@ use foldhash::HashMap;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::{ReportRequest, SPAN};
+use super::{SPAN, request::ReportRequest};
 use crate::{
-    diagnose::{Lookup, LookupOutcome, lookups::Learned},
     facts::Facts,
+    observe::lookups::{Learned, Lookup, LookupOutcome},
     time::Time,
     wire::dns::Name,
 };
@@ -116,16 +116,16 @@ struct Counted {
     weight: u64,
 }
 
-/// The counts of one period. Its keys are digests, so that finding an entry copies no name.
+/// The counts of one period. Its keys are digests, so that observation an entry copies no name.
 #[derive(Default)]
-struct Census {
+struct NamePeriod {
     start: Time,
     names: HashMap<u64, Counted>,
     error: u64,
     workloads: HashMap<u64, AskingWorkload>,
 }
 
-impl Census {
+impl NamePeriod {
     /// Keeps at most `room` of the heaviest names.
     fn shrink(&mut self, room: usize) {
         let mut weights: Vec<_> = self.names.values().map(|it| Reverse(it.weight)).collect();
@@ -142,7 +142,7 @@ impl Census {
 
 #[derive(Default)]
 pub struct Popularity {
-    periods: VecDeque<Census>,
+    periods: VecDeque<NamePeriod>,
     /// Each question's digest, with when a cache would forget its answer. A question that takes
     /// another's slot makes that one miss, so the saving is never overstated.
     cache: Vec<(u64, Time)>,
@@ -158,14 +158,14 @@ impl Popularity {
                 closed.shrink(KEPT_NAMES);
                 closed.names.shrink_to_fit();
             }
-            self.periods.push_back(Census { start, ..Census::default() });
+            self.periods.push_back(NamePeriod { start, ..NamePeriod::default() });
         }
-        let Some(census) = self.periods.back_mut() else { return };
+        let Some(period) = self.periods.back_mut() else { return };
 
-        let pod = lookup.asker.identity(facts);
+        let pod = lookup.client_id.identity(facts);
         let namespace = pod.map(|pod| &pod.namespace);
         let outcome = lookup.end.outcome();
-        let counted = census.names.entry(self.hasher.hash_one((namespace, lookup.typed())));
+        let counted = period.names.entry(self.hasher.hash_one((namespace, lookup.typed())));
         let counted = counted.or_insert_with(|| Counted {
             namespace: namespace.cloned(),
             name: lookup.name(),
@@ -179,14 +179,14 @@ impl Popularity {
             not_found: (outcome == LookupOutcome::NotFound).into(),
             failed: (outcome == LookupOutcome::Failed).into(),
         });
-        if census.names.len() > MAX_NAMES {
-            census.shrink(MAX_NAMES / 2);
+        if period.names.len() > MAX_NAMES {
+            period.shrink(MAX_NAMES / 2);
         }
 
         let key = self.hasher.hash_one(pod.map(|pod| (&pod.namespace, &pod.workload)));
         let has_room =
-            census.workloads.len() < MAX_WORKLOADS || census.workloads.contains_key(&key);
-        let asking = census.workloads.entry(if has_room { key } else { 0 }).or_insert_with(|| {
+            period.workloads.len() < MAX_WORKLOADS || period.workloads.contains_key(&key);
+        let asking = period.workloads.entry(if has_room { key } else { 0 }).or_insert_with(|| {
             let workload =
                 if has_room { pod.map(|it| it.workload.clone()) } else { Some(OTHERS.into()) };
             let namespace = namespace.filter(|_| has_room).cloned();
@@ -254,12 +254,12 @@ impl Popularity {
         let mut names = BTreeMap::<_, NameCounts>::new();
         let mut workloads = BTreeMap::<_, WorkloadCounts>::new();
         let mut error = 0;
-        for census in self.periods.iter().filter(|census| census.start >= from) {
-            error += census.error;
-            for it in census.names.values().filter(|it| is_wanted(&it.namespace)) {
+        for period in self.periods.iter().filter(|period| period.start >= from) {
+            error += period.error;
+            for it in period.names.values().filter(|it| is_wanted(&it.namespace)) {
                 names.entry((it.name.typed(), it.namespace.clone())).or_default().add(&it.counts);
             }
-            for it in census.workloads.values().filter(|it| is_wanted(&it.namespace)) {
+            for it in period.workloads.values().filter(|it| is_wanted(&it.namespace)) {
                 workloads
                     .entry((it.namespace.clone(), it.workload.clone()))
                     .or_default()

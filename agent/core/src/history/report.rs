@@ -1,26 +1,31 @@
 //! The report that an agent gives to `status`, `paths` and `explain`.
 
-use std::{net::IpAddr, ops::Range, time::Duration};
+use std::{net::IpAddr, ops::Range};
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Claim, EXCERPT, History, Latencies, MissedName, PathSums, PodName, PodPathSums, ReportRequest,
-    SPAN, TimeSlice, Timeline, counts::Row, name_of, pods_of,
+    COARSE, History, SPAN,
+    batch::EXCERPT,
+    ledger::Claim,
+    missed::MissedName,
+    name_of, pods_of,
+    request::ReportRequest,
+    state::{NodeState, wrong_nameservers},
 };
 use crate::{
-    diagnose::{BlindSpot, Findings, Kind, ReportedFinding},
+    counts::{Grouping, PodName, Row, RowTable},
     engine::Engine,
     facts::{BackendRef, Facts, Inside, PodFacts, environment::EnvironmentReport},
+    observe::{
+        Observation, Tracker,
+        rules::{Kind, blind_spot::BlindSpot},
+    },
     record::Query,
     time::Time,
-    versions::Word,
-    wire::{dns::Name, packet::Transport},
+    wire::dns::Name,
 };
-
-/// The shortest step of a timeline, since older counts are kept by the minute.
-const SHORTEST_STEP: Duration = super::COARSE;
 
 /// A pod's resolv.conf, as it was when the agent last read it.
 #[derive(Clone, Debug, Deserialize, Serialize)]
@@ -50,96 +55,36 @@ impl ResolvConfReport {
     }
 }
 
-/// How many queries got how far, as their own node saw it.
-#[derive(Clone, Copy, Debug, Default, Deserialize, Serialize)]
-pub struct Hops {
-    pub asked: u64,
-    /// Those that the node sent on to another address than the one that was asked.
-    pub translated: u64,
-    /// Those that went out of an uplink, or to a resolver on the node.
-    pub left: u64,
-    /// Those whose reply reached the node.
-    pub came_back: u64,
-    /// Those whose reply reached the client.
-    pub returned: u64,
-    pub failed: u64,
-    /// Those whose end could not be seen.
-    pub unknown: u64,
-}
-
-impl Hops {
-    pub fn add(&mut self, other: &Self) {
-        self.asked += other.asked;
-        self.translated += other.translated;
-        self.left += other.left;
-        self.came_back += other.came_back;
-        self.returned += other.returned;
-        self.failed += other.failed;
-        self.unknown += other.unknown;
-    }
-}
-
-/// The queries that all of a node's clients sent to one backend over one transport.
-#[derive(Clone, Debug, Deserialize, Serialize)]
-pub struct PathCount {
-    /// This is `None` for queries that did not get as far as a backend.
-    pub backend: Option<BackendRef>,
-    pub transport: Word<Transport>,
-    pub queries: u64,
-    pub failed: u64,
-    /// How long the replies took.
-    #[serde(default, skip_serializing_if = "Latencies::is_empty")]
-    pub latencies: Latencies,
-}
-
-/// How long one of a node's resolvers took to answer clients on other nodes.
-#[derive(Clone, Debug, Deserialize, Serialize)]
-pub struct Served {
-    pub ip: IpAddr,
-    pub latencies: Latencies,
-}
-
-/// The queries that one pod sent along one way.
-#[derive(Clone, Debug, Deserialize, Serialize)]
-pub struct PodPath {
-    pub nameserver: Option<IpAddr>,
-    pub backend: Option<BackendRef>,
-    pub transport: Word<Transport>,
-    /// The pod's address beyond the node, if its queries left the node.
-    pub source: Option<IpAddr>,
-    pub hops: Hops,
-    #[serde(default)]
-    pub latencies: Latencies,
-}
-
 /// A time in which no agent was watching the node, or whose history was lost.
 #[derive(Clone, Copy, Debug, Deserialize, Serialize)]
-pub struct Unwatched {
+pub struct HistoryGap {
     pub from: Timestamp,
     pub until: Timestamp,
 }
 
-#[derive(Clone, Debug, Deserialize, Serialize)]
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
 pub struct NodeReport {
     pub now: Timestamp,
     /// When the report begins. That is later than was asked if the agent's memory is too short.
     pub covers_from: Timestamp,
     pub covers_until: Timestamp,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub gaps: Vec<Unwatched>,
+    pub gaps: Vec<HistoryGap>,
     /// What is wrong with the node's stored history, in words.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub history_notes: Vec<String>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub timeline: Vec<TimeSlice>,
-    /// The findings that are open, and those that resolved in that time.
-    pub findings: Vec<ReportedFinding>,
+    pub timeline: Vec<Row>,
+    /// The observations that are open, and those that resolved in that time.
+    pub observations: Vec<Observation>,
     pub blind_spots: Vec<BlindSpot>,
-    pub paths: Vec<PathCount>,
-    pub served: Vec<Served>,
+    /// The queries of all the clients that were asked about, by backend.
+    pub paths: Vec<Row>,
+    /// How long this node's resolvers took to answer clients on other nodes.
+    pub served: Vec<Row>,
     pub claims: Vec<Claim>,
     /// These two lists are empty unless the request named a pod.
-    pub pod_paths: Vec<PodPath>,
+    pub pod_paths: Vec<Row>,
     pub samples: Vec<Query>,
     /// The names that did not resolve for that pod, if the request named one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -147,19 +92,39 @@ pub struct NodeReport {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub resolv_conf: Option<ResolvConfReport>,
     pub environment: EnvironmentReport,
+    /// It is `None` for a time that has ended, and for a probe's report.
+    pub state: Option<NodeState>,
 }
 
 impl History {
     pub fn report(&self, request: &ReportRequest, now: Time, engine: &Engine) -> NodeReport {
-        self.report_of(request, now, &engine.findings, &engine.facts)
+        let facts = &engine.facts;
+        let mut report = self.report_of(request, now, &engine.tracker, facts);
+        if request.until.is_some() {
+            return report;
+        }
+        let resolver_silent_at = self.resolver_silent_at.map(|time| facts.calendar.date(time));
+        report.state = Some(NodeState { resolver_silent_at, ..NodeState::of(facts) });
+        for update in wrong_nameservers(now, facts) {
+            // Once the pods have asked that nameserver, their observation says the same with more evidence.
+            let is_known = report.observations.iter().any(|known| {
+                known.is_open()
+                    && known.signal.kind() == Kind::WrongNameserver
+                    && known.impact.nameserver == update.observation.impact.nameserver
+            });
+            if !is_known && request.wants(&update.observation, &pods_of(&update, facts)) {
+                report.observations.push(update.observation);
+            }
+        }
+        report
     }
 
-    /// The report of the queries in this history, for which `findings` are open.
+    /// The report of the queries in this history, with the observations of `tracker`.
     pub fn report_of(
         &self,
         request: &ReportRequest,
         now: Time,
-        findings: &Findings,
+        tracker: &Tracker,
         facts: &Facts,
     ) -> NodeReport {
         let pod = &request.owner();
@@ -169,23 +134,15 @@ impl History {
         // An exact request begins where the last excerpt ended.
         let edge = self.grid.floor(since, EXCERPT);
         let counted_from = if request.is_exact { edge } else { from };
-        let rows: Vec<_> = match counted_from..until {
-            span if span.is_empty() => Vec::new(),
-            span if request.is_exact => self.counts.starting_in(span).collect(),
-            span => self.counts.during(span).collect(),
+        let mut rows = if request.is_exact {
+            self.rows.starting_in(counted_from..until, facts)
+        } else {
+            self.rows.during(counted_from..until, facts)
         };
-        let mut paths = PathSums::default();
-        let mut pod_paths = PodPathSums::default();
-        for (owner, row, hops, latencies) in
-            rows.into_iter().filter(|(owner, ..)| request.counts(*owner))
-        {
-            let path = pod_path(row, hops, latencies, facts);
-            paths.add(PathCount::from(&path));
-            if pod.is_some() && owner == pod.as_ref() {
-                pod_paths.add(path);
-            }
-        }
-        let pod_paths = pod_paths.into_vec();
+        rows.retain(|(owner, _)| request.counts(*owner));
+        let paths = RowTable::of(Grouping::Backend, rows.iter().map(|(_, row)| row));
+        rows.retain(|(owner, _)| pod.is_some() && *owner == pod.as_ref());
+        let pod_paths = RowTable::of(Grouping::Path, rows.iter().map(|(_, row)| row)).into_rows();
 
         let is_wanted_source =
             |ip| pod.is_none() || pod_paths.iter().any(|path| path.source == Some(ip));
@@ -193,13 +150,17 @@ impl History {
         let seconds = (covers_from.as_second(), facts.calendar.second(until.min(now)));
         let claims = self.sent.claims(seconds, now, facts, is_wanted_source);
 
-        let samples = self.samples.get(pod).filter(|_| pod.is_some()).into_iter().flatten();
+        let samples = pod.as_ref().and(self.samples.get(pod)).into_iter().flatten();
         let samples = samples
             .filter(|(sent, _)| (from..until).contains(sent))
             .map(|(_, query)| query.clone());
 
         let served = self.served.during(from..until).into_iter();
-        let served = served.map(|(backend, latencies)| Served { ip: backend.ip, latencies });
+        let served = served.map(|(backend, latencies)| Row {
+            backend: Some(BackendRef::new(backend, facts)),
+            latencies,
+            ..Row::default()
+        });
         NodeReport {
             now: facts.calendar.date(now),
             covers_from,
@@ -209,10 +170,11 @@ impl History {
             timeline: self.timeline(
                 request,
                 counted_from.max(self.grid.floor(from, EXCERPT))..until.min(now),
+                facts,
             ),
-            findings: self.findings_during(from..until, request, findings, facts),
-            blind_spots: findings.blind_spots(),
-            paths: paths.into_vec(),
+            observations: self.observations_during(from..until, request, tracker, facts),
+            blind_spots: tracker.blind_spots(),
+            paths: paths.into_rows(),
             served: served.collect(),
             claims,
             pod_paths,
@@ -220,55 +182,51 @@ impl History {
             lookups: pod.as_ref().map(|pod| self.missed.of(pod, from..until, facts)),
             resolv_conf: pod.as_ref().and_then(|pod| ResolvConfReport::of(pod, facts)),
             environment: EnvironmentReport::of(facts),
+            state: None,
         }
     }
 
-    fn timeline(&self, request: &ReportRequest, span: Range<Time>) -> Vec<TimeSlice> {
-        let mut timeline = Timeline::new(request.step);
+    /// Older counts are kept by the minute, so no step is shorter than that.
+    fn timeline(&self, request: &ReportRequest, span: Range<Time>, facts: &Facts) -> Vec<Row> {
+        let Some(step) = request.step else { return Vec::new() };
+        let mut timeline = RowTable::new(Grouping::Time(step));
         let mut from = span.start;
-        while request.step.is_some() && from < span.end {
-            let second = self.grid.calendar.second(from);
-            let until = self.grid.floor(from + SHORTEST_STEP, SHORTEST_STEP).min(span.end);
-            for (owner, _, hops, latencies) in self.counts.starting_in(from..until) {
+        while from < span.end {
+            let start = Some(self.grid.calendar.date(from));
+            let until = self.grid.floor(from + COARSE, COARSE).min(span.end);
+            for (owner, row) in self.rows.starting_in(from..until, facts) {
                 if request.counts(owner) {
-                    timeline.add(second, hops.asked, hops.failed, &latencies);
+                    timeline.add(&Row { start, ..row });
                 }
             }
             from = until;
         }
-        timeline.into_vec()
+        timeline.into_rows()
     }
 
-    /// The wanted findings that overlap `span`: first the open ones, and then those that have resolved.
-    fn findings_during(
+    /// The wanted observations that overlap `span`: first the open ones, and then those that have resolved.
+    fn observations_during(
         &self,
         span: Range<Time>,
         request: &ReportRequest,
-        findings: &Findings,
+        tracker: &Tracker,
         facts: &Facts,
-    ) -> Vec<ReportedFinding> {
-        let wanted = |finding, pods: &[PodName]| {
-            let reported = ReportedFinding::from(finding);
-            let began_in_time =
-                request.until.is_none() || reported.record.since <= facts.calendar.date(span.end);
-            Some(reported).filter(|it| began_in_time && request.wants(&it.record, pods))
-        };
-        let open = findings.open().filter_map(|it| wanted(&it.finding, &pods_of(it, facts)));
-        let resolved = self
-            .resolved
-            .iter()
-            .filter(|past| past.time >= span.start && past.finding.cause.kind() != Kind::BlindSpot);
-        open.chain(resolved.filter_map(|past| wanted(&past.finding, &past.pods))).collect()
-    }
-}
-
-pub(super) fn pod_path(row: Row, hops: Hops, latencies: Latencies, facts: &Facts) -> PodPath {
-    PodPath {
-        nameserver: row.nameserver,
-        backend: row.backend.map(|backend| BackendRef::new(backend, facts)),
-        transport: row.transport.into(),
-        source: row.source,
-        hops,
-        latencies,
+    ) -> Vec<Observation> {
+        let open = tracker.open().map(|update| (&update.observation, pods_of(update, facts)));
+        let resolved = self.resolved.iter().filter(|past| past.time >= span.start);
+        let mut wanted = Vec::new();
+        for (observation, pods) in
+            open.chain(resolved.map(|past| (&past.observation, past.pods.clone())))
+        {
+            let began_in_time = request.until.is_none()
+                || observation.impact.since <= facts.calendar.date(span.end);
+            if began_in_time
+                && observation.signal.kind() != Kind::BlindSpot
+                && request.wants(observation, &pods)
+            {
+                wanted.push(observation.clone());
+            }
+        }
+        wanted
     }
 }

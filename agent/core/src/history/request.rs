@@ -5,11 +5,10 @@ use std::{sync::Arc, time::Duration};
 use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 
-use super::{PodName, THE_NODE};
 use crate::{
-    diagnose::{FindingRecord, Leg},
+    counts::{PodName, THE_NODE, step_for},
+    observe::{Leg, Observation},
     time::earlier,
-    versions::Word,
 };
 
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
@@ -21,7 +20,7 @@ pub struct ReportRequest {
     pub asked_at: Timestamp,
     /// Whether to wait until the evidence is complete up to [`Self::end`].
     pub wait: bool,
-    /// If this is set, the report has only that pod's findings, and also has its paths and samples.
+    /// If this is set, the report has only that pod's observations, and also has its paths and samples.
     pub pod: Option<PodName>,
     /// Whether that pod is on the node's own network, so that the node's queries stand for its own.
     pub host_network: bool,
@@ -29,6 +28,8 @@ pub struct ReportRequest {
     pub namespace: Option<Arc<str>>,
     /// If this is set, the report has a timeline with steps of that length.
     pub step: Option<Duration>,
+    /// Whether that timeline needs each minute's latencies, of which memory has only the latest.
+    pub needs_old_latencies: bool,
     /// Whether to leave out periods that began earlier, because their queries have been counted already.
     #[serde(skip)]
     pub is_exact: bool,
@@ -55,6 +56,12 @@ impl ReportRequest {
         self.end().duration_since(self.since).try_into().unwrap_or_default()
     }
 
+    /// The step with which a timeline of that time fits on a page.
+    pub fn timeline_step(&self) -> Duration {
+        // Agents store one namespace's counts for ten minutes at a time.
+        step_for(self.span(), Duration::from_secs(if self.namespace.is_some() { 600 } else { 60 }))
+    }
+
     /// Whether history that begins at `start` reaches back far enough. The disk keeps whole seconds.
     pub fn is_covered_from(&self, start: Timestamp) -> bool {
         start.duration_since(self.since) <= SignedDuration::from_secs(1)
@@ -76,11 +83,12 @@ impl ReportRequest {
         if self.host_network { Some(THE_NODE.clone()) } else { self.pod.clone() }
     }
 
-    /// Whether it is about a finding that has hit these `pods`. A resolver's own trouble concerns
-    /// every namespace, and so does a finding that has hit nobody yet.
-    pub fn wants(&self, finding: &FindingRecord, pods: &[PodName]) -> bool {
-        let leg = finding.leg.as_ref().and_then(Word::known);
-        let concerns_all = finding.clients == 0 || matches!(leg, Some(Leg::Server | Leg::Upstream));
+    /// Whether it is about an observation that has hit these `pods`. A resolver's own trouble concerns
+    /// every namespace, and so does an observation that has hit nobody yet.
+    pub fn wants(&self, observation: &Observation, pods: &[PodName]) -> bool {
+        let impact = &observation.impact;
+        let concerns_all =
+            impact.clients == 0 || matches!(impact.leg, Some(Leg::Server | Leg::Upstream));
         match self.owner() {
             Some(pod) => pods.contains(&pod),
             None => {

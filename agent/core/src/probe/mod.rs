@@ -2,11 +2,13 @@
 //! and a diagnosis of those queries that is kept apart from the applications'.
 
 mod hosts;
-mod inquest;
+mod report;
 mod search;
+mod session;
 #[cfg(test)]
 mod tests;
 
 pub use hosts::hosts_entries;
-pub use inquest::Inquest;
-pub use search::{Told, TypedName, ends_search, query_message};
+pub use report::{Libc, PathTest, ProbeReport, SentQuery, ServerRole, WalkReport};
+pub use search::{ReplyKind, TypedName, ends_search, query_message};
+pub use session::ProbeSession;

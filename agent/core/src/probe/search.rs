@@ -84,7 +84,7 @@ impl TypedName {
 
 /// What one reply tells its client.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub enum Told {
+pub enum ReplyKind {
     Data,
     /// The name exists, but has no record of that type.
     NoRecord,
@@ -95,7 +95,7 @@ pub enum Told {
     Nothing,
 }
 
-impl Told {
+impl ReplyKind {
     pub fn by(reply: Option<ReplyStatus>) -> Self {
         let Some(status) = reply else { return Self::Nothing };
         match status.rcode.filter(|_| !status.malformed) {
@@ -115,12 +115,12 @@ impl Told {
 
 /// Whether `library` asks for no further name once it has been told this about one name's A and AAAA
 /// records.
-pub fn ends_search(library: Library, told: &[Told]) -> bool {
-    let any = |wanted| told.contains(&wanted);
+pub fn ends_search(library: Library, reply_kind: &[ReplyKind]) -> bool {
+    let any = |wanted| reply_kind.contains(&wanted);
     match library {
         // musl believes a denial even beside an address, and stops at anything else.
-        Library::Musl => !any(Told::NoName),
-        _ => any(Told::Data) || any(Told::Refusal) || any(Told::Nothing),
+        Library::Musl => !any(ReplyKind::NoName),
+        _ => any(ReplyKind::Data) || any(ReplyKind::Refusal) || any(ReplyKind::Nothing),
     }
 }
 

@@ -1,7 +1,7 @@
-use super::{Told::*, *};
+use super::{ReplyKind::*, *};
 use crate::{
     facts::{
-        probes::{Errand, ProbeId, ProbeSocket},
+        probes::{ProbeId, ProbePurpose, ProbeSocket},
         resolv_conf::{Library, ResolvConf},
     },
     history::{History, ReportRequest},
@@ -57,7 +57,7 @@ fn what_is_no_hosts_name_is_refused_with_the_reason() {
 
 #[test]
 fn musl_stops_where_glibc_goes_on_and_goes_on_where_glibc_stops() {
-    for (told, glibc_stops, musl_stops) in [
+    for (reply_kind, glibc_stops, musl_stops) in [
         ([Data, NoRecord], true, true),
         ([NoName, NoName], false, false),
         ([NoRecord, NoRecord], false, true),
@@ -65,8 +65,8 @@ fn musl_stops_where_glibc_goes_on_and_goes_on_where_glibc_stops() {
         ([Data, NoName], true, false),
         ([Nothing, Nothing], true, true),
     ] {
-        assert_eq!(ends_search(Library::Glibc, &told), glibc_stops, "{told:?}");
-        assert_eq!(ends_search(Library::Musl, &told), musl_stops, "{told:?}");
+        assert_eq!(ends_search(Library::Glibc, &reply_kind), glibc_stops, "{reply_kind:?}");
+        assert_eq!(ends_search(Library::Musl, &reply_kind), musl_stops, "{reply_kind:?}");
     }
 }
 
@@ -83,15 +83,15 @@ fn a_query_is_the_one_that_a_library_sends() {
     assert_eq!(query_message(7, &question), build::query(7, NAME, 28));
 }
 
-/// Has the usual pod lose five queries, which are a probe's if there is an `errand`.
-fn five_lost(errand: Option<Errand>) -> Rig {
+/// Has the usual pod lose five queries, which are a probe's if there is a `purpose`.
+fn five_lost(purpose: Option<ProbePurpose>) -> Rig {
     let mut rig = Rig::default();
     rig.heard.history = Some(History::new(rig.now, &rig.engine.facts));
-    rig.heard.inquest = Some(Inquest::new(rig.now, &rig.engine.facts));
+    rig.heard.probe_session = Some(ProbeSession::new(rig.now, &rig.engine.facts));
     for port in 1..=5 {
         let server = endpoint(SERVICE);
         let socket = ProbeSocket { pod: Some(POD), transport: Transport::Udp, port, server };
-        errand.inspect(|&errand| rig.engine.facts.probes.open(socket, errand, rig.now));
+        purpose.inspect(|&purpose| rig.engine.facts.probes.open(socket, purpose, rig.now));
         rig.ask(POD.0);
         rig.engine.facts.probes.close(socket, rig.now);
     }
@@ -101,26 +101,23 @@ fn five_lost(errand: Option<Errand>) -> Rig {
 
 #[test]
 fn a_probes_queries_get_a_diagnosis_and_leave_no_trace_in_the_nodes() {
-    let mut rig = five_lost(Some(Errand::Path(ProbeId(1))));
+    let mut rig = five_lost(Some(ProbePurpose::Path(ProbeId(1))));
     assert!(rig.news().is_empty());
     let nodes =
         rig.heard.history.as_ref().unwrap().report(&ReportRequest::default(), rig.now, &rig.engine);
     assert!(nodes.paths.is_empty(), "{:?}", nodes.paths);
 
-    let inquest = rig.heard.inquest.take().unwrap();
-    assert_eq!(inquest.records().iter().filter(|record| record.asked.probe).count(), 5);
-    let probes = inquest.conclude(&ReportRequest::default(), rig.now, &rig.engine.facts);
-    assert_eq!(
-        Vec::from_iter(probes.findings.iter().map(|it| it.record.title())),
-        ["path_blocked"]
-    );
+    let probe_session = rig.heard.probe_session.take().unwrap();
+    assert_eq!(probe_session.records().iter().filter(|record| record.asked.probe).count(), 5);
+    let probes = probe_session.conclude(&ReportRequest::default(), rig.now, &rig.engine.facts);
+    assert_eq!(Vec::from_iter(probes.observations.iter().map(|it| it.title())), ["path_blocked"]);
 }
 
 #[test]
 fn a_scheduled_probe_raises_the_finding_that_an_application_would_but_is_not_counted() {
-    let mut scheduled = five_lost(Some(Errand::Scheduled));
+    let mut scheduled = five_lost(Some(ProbePurpose::Scheduled));
     let mut application = five_lost(None);
-    assert_eq!(scheduled.heard.findings.len(), 1);
+    assert_eq!(scheduled.heard.observations.len(), 1);
     assert_eq!(scheduled.news(), application.news());
     assert_eq!(scheduled.heard.queries.len(), 0);
     assert!(application.heard.queries.iter().all(|record| !record.asked.probe));
@@ -131,7 +128,7 @@ fn an_application_that_gets_a_probes_port_afterwards_is_no_probe() {
     let mut rig = Rig::default();
     let server = endpoint(SERVICE);
     let socket = ProbeSocket { pod: Some(POD), transport: Transport::Udp, port: 1, server };
-    rig.engine.facts.probes.open(socket, Errand::Path(ProbeId(1)), rig.now);
+    rig.engine.facts.probes.open(socket, ProbePurpose::Path(ProbeId(1)), rig.now);
     rig.engine.facts.probes.close(socket, rig.now);
     let sent = rig.ask(POD.0);
     rig.answer(&sent);

@@ -5,11 +5,14 @@ use std::{collections::BTreeMap, time::Duration};
 use super::build::{self, endpoint};
 use crate::{
     correlate::{DropCause, Journey, KernelDrop, Point, Sighting},
-    diagnose::{Change, Finding, FindingState, Judged, Lookup, Severity, Update},
+    counts::CountedQuery,
     engine::{Engine, Sink},
-    facts::{Facts, NodeFacts, PodFacts, PodId, Settings, Uplink, UplinkId, probes::Errand},
+    facts::{Facts, NodeFacts, PodFacts, PodId, Settings, Uplink, UplinkId, probes::ProbePurpose},
     history::History,
-    probe::Inquest,
+    observe::{
+        Change, FindingState, Judged, Observation, Update, lookups::Lookup, rules::Severity,
+    },
+    probe::ProbeSession,
     record::{LookupRecord, Query},
     time::Time,
     wire::{
@@ -91,24 +94,28 @@ pub struct Heard {
     /// The lookups, for a test that has put a list here.
     pub lookups: Option<Vec<LookupRecord>>,
     pub late: usize,
-    pub findings: Vec<Finding>,
+    pub observations: Vec<Observation>,
     /// An agent's memory, for tests that ask for its report.
     pub history: Option<History>,
     /// The diagnosis of a probe, for tests that send one.
-    pub inquest: Option<Inquest>,
+    pub probe_session: Option<ProbeSession>,
 }
 
 impl Sink for Heard {
     fn query(&mut self, judged: &Judged<'_>, facts: &Facts) {
         self.queries.push(Query::of(judged, false, facts));
         if let Some(history) = &mut self.history {
-            history.add(judged, facts);
+            history.add(&CountedQuery::of(judged, facts), facts);
         }
     }
 
-    fn probe(&mut self, judged: &Judged<'_>, errand: Errand, now: Time, facts: &Facts) {
-        self.inquest.iter_mut().for_each(|inquest| inquest.add(judged, errand, now, facts));
-        self.history.iter_mut().for_each(|history| history.add_departure(judged, facts));
+    fn probe(&mut self, judged: &Judged<'_>, purpose: ProbePurpose, now: Time, facts: &Facts) {
+        self.probe_session
+            .iter_mut()
+            .for_each(|probe_session| probe_session.add(judged, purpose, now, facts));
+        self.history
+            .iter_mut()
+            .for_each(|history| history.add_departure(&CountedQuery::of(judged, facts), facts));
     }
 
     fn lookup(&mut self, lookup: &Lookup<'_>, facts: &Facts) {
@@ -119,15 +126,15 @@ impl Sink for Heard {
     fn late_reply(&mut self, journey: &Journey, time: Time, _: ReplyStatus, facts: &Facts) {
         self.late += 1;
         if let Some(history) = &mut self.history {
-            history.add_late_reply(journey, time, facts);
+            history.add(&CountedQuery::late_reply(journey, time, facts), facts);
         }
     }
 
-    fn finding(&mut self, update: &Update, change: Change, facts: &Facts) {
+    fn observation(&mut self, update: &Update, change: Change, facts: &Facts) {
         if let Some(history) = &mut self.history {
-            history.finding(update, change, facts);
+            history.observation(update, change, facts);
         }
-        self.findings.extend((change == Change::State).then(|| update.finding.clone()));
+        self.observations.extend((change == Change::State).then(|| update.observation.clone()));
     }
 }
 
@@ -203,8 +210,8 @@ impl Rig {
                 history.expire(self.now, &self.engine.facts);
             }
             self.engine.advance(self.now, &mut self.heard);
-            if let Some(inquest) = &mut self.heard.inquest {
-                inquest.advance(self.now, &self.engine.facts);
+            if let Some(probe_session) = &mut self.heard.probe_session {
+                probe_session.advance(self.now, &self.engine.facts);
             }
         }
     }
@@ -247,18 +254,18 @@ impl Rig {
         self.heard.queries.drain(..).map(|query| query.title()).collect()
     }
 
-    /// The changes to findings since this was last asked, each as [`headline`] writes it.
+    /// The changes to observations since this was last asked, each as [`headline`] writes it.
     pub fn news(&mut self) -> Vec<String> {
-        self.heard.findings.drain(..).map(|finding| headline(&finding)).collect()
+        self.heard.observations.drain(..).map(|observation| headline(&observation)).collect()
     }
 }
 
-/// A finding's title behind a sign: `~` for a notice, `+` for any other that is open, and `-` once it
+/// An observation's title behind a sign: `~` for a notice, `+` for any other that is open, and `-` once it
 /// has resolved. An open symptom ends in ` <`.
-pub fn headline(finding: &Finding) -> String {
-    let title = finding.title();
-    let sign = if finding.severity == Severity::Notice { '~' } else { '+' };
-    match (finding.state, &finding.caused_by) {
+pub fn headline(observation: &Observation) -> String {
+    let title = observation.title();
+    let sign = if observation.severity == Severity::Notice { '~' } else { '+' };
+    match (observation.state, &observation.caused_by) {
         (FindingState::Resolved, _) => format!("-{title}"),
         (FindingState::Open, Some(_)) => format!("{sign}{title} <"),
         (FindingState::Open, None) => format!("{sign}{title}"),

@@ -7,8 +7,12 @@ use super::{
     traffic::{PlayedQuery, Queries},
 };
 use crate::{
-    diagnose::{BlindCode, BlindSpot, FindingState, ReportedFinding},
+    diagnose::describe,
     facts::Facts,
+    observe::{
+        FindingState, Observation,
+        rules::blind_spot::{BlindCode, BlindSpot},
+    },
     time::Time,
 };
 
@@ -96,23 +100,22 @@ pub fn check(scenarios: &[Scenario]) -> String {
         let mut rig = Rig::default();
         play(&mut rig, scenario.steps);
 
-        let opened = rig.heard.findings.iter().filter(|it| it.state == FindingState::Open);
-        for finding in opened {
-            let record = finding.record();
+        let opened = rig.heard.observations.iter().filter(|it| it.state == FindingState::Open);
+        for observation in opened {
+            let record = describe(observation);
             text += &format!(
-                "# {name}\n{} ({}, {})\nseen: {}\nnext: {}\n\n",
+                "# {name}\n{} ({}, {}, {})\nseen: {}\nnext: {}\n\n",
                 record.title(),
                 record.severity(),
                 record.confidence,
+                record.stage.as_ref().map_or("no stage".into(), ToString::to_string),
                 record.message,
                 record.next_step
             );
-            // A command must find the same words in the evidence that an agent sends it.
-            let sent = serde_json::to_string(&ReportedFinding::from(finding)).unwrap();
-            let received: ReportedFinding = serde_json::from_str(&sent).unwrap();
-            let words = received.words_from_evidence().expect("the evidence can be read");
-            assert_eq!(words.message(), record.message, "the evidence of: {name}");
-            assert_eq!(words.next_step, record.next_step, "the evidence of: {name}");
+            // A command must find the same words in the observation that an agent sends it.
+            let sent = serde_json::to_string(observation).unwrap();
+            let received: Observation = serde_json::from_str(&sent).unwrap();
+            assert_eq!(describe(&received), record, "{name}");
         }
 
         let verdicts = rig.verdicts();

@@ -5,11 +5,12 @@
 
 #![forbid(unsafe_code)]
 
-mod keeper;
+mod migrate;
 mod recall;
 mod store;
 #[cfg(test)]
 mod tests;
+mod writer;
 
 use std::{
     path::PathBuf,
@@ -22,9 +23,9 @@ use std::{
 
 use anyhow::{Context, Result};
 use tokio::sync::{Mutex, oneshot, watch};
-use whydns_core::history::{Bookmark, EXCERPT, NodeReport, ReportRequest};
+use whydns_core::history::{Cursor, EXCERPT, NodeReport, ReportRequest};
 
-use self::keeper::Keeper;
+use self::writer::HistoryWriter;
 use super::capture::Control;
 
 /// How long a reader, or the agent's exit, waits for the disk.
@@ -48,15 +49,15 @@ pub struct ArchiveOptions {
     pub history_names: bool,
 }
 
-type DiskJob = Box<dyn FnOnce(&mut Keeper) + Send>;
+type DiskJob = Box<dyn FnOnce(&mut HistoryWriter) + Send>;
 
 pub struct Archive {
     control: Control,
     jobs: SyncSender<DiskJob>,
     /// What the disk's thread last found wrong, for the answers that need not wait for it.
     notes: watch::Receiver<Vec<String>>,
-    /// It is `None` once the last chapter has been taken.
-    bookmark: Mutex<Option<Bookmark>>,
+    /// It is `None` once the last batch has been taken.
+    cursor: Mutex<Option<Cursor>>,
 }
 
 impl Archive {
@@ -64,26 +65,22 @@ impl Archive {
     pub fn start(options: &ArchiveOptions, control: Control) -> Result<Option<Arc<Self>>> {
         let Some(folder) = options.history_dir.clone() else { return Ok(None) };
         let max_bytes = u64::from(options.history_mib) << 20;
-        let mut keeper = Keeper::new(folder, max_bytes, options.history_names);
+        let mut writer = HistoryWriter::new(folder, max_bytes, options.history_names);
         let (jobs, queue) = mpsc::sync_channel::<DiskJob>(BACKLOG);
         let (publish, notes) = watch::channel(Vec::new());
         let work = move || {
             for job in queue {
-                job(&mut keeper);
-                publish.send_replace(keeper.notes());
+                job(&mut writer);
+                publish.send_replace(writer.notes());
             }
         };
         std::thread::Builder::new().name("archive".into()).spawn(work)?;
 
-        let archive = Arc::new(Self {
-            control,
-            jobs,
-            notes,
-            bookmark: Mutex::new(Some(Bookmark::default())),
-        });
+        let archive =
+            Arc::new(Self { control, jobs, notes, cursor: Mutex::new(Some(Cursor::default())) });
         let copier = archive.clone();
         tokio::spawn(async move {
-            while copier.copy_chapter(false).await.is_some() {
+            while copier.copy_batch(false).await.is_some() {
                 tokio::time::sleep(EXCERPT).await;
             }
         });
@@ -91,34 +88,33 @@ impl Archive {
     }
 
     /// Hands the latest history to the disk's thread. It returns `None` once capture has ended.
-    async fn copy_chapter(&self, is_last: bool) -> Option<()> {
-        let mut saved = self.bookmark.lock().await;
-        let mut bookmark = saved.take()?;
+    async fn copy_batch(&self, is_last: bool) -> Option<()> {
+        let mut saved = self.cursor.lock().await;
+        let mut cursor = saved.take()?;
         let taken = self.control.ask(move |capture| {
-            let chapter =
-                capture.hub.history.as_ref()?.chapter(&mut bookmark, is_last, &capture.engine);
-            Some((chapter, bookmark))
+            let batch = capture.hub.history.as_ref()?.batch(&mut cursor, is_last, &capture.engine);
+            Some((batch, cursor))
         });
-        let (chapter, bookmark) = taken.await.ok()??;
-        *saved = Some(bookmark).filter(|_| !is_last);
-        let _ = self.jobs.try_send(Box::new(|keeper| keeper.add(chapter)));
+        let (batch, cursor) = taken.await.ok()??;
+        *saved = (!is_last).then_some(cursor);
+        let _ = self.jobs.try_send(Box::new(|writer| writer.add(batch)));
         Some(())
     }
 
     /// Writes all that is still in memory. Capture must still be running.
     pub async fn finish(&self) {
-        self.copy_chapter(true).await;
-        if let Err(error) = self.on_disk(Keeper::write).await {
+        self.copy_batch(true).await;
+        if let Err(error) = self.on_disk(HistoryWriter::write).await {
             tracing::warn!("the last history was not stored: {error}");
         }
     }
 
     async fn on_disk<T: Send + 'static>(
         &self,
-        work: impl FnOnce(&mut Keeper) -> T + Send + 'static,
+        work: impl FnOnce(&mut HistoryWriter) -> T + Send + 'static,
     ) -> Result<T> {
         let (sender, answer) = oneshot::channel();
-        let _ = self.jobs.try_send(Box::new(|keeper| _ = sender.send(work(keeper))));
+        let _ = self.jobs.try_send(Box::new(|writer| _ = sender.send(work(writer))));
         let answer = tokio::time::timeout(PATIENCE, answer).await.ok().and_then(Result::ok);
         answer.context("the node's disk does not answer in time")
     }
@@ -132,14 +128,14 @@ impl Archive {
         }
         let asked = request.clone();
         let now = live.now;
-        let (recalled, notes) = match self.on_disk(move |keeper| keeper.recall(&asked, now)).await {
+        let (stored, notes) = match self.on_disk(move |writer| writer.recall(&asked, now)).await {
             Ok(answer) => answer,
             Err(error) => (None, vec![error.to_string()]),
         };
-        if let Some(recalled) = recalled {
-            let rest = recalled.rest_of(&request);
+        if let Some(stored) = stored {
+            let rest = stored.rest_of(&request);
             let rest = self.control.report(rest).await?;
-            live = recalled.complete(live, rest);
+            live = stored.complete(live, rest);
         }
         live.history_notes.extend(notes);
         Ok(live)

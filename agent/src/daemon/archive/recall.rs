@@ -6,14 +6,12 @@ use anyhow::Result;
 use jiff::Timestamp;
 use serde_json::json;
 use whydns_core::{
-    diagnose::{FindingState, Kind, ReportedFinding},
-    history::{
-        MissedName, NodeReport, PathCount, PathSums, PodPathSums, ReportRequest, Timeline,
-        Unwatched,
-    },
+    counts::{Grouping, Row, RowTable},
+    history::{HistoryGap, MissedName, NodeReport, ReportRequest},
+    observe::{Observation, rules::Signal},
 };
 
-use super::store::{HistoryFile, MINUTE, POD_PERIOD, StoredFinding, end_of};
+use super::store::{HistoryFile, MINUTE, POD_PERIOD, StoredObservation, end_of};
 
 /// The most gaps that a report lists. The longest are kept.
 const MAX_GAPS: usize = 16;
@@ -23,25 +21,27 @@ const MAX_MISSES: usize = 64;
 /// Whether memory alone has given a whole answer. It keeps older latencies in steps of ten minutes,
 /// and the disk keeps each minute's, so the disk is better for a question about certain times.
 pub fn is_enough(live: &NodeReport, request: &ReportRequest) -> bool {
-    request.is_covered_from(live.covers_from) && request.until.is_none() && request.step.is_none()
+    request.is_covered_from(live.covers_from)
+        && request.until.is_none()
+        && !request.needs_old_latencies
 }
 
 /// What the disk has for one request.
-pub struct Recalled {
+pub struct StoredHistory {
     /// The seconds that were asked for, widened to whole periods.
     span: Range<i64>,
     is_about_the_past: bool,
     watched: Vec<Range<i64>>,
-    paths: PathSums,
-    pod_paths: PodPathSums,
-    timeline: Timeline,
-    findings: Vec<(i64, StoredFinding)>,
+    paths: RowTable,
+    pod_paths: RowTable,
+    timeline: RowTable,
+    findings: Vec<(i64, StoredObservation)>,
     has_all_findings: bool,
     /// It is `None` if names are not stored.
     misses: Option<Vec<MissedName>>,
 }
 
-impl Recalled {
+impl StoredHistory {
     pub fn read(
         file: &HistoryFile,
         request: &ReportRequest,
@@ -61,26 +61,28 @@ impl Recalled {
         let period = if prefix.is_some() { POD_PERIOD } else { MINUTE };
         let span = end_of(asked.start, period) - period..end_of(asked.end - 1, period);
 
-        let mut paths = PathSums::default();
-        let mut pod_paths = PodPathSums::default();
-        let mut timeline = Timeline::new(request.step);
-        let mut count = |start: i64, count: PathCount| {
-            timeline.add(start, count.queries, count.failed, &count.latencies);
-            paths.add(count);
+        let mut paths = RowTable::new(Grouping::Backend);
+        let mut pod_paths = RowTable::new(Grouping::Path);
+        let mut timeline = RowTable::new(Grouping::Time(request.step.unwrap_or_default()));
+        let mut count = |start: i64, row: Row| {
+            paths.add(&row);
+            if request.step.is_some() {
+                timeline.add(&Row { start: Some(at(start)), ..row });
+            }
         };
         match &prefix {
             None => {
                 file.minutes(&span, |start, all| all.into_iter().for_each(|it| count(start, it)))?
             }
             Some(prefix) => file.pods(&span, prefix, |start, (_, path)| {
-                count(start, PathCount::from(&path));
                 if owner.is_some() {
-                    pod_paths.add(path);
+                    pod_paths.add(&path);
                 }
+                count(start, path);
             })?,
         }
         let (findings, has_all_findings) =
-            file.findings(&asked, |it| request.wants(&it.finding.record, &it.pods))?;
+            file.findings(&asked, |it| request.wants(&it.observation, &it.pods))?;
         let mut misses = with_names.then(Vec::new);
         if let Some((pod, misses)) = owner.as_ref().zip(misses.as_mut()) {
             file.misses(pod, &asked, |missed| {
@@ -129,7 +131,7 @@ impl Recalled {
         for span in &self.watched {
             // The times are cut to whole seconds, so a difference of one does not prove a gap.
             if span.start.min(end) > reached + 1 {
-                live.gaps.push(Unwatched { from: at(reached), until: at(span.start.min(end)) });
+                live.gaps.push(HistoryGap { from: at(reached), until: at(span.start.min(end)) });
             }
             reached = reached.max(span.end);
         }
@@ -137,24 +139,23 @@ impl Recalled {
         live.gaps.truncate(MAX_GAPS);
         live.gaps.sort_by_key(|gap| gap.from);
 
-        rest.paths.into_iter().for_each(|count| self.paths.add(count));
-        rest.pod_paths.into_iter().for_each(|path| self.pod_paths.add(path));
-        rest.timeline.iter().for_each(|slice| self.timeline.add_slice(slice));
-        live.paths = self.paths.into_vec();
-        live.pod_paths = self.pod_paths.into_vec();
-        live.timeline = self.timeline.into_vec();
+        self.paths.extend(&rest.paths);
+        self.pod_paths.extend(&rest.pod_paths);
+        self.timeline.extend(&rest.timeline);
+        live.paths = self.paths.into_rows();
+        live.pod_paths = self.pod_paths.into_rows();
+        live.timeline = self.timeline.into_rows();
 
         if self.is_about_the_past {
             live.blind_spots.clear();
         }
-        for (until, StoredFinding { finding, .. }) in self.findings {
-            if finding.record.kind == Kind::BlindSpot {
-                let spot =
-                    json!({"code": finding.record.reason, "message": finding.record.message});
-                live.blind_spots
-                    .extend(serde_json::from_value(spot).ok().filter(|_| self.is_about_the_past));
-            } else if live.findings.iter().all(|known| known.record.id != finding.record.id) {
-                live.findings.push(ended(finding, at(until)));
+        for (until, StoredObservation { observation, .. }) in self.findings {
+            if let Signal::BlindSpot(spot) = observation.signal {
+                if self.is_about_the_past {
+                    live.blind_spots.push(spot);
+                }
+            } else if live.observations.iter().all(|known| known.id != observation.id) {
+                live.observations.push(ended(observation, at(until)));
             }
         }
         live.blind_spots.sort_by(|a, b| a.code.cmp(&b.code));
@@ -183,19 +184,17 @@ fn at(second: i64) -> Timestamp {
     Timestamp::from_second(second).unwrap_or_default()
 }
 
-/// A stored finding that no agent has open any longer. If it was still open when it was last stored,
+/// A stored observation that no agent has open any longer. If it was still open when it was last stored,
 /// nobody saw how it ended.
-fn ended(mut finding: ReportedFinding, last_stored: Timestamp) -> ReportedFinding {
-    let record = &mut finding.record;
-    if record.is_open() {
-        record.state = FindingState::Resolved.into();
-        record.time = last_stored;
-        record.is_unfinished = true;
+fn ended(mut observation: Observation, last_stored: Timestamp) -> Observation {
+    if observation.is_open() {
+        observation.resolve(last_stored);
+        observation.is_unfinished = true;
     }
-    finding
+    observation
 }
 
-/// Gives each name the sum of its counts and the latest of its words, with the most frequent first.
+/// Gives each name the sum of its counts and its latest failure, with the most frequent first.
 fn add_up(oldest_first: impl Iterator<Item = MissedName>) -> Vec<MissedName> {
     let mut by_name = BTreeMap::<_, MissedName>::new();
     for mut missed in oldest_first {

@@ -13,12 +13,13 @@ use flate2::{Compression, read::DeflateDecoder, write::DeflateEncoder};
 use rusqlite::{Connection, OptionalExtension, Params, params};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use whydns_core::{
-    diagnose::ReportedFinding,
-    history::{MissedName, PathCount, PodName, PodPath},
+    counts::{PodName, Row},
+    history::MissedName,
+    observe::Observation,
 };
 
 /// The version of the format. Raise it only with a migration, and keep a file of each in `formats/`.
-pub const FORMAT: u32 = 1;
+pub const FORMAT: u32 = 2;
 /// The seconds in a row of the node's counts, in one of its pods' counts, and in one of a name's.
 pub const MINUTE: i64 = 60;
 pub const POD_PERIOD: i64 = 600;
@@ -43,13 +44,13 @@ const SCHEMA: &str = "
 const TABLES: [&str; 5] = ["watched", "minutes", "pods", "findings", "misses"];
 
 #[derive(Deserialize, Serialize)]
-pub struct StoredFinding {
-    pub finding: ReportedFinding,
+pub struct StoredObservation {
+    pub observation: Observation,
     pub pods: Vec<PodName>,
 }
 
 /// One path of one pod. A row of `pods` has a line of JSON for each of these, and is deflated.
-pub type PodRow = (PodName, PodPath);
+pub type PodRow = (PodName, Row);
 
 pub struct HistoryFile {
     connection: Connection,
@@ -73,6 +74,14 @@ impl HistoryFile {
             "it has format {format}, from a newer whydns, and is left as it is"
         );
         let max_pages = max_bytes / PAGE;
+        // This comes before the limit on the size, which a full file could pass while it is converted.
+        if format == 1 {
+            connection.pragma_update(None, "secure_delete", true)?;
+            let transaction = connection.unchecked_transaction()?;
+            super::migrate::from_format_1(&transaction)?;
+            transaction.pragma_update(None, "user_version", FORMAT)?;
+            transaction.commit()?;
+        }
         // Deleted names are overwritten, and the cache is small because the kernel has one too.
         connection.execute_batch(&format!(
             "PRAGMA page_size = {PAGE}; PRAGMA auto_vacuum = FULL; PRAGMA max_page_count = {max_pages};
@@ -119,8 +128,10 @@ impl HistoryFile {
     pub fn forget_names(&self) -> Result<()> {
         Ok(self.connection.execute_batch(
             "DELETE FROM misses;
-             UPDATE findings SET body = json_remove(body, '$.finding.names', '$.finding.evidence.cause')
-             WHERE json_type(body, '$.finding.names') IS NOT NULL;",
+             UPDATE findings SET body = json_replace(body, '$.observation.signal.lookup_failed.names', json('[]'),
+                                                    '$.observation.signal.wrong_answer.names', json('[]'))
+             WHERE body ->> '$.observation.signal.lookup_failed.names[0]' IS NOT NULL
+                OR body ->> '$.observation.signal.wrong_answer.names[0]' IS NOT NULL;",
         )?)
     }
 
@@ -142,23 +153,19 @@ impl HistoryFile {
         Ok(spans.collect::<Result<_, _>>()?)
     }
 
-    pub fn minute(&self, until: i64) -> Result<Vec<PathCount>> {
+    pub fn minute(&self, until: i64) -> Result<Vec<Row>> {
         let select = "SELECT body FROM minutes WHERE until = ?";
         let body: Option<String> =
             self.connection.query_row(select, [until], |row| row.get(0)).optional()?;
         Ok(serde_json::from_str(body.as_deref().unwrap_or("[]"))?)
     }
 
-    pub fn put_minute(&self, until: i64, paths: &[PathCount]) -> Result<()> {
+    pub fn put_minute(&self, until: i64, paths: &[Row]) -> Result<()> {
         self.put("minutes VALUES (?, ?)", params![until, serde_json::to_string(paths)?])
     }
 
     /// Calls `each` with the start and the counts of every minute within `span`.
-    pub fn minutes(
-        &self,
-        span: &Range<i64>,
-        mut each: impl FnMut(i64, Vec<PathCount>),
-    ) -> Result<()> {
+    pub fn minutes(&self, span: &Range<i64>, mut each: impl FnMut(i64, Vec<Row>)) -> Result<()> {
         let select = "SELECT until, body FROM minutes WHERE until > ? AND until <= ?";
         self.read_json(select, [span.start, span.end], |until, paths| {
             each(until - MINUTE, paths);
@@ -207,10 +214,16 @@ impl HistoryFile {
     }
 
     /// Stores a finding as it was at the second `until`, in place of any earlier state of it.
-    pub fn put_finding(&self, stored: &StoredFinding, until: i64) -> Result<()> {
-        let record = &stored.finding.record;
+    pub fn put_finding(&self, stored: &StoredObservation, until: i64) -> Result<()> {
+        let observation = &stored.observation;
         let body = serde_json::to_string(stored)?;
-        let values = params![record.id, record.since.as_second(), until, record.is_fault(), body];
+        let values = params![
+            observation.id,
+            observation.impact.since.as_second(),
+            until,
+            observation.is_fault(),
+            body
+        ];
         self.put("findings VALUES (?, ?, ?, ?, ?)", values)
     }
 
@@ -219,8 +232,8 @@ impl HistoryFile {
     pub fn findings(
         &self,
         span: &Range<i64>,
-        wanted: impl Fn(&StoredFinding) -> bool,
-    ) -> Result<(Vec<(i64, StoredFinding)>, bool)> {
+        wanted: impl Fn(&StoredObservation) -> bool,
+    ) -> Result<(Vec<(i64, StoredObservation)>, bool)> {
         let mut found = Vec::new();
         for is_fault in [1, 0] {
             let select = "SELECT until, body FROM findings WHERE until >= ? AND since <= ? AND is_fault = ? \

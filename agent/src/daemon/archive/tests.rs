@@ -7,16 +7,19 @@ use std::{
     time::{Duration, Instant},
 };
 
+use super::store::{HistoryFile, StoredObservation};
 use jiff::Timestamp;
+use serde_json::{Value, json};
+use whydns_core::{diagnose::describe, observe::rules::Signal};
 use whydns_core::{
-    history::{Bookmark, Chapter, EXCERPT, History, NodeReport, ReportRequest},
+    history::{Batch, Cursor, EXCERPT, History, NodeReport, ReportRequest},
     testing::{
         rig::Rig,
         scenario::{play, prelude::*},
     },
 };
 
-use super::{keeper::Keeper, store::FORMAT};
+use super::{store::FORMAT, writer::HistoryWriter};
 
 const MIB: u64 = 1 << 20;
 const HOUR: u64 = 3600;
@@ -28,8 +31,8 @@ const SECRET: Step = Ask(Queries { name: "secret.example", fate: NXDOMAIN, count
 
 struct StoringAgent {
     rig: Rig,
-    bookmark: Bookmark,
-    keeper: Keeper,
+    cursor: Cursor,
+    writer: HistoryWriter,
 }
 
 impl StoringAgent {
@@ -44,17 +47,13 @@ impl StoringAgent {
         rig.heard.history = Some(History::new(rig.now, facts));
         Self {
             rig,
-            bookmark: Bookmark::default(),
-            keeper: Keeper::new(folder.into(), 64 * MIB, stores_names),
+            cursor: Cursor::default(),
+            writer: HistoryWriter::new(folder.into(), 64 * MIB, stores_names),
         }
     }
 
-    fn chapter(&mut self, is_last: bool) -> Chapter {
-        self.rig.heard.history.as_ref().unwrap().chapter(
-            &mut self.bookmark,
-            is_last,
-            &self.rig.engine,
-        )
+    fn batch(&mut self, is_last: bool) -> Batch {
+        self.rig.heard.history.as_ref().unwrap().batch(&mut self.cursor, is_last, &self.rig.engine)
     }
 
     /// Plays each of `steps`, and then lets so many `seconds` pass.
@@ -63,16 +62,16 @@ impl StoringAgent {
             play(&mut self.rig, &[*step]);
         }
         for _ in 0..seconds / EXCERPT.as_secs() {
-            let chapter = self.chapter(false);
-            self.keeper.add(chapter);
+            let batch = self.batch(false);
+            self.writer.add(batch);
             self.rig.wait(EXCERPT);
         }
     }
 
     fn stop(mut self) {
-        let chapter = self.chapter(true);
-        self.keeper.add(chapter);
-        self.keeper.write();
+        let batch = self.batch(true);
+        self.writer.add(batch);
+        self.writer.write();
     }
 
     fn report(&mut self, request: &ReportRequest) -> NodeReport {
@@ -80,10 +79,10 @@ impl StoringAgent {
         let of_memory =
             |request: &ReportRequest| heard.history.as_ref().unwrap().report(request, *now, engine);
         let mut report = of_memory(request);
-        let (recalled, notes) = self.keeper.recall(request, report.now);
-        if let Some(recalled) = recalled {
-            let rest = of_memory(&recalled.rest_of(request));
-            report = recalled.complete(report, rest);
+        let (stored, notes) = self.writer.recall(request, report.now);
+        if let Some(stored) = stored {
+            let rest = of_memory(&stored.rest_of(request));
+            report = stored.complete(report, rest);
         }
         report.history_notes.extend(notes);
         report
@@ -112,7 +111,7 @@ fn totals(report: &NodeReport) -> (u64, u64) {
     report
         .paths
         .iter()
-        .fold((0, 0), |(all, failed), path| (all + path.queries, failed + path.failed))
+        .fold((0, 0), |(all, failed), path| (all + path.counts.asked, failed + path.counts.failed))
 }
 
 fn clock(time: Timestamp) -> String {
@@ -132,16 +131,16 @@ fn assert_tells_the_night(morning: &mut StoringAgent) {
     let report =
         morning.report(&ReportRequest { step: Some(Duration::from_secs(60)), ..all_night() });
     assert_eq!(totals(&report), (28, 3));
-    let fault = &report.findings.iter().find(|it| it.record.is_fault()).unwrap().record;
+    let fault = report.observations.iter().find(|it| it.is_fault()).unwrap();
     assert_eq!(
-        [fault.title(), clock(fault.since), clock(fault.time)],
+        [fault.title(), clock(fault.impact.since), clock(fault.time)],
         ["path_blocked", "03:02", "03:04"]
     );
     assert!(!fault.is_open() && !fault.is_unfinished);
     let timeline: Vec<_> = report
         .timeline
         .iter()
-        .map(|it| format!("{} {}/{}", clock(it.from), it.failed, it.queries))
+        .map(|it| format!("{} {}/{}", clock(it.start.unwrap()), it.counts.failed, it.counts.asked))
         .collect();
     assert_eq!(timeline, ["03:00 0/10", "03:02 3/3", "03:04 0/15"]);
     let gaps: Vec<_> =
@@ -152,8 +151,8 @@ fn assert_tells_the_night(morning: &mut StoringAgent) {
     );
 
     let pods = morning.report(&of_the_pod(all_night()));
-    assert_eq!(pods.pod_paths.iter().map(|path| path.hops.asked).sum::<u64>(), 28);
-    assert!(pods.findings.iter().any(|it| it.record.is_fault()));
+    assert_eq!(pods.pod_paths.iter().map(|path| path.counts.asked).sum::<u64>(), 28);
+    assert!(pods.observations.iter().any(|it| it.is_fault()));
 }
 
 #[test]
@@ -165,11 +164,11 @@ fn the_next_agent_tells_last_nights_story_with_its_times() {
 
     let until = |seconds| ReportRequest { until: Some(at(seconds)), ..all_night() };
     let before_the_fault = morning.report(&until(120));
-    assert_eq!((totals(&before_the_fault), before_the_fault.findings.len()), ((10, 0), 0));
+    assert_eq!((totals(&before_the_fault), before_the_fault.observations.len()), ((10, 0), 0));
     let in_namespace = |name: &str| ReportRequest { namespace: Some(name.into()), ..all_night() };
     assert_eq!(totals(&morning.report(&in_namespace("shop"))), (28, 3));
     let elsewhere = morning.report(&in_namespace("sho"));
-    assert_eq!((totals(&elsewhere), elsewhere.findings.len()), ((0, 0), 0));
+    assert_eq!((totals(&elsewhere), elsewhere.observations.len()), ((0, 0), 0));
 }
 
 #[test]
@@ -230,11 +229,11 @@ fn a_fault_that_was_open_when_the_agent_was_killed_is_not_said_to_have_ended() {
     let folder = tempfile::tempdir().unwrap();
     let mut killed = StoringAgent::start(folder.path(), 0, false);
     killed.live(&[LOST], 5);
-    assert!(killed.report(&all_night()).findings.iter().all(|it| it.record.is_open()));
+    assert!(killed.report(&all_night()).observations.iter().all(|it| it.is_open()));
     drop(killed);
     let report = StoringAgent::start(folder.path(), 600, false).report(&all_night());
-    let [finding] = &report.findings[..] else { panic!("{:?}", report.findings) };
-    assert!(finding.record.is_unfinished && clock(finding.record.time) == "03:00");
+    let [finding] = &report.observations[..] else { panic!("{:?}", report.observations) };
+    assert!(finding.is_unfinished && clock(finding.time) == "03:00");
 }
 
 #[test]
@@ -271,7 +270,7 @@ fn history_older_than_a_week_is_forgotten() {
         let mut later = StoringAgent::start(folder.path(), after * HOUR, false);
         later.live(&[], 5);
         let report = later.report(&all_night());
-        assert_eq!((totals(&report), report.findings.is_empty()), (expected, after > 168));
+        assert_eq!((totals(&report), report.observations.is_empty()), (expected, after > 168));
     }
 }
 
@@ -340,42 +339,90 @@ fn a_file_of_each_format_opens_whole() {
     }
 }
 
+/// `1-findings.jsonl` has what the released agent stored for each of its scenarios, with and without names.
+#[test]
+fn every_finding_of_format_1_keeps_all_that_it_said() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("history.db");
+    fs::write(&path, include_bytes!("formats/1.db")).unwrap();
+    let old: Vec<Value> = include_str!("formats/1-findings.jsonl")
+        .lines()
+        .map(|line| serde_json::from_str(line).unwrap())
+        .collect();
+    let connection = rusqlite::Connection::open(&path).unwrap();
+    for (at, finding) in (0_i64..).zip(&old) {
+        let body = json!({"finding": finding, "pods": [["shop", "api-1"]]}).to_string();
+        connection
+            .execute("INSERT INTO findings VALUES (?1, 0, ?1, 1, ?2)", rusqlite::params![at, body])
+            .unwrap();
+    }
+    drop(connection);
+
+    let (stored, _) =
+        HistoryFile::open(&path, 64 * MIB).unwrap().findings(&(0..1000), |_| true).unwrap();
+    assert_eq!(stored.len(), old.len());
+    for (at, StoredObservation { observation, pods }) in stored {
+        let before = &old[at as usize];
+        assert_eq!(
+            matches!(observation.signal, Signal::Opaque(_)),
+            before["evidence"]["cause"].is_null(),
+            "{before}"
+        );
+        assert_eq!(pods.len(), 1);
+        let after = json!(describe(&observation));
+        for (field, value) in before.as_object().unwrap() {
+            match field.as_str() {
+                "evidence" => {}
+                // Today's words are made from the stored data, and begin with the same fact.
+                "message" => assert_eq!(first_sentence(value), first_sentence(&after[field])),
+                "next_step" => assert_ne!(after[field], ""),
+                "confidence" if after[field] == "confirmed" => {}
+                _ => assert_eq!(*value, after[field], "{field} of {before}"),
+            }
+        }
+    }
+}
+
+fn first_sentence(text: &Value) -> Option<&str> {
+    text.as_str()?.split(". ").next()
+}
+
 /// Stores so many `days` of 250 pods that each ask two backends, and returns the agent and its file's size.
 fn fill(folder: &Path, days: u64, max_bytes: u64) -> (StoringAgent, u64) {
     let mut agent = StoringAgent::start(folder, days * 24 * HOUR, false);
     play(&mut agent.rig, &[HEALTHY, Ask(Queries { backend: OTHER_BACKEND, ..ONE })]);
     let paths: Vec<_> = agent
-        .chapter(true)
-        .excerpts
+        .batch(true)
+        .periods
         .into_iter()
         .flat_map(|it| it.rows)
         .map(|(_, path)| path)
         .collect();
-    let mut keeper = Keeper::new(folder.into(), max_bytes, false);
+    let mut writer = HistoryWriter::new(folder.into(), max_bytes, false);
     let mut random = fastrand::Rng::with_seed(15);
     let at = |minute: u64| at(minute * 60);
     for period in 0..days * 144 {
-        let mut excerpt = |minute: u64| {
+        let mut rows_of = |minute: u64| {
             let pods = (minute % 10 * 25..)
                 .take(25)
                 .flat_map(|pod| paths.iter().map(move |path| (pod, path.clone())));
             let rows = pods.map(|(pod, mut path)| {
-                path.hops.asked = random.u64(1000..30_000);
+                path.counts.asked = random.u64(1000..30_000);
                 (0..40)
                     .for_each(|_| path.latencies.add(Duration::from_micros(random.u64(100..3000))));
                 (Some(("shop".into(), format!("api-{pod}").into())), path)
             });
-            whydns_core::history::Excerpt {
+            whydns_core::history::RowsOfPeriod {
                 from: at(minute),
                 until: at(minute + 1),
                 rows: rows.collect(),
             }
         };
-        let excerpts = (period * 10..).take(10).map(&mut excerpt).collect();
-        keeper.add(Chapter {
+        let periods = (period * 10..).take(10).map(&mut rows_of).collect();
+        writer.add(Batch {
             now: at(period * 10 + 10),
-            excerpts,
-            findings: Vec::new(),
+            periods,
+            observations: Vec::new(),
             misses: Vec::new(),
         });
     }

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use netlink_packet_route::link::InfoKind;
 use whydns_core::{
-    diagnose::{BlindCode, BlindSpot},
     facts::{Contact, Facts, PodFacts},
+    observe::rules::blind_spot::{BlindCode, BlindSpot},
     phrases::{count, listed},
     time::Time,
 };

@@ -1,7 +1,11 @@
 //! Brings the engine's facts up to date. They come from the API server, and from `/proc` when
 //! queries call for it.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
 
 use whydns_core::{
     facts::{Contact, Facts, PodId, cloud::Cloud},
@@ -11,7 +15,7 @@ use whydns_core::{
 use super::{Capture, interfaces::SETTLING, now, ring::Drained};
 use crate::{
     daemon::node::{machine, namespaces::Namespace, pod, resolv, sysctl},
-    protocol::view::View,
+    kubernetes::view::View,
 };
 
 /// The least time between two reads of `/proc` for the same purpose.
@@ -61,6 +65,16 @@ impl Capture {
         self.inspect(|_| true);
         self.read_sysctls();
         self.refresh_blind_spots();
+    }
+
+    /// Reads the node's sysctls, and each pod that has not been read yet. Unlike [`Self::refresh`], it is
+    /// cheap enough for every report.
+    pub fn refresh_settings(&mut self) {
+        let pods = self.engine.facts.pods.iter();
+        let unread: BTreeSet<_> =
+            pods.filter(|(_, pod)| pod.inside.is_none()).map(|(&id, _)| id).collect();
+        self.inspect(|id| unread.contains(&id));
+        self.read_sysctls();
     }
 
     /// The network namespace of each pod for which one has been found.

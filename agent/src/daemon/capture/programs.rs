@@ -16,7 +16,7 @@ use nix::{
     sys::resource::{RLIM_INFINITY, Resource, setrlimit},
 };
 use whydns_common::{Layout, PortSet, Ports};
-use whydns_core::diagnose::{BlindCode, BlindSpot};
+use whydns_core::observe::rules::blind_spot::{BlindCode, BlindSpot};
 
 use super::{drops::Causes, kernel::Kernel, memory, places::Places, privileges, ring::Ring, sends};
 use crate::daemon::{node::machine, options::Feature};

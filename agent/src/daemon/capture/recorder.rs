@@ -1,4 +1,4 @@
-//! Writes the engine's inputs to a [recording](crate::protocol::recording), for `--record`.
+//! Writes the engine's inputs to a [recording](crate::api::recording), for `--record`.
 
 use std::{
     fs::File,
@@ -21,7 +21,7 @@ use whydns_core::{
     },
 };
 
-use crate::protocol::recording::{Input, MAX_BYTES};
+use crate::api::recording::{Input, MAX_BYTES};
 
 pub struct Recorder {
     lines: Arc<Lines>,

@@ -12,6 +12,7 @@ use nix::{
 use tokio::sync::oneshot;
 use whydns_core::{
     correlate::LINGER,
+    counts::LossStage,
     engine::Engine,
     facts::{Contact, Facts, NodeFacts},
     time::{Calendar, Time},
@@ -33,13 +34,12 @@ use super::{
     throttle::Throttle,
 };
 use crate::{
+    api::{recording::Input, subscriber::Subscriber},
     daemon::{
         hub::Hub,
-        metrics::LossStage,
         node::{counters::Counters, resolv},
         options::CaptureOptions,
     },
-    protocol::{recording::Input, subscriber::Subscriber},
 };
 
 /// The most events that one pass reads, so that a flood leaves time for everything else. It is more than
@@ -249,7 +249,7 @@ impl Capture {
         let has_readers = self.hub.has_readers();
         let short = self.pace.pause(now(), has_readers);
         let until_chores = self.chores.next.since(now()) + Duration::from_millis(1);
-        let is_followed = has_readers || !self.hub.inquests.is_empty();
+        let is_followed = has_readers || !self.hub.probe_sessions.is_empty();
         let is_alert = self.pace.is_alert(now()) || self.pods_are_starting();
         if !is_followed && !is_alert {
             (until_chores, Waker::Bell)
@@ -291,7 +291,7 @@ impl Capture {
             // The next pass may be as far off, so no finding is left for it.
             if is_after_long_pause && batch.unfinished.is_none() {
                 self.record(|| Input::ReviewSoon);
-                self.engine.findings.review_soon();
+                self.engine.tracker.review_soon();
             }
             self.advance(batch.unfinished.map_or(began, |reached| reached.min(began)));
             if batch.unfinished.is_none() || events >= PASS {

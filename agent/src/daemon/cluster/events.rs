@@ -10,12 +10,14 @@ use k8s_openapi::{
 use kube::{Api, Client, api::PostParams};
 use tokio::sync::mpsc;
 use whydns_core::{
-    diagnose::{Finding, FindingRecord, FindingState, Severity, Update},
+    diagnose::describe,
     facts::Facts,
+    model::Finding,
+    observe::{FindingState, Update, rules::Severity},
     time::Time,
 };
 
-use crate::{daemon::hub::Listener, protocol::kubernetes};
+use crate::{daemon::hub::Listener, kubernetes};
 
 /// A node may post this many Events at once, and after that one for each interval.
 const BURST: u32 = 25;
@@ -46,10 +48,9 @@ pub fn listener(client: Client, clock: fn() -> Time) -> Listener {
     let mut limit = Limit::default();
     Box::new(move |update, _, facts| {
         for object in objects(update, facts) {
-            let Finding { state, .. } = update.finding;
-            let news = format!("{} {state:?}", update.finding.title());
+            let news = (update.observation.title(), update.observation.is_open());
             if limit.allows((object.uid.clone(), news), clock()) {
-                let _ = sender.try_send(event(&update.finding.record(), object));
+                let _ = sender.try_send(event(&describe(&update.observation), object));
             }
         }
     })
@@ -58,7 +59,7 @@ pub fn listener(client: Client, clock: fn() -> Time) -> Listener {
 /// The objects that get an Event for a finding: a few of its pods, and the node if it is the cause
 /// of a fault. A notice gets none. Nor does a finding that has hit nobody, such as a blind spot.
 /// Only a fault gets another when it resolves.
-fn objects(Update { finding, askers }: &Update, facts: &Facts) -> Vec<ObjectReference> {
+fn objects(Update { observation, client_ids }: &Update, facts: &Facts) -> Vec<ObjectReference> {
     let reference = |kind: &str, namespace: Option<&str>, name: &str, uid: &str| ObjectReference {
         api_version: Some("v1".into()),
         kind: Some(kind.into()),
@@ -67,29 +68,28 @@ fn objects(Update { finding, askers }: &Update, facts: &Facts) -> Vec<ObjectRefe
         uid: Some(uid.into()),
         ..ObjectReference::default()
     };
-    let is_worth_telling = finding.severity != Severity::Notice && finding.impact.queries > 0;
-    let is_news = finding.state == FindingState::Open || finding.severity == Severity::Fault;
+    let is_worth_telling =
+        observation.severity != Severity::Notice && observation.impact.queries > 0;
+    let is_news =
+        observation.state == FindingState::Open || observation.severity == Severity::Fault;
     if !is_news || !is_worth_telling {
         return Vec::new();
     }
-    let pods = askers.iter().filter_map(|asker| {
-        facts.pods.get(&asker.pod()?).filter(|pod| pod.gone.is_none())?.identity.as_ref()
+    let pods = client_ids.iter().filter_map(|client_id| {
+        facts.pods.get(&client_id.pod()?).filter(|pod| pod.gone.is_none())?.identity.as_ref()
     });
     let pods = pods
         .take(PODS_PER_FINDING)
         .map(|pod| reference("Pod", Some(&pod.namespace), &pod.name, &pod.uid));
     // `kubectl describe node` looks for the name in place of the UID, as the kubelet writes it.
-    let is_cause_of_fault = finding.severity == Severity::Fault && finding.caused_by.is_none();
-    let node = finding
-        .impact
-        .node
-        .as_deref()
-        .filter(|_| is_cause_of_fault)
-        .map(|node| reference("Node", None, node, node));
+    let is_cause_of_fault =
+        observation.severity == Severity::Fault && observation.caused_by.is_none();
+    let node = if is_cause_of_fault { observation.impact.node.as_deref() } else { None };
+    let node = node.map(|node| reference("Node", None, node, node));
     node.into_iter().chain(pods).collect()
 }
 
-fn event(finding: &FindingRecord, object: ObjectReference) -> Event {
+fn event(finding: &Finding, object: ObjectReference) -> Event {
     let capitalised = |word: &str| word[..1].to_uppercase() + &word[1..];
     let next_step = match finding.caused_by {
         Some(_) => "This is only a symptom. `whydns status` names the cause",
@@ -132,6 +132,9 @@ fn event(finding: &FindingRecord, object: ObjectReference) -> Event {
     }
 }
 
+/// An object's UID, with a finding's title and whether that finding is open.
+type Occasion = (Option<String>, (String, bool));
+
 /// The limits on how many Events this node posts.
 #[derive(Default)]
 struct Limit {
@@ -139,11 +142,11 @@ struct Limit {
     refilled: Time,
     /// When each object last got an Event with each title. Only Events that were allowed are kept,
     /// so the allowance also bounds the size of this map.
-    recent: HashMap<(Option<String>, String), Time>,
+    recent: HashMap<Occasion, Time>,
 }
 
 impl Limit {
-    fn allows(&mut self, subject: (Option<String>, String), now: Time) -> bool {
+    fn allows(&mut self, subject: Occasion, now: Time) -> bool {
         self.recent.retain(|_, sent| now < *sent + REPEAT);
         let refilled = self.refilled.max(now) + INTERVAL;
         let allowed = refilled <= now + INTERVAL * BURST && !self.recent.contains_key(&subject);
@@ -178,7 +181,7 @@ mod tests {
         let told = |update| {
             objects(update, &rig.engine.facts).into_iter().filter_map(|it| it.name).collect()
         };
-        let told: Vec<Vec<_>> = rig.engine.findings.open().map(told).collect();
+        let told: Vec<Vec<_>> = rig.engine.tracker.open().map(told).collect();
         assert_eq!(told, [&["node-a", "api-1"][..], &["api-2"], &[]]);
     }
 
@@ -186,10 +189,10 @@ mod tests {
     fn a_fault_is_told_to_the_node_and_to_the_pods_that_it_hits() {
         let mut rig = Rig::default();
         play(&mut rig, &[Given(kubernetes), Ask(Queries { fate: QueryDropped(NETFILTER), ..ONE })]);
-        let update = rig.engine.findings.open().next().unwrap();
+        let update = rig.engine.tracker.open().next().unwrap();
         let objects = objects(update, &rig.engine.facts).into_iter();
         let events: Vec<_> =
-            objects.map(|object| event(&update.finding.record(), object)).collect();
+            objects.map(|object| event(&describe(&update.observation), object)).collect();
         insta::assert_snapshot!("events", serde_json::to_string_pretty(&events).unwrap());
     }
 
@@ -198,8 +201,10 @@ mod tests {
         let mut limit = Limit::default();
         let mut allowed = |pods: std::ops::Range<u32>, seconds| {
             let now = Time(0) + Duration::from_secs(seconds);
-            pods.filter(|pod| limit.allows((Some(pod.to_string()), "path_blocked".into()), now))
-                .count()
+            pods.filter(|pod| {
+                limit.allows((Some(pod.to_string()), ("path_blocked".into(), true)), now)
+            })
+            .count()
         };
         assert_eq!(
             [allowed(0..100, 0), allowed(0..100, 24), allowed(0..1, 299), allowed(0..1, 300)],

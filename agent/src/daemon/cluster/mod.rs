@@ -24,7 +24,7 @@ pub async fn client(options: &CaptureOptions) -> Result<Client> {
     // In a quiet cluster a watch gets not even a bookmark, so this must outlast the longest watch.
     config.read_timeout = Some(std::time::Duration::from_secs(300));
     config.reset_reader_on_write = true;
-    config.headers.push(crate::protocol::kubernetes::user_agent());
+    config.headers.push(crate::kubernetes::user_agent());
     // The watches have their own back-off.
     config.default_retry = false;
     Ok(Client::try_from(config)?)

@@ -16,9 +16,9 @@ use tokio::{
 use whydns_core::{
     facts::{
         PodId,
-        probes::{Errand, ProbeSocket},
+        probes::{ProbePurpose, ProbeSocket},
     },
-    probe::{Told, query_message},
+    probe::{ReplyKind, query_message},
     time::Time,
     wire::{
         dns::{Message, Question, ReplyStatus},
@@ -34,7 +34,7 @@ const MAX_DATAGRAM: usize = 4096;
 
 /// One query, as its socket saw it.
 #[derive(Clone, Debug)]
-pub struct Dialogue {
+pub struct Exchange {
     pub pod: Option<PodId>,
     pub from: Endpoint,
     pub server: Endpoint,
@@ -47,7 +47,7 @@ pub struct Dialogue {
     pub error: Option<String>,
 }
 
-impl Dialogue {
+impl Exchange {
     pub fn reply(&self) -> Option<Message<'_>> {
         Message::new(Captured::whole(self.reply.as_ref()?))
     }
@@ -56,8 +56,8 @@ impl Dialogue {
         self.reply().map(Message::status)
     }
 
-    pub fn told(&self) -> Told {
-        Told::by(self.status())
+    pub fn reply_kind(&self) -> ReplyKind {
+        ReplyKind::by(self.status())
     }
 
     pub fn was_truncated(&self) -> bool {
@@ -85,12 +85,12 @@ impl Dialogue {
     }
 }
 
-/// Sends queries for one errand. It must be used on a thread that is in the pod's network namespace.
+/// Sends queries for one purpose. It must be used on a thread that is in the pod's network namespace.
 pub struct Dispatcher {
     pub control: Control,
     pub limits: Arc<Limits>,
     pub pod: Option<PodId>,
-    pub errand: Errand,
+    pub purpose: ProbePurpose,
     /// How long capture waits for a reply.
     pub timeout: Duration,
 }
@@ -116,18 +116,18 @@ impl Dispatcher {
         server: Endpoint,
         transport: Transport,
         question: Question,
-    ) -> Dialogue {
-        let mut dialogue = self.begin(server, transport, question);
+    ) -> Exchange {
+        let mut exchange = self.begin(server, transport, question);
         match transport {
             Transport::Udp => {
-                self.over_udp(std::slice::from_mut(&mut dialogue), &[self.timeout]).await;
+                self.over_udp(std::slice::from_mut(&mut exchange), &[self.timeout]).await;
             }
             Transport::Tcp => {
-                let error = self.over_tcp(&mut dialogue).await.err();
-                dialogue.give_up(error.as_ref());
+                let error = self.over_tcp(&mut exchange).await.err();
+                exchange.give_up(error.as_ref());
             }
         }
-        dialogue
+        exchange
     }
 
     /// Asks several questions from one UDP socket, as a library does. Those that have no reply after
@@ -137,15 +137,15 @@ impl Dispatcher {
         server: Endpoint,
         questions: impl IntoIterator<Item = Question>,
         patience: Duration,
-    ) -> Vec<Dialogue> {
+    ) -> Vec<Exchange> {
         let begin = |question| self.begin(server, Transport::Udp, question);
-        let mut dialogues: Vec<_> = questions.into_iter().map(begin).collect();
-        self.over_udp(&mut dialogues, &[patience / 2; 2]).await;
-        dialogues
+        let mut exchanges: Vec<_> = questions.into_iter().map(begin).collect();
+        self.over_udp(&mut exchanges, &[patience / 2; 2]).await;
+        exchanges
     }
 
-    fn begin(&self, server: Endpoint, transport: Transport, question: Question) -> Dialogue {
-        Dialogue {
+    fn begin(&self, server: Endpoint, transport: Transport, question: Question) -> Exchange {
+        Exchange {
             pod: self.pod,
             from: Endpoint { ip: any_address(server).ip(), port: 0 },
             server,
@@ -160,72 +160,72 @@ impl Dispatcher {
     }
 
     /// Tells capture of a socket that has been bound to `port`, before anything is sent from it.
-    async fn register(&self, dialogue: &Dialogue, port: u16) -> io::Result<Registration<'_>> {
-        let Dialogue { pod, transport, server, .. } = *dialogue;
+    async fn register(&self, exchange: &Exchange, port: u16) -> io::Result<Registration<'_>> {
+        let Exchange { pod, transport, server, .. } = *exchange;
         let socket = ProbeSocket { pod, transport, port, server };
-        let errand = self.errand;
+        let purpose = self.purpose;
         let opening = self
             .control
-            .ask(move |capture| capture.engine.facts.probes.open(socket, errand, now()));
+            .ask(move |capture| capture.engine.facts.probes.open(socket, purpose, now()));
         opening.await.map_err(io::Error::other)?;
         Ok(Registration { control: &self.control, socket })
     }
 
     /// Sends the unanswered questions once for each of the `waits`.
-    async fn over_udp(&self, dialogues: &mut [Dialogue], waits: &[Duration]) {
-        let error = self.converse(dialogues, waits).await.err();
-        dialogues.iter_mut().for_each(|dialogue| dialogue.give_up(error.as_ref()));
+    async fn over_udp(&self, exchanges: &mut [Exchange], waits: &[Duration]) {
+        let error = self.converse(exchanges, waits).await.err();
+        exchanges.iter_mut().for_each(|exchange| exchange.give_up(error.as_ref()));
     }
 
-    async fn converse(&self, dialogues: &mut [Dialogue], waits: &[Duration]) -> io::Result<()> {
-        let server = dialogues[0].server;
-        for _ in 0..dialogues.len() {
+    async fn converse(&self, exchanges: &mut [Exchange], waits: &[Duration]) -> io::Result<()> {
+        let server = exchanges[0].server;
+        for _ in 0..exchanges.len() {
             self.limits.pace().await;
         }
         let socket = UdpSocket::bind(any_address(server)).await?;
         let port = socket.local_addr()?.port();
-        let _registration = self.register(&dialogues[0], port).await?;
-        for dialogue in dialogues.iter_mut() {
-            dialogue.from.port = port;
-            dialogue.sent = now();
+        let _registration = self.register(&exchanges[0], port).await?;
+        for exchange in exchanges.iter_mut() {
+            exchange.from.port = port;
+            exchange.sent = now();
         }
         socket.connect((server.ip, server.port)).await?;
         let source = socket.local_addr()?.ip();
-        dialogues.iter_mut().for_each(|dialogue| dialogue.from.ip = source);
+        exchanges.iter_mut().for_each(|exchange| exchange.from.ip = source);
 
         let mut buffer = [0; MAX_DATAGRAM];
         for &wait in waits {
-            for dialogue in dialogues.iter().filter(|it| it.reply.is_none()) {
-                socket.send(&query_message(dialogue.id, &dialogue.question)).await?;
+            for exchange in exchanges.iter().filter(|it| it.reply.is_none()) {
+                socket.send(&query_message(exchange.id, &exchange.question)).await?;
             }
             let deadline = Instant::now() + wait;
-            while dialogues.iter().any(|it| it.reply.is_none())
+            while exchanges.iter().any(|it| it.reply.is_none())
                 && Instant::now() < deadline
                 && let Ok(received) = timeout_at(deadline, socket.recv(&mut buffer)).await
             {
                 let bytes = &buffer[..received?];
-                dialogues.iter_mut().for_each(|dialogue| dialogue.offer(bytes));
+                exchanges.iter_mut().for_each(|exchange| exchange.offer(bytes));
             }
         }
         Ok(())
     }
 
-    async fn over_tcp(&self, dialogue: &mut Dialogue) -> io::Result<()> {
-        let server = dialogue.server;
+    async fn over_tcp(&self, exchange: &mut Exchange) -> io::Result<()> {
+        let server = exchange.server;
         self.limits.pace().await;
         let socket = if server.ip.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
         socket.bind(any_address(server))?;
-        dialogue.from.port = socket.local_addr()?.port();
-        let _registration = self.register(dialogue, dialogue.from.port).await?;
-        dialogue.sent = now();
+        exchange.from.port = socket.local_addr()?.port();
+        let _registration = self.register(exchange, exchange.from.port).await?;
+        exchange.sent = now();
         let exchange = async {
             let mut stream = socket.connect(SocketAddr::new(server.ip, server.port)).await?;
-            dialogue.from.ip = stream.local_addr()?.ip();
-            let query = query_message(dialogue.id, &dialogue.question);
+            exchange.from.ip = stream.local_addr()?.ip();
+            let query = query_message(exchange.id, &exchange.question);
             stream.write_all(&[&(query.len() as u16).to_be_bytes()[..], &query].concat()).await?;
             let mut reply = vec![0; stream.read_u16().await?.into()];
             stream.read_exact(&mut reply).await?;
-            dialogue.offer(&reply);
+            exchange.offer(&reply);
             Ok(())
         };
         timeout(self.timeout, exchange).await.unwrap_or(Ok(()))

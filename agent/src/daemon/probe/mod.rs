@@ -26,22 +26,22 @@ use futures_util::future::try_join_all;
 use whydns_core::{
     facts::{
         Facts,
-        probes::{Errand, ProbeId},
+        probes::{ProbeId, ProbePurpose},
     },
     history::ReportRequest,
-    probe::TypedName,
+    probe::{ProbeReport, TypedName},
     wire::printable,
 };
 
 use self::{
-    evidence::Docket,
+    evidence::OpenProbe,
     exchange::Dispatcher,
     limits::Limits,
     paths::{PathPlan, Tested},
     vantage::{Borrowing, Vantage},
 };
 use super::capture::Control;
-use crate::protocol::probe::{ProbeReport, ProbeRequest, ResolveRequest};
+use crate::api::{ProbeRequest, ResolveRequest};
 
 pub use limits::Throttled;
 
@@ -68,9 +68,9 @@ impl Prober {
         let plan = PathPlan::of_backends(&vantage, &facts);
         let notes = plan.notes.clone();
         let id = self.new_id();
-        let docket = Docket::open(&self.control, id).await?;
-        let of_lookup = self.dispatcher(&vantage, Errand::Lookup(id), &facts);
-        let of_paths = self.dispatcher(&vantage, Errand::Path(id), &facts);
+        let open_probe = OpenProbe::open(&self.control, id).await?;
+        let of_lookup = self.dispatcher(&vantage, ProbePurpose::Lookup(id), &facts);
+        let of_paths = self.dispatcher(&vantage, ProbePurpose::Path(id), &facts);
         let (walk, tested) = vantage
             .enter(async move |vantage| {
                 let looking_up = walk::look_up(&of_lookup, vantage, &request.name, request.libc);
@@ -86,7 +86,7 @@ impl Prober {
             .await?;
         let pod = Some((namespace.into(), pod.into()));
         let wanted = ReportRequest { pod, host_network, ..ReportRequest::default() };
-        docket.close(wanted, Some(walk), tested, notes).await
+        open_probe.close(wanted, Some(walk), tested, notes).await
     }
 
     /// Tests the DNS Service and each of its backends.
@@ -94,9 +94,9 @@ impl Prober {
         let _turn = self.limits.admit()?;
         log("a probe", &request.asked_by, credential);
         let id = self.new_id();
-        let docket = Docket::open(&self.control, id).await?;
-        let (tested, notes) = self.test_paths(Errand::Path(id), request.name).await?;
-        docket.close(ReportRequest::default(), None, tested, notes).await
+        let open_probe = OpenProbe::open(&self.control, id).await?;
+        let (tested, notes) = self.test_paths(ProbePurpose::Path(id), request.name).await?;
+        open_probe.close(ReportRequest::default(), None, tested, notes).await
     }
 
     /// Probes every so often, for ever. The node's own findings tell what comes of it.
@@ -107,7 +107,7 @@ impl Prober {
         loop {
             tokio::time::sleep(std::mem::replace(&mut pause, every)).await;
             tracing::info!(asked_by = "the schedule", "sending a probe");
-            if let Err(error) = self.test_paths(Errand::Scheduled, name.clone()).await {
+            if let Err(error) = self.test_paths(ProbePurpose::Scheduled, name.clone()).await {
                 tracing::warn!("the scheduled probe was not sent: {error:#}");
             }
         }
@@ -115,18 +115,21 @@ impl Prober {
 
     async fn test_paths(
         &self,
-        errand: Errand,
+        purpose: ProbePurpose,
         name: Option<TypedName>,
     ) -> Result<(Vec<Tested>, Vec<String>)> {
         // What the schedule finds is told in Events and alerts, which must not name an application
         // for queries that it never sent.
-        let borrowing =
-            if errand == Errand::Scheduled { Borrowing::OwnPodOnly } else { Borrowing::AnyPod };
+        let borrowing = if purpose == ProbePurpose::Scheduled {
+            Borrowing::OwnPodOnly
+        } else {
+            Borrowing::AnyPod
+        };
         let (vantages, facts) = vantage::for_probe(&self.control, &self.home, borrowing).await?;
         let plans = PathPlan::for_each(&vantages, &facts)?;
         let notes = plans.iter().flat_map(|plan| plan.notes.clone()).collect();
         let runs = vantages.into_iter().zip(plans).map(|(vantage, plan)| {
-            let dispatcher = self.dispatcher(&vantage, errand, &facts);
+            let dispatcher = self.dispatcher(&vantage, purpose, &facts);
             let name = name.clone();
             vantage.enter(async move |_| plan.test_both_names(&dispatcher, name.as_ref()).await)
         });
@@ -137,12 +140,12 @@ impl Prober {
         ProbeId(self.next_id.fetch_add(1, Ordering::Relaxed))
     }
 
-    fn dispatcher(&self, vantage: &Vantage, errand: Errand, facts: &Facts) -> Dispatcher {
+    fn dispatcher(&self, vantage: &Vantage, purpose: ProbePurpose, facts: &Facts) -> Dispatcher {
         Dispatcher {
             control: self.control.clone(),
             limits: self.limits.clone(),
             pod: vantage.pod,
-            errand,
+            purpose,
             timeout: facts.settings.timeout,
         }
     }

@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use futures_util::future::join_all;
 use whydns_core::{
     facts::Facts,
-    probe::{Told, TypedName},
+    probe::{ReplyKind, ServerRole, TypedName},
     wire::{
         dns::{Name, Qtype, Question},
         packet::{Endpoint, Transport},
@@ -14,11 +14,10 @@ use whydns_core::{
 };
 
 use super::{
-    exchange::{Dialogue, Dispatcher},
+    exchange::{Dispatcher, Exchange},
     vantage::Vantage,
     walk::Walked,
 };
-use crate::protocol::probe::ServerRole;
 
 /// The most backends that one probe tests.
 const MAX_BACKENDS: usize = 32;
@@ -33,7 +32,7 @@ const API_SERVICE: &str = "kubernetes.default.svc";
 
 /// Which replies count as a success.
 #[derive(Clone, Copy)]
-pub enum Hope {
+pub enum Expectation {
     /// Any answer will do, even a denial.
     Answer,
     /// The name must exist, though it need not have an address of the type that was asked for.
@@ -41,13 +40,13 @@ pub enum Hope {
     Address,
 }
 
-impl Hope {
-    pub fn is_met_by(self, dialogue: &Dialogue) -> bool {
-        match (self, dialogue.told()) {
-            (Self::Answer, told) => told.is_an_answer(),
-            (_, Told::Data) | (Self::Existence, Told::NoRecord) => true,
+impl Expectation {
+    pub fn is_met_by(self, exchange: &Exchange) -> bool {
+        match (self, exchange.reply_kind()) {
+            (Self::Answer, reply_kind) => reply_kind.is_an_answer(),
+            (_, ReplyKind::Data) | (Self::Existence, ReplyKind::NoRecord) => true,
             // An answer that did not fit may have been left out whole.
-            (Self::Address, Told::NoRecord) => dialogue.was_truncated(),
+            (Self::Address, ReplyKind::NoRecord) => exchange.was_truncated(),
             _ => false,
         }
     }
@@ -66,13 +65,13 @@ pub struct ProbedPath {
 pub struct Tested {
     pub path: ProbedPath,
     pub name: Name,
-    pub hope: Hope,
-    pub dialogues: Vec<Dialogue>,
+    pub expectation: Expectation,
+    pub exchanges: Vec<Exchange>,
 }
 
 impl Tested {
     fn got_a_reply(&self) -> bool {
-        self.dialogues.iter().any(|it| it.told() != Told::Nothing)
+        self.exchanges.iter().any(|it| it.reply_kind() != ReplyKind::Nothing)
     }
 }
 
@@ -150,12 +149,13 @@ impl PathPlan {
 
     /// Asks along every path for a name that cluster DNS answers by itself.
     pub async fn test_cluster_name(&self, dispatcher: &Dispatcher) -> Vec<Tested> {
-        let (domain, hope) = match &self.domain {
-            Some(domain) => (domain.text(), Hope::Existence),
-            None => ("cluster.local".into(), Hope::Answer),
+        let (domain, expectation) = match &self.domain {
+            Some(domain) => (domain.text(), Expectation::Existence),
+            None => ("cluster.local".into(), Expectation::Answer),
         };
         let Some(name) = Name::parse(&format!("{API_SERVICE}.{domain}")) else { return Vec::new() };
-        let tests = self.paths.iter().map(|path| test(dispatcher, path, &name, Qtype::A, hope));
+        let tests =
+            self.paths.iter().map(|path| test(dispatcher, path, &name, Qtype::A, expectation));
         join_all(tests).await
     }
 
@@ -169,7 +169,8 @@ impl PathPlan {
         let mut all = self.test_cluster_name(dispatcher).await;
         if let Some(name) = outside.map(TypedName::itself) {
             let open = all.iter().filter(|it| it.got_a_reply());
-            let tests = open.map(|it| test(dispatcher, &it.path, name, Qtype::A, Hope::Existence));
+            let tests =
+                open.map(|it| test(dispatcher, &it.path, name, Qtype::A, Expectation::Existence));
             let more = join_all(tests).await;
             all.extend(more);
         }
@@ -192,10 +193,11 @@ pub async fn repeat_lookup(
         let wants_ipv4 = walked.addresses.first().unwrap_or(&latest.path.server.ip).is_ipv4();
         let qtype = if wants_ipv4 { Qtype::A } else { Qtype::AAAA };
         for name in names.iter().take(MAX_NAMES) {
-            latest = test(dispatcher, &latest.path, name, qtype, Hope::Address).await;
-            let is_denied =
-                |it: &Dialogue| it.told().is_an_answer() && !Hope::Address.is_met_by(it);
-            if !latest.dialogues.iter().all(is_denied) {
+            latest = test(dispatcher, &latest.path, name, qtype, Expectation::Address).await;
+            let is_denied = |it: &Exchange| {
+                it.reply_kind().is_an_answer() && !Expectation::Address.is_met_by(it)
+            };
+            if !latest.exchanges.iter().all(is_denied) {
                 break;
             }
         }
@@ -209,17 +211,17 @@ async fn test(
     path: &ProbedPath,
     name: &Name,
     qtype: Qtype,
-    hope: Hope,
+    expectation: Expectation,
 ) -> Tested {
     let ask =
         || dispatcher.ask(path.server, path.transport, Question { name: name.clone(), qtype });
     let follow_up = || join_all((0..FOLLOW_UPS).map(|_| ask()));
     let mut first = pin!(ask());
     let (first, more) = match tokio::time::timeout(PROMPTLY, &mut first).await {
-        Ok(first) if first.told().is_an_answer() => (first, Vec::new()),
+        Ok(first) if first.reply_kind().is_an_answer() => (first, Vec::new()),
         Ok(first) => (first, follow_up().await),
         Err(_) => tokio::join!(first, follow_up()),
     };
-    let dialogues = [first].into_iter().chain(more).collect();
-    Tested { path: path.clone(), name: name.clone(), hope, dialogues }
+    let exchanges = [first].into_iter().chain(more).collect();
+    Tested { path: path.clone(), name: name.clone(), expectation, exchanges }
 }

@@ -9,16 +9,13 @@ use whydns_core::{
 };
 
 use crate::{
+    api::{NAME_LABEL, PROBE_POD, ResolveRequest},
     daemon::{
         capture::{Capture, Control},
         node::{
             namespaces::{self, Namespace},
             pod,
         },
-    },
-    protocol::{
-        api::NAME_LABEL,
-        probe::{PROBE_POD, ResolveRequest},
     },
 };
 

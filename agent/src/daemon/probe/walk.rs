@@ -8,7 +8,7 @@ use std::{
 
 use whydns_core::{
     facts::{Inside, resolv_conf::Library},
-    probe::{Told, TypedName, ends_search},
+    probe::{Libc, ReplyKind, TypedName, ends_search},
     wire::{
         dns::{Message, Name, Qtype, Question},
         packet::{Endpoint, Transport},
@@ -16,10 +16,10 @@ use whydns_core::{
 };
 
 use super::{
-    exchange::{Dialogue, Dispatcher},
+    exchange::{Dispatcher, Exchange},
     vantage::Vantage,
 };
-use crate::{daemon::capture::now, protocol::probe::Libc};
+use crate::daemon::capture::now;
 
 /// The most nameservers that a library uses.
 const MAX_NAMESERVERS: usize = 3;
@@ -34,7 +34,7 @@ pub struct Walked {
     pub inside: Inside,
     /// The names that the library would have asked for if none had ended its search.
     pub candidates: Vec<Name>,
-    pub dialogues: Vec<Dialogue>,
+    pub exchanges: Vec<Exchange>,
     /// The name that had the addresses. It is `None` also if those came from the hosts file.
     pub resolved_as: Option<Name>,
     pub addresses: Vec<IpAddr>,
@@ -57,7 +57,7 @@ pub async fn look_up(
         libc,
         inside,
         candidates: typed.candidates(&file.search, library),
-        dialogues: Vec::new(),
+        exchanges: Vec::new(),
         resolved_as: None,
         addresses: vantage.hosts_entries(typed),
         took: Duration::ZERO,
@@ -83,15 +83,18 @@ pub async fn look_up(
         walked.took = now().since(began);
         // A library would wait for a dead nameserver again at every name, and learn nothing new.
         let has_replied = |ip: &IpAddr| {
-            walked.dialogues.iter().any(|it| it.server.ip == *ip && it.told() != Told::Nothing)
+            walked
+                .exchanges
+                .iter()
+                .any(|it| it.server.ip == *ip && it.reply_kind() != ReplyKind::Nothing)
         };
-        let was_asked = |ip: &IpAddr| walked.dialogues.iter().any(|it| it.server.ip == *ip);
+        let was_asked = |ip: &IpAddr| walked.exchanges.iter().any(|it| it.server.ip == *ip);
         nameservers.retain(|ip| has_replied(ip) || !was_asked(ip));
 
-        let told: Vec<_> = believed.iter().map(Dialogue::told).collect();
-        if ends_search(library, &told) {
-            let with_data = believed.iter().filter(|it| it.told() == Told::Data);
-            let replies = with_data.filter_map(Dialogue::reply);
+        let reply_kind: Vec<_> = believed.iter().map(Exchange::reply_kind).collect();
+        if ends_search(library, &reply_kind) {
+            let with_data = believed.iter().filter(|it| it.reply_kind() == ReplyKind::Data);
+            let replies = with_data.filter_map(Exchange::reply);
             walked.addresses = replies.flat_map(Message::addresses).collect();
             walked.resolved_as = (!walked.addresses.is_empty()).then_some(name);
             // glibc leaves the search list at a failure, but still asks for the name itself.
@@ -109,19 +112,20 @@ async fn ask_in_turn(
     name: &Name,
     patience: Duration,
     walked: &mut Walked,
-) -> Vec<Dialogue> {
+) -> Vec<Exchange> {
     let mut latest = Vec::new();
     for &ip in nameservers {
         let server = Endpoint { ip, port: 53 };
         let questions = [Qtype::A, Qtype::AAAA].map(|qtype| Question { name: name.clone(), qtype });
         latest = dispatcher.ask_together(server, questions, patience).await;
-        walked.dialogues.extend(latest.clone());
-        for dialogue in latest.iter_mut().filter(|it| it.was_truncated()) {
-            *dialogue = dispatcher.ask(server, Transport::Tcp, dialogue.question.clone()).await;
-            walked.dialogues.push(dialogue.clone());
+        walked.exchanges.extend(latest.clone());
+        for exchange in latest.iter_mut().filter(|it| it.was_truncated()) {
+            *exchange = dispatcher.ask(server, Transport::Tcp, exchange.question.clone()).await;
+            walked.exchanges.push(exchange.clone());
         }
-        let told = || latest.iter().map(Dialogue::told);
-        if told().any(|it| it == Told::Data) || told().all(Told::is_an_answer) {
+        let reply_kind = || latest.iter().map(Exchange::reply_kind);
+        if reply_kind().any(|it| it == ReplyKind::Data) || reply_kind().all(ReplyKind::is_an_answer)
+        {
             break;
         }
     }

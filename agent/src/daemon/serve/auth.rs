@@ -12,7 +12,7 @@ use subtle::ConstantTimeEq;
 use tokio::{sync::Mutex, time::Instant};
 
 use super::http::Request;
-use crate::protocol::{api::AUDIENCE, kubernetes};
+use crate::{api::AUDIENCE, kubernetes};
 
 /// How long a refusal delays the next review. Reviews run one at a time, so a neighbour on the node
 /// cannot use the agent to flood the API server.

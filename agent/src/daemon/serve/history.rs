@@ -8,8 +8,11 @@ use jiff::{SignedDuration, Timestamp};
 use whydns_core::history::{Arrivals, Claim, History, NamesReport, NodeReport, ReportRequest};
 
 use crate::{
-    daemon::{archive::Archive, capture::Control},
-    protocol::api::{self, HistoryAnswer},
+    api::{self, HistoryAnswer},
+    daemon::{
+        archive::Archive,
+        capture::{Capture, Control},
+    },
 };
 
 /// A smaller difference between the two clocks may only be the request's time in transit.
@@ -38,8 +41,10 @@ impl HistoryRoutes {
     ) -> Result<HistoryAnswer<NodeReport>> {
         let report = async |request: ReportRequest| {
             // A pod that has never sent a query has not had its resolv.conf read.
-            if request.pod.is_some() {
-                self.control.ask(|capture| capture.refresh()).await?;
+            if request.owner().is_some() {
+                self.control.ask(Capture::refresh).await?;
+            } else if request.until.is_none() {
+                self.control.ask(Capture::refresh_settings).await?;
             }
             match &self.archive {
                 Some(archive) => archive.report(request).await,
@@ -77,7 +82,7 @@ impl HistoryRoutes {
 
     /// Waits, for at most [`api::MAX_WAIT`], until every query that was sent before `time` is in the
     /// history.
-    pub async fn wait_until_complete(&self, time: Timestamp) -> Result<()> {
+    async fn wait_until_complete(&self, time: Timestamp) -> Result<()> {
         self.control
             .wait_for_history(api::MAX_WAIT, move |history, engine| {
                 history.complete_until(engine) >= time

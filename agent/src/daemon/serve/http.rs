@@ -26,7 +26,7 @@ use tokio::{
     task::AbortHandle,
 };
 
-use crate::protocol::api::sends_queries;
+use crate::api::sends_queries;
 
 /// The most connections that are served at a time. A further one takes the place of another.
 const MAX_CONNECTIONS: usize = 64;

@@ -22,16 +22,16 @@ use super::{
     sessions::{MAX_SESSIONS, Reader, Sessions},
 };
 use crate::{
+    api::{
+        self, TraceRequest,
+        filter::Filter,
+        subscriber::{Destination, Subscriber},
+    },
     daemon::{
         archive::Archive,
         audit::audit,
         capture::Control,
         probe::{Prober, Throttled},
-    },
-    protocol::{
-        api::{self, TraceRequest},
-        filter::Filter,
-        subscriber::{Destination, Subscriber},
     },
 };
 
@@ -133,10 +133,7 @@ impl Readers {
             api::REPORT => json(&self.history.report(api::parameters(query)?, clock_ahead).await?),
             api::NAMES => json(&self.history.names(api::parameters(query)?, clock_ahead).await?),
             api::ARRIVALS => json(&self.history.arrivals(api::parameters(query)?).await?),
-            api::CHECK => {
-                let complete = self.history.wait_until_complete(Timestamp::now());
-                json(&audit(&self.control, complete).await?)
-            }
+            api::CHECK => json(&audit(&self.control).await?),
             _ => Ok(text(StatusCode::NOT_FOUND, "no such route")),
         }
     }

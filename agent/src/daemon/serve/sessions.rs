@@ -10,7 +10,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use crate::protocol::backlog::Backlog;
+use crate::api::backlog::Backlog;
 
 /// The most traces that one agent runs at a time.
 pub const MAX_SESSIONS: usize = 8;

@@ -15,8 +15,8 @@ use super::{
     readers::Readers,
 };
 use crate::{
+    api,
     daemon::{capture::Control, probe::Prober},
-    protocol::api,
     tests::api_server,
 };
 

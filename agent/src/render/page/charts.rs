@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use maud::{Markup, html};
-use whydns_core::{history::TimeSlice, phrases::latency, wire::printable};
+use whydns_core::{counts::Row, phrases::latency, wire::printable};
 
-use crate::protocol::review::PostMortem;
+use super::Page;
 
 /// The edges of the plot within a picture of `WIDTH` by `HEIGHT`.
 const WIDTH: f64 = 920.0;
@@ -19,7 +19,7 @@ const BOTTOM: f64 = HEIGHT - 22.0;
 const TICKS: i64 = 6;
 
 pub struct Charts<'a> {
-    page: &'a PostMortem,
+    page: &'a Page,
     /// These are in seconds. The first two are on the edges of steps.
     from: i64,
     until: i64,
@@ -37,7 +37,7 @@ fn y(share: f64) -> f64 {
 }
 
 impl<'a> Charts<'a> {
-    pub fn new(page: &'a PostMortem) -> Self {
+    pub fn new(page: &'a Page) -> Self {
         let step = page.step.as_secs().max(1).cast_signed();
         let floor = |time: Timestamp| time.as_second().div_euclid(step) * step;
         Self { page, from: floor(page.span.start), until: floor(page.span.end) + step, step }
@@ -48,26 +48,34 @@ impl<'a> Charts<'a> {
         rounded(LEFT + (RIGHT - LEFT) * share.clamp(0.0, 1.0))
     }
 
-    fn edges(&self, slice: &TimeSlice) -> (f64, f64) {
-        let start = slice.from.as_second();
+    fn edges(&self, slice: &Row) -> (f64, f64) {
+        let start = slice.start.unwrap_or_default().as_second();
         (self.x(start), self.x(start + self.step))
     }
 
     pub fn queries(&self) -> Markup {
-        let most = self.page.timeline.iter().map(|slice| slice.queries).max().unwrap_or(0).max(1);
-        let bar = |slice: &TimeSlice, class: &str, queries: u64| {
+        let most = self
+            .page
+            .diagnosis
+            .timeline
+            .iter()
+            .map(|slice| slice.counts.asked)
+            .max()
+            .unwrap_or(0)
+            .max(1);
+        let bar = |slice: &Row, class: &str, queries: u64| {
             let (left, right) = self.edges(slice);
             // Even one failure among millions of queries must be seen.
             let top = y(queries as f64 / most as f64).min(BOTTOM - 2.0);
             let gap = ((right - left) * 0.15).min(2.0);
             html! { @if queries > 0 {
                 rect class=(class) x=(left) y=(top) width=(rounded(right - left - gap)) height=(rounded(BOTTOM - top)) {
-                    title { (slice.from.strftime("%F %T")) ": " (slice.failed) " of " (slice.queries) " failed" }
+                    title { (slice.start.unwrap_or_default().strftime("%F %T")) ": " (slice.counts.failed) " of " (slice.counts.asked) " failed" }
                 }
             } }
         };
-        let bars = html! { @for slice in &self.page.timeline {
-            (bar(slice, "asked", slice.queries)) (bar(slice, "failed", slice.failed))
+        let bars = html! { @for slice in &self.page.diagnosis.timeline {
+            (bar(slice, "asked", slice.counts.asked)) (bar(slice, "failed", slice.counts.failed))
         } };
         self.frame(
             "Queries and failures over time",
@@ -80,7 +88,11 @@ impl<'a> Charts<'a> {
     pub fn latency(&self) -> Markup {
         let decade = |time: Duration| time.as_secs_f64().log10();
         let all = |share| {
-            self.page.timeline.iter().filter_map(move |slice| slice.latencies.quantile(share))
+            self.page
+                .diagnosis
+                .timeline
+                .iter()
+                .filter_map(move |slice| slice.latencies.quantile(share))
         };
         let lowest = all(0.5).min().map_or(-4.0, decade).floor();
         let highest = all(0.99).max().map_or(-3.0, decade).ceil().max(lowest + 1.0);
@@ -88,13 +100,13 @@ impl<'a> Charts<'a> {
         let labels = (lowest as i32..=highest as i32).map(|power| {
             (share_of(power.into()), latency(Duration::from_secs_f64(10_f64.powi(power))))
         });
-        let lines = html! { @for slice in &self.page.timeline {
+        let lines = html! { @for slice in &self.page.diagnosis.timeline {
             @let (left, right) = self.edges(slice);
             @for (class, share) in [("p50", 0.5), ("p99", 0.99)] {
                 @if let Some(time) = slice.latencies.quantile(share) {
                     @let height = y(share_of(decade(time)));
                     line class=(class) x1=(left) x2=(right) y1=(height) y2=(height) {
-                        title { (slice.from.strftime("%F %T")) ": " (class) " " (latency(time)) }
+                        title { (slice.start.unwrap_or_default().strftime("%F %T")) ": " (class) " " (latency(time)) }
                     }
                 }
             }
@@ -106,12 +118,17 @@ impl<'a> Charts<'a> {
     fn frame(&self, name: &str, scale: &[(f64, String)], marks: Markup) -> Markup {
         let faults = self
             .page
+            .diagnosis
             .findings
             .iter()
-            .map(|it| &it.record)
             .filter(|it| it.is_fault() && it.caused_by.is_none());
-        let changes =
-            self.page.changes.iter().flatten().filter(|it| it.time.as_second() >= self.from);
+        let changes = self
+            .page
+            .diagnosis
+            .changes
+            .iter()
+            .flatten()
+            .filter(|it| it.time.as_second() >= self.from);
         let between_ticks = ((self.until - self.from) / self.step + TICKS - 1) / TICKS * self.step;
         let ticks = (self.from..self.until).step_by(between_ticks.max(1) as usize);
         let format = match self.step {

@@ -2,22 +2,19 @@
 
 mod charts;
 
-use std::collections::BTreeSet;
+use super::coverage::remarks;
+use std::{collections::BTreeSet, ops::Range, time::Duration};
 
 use jiff::{SignedDuration, Timestamp};
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 use whydns_core::{
-    diagnose::FindingRecord,
+    model::{ClusterChange, Coverage, Diagnosis, Finding, Question},
     phrases::{count, listed, listed_among},
     wire::printable,
 };
 
 use self::charts::Charts;
 use super::paths::{MatrixRow, rows, text_of};
-use crate::protocol::{
-    answers::FleetFinding,
-    review::{ClusterChange, PostMortem},
-};
 
 /// How long before a fault a change is shown with it, and the most changes that are.
 const JUST_BEFORE: SignedDuration = SignedDuration::from_mins(15);
@@ -25,11 +22,73 @@ const MAX_SUSPECTS: usize = 5;
 /// The most rows in a table.
 const MAX_ROWS: usize = 100;
 
-pub fn html(page: &PostMortem) -> String {
-    let causes = || page.findings.iter().filter(|it| it.record.caused_by.is_none());
-    let faults = causes().filter(|it| it.record.is_fault()).count();
-    let queries: u64 = page.paths.iter().map(|cell| cell.count.queries).sum();
-    let failed: u64 = page.paths.iter().map(|cell| cell.count.failed).sum();
+/// All that the page shows.
+pub struct Page {
+    /// What it was made from, in words.
+    source: String,
+    span: Range<Timestamp>,
+    /// The length of the timeline's steps.
+    step: Duration,
+    diagnosis: Diagnosis,
+    /// What could not be seen, in words. If there is any, the lack of a fault proves nothing.
+    caveats: Vec<String>,
+}
+
+impl Page {
+    fn new(
+        source: String,
+        question: &Question,
+        diagnosis: Diagnosis,
+        caveats: Vec<String>,
+    ) -> Self {
+        let window = &question.window;
+        Self {
+            source,
+            span: window.since..window.end(),
+            step: window.step.unwrap_or(window.timeline_step()),
+            diagnosis,
+            caveats,
+        }
+    }
+
+    pub fn of_cluster(question: &Question, diagnosis: Diagnosis) -> Self {
+        let Coverage { nodes_reporting, nodes_total, .. } = diagnosis.coverage;
+        let mut source =
+            format!("the agents of {nodes_reporting} of {}", count(nodes_total, "node"));
+        if let Some(namespace) = &question.window.namespace {
+            source += &format!(", for the namespace {namespace}");
+        }
+        let mut caveats = remarks(&diagnosis.coverage, |time| time.strftime("%F %T").to_string());
+        if question.uses_prometheus {
+            caveats.push((
+                "note",
+                "the timeline has only the nodes that Prometheus showed trouble on".into(),
+            ));
+        }
+        let caveats = caveats.into_iter().map(|(label, text)| format!("{label}: {text}"));
+        Self::new(source, question, diagnosis, caveats.collect())
+    }
+
+    /// A capture file has no nodes, and no cluster whose configuration could have been read.
+    pub fn of_capture(
+        file: String,
+        question: &Question,
+        mut diagnosis: Diagnosis,
+        caveats: Vec<String>,
+    ) -> Self {
+        diagnosis.not_checked.clear();
+        for cell in &mut diagnosis.paths {
+            cell.group = "all clients".into();
+        }
+        Self::new(file, question, diagnosis, caveats)
+    }
+}
+
+pub fn html(page: &Page) -> String {
+    let causes = || page.diagnosis.findings.iter().filter(|it| it.caused_by.is_none());
+    let faults = causes().filter(|it| it.is_fault()).count();
+    let queries: u64 = page.diagnosis.paths.iter().map(|cell| cell.queries).sum();
+    let failed: u64 = page.diagnosis.paths.iter().map(|cell| cell.failed).sum();
     let (class, verdict) = match faults {
         1.. => ("bad", format!("DNS had {}", count(faults, "fault"))),
         0 if queries == 0 => ("doubt", "No queries were seen".into()),
@@ -58,25 +117,25 @@ pub fn html(page: &PostMortem) -> String {
             figure { (charts.latency()) figcaption { "The time that replies took: the 99th percentile in blue, and the median in grey." } }
 
             h2 { "Findings" }
-            @if page.findings.is_empty() { p { "There were none." } }
+            @if page.diagnosis.findings.is_empty() { p { "There were none." } }
             @for cause in causes() { (finding(cause, page)) }
 
             h2 { "Paths" }
             (matrix(page))
 
-            @if let Some(changes) = &page.changes {
+            @if let Some(changes) = &page.diagnosis.changes {
                 h2 { "What changed" }
                 p.faint { "Kubernetes keeps only the latest change of objects that still exist, and nothing of a cloud's rules." }
-                @if changes.is_empty() && page.unchecked.is_empty() { p { "Nothing that it records changed in that time, or in the half hour before." } }
-                @if !page.unchecked.is_empty() { p { "Some kinds of object could not be read, so changes may be missing." } }
+                @if changes.is_empty() && page.diagnosis.not_checked.is_empty() { p { "Nothing that it records changed in that time, or in the half hour before." } }
+                @if !page.diagnosis.not_checked.is_empty() { p { "Some kinds of object could not be read, so changes may be missing." } }
                 table { @for change in &changes[changes.len().saturating_sub(MAX_ROWS)..] {
                     tr { td { (time(change.time)) } td { (printable(&change.what)) } }
                 } }
                 @if changes.len() > MAX_ROWS { p { "Those are the last " (MAX_ROWS) " of " (changes.len()) "." } }
             }
-            @if !page.caveats.is_empty() || !page.unchecked.is_empty() {
+            @if !page.caveats.is_empty() || !page.diagnosis.not_checked.is_empty() {
                 h2 { "What was not seen" }
-                ul { @for caveat in page.caveats.iter().chain(&page.unchecked) { li { (printable(caveat)) } } }
+                ul { @for caveat in page.caveats.iter().chain(&page.diagnosis.not_checked) { li { (printable(caveat)) } } }
             }
         }
     } };
@@ -87,68 +146,67 @@ fn time(time: Timestamp) -> Markup {
     html! { time datetime=(time.strftime("%FT%TZ")) { (time.strftime("%F %T")) } }
 }
 
-fn span(record: &FindingRecord) -> Markup {
+fn span(cause: &Finding) -> Markup {
     html! {
-        (time(record.since))
-        @if record.is_open() {
+        (time(cause.since))
+        @if cause.is_open() {
             ", and still open"
         } @else {
-            " to " (time(record.time))
-            @if record.is_unfinished { ", when its agent stopped" }
+            " to " (time(cause.time))
+            @if cause.is_unfinished { ", when its agent stopped" }
         }
     }
 }
 
-fn finding(cause: &FleetFinding, page: &PostMortem) -> Markup {
-    let record = &cause.record;
-    let symptoms = page
-        .findings
-        .iter()
-        .map(|it| &it.record)
-        .filter(|it| it.caused_by.as_ref() == Some(&record.id));
+fn finding(cause: &Finding, page: &Page) -> Markup {
+    let symptoms =
+        page.diagnosis.findings.iter().filter(|it| it.caused_by.as_ref() == Some(&cause.id));
     let is_just_before = |change: &&ClusterChange| {
-        record.is_fault()
+        cause.is_fault()
             && (SignedDuration::ZERO..JUST_BEFORE)
-                .contains(&record.since.duration_since(change.time))
+                .contains(&cause.since.duration_since(change.time))
     };
-    let suspects = page.changes.iter().flatten().rev().filter(is_just_before).take(MAX_SUSPECTS);
-    let clients = listed_among(&record.affected, record.clients.max(record.affected.len()));
-    let place = if cause.nodes.is_empty() {
+    let suspects =
+        page.diagnosis.changes.iter().flatten().rev().filter(is_just_before).take(MAX_SUSPECTS);
+    let clients = listed_among(&cause.affected, cause.clients.max(cause.affected.len()));
+    let place = if cause.nodes().is_empty() {
         String::new()
     } else {
-        format!(" on {}", listed(&cause.nodes))
+        format!(" on {}", listed(cause.nodes()))
     };
-    html! { article.fault[record.is_fault()] {
-        h3 { (printable(&record.title())) " " span.faint { "(" (record.severity()) ", " (printable(&record.confidence.to_string())) ")" } }
+    html! { article.fault[cause.is_fault()] {
+        h3 { (printable(&cause.title())) " " span.faint { "(" (cause.severity()) ", " (printable(&cause.confidence.to_string())) ")" } }
         dl {
-            dt { "When" } dd { (span(record)) }
-            dt { "Evidence" } dd { (printable(&record.message)) }
-            @if !record.names.is_empty() { dt { "Names" } dd { (printable(&record.names.join(", "))) } }
-            @if record.queries > 0 {
-                dt { "Hit" } dd { (count(record.queries, "query")) " from " (printable(&(clients + &place))) }
+            dt { "When" } dd { (span(cause)) }
+            dt { "Evidence" } dd { (printable(&cause.message)) }
+            @if !cause.names.is_empty() { dt { "Names" } dd { (printable(&cause.names.join(", "))) } }
+            @if cause.queries > 0 {
+                dt { "Hit" } dd { (count(cause.queries, "query")) " from " (printable(&(clients + &place))) }
             }
-            @if let Some(shared) = &cause.shared { dt { "Clue" } dd { (printable(shared)) } }
+            @if let Some(shared) = cause.spread.as_ref().and_then(|spread| spread.shared.as_ref()) { dt { "Clue" } dd { (printable(shared)) } }
+            @for other in cause.other_candidates() { dt { "Could be" } dd { (printable(&other.message)) } }
+            @for other in &cause.ruled_out { dt { "Ruled out" } dd { (printable(&other.message)) } }
             @for symptom in symptoms {
                 dt { "Symptom" } dd { (printable(&format!("{}: {}", symptom.title(), symptom.message))) }
             }
             @for change in suspects {
-                @let before = SignedDuration::from_secs(record.since.duration_since(change.time).as_secs());
+                @let before = SignedDuration::from_secs(cause.since.duration_since(change.time).as_secs());
                 dt { (format!("{before:#}")) " before" } dd { (printable(&change.what)) }
             }
-            dt { "Next step" } dd { (printable(&record.next_step)) }
+            dt { "Next step" } dd { (printable(&cause.next_step)) }
         }
     } }
 }
 
-fn matrix(page: &PostMortem) -> Markup {
-    let groups: BTreeSet<_> = page.paths.iter().map(|cell| &cell.group).collect();
-    let rows = rows(&page.paths);
+fn matrix(page: &Page) -> Markup {
+    let groups: BTreeSet<_> = page.diagnosis.paths.iter().map(|cell| &cell.group).collect();
+    let rows = rows(&page.diagnosis.paths);
     let row = |row: &MatrixRow<'_>| {
         html! { tr {
             td { (row.title) @if row.is_removed { span.faint { " (since removed)" } } }
             @for group in &groups {
                 @match row.cells.iter().find(|cell| cell.group == **group) {
-                    Some(cell) => td.figure.bad[cell.count.failed > 0] { (text_of(&cell.count)) },
+                    Some(cell) => td.figure.bad[cell.failed > 0] { (text_of(cell)) },
                     None => td.figure { "-" },
                 }
             }

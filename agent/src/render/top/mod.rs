@@ -11,7 +11,7 @@ use tokio::sync::mpsc::{Receiver, error::TryRecvError};
 
 use self::model::Model;
 use super::paint::Paint;
-use crate::protocol::stream::Record;
+use crate::api::stream::Record;
 
 const REDRAW: Duration = Duration::from_millis(500);
 const POLL: Duration = Duration::from_millis(20);

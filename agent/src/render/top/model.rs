@@ -4,14 +4,16 @@ use std::{
     collections::{BTreeMap, VecDeque},
     time::Duration,
 };
+use whydns_core::counts::Sum;
 
 use whydns_core::{
-    diagnose::{FindingRecord, Kind, Leg},
-    history::Latencies,
+    counts::Latencies,
+    model::Finding,
+    observe::{Leg, rules::Kind},
     record::{Asked, Query},
 };
 
-use crate::protocol::stream::{GapReason, Ready, Record};
+use crate::api::stream::{GapReason, Ready, Record};
 
 pub const WINDOW_SECONDS: u64 = 60;
 /// The most rows that one table gets in one second. Further ones are counted together.
@@ -69,7 +71,7 @@ pub struct TopCounts {
 #[derive(Default)]
 pub struct Model {
     pub ready: Option<Ready>,
-    pub findings: Vec<FindingRecord>,
+    pub findings: Vec<Finding>,
     /// The latest notice of missing records, with the second that it came in.
     pub gap: Option<(u64, String)>,
     seconds: VecDeque<(u64, TopCounts)>,

@@ -7,15 +7,16 @@ use ratatui::{
     text::{Line, Span},
     widgets::{Block, Paragraph, Row, Table as Grid, Wrap},
 };
+use whydns_core::counts::Sum;
 use whydns_core::{
-    diagnose::Severity,
-    history::Latencies,
+    counts::Latencies,
+    model::Percentiles,
+    observe::rules::Severity,
     phrases::{count, listed},
     wire::printable,
 };
 
 use super::model::{LATENCIES, Model, Ranking, TopCounts, WINDOW_SECONDS};
-use crate::protocol::answers::Percentiles;
 
 #[derive(Clone, Copy)]
 struct Palette(bool);

@@ -1,7 +1,95 @@
-//! Compares answers with each other, to find those that cannot all be right.
+//! Puts the diagnosis together. The findings are the same for every topic, and each topic adds the
+//! tables that go with them.
 
-mod contests;
-mod wildcards;
+mod agents;
+mod cluster;
+mod configuration;
+mod lookup;
+mod names;
+mod node;
+#[cfg(test)]
+mod node_tests;
+mod pod;
+mod probe;
 
-pub use contests::{Contests, Dissent};
-pub use wildcards::Wildcards;
+use jiff::SignedDuration;
+
+use super::{findings, reader::Reader, survey::Survey};
+use crate::{
+    health::Health,
+    model::{Diagnosis, Finding, Topic},
+};
+
+pub fn answer(reader: &Reader<'_>) -> Diagnosis {
+    let question = reader.question;
+    let survey = Survey::take(reader);
+    if let Topic::Names { nodes } = &question.topic {
+        return Diagnosis { names: Some(names::add_up(nodes, reader)), ..Diagnosis::default() };
+    }
+
+    let mut diagnosis = Diagnosis {
+        findings: findings::find(&survey, reader),
+        coverage: cluster::coverage(&survey, question),
+        ..Diagnosis::default()
+    };
+    match &question.topic {
+        Topic::Cluster | Topic::Report => {
+            cluster::add_traffic(&mut diagnosis, &survey, reader);
+            cluster::add_cluster_dns(&mut diagnosis, reader);
+            diagnosis.missing_agents = agents::missing(&survey, reader);
+            if matches!(question.topic, Topic::Report) {
+                diagnosis.changes = cluster::changes(reader);
+            }
+            diagnosis.healthy = health(&diagnosis, survey.saw_everything())
+                .given_queries(diagnosis.traffic.queries);
+        }
+        Topic::Pod(target) => {
+            let saw_the_ends = pod::add(&mut diagnosis, target, &survey, reader);
+            diagnosis.healthy = health(&diagnosis, survey.saw_everything() && saw_the_ends)
+                .given_queries(diagnosis.traffic.queries);
+        }
+        Topic::Lookup { target, name, .. } => {
+            pod::add(&mut diagnosis, target, &survey, reader);
+            diagnosis.lookup = lookup::conclude(name, &diagnosis, &survey, reader);
+            let has_failed = diagnosis.lookup.as_ref().is_some_and(|lookup| lookup.cause.is_some());
+            diagnosis.healthy = Health::judge(has_failed, diagnosis.lookup.is_some());
+        }
+        Topic::Probe { .. } => {
+            probe::add(&mut diagnosis, &survey, reader);
+            cluster::add_cluster_dns(&mut diagnosis, reader);
+            // A probe's own sockets know how its queries ended, so no blind spot leaves that in doubt.
+            let has_failed = diagnosis.traffic.failed > 0
+                || diagnosis.findings.iter().any(Finding::is_open_fault);
+            diagnosis.healthy = Health::judge(has_failed, survey.silent.is_empty())
+                .given_queries(diagnosis.traffic.queries);
+        }
+        Topic::Node(name) => {
+            diagnosis.audit = reader.audit(name).ok().cloned();
+            if let Some((audit, view)) = diagnosis.audit.as_ref().zip(survey.asked.first()) {
+                diagnosis.checks = node::checks(audit, view.report, &diagnosis.findings);
+            }
+            diagnosis.healthy =
+                health(&diagnosis, survey.saw_everything() && !survey.asked.is_empty());
+        }
+        Topic::Names { .. } => {}
+    }
+    diagnosis.not_checked = reader.not_checked();
+    diagnosis
+}
+
+/// A shorter gap, as of an agent's restart, leaves no doubt: a fault takes longer than that to show.
+const HARMLESS_GAP: SignedDuration = SignedDuration::from_secs(15);
+
+/// What the findings come to. For a time that has ended, a fault counts even if it has resolved, and
+/// health needs all of that time to have been watched.
+fn health(Diagnosis { findings, coverage, .. }: &Diagnosis, saw_everything: bool) -> Health {
+    if coverage.until.is_none() {
+        return Health::judge(findings.iter().any(Finding::is_open_fault), saw_everything);
+    }
+    let is_whole = coverage.history_from.is_none()
+        && coverage
+            .history_gaps
+            .iter()
+            .all(|gap| gap.span.until.duration_since(gap.span.from) < HARMLESS_GAP);
+    Health::judge(findings.iter().any(Finding::is_fault), saw_everything && is_whole)
+}

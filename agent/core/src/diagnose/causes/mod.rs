@@ -1,30 +1,73 @@
-//! Everything that whydns can diagnose, with one file for each kind of finding.
+//! The causes that lie behind what an agent sees, with one file for each.
 //!
-//! A file holds all that there is to know about its kind: its reasons, how a query is recognised,
-//! the [`Rule`](super::rule::Rule) that gathers queries into cases, the
-//! [`Evidence`](super::evidence::Evidence) with its words, and the scenarios that test them.
+//! A file says what confirms its cause and what refutes it, reads what it needs for that, and has its
+//! words and its tests. It has this function, which returns `None` for a symptom that the cause could
+//! not produce:
+//!
+//! ```text
+//! pub fn weigh(symptom: &Symptom<'_>) -> Option<Weight>
+//! ```
+//!
+//! A cause that can be found before any query fails also has `detect`. The file's name is the cause's
+//! code, and `docs/contributing.md` shows how to add one.
 
-#[cfg(test)]
-mod coverage;
-mod register;
+use super::{
+    reader::Reader,
+    survey::Survey,
+    weight::{Symptom, Weight},
+};
+use crate::observe::Observation;
 
-// Each line names a file, its evidence, and its rule if it has one of its own. Findings are listed
-// in this order, so a kind goes before those that it could cause.
-register::causes! {
-    wrong_nameserver::WrongNameserver by WrongNameserverRule,
-    resolver_unavailable::ResolverUnavailable by ResolverUnavailableRule,
-    stale_backend::StaleBackend by StaleBackendRule,
-    dropped_on_node::DroppedOnNode by DroppedOnNodeRule,
-    bad_reply::BadReply by BadReplyRule,
-    service_not_programmed::ServiceNotProgrammed by ServiceNotProgrammedRule,
-    path_blocked::PathBlocked by PathBlockedRule,
-    allowance_exceeded::AllowanceExceeded by AllowanceRule,
-    lost_in_network::LostInNetwork by LossRule,
-    unanswered::Unanswered by UnansweredRule,
-    slow_resolver::SlowResolver by SlowResolverRule,
-    error_answer::ErrorAnswer by ErrorAnswerRule,
-    wrong_answer::WrongAnswer by WrongAnswerRule,
-    lookup_failed::LookupFailed by LookupFailedRule,
-    search_path::SearchPath by SearchPathRule,
-    blind_spot::BlindSpot,
+macro_rules! causes {
+    ($($file:ident $(+ $detect:ident)?,)*) => {
+        $(pub mod $file;)*
+
+        #[cfg(test)]
+        pub const CODES: &[&str] = &[$(stringify!($file),)*];
+
+        /// What each cause that could produce the symptom makes of it.
+        pub fn weigh_all(symptom: &Symptom<'_>) -> Vec<(&'static str, Weight)> {
+            let mut weights = Vec::new();
+            $(weights.extend($file::weigh(symptom).map(|weight| (stringify!($file), weight)));)*
+            weights
+        }
+
+        /// The faults that the evidence shows without any query.
+        pub fn detect_all(survey: &Survey<'_>, reader: &Reader<'_>) -> Vec<Observation> {
+            let mut observations = Vec::new();
+            if reader.question.is_about_now() {
+                $($(observations.extend($file::$detect(survey, reader));)?)*
+            }
+            observations
+        }
+    };
+}
+
+// Of two causes that are both confirmed, or both likely, the one that is listed first leads.
+causes! {
+    stray_query,
+    dns_rollout,
+    dns_proxy_policy,
+    invalid_corefile + detect,
+    forwarding_loop,
+    dns_pods_down + detect,
+    no_upstream,
+    resolver_api_access,
+    max_concurrent,
+    cluster_domain,
+    aaaa_template,
+    dead_domain,
+    service_record,
+    forwarding_off + detect,
+    conntrack_full + detect,
+    node_resolver + detect,
+    wrong_nat,
+    old_resolv_conf,
+    wrong_route,
+    pod_range,
+    network_policy,
+    selective_filter,
+    cloud_rule,
+    firewall_rule,
+    network_path,
 }

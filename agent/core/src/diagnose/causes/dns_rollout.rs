@@ -1,0 +1,16 @@
+//! The queries met a DNS pod that was being removed. The agent confirms that from the Service's endpoints.
+
+use crate::{
+    diagnose::weight::{Symptom, Weight},
+    observe::Excuse,
+};
+
+pub fn weigh(symptom: &Symptom<'_>) -> Option<Weight> {
+    (symptom.impact.hints.excuse? == Excuse::Departing).then(|| {
+        Weight::confirmed_alone(
+            "That DNS pod was being removed",
+            "Nothing, unless it goes on after the rollout. A longer `lameduck` in the Corefile gives the \
+             nodes more time to stop using a pod",
+        )
+    })
+}

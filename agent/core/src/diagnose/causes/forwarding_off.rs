@@ -1,0 +1,55 @@
+//! The node does not forward packets, so its pods' queries go nowhere. The sysctl confirms and refutes it.
+
+use crate::model::Stage;
+use crate::{
+    diagnose::{
+        reader::Reader,
+        survey::Survey,
+        weight::{Symptom, Weight, detected},
+    },
+    history::NodeState,
+    observe::{
+        Observation,
+        rules::{
+            Severity, Signal,
+            dropped_on_node::{DroppedOnNode, RoutingSetting},
+        },
+    },
+    phrases::quoted,
+};
+
+pub const CODE: &str = "forwarding_off";
+
+/// The sysctl that cuts off the node's pods, if one does.
+pub fn flaw(state: &NodeState) -> Option<&str> {
+    if state.has_pods { state.forwarding_off.as_deref() } else { None }
+}
+
+pub fn detect(survey: &Survey<'_>, reader: &Reader<'_>) -> Vec<Observation> {
+    let views = survey
+        .whole_nodes
+        .iter()
+        .filter(|view| view.report.state.as_ref().and_then(flaw).is_some());
+    views.map(|view| detected(CODE, Severity::Fault, Some(view), reader)).collect()
+}
+
+pub fn weigh(symptom: &Symptom<'_>) -> Option<Weight> {
+    let node = symptom.impact.node();
+    let sysctl = match symptom.signal() {
+        Signal::DroppedOnNode(DroppedOnNode {
+            routing: Some(RoutingSetting::ForwardingOff(sysctl)),
+            ..
+        }) => sysctl,
+        _ if symptom.is_detected_by(CODE) => flaw(symptom.node_state()?)?,
+        _ => return None,
+    };
+    Some(Weight::confirmed(
+        Stage::Node,
+        sysctl,
+        format!("{sysctl} is 0 on {node}, so it forwards none of its pods' queries"),
+        format!(
+            "On {node}: `sysctl -w {}=1`, and find what turned it off in /etc/sysctl.d",
+            quoted(sysctl)
+        ),
+    ))
+}

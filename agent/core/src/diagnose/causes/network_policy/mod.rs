@@ -1,0 +1,181 @@
+//! A NetworkPolicy keeps the clients from their nameserver.
+//!
+//! It is confirmed if the policies deny every client that was looked at, and the packets are dropped where
+//! those policies are enforced: on the client's node for egress, and on the DNS pod's node for ingress.
+//! Queries that get past that place refute it, whatever the policies say.
+
+mod evaluate;
+
+use crate::model::Stage;
+use std::collections::BTreeSet;
+
+use crate::{
+    correlate::Direction,
+    diagnose::{
+        reader::Reader,
+        weight::{Symptom, Weight},
+    },
+    facts::ClientRef,
+    model::{LossCause, PolicyDenial, PolicySide, Reading, kubernetes::Pod},
+    observe::{
+        Impact,
+        rules::{Signal, unanswered::Unseen},
+    },
+};
+
+pub use evaluate::{Nameserver, denials_of};
+
+pub const CODE: &str = "network_policy";
+
+/// How many of a symptom's workloads are looked at.
+const WORKLOADS: usize = 3;
+
+/// How far the queries of a symptom got.
+#[derive(Clone, Copy, Eq, PartialEq)]
+enum Reach {
+    /// A firewall or a program dropped them on their own node.
+    DroppedAtHome,
+    /// They were not seen leaving their node, and no drop was seen.
+    Unseen,
+    /// They left their node, and nothing tells what became of them.
+    Left,
+    NeverArrived,
+    DroppedAtTheBackend,
+    /// They reached the resolver.
+    Delivered,
+}
+
+impl Reach {
+    fn of(symptom: &Symptom<'_>) -> Option<Self> {
+        let is_filtered = symptom.drop().is_some_and(|drop| {
+            drop.reason.may_be_a_policy()
+                && drop.direction == Direction::Query
+                && drop.pod_interface.is_none()
+        });
+        Some(match (symptom.signal(), symptom.loss.map(|loss| loss.cause)) {
+            (Signal::DroppedOnNode(_), _) if is_filtered => Self::DroppedAtHome,
+            (Signal::Unanswered(it), _) if it.unseen != Unseen::Client => Self::Unseen,
+            _ if !symptom.is_lost() => return None,
+            (_, None) => Self::Left,
+            (_, Some(LossCause::PathBlocked)) => Self::NeverArrived,
+            (_, Some(LossCause::DroppedOnBackendNode)) if is_filtered => Self::DroppedAtTheBackend,
+            (_, Some(LossCause::DroppedOnBackendNode)) if symptom.drop().is_none() => Self::Left,
+            (_, Some(LossCause::DroppedOnBackendNode)) => return None,
+            (_, Some(LossCause::SilentResolver | LossCause::ReturnPathBlocked)) => Self::Delivered,
+        })
+    }
+
+    /// The sides whose policies could have stopped the queries there.
+    fn sides(self, backend_may_be_local: bool) -> &'static [PolicySide] {
+        match self {
+            Self::DroppedAtHome | Self::Unseen if backend_may_be_local => {
+                &[PolicySide::Egress, PolicySide::Ingress]
+            }
+            Self::DroppedAtHome | Self::Unseen => &[PolicySide::Egress],
+            Self::Left | Self::DroppedAtTheBackend => &[PolicySide::Ingress],
+            Self::NeverArrived | Self::Delivered => &[],
+        }
+    }
+}
+
+pub fn weigh(symptom: &Symptom<'_>) -> Option<Weight> {
+    let reach = Reach::of(symptom)?;
+    let Symptom { impact, reader, .. } = *symptom;
+    let transport = impact.transport?;
+    // A resolver's own node knows its clients elsewhere only by their addresses.
+    let clients = one_of_each_workload(&impact.affected);
+    if !symptom.is_current()
+        || (clients.is_empty() && !matches!(reach, Reach::DroppedAtHome | Reach::Unseen))
+    {
+        return None;
+    }
+    let sides = reach.sides(backend_may_be_local(impact, reader));
+    if sides.is_empty() {
+        let why = if reach == Reach::Delivered {
+            "reached the resolver"
+        } else {
+            "left their node, and never reached the backend's"
+        };
+        return Some(Weight::RuledOut(format!("A NetworkPolicy: the queries {why}")));
+    }
+
+    let server = if impact.hints.is_cluster_dns {
+        Nameserver::ClusterDns(impact.nameserver)
+    } else {
+        Nameserver::Other(impact.destination()?)
+    };
+    let readings: Vec<_> =
+        clients.iter().map(|client| denials_of_client(client, server, reader)).collect();
+    let mut denied = Vec::new();
+    let mut allowed = 0;
+    for reading in readings {
+        match reading {
+            Ok(Some(denials)) => match denials
+                .into_iter()
+                .find(|it| sides.contains(&it.side) && it.transports.contains(&transport))
+            {
+                Some(denial) => denied.push(denial),
+                None => allowed += 1,
+            },
+            Ok(None) => {}
+            Err(why) => return Some(Weight::Possible(format!("A NetworkPolicy: {why}"))),
+        }
+    }
+
+    let was_dropped = matches!(reach, Reach::DroppedAtHome | Reach::DroppedAtTheBackend);
+    Some(match (&denied[..], allowed) {
+        ([], 0) => Weight::Possible(
+            "A NetworkPolicy: the clients are not pods that whydns can look up".into(),
+        ),
+        ([], _) if reach == Reach::Left => Weight::RuledOut(
+            "A NetworkPolicy: the queries left their node, and none denies them at the server"
+                .into(),
+        ),
+        ([], _) => Weight::RuledOut("A NetworkPolicy: none denies these queries".into()),
+        ([first, ..], 0) if was_dropped => {
+            let mut distinct = Vec::from_iter(&denied);
+            distinct.dedup_by_key(|denial| &denial.policies);
+            let message =
+                Vec::from_iter(distinct.iter().map(|denial| denial.message.as_str())).join(". ");
+            let next_step =
+                Vec::from_iter(distinct.iter().map(|denial| denial.next_step.as_str())).join(". ");
+            Weight::confirmed(Stage::Node, first.policies.join(" "), message, next_step)
+        }
+        ([first, ..], 0) => Weight::likely(
+            format!("{}, so that is the likely cause", first.message),
+            &first.next_step,
+        ),
+        ([first, ..], _) => Weight::Possible(format!(
+            "{}. That does not account for the other clients",
+            first.message
+        )),
+    })
+}
+
+fn one_of_each_workload(clients: &[ClientRef]) -> Vec<&ClientRef> {
+    let mut known = BTreeSet::new();
+    let pods = clients.iter().filter(|client| client.pod.is_some());
+    pods.filter(|client| known.insert((&client.namespace, &client.workload)))
+        .take(WORKLOADS)
+        .collect()
+}
+
+/// Whether the queries may have been on their way to a DNS pod on their own node.
+fn backend_may_be_local(impact: &Impact, reader: &Reader<'_>) -> bool {
+    match &impact.backend {
+        Some(backend) => backend.node.is_some() && backend.node == impact.node,
+        None => reader.dns_pods().is_ok_and(|pods| {
+            pods.iter().any(|pod| pod.spec.node_name.as_deref() == impact.node.as_deref())
+        }),
+    }
+}
+
+/// What keeps a client from `server`, if it is a pod that still exists and that policies apply to.
+fn denials_of_client(
+    client: &ClientRef,
+    server: Nameserver,
+    reader: &Reader<'_>,
+) -> Reading<Option<Vec<PolicyDenial>>> {
+    let pod: Option<Pod> = reader.pod_of(client)?;
+    pod.map(|pod| denials_of(&pod, server, reader)).transpose()
+}

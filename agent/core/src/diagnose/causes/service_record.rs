@@ -1,0 +1,445 @@
+//! A name is denied because of the Service that it was meant for.
+//!
+//! The API confirms it: the Service is missing, is in another namespace, has no ready pod, or is an alias
+//! that leads nowhere.
+
+use std::net::IpAddr;
+
+use jiff::{SignedDuration, Timestamp};
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    diagnose::{
+        reader::Reader,
+        signals::Words,
+        weight::{Symptom, Weight},
+    },
+    history::MissedName,
+    model::{
+        Reading, ServiceName,
+        kubernetes::{ApiObject, ObjectFilter, Pod, Scope},
+    },
+    observe::{
+        lookups::Miss,
+        rules::{Signal, lookup_failed::LookupFailed},
+    },
+    phrases::{count, listed, quoted},
+};
+
+/// How long an answer may lag behind the API server. That is twice the 30 s for which Kubernetes'
+/// Corefile lets a denial be cached.
+const LONGEST_LAG: SignedDuration = SignedDuration::from_secs(60);
+
+#[derive(Default, Deserialize, Serialize)]
+#[serde(default)]
+struct Service {
+    metadata: Times,
+    spec: ServiceSpec,
+}
+
+impl ApiObject for Service {
+    const RESOURCE: &str = "v1/services";
+}
+
+#[derive(Default, Deserialize, Serialize)]
+#[serde(default, rename_all = "camelCase")]
+struct ServiceSpec {
+    #[serde(rename = "clusterIP")]
+    cluster_ip: Option<String>,
+    external_name: Option<String>,
+}
+
+#[derive(Default, Deserialize, Serialize)]
+#[serde(default)]
+struct EndpointSlice {
+    metadata: Times,
+    /// The API server sends `null` for a slice that has none.
+    endpoints: Option<Vec<SliceEndpoint>>,
+}
+
+impl ApiObject for EndpointSlice {
+    const RESOURCE: &str = "discovery.k8s.io/v1/endpointslices";
+}
+
+#[derive(Default, Deserialize, Serialize)]
+#[serde(default)]
+struct SliceEndpoint {
+    hostname: Option<String>,
+    conditions: Conditions,
+}
+
+#[derive(Default, Deserialize, Serialize)]
+#[serde(default)]
+struct Conditions {
+    ready: Option<bool>,
+}
+
+#[derive(Default, Deserialize, Serialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Times {
+    creation_timestamp: Option<Timestamp>,
+    annotations: Annotations,
+}
+
+#[derive(Default, Deserialize, Serialize)]
+#[serde(default)]
+struct Annotations {
+    /// When a pod or a Service last changed a slice.
+    #[serde(rename = "endpoints.kubernetes.io/last-change-trigger-time")]
+    changed_at: Option<Timestamp>,
+}
+
+/// Why a name did not resolve, with a more exact cause than the agent's if there is one.
+pub struct ServiceVerdict {
+    pub cause: Option<&'static str>,
+    pub words: Words,
+}
+
+fn verdict(
+    cause: Option<&'static str>,
+    seen: impl Into<String>,
+    next_step: impl Into<String>,
+) -> Option<ServiceVerdict> {
+    Some(ServiceVerdict { cause, words: Words::new(seen, next_step) })
+}
+
+pub fn weigh(symptom: &Symptom<'_>) -> Option<Weight> {
+    let Signal::LookupFailed(LookupFailed {
+        miss: miss @ (Miss::NoSuchName | Miss::NoSuchRecord),
+        names,
+        ..
+    }) = symptom.signal()
+    else {
+        return None;
+    };
+    let client = symptom.impact.affected.first()?;
+    let namespace = client.namespace.as_deref()?;
+    if !symptom.is_current() {
+        return None;
+    }
+    let lookups = names.iter().map(|name| DeniedName {
+        name,
+        namespace,
+        exists: *miss == Miss::NoSuchRecord,
+        missed: None,
+    });
+    let verdicts: Vec<_> = lookups
+        .filter_map(|it| it.judge(|| symptom.reader.pod_of(client).ok()?, symptom.reader).ok()?)
+        .collect();
+    let seen = Vec::from_iter(verdicts.iter().map(|it| it.words.seen.as_str())).join(". ");
+    // A workload's other names can be missing for other reasons.
+    let next_step = if verdicts.len() == 1 && names.len() == 1 {
+        verdicts[0].words.next_step.clone()
+    } else {
+        format!("`whydns explain {}` has the step for each name", quoted(&client.to_string()))
+    };
+    (!verdicts.is_empty()).then(|| Weight::confirmed_alone(seen, next_step))
+}
+
+/// A name that a pod in `namespace` has looked up in vain.
+pub struct DeniedName<'a> {
+    pub name: &'a str,
+    pub namespace: &'a str,
+    /// Whether the server said that the name exists, but has no address.
+    pub exists: bool,
+    /// Its latest lookup, if that is known.
+    pub missed: Option<&'a MissedName>,
+}
+
+impl DeniedName<'_> {
+    /// What the Services say about it, if it was meant for one. `client` reads the pod that asked.
+    pub fn judge(
+        &self,
+        client: impl FnOnce() -> Option<Pod>,
+        reader: &Reader<'_>,
+    ) -> Reading<Option<ServiceVerdict>> {
+        let Some(meant) = reader.service_name(self.namespace, self.name)? else { return Ok(None) };
+        let scope = || Scope::Namespace(meant.namespace.clone());
+        if !meant.exists() {
+            return Ok(if self.exists {
+                None
+            } else {
+                of_missing(meant, reader.get(scope(), &meant.service)?)
+            });
+        }
+        let service = reader.list::<Service>(scope(), ObjectFilter::Named(meant.service.clone()));
+        let slices = reader.list(scope(), ObjectFilter::Service(meant.service.clone()));
+        let client = client();
+        let Some(service) = service?.pop() else { return Ok(None) };
+        // An alias that leads nowhere is the only Service whose name exists without an address.
+        if self.exists && service.spec.external_name.is_none() {
+            return Ok(None);
+        }
+        Ok(of_existing(self.missed, meant, client.as_ref(), &service, &slices?))
+    }
+}
+
+/// Why the pod is given its node's resolver in place of cluster DNS, and the policy that mends that.
+pub fn why_not_cluster_dns(pod: &Pod) -> Option<(&'static str, &'static str)> {
+    match (pod.dns_policy(), pod.spec.host_network) {
+        ("ClusterFirst", true) => Some(("has hostNetwork", "ClusterFirstWithHostNet")),
+        ("Default", true) => Some(("has dnsPolicy Default", "ClusterFirstWithHostNet")),
+        ("Default", false) => Some(("has dnsPolicy Default", "ClusterFirst")),
+        _ => None,
+    }
+}
+
+/// Explains a name whose Service is not there. `namesake` is a pod of that name, if there is one.
+fn of_missing(meant: &ServiceName, namesake: Option<Pod>) -> Option<ServiceVerdict> {
+    let ServiceName { host, service, namespace, namespaces, nearest } = meant;
+    let host = host.as_ref().map(|host| format!("{host}.")).unwrap_or_default();
+    let absent = format!("There is no Service {service} in namespace {namespace}");
+    if !namespaces.is_empty() {
+        let names: Vec<_> = namespaces
+            .iter()
+            .take(3)
+            .map(|namespace| format!("{host}{service}.{namespace}"))
+            .collect();
+        return verdict(
+            Some("wrong_namespace"),
+            format!("{absent}, but there is one in {}", listed(namespaces)),
+            format!("Ask for {}", names.join(" or ")),
+        );
+    }
+
+    let cause = Some("no_such_service");
+    let nowhere = format!("{absent}, or in any other");
+    match (namesake, nearest) {
+        (Some(Pod { spec, .. }), _) => {
+            let next_step = match spec.hostname.zip(spec.subdomain) {
+                Some((hostname, subdomain)) => format!("Ask for {hostname}.{subdomain}.{namespace}, which the headless Service {subdomain} gives that pod"),
+                None => "Put the pods behind a headless Service and give each a hostname and a subdomain, as a \
+                         StatefulSet does. Or pass their addresses in place of names".into(),
+            };
+            verdict(
+                cause,
+                format!("{service} is the name of a pod, and only Services have records"),
+                next_step,
+            )
+        }
+        (None, Some((namespace, name))) => {
+            verdict(cause, nowhere, format!("Did you mean {host}{name}.{namespace}?"))
+        }
+        (None, None) => verdict(
+            cause,
+            nowhere,
+            format!(
+                "Create it, or see what there is: `kubectl -n {} get services`",
+                quoted(namespace)
+            ),
+        ),
+    }
+}
+
+/// Explains a name that was denied although its Service exists.
+fn of_existing(
+    missed: Option<&MissedName>,
+    meant: &ServiceName,
+    client: Option<&Pod>,
+    service: &Service,
+    slices: &[EndpointSlice],
+) -> Option<ServiceVerdict> {
+    let ServiceName { host, service: name, namespace, .. } = meant;
+    let it = format!("The Service {namespace}/{name}");
+    if let Some((reason, policy)) = client.and_then(why_not_cluster_dns) {
+        return verdict(
+            Some("not_cluster_dns"),
+            format!("{it} exists, but this pod {reason}, so it does not ask cluster DNS"),
+            format!("Set `dnsPolicy: {policy}`"),
+        );
+    }
+    if let Some(alias) = &service.spec.external_name {
+        return of_alias(&it, alias);
+    }
+    let is_headless = service.spec.cluster_ip.as_deref() == Some("None");
+    if host.is_some() && !is_headless {
+        return verdict(
+            None,
+            format!("{it} is not headless, so its pods have no names of their own"),
+            "Use a Service that has `clusterIP: None`",
+        );
+    }
+
+    let endpoints = slices.iter().flat_map(|slice| slice.endpoints.iter().flatten());
+    let endpoints: Vec<_> =
+        endpoints.filter(|endpoint| host.is_none() || endpoint.hostname == *host).collect();
+    // An endpoint that states no readiness counts as ready.
+    if is_headless && endpoints.iter().all(|endpoint| endpoint.conditions.ready == Some(false)) {
+        let seen = match (host, endpoints.len()) {
+            (Some(host), 0) => format!("{it} has no pod with the hostname {host}"),
+            (Some(host), _) => format!("{it} is headless, and its pod {host} is not ready"),
+            (None, 0) => format!("{it} is headless, and selects no running pod"),
+            (None, pods) => {
+                format!("{it} is headless, and has {} but none that is ready", count(pods, "pod"))
+            }
+        };
+        let next_step = format!(
+            "Only ready pods have records: see `kubectl -n {} get endpointslices -l kubernetes.io/service-name={}`. \
+             If they must find each other to become ready, set `publishNotReadyAddresses: true`",
+            quoted(namespace),
+            quoted(name)
+        );
+        return verdict(Some("no_ready_pods"), seen, next_step);
+    }
+
+    let missed = missed?;
+    let mut since = service.metadata.creation_timestamp;
+    if is_headless {
+        since = slices
+            .iter()
+            .map(|it| it.metadata.annotations.changed_at.or(it.metadata.creation_timestamp))
+            .fold(since, Option::max);
+    }
+    of_disagreement(missed, meant, &it, since.unwrap_or(missed.last_seen))
+}
+
+/// Explains why the Service that the words `it` name, which is an alias, led to no address.
+fn of_alias(it: &str, alias: &str) -> Option<ServiceVerdict> {
+    if alias.trim_end_matches('.').parse::<IpAddr>().is_ok() {
+        return verdict(
+            None,
+            format!(
+                "{it} has the address {alias} as its externalName, which is taken for a host's name"
+            ),
+            "Use a Service without a selector, and give it an EndpointSlice with that address",
+        );
+    }
+    let next_step = format!(
+        "Correct the externalName. If {alias} does resolve in the pod, cluster DNS follows aliases through its \
+         default upstream and not that zone's, as kube-dns does"
+    );
+    verdict(
+        None,
+        format!("{it} is an alias for {alias}, and cluster DNS found no address for that name"),
+        next_step,
+    )
+}
+
+/// Explains the denial of a name that should have had a record `since` that time.
+fn of_disagreement(
+    missed: &MissedName,
+    meant: &ServiceName,
+    it: &str,
+    since: Timestamp,
+) -> Option<ServiceVerdict> {
+    let host = meant.host.as_ref().map(|host| format!("{host}.")).unwrap_or_default();
+    let in_full = format!("{host}{}.{}.svc.", meant.service, meant.namespace);
+    let since_text = since.strftime("%F %T UTC");
+    if !missed.tried.iter().any(|name| name.starts_with(&in_full)) {
+        let seen = if missed.tried == [format!("{}.", missed.name)] {
+            format!(
+                "{it} exists, but the client asked only for the name as it was typed. dig and BusyBox's nslookup \
+                 skip the search list, which applications do use"
+            )
+        } else {
+            format!("{it} exists, but the pod's search list never leads to its full name")
+        };
+        verdict(None, seen, format!("Ask for {in_full}DOMAIN, with the cluster's domain"))
+    } else if missed.last_seen.duration_since(since) > LONGEST_LAG {
+        verdict(
+            Some("stale_record"),
+            format!(
+                "{it} should have had a record since {since_text}, yet its name was still denied at {} UTC",
+                missed.last_seen.strftime("%T")
+            ),
+            "A DNS pod has likely lost its watch of the API server. Read their logs, and restart the one that has",
+        )
+    } else {
+        verdict(
+            None,
+            format!("{it} has had its record only since {since_text}"),
+            "Try again. A denial from before then can be cached for 30 s",
+        )
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde::de::DeserializeOwned;
+    use serde_json::{Value, json};
+
+    use super::*;
+    use crate::model::ServiceDirectory;
+
+    fn object<K: DeserializeOwned>(json: Value) -> K {
+        serde_json::from_value(json).unwrap()
+    }
+
+    fn directory() -> ServiceDirectory {
+        let all = [("bank", "ledger"), ("shop", "db"), ("shop", "example"), ("shop", "payments")];
+        all.map(|(namespace, name)| (namespace.into(), name.into())).into()
+    }
+
+    fn told(verdict: Option<ServiceVerdict>) -> String {
+        let ServiceVerdict { cause, words } = verdict.unwrap();
+        format!("{}: {}\n  next: {}\n", cause.unwrap_or("-"), words.seen, words.next_step)
+    }
+
+    #[test]
+    fn a_missing_service_is_looked_for_elsewhere_among_pods_and_by_spelling() {
+        let read = |service, pod: Option<Value>| {
+            told(of_missing(
+                &ServiceName::find(service, "shop", &directory()).unwrap(),
+                pod.map(object),
+            ))
+        };
+        let of_a_set = json!({"spec": {"containers": [], "hostname": "db-0", "subdomain": "db"}});
+        insta::assert_snapshot!(
+            [
+                read("ledger", None),
+                read("paymnets", None),
+                read("mq", None),
+                read("db-0", Some(of_a_set)),
+                read("api-7d9-x2", Some(json!({"spec": {"containers": []}}))),
+            ]
+            .concat()
+        );
+    }
+
+    #[test]
+    fn a_service_that_exists_is_called_stale_only_when_nothing_else_explains_its_denial() {
+        let read = |host: Option<&str>,
+                    pod: Value,
+                    spec: Value,
+                    ready: &[bool],
+                    denied_at: &str| {
+            let meant = ServiceName {
+                host: host.map(Into::into),
+                ..ServiceName::find("db", "shop", &directory()).unwrap()
+            };
+            let missed = object(json!({
+                "name": "db", "qtype": "A", "failure": {"missed": "no_such_name"}, "count": 1,
+                "last_seen": format!("2026-03-02T{denied_at}Z"),
+                "tried": ["db.shop.svc.cluster.local.", "db-0.db.shop.svc.cluster.local."],
+                "was_denied_first": true, "has_since_resolved": false,
+            }));
+            let metadata = json!({"creationTimestamp": "2026-03-02T03:00:00Z"});
+            let service = object(json!({"metadata": metadata, "spec": spec}));
+            let endpoint = |(at, ready)| json!({"addresses": [], "hostname": format!("db-{at}"), "conditions": {"ready": ready}});
+            let endpoints: Vec<_> = ready.iter().enumerate().map(endpoint).collect();
+            let changed = json!({"annotations": {"endpoints.kubernetes.io/last-change-trigger-time": "2026-03-02T03:09:50Z"}});
+            let slice = json!({"metadata": changed, "addressType": "IPv4", "endpoints": endpoints});
+            told(of_existing(Some(&missed), &meant, Some(&object(pod)), &service, &[object(slice)]))
+        };
+        let headless = || json!({"clusterIP": "None"});
+        let usual = || json!({});
+        let on_the_node = json!({"spec": {"containers": [], "hostNetwork": true}});
+        let late = "03:10:00";
+        insta::assert_snapshot!(
+            [
+                read(None, on_the_node, usual(), &[], late),
+                read(None, usual(), json!({"externalName": "db.vendor.test"}), &[], late),
+                read(None, usual(), json!({"externalName": "192.0.2.7"}), &[], late),
+                read(None, usual(), headless(), &[], late),
+                read(None, usual(), headless(), &[false, false], late),
+                read(Some("db-0"), usual(), headless(), &[false, true], late),
+                read(Some("db-7"), usual(), headless(), &[true], late),
+                read(Some("db-0"), usual(), usual(), &[true], late),
+                read(None, usual(), headless(), &[true], late),
+                read(None, usual(), usual(), &[], "03:00:20"),
+                read(None, usual(), usual(), &[], late),
+            ]
+            .concat()
+        );
+    }
+}

@@ -1,0 +1,18 @@
+//! The clients asked a server that they do not depend on. The agent confirms that for each query.
+
+use crate::{
+    diagnose::weight::{Symptom, Weight},
+    observe::Excuse,
+};
+
+pub fn weigh(symptom: &Symptom<'_>) -> Option<Weight> {
+    (symptom.impact.hints.excuse? == Excuse::Stray).then(|| {
+        Weight::confirmed_alone(
+            "These clients do not depend on that server",
+            format!(
+                "Nothing, if they are meant to be kept from it. Otherwise: {}",
+                symptom.usual_step
+            ),
+        )
+    })
+}

@@ -1,0 +1,68 @@
+//! Describes a path on which every new flow is lost.
+
+use super::{Describe, Words};
+use crate::model::Stage;
+use crate::{
+    observe::{
+        Impact,
+        rules::{BlockScope, path_blocked::PathBlocked},
+    },
+    phrases::{count, listed},
+};
+
+impl Describe for PathBlocked {
+    fn describe(&self, impact: &Impact) -> Words {
+        let next_step = format!(
+            "Look at the routes from {} to {}, and at any firewall between them",
+            impact.node(),
+            self.backend.host()
+        );
+        Words::new(self.seen(impact), next_step)
+    }
+
+    fn stage(&self, impact: &Impact) -> Option<Stage> {
+        Some(impact.path_stage())
+    }
+
+    fn is_cause(&self) -> bool {
+        false
+    }
+}
+
+impl PathBlocked {
+    fn seen(&self, impact: &Impact) -> String {
+        let Self { server, uplink, .. } = self;
+        let node = impact.node();
+        let who = impact.who();
+        let transport = self.transport.name();
+        let mut seen = match self.scope {
+            BlockScope::Node => format!(
+                "{} from {who} left {node} for {server} over {transport} and none was answered",
+                count(impact.queries, "query")
+            ),
+            BlockScope::Uplink => format!(
+                "No {transport} query from {who} that left {node} by {uplink} was answered by \
+                 {server}, which answers over other uplinks"
+            ),
+            BlockScope::Pod => format!(
+                "No {transport} query from {who} was answered by {server}, which answers other \
+                 clients on {node}"
+            ),
+        };
+        if self.is_intermittent {
+            seen += "; the path opens and closes again";
+        }
+        if self.also_blocked > 0 {
+            let verb = if self.also_blocked == 1 { "is" } else { "are" };
+            seen += &format!("; {} {verb} blocked too", count(self.also_blocked, "other backend"));
+        }
+        if self.answers_over_udp {
+            seen += "; it answers over UDP, so only large answers fail";
+        }
+        if !self.answering.is_empty() {
+            let verb = if self.answering.len() == 1 { "answers" } else { "answer" };
+            seen += &format!("; {} {verb} normally", listed(&self.answering));
+        }
+        seen
+    }
+}

@@ -1,0 +1,141 @@
+//! Picks the lines of CoreDNS's log that tell of a known trouble, and masks what could be a secret.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+/// The most characters of a line that are kept.
+const MAX_QUOTE: usize = 240;
+
+/// A word of this length with no dot is a key or a token more often than it is anything else.
+const TOKEN_LENGTH: usize = 20;
+
+/// The words that go before a secret.
+const SECRET_LABELS: [&str; 7] =
+    ["password", "passwd", "secret", "token", "bearer", "key", "credentials"];
+
+const MASK: &str = "***";
+
+/// What a line says. The gravest come first.
+#[derive(Clone, Copy, Debug, Deserialize, Eq, Ord, PartialEq, PartialOrd, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum LogEvent {
+    Loop,
+    /// CoreDNS has refused a new Corefile, and goes on with the old one.
+    ReloadFailed,
+    /// CoreDNS has refused its Corefile at its start.
+    InvalidCorefile,
+    ApiUnreachable,
+    ApiUnsynced,
+    MaxConcurrent,
+    QueryFailed,
+    /// CoreDNS has accepted a new Corefile.
+    Reloaded,
+}
+
+/// Words of CoreDNS's messages, in lower case. The first that a line has decides.
+const PATTERNS: [(&str, LogEvent); 14] = [
+    ("plugin/loop: loop", LogEvent::Loop),
+    ("restart failed", LogEvent::ReloadFailed),
+    ("reload failed", LogEvent::ReloadFailed),
+    ("corefile parse failed", LogEvent::ReloadFailed),
+    ("error during parsing", LogEvent::InvalidCorefile),
+    ("- syntax error", LogEvent::InvalidCorefile),
+    ("plugin/forward: not an ip address", LogEvent::InvalidCorefile),
+    ("it is already defined", LogEvent::InvalidCorefile),
+    ("failed to list", LogEvent::ApiUnreachable),
+    ("failed to watch", LogEvent::ApiUnreachable),
+    ("unsynced kubernetes api", LogEvent::ApiUnsynced),
+    ("exceeded maximum", LogEvent::MaxConcurrent),
+    ("plugin/errors", LogEvent::QueryFailed),
+    ("reloading complete", LogEvent::Reloaded),
+];
+
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct LogLine {
+    pub event: LogEvent,
+    pub quote: String,
+}
+
+impl LogLine {
+    /// The last line of each event. A failed reload is left out once a later one has succeeded.
+    pub fn pick(log: &str) -> Vec<Self> {
+        let mut latest = BTreeMap::new();
+        for line in log.lines() {
+            let lower = line.to_lowercase();
+            match PATTERNS.iter().find(|(words, _)| lower.contains(words)) {
+                Some((_, LogEvent::Reloaded)) => _ = latest.remove(&LogEvent::ReloadFailed),
+                Some(&(_, event)) => _ = latest.insert(event, line),
+                None => {}
+            }
+        }
+        latest.into_iter().map(|(event, line)| Self { event, quote: masked(line, event) }).collect()
+    }
+}
+
+fn masked(line: &str, event: LogEvent) -> String {
+    let is_about_the_corefile = matches!(event, LogEvent::InvalidCorefile | LogEvent::ReloadFailed);
+    let mut words = Vec::new();
+    let mut previous = String::new();
+    let mut is_in_quotes = false;
+    for word in line.split_whitespace() {
+        let lower = word.to_lowercase();
+        let bare = word.trim_matches(|c: char| !c.is_alphanumeric());
+        // An error about the Corefile quotes a word of it, which may be any plugin's credential.
+        is_in_quotes |= is_about_the_corefile && word.starts_with(['\'', '"']);
+        let is_a_keyword = matches!(previous.as_str(), "directive" | "property")
+            && bare.len() <= 12
+            && bare.bytes().all(|it| it.is_ascii_lowercase() || it == b'_');
+        let is_secret = (is_in_quotes && !bare.is_empty() && !is_a_keyword)
+            || SECRET_LABELS
+                .iter()
+                .any(|label| previous.ends_with(label) || lower.contains(&format!("{label}=")))
+            || word.contains('@')
+            || word.split(['.', '/', ':', '-']).any(|part| {
+                part.len() >= TOKEN_LENGTH && part.contains(|c: char| c.is_ascii_digit())
+            });
+        is_in_quotes &= !word.trim_end_matches([',', ':']).ends_with(['\'', '"']);
+        words.push(if is_secret { MASK } else { word });
+        previous = bare.to_lowercase();
+    }
+    words.join(" ").chars().take(MAX_QUOTE).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn events(log: &str) -> Vec<LogEvent> {
+        LogLine::pick(log).iter().map(|line| line.event).collect()
+    }
+
+    #[test]
+    fn a_failed_reload_counts_until_a_later_one_succeeds() {
+        let failed = "[INFO] Reloading\n[ERROR] Restart failed: Corefile:3 - Error during parsing: Unknown directive 'whoamx'\n";
+        assert_eq!(events(failed), [LogEvent::ReloadFailed]);
+        assert!(LogLine::pick(failed)[0].quote.ends_with("Unknown directive 'whoamx'"));
+        assert_eq!(events(&format!("{failed}[INFO] Reloading complete\n")), []);
+        assert_eq!(
+            events("Corefile:2 - Syntax error: Unexpected token 'x', expecting '}'"),
+            [LogEvent::InvalidCorefile]
+        );
+        assert_eq!(events("[INFO] plugin/ready: Still waiting\nCoreDNS-1.8.4\n"), []);
+    }
+
+    #[test]
+    fn secrets_are_masked() {
+        for line in [
+            "plugin/etcd: Corefile:3 - Error during parsing: Wrong argument count or unexpected line ending after 'hunter2'",
+            "Corefile:9 - Error during parsing: Unknown directive 'hunter2'",
+            "plugin/forward: not an IP address or file: \"a hunter2\"",
+            "failed to list *v1.Service: Get \"https://me:hunter2@10.0.0.1/api\"",
+            "failed to list *v1.Service: Get \"https://10.0.0.1/api?token=hunter2\"",
+            "failed to watch: Authorization: Bearer hunter2",
+            "[ERROR] plugin/errors: 2 a.example. A: redis password hunter2 refused",
+            "[ERROR] plugin/errors: 2 a.example. A: AKIAhunter2AAAAAAAAAAAAA is not valid",
+        ] {
+            let [LogLine { quote, .. }] = &LogLine::pick(line)[..] else { panic!("{line}") };
+            assert!(quote.contains(MASK) && !quote.contains("hunter2"), "{quote}");
+        }
+    }
+}

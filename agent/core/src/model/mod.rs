@@ -1,0 +1,38 @@
+//! The data that goes into [`diagnose`](crate::diagnose) and comes out of it.
+//!
+//! A [`Question`] says what a command wants to know. Each [`Request`] names one thing to read for it,
+//! and [`Evidence`] holds what was read. The result is a [`Diagnosis`] with its [`Finding`]s.
+
+mod audit;
+pub mod aws;
+mod cluster;
+pub mod corefile;
+mod coverage;
+mod diagnosis;
+mod evidence;
+mod finding;
+pub mod kubernetes;
+mod log;
+mod question;
+mod readings;
+mod request;
+mod service_name;
+
+pub use audit::{HostnameLookup, NodeAudit, ResolvConfQuirk, UplinkCounters};
+pub use cluster::{
+    Absence, AbsentAgents, ChangeKind, DnsServiceState, ObjectChange, ScrapedMetrics,
+};
+pub use coverage::{Coverage, NodeGap, SharedBlindSpot, SharedEnvironment, SilentNode};
+pub use diagnosis::{
+    BackendAnswer, Check, CloudVerdict, ClusterChange, Denial, Diagnosis, DnsPod, FailedLookup,
+    FailedTests, Grade, LookupDiagnosis, MatrixCell, MissingAgents, NamesSummary, Percentiles,
+    PodDiagnosis, PodRoute, PolicyDenial, PolicySide, ProbeDiagnosis, ProbeOrigin, RouteHops,
+    TrafficSeen, Witness,
+};
+pub use evidence::{AgentAnswer, ClusterNode, Evidence};
+pub use finding::{Finding, LossCause, Spread, Stage, UNKNOWN_CAUSE, WeighedCause};
+pub use log::{LogEvent, LogLine};
+pub use question::{PodTarget, Question, Topic};
+pub use readings::{Reading, Unread};
+pub use request::{ArrivalsKey, Clients, LogKey, ObjectName, ReportKey, Request};
+pub use service_name::{ServiceDirectory, ServiceName};

@@ -1,0 +1,87 @@
+//! What a command wants to know.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    facts::ClientRef,
+    history::ReportRequest,
+    probe::{Libc, TypedName},
+};
+
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct Question {
+    pub topic: Topic,
+    /// The time that it is about, and the namespace if it is about only one.
+    pub window: ReportRequest,
+    /// Whether AWS may be asked for its rules.
+    pub may_ask_aws: bool,
+    /// Whether Prometheus gives the counts, and says which nodes are worth asking.
+    pub uses_prometheus: bool,
+}
+
+#[derive(Clone, Debug, Deserialize, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Topic {
+    /// `status` and `paths`.
+    Cluster,
+    /// `report`, which also asks what changed.
+    Report,
+    /// `explain`.
+    Pod(PodTarget),
+    /// `resolve`.
+    Lookup { target: PodTarget, name: TypedName, libc: Option<Libc> },
+    /// `probe`, from the nodes that are named, or else from all.
+    Probe { nodes: Vec<String>, name: Option<TypedName> },
+    /// `check`.
+    Node(String),
+    /// `names`, on the nodes that are named, or else on all.
+    Names { nodes: Vec<String> },
+}
+
+/// The pod that a question is about.
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+pub struct PodTarget {
+    pub namespace: String,
+    pub pod: String,
+    pub workload: Option<String>,
+    /// It is `None` for a pod that no longer exists, so that only the agents know where it was.
+    pub node: Option<String>,
+    /// The UID that its cgroup is named after.
+    pub uid: String,
+    pub host_network: bool,
+}
+
+impl Question {
+    pub fn new(topic: Topic, window: ReportRequest) -> Self {
+        Self { topic, window, may_ask_aws: false, uses_prometheus: false }
+    }
+
+    pub fn pod(&self) -> Option<&PodTarget> {
+        match &self.topic {
+            Topic::Pod(target) | Topic::Lookup { target, .. } => Some(target),
+            _ => None,
+        }
+    }
+
+    /// Whether agents send queries of their own for it.
+    pub fn sends_queries(&self) -> bool {
+        matches!(self.topic, Topic::Lookup { .. } | Topic::Probe { .. })
+    }
+
+    /// Whether it is about the present. The cluster's configuration says nothing about any other time.
+    pub fn is_about_now(&self) -> bool {
+        self.window.until.is_none()
+    }
+}
+
+impl PodTarget {
+    /// Its namespace and name, as people write them.
+    pub fn label(&self) -> String {
+        format!("{}/{}", self.namespace, self.pod)
+    }
+
+    pub fn is(&self, client: &ClientRef) -> bool {
+        client.namespace.as_deref() == Some(&self.namespace)
+            && client.pod.as_deref() == Some(&self.pod)
+    }
+}

@@ -1,0 +1,118 @@
+//! Works out which Service a name was meant for. Only the result enters the evidence, and not the list
+//! of all Services.
+
+use std::collections::BTreeSet;
+
+use serde::{Deserialize, Serialize};
+
+/// The most other namespaces that are listed for a Service's name.
+const MAX_ELSEWHERE: usize = 8;
+
+/// Every Service in the cluster, as its namespace and its name.
+pub type ServiceDirectory = BTreeSet<(String, String)>;
+
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct ServiceName {
+    /// The one pod of a headless Service that was meant, if any was.
+    pub host: Option<String>,
+    pub service: String,
+    pub namespace: String,
+    /// The namespaces that have a Service of that name. The one that was meant comes first.
+    pub namespaces: Vec<String>,
+    /// The namespace and the name of the Service whose name is nearest, if one is a likely slip.
+    pub nearest: Option<(String, String)>,
+}
+
+impl ServiceName {
+    /// The Service that a pod in the namespace `home` meant by `name`, if it meant one.
+    pub fn find(name: &str, home: &str, directory: &ServiceDirectory) -> Option<Self> {
+        let (labels, has_svc) = Self::labels_of(name)?;
+        let exists =
+            |namespace: &str, name: &str| directory.contains(&(namespace.into(), name.into()));
+        // Without `svc`, a name such as example.com must not be taken for a Service in the namespace com.
+        let is_namespace = |typed: &str, service: &str| {
+            has_svc
+                || directory.iter().any(|(namespace, name)| {
+                    namespace == typed || (name == service && is_near(namespace, typed))
+                })
+        };
+        let (host, service, namespace) = match labels[..] {
+            [service] => (None, service, home),
+            [host, service] if !has_svc && exists(home, service) && !exists(service, host) => {
+                (Some(host), service, home)
+            }
+            [service, namespace] if is_namespace(namespace, service) => (None, service, namespace),
+            [host, service, namespace] if is_namespace(namespace, service) => {
+                (Some(host), service, namespace)
+            }
+            _ => return None,
+        };
+
+        let mut namespaces: Vec<_> = directory
+            .iter()
+            .filter(|(_, name)| name == service)
+            .map(|(it, _)| it.clone())
+            .collect();
+        namespaces.sort_by_key(|it| it != namespace);
+        namespaces.truncate(MAX_ELSEWHERE);
+        let near = directory.iter().filter(|(_, name)| is_near(name, service));
+        let nearest = near.min_by_key(|(place, name)| {
+            (strsim::damerau_levenshtein(name, service), place != namespace)
+        });
+        Some(Self {
+            host: host.map(Into::into),
+            service: service.into(),
+            namespace: namespace.into(),
+            namespaces,
+            nearest: nearest.cloned(),
+        })
+    }
+
+    /// The labels before any `svc` and whether there is one, if `name` has the form of a Service's.
+    pub fn labels_of(name: &str) -> Option<(Vec<&str>, bool)> {
+        let mut labels: Vec<_> = name.split('.').collect();
+        let svc_at = labels.iter().skip(2).position(|label| *label == "svc").map(|at| at + 2);
+        labels.truncate(svc_at.unwrap_or(labels.len()));
+        let is_valid = labels
+            .iter()
+            .all(|label| label.bytes().all(|it| it.is_ascii_alphanumeric() || it == b'-'));
+        (is_valid && labels.len() <= 3).then_some((labels, svc_at.is_some()))
+    }
+
+    pub fn exists(&self) -> bool {
+        self.namespaces.first() == Some(&self.namespace)
+    }
+}
+
+/// Whether one of two names could be a slip for the other.
+fn is_near(first: &str, second: &str) -> bool {
+    strsim::damerau_levenshtein(first, second) <= (first.len().min(second.len()) / 4).min(2)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_names_that_can_be_meant_for_a_service_are_compared() {
+        let all = [("bank", "ledger"), ("shop", "db"), ("shop", "example"), ("shop", "payments")];
+        let directory = all.map(|(namespace, name)| (namespace.into(), name.into())).into();
+        let meant = |name| {
+            let it = ServiceName::find(name, "shop", &directory)?;
+            Some(format!("{}/{}/{}", it.host.as_deref().unwrap_or("-"), it.service, it.namespace))
+        };
+        for (name, expected) in [
+            ("ledger", "-/ledger/shop"),
+            ("ledger.shop", "-/ledger/shop"),
+            ("ledger.bnak", "-/ledger/bnak"),
+            ("x.new.svc.cluster.local", "-/x/new"),
+            ("db-0.db", "db-0/db/shop"),
+            ("db-0.db.shop.svc", "db-0/db/shop"),
+        ] {
+            assert_eq!(meant(name).as_deref(), Some(expected));
+        }
+        for name in ["example.com", "www.example.com", "a.b.c.d", "a\\032b", "a,b=c"] {
+            assert_eq!(meant(name), None, "{name}");
+        }
+    }
+}

@@ -1,0 +1,85 @@
+//! What an agent reports of the queries that it was asked to send.
+
+use std::net::IpAddr;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    facts::BackendRef,
+    history::{NodeReport, ResolvConfReport},
+    record::Query,
+    versions::Word,
+    wire::packet::Transport,
+};
+
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+#[derive(Deserialize, Serialize, strum::Display, strum::EnumString)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum Libc {
+    Glibc,
+    Musl,
+}
+
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct ProbeReport {
+    /// The diagnosis of these queries alone.
+    pub report: NodeReport,
+    /// The lookup, if one was asked for.
+    pub walk: Option<WalkReport>,
+    pub tests: Vec<PathTest>,
+    /// What the tests left out, in words.
+    pub notes: Vec<String>,
+}
+
+/// How a lookup went.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct WalkReport {
+    pub libc: Word<Libc>,
+    pub resolv_conf: Option<ResolvConfReport>,
+    /// Whether the pod's hosts file has the name, so that no query was sent.
+    pub is_in_hosts_file: bool,
+    pub resolved_as: Option<String>,
+    pub addresses: Vec<IpAddr>,
+    pub tried: Vec<SentQuery>,
+    pub duration_us: u64,
+}
+
+/// One query, with what capture saw and what its socket got.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct SentQuery {
+    pub record: Query,
+    /// Whether the socket got the answer that was hoped for.
+    pub succeeded: bool,
+    /// The error that the socket gave, if any.
+    pub error: Option<String>,
+}
+
+/// What a server is to the client that tests it.
+#[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd, Deserialize, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ServerRole {
+    Service,
+    Backend,
+    /// It is in the pod's resolv.conf, and is not the Service.
+    Nameserver,
+}
+
+/// One name, asked of one server over one transport.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct PathTest {
+    /// The pod that it was asked from, or `None` for the node itself.
+    pub from: Option<String>,
+    pub role: Word<ServerRole>,
+    pub server: BackendRef,
+    pub transport: Word<Transport>,
+    pub name: String,
+    /// One query, or several if the first was not answered promptly.
+    pub tries: Vec<SentQuery>,
+}
+
+impl PathTest {
+    pub fn failures(&self) -> impl Iterator<Item = &SentQuery> {
+        self.tries.iter().filter(|it| !it.succeeded)
+    }
+}

@@ -1,0 +1,37 @@
+//! What a command and a temporary agent say to each other over the pod's standard streams.
+//!
+//! A temporary agent has no credentials. The command's first line is a [`Briefing`], which the agent
+//! answers with [`ready_line`]. Each further line is a new [`View`], or is empty to show that the
+//! command still lives.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::kubernetes::view::View;
+
+/// The hidden command that runs a temporary agent.
+pub const COMMAND: &str = "temporary-agent";
+/// How often the command sends a line, and after how long without one the agent ends.
+pub const PULSE: Duration = Duration::from_secs(5);
+pub const SILENCE: Duration = Duration::from_secs(30);
+
+const READY: &str = "whydns: ready on port ";
+
+#[derive(Deserialize, Serialize)]
+pub struct Briefing {
+    /// The token that the agent is to accept.
+    pub secret: String,
+    /// The namespace of whydns's own pods.
+    pub namespace: String,
+    pub view: View,
+}
+
+pub fn ready_line(port: u16) -> String {
+    format!("{READY}{port}")
+}
+
+/// The loopback port of the agent's API, if `line` is the one that gives it.
+pub fn port_in(line: &str) -> Option<u16> {
+    line.strip_prefix(READY)?.parse().ok()
+}

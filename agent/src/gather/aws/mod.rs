@@ -1,0 +1,73 @@
+//! Reads the security groups and network ACLs on a path. It uses the operator's own `aws` command and
+//! credentials, and changes nothing.
+
+mod ec2;
+
+use anyhow::{Result, bail};
+use k8s_openapi::api::core::v1::Node;
+use kube::{Api, ResourceExt};
+use tokio::sync::Mutex;
+use whydns_core::model::aws::{CloudPath, Crossing, PathRules};
+
+use self::ec2::{Ec2, Instance, NotInEc2};
+use super::remote::{ApiServer, ask};
+
+/// Reads one path at a time, because most paths need the same answers from EC2.
+#[derive(Default)]
+pub struct AwsReader(Mutex<Session>);
+
+#[derive(Default)]
+struct Session {
+    ec2: Option<Ec2>,
+    /// The first failure. Missing credentials or throttling would make every path wait for the same.
+    failure: Option<String>,
+}
+
+impl AwsReader {
+    pub async fn read(&self, cluster: &ApiServer, crossing: &Crossing) -> Result<CloudPath> {
+        let Session { ec2, failure } = &mut *self.0.lock().await;
+        if let Some(failure) = failure {
+            bail!("{failure}");
+        }
+        let own = instance(cluster, &crossing.node).await?;
+        let ec2 =
+            ec2.get_or_insert_with(|| Ec2::new(own.region.clone(), cluster.exec_plugin.as_ref()));
+        match read_path(cluster, ec2, &own, crossing).await {
+            Err(error) if error.is::<NotInEc2>() => {
+                Ok(CloudPath::NotInEc2 { error: error.to_string() })
+            }
+            result => result.inspect_err(|error| *failure = Some(format!("{error:#}"))),
+        }
+    }
+}
+
+async fn read_path(
+    cluster: &ApiServer,
+    ec2: &mut Ec2,
+    own: &Instance,
+    crossing: &Crossing,
+) -> Result<CloudPath> {
+    let theirs = instance(cluster, &crossing.backend_node).await?;
+    // A pod on Fargate has an interface of its own, in the same VPC as the client's node.
+    let theirs = if theirs.id.is_some() { &theirs } else { own };
+    let Some((from, to)) = ec2.end(own, crossing.source)?.zip(ec2.end(theirs, crossing.backend)?)
+    else {
+        return Ok(CloudPath::OutsideVpc);
+    };
+    let prefix_lists = ec2.prefix_lists([&from, &to])?;
+    Ok(CloudPath::Rules(Box::new(PathRules { from, to, prefix_lists, region: own.region.clone() })))
+}
+
+/// The EC2 instance behind the node of this name.
+async fn instance(cluster: &ApiServer, name: &str) -> Result<Instance> {
+    let node = ask("get nodes", Api::<Node>::all(cluster.client.clone()).get_opt(name)).await?;
+    let node = node.ok_or_else(|| NotInEc2(format!("{name} has left the cluster")))?;
+    let provider =
+        node.spec.as_ref().and_then(|spec| spec.provider_id.as_deref()).unwrap_or_default();
+    let last_part = provider.strip_prefix("aws://").and_then(|rest| rest.rsplit('/').next());
+    let last_part = last_part.ok_or_else(|| {
+        NotInEc2(format!("{name} is not an EC2 instance: its providerID is {provider:?}"))
+    })?;
+    let region = node.labels().get("topology.kubernetes.io/region").cloned();
+    Ok(Instance { id: last_part.starts_with("i-").then(|| last_part.into()), region })
+}

@@ -1,0 +1,211 @@
+//! Reads what the diagnosis wants from the agents, Kubernetes, Prometheus and AWS, with the operator's
+//! own credentials. It does I/O and nothing else: what any of it means is decided in the core.
+
+#![forbid(unsafe_code)]
+
+mod agents;
+mod ask;
+mod aws;
+mod changes;
+pub mod ephemeral;
+mod missing_agents;
+mod objects;
+pub mod prometheus;
+pub mod remote;
+
+use std::{cell::RefCell, collections::BTreeMap, time::Duration};
+
+use anyhow::Result;
+use futures_util::{StreamExt, TryStreamExt, future::try_join_all, stream};
+use tokio::{sync::OnceCell, time::Instant};
+use whydns_core::{
+    diagnose::wants,
+    model::{
+        Clients, Evidence, Question, Reading, ReportKey, Request, ServiceDirectory, ServiceName,
+        Unread,
+    },
+    time::earlier,
+};
+
+use self::{
+    aws::AwsReader,
+    prometheus::PrometheusServer,
+    remote::{ApiServer, Forbidden},
+};
+
+pub use agents::{Fleet, LiveFleet};
+
+/// Each round can only follow up what the one before has read. The longest chain is a report, its pod,
+/// the DNS pods, the policies and a namespace.
+const MAX_ROUNDS: usize = 10;
+/// How long after the first round another may still begin.
+const FOLLOW_UP: Duration = Duration::from_secs(45);
+/// How many requests, other than those that go to every node, are under way at once.
+const AT_ONCE: usize = 32;
+/// How long before a report's first moment a change is still listed.
+const RUN_UP: Duration = Duration::from_secs(30 * 60);
+
+/// Serves the diagnosis's requests until it has no more. What cannot be read is noted in the evidence,
+/// and only a lack of access to the agents or to Prometheus is an error.
+pub async fn gather(
+    cluster: &ApiServer,
+    fleet: &impl Fleet,
+    prometheus: Option<&PrometheusServer>,
+    question: &Question,
+) -> Result<Evidence> {
+    let gatherer = Gatherer {
+        cluster,
+        fleet,
+        prometheus,
+        question,
+        evidence: RefCell::new(Evidence { nodes: fleet.nodes().into(), ..Evidence::default() }),
+        services: OnceCell::new(),
+        aws: AwsReader::default(),
+    };
+    let mut deadline = None;
+    for _ in 0..MAX_ROUNDS {
+        let requests = wants(&gatherer.evidence.borrow(), question);
+        if requests.is_empty() || deadline.is_some_and(|deadline| Instant::now() > deadline) {
+            break;
+        }
+        gatherer.serve_all(requests).await?;
+        deadline.get_or_insert(Instant::now() + FOLLOW_UP);
+    }
+    Ok(gatherer.evidence.into_inner())
+}
+
+struct Gatherer<'a, F> {
+    cluster: &'a ApiServer,
+    fleet: &'a F,
+    prometheus: Option<&'a PrometheusServer>,
+    question: &'a Question,
+    evidence: RefCell<Evidence>,
+    /// Every Service's name. It is listed at most once, and never enters the evidence.
+    services: OnceCell<Reading<ServiceDirectory>>,
+    aws: AwsReader,
+}
+
+/// A request that may go to thousands of nodes, which then share one deadline.
+#[derive(Eq, Ord, PartialEq, PartialOrd)]
+enum Broadcast {
+    Report(Clients),
+    Names,
+    Experiment,
+}
+
+impl<F: Fleet> Gatherer<'_, F> {
+    async fn serve_all(&self, requests: Vec<Request>) -> Result<()> {
+        let mut broadcasts = BTreeMap::<_, Vec<_>>::new();
+        let mut others = Vec::new();
+        for request in requests {
+            match request {
+                Request::Report(ReportKey { node, clients }) => {
+                    broadcasts.entry(Broadcast::Report(clients)).or_default().push(node)
+                }
+                Request::Names(node) => broadcasts.entry(Broadcast::Names).or_default().push(node),
+                Request::Experiment(node) => {
+                    broadcasts.entry(Broadcast::Experiment).or_default().push(node)
+                }
+                other => others.push(other),
+            }
+        }
+        let broadcasts = broadcasts.into_iter().map(|(what, nodes)| self.broadcast(what, nodes));
+        let others = stream::iter(others)
+            .map(Ok)
+            .try_for_each_concurrent(AT_ONCE, |request| self.serve(request));
+        tokio::try_join!(try_join_all(broadcasts), others).map(drop)
+    }
+
+    async fn broadcast(&self, what: Broadcast, nodes: Vec<String>) -> Result<()> {
+        let Self { fleet, question, evidence, .. } = self;
+        match what {
+            Broadcast::Report(clients) => {
+                let reports = ask::reports(*fleet, nodes, &clients, &question.window).await?;
+                let keyed = reports
+                    .into_iter()
+                    .map(|(node, report)| (ReportKey { node, clients: clients.clone() }, report));
+                evidence.borrow_mut().reports.0.extend(keyed);
+            }
+            Broadcast::Names => {
+                let names = ask::names(*fleet, nodes, &question.window).await?;
+                evidence.borrow_mut().names.0.extend(names);
+            }
+            Broadcast::Experiment => {
+                let user = self.cluster.user_name().await;
+                let experiments = ask::experiments(*fleet, nodes, &question.topic, user).await?;
+                evidence.borrow_mut().experiments.0.extend(experiments);
+            }
+        }
+        Ok(())
+    }
+
+    async fn serve(&self, request: Request) -> Result<()> {
+        let Self { cluster, fleet, question, evidence, .. } = self;
+        match request {
+            Request::Report(_) | Request::Names(_) | Request::Experiment(_) => {}
+            Request::Audit(node) => {
+                let audit = ask::audit(*fleet, &node).await?;
+                evidence.borrow_mut().audits.0.insert(node, Ok(audit));
+            }
+            Request::Arrivals(key) => {
+                let arrivals = reading(ask::arrivals(*fleet, &key).await);
+                evidence.borrow_mut().arrivals.0.insert(key, arrivals);
+            }
+            Request::Objects(query, trim) => {
+                let objects = reading(objects::read(cluster, &query, trim).await);
+                evidence.borrow_mut().objects.0.insert(query, objects);
+            }
+            Request::DnsService => {
+                let service = reading(objects::dns_service(cluster).await);
+                evidence.borrow_mut().dns_service = Some(service);
+            }
+            Request::Corefile(map) => {
+                let corefile = reading(objects::corefile(cluster, &map).await);
+                evidence.borrow_mut().corefiles.0.insert(map, corefile);
+            }
+            Request::Log(key) => {
+                let lines = reading(objects::log(cluster, &key).await);
+                evidence.borrow_mut().logs.0.insert(key, lines);
+            }
+            Request::ServiceName(key) => {
+                let services = self
+                    .services
+                    .get_or_init(async || reading(objects::service_directory(cluster).await))
+                    .await;
+                let meant =
+                    services.as_ref().map(|all| ServiceName::find(&key.name, &key.namespace, all));
+                evidence.borrow_mut().service_names.0.insert(key, meant.map_err(Unread::clone));
+            }
+            Request::CloudPath(crossing) => {
+                let path = reading(self.aws.read(cluster, &crossing).await);
+                evidence.borrow_mut().cloud_paths.0.insert(crossing, path);
+            }
+            Request::MissingAgents => {
+                let absent =
+                    reading(missing_agents::read(cluster, fleet.nodes_without_agents()).await);
+                evidence.borrow_mut().missing_agents = Some(absent);
+            }
+            Request::Metrics => {
+                if let Some(server) = self.prometheus {
+                    let metrics = server.read(&question.window, fleet.nodes()).await?;
+                    evidence.borrow_mut().metrics = Some(Ok(metrics));
+                }
+            }
+            Request::Changes => {
+                let window = &question.window;
+                let changes =
+                    changes::during(cluster, earlier(window.since, RUN_UP)..window.end()).await;
+                evidence.borrow_mut().changes = Some(changes.into_iter().map(reading).collect());
+            }
+        }
+        Ok(())
+    }
+}
+
+fn reading<T>(result: Result<T>) -> Reading<T> {
+    result.map_err(|error| match error.downcast_ref() {
+        // That error's own advice is to get the chart's roles, which do not cover everything.
+        Some(Forbidden(act)) => Unread::new(format!("you have no permission to {act}")),
+        None => Unread::new(format!("{error:#}")),
+    })
+}
