@@ -148,7 +148,8 @@ impl Query {
         let journey = judged.journey;
         let reply = journey.reply.as_ref();
         let provenance = journey.provenance(facts);
-        let packets = journey.packets.iter().filter(|_| with_packets).map(|kept| PacketRecord {
+        let kept = if with_packets { &journey.packets[..] } else { &[] };
+        let packets = kept.iter().map(|kept| PacketRecord {
             time: facts.calendar.date(kept.time),
             own: kept.part.is_some(),
             base64: data_encoding::BASE64.encode(&kept.bytes),

@@ -23,7 +23,8 @@ impl FromStr for Moment {
         let text = text.trim().to_ascii_uppercase();
         let text = text.trim_end_matches("UTC").trim_end();
         // 03:00:00 could also be read as three hours.
-        let span = text.to_ascii_lowercase().parse::<Span>().ok().filter(|_| !text.contains(':'));
+        let span =
+            if text.contains(':') { None } else { text.to_ascii_lowercase().parse::<Span>().ok() };
         let ago = span.and_then(|span| span.to_duration(SpanRelativeTo::days_are_24_hours()).ok());
         // A bare number such as 15 lacks its unit, and must not be read as three in the afternoon.
         let has_shape = text.contains([':', '-']);

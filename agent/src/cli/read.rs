@@ -128,7 +128,10 @@ pub fn replay(
     let reader_left = replay.as_ref().is_some_and(|replay| !replay.has_reader());
     let read = if stop.load(Ordering::Relaxed) || reader_left { Ok(()) } else { read };
     // A capture without packets still gets its first and last records.
-    let empty = begin.filter(|_| read.is_ok()).map(|begin| begin()).transpose()?;
+    let empty = match begin {
+        Some(begin) if read.is_ok() => Some(begin()?),
+        _ => None,
+    };
     let Some(replay) = replay.or(empty) else { return read.with_context(cannot_read) };
     let instead = replay.contents.without_dns();
     let has_pod_names = replay.has_pod_names();

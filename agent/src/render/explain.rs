@@ -152,7 +152,7 @@ fn print_route(out: &mut impl Write, paint: Paint, route: &PodRoute) -> io::Resu
     let hops = &route.hops;
     let was_translated = hops.translated > 0;
     let mut title = route.nameserver.map_or("other servers".into(), |ip| ip.to_string());
-    if let Some(backend) = route.backend.as_ref().filter(|_| was_translated) {
+    if was_translated && let Some(backend) = &route.backend {
         title += &format!(" -> {backend}");
         if let Some(node) = &backend.node {
             title += &format!(" on {node}");

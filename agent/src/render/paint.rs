@@ -46,7 +46,7 @@ impl Paint {
 
     /// How wide a table may be. Only on a terminal is one ever cut to fit.
     pub fn room(self) -> usize {
-        self.columns.filter(|_| !self.is_wide).unwrap_or(usize::MAX)
+        if self.is_wide { usize::MAX } else { self.columns.unwrap_or(usize::MAX) }
     }
 
     /// How many items of a list to show, if that is `usually` the most.

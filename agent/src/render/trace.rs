@@ -146,7 +146,7 @@ impl Printer {
 
     fn client_cell(&self, client: &QueryClient, node: Option<&str>) -> String {
         let process = client.process.as_ref().map(|process| format!(" [{process}]"));
-        let node = node.filter(|_| self.shows_nodes).map(|node| format!(" on {node}"));
+        let node = if self.shows_nodes { node.map(|node| format!(" on {node}")) } else { None };
         client.label() + &process.unwrap_or_default() + &node.unwrap_or_default()
     }
 

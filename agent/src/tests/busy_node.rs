@@ -106,7 +106,11 @@ impl BusyNode {
 
     /// Tells the node that the DNS Service has its usual endpoints, or has none.
     pub fn set_endpoints(&mut self, has_any: bool) {
-        let addresses = self.backends.into_iter().chain([LOCAL_BACKEND]).filter(|_| has_any);
+        let addresses = self.backends.into_iter().chain([LOCAL_BACKEND]).take(if has_any {
+            usize::MAX
+        } else {
+            0
+        });
         let backends =
             addresses.map(|it| (endpoint(it).ip, Backend { serving: true, ..Backend::default() }));
         let addresses = vec![endpoint(SERVICE).ip];
@@ -229,12 +233,16 @@ impl BusyNode {
     fn ask_the_service(&mut self, mut query: Queries, upstream: Option<Fate>) {
         let departed = self.departed.filter(|(_, left)| self.rig.now < *left + PROXY_LAG);
         query.backend = [self.backends[0], self.backends[1], LOCAL_BACKEND][self.random.usize(..3)];
-        if let Some((backend, _)) = departed.filter(|_| self.random.bool()) {
+        if let Some((backend, _)) = departed
+            && self.random.bool()
+        {
             let fate = if self.random.bool() { Fate::PortUnreachable } else { Fate::Lost };
             query = Queries { backend, fate, ..query };
         }
         self.send(query);
-        if let Some(fate) = upstream.filter(|_| query.backend == LOCAL_BACKEND) {
+        if let Some(fate) = upstream
+            && query.backend == LOCAL_BACKEND
+        {
             let Queries { name, delay, .. } = query;
             self.send(Queries { pod: RESOLVER_POD, name, delay, fate, ..direct(VPC_RESOLVER) });
         }

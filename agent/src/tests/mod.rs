@@ -9,6 +9,7 @@ mod causes;
 mod completeness;
 mod day;
 mod fleet;
+mod incidents;
 mod layers;
 mod merging;
 mod objects;

@@ -11,6 +11,7 @@ pub mod runner;
 mod steps;
 mod workloads;
 
+use crate::lab::failures::SAVED_EVIDENCE;
 use std::{
     io::Write,
     net::IpAddr,
@@ -220,10 +221,29 @@ impl Cluster {
         Trace::of(&mut self.whydns(&format!("trace {arguments} -o json")))
     }
 
-    /// Runs a whydns command that gives one answer, and returns its exit status and its JSON.
+    /// Runs a whydns command that gives one answer, and returns its exit status and its JSON. It also
+    /// checks that the saved evidence gives the same answer with no cluster, and the same causes once redacted.
     #[track_caller]
     pub fn answer(&self, arguments: &str) -> (i32, Value) {
-        answer_of(&mut self.whydns(&format!("{arguments} -o json")))
+        let saved = format!("{SCRATCH}/{SAVED_EVIDENCE}");
+        let live = answer_of(&mut self.whydns(&format!("{arguments} -o json --save {saved}")));
+        let commands =
+            ["status", "explain", "paths", "names", "probe", "resolve", "check", "diagnose"];
+        let command = arguments.split(' ').find(|word| commands.contains(word)).unwrap();
+        let offline = |more: String| {
+            answer_of(
+                self.whydns(&format!("{command} -o json {more}")).env("KUBECONFIG", "/nonexistent"),
+            )
+        };
+
+        assert_eq!(offline(format!("--from {saved} --save {saved}.redacted --redact")), live);
+        assert_eq!(
+            causes_in(&offline(format!("--from {saved}.redacted")).1),
+            causes_in(&live.1),
+            "{}",
+            live.1
+        );
+        live
     }
 
     /// Asks once, checks that the answer fits `pattern`, and returns the exit status and the answer. The
@@ -312,4 +332,16 @@ impl Cluster {
     pub fn unblock(&self) {
         self.router.nft("flush chain inet filter groups; flush chain inet filter acls");
     }
+}
+
+/// What an answer concludes, without any name or address.
+fn causes_in(answer: &Value) -> Vec<String> {
+    let items =
+        ["findings", "lookups", "configuration", "checks"].map(|list| answer[list].as_array());
+    let fields = ["healthy", "kind", "reason", "root_cause", "stage", "cause", "status"];
+    let outline = |item: &Value| json!(fields.map(|field| &item[field])).to_string();
+    let mut causes: Vec<_> =
+        items.into_iter().flatten().flatten().chain([answer]).map(outline).collect();
+    causes.sort();
+    causes
 }

@@ -16,6 +16,9 @@ use crate::root;
 /// Where they are kept, from the top of the checkout.
 pub const FOLDER: &str = "target/failures";
 
+/// The file in the sandbox that has the evidence of the latest answer.
+pub const SAVED_EVIDENCE: &str = "evidence.json";
+
 /// Returns the folder of the test `name`, from the top of the checkout.
 fn folder_of(name: &str) -> PathBuf {
     let place = if super::in_vm() { "vm." } else { "" };
@@ -54,7 +57,8 @@ fn copy(folder: &Path, since: SystemTime) -> Result<Vec<String>> {
     for entry in fs::read_dir(SCRATCH)? {
         let entry = entry?;
         let name = entry.file_name().to_string_lossy().into_owned();
-        let is_evidence = name.ends_with(".log") || name.ends_with(".recording");
+        let is_evidence =
+            name.ends_with(".log") || name.ends_with(".recording") || name == SAVED_EVIDENCE;
         if is_evidence && entry.metadata()?.modified()? >= since {
             fs::copy(entry.path(), folder.join(&name))?;
             give(&folder.join(&name))?;

@@ -68,7 +68,7 @@ impl Fragmented {
 impl Correlator {
     /// Takes in a sighting of one IP fragment.
     pub(super) fn fragment(&mut self, seen: &Sighting<'_>, ip: &Ip<'_>, facts: &Facts) {
-        let Some(fragment) = ip.fragment.filter(|_| ip.protocol == IpNumber::UDP) else { return };
+        let (Some(fragment), IpNumber::UDP) = (ip.fragment, ip.protocol) else { return };
         let key = (ip.source, fragment.id);
         // Each fragment has a buffer of its own, so a buffer's address does not identify the
         // datagram.

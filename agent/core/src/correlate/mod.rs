@@ -279,7 +279,9 @@ impl Correlator {
         if is_local_udp {
             self.by_port.insert((pod, asked.from.port), handle);
         }
-        self.notices.extend(pod.filter(|_| !is_usual).map(|pod| Notice::Unusual(pod, handle)));
+        if !is_usual && let Some(pod) = pod {
+            self.notices.push(Notice::Unusual(pod, handle));
+        }
         Some(handle)
     }
 
@@ -316,7 +318,9 @@ impl Correlator {
                 self.table.get(handle).is_some_and(|journey| journey.goes_to(route.to))
             }),
         };
-        if let Some(handle) = handle.filter(|_| seen.point.kernel_drop().is_none()) {
+        if let Some(handle) = handle
+            && seen.point.kernel_drop().is_none()
+        {
             // Only the error's first sighting counts, because undoing NAT rewrites its source.
             self.table.update(handle, seen.time, facts, |journey| {
                 if !Exit::rules_out(journey.exit, seen.point) {

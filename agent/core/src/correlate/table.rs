@@ -181,7 +181,7 @@ impl JourneyTable {
     /// The journey's key in `by_client`. Only UDP queries have one.
     fn key(journey: &Journey) -> Option<(Endpoint, u16)> {
         let udp = journey.transport == Transport::Udp;
-        journey.id.filter(|_| udp).map(|id| (journey.asked.from, id))
+        udp.then_some((journey.asked.from, journey.id?))
     }
 
     /// The journey, whether open or lingering.

@@ -175,8 +175,9 @@ impl Correlator {
             same_addresses && (!segment.syn || connection.isn == Some(segment.seq))
         });
         // Past the entry, NAT may have changed the addresses, but not the sequence number.
-        let entered =
-            || self.connections.in_transit.get(segment.seq).filter(|_| !seen.point.is_entry());
+        let entered = || {
+            if seen.point.is_entry() { None } else { self.connections.in_transit.get(segment.seq) }
+        };
         let first_seen_halfway = |handle: Handle| {
             self.connections.get(handle).is_some_and(|connection| {
                 !connection.first_point.is_entry() && connection.first_point != Point::File
@@ -384,7 +385,8 @@ impl Correlator {
         journey.process = connection.process;
         journey.id = message.map(|message| message.id);
         journey.question = message.and_then(Message::question).map(|question| question.to_owned());
-        journey.forwarded = connection.forwarded.filter(|_| connection.replies.is_started());
+        journey.forwarded =
+            if connection.replies.is_started() { connection.forwarded } else { None };
         if let Some(opened) = self.open(journey, facts)
             && let Some(connection) = self.connections.get_mut(handle)
         {

@@ -123,9 +123,8 @@ impl Correlator {
             );
         }
         // A sighting at the way into the node has nothing more to add.
-        let Some(handle) =
-            handle.filter(|_| !matches!(seen.point, Point::FromPod(_) | Point::In(_)))
-        else {
+        let is_entering = matches!(seen.point, Point::FromPod(_) | Point::In(_));
+        let (Some(handle), false) = (handle, is_entering) else {
             return;
         };
         self.table
@@ -187,7 +186,9 @@ impl Correlator {
         // assumed only if there is one open candidate, and no other journey has this client and ID.
         let as_unseen_attempt = || {
             let mut waiting = in_transit.clone().filter(|&(handle, _)| self.table.is_open(handle));
-            let (only, journey) = waiting.next().filter(|_| waiting.next().is_none())?;
+            let (Some((only, journey)), None) = (waiting.next(), waiting.next()) else {
+                return None;
+            };
             let unclaimed = self.table.asked_by(route.from, id).all(|(handle, _)| handle == only);
             (unclaimed && facts.losses.overlap(journey.sent, seen.time)).then_some((only, journey))
         };

@@ -82,7 +82,9 @@ pub fn logged<'a>(
 
 /// Whether the symptom is that no pod of cluster DNS listens, while one of them keeps crashing.
 pub fn is_crash(symptom: &Symptom<'_>) -> bool {
-    let is_down = matches!(symptom.signal(), Signal::ResolverUnavailable(it) if matches!(it.reason, Unavailability::NoEndpoints | Unavailability::NotListening));
+    let Signal::ResolverUnavailable(signal) = symptom.signal() else { return false };
+    let is_down =
+        matches!(signal.reason, Unavailability::NoEndpoints | Unavailability::NotListening);
     // Between two crashes a container runs for a moment, and is then only not ready.
     let crashes = |pod: &Pod| match pod.trouble() {
         Some(PodTrouble::Crashing { .. }) => true,

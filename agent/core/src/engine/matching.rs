@@ -268,7 +268,7 @@ fn a_message_that_waits_behind_a_gap_goes_on_with_the_segment_that_fills_it() {
         let opening = [(0, TcpStep::Syn), (0, TcpStep::SynAck)];
         let queries = [(1, TcpStep::Query), (0, TcpStep::Query)];
         let replies = [(1, TcpStep::Reply), (0, TcpStep::Reply)];
-        let answers = replies.into_iter().filter(|_| is_answered);
+        let answers = is_answered.then_some(replies).into_iter().flatten();
         for (id, step) in opening.into_iter().chain(queries).chain(answers) {
             // No reply has come when the queries are sent, so they acknowledge none.
             let segment = |route| match step {

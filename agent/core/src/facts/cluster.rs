@@ -156,7 +156,7 @@ impl ClusterFacts {
     /// The DNS Service, if our view of it was current at `time`.
     pub fn service_as_of(&self, time: Time) -> Option<&DnsService> {
         let is_stale = matches!(self.contact, Contact::Lost(since) if since <= time);
-        self.service.as_ref().filter(|_| !is_stale)
+        if is_stale { None } else { self.service.as_ref() }
     }
 }
 

@@ -274,7 +274,7 @@ impl Facts {
     /// The cloud whose resolver `ip` is, if that is known.
     pub fn cloud_of_resolver(&self, ip: IpAddr) -> Option<Cloud> {
         let is_one = self.is_cloud_resolver(ip) && !self.is_local(ip);
-        Cloud::of_resolver(ip).or(self.node.environment.cloud.filter(|_| is_one))
+        Cloud::of_resolver(ip).or(if is_one { self.node.environment.cloud } else { None })
     }
 
     /// Whether `ip` is a Service's address that IPVS serves.

@@ -10,7 +10,7 @@ pub(super) fn given_by_the_kubelet(pod: &PodFacts) -> Option<IpAddr> {
     let file = pod.inside.as_ref()?.resolv_conf.as_ref()?;
     file.search.cluster_domain()?;
     let is_usual = pod.identity.as_ref().is_none_or(|it| it.uses_only_cluster_dns());
-    file.nameservers.first().copied().filter(|_| is_usual)
+    if is_usual { file.nameservers.first().copied() } else { None }
 }
 
 impl Facts {

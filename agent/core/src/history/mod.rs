@@ -275,7 +275,7 @@ impl History {
 
 /// The addresses that a query had when it crossed an uplink, if it left by one.
 fn outside_route(journey: &Journey) -> Option<Route> {
-    journey.forwarded.filter(|_| matches!(journey.exit, Some(Exit::Uplink(_))))
+    if matches!(journey.exit, Some(Exit::Uplink(_))) { journey.forwarded } else { None }
 }
 
 fn is_to_cluster_dns(journey: &Journey, backend: Option<Endpoint>, facts: &Facts) -> bool {

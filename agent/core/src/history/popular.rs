@@ -189,7 +189,7 @@ impl Popularity {
         let asking = period.workloads.entry(if has_room { key } else { 0 }).or_insert_with(|| {
             let workload =
                 if has_room { pod.map(|it| it.workload.clone()) } else { Some(OTHERS.into()) };
-            let namespace = namespace.filter(|_| has_room).cloned();
+            let namespace = if has_room { namespace.cloned() } else { None };
             AskingWorkload { namespace, workload, counts: WorkloadCounts::default() }
         });
         asking.counts.add(&of_workload);

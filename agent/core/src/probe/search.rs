@@ -98,7 +98,8 @@ pub enum ReplyKind {
 impl ReplyKind {
     pub fn by(reply: Option<ReplyStatus>) -> Self {
         let Some(status) = reply else { return Self::Nothing };
-        match status.rcode.filter(|_| !status.malformed) {
+        let rcode = if status.malformed { None } else { status.rcode };
+        match rcode {
             Some(Rcode::NOERROR) if status.has_data => Self::Data,
             Some(Rcode::NOERROR) => Self::NoRecord,
             Some(Rcode::NXDOMAIN) => Self::NoName,

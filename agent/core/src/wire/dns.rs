@@ -339,7 +339,11 @@ impl<'a> Message<'a> {
     /// Every address among the answers.
     pub fn addresses(self) -> Vec<IpAddr> {
         let mut all = Vec::new();
-        self.each_record(|record| all.extend(record.address().filter(|_| record.is_answer)));
+        self.each_record(|record| {
+            if record.is_answer {
+                all.extend(record.address());
+            }
+        });
         all
     }
 

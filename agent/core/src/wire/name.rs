@@ -57,7 +57,8 @@ impl Name {
     /// label is empty or anything is too long.
     pub fn parse(text: &str) -> Option<Self> {
         let mut bytes = Vec::new();
-        for label in text.split_terminator('.').filter(|_| text != ".") {
+        let labels = if text == "." { "" } else { text };
+        for label in labels.split_terminator('.') {
             (1..=MAX_LABEL_LEN).contains(&label.len()).then_some(())?;
             bytes.push(label.len() as u8);
             bytes.extend(label.bytes());

@@ -262,7 +262,7 @@ impl<'a> Ip<'a> {
                 let header_len = usize::from(offset >> 4).max(5) * 4;
                 let segment = Segment {
                     seq: u32_at(bytes, 4)?,
-                    ack: u32_at(bytes, 8).filter(|_| flags & 0x10 != 0),
+                    ack: if flags & 0x10 != 0 { u32_at(bytes, 8) } else { None },
                     fin: flags & 0x01 != 0,
                     syn: flags & 0x02 != 0,
                     reset: flags & 0x04 != 0,

@@ -30,7 +30,10 @@ fn inner(packet: &[u8]) -> Option<&[u8]> {
     }
     let Content::Udp(route, payload) = ip.content()? else { return None };
     // A client may happen to ask from a tunnel's port, and then its reply goes to that port.
-    let header = Some(payload.bytes).filter(|_| route.from.port != 53)?;
+    if route.from.port == 53 {
+        return None;
+    }
+    let header = payload.bytes;
     if VXLAN_PORTS.contains(&route.to.port) {
         LinkLayer::Ethernet.ip_packet(header.get(8..)?)
     } else if route.to.port == GENEVE_PORT {

@@ -40,8 +40,10 @@ impl Capture {
         facts.node.group = view.group;
         facts.node.environment.cloud = view.cloud.or(facts.node.environment.cloud);
         // Ports are only ever added, because old flows may still use a former target port.
-        let targets =
-            view.service.iter().flat_map(|service| &service.ports).filter(|_| self.follows_ports);
+        let targets = match &view.service {
+            Some(service) if self.follows_ports => &service.ports[..],
+            _ => &[],
+        };
         for &port in targets {
             if !facts.is_dns_port(port) && facts.settings.ports.len() < MAX_PORTS {
                 facts.settings.ports.push(port);
@@ -132,7 +134,9 @@ impl Capture {
                     .as_ref()
                     .and_then(|namespace| pod::inspect(namespace, &settings.ports))
             {
-                if let Some(old) = pod.inside.take().filter(|_| inside.nameservers.is_none()) {
+                if let Some(old) = pod.inside.take()
+                    && inside.nameservers.is_none()
+                {
                     inside.nameservers = old.nameservers;
                     inside.resolv_conf = old.resolv_conf;
                     inside.has_musl = old.has_musl;

@@ -111,8 +111,10 @@ impl Programs {
         }
 
         let can_enter_pods = kernel.is_ok() && allowed(Feature::PodSide).is_ok();
-        let reasons =
-            kernel.ok().filter(|_| layout.drop_arguments > 2).map(|kernel| kernel.drop_reasons);
+        let reasons = match kernel {
+            Ok(kernel) if layout.drop_arguments > 2 => Some(kernel.drop_reasons),
+            _ => None,
+        };
         let mut take = |name| {
             ebpf.take_map(name).with_context(|| format!("the eBPF object has no map {name}"))
         };

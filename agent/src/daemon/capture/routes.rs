@@ -111,7 +111,11 @@ impl KernelRoute {
             self.refusal().map(Into::into),
             Some(self.prefix.map_or("default".into(), |prefix| prefix.to_string())),
             self.gateway.map(|gateway| format!("via {gateway}")),
-            device.filter(|_| self.refusal().is_none()).map(|device| format!("dev {device}")),
+            if self.refusal().is_none() {
+                device.map(|device| format!("dev {device}"))
+            } else {
+                None
+            },
             (self.table != MAIN_TABLE).then(|| format!("table {}", self.table)),
         ];
         words.into_iter().flatten().collect::<Vec<_>>().join(" ")

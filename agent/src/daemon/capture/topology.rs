@@ -264,7 +264,11 @@ fn gateway_links(route: &RouteMessage) -> Vec<u32> {
         RouteAttribute::MultiPath(hops) => hops.iter().map(|hop| hop.interface_index).collect(),
         _ => Vec::new(),
     });
-    links.filter(|_| route.header.kind == RouteType::Unicast && !host_route).collect()
+    if route.header.kind == RouteType::Unicast && !host_route {
+        links.collect()
+    } else {
+        Vec::new()
+    }
 }
 
 #[cfg(test)]

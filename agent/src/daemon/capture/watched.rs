@@ -104,7 +104,9 @@ impl Watched {
         tcx: bool,
     ) -> HookCheck {
         let mut check = HookCheck::default();
-        if let Some(pod) = self.pod.as_mut().filter(|_| self.is_watched_from_inside) {
+        if self.is_watched_from_inside
+            && let Some(pod) = self.pod.as_mut()
+        {
             if !pod.sees_departures {
                 let watched = pod.watch_from_inside(programs, hooks.owner);
                 check.error = watched.err().map(|error| error.root_cause().to_string());

@@ -42,7 +42,7 @@ pub async fn choose(cluster: &ApiServer, needs: &AgentsWanted) -> Result<Vec<Tar
     for named in &needs.nodes {
         ensure_among(named, targets.iter().map(|target| target.node.clone()))?;
     }
-    let with_dns = with_dns.into_iter().filter(|_| needs.purpose != Purpose::Watch);
+    let with_dns = if needs.purpose == Purpose::Watch { Default::default() } else { with_dns };
     let witnesses: BTreeSet<_> =
         BTreeSet::from_iter(with_dns).into_iter().take(MAX_WITNESSES).collect();
     targets.retain(|it| !it.is_a_witness || witnesses.contains(&it.node));

@@ -120,7 +120,11 @@ impl ClusterOptions {
     /// Makes a client, which does not connect yet.
     pub(super) async fn connect(&self) -> Result<Client> {
         let in_a_pod = || {
-            Config::incluster().ok().filter(|_| self.kubeconfig.is_none() && self.context.is_none())
+            if self.kubeconfig.is_none() && self.context.is_none() {
+                Config::incluster().ok()
+            } else {
+                None
+            }
         };
         let loaded = self.load().await.or_else(|error| in_a_pod().ok_or(error));
         let mut config = loaded.context("cannot use the kubeconfig")?;
@@ -163,7 +167,8 @@ impl ClusterOptions {
 fn proxy_for(config: &Config, own: Option<String>) -> Result<Option<Uri>> {
     let host = config.cluster_url.host().unwrap_or_default().trim_matches(['[', ']']);
     let is_local = host == "localhost" || host.parse::<IpAddr>().is_ok_and(|ip| ip.is_loopback());
-    let of_environment = config.proxy_url.as_ref().filter(|_| !is_local).map(Uri::to_string);
+    let of_environment =
+        if is_local { None } else { config.proxy_url.as_ref().map(Uri::to_string) };
     let Some(text) = own.or(of_environment) else { return Ok(None) };
     let text = if text.contains("://") { text } else { format!("http://{text}") };
     let url: Uri = text.parse().ok().context("the proxy's URL is not valid")?;

@@ -47,7 +47,9 @@ impl Renewable {
         let has_token = user.token.is_some() || user.token_file.is_some();
         let issuer = if user.auth_provider.take_if(|provider| provider.name == "oidc").is_some() {
             Issuer::Oidc(options.clone())
-        } else if let Some(plugin) = user.exec.take().filter(|_| !has_token) {
+        } else if let Some(plugin) = user.exec.take()
+            && !has_token
+        {
             Issuer::Plugin(Box::new(plugin))
         } else {
             return Ok(None);

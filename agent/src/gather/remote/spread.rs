@@ -62,7 +62,7 @@ fn node_of(pod: &Pod, selection: &Selection) -> Option<String> {
     let is_wanted = !matches!(phase, Some("Succeeded" | "Failed"))
         && !is_on_host_network(pod)
         && selection.workload.as_ref().is_none_or(|wanted| *wanted == workload(pod));
-    pod.spec.as_ref()?.node_name.clone().filter(|_| is_wanted)
+    if is_wanted { pod.spec.as_ref()?.node_name.clone() } else { None }
 }
 
 /// The nodes that have selected pods now.
@@ -155,10 +155,8 @@ impl<'a> SpreadTrace<'a> {
         };
         let mut started = futures_util::future::join_all(nodes.into_iter().map(connect)).await;
         let has_any = started.iter().any(|(_, trace)| trace.is_ok());
-        if let Some(at) = started
-            .iter()
-            .position(|(_, trace)| trace.is_err())
-            .filter(|_| !has_any || !follows_pods)
+        if let Some(at) = started.iter().position(|(_, trace)| trace.is_err())
+            && !(has_any && follows_pods)
         {
             started.swap_remove(at).1?;
         }
@@ -216,7 +214,7 @@ impl<'a> SpreadTrace<'a> {
     fn aim_at(&mut self, wanted: BTreeSet<String>) {
         for (node, traced) in &mut self.nodes {
             traced.emptied =
-                traced.emptied.or(Some(Instant::now())).filter(|_| !wanted.contains(node));
+                if wanted.contains(node) { None } else { traced.emptied.or(Some(Instant::now())) };
         }
         for node in wanted {
             if self.nodes.contains_key(&node) {

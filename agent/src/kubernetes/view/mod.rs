@@ -143,7 +143,11 @@ pub async fn follow<F: Future>(
             View {
                 trouble,
                 pods: pods.values().cloned().collect(),
-                service: dns_service::view(services.values(), slices.values()).filter(|_| whole),
+                service: if whole {
+                    dns_service::view(services.values(), slices.values())
+                } else {
+                    None
+                },
                 group: labels.flatten().and_then(|labels| kubernetes::group_of(labels, key)),
                 cloud: labels
                     .flatten()

@@ -90,10 +90,9 @@ impl Model {
             Record::LateReply(late) => self.count(&late.asked, RowTally::default(), second),
             Record::Finding(finding) => {
                 // The first record lists the blind spots of that moment, and findings tell the rest.
-                if let Some(ready) = self
-                    .ready
-                    .as_mut()
-                    .filter(|_| finding.kind == Kind::BlindSpot && !finding.is_open())
+                if finding.kind == Kind::BlindSpot
+                    && !finding.is_open()
+                    && let Some(ready) = self.ready.as_mut()
                 {
                     ready.blind_spots.retain(|spot| finding.reason != Some(spot.code.to_string()));
                 }
@@ -131,7 +130,9 @@ impl Model {
             _ => asked.client.label(),
         };
         counts.workloads.add(workload, &tally, MAX_ROWS);
-        if let Some(name) = asked.name.clone().filter(|_| tally.failed > 0) {
+        if tally.failed > 0
+            && let Some(name) = asked.name.clone()
+        {
             counts.failing.add(name, &tally, MAX_ROWS);
         }
         if let Some(latency) = asked.latency_us {

@@ -1,6 +1,6 @@
 //! Tests `explain --aws` against moto.
 
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::{connecting::kubeconfig, steps};
 use crate::{
@@ -27,12 +27,12 @@ fn explain_names_the_security_group(cluster: &Cluster) {
     let command = || ec2.aimed_at_mock(cluster.whydns("explain shop/api --aws -o json"));
     // This checks that whydns blames `id`, using only calls that read, and returns the command that
     // it suggests.
-    let denied_by = |id: &str| {
+    let denied_by = |id: &str, finding: Value| {
         ec2.relay.lock().unwrap().actions.clear();
         let (status, answer) = answer_of(&mut command());
         assert_fits(
             &answer,
-            json!({"aws": [{"allowed": false, "denials": [{"id": id}]}], "findings": [{"confidence": "confirmed", "message": containing(id)}]}),
+            json!({"aws": [{"allowed": false, "denials": [{"id": id}]}], "findings": [finding]}),
         );
         assert_eq!(status, 1);
         let only_reads =
@@ -40,6 +40,8 @@ fn explain_names_the_security_group(cluster: &Cluster) {
         assert!(ec2.relay.lock().unwrap().actions.iter().all(only_reads));
         answer["aws"][0]["denials"][0]["command"].as_str().unwrap().to_owned()
     };
+    let confirms =
+        |id: &str| denied_by(id, json!({"confidence": "confirmed", "message": containing(id)}));
     let allowed = || {
         assert_fits(
             &answer_of(&mut command()).1,
@@ -48,12 +50,14 @@ fn explain_names_the_security_group(cluster: &Cluster) {
     };
 
     ec2.relay.lock().unwrap().throttle = 2;
-    ec2.aimed_at_mock(cluster.command(&denied_by(&ec2.server_group))).read().unwrap();
+    ec2.aimed_at_mock(cluster.command(&confirms(&ec2.server_group))).read().unwrap();
     assert!(ec2.relay.lock().unwrap().pages > 0);
     allowed();
 
     ec2.aws(&format!("create-network-acl-entry --network-acl-id {} --egress --rule-number 50 --protocol udp --port-range From=1024,To=65535 --cidr-block 10.0.1.0/24 --rule-action deny", ec2.acl));
-    ec2.aimed_at_mock(cluster.command(&denied_by(&ec2.acl))).read().unwrap();
+    // That rule would stop replies, but it is the queries that never arrive. So it is not the cause.
+    let mending = denied_by(&ec2.acl, json!({"confidence": "corroborated", "root_cause": null}));
+    ec2.aimed_at_mock(cluster.command(&mending)).read().unwrap();
 
     // The DNS pod moves to an interface and a group of its own, which then admits a prefix list.
     let ip = backends[0]["status"]["podIP"].as_str().unwrap();
@@ -69,7 +73,7 @@ fn explain_names_the_security_group(cluster: &Cluster) {
     ec2.aws(&format!(
         "create-network-interface --subnet-id {subnet} --private-ip-address {ip} --groups {own_group}"
     ));
-    denied_by(&own_group);
+    confirms(&own_group);
     let list = ec2.aws("create-managed-prefix-list --prefix-list-name pods --entries Cidr=10.0.1.0/24 --max-entries 1 --address-family IPv4 --query PrefixList.PrefixListId");
     ec2.aws(&format!("authorize-security-group-ingress --group-id {own_group} --ip-permissions IpProtocol=udp,FromPort=1,ToPort=1000,PrefixListIds=[{{PrefixListId={list}}}]"));
     allowed();

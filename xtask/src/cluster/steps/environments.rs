@@ -112,7 +112,7 @@ fn the_path_behind_a_node_local_cache_is_judged(cluster: &Cluster) {
         let denial = json!({"source": cluster.near.ip, "transport": "tcp", "denials": [{"id": ec2.server_group}]});
         assert_fits(
             &answer,
-            json!({"aws": [denial, {"transport": "udp"}], "findings": [{"confidence": "confirmed"}, symptoms()]}),
+            json!({"aws": [denial], "findings": [{"confidence": "confirmed"}, symptoms()]}),
         );
     };
     with_cleanup(work, || {
@@ -189,7 +189,7 @@ fn a_dns_service_of_another_name_and_port_is_found_unaided(cluster: &Cluster) {
         cluster.expect_status(
             1,
             "explain shop/api",
-            json!({"findings": [block], "policies": [{"policies": ["openshift-dns/closed"]}]}),
+            json!({"findings": [block], "configuration": [{"name": "network_policy", "status": "note", "message": "~openshift-dns/closed"}, OTHERS]}),
         );
         cluster.kubectl(&format!("-n {NAMESPACE} scale deployment dns-default --replicas 0"));
         let gone =

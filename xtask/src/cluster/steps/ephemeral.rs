@@ -129,10 +129,10 @@ fn one_command_names_a_misconfigured_kubelet_or_a_tainted_group(cluster: &Cluste
         cluster.client("first");
         cluster.kubectl("taint node node-a dedicated=batch:NoExecute");
         cluster.block();
-        let blocked = |backend: Value| json!({"kind": "path_blocked", "group": "spot", "backend": {"pod": backend["metadata"]["name"]}});
-        let findings: Vec<_> =
-            cluster.dns_pods().into_iter().map(blocked).chain([symptoms()]).collect();
-        expect(cluster, "a tainted group", "probe", 1, json!({"findings": findings}));
+        let backend = |pod: Value| json!({"pod": pod["metadata"]["name"]});
+        let backends: Vec<_> = cluster.dns_pods().into_iter().map(backend).collect();
+        let blocked = json!({"kind": "path_blocked", "group": "spot", "backends": backends});
+        expect(cluster, "a tainted group", "probe", 1, json!({"findings": [blocked, symptoms()]}));
     };
     cluster.without_whydns(|| {
         with_cleanup(kubelets, || cluster.near.start_kubelet(&[cluster.service.to_string()]));

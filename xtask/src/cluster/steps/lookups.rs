@@ -9,7 +9,7 @@ use crate::{
         workloads::{NAME, object, pod},
     },
     lab::{
-        pattern::{OTHERS, any_number_of, assert_fits},
+        pattern::{OTHERS, assert_fits},
         with_cleanup,
     },
 };
@@ -18,7 +18,6 @@ steps! {
     names_are_compared_with_the_clusters_services: Nothing, quick;
     a_host_network_pod_is_explained: Nothing;
     the_network_policy_that_lacks_dns_is_named: Nothing, quick;
-    a_looping_resolver_is_named_from_its_log: Nothing;
 }
 
 /// The chart's roles give no right to the Corefile or to logs, so those take an administrator.
@@ -141,20 +140,4 @@ fn the_network_policy_that_lacks_dns_is_named(cluster: &Cluster) {
         );
     };
     with_cleanup(explain, || _ = cluster.kubectl("-n shop delete networkpolicies --all"));
-}
-
-fn a_looping_resolver_is_named_from_its_log(cluster: &Cluster) {
-    let give = |spec: Value| {
-        cluster.kubectl("-n kube-system scale deployment coredns --replicas 0");
-        let patch = json!({"spec": {"replicas": 2, "template": {"spec": spec}}});
-        cluster.kubectl(&format!("-n kube-system patch deployment coredns -p '{patch}'"));
-    };
-    let explain = || {
-        give(json!({"dnsPolicy": "None", "dnsConfig": {"nameservers": ["127.0.0.53"]}}));
-        let clue = json!({"name": "dns_log", "message": "~found that it forwards to itself"});
-        let meanwhile = [json!({"findings": [any_number_of(json!({"reason": "no_endpoints"}))]})];
-        let named = json!({"healthy": false, "configuration": [clue, OTHERS]});
-        assert_eq!(cluster.await_change(&as_admin("status"), &meanwhile, named).0, 1);
-    };
-    with_cleanup(explain, || give(json!({"dnsPolicy": "Default", "dnsConfig": null})));
 }

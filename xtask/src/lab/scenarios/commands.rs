@@ -194,7 +194,10 @@ fn check_audits_the_node(lab: &Lab) {
         json!({
             "healthy": false,
             "checks": [{"name": "forwarding", "status": "fault"}, OTHERS],
-            "findings": [{"kind": "wrong_nameserver", "reason": "node_resolver_fallback", "affected": [{"interface": lab.pod.interface}]}],
+            "findings": [
+                {"kind": "wrong_nameserver", "reason": "node_resolver_fallback", "affected": [{"interface": lab.pod.interface}]},
+                {"kind": "misconfiguration", "root_cause": "forwarding_off"},
+            ],
         }),
     );
     let (reader, writer) = std::io::pipe().unwrap();

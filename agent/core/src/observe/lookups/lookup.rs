@@ -218,7 +218,7 @@ fn believed<'a>(walk: &'a Walk, query: &'a Try) -> &'a Try {
 fn stem_of_one(query: &Try, list: &SearchList) -> usize {
     let name = &query.question.name;
     // After a denial a search would have gone on, so that name was typed in full.
-    let first_suffix = list.suffixes.first().filter(|_| query.learned != Learned::NoName);
+    let first_suffix = if query.learned == Learned::NoName { None } else { list.suffixes.first() };
     let stem = first_suffix.and_then(|suffix| name.stem_before(suffix));
     stem.filter(|&stem| name.stem(stem).dots() < list.ndots).unwrap_or(name.wire_len() - 1)
 }

@@ -215,7 +215,9 @@ impl Lookups {
             return keep_spare(&mut self.spare, tries);
         } else {
             let shelves = [(key, None), (key, Some(query.question.qtype))];
-            let fit = |owner, walk: &Walk| walk.fit(query, habits).filter(|_| owner == client_id);
+            let fit = |owner, walk: &Walk| {
+                if owner == client_id { walk.fit(query, habits) } else { None }
+            };
             self.held += 1;
             match take_best(&mut self.walks, &shelves, fit) {
                 None => Walk { tries, stem: None, due: Time(0) },

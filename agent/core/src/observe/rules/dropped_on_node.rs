@@ -54,7 +54,7 @@ impl Rule for DroppedOnNodeRule {
         let Event::Failure(judged) = event else { return None };
         let Outcome::DroppedOnNode(reason) = judged.outcome else { return None };
         // A dead link is one cause, whichever part of the kernel gave up on the packet.
-        let kernel_name = judged.drop_reason().filter(|_| reason != DropSource::LinkDown);
+        let kernel_name = if reason == DropSource::LinkDown { None } else { judged.drop_reason() };
         let server = reason.may_be_a_policy().then_some(judged.journey.asked.to);
         Some(RuleMatch::new(reason, server, (judged.direction()?, kernel_name)))
     }

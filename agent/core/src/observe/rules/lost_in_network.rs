@@ -51,7 +51,7 @@ impl Rule for LossRule {
     /// Where queries are few, the first losses of a block are reported before the block is known.
     /// Its finding then takes the place of this one.
     fn state(view: &mut CaseView<'_, Self>) -> Option<CaseState> {
-        let server = view.server.filter(|_| view.reason == NetworkLoss::NoReply)?;
+        let (Some(server), NetworkLoss::NoReply) = (view.server, view.reason) else { return None };
         let block = view.paths.get((server, *view.detail))?.block()?;
         let has_all_clients = match &block.cut_off {
             CutOff::Clients(cut_off) => view.case.clients.keys().all(|it| cut_off.contains(it)),

@@ -179,7 +179,7 @@ impl PathBlocked {
         answering.dedup();
         let udp = (backend, Transport::Udp);
         let udp_is_open = view.paths.get(udp).is_none_or(|it| it.block().is_none());
-        let over_udp = traffic.path(udp).filter(|_| udp_is_open);
+        let over_udp = if udp_is_open { traffic.path(udp) } else { None };
         Self {
             scope: match cut_off {
                 CutOff::Node => BlockScope::Node,

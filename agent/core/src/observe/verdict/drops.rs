@@ -78,8 +78,10 @@ pub fn dead_links(exit: Option<Exit>, sent: Time, facts: &Facts) -> Vec<Arc<str>
         None => facts.uplinks.values().filter(is_physical).collect(),
     };
     let all_were_down = needed.iter().all(|uplink| uplink.down.overlap(sent, sent + CARRIER_LAG));
-    let mut names: Vec<_> =
-        needed.iter().filter(|_| all_were_down).map(|it| it.name.clone()).collect();
+    if !all_were_down {
+        return Vec::new();
+    }
+    let mut names: Vec<_> = needed.iter().map(|it| it.name.clone()).collect();
     names.sort();
     names
 }

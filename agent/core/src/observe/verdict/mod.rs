@@ -230,7 +230,7 @@ impl Ended<'_> {
         } else {
             cluster.service_at(nameserver.ip, journey.sent)
         };
-        service.filter(|_| was_given_up && !went_to_cache)
+        if was_given_up && !went_to_cache { service } else { None }
     }
 
     /// A pod that exits takes its routes with it, so the drop of its reply is no fault of the node.

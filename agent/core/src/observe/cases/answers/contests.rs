@@ -82,8 +82,10 @@ impl Contests {
         let is_cluster_dns = facts.is_cluster_dns(journey.asked.to.ip);
         let are_fellows = is_cluster_dns || judged.leg == Leg::Upstream;
         let group = (!is_cluster_dns).then(|| ClientId::of(journey));
-        let digest =
-            self.hasher.hash_one((group, journey.question.as_ref().filter(|_| are_fellows)?));
+        if !are_fellows {
+            return None;
+        }
+        let digest = self.hasher.hash_one((group, journey.question.as_ref()?));
         self.denials.resize(DENIALS, 0);
         let place = &mut self.denials[digest as usize % DENIALS];
         if is_denial {

@@ -178,7 +178,7 @@ impl Sampler {
 
     /// From when on no sample has been pushed out.
     fn complete_since(&self) -> Time {
-        let oldest = self.samples.front().filter(|_| self.samples.len() == MAX_SAMPLES);
+        let oldest = if self.samples.len() == MAX_SAMPLES { self.samples.front() } else { None };
         oldest.map_or(Time(0), |sample| sample.sent)
     }
 }

@@ -184,7 +184,7 @@ impl PathTable {
         for (&(_, transport), path) in &mut self.paths {
             if path.is_suspect || path.block().is_some() {
                 let is_pooled = path.is_cluster_dns && transport == Transport::Udp;
-                path.assess(shared.as_ref().filter(|_| is_pooled), now, facts);
+                path.assess(if is_pooled { shared.as_ref() } else { None }, now, facts);
             }
         }
     }

@@ -149,7 +149,8 @@ impl Path {
         {
             *until = sent.min(*until);
         }
-        let sender = self.count_sender(journey).filter(|_| is_new);
+        let sender = self.count_sender(journey);
+        let sender = if is_new { sender } else { None };
         let ended_streak = sender.map_or(0, |sender| sender.streak.answer(sent));
         // The losses before this answer were random, unless a block accounts for them.
         if ended_streak > 0 && self.block.is_none() {
@@ -225,7 +226,9 @@ impl Path {
         let suggests_a_block = is_new && could_be_filtered;
         let answers = std::mem::take(&mut self.answers);
         let mut is_random = !is_new && self.last_answered > sent;
-        if let Some(sender) = self.count_sender(journey).filter(|_| suggests_a_block) {
+        if let Some(sender) = self.count_sender(journey)
+            && suggests_a_block
+        {
             is_random = sender.streak.answered >= sent;
             sender.last_lost = sender.last_lost.max(sent);
             sender.streak.lose(lost, &answers);
@@ -240,7 +243,7 @@ impl Path {
         if is_random && !is_stopped {
             self.random.add(sent);
         }
-        if let Some(block) = self.block.as_mut().filter(|_| is_stopped) {
+        if is_stopped && let Some(block) = self.block.as_mut() {
             block.is_intermittent |= block.opened.is_some_and(|opened| opened < sent);
         }
         could_be_filtered && !is_random
