@@ -19,7 +19,10 @@ use anyhow::{Context, Result};
 use data_encoding::BASE64URL_NOPAD;
 use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
-use whydns_core::probe::{Libc, TypedName};
+use whydns_core::{
+    model::{Inspected, Inspection, Reading, Trial, TrialReport},
+    probe::{Libc, TypedName},
+};
 
 use self::filter::Selection;
 
@@ -56,10 +59,11 @@ pub const NAMES: &str = "/v1/names";
 pub const CHECK: &str = "/v1/check";
 pub const RESOLVE: &str = "/v1/resolve";
 pub const PROBE: &str = "/v1/probe";
+pub const EXPERIMENTS: &str = "/v1/experiments";
 
 /// Whether the route of `url` makes the agent send queries. Such a route takes POST, and any other GET.
 pub fn sends_queries(url: &str) -> bool {
-    matches!(url.split('?').next(), Some(RESOLVE | PROBE))
+    matches!(url.split('?').next(), Some(RESOLVE | PROBE | EXPERIMENTS))
 }
 
 /// The longest that an agent waits for its evidence to be complete. It covers the default timeout of a
@@ -101,6 +105,25 @@ pub struct ResolveRequest {
     pub name: TypedName,
     /// The library to act as. By default it is the one that the pod's images have.
     pub libc: Option<Libc>,
+}
+
+/// The most inspections and trials in one request. They then fit into its URL.
+pub const MAX_STEPS: usize = 96;
+
+/// One node's part in one round of `diagnose`.
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+pub struct ExperimentsRequest {
+    pub asked_by: String,
+    /// A number that all the rounds of one command share.
+    pub run: u64,
+    pub inspections: Vec<Inspection>,
+    pub trials: Vec<Trial>,
+}
+
+#[derive(Debug, Deserialize, Serialize)]
+pub struct ExperimentsAnswer {
+    pub inspections: Vec<(Inspection, Reading<Inspected>)>,
+    pub trials: Vec<(Trial, Reading<TrialReport>)>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]

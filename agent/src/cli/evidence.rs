@@ -1,6 +1,5 @@
 //! `--save`, `--from` and `--redact`, and the end that every question shares.
 
-use crate::gather::gather;
 use std::path::PathBuf;
 
 use anyhow::{Result, bail, ensure};
@@ -12,7 +11,7 @@ use whydns_core::{
 
 use super::{ExitStatus, agents::AgentOptions, read::CaptureFile};
 use crate::{
-    gather::{LiveFleet, remote::ApiServer},
+    gather::{LiveFleet, gather, remote::ApiServer},
     render::{
         answer::Layout,
         output::{Format, print},
@@ -143,6 +142,7 @@ fn ensure_found(question: &Question, diagnosis: &Diagnosis) -> Result<()> {
 /// The error for a file that has no evidence about `what`.
 pub fn lacks(saved: &Gathered, what: &str) -> anyhow::Error {
     let command = match &saved.question.topic {
+        Topic::Diagnosis(_) => "diagnose".into(),
         Topic::Cluster => "status".into(),
         Topic::Report => "report".into(),
         Topic::Pod(target) => format!("explain {}", target.label()),
@@ -158,7 +158,7 @@ pub fn lacks(saved: &Gathered, what: &str) -> anyhow::Error {
 pub fn about_cluster(mut saved: Gathered, topic: Topic) -> Result<Gathered> {
     if matches!(
         saved.question.topic,
-        Topic::Names { .. } | Topic::Lookup { .. } | Topic::Probe { .. }
+        Topic::Names { .. } | Topic::Lookup { .. } | Topic::Probe { .. } | Topic::Diagnosis(_)
     ) {
         return Err(lacks(&saved, "the cluster's history"));
     }

@@ -2,6 +2,9 @@
 
 /// Each is the arguments of a command line, and what that does.
 pub const EXAMPLES: &[(&str, &str)] = &[
+    ("diagnose", "Is anything wrong with DNS in this cluster, and why?"),
+    ("diagnose deploy/api -n shop", "Why do this workload's lookups fail?"),
+    ("diagnose deploy/api db.corp.example -n shop --ephemeral", "One name, with nothing installed"),
     ("status", "Is it DNS, right now?"),
     ("status --since 02:00 --until 04:00", "What happened last night?"),
     ("status -n shop --watch", "Keep an eye on one namespace"),

@@ -6,6 +6,7 @@
 mod agent;
 mod agents;
 mod check;
+mod diagnose;
 mod ending;
 mod evidence;
 mod examples;
@@ -54,6 +55,8 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Start here: find out by experiment why DNS fails, and what to do
+    Diagnose(diagnose::DiagnoseCommand),
     /// Is it DNS, since when, who is hit, and why
     Status(fleet::StatusCommand),
     /// Show failures by client node group and DNS backend
@@ -169,6 +172,7 @@ fn is_kubectl_plugin() -> bool {
 
 async fn run(command: Command) -> Result<ExitStatus> {
     match command {
+        Command::Diagnose(status) => return status.run().await,
         Command::Status(status) => return status.run().await,
         Command::Paths(paths) => return paths.run().await,
         Command::Explain(explain) => return explain.run().await,

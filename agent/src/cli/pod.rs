@@ -1,7 +1,5 @@
 //! `whydns explain` and `resolve`, the commands that are about one pod.
 
-use super::agents::needs;
-use crate::flags::object_name;
 use anyhow::{Context, Result};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use k8s_openapi::api::core::v1::Pod;
@@ -13,11 +11,15 @@ use whydns_core::{
 
 use super::{
     ExitStatus,
+    agents::needs,
     evidence::{AnswerOptions, from_cluster, lacks},
     window::{WindowOptions, lately},
 };
 use crate::{
-    flags::pod_ref::{OwnerKind, PodRef},
+    flags::{
+        object_name,
+        pod_ref::{OwnerKind, PodRef},
+    },
     gather::{
         LiveFleet,
         ephemeral::Purpose,
@@ -48,29 +50,13 @@ impl PodOptions {
     async fn locate(&self, cluster: &ApiServer) -> Result<(Pod, PodTarget)> {
         let named = self.pod.as_ref().context("name a pod")?;
         let (pod, node) = cluster.locate(named, self.namespace.as_deref()).await?;
-        let target = PodTarget {
-            namespace: pod.namespace().unwrap_or_default(),
-            pod: pod.name_any(),
-            workload: Some(workload(&pod)),
-            node: Some(node),
-            uid: cgroup_uid(&pod).unwrap_or_default(),
-            host_network: is_on_host_network(&pod),
-        };
+        let target = target_of(&pod, node);
         Ok((pod, target))
     }
 
     /// Whether `target` is the pod that was named, as any is if none was.
     fn means(&self, target: &PodTarget) -> bool {
-        let Some(named) = &self.pod else { return true };
-        named.meanings.iter().any(|choice| {
-            let name = if choice.kind == OwnerKind::Pod {
-                Some(&target.pod)
-            } else {
-                target.workload.as_ref()
-            };
-            name == Some(&choice.name)
-                && choice.namespace.iter().chain(&self.namespace).all(|it| *it == target.namespace)
-        })
+        self.pod.as_ref().is_none_or(|named| means(named, self.namespace.as_ref(), target))
     }
 
     /// The pod that a file was saved for, or else the one that was named if a finding there lists it.
@@ -102,6 +88,31 @@ impl PodOptions {
         }
         None
     }
+}
+
+pub fn target_of(pod: &Pod, node: String) -> PodTarget {
+    PodTarget {
+        namespace: pod.namespace().unwrap_or_default(),
+        pod: pod.name_any(),
+        workload: Some(workload(pod)),
+        node: Some(node),
+        uid: cgroup_uid(pod).unwrap_or_default(),
+        host_network: is_on_host_network(pod),
+        container_id: None,
+    }
+}
+
+/// Whether `target` is what was `named`. `namespace` is the value of `-n`.
+pub fn means(named: &PodRef, namespace: Option<&String>, target: &PodTarget) -> bool {
+    named.meanings.iter().any(|choice| {
+        let name = if choice.kind == OwnerKind::Pod {
+            Some(&target.pod)
+        } else {
+            target.workload.as_ref()
+        };
+        name == Some(&choice.name)
+            && choice.namespace.iter().chain(namespace).all(|it| *it == target.namespace)
+    })
 }
 
 #[derive(clap::Args)]

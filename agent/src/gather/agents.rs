@@ -35,6 +35,8 @@ pub struct LiveFleet<'a> {
     token: String,
     /// The same for sending queries, once that has been asked for.
     token_to_send: String,
+    /// Why there is no such token, if it was refused.
+    refusal: Option<Unread>,
 }
 
 impl<'a> LiveFleet<'a> {
@@ -66,7 +68,7 @@ impl<'a> LiveFleet<'a> {
             None => String::new(),
         };
         let agents = agents.into_iter().map(|agent| (agent.node.clone(), agent)).collect();
-        Ok(Self { cluster, nodes, agents, token, token_to_send: String::new() })
+        Ok(Self { cluster, nodes, agents, token, token_to_send: String::new(), refusal: None })
     }
 
     /// Gets the permission to have the agents send queries.
@@ -75,6 +77,17 @@ impl<'a> LiveFleet<'a> {
             self.token_to_send = self.cluster.token_to_send(agent).await?;
         }
         Ok(self)
+    }
+
+    /// The same for a command that can do without. Each request to send then fails, with the reason.
+    pub async fn for_sending_if_allowed(mut self) -> Self {
+        if let Some(agent) = self.agents.values().find(|agent| agent.trouble.is_none()) {
+            match super::reading(self.cluster.token_to_send(agent).await) {
+                Ok(token) => self.token_to_send = token,
+                Err(why) => self.refusal = Some(why),
+            }
+        }
+        self
     }
 
     /// Fails unless the cluster has each of these nodes.
@@ -103,6 +116,9 @@ impl Fleet for LiveFleet<'_> {
         url: &str,
         deadline: Instant,
     ) -> Result<T> {
+        if let Some(why) = self.refusal.as_ref().filter(|_| crate::api::sends_queries(url)) {
+            bail!("{why}");
+        }
         if let Ok(at) = self.nodes.binary_search_by_key(&node, |it| &it.node)
             && let Some(why) = &self.nodes[at].unsupported
         {

@@ -14,12 +14,15 @@ use tokio::time::Instant;
 use whydns_core::{
     history::{Arrivals, NamesReport, NodeReport, ReportRequest},
     model::{AgentAnswer, ArrivalsKey, Clients, NodeAudit, PodTarget, Reading, Topic, Unread},
+    phrases::count,
     probe::ProbeReport,
 };
 
 use super::{agents::Fleet, remote::SENDING_PATIENCE};
 use crate::{
-    api::{self, HistoryAnswer, ProbeRequest, ResolveRequest},
+    api::{
+        self, ExperimentsAnswer, ExperimentsRequest, HistoryAnswer, ProbeRequest, ResolveRequest,
+    },
     gather::remote::Forbidden,
 };
 
@@ -47,6 +50,7 @@ const WAITING: Timeouts = Timeouts {
 const SENDING: Timeouts =
     Timeouts { per_agent: SENDING_PATIENCE, in_all: Duration::from_secs(180) };
 const ARRIVALS_TIMEOUT: Duration = Duration::from_secs(2);
+const ROUND_TIMEOUT: Duration = Duration::from_secs(15);
 const AUDIT_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// Each node's answer, or why it gave none.
@@ -119,6 +123,21 @@ pub async fn experiments(
         ),
         report: answer,
     }))
+}
+
+pub async fn round(
+    fleet: &impl Fleet,
+    node: &str,
+    request: &ExperimentsRequest,
+) -> Result<ExperimentsAnswer> {
+    show_progress(&format!(
+        "running {} on {node}",
+        count(request.trials.len() + request.inspections.len(), "experiment")
+    ));
+    let answer =
+        fleet.get(node, &api::url(api::EXPERIMENTS, request), Instant::now() + ROUND_TIMEOUT).await;
+    show_progress("");
+    answer
 }
 
 pub async fn arrivals(

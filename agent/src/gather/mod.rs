@@ -22,7 +22,7 @@ use whydns_core::{
     diagnose::wants,
     model::{
         Clients, Evidence, Question, Reading, ReportKey, Request, ServiceDirectory, ServiceName,
-        Unread,
+        Topic, Unread,
     },
     time::earlier,
 };
@@ -32,12 +32,13 @@ use self::{
     prometheus::PrometheusServer,
     remote::{ApiServer, Forbidden},
 };
+use crate::api::{self, ExperimentsRequest};
 
 pub use agents::{Fleet, LiveFleet};
 
-/// Each round can only follow up what the one before has read. The longest chain is a report, its pod,
-/// the DNS pods, the policies and a namespace.
-const MAX_ROUNDS: usize = 10;
+/// Each round can only follow up what the one before has read. The longest chain is an investigation that
+/// ends at a NetworkPolicy.
+const MAX_ROUNDS: usize = 16;
 /// How long after the first round another may still begin.
 const FOLLOW_UP: Duration = Duration::from_secs(45);
 /// How many requests, other than those that go to every node, are under way at once.
@@ -61,6 +62,8 @@ pub async fn gather(
         evidence: RefCell::new(Evidence { nodes: fleet.nodes().into(), ..Evidence::default() }),
         services: OnceCell::new(),
         aws: AwsReader::default(),
+        user: OnceCell::new(),
+        run: fastrand::u64(..),
     };
     let mut deadline = None;
     for _ in 0..MAX_ROUNDS {
@@ -83,6 +86,9 @@ struct Gatherer<'a, F> {
     /// Every Service's name. It is listed at most once, and never enters the evidence.
     services: OnceCell<Reading<ServiceDirectory>>,
     aws: AwsReader,
+    user: OnceCell<String>,
+    /// The number by which agents know the rounds of this command.
+    run: u64,
 }
 
 /// A request that may go to thousands of nodes, which then share one deadline.
@@ -90,12 +96,13 @@ struct Gatherer<'a, F> {
 enum Broadcast {
     Report(Clients),
     Names,
-    Experiment,
+    Experiment(Box<Topic>),
 }
 
 impl<F: Fleet> Gatherer<'_, F> {
     async fn serve_all(&self, requests: Vec<Request>) -> Result<()> {
         let mut broadcasts = BTreeMap::<_, Vec<_>>::new();
+        let mut rounds = BTreeMap::<_, ExperimentsRequest>::new();
         let mut others = Vec::new();
         for request in requests {
             match request {
@@ -103,8 +110,14 @@ impl<F: Fleet> Gatherer<'_, F> {
                     broadcasts.entry(Broadcast::Report(clients)).or_default().push(node)
                 }
                 Request::Names(node) => broadcasts.entry(Broadcast::Names).or_default().push(node),
-                Request::Experiment(node) => {
-                    broadcasts.entry(Broadcast::Experiment).or_default().push(node)
+                Request::Experiment(node, topic) => {
+                    broadcasts.entry(Broadcast::Experiment(topic.into())).or_default().push(node)
+                }
+                Request::Trial(trial) => {
+                    rounds.entry(trial.from.node.clone()).or_default().trials.push(trial)
+                }
+                Request::Inspection(it) => {
+                    rounds.entry(it.place.node.clone()).or_default().inspections.push(it)
                 }
                 other => others.push(other),
             }
@@ -113,7 +126,37 @@ impl<F: Fleet> Gatherer<'_, F> {
         let others = stream::iter(others)
             .map(Ok)
             .try_for_each_concurrent(AT_ONCE, |request| self.serve(request));
-        tokio::try_join!(try_join_all(broadcasts), others).map(drop)
+        let rounds =
+            try_join_all(rounds.into_iter().map(|(node, round)| self.experiment(node, round)));
+        tokio::try_join!(try_join_all(broadcasts), others, rounds).map(drop)
+    }
+
+    /// Has one node do its part of a round. What is past the limit of one request waits for the next round.
+    async fn experiment(&self, node: String, mut round: ExperimentsRequest) -> Result<()> {
+        round.inspections.truncate(api::MAX_STEPS);
+        round.trials.truncate(api::MAX_STEPS - round.inspections.len());
+        let round = ExperimentsRequest { asked_by: self.user().await, run: self.run, ..round };
+        let answer = reading(ask::round(self.fleet, &node, &round).await);
+        let mut evidence = self.evidence.borrow_mut();
+        match answer {
+            Ok(answer) => {
+                evidence.inspections.0.extend(answer.inspections);
+                evidence.trials.0.extend(answer.trials);
+            }
+            Err(why) => {
+                let why = Unread::new(format!("nothing could be tried on {node}: {why}"));
+                evidence
+                    .inspections
+                    .0
+                    .extend(round.inspections.into_iter().map(|it| (it, Err(why.clone()))));
+                evidence.trials.0.extend(round.trials.into_iter().map(|it| (it, Err(why.clone()))));
+            }
+        }
+        Ok(())
+    }
+
+    async fn user(&self) -> String {
+        self.user.get_or_init(|| self.cluster.user_name()).await.clone()
     }
 
     async fn broadcast(&self, what: Broadcast, nodes: Vec<String>) -> Result<()> {
@@ -130,9 +173,16 @@ impl<F: Fleet> Gatherer<'_, F> {
                 let names = ask::names(*fleet, nodes, &question.window).await?;
                 evidence.borrow_mut().names.0.extend(names);
             }
-            Broadcast::Experiment => {
-                let user = self.cluster.user_name().await;
-                let experiments = ask::experiments(*fleet, nodes, &question.topic, user).await?;
+            Broadcast::Experiment(topic) => {
+                let sent = ask::experiments(*fleet, nodes.clone(), &topic, self.user().await).await;
+                // An investigation goes on without the queries that it may not send.
+                let experiments = if question.sends_queries() {
+                    sent?
+                } else {
+                    reading(sent).unwrap_or_else(|why| {
+                        nodes.into_iter().map(|node| (node, Err(why.clone()))).collect()
+                    })
+                };
                 evidence.borrow_mut().experiments.0.extend(experiments);
             }
         }
@@ -142,7 +192,11 @@ impl<F: Fleet> Gatherer<'_, F> {
     async fn serve(&self, request: Request) -> Result<()> {
         let Self { cluster, fleet, question, evidence, .. } = self;
         match request {
-            Request::Report(_) | Request::Names(_) | Request::Experiment(_) => {}
+            Request::Report(_)
+            | Request::Names(_)
+            | Request::Experiment(..)
+            | Request::Trial(_)
+            | Request::Inspection(_) => {}
             Request::Audit(node) => {
                 let audit = ask::audit(*fleet, &node).await?;
                 evidence.borrow_mut().audits.0.insert(node, Ok(audit));

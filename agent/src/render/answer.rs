@@ -5,12 +5,14 @@ use std::io::{self, Write};
 use whydns_core::model::Diagnosis;
 
 use super::{
-    check, explain, json, names, output::Format, paint::Paint, paths, probe, resolve, status,
+    check, diagnose, explain, json, names, output::Format, paint::Paint, paths, probe, resolve,
+    status,
 };
 
 /// The command whose answer is printed.
 #[derive(Clone, Copy, Debug)]
 pub enum Layout {
+    Diagnose,
     Status,
     Paths,
     Explain,
@@ -23,6 +25,7 @@ pub enum Layout {
 impl Layout {
     pub fn text(self, out: &mut impl Write, paint: Paint, diagnosis: &Diagnosis) -> io::Result<()> {
         match self {
+            Self::Diagnose => diagnose::print(out, paint, diagnosis),
             Self::Status => status::print(out, paint, diagnosis),
             Self::Paths => paths::print(out, paint, diagnosis),
             Self::Explain => explain::print(out, paint, diagnosis),
@@ -36,6 +39,7 @@ impl Layout {
     pub fn json(self, diagnosis: &Diagnosis) -> serde_json::Result<String> {
         use serde_json::to_string;
         match self {
+            Self::Diagnose => to_string(&json::diagnose(diagnosis)),
             Self::Status => to_string(&json::status(diagnosis)),
             Self::Paths => to_string(&json::paths(diagnosis)),
             Self::Explain => to_string(&json::explain(diagnosis)),

@@ -6,8 +6,8 @@ use whydns_core::{
     health::Health,
     model::{
         Check, CloudVerdict, Coverage, Diagnosis, DnsPod, DnsServiceState, FailedLookup,
-        LookupDiagnosis, MatrixCell, MissingAgents, PodDiagnosis, PodRoute, PolicyDenial,
-        ProbeDiagnosis, SharedBlindSpot, TrafficSeen, UplinkCounters,
+        Investigation, LookupDiagnosis, MatrixCell, MissingAgents, PodDiagnosis, PodRoute,
+        PolicyDenial, ProbeDiagnosis, SharedBlindSpot, TrafficSeen, UplinkCounters,
     },
     observe::rules::blind_spot::BlindSpot,
     record::Query,
@@ -35,6 +35,24 @@ fn conclusions(diagnosis: &Diagnosis) -> Conclusions<'_> {
         findings.push(object);
     }
     Conclusions { healthy: diagnosis.healthy, findings, not_checked: &diagnosis.not_checked }
+}
+
+#[derive(Serialize)]
+pub struct DiagnoseJson<'a> {
+    #[serde(flatten)]
+    conclusions: Conclusions<'a>,
+    #[serde(flatten)]
+    investigation: Option<&'a Investigation>,
+    #[serde(flatten)]
+    coverage: &'a Coverage,
+}
+
+pub fn diagnose(diagnosis: &Diagnosis) -> DiagnoseJson<'_> {
+    DiagnoseJson {
+        conclusions: conclusions(diagnosis),
+        investigation: diagnosis.investigation.as_ref(),
+        coverage: &diagnosis.coverage,
+    }
 }
 
 #[derive(Serialize)]

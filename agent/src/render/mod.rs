@@ -5,6 +5,7 @@
 pub mod answer;
 mod check;
 mod coverage;
+mod diagnose;
 mod explain;
 mod finding;
 mod json;

@@ -8,6 +8,7 @@ mod busy_node;
 mod causes;
 mod completeness;
 mod day;
+mod faults;
 mod fleet;
 mod incidents;
 mod layers;

@@ -110,6 +110,8 @@ impl FullPart {
             Self::Cluster => all_of([
                 steps.run("cluster", || cluster(ClusterNetwork::V4, &[])),
                 steps.run("noisy cluster", || cluster(ClusterNetwork::V4, &["ten_minutes"])),
+                steps
+                    .run("random faults", || cluster(ClusterNetwork::V4, &["every_kind_of_fault"])),
                 steps.run("IPv6-only cluster", || cluster(ClusterNetwork::V6, main_steps)),
                 steps.run("dual-stack cluster", || cluster(ClusterNetwork::Dual, main_steps)),
             ]),

@@ -3,6 +3,7 @@
 //! etcd and the control plane run on the router. Each node has a kubelet, containerd and
 //! kube-proxy, and whydns is installed from its chart and image.
 
+mod breakage;
 mod cgroups;
 pub mod ec2;
 mod node;
@@ -11,7 +12,6 @@ pub mod runner;
 mod steps;
 mod workloads;
 
-use crate::lab::failures::SAVED_EVIDENCE;
 use std::{
     io::Write,
     net::IpAddr,
@@ -26,6 +26,7 @@ use serde_json::{Value, json};
 use self::node::KubeNode;
 use crate::{
     lab::{
+        failures::SAVED_EVIDENCE,
         host::Host,
         network::{self, Family},
         patience,

@@ -39,7 +39,9 @@ pub fn xtask_as_root(whydns: &Path) -> Result<Command> {
     let captures = env::var_os("WHYDNS_CAPTURES")
         .map_or_else(|| root().join("../shared/captures"), Into::into);
     let mut command = as_root();
-    command.args(env::var_os("LAB_RELEASE_BUILD").map(|it| variable("LAB_RELEASE_BUILD", it)));
+    for name in ["LAB_RELEASE_BUILD", "FAULTS", "FAULT_SEED"] {
+        command.args(env::var_os(name).map(|it| variable(name, it)));
+    }
     command.args([
         variable("PATH", tools::path()),
         variable("LAB_TOOLS", tools::cache()),

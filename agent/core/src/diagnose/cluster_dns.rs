@@ -11,7 +11,7 @@ use crate::{
         Unavailability,
         rules::{Signal, error_answer::ErrorAnswer},
     },
-    phrases::quoted,
+    phrases::{percent, quoted},
 };
 
 /// The most pods whose logs are read.
@@ -111,4 +111,22 @@ pub fn error_of<'a>(symptom: &'a Symptom<'_>) -> Option<&'a ErrorAnswer> {
         }
         _ => None,
     }
+}
+
+/// The workload that has sent most of the cluster's queries, in words, if one stands out.
+pub fn heaviest_client(reader: &Reader<'_>) -> Option<String> {
+    let mut queries = std::collections::BTreeMap::<_, u64>::new();
+    let nodes = reader.evidence.nodes.iter().filter(|it| it.unsupported.is_none());
+    for it in nodes
+        .filter_map(|it| reader.names(&it.node).ok())
+        .flat_map(|answer| &answer.report.workloads)
+    {
+        let sum = queries.entry(it.namespace.as_deref().zip(it.workload.as_deref())).or_default();
+        *sum = sum.saturating_add(it.counts.queries);
+    }
+    let total: f64 = queries.values().map(|&sum| sum as f64).sum();
+    let (workload, most) = queries.into_iter().max_by_key(|&(_, sum)| sum)?;
+    let ((namespace, name), share) = (workload?, most as f64 / total);
+    (share >= 0.25)
+        .then(|| format!("{namespace}/{name} has sent {} of all queries", percent(share)))
 }

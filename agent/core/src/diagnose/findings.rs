@@ -1,6 +1,5 @@
 //! Makes findings of incidents. This is the only place where a finding's message is put together.
 
-use crate::phrases::listed;
 use std::{
     cmp::Reverse,
     collections::{BTreeMap, BTreeSet},
@@ -14,14 +13,16 @@ use super::{
     incidents::{self, Incident},
     reader::Reader,
     survey::{Sighted, Survey},
+    weight::detected,
 };
 use crate::{
+    facts::ClientRef,
     model::{Finding, Spread},
     observe::{
         MAX_AFFECTED, MAX_NAMES, Observation, RemoteImpact, Split,
-        rules::{Details, Subject},
+        rules::{Confidence, Details, Kind, Severity, Subject},
     },
-    phrases::count,
+    phrases::{count, listed},
 };
 
 /// The findings that the question is about, each followed by its symptoms.
@@ -117,6 +118,29 @@ pub fn of_observation(
         ruled_out: analysis.ruled_out.clone(),
         candidates: if is_symptom { Vec::new() } else { analysis.candidates.clone() },
         spread: None,
+    }
+}
+
+/// A fault that experiments have found for `client`, still without words.
+pub fn of_experiment(
+    kind: Kind,
+    node: &str,
+    client: Option<ClientRef>,
+    reader: &Reader<'_>,
+) -> Finding {
+    let observation = detected("experiment", Severity::Fault, None, reader);
+    Finding {
+        id: String::new(),
+        kind: kind.into(),
+        reason: None,
+        confidence: Confidence::Observed.into(),
+        node: Some(node.into()),
+        clients: usize::from(client.is_some()),
+        affected: Vec::from_iter(client),
+        root_cause: None,
+        candidates: Vec::new(),
+        spread: Some(Spread { nodes: vec![node.into()], ..Spread::default() }),
+        ..super::describe(&observation)
     }
 }
 

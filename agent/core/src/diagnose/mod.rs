@@ -11,12 +11,14 @@
 
 mod analysis;
 mod answers;
+mod case;
 mod causes;
 mod cluster_dns;
 #[cfg(test)]
 mod coverage_tests;
 mod findings;
 mod incidents;
+mod investigate;
 mod loss;
 mod reader;
 mod signals;

@@ -10,9 +10,10 @@ use crate::{
     facts::ClientRef,
     history::{Arrivals, Claim, NamesReport, NodeReport},
     model::{
-        AbsentAgents, AgentAnswer, ArrivalsKey, Clients, DnsServiceState, Evidence, LogKey,
-        LogLine, NodeAudit, ObjectChange, ObjectName, Question, Reading, ReportKey, Request,
-        ScrapedMetrics, ServiceName, Unread,
+        AbsentAgents, AgentAnswer, ArrivalsKey, Clients, Diagnosis, DnsServiceState, Evidence,
+        Inspected, Inspection, LogKey, LogLine, NodeAudit, ObjectChange, ObjectName, Question,
+        Reading, ReportKey, Request, ScrapedMetrics, ServiceName, Topic, Trial, TrialReport,
+        Unread,
         aws::{CloudPath, Crossing},
         corefile::Corefile,
         kubernetes::{ApiObject, ObjectFilter, ObjectQuery, Pod, Scope, Trim},
@@ -26,6 +27,7 @@ const MAX_OBJECT_QUERIES: usize = 96;
 const MAX_ARRIVALS: usize = 256;
 const MAX_SERVICE_NAMES: usize = 16;
 const MAX_CLOUD_PATHS: usize = 8;
+const MAX_TRIALS: usize = 400;
 
 pub struct Reader<'a> {
     pub evidence: &'a Evidence,
@@ -118,7 +120,42 @@ impl<'a> Reader<'a> {
     }
 
     pub fn experiment(&self, node: &str) -> Reading<&'a AgentAnswer<ProbeReport>> {
-        self.read_agent(self.evidence.experiments.0.get(node), Request::Experiment(node.into()))
+        self.read_agent(
+            self.evidence.experiments.0.get(node),
+            Request::Experiment(node.into(), self.question.topic.clone()),
+        )
+    }
+
+    pub fn trial(&self, trial: Trial) -> Reading<&'a TrialReport> {
+        let readings = &self.evidence.trials.0;
+        self.read(
+            readings.get(&trial),
+            "the result of every experiment",
+            self.within(Request::Trial(trial), readings.len(), MAX_TRIALS),
+        )
+    }
+
+    pub fn inspection(&self, inspection: Inspection) -> Reading<&'a Inspected> {
+        self.read(
+            self.evidence.inspections.0.get(&inspection),
+            "every pod's settings",
+            Some(Request::Inspection(inspection)),
+        )
+    }
+
+    /// Has `answer` answer another question about the same time. What that wants, this one wants too.
+    pub fn answer_to(&self, topic: Topic, answer: fn(&Reader<'_>) -> Diagnosis) -> Diagnosis {
+        let question = Question { topic, ..self.question.clone() };
+        let other = Reader::new(self.evidence, &question);
+        let answer = answer(&other);
+        self.requests.borrow_mut().extend(other.requests.into_inner());
+        self.unread.borrow_mut().extend(other.unread.into_inner());
+        answer
+    }
+
+    /// Whether anything has been requested that is not there yet.
+    pub fn is_waiting(&self) -> bool {
+        !self.requests.borrow().is_empty()
     }
 
     pub fn arrivals(&self, node: &str, claim: &Claim) -> Reading<&'a Arrivals> {

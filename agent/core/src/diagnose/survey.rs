@@ -86,7 +86,7 @@ impl<'a> Survey<'a> {
                     );
                 }
             }
-            Topic::Names { .. } => return survey,
+            Topic::Names { .. } | Topic::Diagnosis(_) => return survey,
         }
         survey.follow_cache(reader);
         survey.ask_backends(reader);
@@ -135,11 +135,7 @@ impl<'a> Survey<'a> {
     }
 
     fn ask_pod(&mut self, reader: &Reader<'a>, target: &'a PodTarget) {
-        let clients = if target.host_network {
-            Clients::Host
-        } else {
-            Clients::Pod { namespace: target.namespace.clone(), pod: target.pod.clone() }
-        };
+        let clients = target.clients();
         self.pod_node = target.node.as_deref().or_else(|| self.find_former_node(reader, &clients));
         let Some(node) = self.pod_node else { return };
         self.nodes_total = 1;
@@ -265,7 +261,10 @@ impl<'a> Survey<'a> {
                         && (target.host_network || impact.leg != Some(Leg::Node))
                 }
                 // An experiment is judged by what became of its own queries.
-                Topic::Lookup { .. } | Topic::Probe { .. } | Topic::Names { .. } => false,
+                Topic::Lookup { .. }
+                | Topic::Probe { .. }
+                | Topic::Names { .. }
+                | Topic::Diagnosis(_) => false,
             }
     }
 

@@ -60,10 +60,13 @@ struct Lease {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct ProbeSockets(HashMap<ProbeSocket, Lease>);
 
-/// It is written as a list of pairs, since JSON's keys can only be strings.
+/// It is written as a list of pairs, since JSON's keys can only be strings. New sockets come last, so that a
+/// recording's difference from the list before stays small.
 impl Serialize for ProbeSockets {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.collect_seq(&self.0)
+        let mut pairs = Vec::from_iter(&self.0);
+        pairs.sort_by_key(|(socket, lease)| (lease.opened, socket.port));
+        serializer.collect_seq(pairs)
     }
 }
 

@@ -49,6 +49,7 @@ pub struct Diagnosis {
     /// What changed in the cluster, in order, if that was read.
     pub changes: Option<Vec<ClusterChange>>,
     /// Each of these is set only for the topic that it belongs to, and only if that was found.
+    pub investigation: Option<Investigation>,
     pub pod: Option<PodDiagnosis>,
     pub lookup: Option<LookupDiagnosis>,
     pub probe: Option<ProbeDiagnosis>,
@@ -169,6 +170,29 @@ pub struct MatrixCell {
 pub struct ClusterChange {
     pub time: Timestamp,
     pub what: String,
+}
+
+/// What `diagnose` says besides its findings.
+#[derive(Serialize)]
+pub struct Investigation {
+    pub summary: String,
+    /// What shows that the lookup works, if it does.
+    pub evidence: Vec<String>,
+    pub experiments: Vec<Experiment>,
+}
+
+/// One trial and its result, in words.
+#[derive(Clone, Serialize)]
+pub struct Experiment {
+    pub from: String,
+    pub server: String,
+    pub name: String,
+    pub qtype: String,
+    /// How it differs from the application's own query.
+    pub varied: &'static str,
+    pub result: String,
+    pub queries: usize,
+    pub lost: usize,
 }
 
 /// What `explain` and `resolve` say about their pod.

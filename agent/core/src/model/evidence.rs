@@ -9,6 +9,7 @@ use super::{
     aws::{CloudPath, Crossing},
     cluster::{AbsentAgents, DnsServiceState, ObjectChange, ScrapedMetrics},
     corefile::Corefile,
+    experiment::{Inspected, Inspection, Trial, TrialReport},
     kubernetes::ObjectQuery,
     log::LogLine,
     readings::{Reading, Readings, Unread},
@@ -31,6 +32,8 @@ pub struct Evidence {
     pub names: Readings<String, AgentAnswer<NamesReport>>,
     pub audits: Readings<String, NodeAudit>,
     pub experiments: Readings<String, AgentAnswer<ProbeReport>>,
+    pub trials: Readings<Trial, TrialReport>,
+    pub inspections: Readings<Inspection, Inspected>,
     pub arrivals: Readings<ArrivalsKey, Arrivals>,
     /// Of each object, only the fields that its type in the diagnosis declares are kept.
     pub objects: Readings<ObjectQuery, Vec<Value>>,

@@ -144,6 +144,15 @@ impl Finding {
         title(&self.kind, self.reason.as_deref())
     }
 
+    /// The message without any guess at the cause.
+    pub fn statement(&self) -> String {
+        if self.candidates.iter().any(|it| it.is_likeliest) {
+            self.evidence.join(". ")
+        } else {
+            self.message.clone()
+        }
+    }
+
     /// Whether the finding still holds. A state that this version does not know may be one that does.
     pub fn is_open(&self) -> bool {
         self.state != FindingState::Resolved

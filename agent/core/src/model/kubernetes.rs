@@ -229,6 +229,16 @@ impl Pod {
         self.spec.dns_policy.as_deref().unwrap_or("ClusterFirst")
     }
 
+    /// Why it is given its node's resolver in place of cluster DNS, and the policy that mends that.
+    pub fn why_not_cluster_dns(&self) -> Option<(&'static str, &'static str)> {
+        match (self.dns_policy(), self.spec.host_network) {
+            ("ClusterFirst", true) => Some(("has hostNetwork", "ClusterFirstWithHostNet")),
+            ("Default", true) => Some(("has dnsPolicy Default", "ClusterFirstWithHostNet")),
+            ("Default", false) => Some(("has dnsPolicy Default", "ClusterFirst")),
+            _ => None,
+        }
+    }
+
     fn condition(&self, kind: &str) -> Option<&PodCondition> {
         self.status.conditions.iter().find(|condition| condition.r#type == kind)
     }

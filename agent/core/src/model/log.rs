@@ -25,7 +25,9 @@ pub enum LogEvent {
     ReloadFailed,
     /// CoreDNS has refused its Corefile at its start.
     InvalidCorefile,
+    ApiForbidden,
     ApiUnreachable,
+
     ApiUnsynced,
     MaxConcurrent,
     QueryFailed,
@@ -34,7 +36,7 @@ pub enum LogEvent {
 }
 
 /// Words of CoreDNS's messages, in lower case. The first that a line has decides.
-const PATTERNS: [(&str, LogEvent); 14] = [
+const PATTERNS: [(&str, LogEvent); 15] = [
     ("plugin/loop: loop", LogEvent::Loop),
     ("restart failed", LogEvent::ReloadFailed),
     ("reload failed", LogEvent::ReloadFailed),
@@ -43,6 +45,7 @@ const PATTERNS: [(&str, LogEvent); 14] = [
     ("- syntax error", LogEvent::InvalidCorefile),
     ("plugin/forward: not an ip address", LogEvent::InvalidCorefile),
     ("it is already defined", LogEvent::InvalidCorefile),
+    ("is forbidden: user", LogEvent::ApiForbidden),
     ("failed to list", LogEvent::ApiUnreachable),
     ("failed to watch", LogEvent::ApiUnreachable),
     ("unsynced kubernetes api", LogEvent::ApiUnsynced),

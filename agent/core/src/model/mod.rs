@@ -10,6 +10,7 @@ pub mod corefile;
 mod coverage;
 mod diagnosis;
 mod evidence;
+mod experiment;
 mod finding;
 pub mod kubernetes;
 mod log;
@@ -24,15 +25,19 @@ pub use cluster::{
 };
 pub use coverage::{Coverage, NodeGap, SharedBlindSpot, SharedEnvironment, SilentNode};
 pub use diagnosis::{
-    BackendAnswer, Check, CloudVerdict, ClusterChange, Denial, Diagnosis, DnsPod, FailedLookup,
-    FailedTests, Grade, LookupDiagnosis, MatrixCell, MissingAgents, NamesSummary, Percentiles,
-    PodDiagnosis, PodRoute, PolicyDenial, PolicySide, ProbeDiagnosis, ProbeOrigin, RouteHops,
-    TrafficSeen, Witness,
+    BackendAnswer, Check, CloudVerdict, ClusterChange, Denial, Diagnosis, DnsPod, Experiment,
+    FailedLookup, FailedTests, Grade, Investigation, LookupDiagnosis, MatrixCell, MissingAgents,
+    NamesSummary, Percentiles, PodDiagnosis, PodRoute, PolicyDenial, PolicySide, ProbeDiagnosis,
+    ProbeOrigin, RouteHops, TrafficSeen, Witness,
 };
 pub use evidence::{AgentAnswer, ClusterNode, Evidence};
+pub use experiment::{
+    Aspect, Attempt, CpuUse, Ending, Inspected, Inspection, LookupSettings, Manner, Place, Trial,
+    TrialReport,
+};
 pub use finding::{Finding, LossCause, Spread, Stage, UNKNOWN_CAUSE, WeighedCause};
 pub use log::{LogEvent, LogLine};
-pub use question::{PodTarget, Question, Topic};
+pub use question::{Inquiry, PodTarget, Question, Topic};
 pub use readings::{Reading, Unread};
 pub use request::{ArrivalsKey, Clients, LogKey, ObjectName, ReportKey, Request};
 pub use service_name::{ServiceDirectory, ServiceName};

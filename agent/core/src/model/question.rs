@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::{experiment::Place, request::Clients};
 use crate::{
     facts::ClientRef,
     history::ReportRequest,
@@ -19,9 +20,11 @@ pub struct Question {
     pub uses_prometheus: bool,
 }
 
-#[derive(Clone, Debug, Deserialize, Serialize)]
+#[derive(Clone, Debug, Deserialize, Eq, Ord, PartialEq, PartialOrd, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Topic {
+    /// `diagnose`.
+    Diagnosis(Inquiry),
     /// `status` and `paths`.
     Cluster,
     /// `report`, which also asks what changed.
@@ -38,8 +41,16 @@ pub enum Topic {
     Names { nodes: Vec<String> },
 }
 
+#[derive(Clone, Debug, Default, Deserialize, Eq, Ord, PartialEq, PartialOrd, Serialize)]
+pub struct Inquiry {
+    /// The target's pods, with those that are not ready first. There are none for the whole cluster.
+    pub pods: Vec<PodTarget>,
+    pub name: Option<TypedName>,
+    pub qtype: Option<u16>,
+}
+
 /// The pod that a question is about.
-#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+#[derive(Clone, Debug, Default, Deserialize, Eq, Ord, PartialEq, PartialOrd, Serialize)]
 pub struct PodTarget {
     pub namespace: String,
     pub pod: String,
@@ -49,6 +60,9 @@ pub struct PodTarget {
     /// The UID that its cgroup is named after.
     pub uid: String,
     pub host_network: bool,
+    /// The one container that was asked about, if one was.
+    #[serde(default)]
+    pub container_id: Option<String>,
 }
 
 impl Question {
@@ -78,6 +92,23 @@ impl PodTarget {
     /// Its namespace and name, as people write them.
     pub fn label(&self) -> String {
         format!("{}/{}", self.namespace, self.pod)
+    }
+
+    /// The clients among which its agent counts it.
+    pub fn clients(&self) -> Clients {
+        if self.host_network {
+            Clients::Host
+        } else {
+            Clients::Pod { namespace: self.namespace.clone(), pod: self.pod.clone() }
+        }
+    }
+
+    pub fn place(&self) -> Option<Place> {
+        Some(Place {
+            uid: (!self.uid.is_empty() && self.host_network).then(|| self.uid.clone()),
+            container_id: self.container_id.clone(),
+            ..Place::pod(self.node.as_deref()?, &self.namespace, &self.pod)
+        })
     }
 
     pub fn is(&self, client: &ClientRef) -> bool {

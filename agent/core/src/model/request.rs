@@ -4,7 +4,9 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     aws::Crossing,
+    experiment::{Inspection, Trial},
     kubernetes::{ObjectQuery, Trim},
+    question::Topic,
 };
 use crate::history::Claim;
 
@@ -16,8 +18,10 @@ pub enum Request {
     Names(String),
     /// This node's audit.
     Audit(String),
-    /// This node is to send the queries that the question asks for.
-    Experiment(String),
+    /// This node is to send the queries of a lookup or a probe, and capture them.
+    Experiment(String, Topic),
+    Trial(Trial),
+    Inspection(Inspection),
     Arrivals(ArrivalsKey),
     Objects(ObjectQuery, Trim),
     DnsService,

@@ -42,6 +42,12 @@ impl ServiceName {
                 (Some(host), service, home)
             }
             [service, namespace] if is_namespace(namespace, service) => (None, service, namespace),
+            // A member of a StatefulSet, whose Service is in another namespace.
+            [host, service]
+                if is_a_member(host) && directory.iter().any(|(_, name)| name == service) =>
+            {
+                (Some(host), service, home)
+            }
             [host, service, namespace] if is_namespace(namespace, service) => {
                 (Some(host), service, namespace)
             }
@@ -82,6 +88,10 @@ impl ServiceName {
     pub fn exists(&self) -> bool {
         self.namespaces.first() == Some(&self.namespace)
     }
+}
+
+fn is_a_member(host: &str) -> bool {
+    host.rsplit_once('-').is_some_and(|(_, ordinal)| ordinal.parse::<u32>().is_ok())
 }
 
 /// Whether one of two names could be a slip for the other.

@@ -10,5 +10,5 @@ mod tests;
 
 pub use hosts::hosts_entries;
 pub use report::{Libc, PathTest, ProbeReport, SentQuery, ServerRole, WalkReport};
-pub use search::{ReplyKind, TypedName, ends_search, query_message};
+pub use search::{ReplyKind, TypedName, ends_search, is_public_name, query_message};
 pub use session::ProbeSession;

@@ -11,7 +11,7 @@ use crate::{
 
 /// A host's name as an application would pass it to its library. A final dot is kept, because it
 /// turns the search list off.
-#[derive(Clone, Debug, Deserialize, Serialize)]
+#[derive(Clone, Debug, Deserialize, Eq, Ord, PartialEq, PartialOrd, Serialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct TypedName {
     text: String,
@@ -116,8 +116,8 @@ impl ReplyKind {
 
 /// Whether `library` asks for no further name once it has been told this about one name's A and AAAA
 /// records.
-pub fn ends_search(library: Library, reply_kind: &[ReplyKind]) -> bool {
-    let any = |wanted| reply_kind.contains(&wanted);
+pub fn ends_search(library: Library, replies: &[ReplyKind]) -> bool {
+    let any = |wanted| replies.contains(&wanted);
     match library {
         // musl believes a denial even beside an address, and stops at anything else.
         Library::Musl => !any(ReplyKind::NoName),
@@ -126,9 +126,16 @@ pub fn ends_search(library: Library, reply_kind: &[ReplyKind]) -> bool {
 }
 
 /// A query as glibc and musl send it by default: with recursion desired, and without EDNS.
-pub fn query_message(id: u16, question: &Question) -> Vec<u8> {
-    const FLAGS_AND_COUNTS: [u8; 10] = [1, 0, 0, 1, 0, 0, 0, 0, 0, 0];
+/// `is_unchecked` sets the bit that turns DNSSEC validation off.
+pub fn query_message(id: u16, question: &Question, is_unchecked: bool) -> Vec<u8> {
+    let flags_and_counts = [1, if is_unchecked { 0x10 } else { 0 }, 0, 1, 0, 0, 0, 0, 0, 0];
     const CLASS_IN: [u8; 2] = [0, 1];
     let qtype = question.qtype.0.to_be_bytes();
-    [&id.to_be_bytes()[..], &FLAGS_AND_COUNTS, question.name.wire(), &qtype, &CLASS_IN].concat()
+    [&id.to_be_bytes()[..], &flags_and_counts, question.name.wire(), &qtype, &CLASS_IN].concat()
+}
+
+/// Whether `name` is a domain under a public suffix, as `example.dev` is and `db.shop.svc` is not.
+pub fn is_public_name(name: &str) -> bool {
+    psl::domain(name.trim_end_matches('.').as_bytes())
+        .is_some_and(|domain| domain.suffix().is_known())
 }

@@ -80,7 +80,7 @@ fn a_hosts_file_matches_whole_names_outside_comments() {
 #[test]
 fn a_query_is_the_one_that_a_library_sends() {
     let question = Question { name: Name::parse(NAME).unwrap(), qtype: Qtype::AAAA };
-    assert_eq!(query_message(7, &question), build::query(7, NAME, 28));
+    assert_eq!(query_message(7, &question, false), build::query(7, NAME, 28));
 }
 
 /// Has the usual pod lose five queries, which are a probe's if there is a `purpose`.

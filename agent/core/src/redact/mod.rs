@@ -22,7 +22,7 @@ const WORDS: &str = "id caused_by kind reason code cause outcome verdict state s
 const SENTENCES: &str = "message next_step error notes history_notes quirks";
 
 /// The fields that hold text from elsewhere, which could mention anything.
-const FOREIGN_TEXT: &str = "quote place uid process";
+const FOREIGN_TEXT: &str = "quote place uid process container_id";
 
 /// The fields of Kubernetes objects whose keys and values are chosen by users.
 const LABELS: &str = "labels matchLabels key values";
@@ -41,16 +41,16 @@ enum Class {
 
 /// Where a value is in the evidence.
 #[derive(Clone, Copy)]
-struct Place<'a> {
+struct Spot<'a> {
     field: &'a str,
     class: Class,
     /// Whether it is inside a Kubernetes object, where an enum's variant is a string too.
     is_in_an_object: bool,
 }
 
-impl<'a> Place<'a> {
+impl<'a> Spot<'a> {
     /// The place of a field of the value that is here. What is inside a word or a label is one too.
-    fn field<'b>(self, field: &'b str) -> Place<'b> {
+    fn field<'b>(self, field: &'b str) -> Spot<'b> {
         let is_among = |list: &str| list.split_whitespace().any(|it| it == field);
         let class = match self.class {
             Class::Word if self.field == "environment" => Class::Word,
@@ -62,7 +62,7 @@ impl<'a> Place<'a> {
             _ if is_among(FOREIGN_TEXT) => Class::ForeignText,
             _ => Class::Name,
         };
-        Place {
+        Spot {
             field,
             class,
             is_in_an_object: self.is_in_an_object || matches!(field, "objects" | "missing_agents"),
@@ -76,7 +76,7 @@ pub fn redact<T: Serialize + DeserializeOwned>(evidence: &T, seed: u64) -> Resul
         .human_readable()
         .serialize(evidence)
         .map_err(|error| error.to_string())?;
-    let top = Place { field: "", class: Class::Name, is_in_an_object: false };
+    let top = Spot { field: "", class: Class::Name, is_in_an_object: false };
     let mut names = Pseudonyms::new(seed);
     // Sentences come last, so that every name which they could mention is known by then.
     for is_last_pass in [false, true] {
@@ -103,8 +103,8 @@ pub fn redact<T: Serialize + DeserializeOwned>(evidence: &T, seed: u64) -> Resul
 /// Lets `replace` change each string within `value`.
 fn visit(
     value: &mut Value<'_>,
-    place: Place<'_>,
-    replace: &mut impl FnMut(&str, Place<'_>) -> Option<String>,
+    place: Spot<'_>,
+    replace: &mut impl FnMut(&str, Spot<'_>) -> Option<String>,
 ) {
     match value {
         Value::String(text) => {
@@ -135,8 +135,8 @@ fn visit(
 
 fn visit_data(
     data: &mut Data<'_>,
-    place: Place<'_>,
-    replace: &mut impl FnMut(&str, Place<'_>) -> Option<String>,
+    place: Spot<'_>,
+    replace: &mut impl FnMut(&str, Spot<'_>) -> Option<String>,
 ) {
     match data {
         Data::Unit => {}

@@ -10,8 +10,9 @@ use super::addresses;
 use crate::observe::rules::lookup_failed::NODE_WORKLOAD;
 
 /// The labels that are the same in every cluster, and that the diagnosis looks for.
-const KEPT: &str =
-    "svc cluster local in-addr ip6 arpa kube-system kube-dns k8s-app dns dns-tcp dns-udp";
+const KEPT: &str = "svc cluster local in-addr ip6 arpa kube-system kube-dns k8s-app dns dns-tcp dns-udp \
+    kubernetes default whydns-no-such-name app node-local-dns nodelocaldns kube-proxy cilium calico-node aws-node flannel \
+    kube-router weave-net antrea";
 
 /// The words of a Corefile's arguments that are no names.
 const KEPT_IN_A_COREFILE: &str = "any in a aaaa nxdomain noerror servfail refused tls";

@@ -12,8 +12,9 @@ use hickory_proto::{
 };
 use serde::{Deserialize, Serialize};
 
-pub use super::name::Name;
 use super::{name::MAX_NAME_LEN, packet::Captured, printable, u16_at, u32_at};
+
+pub use super::name::Name;
 
 /// The length of a message's header.
 const HEADER_LEN: usize = 12;
@@ -97,7 +98,16 @@ pub struct Qtype(pub u16);
 
 impl Qtype {
     pub const A: Self = Self(1);
+    pub const NS: Self = Self(2);
+    pub const PTR: Self = Self(12);
     pub const AAAA: Self = Self(28);
+
+    /// The type with this mnemonic, in any letter case.
+    pub fn parse(text: &str) -> Option<Self> {
+        (1..=u16::from(u8::MAX) + 2).map(Self).find(|qtype| {
+            qtype.known().is_some_and(|known| known.eq_ignore_ascii_case(text.trim()))
+        })
+    }
 
     /// The other type of address, if this is one.
     pub fn twin(self) -> Option<Self> {

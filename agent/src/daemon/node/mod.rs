@@ -1,6 +1,8 @@
 //! Reads facts about the node and its pods from `/proc` and the kernel.
 
+pub mod cgroup;
 pub mod conntrack;
+pub mod coredns;
 pub mod counters;
 pub mod ethtool;
 pub mod machine;

@@ -8,17 +8,20 @@ use std::{
         fd::AsRawFd,
         unix::fs::{MetadataExt, OpenOptionsExt},
     },
+    time::Duration,
 };
 
 use nix::fcntl::{OFlag, OpenHow, ResolveFlag, openat2};
 use whydns_core::facts::Inside;
 
-use super::namespaces::{Namespace, all_processes};
+use super::namespaces::{Namespace, all_processes, is_in_own};
 
 /// The most bytes that are read of a pod's resolv.conf or hosts file.
 const MAX_FILE: u64 = 64 << 10;
 /// The most lines that are read of a table in `/proc/net`, which a pod can make very long.
 const MAX_ROWS: usize = 4096;
+/// How long after it has made a file a runtime may write it.
+const FIRST_WRITE: Duration = Duration::from_millis(100);
 /// The port to which Istio and Kuma redirect a pod's queries, for their proxy to answer.
 pub const MESH_DNS_PORT: u16 = 15053;
 
@@ -104,9 +107,18 @@ pub fn hosts_file(namespace: &Namespace) -> String {
     files.last().map(|(text, _)| text).unwrap_or_default()
 }
 
+/// Whether the resolv.conf of the namespace's newest process was written to after it was made.
+pub fn has_edited_resolv_conf(namespace: &Namespace) -> Option<bool> {
+    let (_, metadata) =
+        namespace.processes().filter_map(|pid| read_inside(pid, "etc/resolv.conf")).last()?;
+    let delay =
+        metadata.modified().ok()?.duration_since(metadata.created().ok()?).unwrap_or_default();
+    Some(delay > FIRST_WRITE)
+}
+
 /// Finds `path` in a process's root, without opening it. The pod controls the path, so it is not
 /// allowed to lead out of that root.
-fn find_inside(pid: u32, path: &str) -> Option<File> {
+pub(super) fn find_inside(pid: u32, path: &str) -> Option<File> {
     let root = File::open(format!("/proc/{pid}/root")).ok()?;
     let how = OpenHow::new()
         .flags(OFlag::O_PATH | OFlag::O_CLOEXEC)
@@ -116,6 +128,10 @@ fn find_inside(pid: u32, path: &str) -> Option<File> {
 
 /// Reads a file in a process's root, unless the pod has made it a device or a pipe.
 fn read_inside(pid: u32, path: &str) -> Option<(String, fs::Metadata)> {
+    read_up_to(pid, path, MAX_FILE)
+}
+
+pub(super) fn read_up_to(pid: u32, path: &str, limit: u64) -> Option<(String, fs::Metadata)> {
     let found = find_inside(pid, path)?;
     // Files in /proc claim to be regular, yet reading one can block. They also claim to be empty,
     // which is how they are kept out.
@@ -126,14 +142,29 @@ fn read_inside(pid: u32, path: &str) -> Option<(String, fs::Metadata)> {
     let mut options = File::options();
     options.read(true).custom_flags(nix::libc::O_NONBLOCK);
     let file = options.open(format!("/proc/self/fd/{}", found.as_raw_fd())).ok()?;
-    file.take(MAX_FILE).read_to_end(&mut bytes).ok()?;
+    file.take(limit).read_to_end(&mut bytes).ok()?;
     Some((String::from_utf8_lossy(&bytes).into_owned(), metadata))
 }
 
-/// The namespace with this inode, as it is reached through the processes of the pod `uid` alone. A
-/// hostNetwork pod shares its namespace with the node's own processes, whose files differ.
-pub fn own_processes(uid: &str, inode: u32) -> Namespace {
-    Namespace::with(inode, all_processes().filter(|&pid| uid_of(pid).as_deref() == Some(uid)))
+/// The namespace with this inode, as it is reached through the processes of the pod `uid` alone, or
+/// of one of its containers. A hostNetwork pod shares its namespace with the node's own processes, whose
+/// files differ.
+pub fn own_processes(uid: &str, container_id: Option<&str>, inode: u32) -> Namespace {
+    let is_its_own = |cgroups: String| {
+        uid_in(&cgroups).as_deref() == Some(uid)
+            && container_id.is_none_or(|id| cgroups.contains(id))
+    };
+    Namespace::with(
+        inode,
+        all_processes()
+            .filter(|pid| fs::read_to_string(format!("/proc/{pid}/cgroup")).is_ok_and(is_its_own)),
+    )
+}
+
+/// The node's namespace, as it is reached through its oldest process that is in no pod.
+pub fn outside_pods(inode: u32) -> Namespace {
+    let first = all_processes().find(|&pid| is_in_own(pid) && uid_of(pid).is_none());
+    Namespace::with(inode, first.or(Some(std::process::id())))
 }
 
 /// Finds the Kubernetes UID of the pod whose processes are in `namespace`.

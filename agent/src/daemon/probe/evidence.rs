@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use whydns_core::{
-    facts::{BackendRef, Facts, probes::ProbeId},
+    counts::{Row, owned, owner_of},
+    facts::{BackendRef, Facts, PodId, probes::ProbeId},
     history::{ReportRequest, ResolvConfReport},
     observe::{ClientId, Leg, NoVerdict, Verdict},
     probe::{PathTest, ProbeReport, ReplyKind, SentQuery, WalkReport},
@@ -83,6 +84,20 @@ impl<'a> OpenProbe<'a> {
         self.control.ask(conclude).await?.context("this agent keeps no history")
     }
 
+    /// What capture has seen so far: the records of the queries that have ended, and the ways that those took.
+    pub async fn seen(self, sender: Option<PodId>) -> Result<(Vec<Query>, Vec<Row>)> {
+        let id = self.id;
+        let read = move |Capture { hub, engine, .. }: &mut Capture| {
+            let session = hub.probe_sessions.remove(&id)?;
+            let records = session.records().to_vec();
+            let pod =
+                owner_of(sender.map_or(ClientId::Node, ClientId::Pod), &engine.facts).map(owned);
+            let request = ReportRequest { pod, ..ReportRequest::default() };
+            Some((records, session.conclude(&request, engine.now(), &engine.facts).pod_paths))
+        };
+        Ok(self.control.ask(read).await?.unwrap_or_default())
+    }
+
     async fn await_verdicts(&self, exchanges: &[&Exchange]) -> Result<()> {
         let id = self.id;
         let read = move |capture: &mut Capture| {
@@ -102,7 +117,9 @@ impl<'a> OpenProbe<'a> {
                 reached < due && record_of(exchange, &records).is_none()
             };
             if !exchanges.iter().any(is_awaited) {
-                if records.iter().any(|record| record.verdict != Verdict::Ok) {
+                if records.iter().any(|record| {
+                    record.verdict != Verdict::Ok && record.verdict != Verdict::ErrorAnswer
+                }) {
                     tokio::time::sleep(SETTLING).await;
                 }
                 return Ok(());
@@ -113,7 +130,7 @@ impl<'a> OpenProbe<'a> {
 }
 
 /// Capture's record of a query. A connection or a send that failed has one without an ID.
-fn record_of<'a>(exchange: &Exchange, records: &'a [Query]) -> Option<&'a Query> {
+pub fn record_of<'a>(exchange: &Exchange, records: &'a [Query]) -> Option<&'a Query> {
     records.iter().find(|Query { asked, .. }| {
         asked.transport == exchange.transport
             && asked.client.port == exchange.from.port

@@ -18,6 +18,7 @@ use whydns_core::{
         PodId,
         probes::{ProbePurpose, ProbeSocket},
     },
+    model::Manner,
     probe::{ReplyKind, query_message},
     time::Time,
     wire::{
@@ -45,6 +46,8 @@ pub struct Exchange {
     pub ended: Time,
     reply: Option<Vec<u8>>,
     pub error: Option<String>,
+    pub error_kind: Option<io::ErrorKind>,
+    pub manner: Manner,
 }
 
 impl Exchange {
@@ -64,6 +67,10 @@ impl Exchange {
         self.status().is_some_and(|status| status.truncated)
     }
 
+    fn message(&self) -> Vec<u8> {
+        query_message(self.id, &self.question, self.manner == Manner::Unchecked)
+    }
+
     /// Takes `bytes` for the reply, if that is what they are.
     fn offer(&mut self, bytes: &[u8]) {
         let is_the_reply = Message::new(Captured::whole(bytes)).is_some_and(|message| {
@@ -81,6 +88,7 @@ impl Exchange {
         if self.reply.is_none() {
             self.ended = now();
             self.error = error.map(ToString::to_string);
+            self.error_kind = error.map(io::Error::kind);
         }
     }
 }
@@ -91,7 +99,7 @@ pub struct Dispatcher {
     pub limits: Arc<Limits>,
     pub pod: Option<PodId>,
     pub purpose: ProbePurpose,
-    /// How long capture waits for a reply.
+    /// How long to wait for a reply.
     pub timeout: Duration,
 }
 
@@ -110,14 +118,24 @@ impl Drop for Registration<'_> {
 }
 
 impl Dispatcher {
-    /// Asks one question, and waits as long as capture does.
+    /// Asks one question.
     pub async fn ask(
         &self,
         server: Endpoint,
         transport: Transport,
         question: Question,
     ) -> Exchange {
-        let mut exchange = self.begin(server, transport, question);
+        self.ask_in(Manner::Usual, server, transport, question).await
+    }
+
+    pub async fn ask_in(
+        &self,
+        manner: Manner,
+        server: Endpoint,
+        transport: Transport,
+        question: Question,
+    ) -> Exchange {
+        let mut exchange = Exchange { manner, ..self.begin(server, transport, question) };
         match transport {
             Transport::Udp => {
                 self.over_udp(std::slice::from_mut(&mut exchange), &[self.timeout]).await;
@@ -156,6 +174,8 @@ impl Dispatcher {
             ended: now(),
             reply: None,
             error: None,
+            error_kind: None,
+            manner: Manner::Usual,
         }
     }
 
@@ -196,7 +216,7 @@ impl Dispatcher {
         let mut buffer = [0; MAX_DATAGRAM];
         for &wait in waits {
             for exchange in exchanges.iter().filter(|it| it.reply.is_none()) {
-                socket.send(&query_message(exchange.id, &exchange.question)).await?;
+                socket.send(&exchange.message()).await?;
             }
             let deadline = Instant::now() + wait;
             while exchanges.iter().any(|it| it.reply.is_none())
@@ -221,7 +241,8 @@ impl Dispatcher {
         let exchange = async {
             let mut stream = socket.connect(SocketAddr::new(server.ip, server.port)).await?;
             exchange.from.ip = stream.local_addr()?.ip();
-            let query = query_message(exchange.id, &exchange.question);
+
+            let query = exchange.message();
             stream.write_all(&[&(query.len() as u16).to_be_bytes()[..], &query].concat()).await?;
             let mut reply = vec![0; stream.read_u16().await?.into()];
             stream.read_exact(&mut reply).await?;

@@ -1,6 +1,7 @@
 //! Keeps probes from becoming a load on the node or on cluster DNS, however they are asked for.
 
 use std::{
+    collections::VecDeque,
     fmt,
     sync::{Mutex, PoisonError},
     time::Duration,
@@ -18,6 +19,9 @@ const BURST: u32 = 20;
 const INTERVAL: Duration = Duration::from_secs(3);
 /// The least time between two queries, of all probes together. That is 200 a second.
 const SPACING: Duration = Duration::from_millis(5);
+
+/// How many further rounds of one `diagnose` count as part of its first request.
+const FURTHER_ROUNDS: u32 = 12;
 
 /// The error for a request that is past the limits.
 #[derive(Debug)]
@@ -40,6 +44,8 @@ pub struct Limits {
     /// When the allowance of requests will be whole again.
     refilled: Mutex<Time>,
     next_query: Mutex<Time>,
+    /// The latest runs of `diagnose`, each with how many more rounds it may have.
+    runs: Mutex<VecDeque<(u64, u32)>>,
 }
 
 impl Default for Limits {
@@ -48,6 +54,7 @@ impl Default for Limits {
             turns: Semaphore::new(AT_ONCE),
             refilled: Mutex::default(),
             next_query: Mutex::default(),
+            runs: Mutex::default(),
         }
     }
 }
@@ -56,6 +63,19 @@ impl Limits {
     /// Lets one request run for as long as the permit is held, or refuses it at once.
     pub fn admit(&self) -> Result<SemaphorePermit<'_>, Throttled> {
         self.admit_at(now())
+    }
+
+    /// The same for one round of the `diagnose` that has the number `run`.
+    pub fn admit_round(&self, run: u64) -> Result<SemaphorePermit<'_>, Throttled> {
+        let mut runs = self.runs.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some((_, left @ 1..)) = runs.iter_mut().find(|(known, _)| *known == run) {
+            *left -= 1;
+            return self.turns.try_acquire().map_err(|_| Throttled);
+        }
+        let turn = self.admit()?;
+        runs.push_front((run, FURTHER_ROUNDS));
+        runs.truncate(AT_ONCE);
+        Ok(turn)
     }
 
     fn admit_at(&self, now: Time) -> Result<SemaphorePermit<'_>, Throttled> {
@@ -72,6 +92,11 @@ impl Limits {
     /// Waits until one more query may be sent.
     pub async fn pace(&self) {
         tokio::time::sleep(self.wait_at(now())).await;
+    }
+
+    /// How long the queries that are waiting for their turn will take.
+    pub fn backlog(&self) -> Duration {
+        self.next_query.lock().unwrap_or_else(PoisonError::into_inner).since(now())
     }
 
     fn wait_at(&self, now: Time) -> Duration {

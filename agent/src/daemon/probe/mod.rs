@@ -1,4 +1,4 @@
-//! Sends queries of whydns's own, for `resolve`, `probe` and the schedule. Nothing else in the agent
+//! Sends queries of whydns's own, for `diagnose`, `resolve`, `probe` and the schedule. Nothing else in the agent
 //! sends any, apart from `check`'s one lookup.
 //!
 //! The queries go out from ordinary sockets in a pod's network namespace, so they take the way that
@@ -8,12 +8,15 @@
 
 mod evidence;
 mod exchange;
+mod inspect;
 mod limits;
 mod paths;
+mod trials;
 mod vantage;
 mod walk;
 
 use std::{
+    collections::{BTreeMap, BTreeSet},
     sync::{
         Arc,
         atomic::{AtomicU32, Ordering},
@@ -21,16 +24,17 @@ use std::{
     time::Duration,
 };
 
-use anyhow::Result;
-use futures_util::future::try_join_all;
+use anyhow::{Result, ensure};
+use futures_util::future::{join_all, try_join_all};
 use whydns_core::{
     facts::{
-        Facts,
+        Facts, PodFacts,
         probes::{ProbeId, ProbePurpose},
     },
     history::ReportRequest,
+    model::{Reading, Trial, TrialReport, Unread, corefile},
     probe::{ProbeReport, TypedName},
-    wire::printable,
+    wire::{packet::Endpoint, printable},
 };
 
 use self::{
@@ -40,8 +44,8 @@ use self::{
     paths::{PathPlan, Tested},
     vantage::{Borrowing, Vantage},
 };
-use super::capture::Control;
-use crate::api::{ProbeRequest, ResolveRequest};
+use super::{capture::Control, node::coredns::CorednsFiles};
+use crate::api::{self, ExperimentsAnswer, ExperimentsRequest, ProbeRequest, ResolveRequest};
 
 pub use limits::Throttled;
 
@@ -97,6 +101,97 @@ impl Prober {
         let open_probe = OpenProbe::open(&self.control, id).await?;
         let (tested, notes) = self.test_paths(ProbePurpose::Path(id), request.name).await?;
         open_probe.close(ReportRequest::default(), None, tested, notes).await
+    }
+
+    /// Does one round of an investigation. A step that fails costs only its own result.
+    pub async fn experiment(
+        &self,
+        request: ExperimentsRequest,
+        credential: &str,
+    ) -> Result<ExperimentsAnswer> {
+        let ExperimentsRequest { asked_by, run, inspections, trials } = request;
+        ensure!(
+            inspections.len() + trials.len() <= api::MAX_STEPS,
+            "one request may have at most {} steps",
+            api::MAX_STEPS
+        );
+        let _turn = self.limits.admit_round(run)?;
+        log("experiments", &asked_by, credential);
+        let (facts, namespaces) = vantage::survey(&self.control).await?;
+        let facts = Arc::new(facts);
+        let places: BTreeSet<_> = inspections
+            .iter()
+            .map(|it| &it.place)
+            .chain(trials.iter().map(|it| &it.from))
+            .collect();
+        let vantages: BTreeMap<_, _> = places
+            .into_iter()
+            .map(|place| (place, vantage::at(place, &facts, &namespaces).map_err(unread)))
+            .collect();
+        let resolvers = namespaces
+            .iter()
+            .filter(|(id, _)| facts.pods.get(id).is_some_and(|pod| is_a_backend(pod, &facts)));
+        let files = resolvers.filter_map(|(_, namespace)| CorednsFiles::find(namespace));
+        let upstreams: Vec<_> =
+            files.flat_map(|files| corefile::upstreams(&files.corefile, &files)).collect();
+
+        let inspecting = inspections.iter().map(async |it| {
+            let (aspect, vantage, facts) =
+                (it.aspect.clone(), vantages[&it.place].clone(), facts.clone());
+            let reading = move || inspect::inspect(&aspect, &vantage?, &facts).map_err(unread);
+            (
+                it.clone(),
+                tokio::task::spawn_blocking(reading)
+                    .await
+                    .unwrap_or_else(|error| Err(unread(error.into()))),
+            )
+        });
+        let sending = vantages.iter().map(async |(place, vantage)| {
+            let own: Vec<_> =
+                trials.iter().filter(|trial| trial.from == **place).cloned().collect();
+            let results = match vantage {
+                Ok(vantage) => {
+                    self.run_trials(vantage.clone(), &own, &upstreams, &facts).await.map_err(unread)
+                }
+                Err(why) => Err(why.clone()),
+            };
+            let results = results.unwrap_or_else(|why| vec![Err(why); own.len()]);
+            own.into_iter().zip(results)
+        });
+        let (inspections, trials) = tokio::join!(join_all(inspecting), join_all(sending));
+        Ok(ExperimentsAnswer { inspections, trials: trials.into_iter().flatten().collect() })
+    }
+
+    async fn run_trials(
+        &self,
+        vantage: Vantage,
+        all: &[Trial],
+        upstreams: &[Endpoint],
+        facts: &Facts,
+    ) -> Result<Vec<Reading<TrialReport>>> {
+        let id = self.new_id();
+        let open_probe = OpenProbe::open(&self.control, id).await?;
+        let dispatcher = Dispatcher {
+            timeout: trials::PATIENCE,
+            ..self.dispatcher(&vantage, ProbePurpose::Path(id), facts)
+        };
+        let allowed: Vec<_> = all
+            .iter()
+            .map(|trial| {
+                trials::ensure_allowed(trial, &vantage, upstreams, facts).map(|()| trial.clone())
+            })
+            .collect();
+        let sender = vantage.pod;
+        let send = async move |_: &Vantage| {
+            join_all(allowed.into_iter().map(async |trial| trials::run(&dispatcher, &trial?).await))
+                .await
+        };
+        let results = vantage.enter(send).await?;
+        let (records, paths) = open_probe.seen(sender).await?;
+        Ok(results
+            .into_iter()
+            .map(|result| Ok(trials::report(&result.map_err(unread)?, &records, &paths)))
+            .collect())
     }
 
     /// Probes every so often, for ever. The node's own findings tell what comes of it.
@@ -155,4 +250,13 @@ impl Prober {
 fn log(what: &str, asked_by: &str, credential: &str) {
     let asked_by = printable(asked_by);
     tracing::info!(%asked_by, %credential, "sending {}", printable(what));
+}
+
+fn unread(error: anyhow::Error) -> Unread {
+    Unread::new(format!("{error:#}"))
+}
+
+/// Only these pods' Corefiles say where a trial may go. Any pod could have a file of that name.
+fn is_a_backend(pod: &PodFacts, facts: &Facts) -> bool {
+    pod.identity.iter().flat_map(|it| &it.addresses).any(|&ip| facts.cluster.backend(ip).is_some())
 }

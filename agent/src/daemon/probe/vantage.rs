@@ -1,10 +1,15 @@
 //! Chooses the network namespaces that a probe is sent from, and enters them.
 
-use std::{cmp::Reverse, collections::BTreeMap, net::IpAddr};
+use std::{
+    cmp::Reverse,
+    collections::BTreeMap,
+    net::{IpAddr, Ipv4Addr},
+};
 
 use anyhow::{Context, Result};
 use whydns_core::{
-    facts::{Facts, Inside, PodFacts, PodId},
+    facts::{Facts, Inside, PodFacts, PodId, PodIdentity, resolv_conf::USED_NAMESERVERS},
+    model::{ObjectName, Place},
     probe::{TypedName, hosts_entries},
 };
 
@@ -23,6 +28,7 @@ use crate::{
 const MAX_VANTAGES: usize = 4;
 
 /// A place from which queries are sent.
+#[derive(Clone)]
 pub struct Vantage {
     /// The pod that capture will take the queries to come from, or `None` for the node.
     pub pod: Option<PodId>,
@@ -59,6 +65,25 @@ impl Vantage {
         hosts_entries(&self.hosts_file, &name.to_string())
     }
 
+    pub fn namespace(&self) -> &Namespace {
+        &self.namespace
+    }
+
+    /// The nameservers that its library uses, which is its loopback address if resolv.conf names none.
+    pub fn nameservers(&self) -> Vec<IpAddr> {
+        let mut all = self
+            .inside
+            .resolv_conf
+            .as_ref()
+            .map(|file| file.nameservers.clone())
+            .unwrap_or_default();
+        all.truncate(USED_NAMESERVERS);
+        if all.is_empty() {
+            all.push(Ipv4Addr::LOCALHOST.into());
+        }
+        all
+    }
+
     pub fn first_nameserver(&self) -> Option<IpAddr> {
         self.inside.nameservers.as_ref()?.first().copied()
     }
@@ -74,7 +99,7 @@ impl Vantage {
 }
 
 /// Reads every pod afresh, and returns the facts with each pod's namespace.
-async fn survey(control: &Control) -> Result<(Facts, BTreeMap<PodId, Namespace>)> {
+pub async fn survey(control: &Control) -> Result<(Facts, BTreeMap<PodId, Namespace>)> {
     let read = |capture: &mut Capture| {
         capture.refresh();
         (capture.engine.facts.clone(), capture.pod_namespaces())
@@ -96,11 +121,42 @@ pub async fn of_pod(control: &Control, request: &ResolveRequest) -> Result<(Vant
         })?;
         (Some(id), namespace.inode)
     };
-    let namespace = pod::own_processes(&request.uid, inode);
+    let namespace = pod::own_processes(&request.uid, None, inode);
+    Ok((inside_pod(id, label, namespace, &facts)?, facts))
+}
+
+fn inside_pod(
+    pod: Option<PodId>,
+    label: String,
+    namespace: Namespace,
+    facts: &Facts,
+) -> Result<Vantage> {
     let inside = pod::inspect(&namespace, &facts.settings.ports)
         .with_context(|| format!("{label} has no running process"))?;
-    let hosts_file = pod::hosts_file(&namespace);
-    Ok((Vantage { pod: id, label: Some(label), inside, hosts_file, namespace }, facts))
+    Ok(Vantage {
+        pod,
+        label: Some(label),
+        inside,
+        hosts_file: pod::hosts_file(&namespace),
+        namespace,
+    })
+}
+
+/// The vantage point at `place`. `all` has each pod's namespace.
+pub fn at(place: &Place, facts: &Facts, all: &BTreeMap<PodId, Namespace>) -> Result<Vantage> {
+    let Some(ObjectName { namespace, name }) = &place.pod else { return of_node(facts) };
+    let is_it =
+        |identity: &PodIdentity| *identity.namespace == **namespace && *identity.name == **name;
+    let known = facts.cluster.pods.iter().find(|(_, it)| is_it(it)).map(|(uid, _)| &**uid);
+    let uid = known
+        .or(place.uid.as_deref())
+        .with_context(|| format!("its agent does not know {place}"))?;
+    let own =
+        all.iter().find(|(id, _)| facts.exists(**id) && facts.pods[id].uid.as_deref() == Some(uid));
+    // A pod that has no interface of its own can only be in the node's network.
+    let inode = own.map_or_else(namespaces::own, |(_, namespace)| Ok(namespace.inode))?;
+    let processes = pod::own_processes(uid, place.container_id.as_deref(), inode);
+    inside_pod(own.map(|(id, _)| *id), place.to_string(), processes, facts)
 }
 
 /// The vantage points of a probe. The first stands for the node's pods: it is whydns's own pod, or
@@ -169,6 +225,12 @@ fn of_node(facts: &Facts) -> Result<Vantage> {
         routes_v6: addresses().any(IpAddr::is_ipv6),
         ..Inside::default()
     };
-    let namespace = Namespace::with(namespaces::own()?, [std::process::id()]);
-    Ok(Vantage { pod: None, label: None, inside, hosts_file: String::new(), namespace })
+    let namespace = pod::outside_pods(namespaces::own()?);
+    Ok(Vantage {
+        pod: None,
+        label: None,
+        inside,
+        hosts_file: pod::hosts_file(&namespace),
+        namespace,
+    })
 }

@@ -1,10 +1,6 @@
 //! Looks a name up as a pod's library would: its hosts file, then its search list and nameservers.
 
-use std::{
-    collections::VecDeque,
-    net::{IpAddr, Ipv4Addr},
-    time::Duration,
-};
+use std::{collections::VecDeque, net::IpAddr, time::Duration};
 
 use whydns_core::{
     facts::{Inside, resolv_conf::Library},
@@ -21,8 +17,6 @@ use super::{
 };
 use crate::daemon::capture::now;
 
-/// The most nameservers that a library uses.
-const MAX_NAMESERVERS: usize = 3;
 /// The longest wait for one nameserver, whatever resolv.conf says.
 const MAX_PATIENCE: Duration = Duration::from_secs(10);
 /// No further name is asked for after this long.
@@ -63,11 +57,7 @@ pub async fn look_up(
         took: Duration::ZERO,
         ran_out_of_time: false,
     };
-    let mut nameservers = file.nameservers.clone();
-    nameservers.truncate(MAX_NAMESERVERS);
-    if nameservers.is_empty() {
-        nameservers.push(Ipv4Addr::LOCALHOST.into());
-    }
+    let mut nameservers = vantage.nameservers();
     let patience = file.search.timeout.min(MAX_PATIENCE);
     let began = now();
     let mut names = VecDeque::from(walked.candidates.clone());
@@ -91,8 +81,8 @@ pub async fn look_up(
         let was_asked = |ip: &IpAddr| walked.exchanges.iter().any(|it| it.server.ip == *ip);
         nameservers.retain(|ip| has_replied(ip) || !was_asked(ip));
 
-        let reply_kind: Vec<_> = believed.iter().map(Exchange::reply_kind).collect();
-        if ends_search(library, &reply_kind) {
+        let kinds: Vec<_> = believed.iter().map(Exchange::reply_kind).collect();
+        if ends_search(library, &kinds) {
             let with_data = believed.iter().filter(|it| it.reply_kind() == ReplyKind::Data);
             let replies = with_data.filter_map(Exchange::reply);
             walked.addresses = replies.flat_map(Message::addresses).collect();
@@ -123,9 +113,8 @@ async fn ask_in_turn(
             *exchange = dispatcher.ask(server, Transport::Tcp, exchange.question.clone()).await;
             walked.exchanges.push(exchange.clone());
         }
-        let reply_kind = || latest.iter().map(Exchange::reply_kind);
-        if reply_kind().any(|it| it == ReplyKind::Data) || reply_kind().all(ReplyKind::is_an_answer)
-        {
+        let kinds = || latest.iter().map(Exchange::reply_kind);
+        if kinds().any(|it| it == ReplyKind::Data) || kinds().all(ReplyKind::is_an_answer) {
             break;
         }
     }

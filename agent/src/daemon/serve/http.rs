@@ -31,7 +31,7 @@ use crate::api::sends_queries;
 /// The most connections that are served at a time. A further one takes the place of another.
 const MAX_CONNECTIONS: usize = 64;
 /// The most bytes of a request's line and headers. No request has a body.
-const MAX_REQUEST: usize = 16 << 10;
+const MAX_REQUEST: usize = 64 << 10;
 /// How long a client may take to send its request's line and headers.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
 

@@ -119,11 +119,16 @@ impl Readers {
         let uri = uri.clone();
         let probing = tokio::spawn(async move {
             match uri.path() {
-                api::RESOLVE => prober.resolve(api::parameters(uri.query())?, &credential).await,
-                _ => prober.probe(api::parameters(uri.query())?, &credential).await,
+                api::RESOLVE => {
+                    json(&prober.resolve(api::parameters(uri.query())?, &credential).await?)
+                }
+                api::EXPERIMENTS => {
+                    json(&prober.experiment(api::parameters(uri.query())?, &credential).await?)
+                }
+                _ => json(&prober.probe(api::parameters(uri.query())?, &credential).await?),
             }
         });
-        json(&probing.await??)
+        probing.await?
     }
 
     async fn route(&self, request: &Request, clock_ahead: SignedDuration) -> Result<Response> {

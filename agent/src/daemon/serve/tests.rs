@@ -77,6 +77,7 @@ async fn each_account_may_do_only_its_own_part() {
         ("POST /v1/probe", "whydns:prober@whydns", ADMITTED),
         ("POST /v1/probe", "whydns:reader@whydns", 403),
         ("POST /v1/resolve", "whydns:reader@whydns", 403),
+        ("POST /v1/experiments", "whydns:reader@whydns", 403),
         ("GET /v1/report", "whydns:prober@whydns", 403),
         ("GET /v1/report", "shop:reader@whydns", 403),
         ("GET /v1/report", "whydns:reader@kubernetes", 401),
@@ -86,7 +87,7 @@ async fn each_account_may_do_only_its_own_part() {
         ("GET /v1/probe", "whydns:reader@whydns", 405),
         ("POST /v1/report", "whydns:prober@whydns", 405),
         ("GET /v1/other", "whydns:reader@whydns", 404),
-        ("GET /v1/report", &"x".repeat(20_000), 431),
+        ("GET /v1/report", &"x".repeat(200_000), 431),
     ] {
         let (status, response) = ask(&agent, line, token).await;
         assert_eq!(status, expected, "{line} with {token:.40}: {response}");
@@ -96,9 +97,16 @@ async fn each_account_may_do_only_its_own_part() {
 #[tokio::test]
 async fn no_route_answers_without_a_token_and_the_refusal_states_the_version() {
     let agent = installed(Some("prober"));
-    for route in
-        [api::TRACE, api::REPORT, api::ARRIVALS, api::NAMES, api::CHECK, api::RESOLVE, api::PROBE]
-    {
+    for route in [
+        api::TRACE,
+        api::REPORT,
+        api::ARRIVALS,
+        api::NAMES,
+        api::CHECK,
+        api::RESOLVE,
+        api::PROBE,
+        api::EXPERIMENTS,
+    ] {
         let method = if api::sends_queries(route) { "POST" } else { "GET" };
         let (status, response) = ask(&agent, &format!("{method} {route}"), "").await;
         assert_eq!(status, 401, "{route}");

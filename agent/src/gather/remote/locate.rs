@@ -45,6 +45,16 @@ impl ApiServer {
         named: &PodRef,
         namespace: Option<&str>,
     ) -> Result<(Pod, OwnerKind)> {
+        let (mut pods, kind) = self.find_pods(named, namespace).await?;
+        Ok((pods.swap_remove(0), kind))
+    }
+
+    /// All the pods that are named, with the newest running one first. There is at least one.
+    pub async fn find_pods(
+        &self,
+        named: &PodRef,
+        namespace: Option<&str>,
+    ) -> Result<(Vec<Pod>, OwnerKind)> {
         let mut failure = anyhow!("the pod is named with another namespace than -n gives");
         for choice in &named.meanings {
             let its_own = choice.namespace.as_deref();
@@ -53,29 +63,35 @@ impl ApiServer {
             }
             let namespace = its_own.or(namespace).unwrap_or(self.client.default_namespace());
             match self.find(choice, namespace).await {
-                Ok(pod) => return Ok((pod, choice.kind)),
+                Ok(pods) => return Ok((pods, choice.kind)),
                 Err(error) => failure = error,
             }
         }
         Err(failure)
     }
 
-    async fn find(&self, choice: &PodChoice, namespace: &str) -> Result<Pod> {
+    async fn find(&self, choice: &PodChoice, namespace: &str) -> Result<Vec<Pod>> {
         let PodChoice { kind, name, .. } = choice;
         let pods = Api::<Pod>::namespaced(self.client.clone(), namespace);
         if *kind == OwnerKind::Pod {
             let pod = ask(&format!("get pods in {namespace}"), pods.get_opt(name)).await?;
-            return Ok(pod.ok_or(NoSuchPod { namespace: namespace.into(), name: name.clone() })?);
+            return Ok(vec![
+                pod.ok_or(NoSuchPod { namespace: namespace.into(), name: name.clone() })?,
+            ]);
         }
         let act = format!("list pods in {namespace}");
         let if_chosen = |pod| Some(pod).filter(|pod| choice.matches(pod));
-        let chosen = list_with(&act, &pods, ListParams::default(), if_chosen).await?;
+        let mut chosen = list_with(&act, &pods, ListParams::default(), if_chosen).await?;
         let merit = |pod: &Pod| {
             let phase = pod.status.as_ref().and_then(|status| status.phase.as_deref());
             let is_running = phase == Some("Running") && pod.metadata.deletion_timestamp.is_none();
             (is_running, pod.creation_timestamp())
         };
-        let best = chosen.into_iter().max_by_key(merit);
-        best.with_context(|| format!("there is no pod of a {kind} called {name} in {namespace}"))
+        chosen.sort_by_key(|pod| std::cmp::Reverse(merit(pod)));
+        anyhow::ensure!(
+            !chosen.is_empty(),
+            "there is no pod of a {kind} called {name} in {namespace}"
+        );
+        Ok(chosen)
     }
 }

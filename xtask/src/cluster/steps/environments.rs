@@ -14,7 +14,7 @@ use crate::{
         workloads::{self, COREFILE, NAME, object},
     },
     lab::{
-        pattern::{OTHERS, assert_fits},
+        pattern::{OTHERS, any_number_of, assert_fits},
         sandbox,
         scenarios::containing,
         servers::{self, DB},
@@ -100,10 +100,12 @@ fn the_path_behind_a_node_local_cache_is_judged(cluster: &Cluster) {
             "explain shop/api",
             json!({"findings": [block, {"leg": "client", "caused_by": "~"}, symptoms()]}),
         );
+        // Once a query has failed, the cache may check its upstream's health over UDP.
+        let checks = || any_number_of(json!({"transport": "udp"}));
         cluster.expect_status(
             1,
             "paths",
-            json!({"paths": [{"group": "spot", "transport": "tcp", "backend": {"pod": backend}}, {"backend": {"ip": cache}}]}),
+            json!({"paths": [{"group": "spot", "transport": "tcp", "backend": {"pod": backend}}, {"backend": {"ip": cache}}, checks()]}),
         );
 
         let ec2 = MockEc2::start(cluster);
@@ -112,7 +114,7 @@ fn the_path_behind_a_node_local_cache_is_judged(cluster: &Cluster) {
         let denial = json!({"source": cluster.near.ip, "transport": "tcp", "denials": [{"id": ec2.server_group}]});
         assert_fits(
             &answer,
-            json!({"aws": [denial], "findings": [{"confidence": "confirmed"}, symptoms()]}),
+            json!({"aws": [denial, checks()], "findings": [{"confidence": "confirmed"}, symptoms()]}),
         );
     };
     with_cleanup(work, || {

@@ -17,6 +17,7 @@ use crate::{
 };
 
 steps! {
+    diagnose_needs_one_round_of_temporary_agents: Nothing;
     one_command_names_a_blocked_group_or_a_wrong_namespace: Nothing;
     one_command_names_a_misconfigured_kubelet_or_a_tainted_group: Nothing;
     what_stands_in_the_way_is_named: Nothing;
@@ -60,6 +61,26 @@ fn leftovers(cluster: &Cluster) -> Vec<String> {
         all.extend((node.clsact_qdiscs() > 0).then(|| format!("a qdisc on {}", node.name)));
     }
     all
+}
+
+fn diagnose_needs_one_round_of_temporary_agents(cluster: &Cluster) {
+    cluster.client("api");
+    cluster.without_whydns(|| {
+        expect(
+            cluster,
+            "a healthy cluster",
+            "diagnose",
+            0,
+            json!({"summary": "Cluster DNS works"}),
+        );
+        let record = json!({"findings": [{"root_cause": "service_record"}]});
+        expect(cluster, "a wrong namespace", "diagnose shop/api kubernetes", 1, record);
+        cluster.block();
+        let network =
+            || json!({"findings": [{"stage": "network", "root_cause": null}, symptoms()]});
+        expect(cluster, "a blocked pod", "diagnose shop/api db", 1, network());
+        expect(cluster, "a blocked cluster", "diagnose", 1, network());
+    });
 }
 
 fn one_command_names_a_blocked_group_or_a_wrong_namespace(cluster: &Cluster) {

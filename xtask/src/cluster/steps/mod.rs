@@ -4,6 +4,7 @@
 mod access;
 mod cloud;
 mod connecting;
+mod diagnoses;
 mod environments;
 mod ephemeral;
 mod faults;
@@ -107,6 +108,7 @@ fn all() -> Vec<ClusterTest> {
         connecting::ALL,
         week::ALL,
         probes::ALL,
+        diagnoses::ALL,
         ephemeral::ALL,
         install::ALL,
         resolvers::ALL,

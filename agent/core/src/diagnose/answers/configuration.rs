@@ -1,14 +1,10 @@
 //! The checklist of a pod's DNS settings and of cluster DNS. An item is `ok` only if it was checked.
 
-use crate::diagnose::causes::cluster_domain;
 use jiff::{SignedDuration, Timestamp};
 
 use crate::{
     diagnose::{
-        causes::{
-            aaaa_template, forwarding_loop, invalid_corefile, no_upstream,
-            service_record::why_not_cluster_dns,
-        },
+        causes::{aaaa_template, cluster_domain, forwarding_loop, invalid_corefile, no_upstream},
         cluster_dns,
         reader::Reader,
     },
@@ -28,7 +24,7 @@ pub fn of_pod(pod: &Pod, resolv_conf: Option<&ResolvConfReport>) -> Vec<Check> {
     if pod.spec.dns_config.is_some() {
         policy += ", with a dnsConfig";
     }
-    let mut checks = vec![match why_not_cluster_dns(pod) {
+    let mut checks = vec![match pod.why_not_cluster_dns() {
         Some((reason, _)) => Check::new(
             "dns_policy",
             Grade::Note,
@@ -150,6 +146,7 @@ fn meaning_of(event: LogEvent) -> &'static str {
         LogEvent::Loop => "found that it forwards to itself",
         LogEvent::ReloadFailed => "has refused a new Corefile",
         LogEvent::InvalidCorefile => "cannot read its Corefile",
+        LogEvent::ApiForbidden => "is refused by the API server",
         LogEvent::ApiUnreachable => "cannot read Services from the API server",
         LogEvent::ApiUnsynced => "started without having reached the API server",
         LogEvent::MaxConcurrent => {

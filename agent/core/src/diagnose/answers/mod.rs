@@ -4,6 +4,7 @@
 mod agents;
 mod cluster;
 mod configuration;
+mod investigation;
 mod lookup;
 mod names;
 mod node;
@@ -22,6 +23,9 @@ use crate::{
 
 pub fn answer(reader: &Reader<'_>) -> Diagnosis {
     let question = reader.question;
+    if let Topic::Diagnosis(inquiry) = &question.topic {
+        return investigation::answer(inquiry, reader);
+    }
     let survey = Survey::take(reader);
     if let Topic::Names { nodes } = &question.topic {
         return Diagnosis { names: Some(names::add_up(nodes, reader)), ..Diagnosis::default() };
@@ -71,7 +75,7 @@ pub fn answer(reader: &Reader<'_>) -> Diagnosis {
             diagnosis.healthy =
                 health(&diagnosis, survey.saw_everything() && !survey.asked.is_empty());
         }
-        Topic::Names { .. } => {}
+        Topic::Names { .. } | Topic::Diagnosis(_) => {}
     }
     diagnosis.not_checked = reader.not_checked();
     diagnosis

@@ -12,7 +12,7 @@ use crate::{
         causes::{
             cloud_rule,
             network_policy::{self, Nameserver},
-            service_record::{DeniedName, ServiceVerdict, why_not_cluster_dns},
+            service_record::{DeniedName, ServiceVerdict},
         },
         loss,
         reader::Reader,
@@ -335,7 +335,7 @@ fn judge_policies(
         |ip| reader.dns_service().is_ok_and(|service| service.addresses.contains(&ip));
     let nameserver = match first {
         Some(ip)
-            if why_not_cluster_dns(pod).is_some()
+            if pod.why_not_cluster_dns().is_some()
                 || (pod.dns_policy() == "None" && !is_the_service(ip)) =>
         {
             Nameserver::Other(ip)

@@ -2,13 +2,14 @@
 //!
 //! A Corefile that serves other domains than the one in the pods' search list confirms it.
 
-use crate::model::Stage;
 use crate::{
     diagnose::{
+        case::{Case, Query, Site, Trouble},
         cluster_dns,
         reader::Reader,
         weight::{Symptom, Weight},
     },
+    model::{Place, Stage},
     observe::{
         lookups::{Miss, WrongDomain},
         rules::{Signal, lookup_failed::LookupFailed},
@@ -43,4 +44,49 @@ pub fn weigh(symptom: &Symptom<'_>) -> Option<Weight> {
         flaw(given, symptom.reader)?,
         symptom.usual_step,
     ))
+}
+
+/// Whoever is alone in the disagreement is blamed: the Corefile if it has no pod on its side.
+pub fn examine(case: &Case<'_>, trouble: &Trouble<'_>) -> Option<Weight> {
+    let Site::Resolver { backend, route: Some(route), .. } = trouble.site else { return None };
+    let given = case.cluster_domain();
+    let (position, served) =
+        route.cluster_domains.first().filter(|_| case.is_in_cluster(&trouble.query))?;
+    if route.cluster_domains.iter().any(|(_, domain)| *domain == given) {
+        return None;
+    }
+    let under_theirs =
+        Query::new(&format!("kubernetes.default.svc.{served}"), case.control().qtype);
+    let works = case.ask("the domain that the Corefile serves", backend.endpoint(), &under_theirs);
+    let elsewhere = case.trials.settings(&Place::node(backend.node.as_deref()?), "")?;
+    if !works?.has_data() {
+        return None;
+    }
+    let node = &case.place.node;
+    let edit = cluster_dns::edit_command(case.reader);
+    Some(
+        if elsewhere.cluster_domains.contains(served)
+            || case.settings.cluster_domains.contains(served)
+        {
+            Weight::confirmed(
+                Stage::SearchList,
+                &given,
+                format!("This pod searches {given}, but the Corefile and other pods have {served}"),
+                format!(
+                    "Set the kubelet's `clusterDomain` on {node} to {served}, and recreate this pod"
+                ),
+            )
+        } else {
+            Weight::confirmed(
+                Stage::Resolver,
+                &given,
+                format!(
+                    "`kubernetes` on {position} serves the cluster as {served}, but pods search {given}"
+                ),
+                format!(
+                    "Change it to {given} with {edit}, unless {served} is new and the kubelets are yet to follow"
+                ),
+            )
+        },
+    )
 }

@@ -3,15 +3,15 @@
 //! A syntax error confirms it, and so does CoreDNS's own log. For pods that crash, a log without such a
 //! line refutes it. While the pods still run on an older Corefile, it is a notice.
 
-use crate::model::Stage;
 use crate::{
     diagnose::{
+        case::{Case, Site, Trouble},
         cluster_dns,
         reader::Reader,
         survey::Survey,
         weight::{Symptom, Weight, detected},
     },
-    model::{LogEvent, corefile::SyntaxError},
+    model::{LogEvent, Stage, corefile::SyntaxError},
     observe::{Observation, rules::Severity},
 };
 
@@ -77,4 +77,32 @@ pub fn weigh(symptom: &Symptom<'_>) -> Option<Weight> {
         ),
         (None, Err(why)) => Weight::Possible(format!("A Corefile that CoreDNS refuses: {why}")),
     })
+}
+
+/// A DNS pod that has refused a new Corefile goes on with the old one, so what the new one adds is missing.
+pub fn examine(case: &Case<'_>, trouble: &Trouble<'_>) -> Option<Weight> {
+    let Site::Resolver { route, .. } = trouble.site else { return None };
+    let reader = case.reader;
+    let flaw = match route.and_then(|route| {
+        route.misspelt.as_ref().filter(|it| Some(&it.position) == route.doubt.as_ref())
+    }) {
+        Some(slip) => format!(
+            "CoreDNS cannot load its Corefile: {} has a misspelling of `{}`",
+            slip.position, slip.keyword
+        ),
+        None if route.is_some_and(|route| route.rcode.is_some()) => return None,
+        None => {
+            let _ = cluster_dns::read_logs(reader);
+            flaw(reader)?
+        }
+    };
+    let message = format!(
+        "{flaw}. The DNS pods still run on the old one, and any that restarts will not come up"
+    );
+    Some(Weight::confirmed(
+        Stage::Resolver,
+        CODE,
+        message,
+        format!("Do not restart them. Mend it with {}", cluster_dns::edit_command(reader)),
+    ))
 }

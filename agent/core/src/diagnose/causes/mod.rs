@@ -1,25 +1,29 @@
 //! The causes that lie behind what an agent sees, with one file for each.
 //!
 //! A file says what confirms its cause and what refutes it, reads what it needs for that, and has its
-//! words and its tests. It has this function, which returns `None` for a symptom that the cause could
-//! not produce:
+//! words and its tests. It has one or more of these functions, and each returns `None` for what the cause
+//! could not produce:
 //!
 //! ```text
-//! pub fn weigh(symptom: &Symptom<'_>) -> Option<Weight>
+//! pub fn weigh(symptom: &Symptom<'_>) -> Option<Weight>                      // what an agent has seen
+//! pub fn examine(case: &Case<'_>, trouble: &Trouble<'_>) -> Option<Weight>   // what experiments have located
+//! pub fn detect(survey: &Survey<'_>, reader: &Reader<'_>) -> …               // a fault before any query fails
 //! ```
 //!
-//! A cause that can be found before any query fails also has `detect`. The file's name is the cause's
-//! code, and `docs/contributing.md` shows how to add one.
+//! The file's name is the cause's code, and `docs/contributing.md` shows how to add one.
 
 use super::{
     reader::Reader,
     survey::Survey,
     weight::{Symptom, Weight},
 };
-use crate::observe::Observation;
+use crate::{
+    diagnose::case::{Case, Trouble},
+    observe::Observation,
+};
 
 macro_rules! causes {
-    ($($file:ident $(+ $detect:ident)?,)*) => {
+    ($($file:ident { $(watched: $weigh:ident $(+ $detect:ident)?)? $(,)? $(tried: $examine:ident)? },)*) => {
         $(pub mod $file;)*
 
         #[cfg(test)]
@@ -28,7 +32,14 @@ macro_rules! causes {
         /// What each cause that could produce the symptom makes of it.
         pub fn weigh_all(symptom: &Symptom<'_>) -> Vec<(&'static str, Weight)> {
             let mut weights = Vec::new();
-            $(weights.extend($file::weigh(symptom).map(|weight| (stringify!($file), weight)));)*
+            $($(weights.extend($file::$weigh(symptom).map(|weight| (stringify!($file), weight)));)?)*
+            weights
+        }
+
+        /// What each cause that could lie at the trouble's site makes of it.
+        pub fn examine_all(case: &Case<'_>, trouble: &Trouble<'_>) -> Vec<(&'static str, Weight)> {
+            let mut weights = Vec::new();
+            $($(weights.extend($file::$examine(case, trouble).map(|weight| (stringify!($file), weight)));)?)*
             weights
         }
 
@@ -36,7 +47,7 @@ macro_rules! causes {
         pub fn detect_all(survey: &Survey<'_>, reader: &Reader<'_>) -> Vec<Observation> {
             let mut observations = Vec::new();
             if reader.question.is_about_now() {
-                $($(observations.extend($file::$detect(survey, reader));)?)*
+                $($($(observations.extend($file::$detect(survey, reader));)?)?)*
             }
             observations
         }
@@ -45,29 +56,38 @@ macro_rules! causes {
 
 // Of two causes that are both confirmed, or both likely, the one that is listed first leads.
 causes! {
-    stray_query,
-    dns_rollout,
-    dns_proxy_policy,
-    invalid_corefile + detect,
-    forwarding_loop,
-    dns_pods_down + detect,
-    no_upstream,
-    resolver_api_access,
-    max_concurrent,
-    cluster_domain,
-    aaaa_template,
-    dead_domain,
-    service_record,
-    forwarding_off + detect,
-    conntrack_full + detect,
-    node_resolver + detect,
-    wrong_nat,
-    old_resolv_conf,
-    wrong_route,
-    pod_range,
-    network_policy,
-    selective_filter,
-    cloud_rule,
-    firewall_rule,
-    network_path,
+    stray_query { watched: weigh },
+    dns_rollout { watched: weigh },
+    dns_proxy_policy { watched: weigh },
+    node_daemon { tried: examine },
+    pod_settings { tried: examine },
+    edited_resolv_conf { tried: examine },
+    kubelet_dns { tried: examine },
+    search_suffix { tried: examine },
+    invalid_corefile { watched: weigh + detect, tried: examine },
+    forwarding_loop { watched: weigh },
+    dns_pods_down { watched: weigh + detect },
+    no_upstream { watched: weigh },
+    resolver_api_access { watched: weigh, tried: examine },
+    max_concurrent { watched: weigh },
+    cluster_domain { watched: weigh, tried: examine },
+    corefile_rule { tried: examine },
+    cpu_limit { tried: examine },
+    known_to_the_node { tried: examine },
+    aaaa_template { watched: weigh },
+    dead_domain { watched: weigh },
+    service_record { watched: weigh, tried: examine },
+    upstream_fault { tried: examine },
+    forwarding_off { watched: weigh + detect },
+    conntrack_full { watched: weigh + detect },
+    node_resolver { watched: weigh + detect },
+    wrong_nat { watched: weigh },
+    old_resolv_conf { watched: weigh },
+    wrong_route { watched: weigh },
+    pod_range { watched: weigh },
+    network_policy { watched: weigh },
+    selective_filter { watched: weigh },
+    cloud_rule { watched: weigh },
+    firewall_rule { watched: weigh },
+    network_path { watched: weigh },
 }

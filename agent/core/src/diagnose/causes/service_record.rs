@@ -10,13 +10,14 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     diagnose::{
+        case::{Case, Query, Site, Trouble},
         reader::Reader,
         signals::Words,
         weight::{Symptom, Weight},
     },
     history::MissedName,
     model::{
-        Reading, ServiceName,
+        Reading, ServiceName, Stage,
         kubernetes::{ApiObject, ObjectFilter, Pod, Scope},
     },
     observe::{
@@ -46,6 +47,8 @@ impl ApiObject for Service {
 struct ServiceSpec {
     #[serde(rename = "clusterIP")]
     cluster_ip: Option<String>,
+    #[serde(rename = "clusterIPs")]
+    cluster_ips: Vec<String>,
     external_name: Option<String>,
 }
 
@@ -136,6 +139,94 @@ pub fn weigh(symptom: &Symptom<'_>) -> Option<Weight> {
     (!verdicts.is_empty()).then(|| Weight::confirmed_alone(seen, next_step))
 }
 
+pub fn examine(case: &Case<'_>, trouble: &Trouble<'_>) -> Option<Weight> {
+    let meant = case.service()?;
+    let name = case.name.itself().typed();
+    if !matches!(trouble.site, Site::Record { .. })
+        || (case.settings.is_public_name && !meant.exists())
+        || !case.is_in_cluster(&trouble.query)
+    {
+        return None;
+    }
+    let exists = meant.exists() && service_of(meant, case.reader)?.0.spec.external_name.is_some();
+    let denied = DeniedName {
+        name: &name,
+        namespace: &case.place.pod.as_ref()?.namespace,
+        exists,
+        missed: None,
+    };
+    let Words { seen, mut next_step, .. } = denied.judge(|| None, case.reader).ok()??.words;
+    if let [namespace] = &meant.namespaces[..]
+        && !meant.exists()
+    {
+        let there = Query::new(&case.full_name(meant, namespace), case.main_type());
+        if let Some(outcome) = case
+            .ask("the other namespace", case.nameservers().next()?, &there)
+            .filter(|it| it.has_data())
+        {
+            next_step = format!("{next_step}, which gave {outcome} just now");
+        }
+    }
+    Some(Weight::confirmed(Stage::Record, name, seen, next_step))
+}
+
+/// The Service that was meant, if it exists, with the endpoints that the name stands for.
+fn service_of(meant: &ServiceName, reader: &Reader<'_>) -> Option<(Service, Vec<SliceEndpoint>)> {
+    if !meant.exists() {
+        return None;
+    }
+    let scope = || Scope::Namespace(meant.namespace.clone());
+    let service = reader.list::<Service>(scope(), ObjectFilter::Named(meant.service.clone()));
+    let slices =
+        reader.list::<EndpointSlice>(scope(), ObjectFilter::Service(meant.service.clone()));
+    let endpoints = slices.ok()?.into_iter().flat_map(|slice| slice.endpoints).flatten();
+    Some((
+        service.ok()?.pop()?,
+        endpoints.filter(|it| meant.host.is_none() || it.hostname == meant.host).collect(),
+    ))
+}
+
+/// The addresses that the name must have, if it is that of an ordinary Service.
+pub fn cluster_ips(meant: &ServiceName, reader: &Reader<'_>) -> Option<Vec<IpAddr>> {
+    let addresses: Vec<_> = service_of(meant, reader)?
+        .0
+        .spec
+        .cluster_ips
+        .iter()
+        .filter_map(|it| it.parse().ok())
+        .collect();
+    (meant.host.is_none() && !addresses.is_empty()).then_some(addresses)
+}
+
+/// Whether the API server has an address for the name. That cannot be told of an alias.
+pub fn has_a_record(meant: &ServiceName, reader: &Reader<'_>) -> Option<bool> {
+    if !meant.exists() {
+        return Some(false);
+    }
+    let (service, endpoints) = service_of(meant, reader)?;
+    let is_headless = service.spec.cluster_ip.as_deref() == Some("None");
+    let has_one = if is_headless {
+        endpoints.iter().any(|it| it.conditions.ready != Some(false))
+    } else {
+        meant.host.is_none()
+    };
+    service.spec.external_name.is_none().then_some(has_one)
+}
+
+/// Why nothing answers at the Service's address, if it has no ready endpoint.
+pub fn lack_of_endpoints(meant: &ServiceName, reader: &Reader<'_>) -> Option<String> {
+    cluster_ips(meant, reader)?;
+    let (_, endpoints) = service_of(meant, reader)?;
+    let ServiceName { namespace, service, .. } = meant;
+    let lack = if endpoints.is_empty() {
+        "selects no running pod".into()
+    } else {
+        format!("has {}, but none that is ready", count(endpoints.len(), "pod"))
+    };
+    let is_dead = endpoints.iter().all(|it| it.conditions.ready == Some(false));
+    is_dead.then(|| format!("The Service {namespace}/{service} {lack}, so connections to it fail: see `kubectl -n {} describe service {}`", quoted(namespace), quoted(service)))
+}
+
 /// A name that a pod in `namespace` has looked up in vain.
 pub struct DeniedName<'a> {
     pub name: &'a str,
@@ -171,16 +262,6 @@ impl DeniedName<'_> {
             return Ok(None);
         }
         Ok(of_existing(self.missed, meant, client.as_ref(), &service, &slices?))
-    }
-}
-
-/// Why the pod is given its node's resolver in place of cluster DNS, and the policy that mends that.
-pub fn why_not_cluster_dns(pod: &Pod) -> Option<(&'static str, &'static str)> {
-    match (pod.dns_policy(), pod.spec.host_network) {
-        ("ClusterFirst", true) => Some(("has hostNetwork", "ClusterFirstWithHostNet")),
-        ("Default", true) => Some(("has dnsPolicy Default", "ClusterFirstWithHostNet")),
-        ("Default", false) => Some(("has dnsPolicy Default", "ClusterFirst")),
-        _ => None,
     }
 }
 
@@ -241,7 +322,7 @@ fn of_existing(
 ) -> Option<ServiceVerdict> {
     let ServiceName { host, service: name, namespace, .. } = meant;
     let it = format!("The Service {namespace}/{name}");
-    if let Some((reason, policy)) = client.and_then(why_not_cluster_dns) {
+    if let Some((reason, policy)) = client.and_then(Pod::why_not_cluster_dns) {
         return verdict(
             Some("not_cluster_dns"),
             format!("{it} exists, but this pod {reason}, so it does not ask cluster DNS"),
@@ -342,7 +423,7 @@ fn of_disagreement(
                 "{it} should have had a record since {since_text}, yet its name was still denied at {} UTC",
                 missed.last_seen.strftime("%T")
             ),
-            "A DNS pod has likely lost its watch of the API server. Read their logs, and restart the one that has",
+            "A DNS pod has likely lost its watch of the API server. Read their logs. Restart one only once it can reach the API server again, or it will not come up",
         )
     } else {
         verdict(

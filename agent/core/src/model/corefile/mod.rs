@@ -3,13 +3,15 @@
 //! Several plugins take credentials. So arguments are kept only for the plugins and options that the
 //! diagnosis reads, and every other plugin is kept by its name alone.
 
+mod route;
+mod syntax;
+
 use serde::{Deserialize, Serialize};
 
-/// The plugins of CoreDNS's own build, up to version 1.13.
-const PLUGINS: &str = "acl any auto autopath azure bind bufsize cache cancel chaos clouddns debug dns64 dnssec dnstap \
-    erratic errors etcd file forward geoip grpc grpc_server header health hosts https https3 import k8s_external kubernetes \
-    loadbalance local log loop metadata minimal multisocket nomad nsid on pprof prometheus quic ready reload rewrite root \
-    route53 secondary sign template timeouts tls trace transfer tsig view whoami";
+use self::syntax::{Stanza, Token};
+
+pub use route::{CorefileRoute, Handler, Misspelt, Position, RoutedQuery, route, upstreams};
+pub use syntax::{Files, SyntaxError};
 
 /// The plugins whose arguments are kept, each with the options of its block that are kept too.
 const READ: [(&str, &[&str]); 4] = [
@@ -43,65 +45,20 @@ pub struct Directive {
     pub options: Vec<Directive>,
 }
 
-#[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub enum SyntaxError {
-    /// The server block that begins on this line is never closed.
-    UnclosedBlock(usize),
-    /// This line has a `}` after a directive, with no `{` for it.
-    StrayBrace(usize),
-}
-
-struct Token {
-    line: usize,
-    text: String,
-}
-
-/// Splits at white space. Double quotes keep a word together, and `#` starts a comment anywhere else.
-fn tokens(text: &str) -> Vec<Token> {
-    let mut tokens = Vec::new();
-    let mut current = None::<Token>;
-    let mut line = 1;
-    let mut is_quoted = false;
-    let mut is_comment = false;
-    let mut is_escaped = false;
-    for character in text.trim_start_matches('\u{feff}').chars() {
-        if is_quoted {
-            if character == '"' && !is_escaped {
-                is_quoted = false;
-                tokens.extend(current.take());
-            } else if let Some(token) = &mut current {
-                token.text.push(character);
-            }
-            is_escaped = character == '\\' && !is_escaped;
-        } else if character.is_whitespace() {
-            is_comment &= character != '\n';
-            tokens.extend(current.take());
-        } else if character == '#' || is_comment {
-            is_comment = true;
-        } else if character == '"' && current.is_none() {
-            is_quoted = true;
-            current = Some(Token { line, text: String::new() });
-        } else {
-            current.get_or_insert(Token { line, text: String::new() }).text.push(character);
-        }
-        line += usize::from(character == '\n');
-    }
-    tokens.extend(current);
-    tokens
-}
-
 impl Corefile {
     pub fn parse(text: &str) -> Self {
-        let tokens = tokens(text);
-        let mut rest = &tokens[..];
-        let mut file = Self::default();
-        while !rest.is_empty() && file.flaw.is_none() {
-            let mut block = ServerBlock::default();
-            file.flaw = block.parse(&mut rest).err();
-            file.blocks.push(block);
-        }
-        file
+        let tokens = syntax::tokens(text, "".into());
+        let (blocks, flaw) = syntax::blocks(&tokens);
+        let blocks = blocks.iter().map(|block| ServerBlock {
+            root_port: block
+                .keys
+                .iter()
+                .filter_map(|key| syntax::address(key))
+                .find(|(zone, _)| zone == ".")
+                .map(|(_, port)| port),
+            directives: block.stanzas.iter().map(Directive::of).collect(),
+        });
+        Self { blocks: blocks.collect(), flaw }
     }
 
     pub fn directives(&self) -> impl Iterator<Item = &Directive> {
@@ -145,84 +102,25 @@ impl Corefile {
     }
 }
 
-impl ServerBlock {
-    /// Reads one block from the front of `rest`.
-    fn parse(&mut self, rest: &mut &[Token]) -> Result<(), SyntaxError> {
-        let first_line = rest[0].line;
-        if rest[0].text == "import" {
-            self.directives.push(Directive::parse(rest)?);
-            return Ok(());
-        }
-        while let [key, after @ ..] = *rest
-            && key.text != "{"
-        {
-            *rest = after;
-            self.root_port = self.root_port.or(root_port(key.text.trim_end_matches(',')));
-            if !key.text.ends_with(',') && after.first().is_none_or(|next| next.line != key.line) {
-                break;
-            }
-        }
-        let is_braced = rest.first().is_some_and(|token| token.text == "{");
-        let ends_in_a_brace = rest.last().is_some_and(|token| token.text == "}");
-        *rest = &rest[usize::from(is_braced)..];
-        while let [next, after @ ..] = *rest {
-            if next.text == "}" {
-                *rest = after;
-                return Ok(());
-            }
-            self.directives.push(Directive::parse(rest)?);
-        }
-        // CoreDNS takes the brace that closes the last directive for that of the block too.
-        if is_braced && !ends_in_a_brace {
-            Err(SyntaxError::UnclosedBlock(first_line))
-        } else {
-            Ok(())
-        }
-    }
-}
-
-fn root_port(key: &str) -> Option<u16> {
-    let key = key.trim_start_matches("dns://");
-    let (zone, port) = key.split_once(':').unwrap_or((key, "53"));
-    if matches!(zone, "" | ".") { port.parse().ok() } else { None }
-}
-
 impl Directive {
     pub fn is(&self, keyword: &str) -> bool {
         self.keyword.as_deref() == Some(keyword)
     }
 
-    /// Reads one directive, with its block if it has one, from the front of `rest`.
-    fn parse(rest: &mut &[Token]) -> Result<Self, SyntaxError> {
-        let mut depth = 0_usize;
-        let mut length = 1;
-        while let Some(token) = rest.get(length) {
-            match token.text.as_str() {
-                "{" => depth += 1,
-                _ if depth == 0 && token.line != rest[length - 1].line => break,
-                "}" => depth = depth.checked_sub(1).ok_or(SyntaxError::StrayBrace(token.line))?,
-                _ => {}
-            }
-            length += 1;
-        }
-        let (own, after) = rest.split_at(length);
-        *rest = after;
-
-        let Token { line, text: plugin } = &own[0];
-        let Some((_, kept_options)) = READ.iter().find(|(name, _)| name == plugin) else {
-            let is_known = PLUGINS.split_whitespace().any(|known| known == plugin);
-            return Ok(Self {
+    fn of(stanza: &Stanza<'_>) -> Self {
+        let Token { line, text: plugin, .. } = &stanza.head[0];
+        let Some((_, kept)) = READ.iter().find(|(name, _)| name == plugin) else {
+            return Self {
                 line: *line,
-                keyword: is_known.then(|| plugin.clone()),
+                keyword: syntax::is_a_plugin(plugin).then(|| plugin.clone()),
                 ..Self::default()
-            });
+            };
         };
-        let (head, block) =
-            own.split_at(own.iter().position(|token| token.text == "{").unwrap_or(own.len()));
-        let lines = block.get(1..).unwrap_or_default().chunk_by(|a, b| a.line == b.line);
-        let options =
-            lines.filter(|words| kept_options.contains(&words[0].text.as_str())).map(Self::of_line);
-        Ok(Self { options: options.collect(), ..Self::of_line(head) })
+        let options = stanza.options.iter().filter(|words| kept.contains(&words[0].text.as_str()));
+        Self {
+            options: options.map(|words| Self::of_line(words)).collect(),
+            ..Self::of_line(stanza.head)
+        }
     }
 
     fn of_line(words: &[Token]) -> Self {

@@ -1,0 +1,395 @@
+//! What `diagnose` says: it chooses what to investigate, and joins the results with what the agents have seen.
+
+use std::cmp::Reverse;
+
+use jiff::SignedDuration;
+
+use crate::{
+    diagnose::{
+        case::{Case, Trials},
+        investigate::{Conclusion, conclude, upstreams_alone},
+        reader::Reader,
+    },
+    health::Health,
+    model::{
+        AgentAnswer, Clients, ClusterNode, Diagnosis, Experiment, FailedLookup, Finding, Inquiry,
+        Investigation, Place, PodTarget, Stage, Topic, kubernetes::Pod,
+    },
+    observe::{
+        FindingState,
+        lookups::LookupOutcome,
+        rules::{Kind, Severity},
+    },
+    probe::TypedName,
+    wire::{dns::Qtype, packet::Transport},
+};
+
+/// The most pods that are investigated, and the most failing names of each.
+const MAX_PODS: usize = 3;
+const MAX_NAMES: usize = 2;
+/// A node that has been watched for less than this, or has sent no query, is probed.
+const ENOUGH_HISTORY: SignedDuration = SignedDuration::from_secs(60);
+/// The most such nodes that are probed while the others show that DNS works.
+const MAX_PROBED: usize = 64;
+
+#[derive(Default)]
+struct Results {
+    works: Vec<(String, Vec<String>)>,
+    findings: Vec<Finding>,
+    /// The names that have been investigated to the end.
+    names: Vec<String>,
+    is_incomplete: bool,
+}
+
+pub fn answer(inquiry: &Inquiry, reader: &Reader<'_>) -> Diagnosis {
+    let trials = Trials::new(reader);
+    let mut results = Results::default();
+    let may_try = reader.question.is_about_now();
+    let (mut diagnosis, targets) = if inquiry.pods.is_empty() {
+        of_cluster(reader)
+    } else {
+        (Diagnosis::default(), worst_first(&inquiry.pods, reader))
+    };
+    for (at, target) in targets.iter().enumerate() {
+        let seen = answer_to(reader, Topic::Pod(target.clone()));
+        if may_try {
+            // Evidence holds one captured lookup for each node.
+            let may_capture =
+                !inquiry.pods.is_empty() && targets[..at].iter().all(|it| it.node != target.node);
+            let known = if inquiry.pods.is_empty() { &diagnosis.findings } else { &seen.findings };
+            investigate(&trials, target, inquiry, &seen, &mut results, |case, is_worth_it| {
+                watched(case, target, known, may_capture && is_worth_it)
+            });
+        }
+        match (inquiry.pods.is_empty(), at) {
+            (true, _) => {}
+            (false, 0) => diagnosis = seen,
+            (false, _) => diagnosis.findings.extend(Vec::from_iter(
+                seen.findings
+                    .into_iter()
+                    .filter(|new| diagnosis.findings.iter().all(|it| it.id != new.id)),
+            )),
+        }
+    }
+    if inquiry.pods.is_empty() {
+        // Every cluster has clients that ask for names which do not exist.
+        for finding in results.findings.iter_mut().filter(|it| {
+            it.stage == Some(Stage::Record.into()) || it.stage == Some(Stage::Pod.into())
+        }) {
+            finding.severity = Severity::Notice.into();
+        }
+        results.works.clear();
+        if may_try
+            && !diagnosis.findings.iter().chain(&results.findings).any(Finding::is_open_fault)
+        {
+            test_upstreams(&trials, &mut results);
+        }
+    }
+
+    let experiments = trials.experiments();
+    if let [target] = &targets[..]
+        && !inquiry.pods.is_empty()
+    {
+        for finding in
+            diagnosis.findings.iter_mut().filter(|it| has_ended(it, target, &experiments))
+        {
+            finding.state = FindingState::Resolved.into();
+        }
+    }
+    let watched_health = diagnosis.healthy;
+    diagnosis.findings = join(&mut results, diagnosis.findings, inquiry.name.is_some());
+    let is_failing = if may_try {
+        diagnosis.findings.iter().any(Finding::is_open_fault)
+    } else {
+        watched_health == Health::Failing
+    };
+    let saw_enough = if inquiry.pods.is_empty() || !may_try {
+        watched_health == Health::Healthy
+    } else {
+        !results.is_incomplete
+    };
+    diagnosis.healthy = Health::judge(is_failing, saw_enough);
+    diagnosis.investigation = Some(Investigation {
+        summary: summary(&diagnosis, &results),
+        evidence: results.works.into_iter().next().map(|(_, facts)| facts).unwrap_or_default(),
+        experiments,
+    });
+    diagnosis.not_checked = reader.not_checked();
+    diagnosis
+}
+
+fn answer_to(reader: &Reader<'_>, topic: Topic) -> Diagnosis {
+    reader.answer_to(topic, super::answer)
+}
+
+/// What the agents have seen, and a pod of each of the worst findings. Where nobody asks, whydns does.
+fn of_cluster(reader: &Reader<'_>) -> (Diagnosis, Vec<PodTarget>) {
+    let mut diagnosis = answer_to(reader, Topic::Cluster);
+    let is_unproven = |node: &&ClusterNode| {
+        reader.report_at_hand(&node.node, Clients::All).is_some_and(
+            |AgentAnswer { report, .. }| {
+                report.paths.is_empty()
+                    || report.covers_until.duration_since(report.covers_from) < ENOUGH_HISTORY
+            },
+        )
+    };
+    let mut nodes: Vec<_> =
+        reader.evidence.nodes.iter().filter(is_unproven).map(|it| it.node.clone()).collect();
+    if !nodes.is_empty()
+        && reader.question.is_about_now()
+        && !diagnosis.findings.iter().any(Finding::is_open_fault)
+    {
+        // No name stands for every node.
+        nodes.truncate(if nodes.len() == diagnosis.coverage.nodes_reporting {
+            0
+        } else {
+            MAX_PROBED
+        });
+        let probed = answer_to(reader, Topic::Probe { nodes, name: None });
+        if probed.traffic.queries > 0 && matches!(diagnosis.healthy, Health::Idle | Health::Healthy)
+        {
+            diagnosis.healthy = probed.healthy;
+        }
+        diagnosis.findings.splice(..0, probed.findings);
+    }
+    let mut targets = Vec::<PodTarget>::new();
+    let open = diagnosis
+        .findings
+        .iter()
+        .filter(|it| it.is_open() && it.caused_by.is_none() && it.severity() != Severity::Advice);
+    for client in open.filter_map(|it| it.affected.first()).take(MAX_PODS) {
+        let Ok(Some(Pod { metadata, spec, .. })) = reader.pod_of(client) else { continue };
+        if !targets.iter().any(|it| it.is(client)) {
+            targets.push(PodTarget {
+                namespace: metadata.namespace,
+                pod: metadata.name,
+                node: spec.node_name,
+                host_network: spec.host_network,
+                ..PodTarget::default()
+            });
+        }
+    }
+    (diagnosis, targets)
+}
+
+/// The pods whose lookups have failed, or else the first, which is one that is not ready if there is any.
+fn worst_first(pods: &[PodTarget], reader: &Reader<'_>) -> Vec<PodTarget> {
+    let failures = |pod: &PodTarget| {
+        let report = &reader.report(pod.node.as_deref()?, pod.clients()).ok()?.report;
+        let missed =
+            report.lookups.iter().flatten().filter(|it| !it.has_since_resolved).map(|it| it.count);
+        Some(missed.chain(report.pod_paths.iter().map(|row| row.counts.failed)).sum::<u64>())
+    };
+    let mut counted: Vec<_> = pods.iter().map(|pod| (pod, failures(pod))).collect();
+    // No trial is spent on a pod before the reports have shown which one is worth it.
+    if reader.is_waiting()
+        && counted.iter().all(|(_, failures)| failures.is_none())
+        && pods.len() > 1
+    {
+        return Vec::new();
+    }
+    counted.sort_by_key(|&(_, failures)| Reverse(failures));
+    let failing = counted.iter().filter(|(_, failures)| *failures > Some(0)).count();
+    counted.into_iter().take(failing.clamp(1, MAX_PODS)).map(|(pod, _)| pod.clone()).collect()
+}
+
+fn investigate(
+    trials: &Trials<'_>,
+    target: &PodTarget,
+    inquiry: &Inquiry,
+    seen: &Diagnosis,
+    results: &mut Results,
+    watched: impl Fn(&Case<'_>, bool) -> Option<Finding>,
+) {
+    let Some(place) = target.place() else { return };
+    let failed = seen.pod.iter().flat_map(|pod| pod.lookups.iter().flatten());
+    let mut lookups: Vec<(Option<TypedName>, _)> = match &inquiry.name {
+        Some(name) => vec![(Some(name.clone()), inquiry.qtype.map(Qtype))],
+        None => failed
+            .clone()
+            .filter_map(|it| {
+                Some((
+                    Some(as_typed(it).parse().ok()?),
+                    Qtype::parse(&it.qtype).filter(|it| *it != Qtype::A),
+                ))
+            })
+            .take(MAX_NAMES)
+            .collect(),
+    };
+    if lookups.is_empty() {
+        lookups.push((None, None));
+    }
+    for (name, qtype) in lookups {
+        let bare = name.as_ref().map(|name| name.itself().typed());
+        let has_failed_before = failed
+            .clone()
+            .any(|it| Some(&it.name) == bare.as_ref() && it.outcome == LookupOutcome::Failed);
+        let case = Case::open(trials, place.clone(), name, qtype)
+            .map(|case| Case { has_failed_before, ..case });
+        if results.add(
+            case.as_ref().and_then(|case| conclude(case, |is_worth_it| watched(case, is_worth_it))),
+        ) {
+            results.names.extend(bare);
+        }
+    }
+}
+
+/// A name that was tried only by itself had a final dot, or came from a client that does not search.
+fn as_typed(lookup: &FailedLookup) -> String {
+    let with_dot = format!("{}.", lookup.name);
+    if lookup.tried == [with_dot.clone()] { with_dot } else { lookup.name.clone() }
+}
+
+/// The fault that capture has found on the pod's way. If it has none yet, it watches one lookup.
+fn watched(
+    case: &Case<'_>,
+    target: &PodTarget,
+    known: &[Finding],
+    may_capture: bool,
+) -> Option<Finding> {
+    let first_fault = |findings: &[Finding]| {
+        findings.iter().find(|it| it.is_open_fault() && it.caused_by.is_none()).cloned()
+    };
+    if !may_capture {
+        let here: Vec<_> = known
+            .iter()
+            .filter(|it| it.affected.iter().any(|client| target.is(client)) || it.clients == 0)
+            .cloned()
+            .collect();
+        return first_fault(&here);
+    }
+    let name = case.control().name.parse().ok()?;
+    let captured =
+        answer_to(case.reader, Topic::Lookup { target: target.clone(), name, libc: None });
+    first_fault(&captured.findings).or_else(|| first_fault(known))
+}
+
+/// Tests the DNS pods' upstreams, from the first node whose settings can be read.
+fn test_upstreams(trials: &Trials<'_>, results: &mut Results) {
+    let mut nodes = trials
+        .reader
+        .dns_pods()
+        .unwrap_or_default()
+        .iter()
+        .filter_map(|pod| pod.spec.node_name.as_deref());
+    if let Some(case) =
+        nodes.next().and_then(|node| Case::open(trials, Place::node(node), None, None))
+    {
+        results.findings.extend(upstreams_alone(&case));
+    }
+}
+
+impl Results {
+    /// Takes one case's conclusion, and says whether there was one. Cases with the same cause become one finding.
+    fn add(&mut self, conclusion: Option<Conclusion>) -> bool {
+        match conclusion {
+            None => {
+                self.is_incomplete = true;
+                return false;
+            }
+            Some(Conclusion::Works(sentence, facts)) => self.works.push((sentence, facts)),
+            Some(Conclusion::Broken(new)) => match self.findings.iter_mut().find(|it| {
+                (&it.root_cause, &it.stage, &it.next_step)
+                    == (&new.root_cause, &new.stage, &new.next_step)
+            }) {
+                Some(same) => {
+                    same.affected.extend(Vec::from_iter(
+                        new.affected.into_iter().filter(|it| !same.affected.contains(it)),
+                    ));
+                    same.names.extend(Vec::from_iter(
+                        new.names.into_iter().filter(|it| !same.names.contains(it)),
+                    ));
+                    same.clients = same.clients.max(same.affected.len());
+                }
+                None => self.findings.push(*new),
+            },
+        }
+        true
+    }
+}
+
+/// Whether a finding says that servers answer nothing, and each of them has just answered all of a burst. An
+/// agent keeps a finding open for a while after its last failure.
+fn has_ended(finding: &Finding, target: &PodTarget, experiments: &[Experiment]) -> bool {
+    let is_total = [Kind::PathBlocked, Kind::ResolverUnavailable, Kind::ServiceNotProgrammed]
+        .iter()
+        .any(|kind| finding.kind == *kind);
+    let Some(spread) = finding
+        .spread
+        .as_ref()
+        .filter(|it| is_total && it.transports.iter().all(|it| *it == Transport::Udp))
+    else {
+        return false;
+    };
+    let whole_bursts: Vec<_> = experiments
+        .iter()
+        .filter(|it| it.from == target.label() && it.queries > 8 && it.lost == 0)
+        .collect();
+    let mut servers = spread.backends.iter().map(|it| it.ip).chain(finding.nameserver);
+    !whole_bursts.is_empty()
+        && servers.all(|ip| whole_bursts.iter().any(|it| it.server == ip.to_string()))
+}
+
+/// Puts the investigated findings first. What the agents saw of the same trouble becomes a symptom of it.
+fn join(results: &mut Results, mut watched: Vec<Finding>, is_about_one_name: bool) -> Vec<Finding> {
+    let mut findings = std::mem::take(&mut results.findings);
+    findings.sort_by_key(Finding::severity);
+    for (number, finding) in findings.iter_mut().enumerate().filter(|(_, it)| it.id.is_empty()) {
+        finding.id = format!("{:08x}", number + 1);
+    }
+    watched.retain(|it| findings.iter().all(|own| own.id != it.id));
+    let is_about_names = |it: &Finding| it.kind == Kind::LookupFailed;
+    watched.retain(|it| {
+        !is_about_names(it)
+            || !(is_about_one_name && !results.is_incomplete
+                || it.names.iter().all(|name| results.names.contains(name)))
+    });
+    for finding in watched
+        .iter_mut()
+        .filter(|it| it.is_open() && it.caused_by.is_none() && it.severity() != Severity::Advice)
+    {
+        let hits_the_same = |own: &&Finding| {
+            let shares_a_pod = own.affected.iter().any(|ours| {
+                finding
+                    .affected
+                    .iter()
+                    .any(|theirs| (&ours.namespace, &ours.pod) == (&theirs.namespace, &theirs.pod))
+            });
+            (shares_a_pod && (finding.root_cause.is_none() || finding.stage == own.stage))
+                || (own.root_cause.is_some() && own.root_cause == finding.root_cause)
+        };
+        if let Some(own) = findings.iter_mut().find(|own| hits_the_same(&&**own)) {
+            own.since = own.since.min(finding.since);
+            own.severity = own.severity().min(finding.severity()).into();
+            finding.caused_by = Some(own.id.clone());
+            finding.root_cause = None;
+            finding.candidates.clear();
+        }
+    }
+    findings.extend(watched);
+    findings
+}
+
+fn summary(diagnosis: &Diagnosis, results: &Results) -> String {
+    let mut causes = diagnosis.findings.iter().filter(|it| it.caused_by.is_none());
+    let fault = causes
+        .clone()
+        .find(|it| it.is_open_fault())
+        .or(causes.find(|it| it.is_fault() && diagnosis.healthy == Health::Failing));
+    match (fault, results.works.first(), diagnosis.healthy) {
+        (Some(fault), ..) => fault.statement(),
+        (None, _, Health::Uncertain) => {
+            "No fault was found, but not everything could be tried".into()
+        }
+        (None, Some((sentence, _)), _) => sentence.clone(),
+        (None, None, _)
+            if diagnosis
+                .findings
+                .iter()
+                .any(|it| it.is_open() && it.kind == Kind::LookupFailed) =>
+        {
+            "Cluster DNS works, but some lookups fail".into()
+        }
+        (None, None, _) => "Cluster DNS works".into(),
+    }
+}

@@ -1,0 +1,241 @@
+//! Asks for trials and inspections, and keeps the list of what was tried.
+
+use std::{cell::RefCell, collections::BTreeSet, fmt, net::IpAddr, time::Duration};
+
+use crate::{
+    diagnose::reader::Reader,
+    model::{
+        Aspect, CpuUse, Ending, Experiment, Inspected, Inspection, LookupSettings, Manner, Place,
+        Trial, TrialReport, corefile::CorefileRoute,
+    },
+    phrases::{latency, listed},
+    wire::{
+        dns::{Answer, Qtype},
+        packet::{Endpoint, Transport},
+    },
+};
+
+/// A path is lossy once this many queries of a burst are lost. One lost packet is no fault.
+const LOSSY: usize = 2;
+/// A server is slow if a quarter of a burst takes this long, for a name that needs no upstream.
+const SLOW: Duration = Duration::from_millis(100);
+
+/// A name with its final dot, and a type.
+#[derive(Clone, Debug, Eq, PartialEq)]
+pub struct Query {
+    pub name: String,
+    pub qtype: Qtype,
+}
+
+impl Query {
+    pub fn new(name: &str, qtype: Qtype) -> Self {
+        Self { name: format!("{}.", name.trim_end_matches('.')), qtype }
+    }
+
+    /// The name as people write it.
+    pub fn bare(&self) -> &str {
+        if self.name == "." { "." } else { self.name.trim_end_matches('.') }
+    }
+}
+
+impl fmt::Display for Query {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.qtype == Qtype::A {
+            f.write_str(self.bare())
+        } else {
+            write!(f, "{} ({})", self.bare(), self.qtype.mnemonic())
+        }
+    }
+}
+
+/// What came of a trial.
+#[derive(Clone, Copy)]
+pub struct Outcome<'a>(pub &'a TrialReport);
+
+impl<'a> Outcome<'a> {
+    /// The first reply, or if there was none how the first attempt ended.
+    pub fn ending(self) -> &'a Ending {
+        let mut endings = self.0.attempts.iter().map(|it| &it.ending);
+        endings.clone().find(|it| it.is_a_reply()).or(endings.next()).unwrap_or(&Ending::Silence)
+    }
+
+    pub fn has_data(self) -> bool {
+        matches!(self.ending(), Ending::Data | Ending::Truncated)
+    }
+
+    pub fn is_denial(self) -> bool {
+        matches!(self.ending(), Ending::NoName | Ending::NoRecord)
+    }
+
+    /// Whether it settles the question, so that a client asks no other server.
+    pub fn is_an_answer(self) -> bool {
+        self.has_data() || self.is_denial()
+    }
+
+    pub fn has_a_reply(self) -> bool {
+        self.ending().is_a_reply()
+    }
+
+    pub fn lost(self) -> usize {
+        self.0.attempts.iter().filter(|it| !it.ending.is_a_reply()).count()
+    }
+
+    pub fn loses(self) -> bool {
+        !self.has_a_reply() || self.lost() >= LOSSY
+    }
+
+    /// How long the slowest quarter of its replies took at least, if that is too long.
+    pub fn slowness(self) -> Option<Duration> {
+        let replies = self.0.attempts.iter().filter(|it| it.ending.is_a_reply());
+        let mut times: Vec<_> = replies.map(|it| Duration::from_micros(it.latency_us)).collect();
+        times.sort();
+        times.get(times.len() * 3 / 4).copied().filter(|time| times.len() >= 8 && *time >= SLOW)
+    }
+
+    pub fn is_impaired(self) -> bool {
+        self.loses() || self.slowness().is_some()
+    }
+
+    pub fn addresses(self) -> BTreeSet<IpAddr> {
+        self.0.answers.iter().filter_map(|it| it.data.parse().ok()).collect()
+    }
+
+    pub fn rcode(self) -> Option<&'a str> {
+        match self.ending() {
+            Ending::Data | Ending::NoRecord => Some("NOERROR"),
+            Ending::NoName => Some("NXDOMAIN"),
+            Ending::Error { rcode } => Some(rcode),
+            _ => None,
+        }
+    }
+
+    /// The answer section in words: the chain of aliases, what it ends in, and the shortest TTL.
+    fn records(self) -> String {
+        let (aliases, others): (Vec<&Answer>, Vec<_>) =
+            self.0.answers.iter().partition(|it| it.rtype == "CNAME");
+        let chain: String =
+            aliases.iter().map(|it| format!("{} -> ", it.data.trim_end_matches('.'))).collect();
+        let ttl = self.0.answers.iter().map(|it| it.ttl).min().unwrap_or_default();
+        format!("{chain}{} (TTL {ttl} s)", listed(others.iter().map(|it| &it.data)))
+    }
+}
+
+/// It reads as the object of "gets" or "gives".
+impl fmt::Display for Outcome<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.has_a_reply() && self.lost() >= LOSSY {
+            return write!(f, "no reply to {} of {} queries", self.lost(), self.0.attempts.len());
+        }
+        if let Some(time) = self.slowness() {
+            return write!(f, "replies of which a quarter take {} or more", latency(time));
+        }
+        f.write_str(&match self.ending() {
+            Ending::Data => self.records(),
+            Ending::NoRecord => "no record of that type".into(),
+            Ending::NoName => "NXDOMAIN".into(),
+            Ending::Error { rcode } => rcode.clone(),
+            Ending::Truncated => "an answer that needs TCP".into(),
+            Ending::PortClosed => "\"port unreachable\"".into(),
+            Ending::NoRoute => "\"no route to host\"".into(),
+            Ending::Dropped => "no reply (its node drops the packet)".into(),
+            Ending::Silence => "no reply".into(),
+        })
+    }
+}
+
+pub struct Trials<'a> {
+    pub reader: &'a Reader<'a>,
+    /// The trials that have a result, in the order in which they were first asked for.
+    done: RefCell<Vec<(Trial, Experiment)>>,
+}
+
+impl<'a> Trials<'a> {
+    pub fn new(reader: &'a Reader<'a>) -> Self {
+        Self { reader, done: RefCell::default() }
+    }
+
+    pub fn experiments(&self) -> Vec<Experiment> {
+        self.done.borrow().iter().map(|(_, experiment)| experiment.clone()).collect()
+    }
+
+    /// `varied` says in a few words how this trial differs from the application's own query.
+    pub fn ask(
+        &self,
+        varied: &'static str,
+        from: &Place,
+        server: Endpoint,
+        query: &Query,
+    ) -> Option<Outcome<'a>> {
+        self.ask_in(Manner::Usual, varied, from, server, query)
+    }
+
+    pub fn ask_in(
+        &self,
+        manner: Manner,
+        varied: &'static str,
+        from: &Place,
+        server: Endpoint,
+        query: &Query,
+    ) -> Option<Outcome<'a>> {
+        let trial = Trial {
+            from: from.clone(),
+            server,
+            transport: Transport::Udp,
+            name: query.name.clone(),
+            qtype: query.qtype.0,
+            manner,
+        };
+        let outcome = Outcome(self.reader.trial(trial.clone()).ok()?);
+        let mut done = self.done.borrow_mut();
+        if done.iter().all(|(earlier, _)| *earlier != trial) {
+            let experiment = Experiment {
+                from: from.to_string(),
+                server: if server.port == 53 {
+                    server.ip.to_string()
+                } else {
+                    std::net::SocketAddr::new(server.ip, server.port).to_string()
+                },
+                name: query.name.clone(),
+                qtype: query.qtype.mnemonic().into(),
+                varied,
+                result: outcome.to_string(),
+                queries: outcome.0.attempts.len(),
+                lost: outcome.lost(),
+            };
+            done.push((trial, experiment));
+        }
+        Some(outcome)
+    }
+
+    fn inspect(&self, place: &Place, aspect: Aspect) -> Option<&'a Inspected> {
+        self.reader.inspection(Inspection { place: place.clone(), aspect }).ok()
+    }
+
+    pub fn settings(&self, place: &Place, name: &str) -> Option<&'a LookupSettings> {
+        let Inspected::Settings(settings) =
+            self.inspect(place, Aspect::Settings { name: name.into() })?
+        else {
+            return None;
+        };
+        Some(settings)
+    }
+
+    /// What the Corefile of the DNS pod at `place` does with a query that `client` sends to `port`.
+    pub fn route(
+        &self,
+        place: &Place,
+        port: u16,
+        client: Option<IpAddr>,
+        query: &Query,
+    ) -> Option<&'a CorefileRoute> {
+        let aspect =
+            Aspect::Corefile { name: query.name.clone(), qtype: query.qtype.0, port, client };
+        let Inspected::Corefile(route) = self.inspect(place, aspect)? else { return None };
+        Some(route)
+    }
+
+    pub fn cpu_use(&self, place: &Place) -> Option<CpuUse> {
+        let Inspected::CpuUse(cpu) = self.inspect(place, Aspect::CpuUse)? else { return None };
+        Some(*cpu)
+    }
+}

@@ -1,0 +1,159 @@
+//! `whydns diagnose`.
+
+use anyhow::{Context, Result};
+use k8s_openapi::api::core::v1::Pod;
+use kube::ResourceExt;
+use whydns_core::{
+    model::{Inquiry, PodTarget, Question, Topic},
+    phrases::listed,
+    probe::TypedName,
+    wire::dns::Qtype,
+};
+
+use super::{
+    ExitStatus,
+    agents::needs,
+    evidence::{AnswerOptions, from_cluster, lacks},
+    pod::target_of,
+    window::WindowOptions,
+};
+use crate::{
+    flags::{object_name, pod_ref::PodRef},
+    gather::{LiveFleet, ephemeral::Purpose, remote::ApiServer},
+    render::answer::Layout,
+};
+
+/// The most pods of a workload whose agents are asked which of them fail.
+const MAX_PODS: usize = 24;
+
+#[derive(clap::Args)]
+pub struct DiagnoseCommand {
+    /// POD, NAMESPACE/POD, or a workload such as deploy/NAME [default: the whole cluster]
+    target: Option<PodRef>,
+    /// The name, as the application has it [default: those that have failed]
+    name: Option<TypedName>,
+    /// The target's namespace, or without a target the only one to look at
+    #[arg(short, long, value_parser = object_name)]
+    namespace: Option<String>,
+    /// The container whose resolv.conf and C library count
+    #[arg(short, long, requires = "target", value_parser = object_name)]
+    container: Option<String>,
+    /// The type of record, such as SRV [default: addresses]
+    #[arg(long = "type", value_name = "TYPE", requires = "name", value_parser = record_type)]
+    qtype: Option<u16>,
+    /// Also read the path's security groups and network ACLs, with your own aws command
+    #[arg(long)]
+    aws: bool,
+    #[command(flatten)]
+    window: WindowOptions,
+    #[command(flatten)]
+    answer: AnswerOptions,
+}
+
+fn record_type(typed: &str) -> Result<u16, &'static str> {
+    Qtype::parse(typed.trim())
+        .map(|qtype| qtype.0)
+        .ok_or("give a type such as A, AAAA, SRV, TXT or PTR")
+}
+
+impl DiagnoseCommand {
+    pub async fn run(self) -> Result<ExitStatus> {
+        let Self { answer, window, .. } = &self;
+        if let Some(saved) = answer.files.load()? {
+            let is_the_same = matches!(&saved.question.topic, Topic::Diagnosis(inquiry)
+                if (self.name.is_none() || self.name == inquiry.name) && self.target.as_ref().is_none_or(|named| inquiry.pods.iter().any(|pod| super::pod::means(named, self.namespace.as_ref(), pod))));
+            return if is_the_same {
+                answer.conclude(&saved, Layout::Diagnose)
+            } else {
+                Err(lacks(&saved, "that investigation"))
+            };
+        }
+        window.request()?;
+        let cluster = answer.agents.connect().await?;
+        let pods = self.pods(&cluster).await?;
+        let purpose = match (&self.target, &self.name) {
+            (None, _) => Purpose::Probe,
+            (_, None) => Purpose::History,
+            _ => Purpose::Resolve,
+        };
+        let needs = needs(
+            purpose,
+            std::collections::BTreeSet::from_iter(pods.iter().filter_map(|pod| pod.node.clone())),
+        );
+        let work = async {
+            let fleet = LiveFleet::find(&cluster, None).await?.for_sending_if_allowed().await;
+            let mut window = window.request()?;
+            // A pod's experiments show how things stand now, so the queries that are still open need not be waited for.
+            window.wait &= window.until.is_some() || pods.is_empty();
+            if pods.is_empty() {
+                window.namespace = self.namespace.as_deref().map(Into::into);
+            }
+            let inquiry = Inquiry { pods, name: self.name.clone(), qtype: self.qtype };
+            let question = Question {
+                may_ask_aws: self.aws,
+                ..Question::new(Topic::Diagnosis(inquiry), window)
+            };
+            answer.conclude(&from_cluster(&cluster, &fleet, question).await?, Layout::Diagnose)
+        };
+        answer.agents.during(&cluster, needs, work).await
+    }
+
+    /// The target's pods that are on a node. Those that are not ready come first, and then the newest.
+    async fn pods(&self, cluster: &ApiServer) -> Result<Vec<PodTarget>> {
+        let Some(named) = &self.target else { return Ok(Vec::new()) };
+        let (mut pods, _) = cluster.find_pods(named, self.namespace.as_deref()).await?;
+        let first = pods[0].name_any();
+        pods.retain(|pod| {
+            !matches!(
+                pod.status.as_ref().and_then(|it| it.phase.as_deref()),
+                Some("Succeeded" | "Failed")
+            )
+        });
+        pods.sort_by_key(|pod| {
+            (
+                pod.metadata.deletion_timestamp.is_some(),
+                is_ready(pod),
+                std::cmp::Reverse(pod.creation_timestamp()),
+            )
+        });
+        let mut targets = Vec::new();
+        for pod in &pods {
+            let Some(node) = pod.spec.as_ref().and_then(|spec| spec.node_name.clone()) else {
+                continue;
+            };
+            let container_id =
+                self.container.as_ref().map(|name| container_id(pod, name)).transpose()?;
+            targets.push(PodTarget { container_id, ..target_of(pod, node) });
+        }
+        targets.truncate(MAX_PODS);
+        anyhow::ensure!(
+            !targets.is_empty(),
+            "{first} has ended or is not on a node yet, so nothing can be tried from it; `whydns explain` has what was seen"
+        );
+        Ok(targets)
+    }
+}
+
+fn is_ready(pod: &Pod) -> bool {
+    let mut conditions = pod.status.iter().flat_map(|status| status.conditions.iter().flatten());
+    conditions.any(|it| it.type_ == "Ready" && it.status == "True")
+}
+
+fn container_id(pod: &Pod, name: &str) -> Result<String> {
+    let all = pod
+        .status
+        .iter()
+        .flat_map(|it| it.init_container_statuses.iter().chain(&it.container_statuses).flatten());
+    let container = all.clone().find(|it| it.name == name).with_context(|| {
+        format!(
+            "{} has no container {name}, only {}",
+            pod.name_any(),
+            listed(all.map(|it| &it.name))
+        )
+    })?;
+    let id = container
+        .container_id
+        .as_deref()
+        .with_context(|| format!("the container {name} of {} has not started", pod.name_any()))?;
+    Ok(id.rsplit('/').next().unwrap_or(id).into())
+}

@@ -1,0 +1,117 @@
+//! Runs the trials of `diagnose`, and refuses any that would go to another server than the cluster uses.
+
+use std::{io::ErrorKind, pin::pin, time::Duration};
+
+use anyhow::{Context, Result, ensure};
+use futures_util::future::join_all;
+use whydns_core::{
+    counts::Row,
+    facts::Facts,
+    model::{Attempt, Ending, Manner, Trial, TrialReport},
+    observe::Verdict,
+    probe::ReplyKind,
+    record::Query,
+    wire::{
+        dns::{Message, Name, Qtype, Question},
+        packet::Endpoint,
+    },
+};
+
+use super::{
+    evidence::record_of,
+    exchange::{Dispatcher, Exchange},
+    vantage::Vantage,
+};
+
+/// How long a trial waits for a reply. That is far more than a healthy server needs, and leaves time
+/// for several rounds.
+pub const PATIENCE: Duration = Duration::from_secs(2);
+/// A question that is not answered within this time is asked [`FOLLOW_UPS`] more times.
+const PROMPTLY: Duration = Duration::from_millis(300);
+const FOLLOW_UPS: usize = 2;
+/// A burst of this many queries shows a loss of 15% at least twice, 99 times in 100.
+const BURST: usize = 40;
+
+/// Fails unless `trial` goes to one of its sender's nameservers, to cluster DNS, or to one of `upstreams`.
+pub fn ensure_allowed(
+    trial: &Trial,
+    vantage: &Vantage,
+    upstreams: &[Endpoint],
+    facts: &Facts,
+) -> Result<()> {
+    let Endpoint { ip, port } = trial.server;
+    let service = facts.cluster.service.as_ref();
+    let is_backend = facts.cluster.backend(ip).is_some();
+    let is_nameserver = facts.is_cluster_dns(ip)
+        || facts.node.nameservers.contains(&ip)
+        || vantage.nameservers().contains(&ip);
+    let is_allowed = (is_nameserver && port == 53)
+        || (is_backend && service.is_some_and(|it| it.ports.contains(&port)))
+        || upstreams.contains(&trial.server);
+    ensure!(
+        is_allowed,
+        "its agent does not know {ip} as a nameserver of this cluster, and sends nothing there"
+    );
+    Ok(())
+}
+
+/// It must run on a thread that is in the sender's network namespace.
+pub async fn run(dispatcher: &Dispatcher, trial: &Trial) -> Result<Vec<Exchange>> {
+    let question = Question {
+        name: Name::parse(&trial.name).context("that is not a name")?,
+        qtype: Qtype(trial.qtype),
+    };
+    let ask = || dispatcher.ask_in(trial.manner, trial.server, trial.transport, question.clone());
+    if trial.manner == Manner::Burst {
+        return Ok(join_all((0..BURST).map(|_| ask())).await);
+    }
+    // The wait for a turn to send must not count as a slow reply.
+    let queued = dispatcher.limits.backlog();
+    let mut first = pin!(ask());
+    if let Ok(exchange) = tokio::time::timeout(queued + PROMPTLY, &mut first).await {
+        return Ok(vec![exchange]);
+    }
+    let (first, more) = tokio::join!(first, join_all((0..FOLLOW_UPS).map(|_| ask())));
+    Ok([first].into_iter().chain(more).collect())
+}
+
+/// Joins what the sockets got with what capture saw. `paths` has the ways that the sender's queries took.
+pub fn report(exchanges: &[Exchange], records: &[Query], paths: &[Row]) -> TrialReport {
+    let attempts = exchanges.iter().map(|exchange| Attempt {
+        ending: ending(exchange, records),
+        latency_us: exchange.ended.since(exchange.sent).as_micros() as u64,
+    });
+    let server = exchanges.first().map(|exchange| exchange.server.ip);
+    TrialReport {
+        attempts: attempts.collect(),
+        answers: exchanges
+            .iter()
+            .find_map(Exchange::reply)
+            .map(Message::answers)
+            .unwrap_or_default(),
+        source: paths.iter().filter(|path| path.nameserver == server).find_map(|path| path.source),
+    }
+}
+
+fn ending(exchange: &Exchange, records: &[Query]) -> Ending {
+    let was_dropped =
+        record_of(exchange, records).is_some_and(|record| record.verdict == Verdict::DroppedOnNode);
+    match (exchange.reply_kind(), exchange.error_kind) {
+        _ if exchange.was_truncated() => Ending::Truncated,
+        (ReplyKind::Data, _) => Ending::Data,
+        (ReplyKind::NoRecord, _) => Ending::NoRecord,
+        (ReplyKind::NoName, _) => Ending::NoName,
+        (ReplyKind::ServerFailure | ReplyKind::Refusal, _) => {
+            let rcode = exchange
+                .status()
+                .filter(|status| !status.malformed)
+                .and_then(|status| status.rcode);
+            Ending::Error { rcode: rcode.map_or("FORMERR".into(), |rcode| rcode.mnemonic().into()) }
+        }
+        _ if was_dropped => Ending::Dropped,
+        (_, Some(ErrorKind::PermissionDenied)) => Ending::Dropped,
+        (_, Some(ErrorKind::ConnectionRefused)) => Ending::PortClosed,
+        (_, Some(ErrorKind::HostUnreachable | ErrorKind::NetworkUnreachable)) => Ending::NoRoute,
+        _ => Ending::Silence,
+    }
+}

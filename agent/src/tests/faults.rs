@@ -1,0 +1,107 @@
+//! Diagnoses the evidence of the faults that `xtask/src/cluster/breakage.rs` made on the test cluster. Each
+//! file's name has the kind, the stage that was broken, and the cause if whydns should know it.
+
+use std::fs;
+
+use whydns_core::{
+    diagnose::wants,
+    health::Health,
+    model::{Diagnosis, Unread},
+    redact::redact,
+};
+
+use crate::{render::answer::Layout, saved::Gathered};
+
+struct Recorded {
+    kind: String,
+    stage: String,
+    cause: String,
+    saved: Gathered,
+}
+
+fn all() -> Vec<Recorded> {
+    let files = fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/src/tests/faults")).unwrap();
+    let each = files.map(|file| {
+        let path = file.unwrap().path();
+        let [kind, stage, cause] = Vec::from_iter(
+            path.file_stem().unwrap().to_str().unwrap().split('.').map(String::from),
+        )
+        .try_into()
+        .unwrap();
+        Recorded { kind, stage, cause, saved: Gathered::load(&path).unwrap() }
+    });
+    let all: Vec<_> = each.collect();
+    assert!(all.len() >= 40);
+    all
+}
+
+/// The stage and the cause of the first finding, each `none` if it has none.
+fn verdict(diagnosis: &Diagnosis) -> [String; 2] {
+    let first = diagnosis.findings.first();
+    [
+        first.and_then(|it| it.stage.as_ref()).map(ToString::to_string),
+        first.and_then(|it| it.root_cause.clone()),
+    ]
+    .map(|word| word.unwrap_or("none".into()))
+}
+
+#[test]
+fn each_fault_has_its_stage_and_cause_also_once_redacted() {
+    for Recorded { kind, stage, cause, saved } in all() {
+        let expected = [stage, cause];
+        assert_eq!(verdict(&saved.diagnose()), expected, "{kind}");
+        assert_eq!(verdict(&redact(&saved, 26).unwrap().diagnose()), expected, "{kind}, redacted");
+        assert_eq!(wants(&saved.evidence, &saved.question), [], "{kind}");
+    }
+}
+
+#[test]
+fn an_experiment_that_fails_never_leads_to_a_wrong_cause_or_to_health() {
+    let mut wrong = std::collections::BTreeSet::new();
+    for Recorded { kind, stage, cause, mut saved } in all() {
+        let failed = || Unread::new("it failed");
+        let mut check = |saved: &Gathered, missing: &dyn std::fmt::Debug| {
+            let diagnosis = saved.diagnose();
+            let [_, stated] = verdict(&diagnosis);
+            // The agent sees a wrong nameserver in resolv.conf without any experiment.
+            let is_true =
+                stated == cause || (stage == "pod" && stated.starts_with("wrong_nameserver/"));
+            if !(is_true || stated == "none") || diagnosis.healthy == Health::Healthy {
+                wrong.insert(format!(
+                    "{kind} without {missing:?}: {stated}, {:?}",
+                    diagnosis.healthy
+                ));
+            }
+        };
+        for trial in Vec::from_iter(saved.evidence.trials.0.keys().cloned()) {
+            let result = saved.evidence.trials.0.insert(trial.clone(), Err(failed())).unwrap();
+            check(&saved, &trial);
+            saved.evidence.trials.0.insert(trial, result);
+        }
+        for inspection in Vec::from_iter(saved.evidence.inspections.0.keys().cloned()) {
+            let result =
+                saved.evidence.inspections.0.insert(inspection.clone(), Err(failed())).unwrap();
+            check(&saved, &inspection);
+            saved.evidence.inspections.0.insert(inspection, result);
+        }
+    }
+    assert!(wrong.is_empty(), "{wrong:#?}");
+}
+
+/// That fault was made just after one that left no DNS pod, whose finding the agents still had open.
+#[test]
+fn an_outage_that_the_experiments_refute_is_over() {
+    let diagnosis =
+        all().into_iter().find(|it| it.kind == "dead_upstream").unwrap().saved.diagnose();
+    let outage = diagnosis.findings.iter().find(|it| it.reason.as_deref() == Some("no_endpoints"));
+    assert!(!outage.unwrap().is_open());
+}
+
+#[test]
+fn the_text_has_what_is_broken_then_the_evidence_and_then_the_fix() {
+    let mut all = all();
+    all.retain(|it| ["dead_upstream", "template_denies", "queries_blocked"].contains(&&*it.kind));
+    all.sort_by_key(|it| it.kind.clone());
+    let texts = all.iter().map(|it| super::text(Layout::Diagnose, &it.saved.diagnose()));
+    insta::assert_snapshot!(Vec::from_iter(texts).join("\n=====\n"));
+}
