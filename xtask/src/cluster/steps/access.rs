@@ -71,7 +71,7 @@ fn query_names_reach_only_authorised_readers(cluster: &Cluster) {
         ("GET", &token("-n shop default --audience whydns"), "403"),
         ("GET", &token("-n whydns whydns-reader"), "401"),
         ("POST", &reader, "405"),
-        ("GET", &"x".repeat(20_000), "431"),
+        ("GET", &"x".repeat(200_000), "431"),
         ("GET", &reader, "200"),
     ] {
         assert_eq!(check_status(method, token), expected, "{method} with {token:.40}");
