@@ -73,21 +73,21 @@ impl<'a> LiveFleet<'a> {
 
     /// Gets the permission to have the agents send queries.
     pub async fn for_sending(mut self) -> Result<Self> {
-        if let Some(agent) = self.agents.values().find(|agent| agent.trouble.is_none()) {
-            self.token_to_send = self.cluster.token_to_send(agent).await?;
-        }
+        self.get_token_to_send().await?;
         Ok(self)
     }
 
     /// The same for a command that can do without. Each request to send then fails, with the reason.
     pub async fn for_sending_if_allowed(mut self) -> Self {
-        if let Some(agent) = self.agents.values().find(|agent| agent.trouble.is_none()) {
-            match super::reading(self.cluster.token_to_send(agent).await) {
-                Ok(token) => self.token_to_send = token,
-                Err(why) => self.refusal = Some(why),
-            }
-        }
+        self.refusal = super::reading(self.get_token_to_send().await).err();
         self
+    }
+
+    async fn get_token_to_send(&mut self) -> Result<()> {
+        if let Some(agent) = self.agents.values().find(|agent| agent.trouble.is_none()) {
+            self.token_to_send = self.cluster.token_to_send(agent).await?;
+        }
+        Ok(())
     }
 
     /// Fails unless the cluster has each of these nodes.

@@ -191,7 +191,7 @@ fn of_incident(
     Finding { spread: Some(spread), ..finding }
 }
 
-fn add_new<T: PartialEq>(list: &mut Vec<T>, items: impl IntoIterator<Item = T>, limit: usize) {
+pub fn add_new<T: PartialEq>(list: &mut Vec<T>, items: impl IntoIterator<Item = T>, limit: usize) {
     for item in items {
         if list.len() < limit && !list.contains(&item) {
             list.push(item);

@@ -3,7 +3,11 @@
 use crate::model::Stage;
 use jiff::Timestamp;
 
-use super::{loss::Loss, reader::Reader, survey::NodeView};
+use super::{
+    loss::Loss,
+    reader::Reader,
+    survey::{NodeView, Survey},
+};
 use crate::{
     history::NodeState,
     model::Clients,
@@ -149,4 +153,16 @@ pub fn detected(
     observation.time = reader.question.window.asked_at;
     observation.impact.since = observation.time;
     observation
+}
+
+/// Such an observation, as a fault, for each node whose settings have the flaw.
+pub fn detected_on_nodes(
+    code: &'static str,
+    survey: &Survey<'_>,
+    reader: &Reader<'_>,
+    has_flaw: fn(&NodeState) -> bool,
+) -> Vec<Observation> {
+    let views =
+        survey.whole_nodes.iter().filter(|view| view.report.state.as_ref().is_some_and(has_flaw));
+    views.map(|view| detected(code, Severity::Fault, Some(view), reader)).collect()
 }

@@ -7,6 +7,7 @@ use jiff::SignedDuration;
 use crate::{
     diagnose::{
         case::{Case, Trials},
+        findings::add_new,
         investigate::{Conclusion, conclude, upstreams_alone},
         reader::Reader,
     },
@@ -240,7 +241,8 @@ fn as_typed(lookup: &FailedLookup) -> String {
     if lookup.tried == [with_dot.clone()] { with_dot } else { lookup.name.clone() }
 }
 
-/// The fault that capture has found on the pod's way. If it has none yet, it watches one lookup.
+/// The fault that capture has found on the pod's way. With `may_capture`, a lookup is captured now, and its
+/// findings come before those that were `known`.
 fn watched(
     case: &Case<'_>,
     target: &PodTarget,
@@ -264,7 +266,7 @@ fn watched(
     first_fault(&captured.findings).or_else(|| first_fault(known))
 }
 
-/// Tests the DNS pods' upstreams, from the first node whose settings can be read.
+/// Tests the DNS pods' upstreams, with the settings of the first DNS pod's node.
 fn test_upstreams(trials: &Trials<'_>, results: &mut Results) {
     let mut nodes = trials
         .reader
@@ -293,12 +295,8 @@ impl Results {
                     == (&new.root_cause, &new.stage, &new.next_step)
             }) {
                 Some(same) => {
-                    same.affected.extend(Vec::from_iter(
-                        new.affected.into_iter().filter(|it| !same.affected.contains(it)),
-                    ));
-                    same.names.extend(Vec::from_iter(
-                        new.names.into_iter().filter(|it| !same.names.contains(it)),
-                    ));
+                    add_new(&mut same.affected, new.affected, usize::MAX);
+                    add_new(&mut same.names, new.names, usize::MAX);
                     same.clients = same.clients.max(same.affected.len());
                 }
                 None => self.findings.push(*new),

@@ -32,6 +32,11 @@ impl Query {
         Self { name: format!("{}.", name.trim_end_matches('.')), qtype }
     }
 
+    /// The query of CoreDNS's own health check, which every upstream gets all the time.
+    pub fn root() -> Self {
+        Self::new(".", Qtype::NS)
+    }
+
     /// The name as people write it.
     pub fn bare(&self) -> &str {
         if self.name == "." { "." } else { self.name.trim_end_matches('.') }

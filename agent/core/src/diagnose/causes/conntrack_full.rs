@@ -2,16 +2,16 @@
 //!
 //! The table's size confirms it, and so does a drop while its counter rose.
 
-use crate::model::Stage;
 use crate::{
     diagnose::{
         reader::Reader,
         signals::conntrack_step,
         survey::Survey,
-        weight::{Symptom, Weight, detected},
+        weight::{Symptom, Weight, detected_on_nodes},
     },
     history::NodeState,
-    observe::{DropSource, Observation, rules::Severity},
+    model::Stage,
+    observe::{DropSource, Observation},
 };
 
 pub const CODE: &str = "conntrack_full";
@@ -23,11 +23,7 @@ pub fn flaw(state: &NodeState) -> Option<i64> {
 }
 
 pub fn detect(survey: &Survey<'_>, reader: &Reader<'_>) -> Vec<Observation> {
-    let views = survey
-        .whole_nodes
-        .iter()
-        .filter(|view| view.report.state.as_ref().and_then(flaw).is_some());
-    views.map(|view| detected(CODE, Severity::Fault, Some(view), reader)).collect()
+    detected_on_nodes(CODE, survey, reader, |state| flaw(state).is_some())
 }
 
 pub fn weigh(symptom: &Symptom<'_>) -> Option<Weight> {

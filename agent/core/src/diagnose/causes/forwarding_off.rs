@@ -1,17 +1,17 @@
 //! The node does not forward packets, so its pods' queries go nowhere. The sysctl confirms and refutes it.
 
-use crate::model::Stage;
 use crate::{
     diagnose::{
         reader::Reader,
         survey::Survey,
-        weight::{Symptom, Weight, detected},
+        weight::{Symptom, Weight, detected_on_nodes},
     },
     history::NodeState,
+    model::Stage,
     observe::{
         Observation,
         rules::{
-            Severity, Signal,
+            Signal,
             dropped_on_node::{DroppedOnNode, RoutingSetting},
         },
     },
@@ -26,11 +26,7 @@ pub fn flaw(state: &NodeState) -> Option<&str> {
 }
 
 pub fn detect(survey: &Survey<'_>, reader: &Reader<'_>) -> Vec<Observation> {
-    let views = survey
-        .whole_nodes
-        .iter()
-        .filter(|view| view.report.state.as_ref().and_then(flaw).is_some());
-    views.map(|view| detected(CODE, Severity::Fault, Some(view), reader)).collect()
+    detected_on_nodes(CODE, survey, reader, |state| flaw(state).is_some())
 }
 
 pub fn weigh(symptom: &Symptom<'_>) -> Option<Weight> {

@@ -21,7 +21,7 @@ pub fn examine(case: &Case<'_>, trouble: &Trouble<'_>) -> Option<Weight> {
         ..query.clone()
     };
     let of_other_type = trials.ask("another type", asker, server, &other_type);
-    let root = trials.ask("another name", asker, server, &Query::new(".", Qtype::NS));
+    let root = trials.ask("another name", asker, server, &Query::root());
     let unchecked = (outcome.rcode() == Some("SERVFAIL"))
         .then(|| trials.ask_in(Manner::Unchecked, "DNSSEC checking off", asker, server, query))
         .flatten();

@@ -11,7 +11,7 @@ use crate::{
     },
     model::Manner,
     phrases::listed,
-    wire::{dns::Qtype, packet::Endpoint},
+    wire::packet::Endpoint,
 };
 
 pub enum Located<'a> {
@@ -112,7 +112,7 @@ pub fn locate<'a>(case: &Case<'a>) -> Option<Located<'a>> {
 
 /// A pod that does without cluster DNS on purpose needs no Service's name, and only a server that replies.
 fn test_own_nameserver<'a>(case: &Case<'a>, server: Endpoint) -> Option<Located<'a>> {
-    let query = Query::new(".", Qtype::NS);
+    let query = Query::root();
     let outcome = case.ask("a name that every server has", server, &query)?;
     if !outcome.has_a_reply() {
         return follow(case, Harm::Fails, Step { query, server, outcome }).map(Located::Broken);

@@ -7,7 +7,7 @@ use crate::{
     },
     facts::BackendRef,
     model::{Ending, Manner, Place, corefile::CorefileRoute},
-    wire::{dns::Qtype, packet::Endpoint},
+    wire::packet::Endpoint,
 };
 
 /// The most upstreams of one `forward` that are asked.
@@ -31,12 +31,10 @@ pub fn locate<'a>(
             is_certain: is_certain && !case.settings.has_dns_proxy,
         })
     };
-    let lacks_a_record = case.is_in_cluster(query)
-        && case.service().is_some_and(|service| {
-            service_record::has_a_record(service, case.reader) == Some(false)
-        });
+    let has_a_record =
+        case.service().and_then(|service| service_record::has_a_record(service, case.reader));
     let Some(route) = route else {
-        return if lacks_a_record && outcome.is_denial() {
+        return if case.is_in_cluster(query) && has_a_record == Some(false) && outcome.is_denial() {
             Some(Site::Record { route })
         } else {
             at_the_resolver(false)
@@ -48,10 +46,7 @@ pub fn locate<'a>(
     };
     if handler.keyword == "kubernetes" && outcome.is_denial() && route.rewrite.is_none() {
         let should_exist = *query == case.control()
-            || (*outcome.ending() == Ending::NoName
-                && case.service().is_some_and(|service| {
-                    service_record::has_a_record(service, case.reader) == Some(true)
-                }));
+            || (*outcome.ending() == Ending::NoName && has_a_record == Some(true));
         // A denial of the one name that every cluster has is never the record's fault.
         let control =
             case.ask("a name that needs no upstream", backend.endpoint(), &case.control())?;
@@ -138,9 +133,8 @@ pub fn behind_an_answer<'a>(
     answered: &Query,
     facts: &mut Vec<String>,
 ) -> Option<Trouble<'a>> {
-    // This is the query that CoreDNS's own health check sends, so every upstream gets it all the time.
     let query = if *answered == case.control() && case.is_nameless {
-        Query::new(".", Qtype::NS)
+        Query::root()
     } else {
         answered.clone()
     };
