@@ -32,7 +32,7 @@ api:
 # RBAC subjects who may use the commands, and so read query names. For example:
 #   - {kind: Group, name: on-call}
 users: []
-# Those who may also have agents send queries, with `resolve` and `probe`.
+# Those who may also have agents send queries, with `diagnose`, `resolve` and `probe`.
 probeUsers: []
 
 # Keeps a week of findings and counts on each node's disk. Uninstalling leaves that folder behind.
