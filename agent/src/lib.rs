@@ -1,6 +1,6 @@
 //! whydns follows each DNS query through a Kubernetes node and says where it ended, and why.
 //!
-//! The diagnosis itself is the crate `whydns-core`, which does no I/O. This crate connects it to
+//! The logic is in `whydns-core` and `whydns-diagnose`, which do no I/O. This crate connects them to
 //! the world:
 //!
 //! ```text

@@ -10,8 +10,8 @@ use std::{
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::{Deserialize, Serialize};
-use whydns_core::{
-    diagnose::diagnose,
+use whydns_diagnose::{
+    diagnose,
     model::{Diagnosis, Evidence, Question},
     redact::redact,
 };

@@ -19,10 +19,8 @@ use anyhow::{Context, Result};
 use data_encoding::BASE64URL_NOPAD;
 use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
-use whydns_core::{
-    model::{Inspected, Inspection, Reading, Trial, TrialReport},
-    probe::{Libc, TypedName},
-};
+use whydns_core::probe::{Libc, TypedName};
+use whydns_diagnose::model::{Inspected, Inspection, Reading, Trial, TrialReport};
 
 use self::filter::Selection;
 

@@ -5,11 +5,11 @@ use std::{collections::BTreeMap, io::Write, sync::Arc};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use whydns_core::{
-    model::Finding,
     observe::{Verdict, lookups::LookupOutcome, rules::blind_spot::BlindSpot},
     record::{LateReply, LookupRecord, Query},
     versions::Word,
 };
+use whydns_diagnose::model::Finding;
 
 pub const SCHEMA: u32 = 1;
 

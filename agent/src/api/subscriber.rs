@@ -6,7 +6,6 @@ use anyhow::Result;
 use foldhash::HashSet;
 use whydns_core::{
     correlate::{Detail, Journey},
-    diagnose::describe,
     engine::{Engine, Sink},
     facts::{Facts, probes::ProbePurpose},
     observe::{
@@ -18,6 +17,7 @@ use whydns_core::{
     time::Time,
     wire::dns::ReplyStatus,
 };
+use whydns_diagnose::describe;
 
 use super::{
     backlog::Backlog,

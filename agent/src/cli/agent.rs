@@ -9,11 +9,11 @@ use std::{
 use anyhow::{Result, ensure};
 use whydns_core::{
     counts::Totals,
-    diagnose::describe,
     history::History,
     observe::{Change, FindingState, Observation},
     probe::TypedName,
 };
+use whydns_diagnose::describe;
 
 use crate::{
     daemon::{

@@ -4,10 +4,10 @@ use std::{path::PathBuf, time::Duration};
 
 use anyhow::Result;
 use jiff::Timestamp;
-use whydns_core::{
-    diagnose::risk_codes,
-    history::ReportRequest,
+use whydns_core::history::ReportRequest;
+use whydns_diagnose::{
     model::{Level, Question, RiskSearch, Topic},
+    risk_codes,
 };
 
 use super::{

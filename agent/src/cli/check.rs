@@ -1,10 +1,8 @@
 //! `whydns check`.
 
 use anyhow::Result;
-use whydns_core::{
-    history::ReportRequest,
-    model::{Evidence, Question, Topic},
-};
+use whydns_core::history::ReportRequest;
+use whydns_diagnose::model::{Evidence, Question, Topic};
 
 use super::{
     ExitStatus,

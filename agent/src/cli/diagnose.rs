@@ -5,10 +5,10 @@ use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 use whydns_core::{
-    model::{Inquiry, PodTarget, Question, Topic},
     probe::TypedName,
     wire::{dns::Qtype, printable},
 };
+use whydns_diagnose::model::{Inquiry, PodTarget, Question, Topic};
 
 use super::{
     ExitStatus,

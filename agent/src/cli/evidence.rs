@@ -3,11 +3,8 @@
 use std::path::PathBuf;
 
 use anyhow::{Result, bail, ensure};
-use whydns_core::{
-    health::Health,
-    history::ReportRequest,
-    model::{Coverage, Diagnosis, Question, Topic},
-};
+use whydns_core::{health::Health, history::ReportRequest};
+use whydns_diagnose::model::{Coverage, Diagnosis, Question, Topic};
 
 use super::{ExitStatus, agents::AgentOptions, read::CaptureFile};
 use crate::{

@@ -5,11 +5,8 @@ use std::{io, time::Duration};
 
 use anyhow::Result;
 use jiff::Timestamp;
-use whydns_core::{
-    history::ReportRequest,
-    model::{Question, Topic},
-    wire::printable,
-};
+use whydns_core::{history::ReportRequest, wire::printable};
+use whydns_diagnose::model::{Question, Topic};
 
 use super::{
     ExitStatus,

@@ -5,10 +5,10 @@ use clap::builder::{PossibleValuesParser, TypedValueParser};
 use k8s_openapi::api::core::v1::{ContainerStatus, Pod};
 use kube::ResourceExt;
 use whydns_core::{
-    model::{PodTarget, Question, Topic},
     phrases::listed,
     probe::{Libc, TypedName},
 };
+use whydns_diagnose::model::{PodTarget, Question, Topic};
 
 use super::{
     ExitStatus,

@@ -3,10 +3,8 @@
 use std::{collections::BTreeSet, time::Duration};
 
 use anyhow::Result;
-use whydns_core::{
-    model::{Gate, Question, Topic},
-    probe::TypedName,
-};
+use whydns_core::probe::TypedName;
+use whydns_diagnose::model::{Gate, Question, Topic};
 
 use super::{
     ExitStatus,

@@ -10,10 +10,8 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use jiff::Timestamp;
-use whydns_core::{
-    history::ReportRequest,
-    model::{Evidence, Question, Topic},
-};
+use whydns_core::history::ReportRequest;
+use whydns_diagnose::model::{Evidence, Question, Topic};
 
 use super::{
     ExitStatus,

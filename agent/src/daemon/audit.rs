@@ -4,10 +4,8 @@ use std::{collections::BTreeSet, time::Duration};
 
 use anyhow::Result;
 use dns_lookup::{LookupErrorKind, getaddrinfo};
-use whydns_core::{
-    facts::cloud::Cloud,
-    model::{HostnameLookup, NodeAudit},
-};
+use whydns_core::facts::cloud::Cloud;
+use whydns_diagnose::model::{HostnameLookup, NodeAudit};
 
 use super::{
     capture::{Capture, Control},

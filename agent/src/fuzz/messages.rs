@@ -4,10 +4,8 @@
 use std::sync::LazyLock;
 
 use ratatui::{Terminal, backend::TestBackend};
-use whydns_core::{
-    history::{Claim, NodeReport, ReportRequest},
-    model::{Evidence, Inquiry, PodTarget, Question, Topic},
-};
+use whydns_core::history::{Claim, NodeReport, ReportRequest};
+use whydns_diagnose::model::{Evidence, Inquiry, PodTarget, Question, Topic};
 
 use super::{assert_plain, node::FuzzedNode, packets};
 use crate::{

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::de::DeserializeOwned;
 use tokio::time::{Instant, timeout_at};
-use whydns_core::model::{ClusterNode, Unread};
+use whydns_diagnose::model::{ClusterNode, Unread};
 
 use crate::{
     api,

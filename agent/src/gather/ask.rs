@@ -10,11 +10,11 @@ use tokio::time::Instant;
 use whydns_core::{
     counts::{Grouping, RowTable},
     history::{Arrivals, NamesReport, NodeReport, ReportRequest},
-    model::{
-        AgentAnswer, ArrivalsKey, Clients, Gate, NodeAudit, PodTarget, Reading, Topic, Unread,
-    },
     phrases::count,
     probe::ProbeReport,
+};
+use whydns_diagnose::model::{
+    AgentAnswer, ArrivalsKey, Clients, Gate, NodeAudit, PodTarget, Reading, Topic, Unread,
 };
 
 use super::{agents::Fleet, progress::show_progress, remote::SENDING_PATIENCE};

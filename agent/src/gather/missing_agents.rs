@@ -9,7 +9,7 @@ use k8s_openapi::api::{
 };
 use kube::{Api, ResourceExt, api::ListParams};
 use serde_json::{from_value, to_value};
-use whydns_core::model::{Absence, AbsentAgents, ObjectName, kubernetes::PodTrouble};
+use whydns_diagnose::model::{Absence, AbsentAgents, ObjectName, kubernetes::PodTrouble};
 
 use crate::{
     api,
@@ -78,7 +78,8 @@ impl Rollout {
         let mut groups = BTreeMap::new();
         for node in nodes {
             let whole = pods.get(&node);
-            let pod: Option<whydns_core::model::kubernetes::Pod> = from_value(to_value(whole)?)?;
+            let pod: Option<whydns_diagnose::model::kubernetes::Pod> =
+                from_value(to_value(whole)?)?;
             let (cause, quote) = match whole.zip(pod.as_ref()) {
                 Some((whole, pod)) => self.state_of_pod(whole.uid(), pod.trouble()),
                 None => self.state_without_pod(),

@@ -24,14 +24,13 @@ use futures_util::{
     stream,
 };
 use tokio::{sync::OnceCell, time::Instant};
-use whydns_core::{
-    diagnose::wants,
-    history::RUN_UP,
+use whydns_core::{history::RUN_UP, time::earlier};
+use whydns_diagnose::{
     model::{
         Clients, Evidence, Question, Reading, ReportKey, Request, ServiceDirectory, ServiceName,
         Topic, Unread,
     },
-    time::earlier,
+    wants,
 };
 
 use self::{

@@ -11,13 +11,11 @@ use kube::{
     core::PartialObjectMeta,
 };
 use serde_json::Value;
-use whydns_core::{
-    facts::ServiceView,
-    model::{
-        DnsServiceState, KubeletDns, LogKey, LogLine, ObjectName, ServiceDirectory,
-        corefile::{self, Corefile, Review},
-        kubernetes::{ObjectFilter, ObjectQuery, Scope, Trim},
-    },
+use whydns_core::facts::ServiceView;
+use whydns_diagnose::model::{
+    DnsServiceState, KubeletDns, LogKey, LogLine, ObjectName, ServiceDirectory,
+    corefile::{self, Corefile, Review},
+    kubernetes::{ObjectFilter, ObjectQuery, Scope, Trim},
 };
 
 use super::remote::{ApiServer, ask, for_each_raw, list_all, list_with};

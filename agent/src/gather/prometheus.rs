@@ -18,13 +18,13 @@ use whydns_core::{
     counts::{Counts, Row},
     facts::BackendRef,
     history::ReportRequest,
-    model::{ClusterNode, ScrapedMetrics},
     observe::{
         Impact, Observation, Verdict,
         rules::{Opaque, OpaqueProvider, Severity, Signal, blind_spot::BlindCode},
     },
     versions::Word,
 };
+use whydns_diagnose::model::{ClusterNode, ScrapedMetrics};
 
 use crate::gather::remote::{ApiServer, list_with};
 

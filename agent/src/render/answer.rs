@@ -2,7 +2,7 @@
 
 use std::io::{self, Write};
 
-use whydns_core::model::Diagnosis;
+use whydns_diagnose::model::Diagnosis;
 
 use super::{
     audit, check, diagnose, explain, json, names, output::Format, paint::Paint, paths, probe,

@@ -2,10 +2,8 @@
 
 use std::io::{self, Write};
 
-use whydns_core::{
-    model::{Diagnosis, Level, Source},
-    phrases::{count, listed},
-};
+use whydns_core::phrases::{count, listed};
+use whydns_diagnose::model::{Diagnosis, Level, Source};
 
 use super::{
     diagnose::print_list,

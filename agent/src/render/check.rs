@@ -2,11 +2,8 @@
 
 use std::io::{self, Write};
 
-use whydns_core::{
-    health::Health,
-    model::{Check, Diagnosis, Grade, SharedBlindSpot},
-    phrases::count,
-};
+use whydns_core::{health::Health, phrases::count};
+use whydns_diagnose::model::{Check, Diagnosis, Grade, SharedBlindSpot};
 
 use super::{
     coverage::by_reason,
@@ -20,7 +17,7 @@ pub fn print(out: &mut impl Write, paint: Paint, diagnosis: &Diagnosis) -> io::R
     writeln!(out, "{}", paint.with(BOLD, &format!("DNS on {node}")))?;
     print_items(out, paint, &diagnosis.checks)?;
     for SharedBlindSpot { spot, .. } in &diagnosis.coverage.blind_spots {
-        let text = match spot.remedy() {
+        let text = match whydns_diagnose::remedy(spot) {
             Some(remedy) => format!("{}. {remedy}", spot.message),
             None => spot.message.clone(),
         };

@@ -3,11 +3,8 @@
 use std::collections::BTreeMap;
 
 use jiff::Timestamp;
-use whydns_core::{
-    model::{Coverage, NodeGap, SharedBlindSpot, SilentNode},
-    observe::rules::blind_spot::BlindCode,
-    phrases::listed,
-};
+use whydns_core::{observe::rules::blind_spot::BlindCode, phrases::listed};
+use whydns_diagnose::model::{Coverage, NodeGap, SharedBlindSpot, SilentNode};
 
 /// A label and a sentence for each node that is missing from the answer.
 pub fn missing_nodes(coverage: &Coverage) -> Vec<(&'static str, String)> {

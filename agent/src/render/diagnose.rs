@@ -2,12 +2,8 @@
 
 use std::io::{self, Write};
 
-use whydns_core::{
-    health::Health,
-    model::{Diagnosis, Experiment, Finding, UNKNOWN_CAUSE},
-    observe::rules::Severity,
-    phrases::count,
-};
+use whydns_core::{health::Health, observe::rules::Severity, phrases::count};
+use whydns_diagnose::model::{Diagnosis, Experiment, Finding, UNKNOWN_CAUSE};
 
 use super::{
     explain::print_answers,

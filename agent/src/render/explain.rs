@@ -5,12 +5,12 @@ use std::io::{self, Write};
 use anstyle::Style;
 use whydns_core::{
     health::Health,
-    model::{
-        CloudVerdict, Diagnosis, FailedLookup, HeldAnswer, PodDiagnosis, PodRoute, PolicyDenial,
-    },
     observe::rules::Kind,
     phrases::{count, title},
     versions::Word,
+};
+use whydns_diagnose::model::{
+    CloudVerdict, Diagnosis, FailedLookup, HeldAnswer, PodDiagnosis, PodRoute, PolicyDenial,
 };
 
 use super::{

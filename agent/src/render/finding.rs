@@ -4,11 +4,11 @@ use std::io::{self, Write};
 
 use jiff::{SignedDuration, Timestamp};
 use whydns_core::{
-    model::{ClusterChange, Finding, WeighedCause},
     observe::rules::{Kind, Severity},
     phrases::{count, listed},
     versions::Word,
 };
+use whydns_diagnose::model::{ClusterChange, Finding, WeighedCause};
 
 use super::{
     paint::{BAD, DIM, DOUBT, GOOD, Paint},
@@ -87,7 +87,7 @@ fn print_folded(
 
 /// The workloads that a finding has hit or else its nodes, as words to follow a clause.
 pub(super) fn for_whom(finding: &Finding, all: &[Finding]) -> String {
-    let victims = whydns_core::diagnose::victims(finding, all);
+    let victims = whydns_diagnose::victims(finding, all);
     match finding.nodes() {
         _ if !victims.is_empty() => format!(", which hits {}", listed(victims)),
         [] => String::new(),

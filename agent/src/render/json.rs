@@ -2,15 +2,11 @@
 
 use serde::Serialize;
 use serde_json::{Value, json};
-use whydns_core::{
-    health::Health,
-    model::{
-        Check, CloudVerdict, Coverage, Diagnosis, DnsPod, DnsServiceState, FailedLookup,
-        HeldAnswer, Investigation, LookupDiagnosis, MatrixCell, MissingAgents, PodDiagnosis,
-        PodRoute, PolicyDenial, ProbeDiagnosis, SharedBlindSpot, TrafficSeen, UplinkCounters,
-    },
-    observe::rules::blind_spot::BlindSpot,
-    record::Query,
+use whydns_core::{health::Health, observe::rules::blind_spot::BlindSpot, record::Query};
+use whydns_diagnose::model::{
+    Check, CloudVerdict, Coverage, Diagnosis, DnsPod, DnsServiceState, FailedLookup, HeldAnswer,
+    Investigation, LookupDiagnosis, MatrixCell, MissingAgents, PodDiagnosis, PodRoute,
+    PolicyDenial, ProbeDiagnosis, SharedBlindSpot, TrafficSeen, UplinkCounters,
 };
 
 /// The fields that every command with findings has.

@@ -8,10 +8,10 @@ use std::{
 use jiff::SignedDuration;
 use whydns_core::{
     history::{AskedName, AskingWorkload, Dependant, LOWER_NDOTS, WorkloadCounts},
-    model::{Diagnosis, NamesSummary},
     observe::lookups::LookupOutcome,
     phrases::{count, percent},
 };
+use whydns_diagnose::model::{Diagnosis, NamesSummary};
 
 use super::{
     coverage::by_reason,

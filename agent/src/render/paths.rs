@@ -10,11 +10,11 @@ use whydns_core::counts::Sum;
 use anstyle::Style;
 use whydns_core::{
     counts::Latencies,
-    model::{Diagnosis, MatrixCell, Percentiles},
     probe::ServerRole,
     versions::Word,
     wire::{packet::Transport, printable},
 };
+use whydns_diagnose::model::{Diagnosis, MatrixCell, Percentiles};
 
 use super::{
     finding::print_rest,

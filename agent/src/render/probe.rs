@@ -4,9 +4,9 @@ use std::io::{self, Write};
 
 use whydns_core::{
     health::Health,
-    model::{Coverage, Diagnosis, FailedTests, Finding},
     phrases::{count, listed, percent},
 };
+use whydns_diagnose::model::{Coverage, Diagnosis, FailedTests, Finding};
 
 use super::{
     finding,

@@ -2,13 +2,8 @@
 
 use std::io::{self, Write};
 
-use whydns_core::{
-    model::{BackendAnswer, Diagnosis, LookupDiagnosis, PodDiagnosis},
-    observe::rules::Kind,
-    phrases::listed,
-    record::Query,
-    wire::printable,
-};
+use whydns_core::{observe::rules::Kind, phrases::listed, record::Query, wire::printable};
+use whydns_diagnose::model::{BackendAnswer, Diagnosis, LookupDiagnosis, PodDiagnosis};
 
 use super::{
     check::print_items,

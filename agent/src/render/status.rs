@@ -5,8 +5,10 @@ use std::io::{self, Write};
 use jiff::SignedDuration;
 use whydns_core::{
     health::Health,
-    model::{Coverage, Diagnosis, Finding, MissingAgents, SharedBlindSpot, TrafficSeen},
     phrases::{count, listed},
+};
+use whydns_diagnose::model::{
+    Coverage, Diagnosis, Finding, MissingAgents, SharedBlindSpot, TrafficSeen,
 };
 
 use super::{

@@ -1,10 +1,10 @@
 //! Says what kind of trouble a finding or a query has, in the words that Kubernetes' users have for it.
 
 use whydns_core::{
-    model::Finding,
     observe::{Leg, Verdict, rules::Kind},
     record::Query,
 };
+use whydns_diagnose::model::Finding;
 
 /// A clause, such as "a node drops DNS packets".
 pub fn clause(finding: &Finding) -> String {

@@ -4,13 +4,15 @@ use std::collections::BTreeSet;
 
 use serde_json::json;
 use whydns_core::{
-    diagnose::diagnose,
     health::Health,
+    testing::{rig::client, scenario::prelude::*},
+};
+use whydns_diagnose::{
+    diagnose,
     model::{
         Diagnosis, Evidence, Finding, Grade, HostnameLookup, Question, Stage, Topic,
         aws::{CloudPath, Crossing},
     },
-    testing::{rig::client, scenario::prelude::*},
 };
 
 use super::{

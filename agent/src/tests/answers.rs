@@ -3,9 +3,9 @@
 use insta::assert_snapshot;
 use serde_json::{Value, json};
 use whydns_core::{
-    health::Health, model::LossCause, observe::rules::blind_spot::BlindCode,
-    testing::scenario::prelude::*,
+    health::Health, observe::rules::blind_spot::BlindCode, testing::scenario::prelude::*,
 };
+use whydns_diagnose::model::LossCause;
 
 use super::{
     fleet::{Reception, THREE_LOST, VirtualFleet},

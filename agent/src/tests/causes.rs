@@ -1,7 +1,8 @@
 //! What `status` and `explain` make of noise, of silence, and of one cause that several nodes feel.
 
 use insta::assert_snapshot;
-use whydns_core::{health::Health, model::Finding, testing::scenario::prelude::*};
+use whydns_core::{health::Health, testing::scenario::prelude::*};
+use whydns_diagnose::model::Finding;
 
 use super::{
     fleet::{Reception, VirtualFleet},

@@ -6,13 +6,13 @@ use serde_json::{Value, json};
 use whydns_core::{
     health::Health,
     history::{History, ReportRequest},
-    model::{Diagnosis, LossCause, Topic},
     testing::{
         rig::Rig,
         scenario::{prelude::*, take},
     },
     time::Time,
 };
+use whydns_diagnose::model::{Diagnosis, LossCause, Topic};
 
 use super::{
     fleet::{THREE_LOST, VirtualFleet},

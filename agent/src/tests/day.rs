@@ -3,12 +3,12 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use whydns_core::{
-    diagnose::describe,
     facts::{PodId, Uplink, UplinkId},
     observe::Observation,
     observe::{FindingState, rules::Severity},
     testing::{rig::ms, scenario::prelude::*},
 };
+use whydns_diagnose::describe;
 
 use super::busy_node::{Asking, BusyNode, OUTSIDE};
 

@@ -7,8 +7,8 @@ use std::{
     path::Path,
 };
 
-use whydns_core::{
-    health::Health,
+use whydns_core::health::Health;
+use whydns_diagnose::{
     model::{Diagnosis, Unread},
     redact::redact,
 };

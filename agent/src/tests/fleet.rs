@@ -12,9 +12,6 @@ use whydns_core::{
     correlate::Point,
     facts::{PodId, resolv_conf::ResolvConf},
     history::{History, RecordedChange, ReportRequest},
-    model::{
-        ClusterNode, Diagnosis, HostnameLookup, NodeAudit, PodTarget, Question, Topic, Unread,
-    },
     probe::{Libc, PathTest, ProbeReport, SentQuery, ServerRole, WalkReport},
     record::Asked,
     testing::{
@@ -24,6 +21,9 @@ use whydns_core::{
     },
     time::{Calendar, Time},
     wire::packet::Route,
+};
+use whydns_diagnose::model::{
+    ClusterNode, Diagnosis, HostnameLookup, NodeAudit, PodTarget, Question, Topic, Unread,
 };
 
 use super::objects::Objects;

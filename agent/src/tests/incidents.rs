@@ -1,7 +1,7 @@
 //! Diagnoses evidence that `--save` recorded on the test cluster, with real CoreDNS and a real kubelet.
 
 use serde_json::Value;
-use whydns_core::redact::redact;
+use whydns_diagnose::redact::redact;
 
 use super::saving::outline;
 use crate::{render::answer::Layout, saved::Gathered};

@@ -28,9 +28,6 @@ const LAYERS: [(&str, &[&str]); 6] = [
             "engine",
             "history",
             "probe",
-            "model",
-            "diagnose",
-            "redact",
             "testing",
         ],
     ),
@@ -49,8 +46,9 @@ const LAYERS: [(&str, &[&str]); 6] = [
         ],
     ),
     (
-        "agent/core/src/diagnose",
+        "agent/diagnose/src",
         &[
+            "model",
             "reader",
             "services",
             "survey",
@@ -68,6 +66,8 @@ const LAYERS: [(&str, &[&str]); 6] = [
             "investigate",
             "risks",
             "answers",
+            "redact",
+            "tests",
         ],
     ),
     (
@@ -124,15 +124,8 @@ const LAYERS: [(&str, &[&str]); 6] = [
 /// These modules may use `api`, but none of each other.
 const PEERS: [&str; 4] = ["render", "replay", "gather", "daemon"];
 
-/// The core's files that are compiled only for tests, besides those called `tests.rs`.
-const TEST_FILES: [&str; 6] = [
-    "coverage_tests.rs",
-    "node_tests.rs",
-    "environments.rs",
-    "matching.rs",
-    "simulation.rs",
-    "verdicts.rs",
-];
+/// The core's files that are compiled only for tests, besides those whose names end in `tests.rs`.
+const TEST_FILES: [&str; 2] = ["matching.rs", "simulation.rs"];
 
 fn root() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap()
@@ -223,7 +216,7 @@ fn modules_use_only_the_layers_below_them() {
         let layer_of = |module: &str| layers.iter().position(|layer| *layer == module);
         for (path, file) in sources(folder) {
             let user = module_of(&path).unwrap();
-            let is_test = path.ends_with("tests.rs")
+            let is_test = path.to_string_lossy().ends_with("tests.rs")
                 || (path.starts_with("agent/core")
                     && TEST_FILES.iter().any(|it| path.ends_with(it)));
             if ["lib", "main", "mod"].contains(&user.as_str()) || is_test {

@@ -6,11 +6,11 @@ use serde_json::json;
 use whydns_core::{
     health::Health,
     history::{ChangeKind, RecordedChange, ReportRequest},
-    model::{Diagnosis, Question, Topic},
     testing::{build, scenario::prelude::*},
     time::{Calendar, Time},
     wire::dns::Name,
 };
+use whydns_diagnose::model::{Diagnosis, Question, Topic};
 
 use super::{
     fleet::{VirtualFleet, each},

@@ -1,6 +1,7 @@
 //! Which findings of different nodes become one, and which must stay apart.
 
-use whydns_core::{history::ReportRequest, model::Topic, testing::scenario::prelude::*};
+use whydns_core::{history::ReportRequest, testing::scenario::prelude::*};
+use whydns_diagnose::model::Topic;
 
 use super::{
     fleet::{Reception, THREE_LOST, VirtualFleet, each},

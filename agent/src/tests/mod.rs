@@ -26,7 +26,7 @@ mod saving;
 mod traces;
 mod versions;
 
-use whydns_core::model::Diagnosis;
+use whydns_diagnose::model::Diagnosis;
 
 use crate::render::{answer::Layout, paint::Paint};
 

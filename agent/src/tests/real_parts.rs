@@ -1,7 +1,8 @@
 //! Diagnoses evidence that was saved on the test cluster beside the real Cilium, kube-router, node-local-dns and
 //! CoreDNS 1.13. `docs/limits.md` has their versions.
 
-use whydns_core::{health::Health, model::Diagnosis, redact::redact};
+use whydns_core::health::Health;
+use whydns_diagnose::{model::Diagnosis, redact::redact};
 
 use super::{faults::unpacked, saving::outline};
 

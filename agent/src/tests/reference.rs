@@ -40,7 +40,7 @@ fn the_reference_is_current() {
 
 /// The items of each of the product's files, by its path.
 fn sources() -> BTreeMap<String, Vec<Item>> {
-    let folders = ["agent/src", "agent/core/src", "common/src"];
+    let folders = ["agent/src", "agent/core/src", "agent/diagnose/src", "common/src"];
     let files =
         folders.into_iter().flat_map(|folder| walkdir::WalkDir::new(Path::new(ROOT).join(folder)));
     let paths =
@@ -116,11 +116,11 @@ fn flags() -> String {
 
 /// Describes what the commands and a trace print, and then each type that those have in them.
 fn json_fields(sources: &BTreeMap<String, Vec<Item>>) -> String {
+    let is_printed = |path: &str| {
+        path.contains("/model/") || !(path.contains("/diagnose/") || path.contains("/daemon/"))
+    };
     let mut structs = BTreeMap::<_, &ItemStruct>::new();
-    for (_, items) in sources
-        .iter()
-        .filter(|(path, _)| !path.contains("/diagnose/") && !path.contains("/daemon/"))
-    {
+    for (_, items) in sources.iter().filter(|(path, _)| is_printed(path)) {
         for item in items {
             if let Item::Struct(it) = item
                 && it.attrs.iter().any(|it| code(it).contains("Serialize"))

@@ -4,8 +4,10 @@ use std::{collections::BTreeMap, time::Duration};
 
 use whydns_core::{
     history::{ChangeKind, ReportRequest},
-    model::{ClusterChange, Diagnosis, NamesSummary, Question, Topic, WeighedCause},
     testing::{rig::Rig, scenario::prelude::*},
+};
+use whydns_diagnose::model::{
+    ClusterChange, Diagnosis, NamesSummary, Question, Topic, WeighedCause,
 };
 
 use super::{

@@ -1,11 +1,8 @@
 //! Tests each risk of `audit` beside its harmless look-alike, on a simulated API server.
 
 use serde_json::{Value, json};
-use whydns_core::{
-    history::ReportRequest,
-    model::{Diagnosis, Level, Question, RiskSearch, Topic},
-    testing::scenario::prelude::*,
-};
+use whydns_core::{history::ReportRequest, testing::scenario::prelude::*};
+use whydns_diagnose::model::{Diagnosis, Level, Question, RiskSearch, Topic};
 
 use super::objects::{Objects, ready};
 use crate::{

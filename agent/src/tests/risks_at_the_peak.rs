@@ -3,12 +3,8 @@
 use std::time::Duration;
 
 use serde_json::json;
-use whydns_core::{
-    facts::cloud::Cloud,
-    history::ReportRequest,
-    model::{Level, Risk, RiskSearch, Topic},
-    testing::scenario::prelude::*,
-};
+use whydns_core::{facts::cloud::Cloud, history::ReportRequest, testing::scenario::prelude::*};
+use whydns_diagnose::model::{Level, Risk, RiskSearch, Topic};
 
 use super::fleet::VirtualFleet;
 

@@ -4,9 +4,9 @@ use std::fs;
 
 use anyhow::Result;
 use serde_json::json;
-use whydns_core::{
-    diagnose::diagnose,
-    history::ReportRequest,
+use whydns_core::history::ReportRequest;
+use whydns_diagnose::{
+    diagnose,
     model::{Question, RiskSearch, Topic},
 };
 

@@ -3,10 +3,10 @@
 use std::{collections::BTreeSet, fs, net::IpAddr, os::unix::fs::PermissionsExt, path::Path};
 
 use serde_json::{Value, json};
-use whydns_core::{
+use whydns_core::testing::scenario::prelude::*;
+use whydns_diagnose::{
     model::{Diagnosis, Question, Topic, WeighedCause},
     redact::redact,
-    testing::scenario::prelude::*,
 };
 
 use super::{

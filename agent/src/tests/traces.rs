@@ -5,7 +5,6 @@ use ratatui::{Terminal, backend::TestBackend};
 use whydns_core::{
     correlate::Detail,
     counts::Totals,
-    diagnose::describe,
     observe::rules::blind_spot::{BlindCode, BlindSpot},
     record::LateReply,
     testing::{
@@ -14,6 +13,7 @@ use whydns_core::{
         traffic::PlayedQuery,
     },
 };
+use whydns_diagnose::describe;
 
 use super::PLAIN;
 use crate::{

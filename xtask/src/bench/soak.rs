@@ -9,6 +9,7 @@ use super::{
 use crate::lab::{
     Lab,
     scenarios::{churn::Soak, scenarios},
+    servers,
 };
 
 scenarios! {
@@ -16,6 +17,9 @@ scenarios! {
 }
 
 fn bench_soak_two_hours(lab: &Lab) {
+    // CoreDNS would need most of a core for this load.
+    lab.dns.stop_programs();
+    lab.dns.serve_fast(lab.dns.ip, servers::answer_to);
     let veteran = Veteran::new();
     let soak = Soak {
         pods: 250,

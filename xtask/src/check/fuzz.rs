@@ -22,8 +22,15 @@ use crate::{
 
 const TARGETS: [&str; 4] = ["packets", "captures", "messages", "settings"];
 /// The crates that read the input. Instrumenting only these spares the rest a second build.
-const INSTRUMENTED: [&str; 6] =
-    ["whydns", "whydns-core", "etherparse", "hickory-proto", "pcap-file", "wildmatch"];
+const INSTRUMENTED: [&str; 7] = [
+    "whydns",
+    "whydns-core",
+    "whydns-diagnose",
+    "etherparse",
+    "hickory-proto",
+    "pcap-file",
+    "wildmatch",
+];
 /// The flags with which rustc instruments a crate for libFuzzer.
 const FLAGS: [&str; 5] = [
     "-Cpasses=sancov-module",
@@ -76,7 +83,7 @@ impl Fuzz {
                 &format!("profile.release.package.{package}.overflow-checks=true"),
             ]);
         }
-        for package in ["whydns", "whydns-core"] {
+        for package in ["whydns", "whydns-core", "whydns-diagnose"] {
             build
                 .args(["--config", &format!("profile.release.package.{package}.codegen-units=16")]);
         }

@@ -27,7 +27,7 @@ use crate::{
 };
 
 /// A macro declares the modules in these folders, so `cargo fmt` does not find them.
-const MACRO_MODULES: [&str; 2] = ["agent/core/src/observe/rules", "agent/core/src/diagnose/causes"];
+const MACRO_MODULES: [&str; 2] = ["agent/core/src/observe/rules", "agent/diagnose/src/causes"];
 
 /// The parts that `--full` can be split into.
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
@@ -222,7 +222,8 @@ fn in_parallel(first: fn() -> Result<()>, second: fn() -> Result<()>) -> Result<
 /// Runs the unit tests. The long ones are marked as ignored, and `ignored` is nextest's word for what
 /// to do with those.
 fn unit_tests(ignored: &str) -> Result<()> {
-    let mut product = nextest(&format!("--profile unit --run-ignored {ignored}"))?;
+    // The binary has no tests, and building it here would compile the library once more.
+    let mut product = nextest(&format!("--profile unit --lib --run-ignored {ignored}"))?;
     // With this set, a snapshot that differs fails and leaves no file behind.
     product.env("INSTA_UPDATE", "no").run()?;
     nextest("--profile unit --package xtask")?.run()

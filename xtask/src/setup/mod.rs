@@ -42,13 +42,13 @@ impl Profile {
     pub fn build_agent(self) -> Result<PathBuf> {
         let arguments = match self {
             Self::Sketch => {
-                "--config profile.dev.package.whydns-core.opt-level=0 --config profile.dev.package.whydns-core.debug=false \
+                "--config profile.dev.package.whydns-core.opt-level=0 --config profile.dev.package.whydns-diagnose.debug=false \
                  --config profile.dev.package.whydns.debug=false --config profile.dev.package.whydns.strip=true \
                  --config profile.dev.package.whydns.incremental=false"
             }
-            // With this feature it shares the core and its other dependencies with `cargo test`.
+            // With this feature it shares all its dependencies with `cargo test`.
             Self::Quick => {
-                "--features whydns-core/testing --config profile.dev.package.whydns.opt-level=1 \
+                "--features whydns-diagnose/testing --config profile.dev.package.whydns.opt-level=1 \
                  --config profile.dev.package.whydns.debug=false --config profile.dev.package.whydns.strip=true"
             }
             Self::Release => return Platform::native().build(&target().join("dist")),

@@ -4,15 +4,11 @@
 //! [`Engine::advance`]. Only the second call hands anything to the [`Sink`].
 
 #[cfg(test)]
-mod environments;
-#[cfg(test)]
 mod matching;
 #[cfg(test)]
 mod simulation;
 #[cfg(test)]
 mod tests;
-#[cfg(test)]
-pub(crate) mod verdicts;
 
 use std::{collections::VecDeque, time::Duration};
 

@@ -136,26 +136,6 @@ fn conntrack_is_blamed_only_with_its_counters_as_evidence() {
 }
 
 #[test]
-fn a_rising_allowance_explains_loss_and_no_security_group_is_blamed() {
-    for (counter, server) in
-        [(Counter::LinkLocalAllowance, VPC_RESOLVER), (Counter::ConntrackAllowance, BACKEND)]
-    {
-        let mut rig = Rig::default();
-        rig.engine.facts.pods.values_mut().for_each(|pod| pod.answers = true);
-        rig.engine.facts.node.rises.entry(counter).or_default().add(rig.now, rig.now + ms(1000));
-        (0..12).for_each(|n| _ = rig.ask_of(if n < 9 { 7 } else { 3 }, server, server));
-        rig.wait(ms(7000));
-        let message = crate::diagnose::describe(&rig.heard.observations[0]).message;
-        assert_eq!(rig.news(), ["+allowance_exceeded", "+lost_in_network/no_reply <"]);
-        assert!(
-            message.contains(&counter.to_string())
-                && message.ends_with("10.0.1.7 (9 queries) and 10.0.1.3 (3 queries)"),
-            "{message}"
-        );
-    }
-}
-
-#[test]
 fn endpoints_are_judged_as_they_were_when_the_query_was_sent() {
     let mut rig = Rig::default();
     let set = |rig: &mut Rig, backends: &[&str]| {

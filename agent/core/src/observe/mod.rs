@@ -6,7 +6,7 @@
 //!
 //! [`judge`] gives one journey its verdict. The [`Tracker`] shows verdicts and lookups to each of the
 //! [`rules`], collects their matches into cases, and publishes a case as an [`Observation`] while it
-//! holds. What an observation means is decided in [`diagnose`](crate::diagnose).
+//! holds. What an observation means is decided in `whydns-diagnose`.
 
 mod cases;
 mod impact;

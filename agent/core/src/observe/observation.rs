@@ -27,7 +27,7 @@ pub enum FindingState {
     Resolved,
 }
 
-/// This is what agents send and store. It has no sentence: [`diagnose`](crate::diagnose) makes those.
+/// This is what agents send and store. It has no sentence: `whydns-diagnose` makes those.
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct Observation {
     /// A name that stays the same from its opening to its resolution.

@@ -10,7 +10,7 @@ use std::{
 use super::store::{HistoryFile, StoredObservation};
 use jiff::Timestamp;
 use serde_json::{Value, json};
-use whydns_core::{diagnose::describe, observe::rules::Signal};
+use whydns_core::observe::rules::Signal;
 use whydns_core::{
     history::{
         Batch, ChangeKind, Cursor, EXCERPT, History, NodeReport, RecordedChange, ReportRequest,
@@ -20,6 +20,7 @@ use whydns_core::{
         scenario::{play, prelude::*},
     },
 };
+use whydns_diagnose::describe;
 
 use super::{store::FORMAT, writer::HistoryWriter};
 

@@ -4,10 +4,8 @@ use std::time::Instant;
 
 use anyhow::Result;
 use jiff::Timestamp;
-use whydns_core::{
-    history::{ChangeKind, RecordedChange},
-    model::corefile::{Outline, outline},
-};
+use whydns_core::history::{ChangeKind, RecordedChange};
+use whydns_diagnose::model::corefile::{Outline, outline};
 
 use super::{AFTER_LAST_POD, Poller, noticed, record};
 use crate::daemon::{

@@ -10,9 +10,7 @@ use k8s_openapi::{
 use kube::{Api, Client, api::PostParams};
 use tokio::sync::mpsc;
 use whydns_core::{
-    diagnose::describe,
     facts::Facts,
-    model::Finding,
     observe::{
         FindingState, Update,
         rules::{Kind, Severity},
@@ -20,6 +18,7 @@ use whydns_core::{
     phrases::quoted,
     time::Time,
 };
+use whydns_diagnose::{describe, model::Finding};
 
 use crate::{daemon::hub::Listener, kubernetes};
 

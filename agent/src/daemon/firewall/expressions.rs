@@ -5,10 +5,8 @@
 use std::{cmp::Ordering, io};
 
 use nix::{libc, net::if_::if_nametoindex};
-use whydns_core::{
-    correlate::Direction,
-    model::firewall::{RuleAction, RuleFit},
-};
+use whydns_core::correlate::Direction;
+use whydns_diagnose::model::firewall::{RuleAction, RuleFit};
 
 use super::{
     packet::{Byte, equals, known, known_word, octets, values},

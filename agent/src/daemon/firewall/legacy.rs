@@ -15,7 +15,7 @@ use nix::{
     libc,
     sys::socket::{AddressFamily, SockFlag, SockProtocol, SockType, socket},
 };
-use whydns_core::model::firewall::{FirewallTool, RuleAction};
+use whydns_diagnose::model::firewall::{FirewallTool, RuleAction};
 
 use super::{
     packet::{DESTINATION_NAT, Hook, SOURCE_NAT, octets},

@@ -14,10 +14,8 @@ mod words;
 mod xtables;
 
 use anyhow::{Context, Result};
-use whydns_core::{
-    facts::routing::RoutingTables,
-    model::firewall::{FirewallTool, FirewallTrace, FlowPacket},
-};
+use whydns_core::facts::routing::RoutingTables;
+use whydns_diagnose::model::firewall::{FirewallTool, FirewallTrace, FlowPacket};
 
 use self::{legacy::LegacyTable, nftables::NftTable, packet::Passage, ruleset::Table};
 

@@ -9,7 +9,7 @@ use std::{
 };
 
 use nix::libc;
-use whydns_core::model::firewall::FirewallTool;
+use whydns_diagnose::model::firewall::FirewallTool;
 
 use super::{
     expressions::{self, Sets},

@@ -6,9 +6,9 @@ use nix::libc;
 use whydns_core::{
     correlate::Direction,
     facts::routing::{RouteKind, RoutingTables},
-    model::firewall::FlowPacket,
     wire::packet::{Endpoint, Transport},
 };
+use whydns_diagnose::model::firewall::FlowPacket;
 
 pub use crate::daemon::node::nfnetlink::octets;
 

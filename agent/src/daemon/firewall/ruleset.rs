@@ -2,7 +2,7 @@
 
 use std::io;
 
-use whydns_core::model::firewall::{FirewallTool, RuleAction, RuleFit};
+use whydns_diagnose::model::firewall::{FirewallTool, RuleAction, RuleFit};
 
 use super::packet::{Hook, Marks, Packet};
 

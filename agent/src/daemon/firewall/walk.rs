@@ -2,10 +2,9 @@
 //! what they have in common.
 
 use anyhow::{Result, ensure};
-use whydns_core::{
-    correlate::Direction,
-    model::firewall::{FirewallOwner, FirewallRule, FirewallTrace, RuleAction, RuleFit},
-    wire::printable,
+use whydns_core::{correlate::Direction, wire::printable};
+use whydns_diagnose::model::firewall::{
+    FirewallOwner, FirewallRule, FirewallTrace, RuleAction, RuleFit,
 };
 
 use super::{

@@ -1,10 +1,8 @@
 //! Evaluates iptables' matches and targets, which iptables-legacy and iptables-nft share. The offsets are
 //! those of the structs in <https://github.com/torvalds/linux/tree/v6.12/include/uapi/linux/netfilter>.
 
-use whydns_core::{
-    correlate::Direction,
-    model::firewall::{RuleAction, RuleFit},
-};
+use whydns_core::correlate::Direction;
+use whydns_diagnose::model::firewall::{RuleAction, RuleFit};
 
 use super::{
     packet::{Byte, ESTABLISHED, INVALID, NEW, UNTRACKED, equals, octets},

@@ -3,7 +3,7 @@
 use std::{fs, os::fd::AsRawFd, time::Duration};
 
 use nix::sys::statfs::{CGROUP_SUPER_MAGIC, CGROUP2_SUPER_MAGIC, fstatfs};
-use whydns_core::model::CpuUse;
+use whydns_diagnose::model::CpuUse;
 
 use super::pod::find_inside;
 

@@ -10,7 +10,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use whydns_core::model::{ResolverMetrics, corefile::Files};
+use whydns_diagnose::model::{ResolverMetrics, corefile::Files};
 
 use super::{
     namespaces::Namespace,

@@ -18,7 +18,6 @@ use whydns_core::{
         PodId,
         probes::{ProbePurpose, ProbeSocket},
     },
-    model::Manner,
     probe::{ReplyKind, query_message},
     time::Time,
     wire::{
@@ -26,6 +25,7 @@ use whydns_core::{
         packet::{Captured, Endpoint, Transport},
     },
 };
+use whydns_diagnose::model::Manner;
 
 use super::limits::Limits;
 use crate::daemon::capture::{Control, now};

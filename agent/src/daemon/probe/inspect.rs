@@ -15,15 +15,15 @@ use whydns_core::{
         environment::EnvironmentReport,
         routing::{RouteKind, RouteTaken},
     },
-    model::{
-        Aspect, Inspected, LookupSettings, ResolverMetrics, RouteEnd, RouteReport,
-        corefile::{self, RoutedQuery},
-    },
     wire::dns::is_public_name,
     wire::{
         dns::{Name, Qtype},
         packet::Endpoint,
     },
+};
+use whydns_diagnose::model::{
+    Aspect, Inspected, LookupSettings, ResolverMetrics, RouteEnd, RouteReport,
+    corefile::{self, RoutedQuery},
 };
 
 use super::vantage::{Vantage, nameservers};

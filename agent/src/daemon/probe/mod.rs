@@ -35,10 +35,10 @@ use whydns_core::{
         probes::{ProbeId, ProbePurpose},
     },
     history::ReportRequest,
-    model::{Reading, Trial, TrialReport, Unread, corefile},
     probe::{ProbeReport, TypedName},
     wire::{packet::Endpoint, printable},
 };
+use whydns_diagnose::model::{Reading, Trial, TrialReport, Unread, corefile};
 
 use self::{
     evidence::OpenProbe,

@@ -6,7 +6,6 @@ use anyhow::{Context, Result, ensure};
 use futures_util::future::join_all;
 use whydns_core::{
     facts::{BackendRef, Facts},
-    model::{Attempt, Ending, FailedFlow, Manner, Trial, TrialReport},
     observe::Verdict,
     probe::ReplyKind,
     record::Query,
@@ -16,6 +15,7 @@ use whydns_core::{
         packet::{Endpoint, Route, Transport},
     },
 };
+use whydns_diagnose::model::{Attempt, Ending, FailedFlow, Manner, Trial, TrialReport};
 
 use super::{
     evidence::record_of,

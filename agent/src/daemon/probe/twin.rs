@@ -6,8 +6,10 @@ use anyhow::{Context, Result, ensure};
 use futures_util::future::join_all;
 use whydns_core::{
     facts::{BackendRef, Inside, resolv_conf::ResolvConf},
-    model::{Aspect, Inspected, Inspection, LookupSettings, Trial, TrialReport, Unread},
     probe::hosts_entries,
+};
+use whydns_diagnose::model::{
+    Aspect, Inspected, Inspection, LookupSettings, Trial, TrialReport, Unread,
 };
 
 use super::{exchange::Dispatcher, inspect::own_settings, trials, unread, vantage::nameservers};

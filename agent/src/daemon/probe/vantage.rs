@@ -9,9 +9,9 @@ use std::{
 use anyhow::{Context, Result};
 use whydns_core::{
     facts::{Facts, Inside, PodFacts, PodId, PodIdentity, resolv_conf::USED_NAMESERVERS},
-    model::{ObjectName, Place},
     probe::{Libc, TypedName, hosts_entries},
 };
+use whydns_diagnose::model::{ObjectName, Place};
 
 use crate::{
     api::{NAME_LABEL, PROBE_POD, ResolveRequest},

@@ -13,7 +13,7 @@ use ipnet::IpNet;
 use kube::config::ExecConfig;
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::Value;
-use whydns_core::model::aws::{Acl, End, Group, PrefixLists, Vpc, VpcRoute};
+use whydns_diagnose::model::aws::{Acl, End, Group, PrefixLists, Vpc, VpcRoute};
 
 /// Environment variables for `aws`. Each is set only if the operator has not set it.
 const DEFAULTS: [(&str, &str); 4] = [

@@ -9,7 +9,7 @@ use anyhow::{Result, bail};
 use k8s_openapi::api::core::v1::Node;
 use kube::{Api, ResourceExt};
 use tokio::sync::Mutex;
-use whydns_core::model::{
+use whydns_diagnose::model::{
     Unread,
     aws::{CloudPath, Crossing, PathRules, Vpc},
 };

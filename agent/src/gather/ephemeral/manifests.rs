@@ -4,7 +4,7 @@ use anyhow::Result;
 use k8s_openapi::api::{batch::v1::Job, core::v1::Pod};
 use kube::{Resource, ResourceExt};
 use serde_json::{Value, from_value, json};
-use whydns_core::model::kubernetes::Labels;
+use whydns_diagnose::model::kubernetes::Labels;
 
 use super::{EphemeralOptions, random_hex};
 use crate::api::{NAME_LABEL, PROBE_POD, briefing};

@@ -7,7 +7,7 @@ use k8s_openapi::api::core::v1::{Pod, Service};
 use kube::{Api, ResourceExt, api::ListParams};
 use serde::de::DeserializeOwned;
 use tokio::sync::Mutex;
-use whydns_core::model::{ClusterNode, kubernetes::Labels};
+use whydns_diagnose::model::{ClusterNode, kubernetes::Labels};
 
 use super::{
     EphemeralOptions,

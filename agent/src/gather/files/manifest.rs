@@ -12,7 +12,7 @@ use serde::{Deserialize, de::IgnoredAny};
 use serde_json::{Value, json};
 use serde_saphyr::{Spanned, options::DuplicateKeyPolicy};
 use walkdir::WalkDir;
-use whydns_core::model::{Source, TextSource};
+use whydns_diagnose::model::{Source, TextSource};
 
 /// The most text in all. A large chart comes to a few MiB.
 const MAX_BYTES: u64 = 32 << 20;

@@ -6,13 +6,13 @@ use std::{collections::BTreeMap, path::PathBuf};
 
 use anyhow::{Context, Result};
 use serde_json::Value;
-use whydns_core::{
-    diagnose::wants,
+use whydns_diagnose::{
     model::{
         Evidence, ObjectName, Question, Request, Source,
         corefile::{self, Review},
         kubernetes::{ObjectFilter, ObjectQuery, Scope, Trim},
     },
+    wants,
 };
 
 use self::manifest::Manifest;

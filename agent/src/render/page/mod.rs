@@ -8,10 +8,8 @@ mod sections;
 use std::{ops::Range, time::Duration};
 
 use jiff::Timestamp;
-use whydns_core::{
-    model::{Coverage, Diagnosis, Question},
-    phrases::count,
-};
+use whydns_core::phrases::count;
+use whydns_diagnose::model::{Coverage, Diagnosis, Question};
 
 use super::coverage::remarks;
 

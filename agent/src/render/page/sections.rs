@@ -3,10 +3,10 @@
 use std::collections::BTreeSet;
 
 use jiff::{SignedDuration, Timestamp};
-use whydns_core::{
-    diagnose::victims,
+use whydns_core::phrases::{count, listed, listed_among, percent};
+use whydns_diagnose::{
     model::{ClusterChange, Finding, TrafficSeen},
-    phrases::{count, listed, listed_among, percent},
+    victims,
 };
 
 use super::{Block, Item, Page};

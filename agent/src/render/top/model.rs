@@ -8,10 +8,10 @@ use whydns_core::counts::Sum;
 
 use whydns_core::{
     counts::Latencies,
-    model::Finding,
     observe::{Leg, rules::Kind},
     record::{Asked, Query},
 };
+use whydns_diagnose::model::Finding;
 
 use crate::api::stream::{GapReason, Ready, Record};
 

@@ -9,11 +9,11 @@ use ratatui::{
 };
 use whydns_core::{
     counts::{Latencies, Sum},
-    model::Percentiles,
     observe::rules::Severity,
     phrases::{count, listed},
     wire::printable,
 };
+use whydns_diagnose::model::Percentiles;
 
 use super::model::{LATENCIES, Model, Ranking, TopCounts, WINDOW_SECONDS};
 use crate::render::{table::shortened, trouble};

@@ -88,7 +88,7 @@ impl SignalData for AllowanceExceeded {
     }
 }
 
-#[cfg(test)]
+#[cfg(any(test, feature = "testing"))]
 pub mod tests {
     use crate::testing::scenario::prelude::*;
 

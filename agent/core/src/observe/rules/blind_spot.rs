@@ -85,7 +85,7 @@ impl SignalData for BlindSpot {
     }
 }
 
-#[cfg(test)]
+#[cfg(any(test, feature = "testing"))]
 pub mod tests {
     use super::BlindCode::*;
     use crate::testing::scenario::prelude::*;

@@ -261,7 +261,7 @@ impl SignalData for DroppedOnNode {
     }
 }
 
-#[cfg(test)]
+#[cfg(any(test, feature = "testing"))]
 pub mod tests {
     use crate::testing::scenario::prelude::*;
 

@@ -121,7 +121,7 @@ impl SignalData for ErrorAnswer {
     }
 }
 
-#[cfg(test)]
+#[cfg(any(test, feature = "testing"))]
 pub mod tests {
     use crate::testing::scenario::prelude::*;
 

@@ -176,7 +176,7 @@ impl LostInNetwork {
     }
 }
 
-#[cfg(test)]
+#[cfg(any(test, feature = "testing"))]
 pub mod tests {
     use crate::{facts::cloud::Cloud, testing::scenario::prelude::*};
 

@@ -25,7 +25,7 @@ impl SignalData for Misconfiguration {
     }
 }
 
-#[cfg(test)]
+#[cfg(any(test, feature = "testing"))]
 pub mod tests {
     pub const SCENARIOS: &[crate::testing::scenario::Scenario] = &[];
 }

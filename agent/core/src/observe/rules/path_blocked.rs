@@ -220,7 +220,7 @@ impl SignalData for PathBlocked {
     }
 }
 
-#[cfg(test)]
+#[cfg(any(test, feature = "testing"))]
 pub mod tests {
     use crate::testing::scenario::prelude::*;
 

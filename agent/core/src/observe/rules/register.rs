@@ -31,7 +31,7 @@ macro_rules! signals {
                 match self { $(Self::$data => $file::$data::REASONS,)* }
             }
 
-            #[cfg(test)]
+            #[cfg(any(test, feature = "testing"))]
             pub fn scenarios(self) -> &'static [crate::testing::scenario::Scenario] {
                 match self { $(Self::$data => $file::tests::SCENARIOS,)* }
             }

@@ -124,7 +124,7 @@ impl SignalData for ResolverUnavailable {
     }
 }
 
-#[cfg(test)]
+#[cfg(any(test, feature = "testing"))]
 pub mod tests {
     use crate::testing::scenario::prelude::*;
 

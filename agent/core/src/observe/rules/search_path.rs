@@ -89,7 +89,7 @@ impl SignalData for SearchPath {
     }
 }
 
-#[cfg(test)]
+#[cfg(any(test, feature = "testing"))]
 pub mod tests {
     use crate::testing::scenario::prelude::*;
 

@@ -69,7 +69,7 @@ impl SignalData for ServiceNotProgrammed {
     }
 }
 
-#[cfg(test)]
+#[cfg(any(test, feature = "testing"))]
 pub mod tests {
     use crate::testing::scenario::prelude::*;
 

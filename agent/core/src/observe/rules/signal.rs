@@ -1,6 +1,6 @@
 //! What every signal says about itself. A signal is the data that a rule has gathered for one case.
 
-use std::{net::IpAddr, sync::Arc};
+use std::{fmt, net::IpAddr, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 use strum::{Display, IntoStaticStr};
@@ -146,4 +146,13 @@ pub enum Server {
     Many {
         example: IpAddr,
     },
+}
+
+impl fmt::Display for Server {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::One(server) => server.fmt(f),
+            Self::Many { example } => write!(f, "many servers, such as {example}"),
+        }
+    }
 }

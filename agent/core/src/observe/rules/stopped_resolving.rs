@@ -296,7 +296,7 @@ impl SignalData for StoppedResolving {
     }
 }
 
-#[cfg(test)]
+#[cfg(any(test, feature = "testing"))]
 pub mod tests {
     use crate::{
         facts::probes::{ProbePurpose, ProbeSocket},

@@ -117,7 +117,7 @@ impl SignalData for Unanswered {
     }
 }
 
-#[cfg(test)]
+#[cfg(any(test, feature = "testing"))]
 pub mod tests {
     use crate::{testing::scenario::prelude::*, time::Time};
 

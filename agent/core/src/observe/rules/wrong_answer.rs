@@ -157,7 +157,7 @@ impl SignalData for WrongAnswer {
     }
 }
 
-#[cfg(test)]
+#[cfg(any(test, feature = "testing"))]
 pub mod tests {
     use crate::testing::scenario::prelude::*;
 

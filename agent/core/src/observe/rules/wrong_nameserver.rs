@@ -197,7 +197,7 @@ impl SignalData for WrongNameserver {
     }
 }
 
-#[cfg(test)]
+#[cfg(any(test, feature = "testing"))]
 pub mod tests {
     use super::*;
     use crate::testing::scenario::prelude::*;

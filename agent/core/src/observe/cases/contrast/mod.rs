@@ -5,8 +5,6 @@
 
 mod property;
 mod split;
-#[cfg(test)]
-mod tests;
 
 use std::{collections::VecDeque, hash::BuildHasher, time::Duration};
 
