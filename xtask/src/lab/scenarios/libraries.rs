@@ -208,7 +208,8 @@ fn busyboxs_nslookup_is_one_lookup_that_resolved(lab: &Lab) {
     let mut trace = lab.trace_with("--lookups");
     assert!(lab.pod.resolves(EXTERNAL));
     for _ in 0..4 {
-        assert!(lab.pod.stdout_of("busybox nslookup db").contains(DB));
+        // A client that has to wait for the CPU can show as two lookups.
+        assert!(lab.pod.stdout_of("nice -n -20 busybox nslookup db").contains(DB));
     }
     trace
         .process

@@ -78,7 +78,7 @@ pub struct Lookup<'a> {
 }
 
 impl<'a> Lookup<'a> {
-    /// Judges a walk that is over. `saw_all` is false if further queries may have been left out.
+    /// Judges a walk that is over. `saw_all` is false if some of its queries may be missing.
     pub(super) fn of(
         client_id: ClientId,
         walk: &'a Walk,

@@ -279,7 +279,9 @@ impl Lookups {
         over.sort_by_key(|(_, walk)| walk.tries[0].sent);
         for (client_id, walk) in over {
             let habits = habits_of(client_id, &self.inferred, &self.unknown, facts);
-            let saw_all = walk.due <= seen_until && self.left_out < walk.tries[0].sent;
+            let saw_all = walk.due <= seen_until
+                && self.left_out < walk.tries[0].sent
+                && !walk.starts_midway(habits);
             ended(&Lookup::of(client_id, &walk, habits, saw_all, facts));
             if !habits.is_read {
                 self.infer_search_list(client_id, &walk);

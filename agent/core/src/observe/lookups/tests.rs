@@ -215,18 +215,47 @@ fn a_resolvers_own_queries_are_no_lookups() {
     assert_lookups(&[Given(kubernetes), upstream], &[]);
 }
 
+/// The six queries of BusyBox's `nslookup db`, where the name exists under the suffix `found_at`.
+fn nslookup(found_at: Option<usize>, delay: u64) -> Vec<Step> {
+    let mut steps = vec![KUBELETS_LIST];
+    for (qtype, found) in [(Qtype::A, FOUND), (Qtype::AAAA, NODATA)] {
+        for (at, suffix) in SUFFIXES[..3].iter().enumerate() {
+            let name = format!("db{suffix}").leak();
+            let fate = if Some(at) == found_at { found } else { NXDOMAIN };
+            steps.push(Ask(Queries { name, qtype, fate, delay, port: Some(4000), ..ONE }));
+        }
+    }
+    steps
+}
+
 #[test]
 fn a_client_that_asks_under_all_suffixes_at_once_has_one_lookup() {
     for (found_at, delay) in [(0, 0), (0, 5), (1, 5), (2, 100)] {
-        let mut steps = vec![KUBELETS_LIST];
-        for (qtype, found) in [(Qtype::A, FOUND), (Qtype::AAAA, NODATA)] {
-            for (at, suffix) in SUFFIXES[..3].iter().enumerate() {
-                let (name, fate) =
-                    (format!("db{suffix}").leak(), if at == found_at { found } else { NXDOMAIN });
-                steps.push(Ask(Queries { name, qtype, fate, delay, port: Some(4000), ..ONE }));
+        assert_lookups(&nslookup(Some(found_at), delay), &["db resolved 6"]);
+    }
+    let mut stalled = nslookup(Some(0), 21);
+    stalled.insert(2, Wait(36));
+    assert_lookups(&stalled, &["db resolved 6"]);
+}
+
+#[test]
+fn a_stall_in_such_a_client_neither_denies_a_name_that_exists_nor_hides_one_that_does_not() {
+    for found_at in [Some(0), Some(1), Some(2), None] {
+        for (delay, stall) in [(0, 100), (5, 30), (5, 100), (21, 36), (50, 500)] {
+            for sent in 1..6 {
+                let mut steps = nslookup(found_at, delay);
+                steps.insert(1 + sent, Wait(stall));
+                let mut rig = listening_rig();
+                play(&mut rig, &steps);
+                let told = told(rig);
+                let has = |start| told.iter().any(|it| it.starts_with(start));
+                assert_eq!(
+                    [has("db resolved"), has("db not_found/no_such_name")],
+                    [found_at.is_some(), found_at.is_none()],
+                    "{told:?} for {found_at:?}, {delay} ms, and {stall} ms after {sent} queries"
+                );
             }
         }
-        assert_lookups(&steps, &["db resolved 6"]);
     }
 }
 

@@ -5,8 +5,8 @@
 //! failure, or the next name of the search list.
 //!
 //! Lookups of one name at one moment can swap queries, which leaves their counts right. glibc starts over for a
-//! name with dozens of addresses, which shows as several lookups. A client that is starved of CPU can send A and
-//! AAAA so far apart that they show as two. A name that is typed in full, and that the first search domain would
+//! name with dozens of addresses, which shows as several lookups. A client that is starved of CPU can send one
+//! lookup's queries so far apart that they show as two. A name that is typed in full, and that the first search domain would
 //! complete, shows as the short one.
 
 use std::time::Duration;
@@ -40,7 +40,7 @@ pub struct Habits<'a> {
 /// Why a query belongs to a walk, from the weakest reason to the strongest.
 #[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
 pub enum Fit {
-    /// It is a later name that the same socket asks for without waiting, as BusyBox's nslookup does.
+    /// It is another name that the same socket asks for without waiting, as BusyBox's nslookup does.
     AtOnce {
         stem: usize,
     },
@@ -116,7 +116,10 @@ impl Walk {
 
     fn fit_as_next(&self, new: &Try, habits: Habits<'_>) -> Option<Fit> {
         let qtype = new.question.qtype;
-        let previous = &self.tries.iter().rfind(|it| it.question.qtype == qtype)?.question.name;
+        let Some(previous) = self.tries.iter().rfind(|it| it.question.qtype == qtype) else {
+            return self.fit_as_earlier(new, habits);
+        };
+        let previous = &previous.question.name;
         // musl goes on if either type of address is denied, even when the other was answered.
         let is_a_reason = |it: &Try| match it.learned {
             Learned::NoName => it.ended <= new.sent,
@@ -127,7 +130,7 @@ impl Walk {
         };
         let has_a_reason = self.tries_of(previous).any(is_a_reason);
         let first = &self.tries[0];
-        let is_at_once = new.asked == first.asked && new.sent <= first.sent + AT_ONCE;
+        let is_at_once = new.asked == first.asked && new.sent <= first.sent + AT_THE_LATEST;
         if !has_a_reason && !is_at_once {
             return None;
         }
@@ -139,6 +142,30 @@ impl Walk {
         } else {
             Fit::AtOnce { stem }
         })
+    }
+
+    /// A socket that asks for all names at once starts over for the other type of address. Its first name is
+    /// new to a walk that began only after a stall.
+    fn fit_as_earlier(&self, new: &Try, habits: Habits<'_>) -> Option<Fit> {
+        let first = &self.tries[0];
+        if !habits.is_read || new.asked != first.asked || new.sent > first.sent + AT_ONCE {
+            return None;
+        }
+        let name = &new.question.name;
+        let stems = name.shared_stems(&first.question.name);
+        let stem = stems.filter(|&stem| self.follows(name, first, stem, habits)).last()?;
+        self.stem.is_none_or(|own| own == stem).then_some(Fit::AtOnce { stem })
+    }
+
+    /// Whether one socket has searched from the middle of its list. The first name then went to a walk that
+    /// had its answer, and was over before the client sent the rest.
+    pub fn starts_midway(&self, habits: Habits<'_>) -> bool {
+        let Some(stem) = self.stem.filter(|_| habits.is_read) else { return false };
+        let first = &self.tries[0];
+        let suffix = first.question.name.after(stem);
+        !suffix.is_root()
+            && habits.list.suffixes.iter().position(|it| *it == suffix) > Some(0)
+            && self.tries.iter().all(|it| it.asked == first.asked)
     }
 
     /// Whether a search for `stem` would send `new` at some time after it has asked for `previous`.
