@@ -58,7 +58,7 @@ enum Task {
     },
     /// Measure what whydns costs, beside tcpdump
     Bench {
-        /// Run only these parts: node_of, paced, flat_out, light_generator, kernel, files, 250_pods, hooks, status, commands, audit, api_server, soak
+        /// Run only these parts: node, paced, flat_out, light_generator, kernel, files, 250_pods, hooks, status, commands, audit, api_server, soak
         parts: Vec<String>,
     },
     /// Fuzz everything that reads packets, files or requests
