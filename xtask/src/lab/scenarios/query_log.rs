@@ -10,8 +10,9 @@ use serde_json::{Value, json};
 use super::scenarios;
 use crate::lab::{Lab, pattern::fits, servers::DB, wait_until, whydns::Process};
 
+// An emulated machine may never reach the log's limit of 500 lookups a second.
 scenarios! {
-    the_log_has_the_failures_and_counts_what_it_leaves_out: V4, Nothing, quick(v4);
+    the_log_has_the_failures_and_counts_what_it_leaves_out: V4, Tools, quick(v4);
 }
 
 fn the_log_has_the_failures_and_counts_what_it_leaves_out(lab: &Lab) {
