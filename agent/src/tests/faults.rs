@@ -7,9 +7,9 @@ use std::{
     path::Path,
 };
 
-use whydns_core::health::Health;
+use whydns_core::{health::Health, wire::dns::Qtype};
 use whydns_diagnose::{
-    model::{Diagnosis, Unread},
+    model::{Aspect, Diagnosis, Ending, Inspection, Trial, Unread},
     redact::redact,
 };
 
@@ -103,6 +103,49 @@ fn an_experiment_that_fails_never_leads_to_a_wrong_cause_or_to_health() {
         }
     }
     assert!(wrong.is_empty(), "{wrong:#?}");
+}
+
+/// Moves the loss from a name's A queries to its AAAA queries, whose replies all have this `denial`.
+fn move_loss_to_aaaa(saved: &mut Gathered, denial: &Ending) {
+    let trials = &mut saved.evidence.trials.0;
+    for (trial, report) in trials.clone() {
+        let Ok(mut report) = report else { continue };
+        if trial.qtype != Qtype::A.0 || trial.name.starts_with("kubernetes.") {
+            continue;
+        }
+        let mut lossless = report.clone();
+        lossless.attempts.retain(|it| it.ending.is_a_reply());
+        trials.insert(trial.clone(), Ok(lossless));
+
+        report.answers.clear();
+        for attempt in report.attempts.iter_mut().filter(|it| it.ending == Ending::Data) {
+            attempt.ending = denial.clone();
+        }
+        trials.insert(Trial { qtype: Qtype::AAAA.0, ..trial }, Ok(report));
+    }
+    let inspections = &mut saved.evidence.inspections.0;
+    for (Inspection { place, mut aspect }, route) in inspections.clone() {
+        if let Aspect::Corefile { qtype, .. } = &mut aspect {
+            *qtype = Qtype::AAAA.0;
+            inspections.insert(Inspection { place, aspect }, route);
+        }
+    }
+}
+
+#[test]
+fn a_stall_on_a_query_that_is_denied_is_put_down_to_the_loss() {
+    let mut lossy = all();
+    lossy.retain(|it| it.kind == "lossy_upstream");
+    assert_eq!(lossy.len(), 2);
+    for (Recorded { mut saved, .. }, denial) in
+        lossy.into_iter().zip([Ending::NoRecord, Ending::NoName])
+    {
+        move_loss_to_aaaa(&mut saved, &denial);
+        let diagnosis = saved.diagnose();
+        let message = &diagnosis.findings[0].message;
+        assert_eq!(verdict(&diagnosis), ["upstream", "none"], "{message}");
+        assert!(message.contains("no reply to 20 of 40") && message.contains("AAAA"), "{message}");
+    }
 }
 
 /// Some of these faults were made just after one that left no DNS pod, whose finding the agents still had open.

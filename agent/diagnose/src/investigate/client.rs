@@ -351,9 +351,12 @@ fn follow<'a>(case: &Case<'a>, harm: Harm, step: Step<'a>) -> Option<Trouble<'a>
         return None;
     }
     let mut facts = vec![format!("{} gives {outcome} for {query}", server.ip)];
+    // A lookup can stall on a query that is rightly denied, such as AAAA for a name that has only A.
+    let lacks_an_answer = harm == Harm::Stalls || !outcome.is_an_answer();
+    let is_denied = outcome.is_denial() && !lacks_an_answer;
     let is_better = |other: Outcome<'_>| match harm {
         Harm::WrongAddress => other.has_data() && other.addresses() != outcome.addresses(),
-        _ if outcome.is_denial() => other.has_data(),
+        _ if is_denied => other.has_data(),
         _ => other.is_an_answer() && !other.loses(),
     };
     let (better, as_bad): (Vec<_>, Vec<_>) =
@@ -371,7 +374,7 @@ fn follow<'a>(case: &Case<'a>, harm: Harm, step: Step<'a>) -> Option<Trouble<'a>
             && !case.is_the_nodes_resolver(server.ip, &query)
         {
             Site::Nameserver(server.ip)
-        } else if outcome.is_denial() {
+        } else if is_denied {
             Site::Record { route: None }
         } else {
             Site::Upstream { asker: case.place.clone(), server, route: None, outcome }
@@ -383,7 +386,7 @@ fn follow<'a>(case: &Case<'a>, harm: Harm, step: Step<'a>) -> Option<Trouble<'a>
                 listed(as_bad.iter().map(|(backend, _)| backend))
             ));
         }
-        let site = resolver::locate(case, backend, &query, outcome, &mut facts);
+        let site = resolver::locate(case, backend, &query, outcome, lacks_an_answer, &mut facts);
         // The way has passed small replies. If only this one is lost there, the DNS pod is not at fault.
         let at_home = case
             .place_of(backend)
@@ -414,7 +417,7 @@ fn follow<'a>(case: &Case<'a>, harm: Harm, step: Step<'a>) -> Option<Trouble<'a>
             (false, false) if case.backends().len() == case.settings.backends.len() => {
                 Site::ServiceAddress(server.ip)
             }
-            _ => resolver::locate(case, backend, &query, outcome, &mut facts)?,
+            _ => resolver::locate(case, backend, &query, outcome, lacks_an_answer, &mut facts)?,
         }
     };
     Some(Trouble::new(harm, query, site, facts))

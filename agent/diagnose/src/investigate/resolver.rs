@@ -14,14 +14,17 @@ const MAX_UPSTREAMS: usize = 4;
 /// An upstream is suspect if it has left a query unanswered in this many of the last seconds.
 const RECENT_SECONDS: usize = 10;
 
-/// Where `outcome`, which `backend` gave for `query`, comes from.
+/// Where `outcome`, which `backend` gave for `query`, comes from. If the pod `lacks_an_answer`, a denial among
+/// the replies is not the trouble.
 pub fn locate<'a>(
     case: &Case<'a>,
     backend: &'a BackendRef,
     query: &Query,
     outcome: Outcome<'a>,
+    lacks_an_answer: bool,
     facts: &mut Vec<String>,
 ) -> Option<Site<'a>> {
+    let is_denied = outcome.is_denial() && !lacks_an_answer;
     let route = case.route(backend, query);
     let mut may_be_the_proxy =
         case.settings.has_dns_proxy || network_policy::proxy_policy(case).is_some();
@@ -55,7 +58,7 @@ pub fn locate<'a>(
                 .ask("a name that needs no upstream", backend.endpoint(), &case.control())?
                 .has_data();
         let is_missing = case.is_in_cluster(query) && has_a_record == Some(false);
-        return if (is_missing || is_believed) && outcome.is_denial() {
+        return if (is_missing || is_believed) && is_denied {
             Some(Site::Record { route })
         } else {
             at_the_resolver(false)
@@ -66,7 +69,7 @@ pub fn locate<'a>(
         return at_the_resolver(route.doubt.is_none() || route.misspelt.is_some());
     };
     if handler.keyword == "kubernetes"
-        && outcome.is_denial()
+        && is_denied
         && route.rewrite.is_none()
         && !handler.hides_pods
     {
@@ -108,13 +111,17 @@ pub fn locate<'a>(
     let has_data = theirs.iter().any(|(_, it)| it.has_data());
     let failing = theirs.iter().find(|(_, it)| !it.is_an_answer() || it.loses());
     match theirs.iter().find(|(_, it)| it.is_denial()) {
-        Some(denial) if outcome.is_denial() && has_data => return Some(upstream(denial)),
+        Some(denial) if is_denied && has_data => return Some(upstream(denial)),
         // A name that has a record of one type exists, so NXDOMAIN for another type is wrong.
-        Some(denial) if *denial.1.ending() == Ending::NoName && query.qtype != case.main_type() => {
+        Some(denial)
+            if is_denied
+                && *denial.1.ending() == Ending::NoName
+                && query.qtype != case.main_type() =>
+        {
             return Some(upstream(denial));
         }
-        Some(_) if outcome.is_denial() => return Some(Site::Record { route: Some(route) }),
-        _ if outcome.is_denial() => {}
+        Some(_) if is_denied => return Some(Site::Record { route: Some(route) }),
+        _ if is_denied => {}
         _ if failing.is_some() => return failing.map(upstream),
         _ => {
             // An upstream that loses some queries can pass one trial.
