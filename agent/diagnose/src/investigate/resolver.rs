@@ -110,26 +110,25 @@ pub fn locate<'a>(
     };
     let has_data = theirs.iter().any(|(_, it)| it.has_data());
     let failing = theirs.iter().find(|(_, it)| !it.is_an_answer() || it.loses());
-    match theirs.iter().find(|(_, it)| it.is_denial()) {
-        Some(denial) if is_denied && has_data => return Some(upstream(denial)),
-        // A name that has a record of one type exists, so NXDOMAIN for another type is wrong.
-        Some(denial)
-            if is_denied
-                && *denial.1.ending() == Ending::NoName
-                && query.qtype != case.main_type() =>
-        {
-            return Some(upstream(denial));
+    if is_denied {
+        if let Some(denial) = theirs.iter().find(|(_, it)| it.is_denial()) {
+            // A name that has a record of one type exists, so NXDOMAIN for another type is wrong.
+            let denies_the_name =
+                *denial.1.ending() == Ending::NoName && query.qtype != case.main_type();
+            return Some(if has_data || denies_the_name {
+                upstream(denial)
+            } else {
+                Site::Record { route: Some(route) }
+            });
         }
-        Some(_) if is_denied => return Some(Site::Record { route: Some(route) }),
-        _ if is_denied => {}
-        _ if failing.is_some() => return failing.map(upstream),
-        _ => {
-            // An upstream that loses some queries can pass one trial.
-            let bursts = ask_upstreams(case, &asker, route, query, Manner::Burst);
-            if let Some(lossy) = bursts.iter().find(|(_, it)| it.loses()) {
-                facts.push(format!("In a burst, {} gives {}", lossy.0.ip, lossy.1));
-                return Some(upstream(lossy));
-            }
+    } else if failing.is_some() {
+        return failing.map(upstream);
+    } else {
+        // An upstream that loses some queries can pass one trial.
+        let bursts = ask_upstreams(case, &asker, route, query, Manner::Burst);
+        if let Some(lossy) = bursts.iter().find(|(_, it)| it.loses()) {
+            facts.push(format!("In a burst, {} gives {}", lossy.0.ip, lossy.1));
+            return Some(upstream(lossy));
         }
     }
     at_the_resolver(has_data || failing.is_none())
