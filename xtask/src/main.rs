@@ -29,7 +29,7 @@ use crate::{
     setup::{Profile, ebpf},
 };
 
-// The tasks that a developer can ask for. Their doc comments are the help text.
+/// Build, test, demonstrate and package whydns
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
@@ -58,7 +58,7 @@ enum Task {
     },
     /// Measure what whydns costs, beside tcpdump
     Bench {
-        /// Run only these parts: node, paced, flat_out, light_generator, kernel, files, 250_pods, hooks, status, commands, audit, api_server, soak
+        /// Run only these parts: node, paced, flat_out, light_generator, kernel, files, 250_pods, hooks, drain, status, commands, audit, api_server, soak
         parts: Vec<String>,
     },
     /// Fuzz everything that reads packets, files or requests
@@ -85,7 +85,7 @@ enum Task {
     Inner(Inner),
 }
 
-/// Steps that xtask starts itself for: as root, in new namespaces, or as the VM's first process.
+// Steps that xtask starts itself for: as root, in new namespaces, or as the VM's first process.
 #[derive(clap::Subcommand)]
 enum Inner {
     #[command(hide = true)]

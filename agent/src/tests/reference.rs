@@ -80,7 +80,8 @@ fn comment(attributes: &[Attribute]) -> String {
 }
 
 fn code(tokens: impl ToTokens) -> String {
-    tokens.to_token_stream().to_string().replace(' ', "")
+    let words = tokens.to_token_stream().to_string();
+    words.split(" as ").map(|part| part.replace(' ', "")).collect::<Vec<_>>().join(" as ")
 }
 
 fn flags() -> String {

@@ -9,11 +9,12 @@ use super::{
     figures::{Goal, Series},
     veteran::Veteran,
 };
-use crate::lab::{Lab, crowd::Crowd, load, scenarios::scenarios, usage, wait_until};
+use crate::lab::{Lab, crowd::Crowd, load, scenarios::scenarios, servers, usage, wait_until};
 
 scenarios! {
     bench_250_pods: V4, Bench;
     bench_hooks: V4, Bench;
+    bench_drain: V4, Bench;
 }
 
 fn bench_250_pods(lab: &Lab) {
@@ -97,5 +98,36 @@ fn bench_hooks(lab: &Lab) {
             .judge(&format!("agent {flags}: share of that rate"), Goal::AtLeast(0.9));
         exits.show(&format!("agent {flags}: seconds to exit"));
         in_rcu.show("share of that spent waiting for RCU in the kernel");
+    }
+}
+
+/// Measures what is lost while 200 pods go, each as a CNI removes it, and the other 50 keep asking.
+fn bench_drain(lab: &Lab) {
+    lab.dns.stop_programs();
+    lab.dns.serve_fast(lab.dns.ip, servers::answer_to);
+    let crowd = Crowd::new(lab);
+    let staying = crowd.add(49);
+    let mut sockets: Vec<_> = staying.iter().map(|pod| pod.load_socket(lab.service)).collect();
+    sockets.push(lab.pod.load_socket(lab.service));
+    for (flags, at_once) in [("", 10), ("", 50), ("", 200), ("--disable tcx", 200)] {
+        let leaving = crowd.add(200);
+        let agent = crowd.agent(flags);
+        agent.await_metric(r#"interfaces "pod" "attached""#, 250);
+        thread::scope(|scope| {
+            scope.spawn(|| load::send(&sockets, 10_000, Duration::from_secs(15)));
+            for share in leaving.chunks(leaving.len() / at_once) {
+                scope.spawn(move || {
+                    for pod in share {
+                        lab.node.ip(&format!("link del {}", pod.interface));
+                    }
+                });
+            }
+        });
+        agent.await_metric(r#"interfaces "pod" "attached""#, 50);
+        Series::from(agent.metric("events_lost_total") as f64)
+            .judge(&format!("{at_once} at once {flags}: events lost"), Goal::AtMost(0.0));
+        Series::from(usage::peak(agent.pid()).unwrap()).show("MiB resident at the most");
+        agent.stop();
+        crowd.remove(leaving);
     }
 }

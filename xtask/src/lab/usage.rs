@@ -37,17 +37,22 @@ fn status(pid: u32, label: &str) -> Option<f64> {
     Some(number_after(&status, label)? as f64 / 1024.0)
 }
 
+/// Finds the thread of a process that has this `name`.
+pub fn thread_id(pid: u32, name: &str) -> Option<Pid> {
+    let mut tasks = fs::read_dir(format!("/proc/{pid}/task")).ok()?.flatten();
+    let is_wanted = |task: &fs::DirEntry| {
+        fs::read_to_string(task.path().join("comm")).is_ok_and(|it| it.trim() == name)
+    };
+    Some(Pid::from_raw(tasks.find(is_wanted)?.file_name().to_str()?.parse().ok()?))
+}
+
 /// Looks at a process's `thread` again and again until that ends. Returns the share of the time in which
 /// the name of a kernel function on its stack contained `part`.
 pub fn share_waiting_in(pid: u32, thread: &str, part: &str) -> f64 {
-    let mut tasks = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
-    let is_wanted = |task: &fs::DirEntry| {
-        fs::read_to_string(task.path().join("comm")).is_ok_and(|name| name.trim() == thread)
-    };
-    let Some(task) = tasks.find(is_wanted) else { return 0.0 };
+    let Some(thread) = thread_id(pid, thread) else { return 0.0 };
     let mut samples = 0.0;
     let mut hits = 0.0;
-    while let Ok(stack) = fs::read_to_string(task.path().join("stack")) {
+    while let Ok(stack) = fs::read_to_string(format!("/proc/{pid}/task/{thread}/stack")) {
         samples += 1.0;
         hits += f64::from(stack.contains(part));
         thread::sleep(Duration::from_millis(3));

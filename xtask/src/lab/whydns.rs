@@ -10,6 +10,7 @@ use std::{
 
 use nix::{
     sys::{
+        ptrace,
         signal::Signal,
         wait::{WaitPidFlag, WaitStatus, waitpid},
     },
@@ -21,7 +22,7 @@ use super::{
     host::Host,
     patience,
     pattern::{assert_fits, fits},
-    sandbox, wait_for,
+    sandbox, usage, wait_for,
 };
 use crate::process::send_signal;
 
@@ -190,6 +191,17 @@ impl Process {
 
     pub fn resume(&self) {
         self.signal(Signal::SIGCONT);
+    }
+
+    /// Holds up the capture thread, and no other, for as long as `work` takes.
+    pub fn with_capture_held_up(&self, work: impl FnOnce()) {
+        usage::await_rest(self.pid());
+        let thread = usage::thread_id(self.pid(), "capture").expect("there is no capture thread");
+        ptrace::seize(thread, ptrace::Options::empty()).unwrap();
+        ptrace::interrupt(thread).unwrap();
+        waitpid(thread, Some(WaitPidFlag::__WALL)).unwrap();
+        work();
+        ptrace::detach(thread, None).unwrap();
     }
 
     /// Waits for the process and its output to end.

@@ -26,6 +26,7 @@ mod ring;
 mod routes;
 mod run;
 mod sends;
+mod spill;
 mod throttle;
 mod topology;
 mod watched;

@@ -1,6 +1,10 @@
 //! Reads events from the ring buffer, and counts those that did not get into it.
 
-use std::os::fd::{AsFd, BorrowedFd};
+use std::{
+    io,
+    os::fd::{AsFd, BorrowedFd, OwnedFd},
+    sync::{Arc, Mutex},
+};
 
 use anyhow::Result;
 use aya::maps::{Array, Map, MapData, PerCpuArray, RingBuf};
@@ -12,13 +16,14 @@ use whydns_core::{
     wire::packet::{Endpoint, Transport},
 };
 
-use super::{drops::Causes, memory, places::Places};
+use super::{
+    drops::Causes,
+    places::Places,
+    spill::{self, Standby, Unread},
+};
 
 /// The most rings of the bell that one pass reads. The kernel programs leave about two unheard.
 const MOST_RINGS: usize = 8;
-
-/// How many bytes ahead of the record in hand the ring is fetched. Another CPU wrote it, up to a second ago.
-const LOOK_AHEAD: usize = 2048;
 
 /// An event from the kernel programs, in the form that the engine takes.
 pub enum RingEvent<'a> {
@@ -28,7 +33,9 @@ pub enum RingEvent<'a> {
 
 /// The agent's end of the ring buffer.
 pub struct Ring {
-    events: RingBuf<MapData>,
+    unread: Arc<Mutex<Unread>>,
+    /// What becomes readable when the ring has an event.
+    events: OwnedFd,
     /// The ring by which the kernel programs wake an agent that is not watching `events`.
     bell: RingBuf<MapData>,
     /// The kernel's `LOST` map, which has the words of a [`Loss`] for each CPU and kind of loss.
@@ -62,8 +69,10 @@ pub struct Drained {
 
 impl Ring {
     pub fn new(events: Map, bell: Map, lost: Map, epochs: Map, causes: Causes) -> Result<Self> {
+        let events = RingBuf::try_from(events)?;
         Ok(Self {
-            events: events.try_into()?,
+            events: events.as_fd().try_clone_to_owned()?,
+            unread: Arc::new(Mutex::new(Unread::new(events))),
             bell: bell.try_into()?,
             lost: lost.try_into()?,
             epochs: epochs.try_into()?,
@@ -71,6 +80,15 @@ impl Ring {
             epoch: 0,
             counted: Default::default(),
         })
+    }
+
+    pub fn start_standby(&self) -> io::Result<Standby> {
+        Standby::start(self.unread.clone(), self.bell().try_clone_to_owned()?)
+    }
+
+    /// Counts the events that the standby has moved out of the ring, and that are still to be drained.
+    pub fn spilled(&self) -> usize {
+        spill::lock(&self.unread).spilled()
     }
 
     /// Returns what becomes readable when the bell rings.
@@ -96,33 +114,34 @@ impl Ring {
         mut each: impl FnMut(RingEvent<'_>),
     ) -> Drained {
         let mut drained = Drained::default();
-        while let Some(record) = self.events.next() {
-            memory::prefetch(record.as_ptr().wrapping_add(LOOK_AHEAD));
-            let Some((header, rest)) = split::<Header>(&record) else { continue };
-            let body = rest.get(..header.len.into()).unwrap_or_default();
-            if header.kind == kind::SOCKET {
-                if let Some((used, result)) = decode_call(&header, body, places) {
-                    drained.failed_call |= result != outcome::PENDING;
-                    // The process that disconnects a socket is not the one that uses it.
-                    if result != outcome::ABORTED {
-                        each(RingEvent::Socket(&used));
+        let mut unread = spill::lock(&self.unread);
+        while drained.unfinished.is_none() {
+            let freed = unread.take(|header, body| {
+                if header.kind == kind::SOCKET {
+                    if let Some((used, result)) = decode_call(header, body, places) {
+                        drained.failed_call |= result != outcome::PENDING;
+                        // The process that disconnects a socket is not the one that uses it.
+                        if result != outcome::ABORTED {
+                            each(RingEvent::Socket(&used));
+                        }
                     }
+                } else if let Some((point, packet)) =
+                    decode_packet(header, body, places, &self.causes)
+                {
+                    if let Point::Dropped(drop) = point {
+                        drained.firewall_drop |= drop.cause == DropCause::Netfilter;
+                        drained.routing_drop |= drop.cause == DropCause::Routing;
+                    }
+                    let time = Time(header.time);
+                    each(RingEvent::Packet(&Sighting { time, point, skb: header.skb, packet }));
                 }
-            } else if let Some((point, packet)) = decode_packet(&header, body, places, &self.causes)
-            {
-                if let Point::Dropped(drop) = point {
-                    drained.firewall_drop |= drop.cause == DropCause::Netfilter;
-                    drained.routing_drop |= drop.cause == DropCause::Routing;
+                drained.events += 1;
+                if drained.events == limit {
+                    drained.unfinished = Some(Time(header.time));
                 }
-                let time = Time(header.time);
-                each(RingEvent::Packet(&Sighting { time, point, skb: header.skb, packet }));
-            }
-            drained.events += 1;
-            drained.bytes += record.len();
-            if drained.events == limit {
-                drained.unfinished = Some(Time(header.time));
-                break;
-            }
+            });
+            let Some(freed) = freed else { break };
+            drained.bytes += freed;
         }
         drained
     }
@@ -163,7 +182,7 @@ impl AsFd for Ring {
 }
 
 /// Reads a `T` from the start of `bytes`, and returns it with the bytes that follow.
-fn split<T: AnyBitPattern>(bytes: &[u8]) -> Option<(T, &[u8])> {
+pub(super) fn split<T: AnyBitPattern>(bytes: &[u8]) -> Option<(T, &[u8])> {
     let (head, rest) = bytes.split_at_checked(size_of::<T>())?;
     Some((pod_read_unaligned(head), rest))
 }

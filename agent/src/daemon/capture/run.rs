@@ -32,6 +32,7 @@ use super::{
     ring::{Drained, Ring, RingEvent},
     routes::KernelRoutes,
     sends,
+    spill::Standby,
     throttle::Throttle,
 };
 use crate::{
@@ -77,6 +78,8 @@ pub struct Capture {
     pub engine: Engine,
     pub hub: Hub,
     recorder: Option<Recorder>,
+    /// It comes before `interfaces`, so that nothing is spilled while the hooks are taken off.
+    standby: Option<Standby>,
     pub(super) interfaces: Interfaces,
     ring: Ring,
     /// The socket on which netlink announces changes.
@@ -165,6 +168,7 @@ impl Capture {
             engine: Engine::new(facts),
             hub: Hub::default(),
             recorder,
+            standby: None,
             interfaces,
             ring,
             watcher,
@@ -191,6 +195,7 @@ impl Capture {
             |_| {},
         );
         capture.ring.take_missed()?;
+        capture.standby = Some(capture.ring.start_standby()?);
         capture.read_sysctls();
         capture.do_chores();
         Ok(capture)
@@ -291,7 +296,7 @@ impl Capture {
         let is_after_long_pause = self.engine.now() + Pace::longest(false) * 2 < began;
         // Links are followed after the drain, so that the last packets of a pod that has gone are
         // still known to be its own. Time must not advance before that.
-        let size = if links_changed { PASS } else { BATCH };
+        let size = if links_changed { PASS + self.ring.spilled() } else { BATCH };
         let mut batch = self.drain(size);
         // This tells of every loss before the pass began, and time advances no further than that.
         // An empty ring is no reason to skip it: the last pass may have read all that was left

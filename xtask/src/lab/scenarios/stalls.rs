@@ -6,10 +6,18 @@ use nix::{sys::time::TimeSpec, time::ClockId};
 use serde_json::json;
 
 use super::scenarios;
-use crate::lab::{Lab, clients, crowd::Crowd, servers::answer_to, whydns::Trace};
+use crate::lab::{
+    Lab, clients,
+    crowd::Crowd,
+    servers::{DB, answer_to},
+    usage, wait_until,
+    whydns::Trace,
+};
 
 scenarios! {
     a_stall_that_overflows_the_ring_blames_no_path: V4, Quiet, quick(v4);
+    a_capture_thread_that_is_held_up_loses_nothing: V4, Quiet, quick(v4);
+    a_hold_up_past_the_limit_is_counted_and_blames_no_path: V4, Quiet;
     a_stall_longer_than_the_timeout_raises_nothing: V4, BothKernels;
     a_jump_of_the_clock_raises_nothing: V4, Vm;
     an_api_server_that_falls_silent_is_a_blind_spot: V4, Long;
@@ -38,6 +46,44 @@ fn a_stall_that_overflows_the_ring_blames_no_path(lab: &Lab) {
         "{summary}"
     );
     assert!(trace.process.seen(&json!({"kind": "path_blocked"})).is_empty());
+}
+
+/// The kernel holds that thread up like this while it deletes many pods' interfaces.
+fn a_capture_thread_that_is_held_up_loses_nothing(lab: &Lab) {
+    let leaver = lab.node.pod();
+    let agent = lab.agent("");
+    let trace = lab.trace_with(&format!("--name {DB}"));
+    agent.with_capture_held_up(|| {
+        trace.process.with_capture_held_up(|| {
+            assert_eq!(lab.dnsperf("-n 3 -Q 10000 -q 20").answered, 30_000);
+            assert_eq!(leaver.ask(lab.service, 1), 1);
+            lab.node.ip(&format!("link del {}", leaver.interface));
+        });
+    });
+    agent.await_metric(r#"whydns_queries_total "ok""#, 30_001);
+    assert_eq!(agent.metric("events_lost_total"), 0);
+    // The last query of a pod that left meanwhile is still known to be its own.
+    trace.first_query(json!({"client": {"interface": leaver.interface}}));
+    trace.healthy(1);
+}
+
+fn a_hold_up_past_the_limit_is_counted_and_blames_no_path(lab: &Lab) {
+    let agent = lab.agent("");
+    let heap = usage::heap(agent.pid());
+    agent.with_capture_held_up(|| {
+        assert_eq!(lab.dnsperf("-n 10 -Q 15000 -q 20").answered, 100_000);
+    });
+    wait_until("the loss to be counted", || agent.metric("events_lost_total") > 0);
+    // Once this query has timed out, so has every query of which the hold-up lost a part.
+    let lost = || agent.metric(r#"whydns_queries_total "lost_in_network""#);
+    lab.node.ask("192.0.2.1".parse().unwrap(), 1);
+    wait_until("the last query to time out", || lost() > 0);
+    assert_eq!(lost(), 1);
+    let answered = agent.metric(r#"whydns_queries_total "ok""#);
+    let peak = usage::peak(agent.pid()).unwrap();
+    println!("measured: {answered} queries kept, with {peak:.0} MiB resident at the most");
+    assert!(answered > 50_000 && peak < 160.0);
+    wait_until("the memory to be given back", || usage::heap(agent.pid()) < heap + 8.0);
 }
 
 /// Calls `interrupt` after three queries have reached a resolver, and then has the resolver reply
