@@ -125,7 +125,7 @@ fn bench_drain(lab: &Lab) {
         });
         agent.await_metric(r#"interfaces "pod" "attached""#, 50);
         Series::from(agent.metric("events_lost_total") as f64)
-            .judge(&format!("{at_once} at once {flags}: events lost"), Goal::AtMost(0.0));
+            .judge(&format!("events lost, {at_once} at once {flags}"), Goal::AtMost(0.0));
         Series::from(usage::peak(agent.pid()).unwrap()).show("MiB resident at the most");
         agent.stop();
         crowd.remove(leaving);
