@@ -2,7 +2,7 @@
 
 use std::{fs, ops::Deref, path::PathBuf, sync::Mutex};
 
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::{REGISTRY, cgroups, families, family, in_each_family, path, plane};
 use crate::{
@@ -115,6 +115,7 @@ impl KubeNode {
     }
 
     pub fn start_kubelet_with(&self, cluster_dns: &[String], more_flags: &str) {
+        self.stop_kubelet();
         let config = json!({
             "apiVersion": "kubelet.config.k8s.io/v1beta1", "kind": "KubeletConfiguration",
             "clusterDNS": cluster_dns, "clusterDomain": "cluster.local", "resolvConf": "/etc/resolv.conf",
@@ -136,6 +137,35 @@ impl KubeNode {
             self.labels
         );
         self.daemon("kubelet", &format!("kubelet {flags} {more_flags}"));
+    }
+
+    /// Stops the kubelet once it has removed the pods that were deleted.
+    ///
+    /// If it is killed during that, the CNI plugin can free an address and leave its veth and route. The next pod
+    /// with that address then gets no replies.
+    pub fn stop_kubelet(&self) {
+        if self.runs_daemon("kubelet") {
+            wait_until("the deleted pods' veths to go", || {
+                let links = self.run("ip -brief link");
+                links.lines().filter(|it| it.starts_with("veth")).count() <= self.pods_with_a_veth()
+            });
+            self.stop_daemon("kubelet");
+        }
+    }
+
+    /// Counts this node's pods that have a network of their own and are not being deleted.
+    fn pods_with_a_veth(&self) -> usize {
+        let list = self.run(&format!(
+            "env HOME={} kubectl --kubeconfig {} get pods -A -o json --field-selector spec.nodeName={}",
+            sandbox::SCRATCH,
+            plane::kubeconfig("admin").display(),
+            self.name
+        ));
+        let list: Value = serde_json::from_str(&list).unwrap();
+        let has_one = |pod: &&Value| {
+            pod["spec"]["hostNetwork"] != true && pod["metadata"]["deletionTimestamp"].is_null()
+        };
+        list["items"].as_array().unwrap().iter().filter(has_one).count()
     }
 
     /// Starts or restarts kube-proxy in this mode, on a node without its rules.

@@ -49,7 +49,7 @@ fn prometheus_fills_in_for_a_node_that_has_gone(cluster: &Cluster) {
             && prometheus.value("count(whydns_findings{kind='path_blocked'})").is_some()
     });
     let without_the_node = || {
-        cluster.near.stop_daemon("kubelet");
+        cluster.near.stop_kubelet();
         cluster.kubectl("delete node node-a");
         cluster.near.firewall("input", "tcp dport 9653 reject");
         wait_until("its metrics to go stale", || {
