@@ -193,11 +193,10 @@ fn an_old_address_that_is_still_in_use_is_named(cluster: &Cluster) {
         let _database = cluster.router.within(|| TcpListener::bind((old, 5432))).unwrap();
         let connection = api.within(|| TcpStream::connect((old, 5432))).unwrap();
         let diagnose = as_admin("diagnose shop/api pg.lab.test");
-        cluster.expect_status(
-            0,
-            &diagnose,
-            json!({"answers": [{"connected": [old], "stale": []}]}),
-        );
+        // The agent remembers an answer about 0.1 s after it came, and `diagnose` can be quicker than that.
+        let held = json!({"answers": [{"connected": [old], "stale": []}]});
+        let (status, answer) = cluster.await_change(&diagnose, &[json!({"answers": []})], held);
+        assert_eq!(status, 0, "{answer}");
         serve(new);
         let stale =
             json!({"name": "pg.lab.test", "ttl": 5, "stale": [old], "message": format!("~{new}")});
