@@ -27,7 +27,8 @@ use crate::{
     setup::tools,
 };
 
-const TIME_LIMIT: Duration = Duration::from_secs(50 * 60);
+/// Ends a run that hangs. It is twice what all the steps take on two cores.
+const TIME_LIMIT: Duration = Duration::from_secs(90 * 60);
 
 /// What to do with a cluster: run the selected steps, give the demo's tour, or open a shell.
 #[derive(clap::Args)]
